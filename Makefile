@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(READY)
+	$(BIN)/farm build examples/first -o out/first
+	$(BIN)/python examples/first/use.py out/first
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.cold
+	$(BIN)/python -m benchmarks.library
+
+gpu-check: $(READY)
+	$(BIN)/farm pack-check examples/tensorflow -o out/gpu-check.pyz
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

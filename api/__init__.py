@@ -1,0 +1,1 @@
+"""The ways in: the `farm` command and REST."""

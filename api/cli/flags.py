@@ -1,0 +1,44 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from farm.errors import UsageError
+from farm.kernels import parse_options
+from workers.options import Options
+
+Manifest = Annotated[Path, typer.Argument(help="The manifest, or its folder.")]
+Targets = Annotated[list[str] | None, typer.Option("--targets", "--target", "-t", help="Such as sm_80,gfx942.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="Write a folder per kernel here.")]
+DumpStages = Annotated[Path | None, typer.Option(file_okay=False, help="Write the IR after each stage here.")]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Compile processes. Default: the cores.")
+]
+Server = Annotated[str | None, typer.Option(envvar="FARM_SERVER", help="Build on this farm, not on this machine.")]
+Store = Annotated[str | None, typer.Option(help="The cache's folder. Default: FARM_HOME.")]
+Db = Annotated[str | None, typer.Option(help="The index, as sqlite:///PATH. Default: in the cache's folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+
+Entry = Annotated[str | None, typer.Option(help="The function to compile.")]
+TileSizes = Annotated[str | None, typer.Option(help="Threads per block.")]
+UnrollFactors = Annotated[str | None, typer.Option(help="Elements per thread, or bytes per thread as in 16B.")]
+MaxSupportedRank = Annotated[int | None, typer.Option(help="Of an unranked broadcast, after merging. Default: 5.")]
+EnableFtz = Annotated[bool, typer.Option("--enable-ftz", help="Flush f32 subnormals to zero.")]
+Index64Bit = Annotated[bool, typer.Option("--index-64bit", help="Allow more than 2^31-1 elements on a GPU.")]
+Device = Annotated[list[str] | None, typer.Option(help="Override the device description: NAME=VALUE.")]
+HostTriple = Annotated[str | None, typer.Option(help="The CPU for a GPU kernel's host code. Default: this one.")]
+EmbedMemrefPrints = Annotated[bool, typer.Option("--embed-memref-prints", help="Print buffers as the kernel runs.")]
+PrintPtx = Annotated[bool, typer.Option("--print-ptx", help="Print the PTX to standard error.")]
+PrintLlvmir = Annotated[bool, typer.Option("--print-llvmir", help="Print the LLVM IR to standard error.")]
+
+
+def options_from(context: typer.Context) -> Options:
+    """The compile options among a command's flags."""
+    given: dict[str, Any] = {name: value for name, value in context.params.items() if name in Options.model_fields}
+    pairs = [pair.partition("=") for each in given.pop("device", None) or () for pair in each.split(",")]
+    if not all(value.strip().isdecimal() for _, _, value in pairs):
+        raise UsageError("--device takes NAME=NUMBER, such as max_threads_per_block=512")
+    device = {name.strip(): int(value) for name, _, value in pairs}
+    return parse_options({"device": device, **{name: value for name, value in given.items() if value is not None}})

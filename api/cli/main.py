@@ -1,0 +1,44 @@
+"""The command table, and how errors become exit codes."""
+
+import gc
+import sys
+
+import typer
+
+from api.cli import build, pack_check, run_kernel, serve, targets
+from farm.errors import ArgumentError, FarmError, FarmUnavailable, UsageError
+
+app = typer.Typer(
+    help="Compile tensor kernels to GPU and CPU code, once.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    # TensorFlow spells these options with underscores.
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+)
+app.command("compile")(build.compile_files)
+app.command("build")(build.build_manifest)
+app.command("run")(run_kernel.run_kernel)
+app.command("targets")(targets.list_targets)
+app.command("serve")(serve.serve)
+app.command("pack-check")(pack_check.pack_check)
+
+_EXIT_CODES = ((UsageError, 2), (ArgumentError, 2), (FarmUnavailable, 3), (FarmError, 1))
+
+
+def run() -> None:
+    try:
+        app(prog_name="farm")
+    except FarmError as error:
+        print(error if ": error" in str(error) else f"error: {error}", file=sys.stderr)
+        sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
+    except OSError as error:
+        print(f"error: {error.filename or 'the system'}: {error.strerror or error}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        # Spares the interpreter a last collection over everything that was imported.
+        gc.freeze()

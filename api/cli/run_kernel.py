@@ -1,0 +1,70 @@
+"""`farm run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from api.cli import flags
+from api.cli.farms import open_farm, show_debugging
+from farm.errors import UsageError
+from farm.kernels import kernel_from_file, resolve_targets
+
+
+def run_kernel(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="An MLIR source, or a built kernel's folder.")],
+    inputs: Annotated[list[Path] | None, typer.Argument(help="A .npy file for each argument.")] = None,
+    target: Annotated[str | None, typer.Option("--target", "-t", help="Default: host, or a folder's best.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="Save results here.")] = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    entry: flags.Entry = None,
+    tile_sizes: flags.TileSizes = None,
+    unroll_factors: flags.UnrollFactors = None,
+    max_supported_rank: flags.MaxSupportedRank = None,
+    enable_ftz: flags.EnableFtz = False,
+    index_64bit: flags.Index64Bit = False,
+    device: flags.Device = None,
+    embed_memref_prints: flags.EmbedMemrefPrints = False,
+    print_ptx: flags.PrintPtx = False,
+    print_llvmir: flags.PrintLlvmir = False,
+) -> None:
+    """Run a kernel on arrays, and print its results."""
+    import numpy as np
+
+    from farm.compiling import compile_kernel
+    from farm.runtime import load
+
+    arrays = [_read_array(path) for path in inputs or ()]
+    if file.is_dir():
+        program = load(file, target)
+    else:
+        if len(targets := resolve_targets(target or "host")) != 1:
+            raise UsageError("`farm run` takes one target")
+        kernel = kernel_from_file(file, targets, flags.options_from(context))
+        show_debugging([kernel])
+        with open_farm(server, store, db, jobs=1) as farm:
+            program = compile_kernel(farm, kernel)
+
+    for number, (array, argument) in enumerate(zip(arrays, program.metadata["signature"]["arguments"], strict=False)):
+        # NumPy saves bfloat16 as two anonymous bytes.
+        if array.dtype == "V2" and argument["dtype"] == "bfloat16":
+            arrays[number] = array.view("bfloat16")
+    results = program(*arrays)
+    for number, result in enumerate(results if isinstance(results, tuple) else [results]):
+        print(f"result {number}: {result.dtype}{list(result.shape)}\n{result}")
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+            np.save(output / f"result_{number}.npy", result)
+
+
+def _read_array(path: Path) -> Any:
+    from numpy.lib import format as npy
+
+    with path.open("rb") as file:
+        try:
+            return npy.read_array(file, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError, SyntaxError) as error:
+            raise UsageError(f"{path} is not a .npy file of numbers, as numpy.save writes: {error}") from None

@@ -1,0 +1,33 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942"]
+CORES = len(os.sched_getaffinity(0))
+BIN = Path(sys.executable).parent
+
+
+def environment(home: Path) -> dict[str, str]:
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("FARM_")},
+        "FARM_HOME": str(home),
+    }
+
+
+def timed_build(home: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
+    """The wall time of a whole `farm build` command, start-up included, and its outcome."""
+    command = [str(BIN / "farm"), "build", *map(str, arguments), "--json"]
+    started = time.perf_counter()
+    done = subprocess.run(command, env=environment(home), stdout=subprocess.PIPE, check=True)
+    return time.perf_counter() - started, json.loads(done.stdout)
+
+
+def verdict(label: str, figure: str, holds: bool) -> bool:
+    print(f"{'ok  ' if holds else 'MISS'} {label}: {figure}", flush=True)
+    return holds

@@ -1,0 +1,1 @@
+"""Keys, blob stores and the SQL index."""

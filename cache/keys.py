@@ -1,0 +1,26 @@
+"""Digests, and the keys built from them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+KEY_FORMAT = b"kernel-farm key 1"
+DIGEST_PATTERN = r"^[0-9a-f]{64}$"
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def key_of(parts: Mapping[str, str]) -> str:
+    """Hash named parts. Each name and value carries its length, so no two sets of parts run together."""
+    hasher = hashlib.sha256(KEY_FORMAT)
+    for name in sorted(parts):
+        for field in (name.encode(), parts[name].encode()):
+            hasher.update(len(field).to_bytes(8, "big") + field)
+    return hasher.hexdigest()

@@ -1,0 +1,49 @@
+"""Compile tensor programs to GPU and CPU code, once. docs/python.md describes these names.
+
+Each loads on first use, so that a program which only runs kernels never imports the cache or the client.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from farm.errors import (
+    ArgumentError,
+    ArtifactError,
+    CompileError,
+    CompilerCrashed,
+    FarmError,
+    FarmUnavailable,
+    RunError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from farm.client import Client
+    from farm.compiling import compile
+    from farm.runtime import Program, load
+
+__all__ = [
+    "ArgumentError",
+    "ArtifactError",
+    "Client",
+    "CompileError",
+    "CompilerCrashed",
+    "FarmError",
+    "FarmUnavailable",
+    "Program",
+    "RunError",
+    "UsageError",
+    "compile",
+    "load",
+]
+_HOMES = {"Client": "farm.client", "compile": "farm.compiling", "Program": "farm.runtime", "load": "farm.runtime"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'farm' has no attribute '{name}'")
+    from farm.shadowing import own_layers
+
+    with own_layers():
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]

@@ -1,0 +1,82 @@
+"""`farm.compile`."""
+
+import functools
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from farm import settings
+from farm.building import Farm, build_and_deliver, describe
+from farm.client import RemoteFarm
+from farm.dumps import show_stages, wants_printing
+from farm.embedded import EmbeddedFarm
+from farm.errors import CompileError, CompilerCrashed, UsageError
+from farm.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
+from farm.reports import report
+from farm.runtime import Program
+from farm.status import JobStatus
+from workers.pool import Pool
+
+_opening = threading.Lock()
+
+
+def compile(source: str | bytes | os.PathLike[str], target: str = "host", **options: Any) -> Program:
+    """Compile MLIR, given as text, bytes or a `Path`, or fetch it from the cache."""
+    if isinstance(source, os.PathLike):
+        origin = Origin(os.fspath(source), read_source(Path(source)))
+    elif isinstance(source, str | bytes | bytearray):
+        origin = Origin("<source>", source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source))
+        check_source_size(len(origin.text), "the source")
+    else:
+        raise UsageError(f"the source is a {type(source).__name__}: give MLIR text, bytes or a Path")
+    if isinstance(source, str) and "\n" not in source and source.endswith((".mlir", ".mlirbc")):
+        raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
+    targets = resolve_targets(target)
+    if len(targets) != 1:
+        raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
+
+    kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
+    server = settings.server()
+    farm = _remote(os.getpid(), server, settings.token()) if server else _embedded()
+    if wants_printing([kernel]):
+        show_stages(_embedded().pool, [kernel])
+    return compile_kernel(farm, kernel)
+
+
+def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
+    """For a kernel with one target."""
+
+    def deliver(status: JobStatus) -> Program:
+        (result,) = status.results
+        if result.failure:
+            error = CompilerCrashed if result.failure.kind == "crash" else CompileError
+            raise error(report(result.failure, kernel.origin))
+        artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
+        return Program(describe(result), artifacts, cached=result.state == "hit")
+
+    return build_and_deliver(farm, [kernel], deliver)[1]
+
+
+def _embedded() -> EmbeddedFarm:
+    with _opening:
+        return _embedded_for(os.getpid(), settings.home().absolute(), settings.limits())
+
+
+@functools.lru_cache(maxsize=1)
+def _embedded_for(process: int, home: Path, limits: object) -> EmbeddedFarm:
+    """Kept, so that its compile process stays warm. A forked process, or a change of settings, gets a new one."""
+    farm = EmbeddedFarm(str(home))
+    weakref.finalize(farm, _close, process, farm.pool)
+    return farm
+
+
+def _close(process: int, pool: Pool) -> None:
+    if process == os.getpid():
+        pool.close()
+
+
+@functools.lru_cache(maxsize=1)
+def _remote(process: int, server: str, token: str | None) -> RemoteFarm:
+    return RemoteFarm(server, token)

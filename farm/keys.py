@@ -1,0 +1,24 @@
+"""What goes into a shard's keys."""
+
+from cache.keys import digest_of, key_of
+from workers.targets import TARGETS
+from workers.toolchain import parser_digest, toolchain_digest
+
+
+def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
+    """Everything that the bytes depend on. The kernel's name and its folder are not among them."""
+    return {
+        "ir": ir,
+        "options": digest_of(options.encode()),
+        "target": target,
+        "toolchain": toolchain_digest(TARGETS[target].kind),
+    }
+
+
+def canonical_form_key(source: str) -> str:
+    return key_of({"source": source, "parser": parser_digest()})
+
+
+def diagnostic_key(source: str, target: str, options: str) -> str:
+    """Like a shard's key, over the source's exact bytes."""
+    return key_of({**parts_of("", target, options), "source": source})

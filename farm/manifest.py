@@ -1,0 +1,224 @@
+"""farm.toml."""
+
+import contextlib
+import functools
+import glob
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from farm import templates
+from farm.errors import UsageError
+from farm.kernels import (
+    BadOption,
+    Kernel,
+    Origin,
+    check_name,
+    check_shard_count,
+    parse_options,
+    read_source,
+    resolve_targets,
+    split_list,
+    stem_of,
+)
+from farm.toml_positions import KeyPath, position_of
+from workers.options import Options
+from workers.spelling import suggest
+from workers.targets import TARGETS
+
+_TOP_KEYS = ("targets", "options", "kernel")
+_OPTION_KEYS = (*Options.model_fields, "when")
+_KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", *_OPTION_KEYS)
+_KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
+
+# Options, and the target or type that they are for, if not all.
+Layer = tuple[str | None, Mapping[str, Any]]
+# An input type and an output type, or None for a source that is no template.
+Types = tuple[str, str] | None
+
+
+class _Located(UsageError):
+    pass
+
+
+def read_manifest(path: Path, targets: Sequence[str] = ()) -> list[Kernel]:
+    """`targets`, if given, stand in for all of the manifest's own."""
+    path = path / "farm.toml" if path.is_dir() else path
+    return _Manifest(path, resolve_targets(targets)).kernels()
+
+
+class _Manifest:
+    def __init__(self, path: Path, targets: list[str]) -> None:
+        self._path = path
+        self._forced_targets = targets
+        self._bytes = read_source(path)
+        try:
+            self._text = self._bytes.decode("utf-8-sig")
+            self._document = tomllib.loads(self._text)
+        except UnicodeDecodeError:
+            raise UsageError(f"{path}: error [manifest]: the file is not UTF-8 text. Save it as UTF-8.") from None
+        except RecursionError:
+            raise UsageError(f"{path}: error [manifest]: its values are nested too deeply") from None
+        except tomllib.TOMLDecodeError as error:
+            problem, _, where = str(error).rpartition(" (at ")
+            place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
+            raise UsageError(f"{path}:{place}: error [manifest]: {problem}. Correct the TOML here.") from None
+        self._read = functools.cache(read_source)
+
+    def kernels(self) -> list[Kernel]:
+        self._check_keys(self._document, (), _TOP_KEYS)
+        defaults = self._value(("options",), dict) or {}
+        self._check_keys(defaults, ("options",), _OPTION_KEYS)
+        common, targets = self._layers(("options",)), self._targets(())
+        with self._at("kernel"):
+            tables = self._document.get("kernel")
+            if not tables or not isinstance(tables, list):
+                raise UsageError("the manifest lists no kernel. Add a [[kernel]] table, with double brackets.")
+
+        # Everything is counted before any source is read, so that a job over the limit is refused at once.
+        plans, shards = [], 0
+        for number in range(len(tables)):
+            at = ("kernel", number)
+            self._check_keys(self._value(at, dict), at, _KERNEL_KEYS)
+            with self._at(*at):
+                own_targets = self._targets(at) or targets
+                if not own_targets:
+                    raise UsageError('this kernel has no targets. Add `targets = ["sm_80"]` or give -t.')
+                op, files = self._op_or_files(at)
+                types = self._types(at, op, files)
+                check_shard_count(shards := shards + len(files or [op]) * len(types) * len(own_targets))
+            plans.append((at, op, files, types, own_targets))
+
+        kernels: dict[str, Kernel] = {}
+        for at, op, files, types, own_targets in plans:
+            layers = [*common, *self._layers(at)]
+            for pair in types:
+                options = {target: _options_for(layers, target, pair) for target in own_targets}
+                for file in files if op is None else (None,):
+                    with self._at(*at, "name"):
+                        kernel = self._kernel(at, op, file, pair, options)
+                        if kernels.setdefault(kernel.name, kernel) is not kernel:
+                            raise UsageError(f"two kernels are named '{kernel.name}'. Give one its own `name`.")
+        return list(kernels.values())
+
+    @contextlib.contextmanager
+    def _at(self, *path: str | int) -> Iterator[None]:
+        """Give a usage error the position of this key."""
+        try:
+            yield
+        except _Located:
+            raise
+        except UsageError as error:
+            line, column = position_of(self._text, (*path, *(error.path if isinstance(error, BadOption) else ())))
+            raise _Located(f"{self._path}:{line}:{column}: error [manifest]: {error}") from None
+
+    def _value(self, path: KeyPath, *kinds: type) -> Any:
+        value: Any = self._document
+        for step in path:
+            value = value[step] if isinstance(step, int) else value.get(step)
+            if value is None:
+                return None
+        if not isinstance(value, kinds):
+            with self._at(*path):
+                name = next(step for step in reversed(path) if isinstance(step, str))
+                raise UsageError(f"`{name}` must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+        return value
+
+    def _names(self, path: KeyPath) -> list[str]:
+        value = self._value(path, list, str) or []
+        return split_list(
+            value if isinstance(value, str) else [self._value((*path, at), str) for at in range(len(value))]
+        )
+
+    def _check_keys(self, table: Mapping[str, Any], path: KeyPath, known: Sequence[str]) -> None:
+        for key in table:
+            if key not in known:
+                with self._at(*path, key):
+                    advice = suggest(key, known, f"The keys here are {', '.join(known)}.")
+                    raise UsageError(f"unknown key '{key}'. {advice}")
+
+    def _targets(self, path: KeyPath) -> list[str]:
+        with self._at(*path, "targets"):
+            own = resolve_targets(self._names((*path, "targets")))
+        return self._forced_targets or own
+
+    def _layers(self, path: KeyPath) -> list[Layer]:
+        table = self._value(path, dict) or {}
+        layers: list[Layer] = [(None, {key: table[key] for key in table if key in Options.model_fields})]
+        with self._at(*path):
+            parse_options(layers[0][1])
+        for condition in self._value((*path, "when"), dict) or {}:
+            values = self._value((*path, "when", condition), dict)
+            with self._at(*path, "when", condition):
+                parse_options(values)
+                layers.append((_condition(condition), values))
+        return layers
+
+    def _op_or_files(self, at: KeyPath) -> tuple[str | None, list[Path]]:
+        op, source = (self._value((*at, key), str) for key in ("op", "source"))
+        if (op is None) == (source is None):
+            raise UsageError("a kernel needs either `source` or `op`")
+        if op is not None:
+            with self._at(*at, "op"):
+                return templates.find_op(op), []
+        folder = self._path.parent
+        with self._at(*at, "source"):
+            if not source.isprintable():
+                raise UsageError(f"{source!r} holds a control character. Write paths with / between folders.")
+            source = source.replace("\\", "/")
+            patterns = (glob.escape(source), source)
+            for matches in (glob.glob(pattern, root_dir=folder, recursive=True) for pattern in patterns):  # noqa: PTH207
+                if files := [folder / match for match in sorted(matches) if (folder / match).is_file()]:
+                    return None, files
+            raise UsageError(f"no file matches '{source}'. Paths are relative to the manifest's folder.")
+
+    def _types(self, at: KeyPath, op: str | None, files: Sequence[Path]) -> Sequence[Types]:
+        with self._at(*at, "types"):
+            inputs = [templates.find_type(name) for name in self._names((*at, "types"))]
+            if not inputs and (op or any(file.suffix == ".tmpl" for file in files)):
+                raise UsageError('an `op` or a template needs its types. Add `types = ["f32"]`.')
+        with self._at(*at, "output_types"):
+            outputs = [templates.find_type(name) for name in self._names((*at, "output_types"))]
+            if not outputs:
+                outputs = [templates.output_type_of(op, each) if op else each for each in inputs]
+            if len(outputs) == 1 and inputs:
+                outputs *= len(inputs)
+            if len(outputs) != len(inputs):
+                raise UsageError(f"{len(outputs)} output types for {len(inputs)} types. Give one, or one for each.")
+        return list(zip(inputs, outputs, strict=True)) or [None]
+
+    def _kernel(
+        self, at: KeyPath, op: str | None, file: Path | None, types: Types, options: dict[str, Options]
+    ) -> Kernel:
+        if file:
+            source, stem = self._read(file), stem_of(file)
+            origin = Origin(str(file), source)
+            if types:
+                origin = Origin(str(file), source, functools.partial(templates.locate_in_template, source, *types))
+        else:
+            assert op
+            source, stem = templates.template_for(op), templates.snake_case(op)
+            origin = Origin(str(self._path), self._bytes, lambda *_: position_of(self._text, (*at, "op")))
+        given = self._value((*at, "name"), str)
+        name = check_name("_".join([stem if given is None else given, *(types or ())]))
+        return Kernel(name, templates.fill(source, *types) if types else source, options, origin)
+
+
+def _condition(name: str) -> str:
+    with contextlib.suppress(UsageError):
+        return templates.find_type(name)
+    with contextlib.suppress(UsageError, ValueError):
+        (target,) = resolve_targets(name)
+        return target
+    advice = suggest(name, [*TARGETS, "host", *templates.TYPES], "`farm targets` lists the targets.")
+    raise UsageError(f"`when` takes a target or a type, and '{name}' is neither. {advice}")
+
+
+def _options_for(layers: Sequence[Layer], target: str, types: Types) -> Options:
+    values: dict[str, Any] = {}
+    for condition, layer in layers:
+        if condition in (None, target, types and types[0]):
+            values |= {**layer, "device": values.get("device", {}) | layer.get("device", {})}
+    return parse_options(values)

@@ -1,0 +1,75 @@
+"""Runs a packed GPU check: `python check.pyz`. `farm pack-check` puts this file into the archive."""
+
+import argparse
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from farm.errors import FarmError
+from farm.runtime.device import Array
+from farm.runtime.loading import load
+from farm.runtime.run import dtype_named
+
+# Device libraries and libm differ in their last digits, and formulas built on them magnify that.
+_TOLERANCES = {
+    "float16": 8e-3,
+    "bfloat16": 4e-2,
+    "float32": 2e-4,
+    "float64": 1e-9,
+    "complex64": 2e-4,
+    "complex128": 1e-9,
+}
+
+
+def difference(got: Array, want: Array) -> str | None:
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
+    agrees = got == want
+    if tolerance := _TOLERANCES.get(want.dtype.name):
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        agrees = np.isclose(got.astype(wide), want.astype(wide), rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+    if not (wrong := np.flatnonzero(~agrees)).size:
+        return None
+    return f"{wrong.size} of {want.size} differ; element {wrong[0]} is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
+
+
+def _check(folder: Path, target: str | None) -> tuple[str, str | None]:
+    """The target that ran, and the first thing that was wrong."""
+
+    def array(spec: dict[str, Any]) -> Array:
+        return np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"]).reshape(spec["shape"])
+
+    values, program = (folder / "values.bin").read_bytes(), load(folder, target)
+    for case in json.loads((folder / "cases.json").read_text()):
+        results = program(*map(array, case["inputs"]))
+        for got, want in zip(results if isinstance(results, tuple) else [results], case["expected"], strict=True):
+            if found := difference(got, array(want)):
+                return program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}"
+    return program.target, None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the packed kernels and compare them with their expected values.")
+    parser.add_argument("--target", help="the default is the best one for this machine")
+    target = parser.parse_args().target
+    passed, failed, ran = 0, 0, set()
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(sys.argv[0]) as archive, np.errstate(all="ignore"):
+        archive.extractall(scratch)
+        for folder in sorted(Path(scratch, "kernels").iterdir()):
+            try:
+                used, problem = _check(folder, target)
+                ran.add(used)
+            except FarmError as error:
+                problem = str(error)
+            if problem:
+                print(f"{folder.name}: {problem}")
+            passed, failed = passed + (not problem), failed + bool(problem)
+            if failed >= 5 and not ran:
+                break
+    print(f"{', '.join(sorted(ran)) or 'nothing ran'}: {passed} passed, {failed} failed")
+    sys.exit(1 if failed or not passed else 0)

@@ -1,0 +1,25 @@
+"""Shared libraries loaded from bytes."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from farm.errors import ArtifactError
+
+
+@functools.lru_cache(maxsize=4096)
+def load_library(contents: bytes) -> ctypes.CDLL:
+    """From memory, so that it works where temporary files may not be executed."""
+    with os.fdopen(os.memfd_create("kernel-farm"), "wb") as file, tempfile.TemporaryDirectory() as folder:
+        file.write(contents)
+        file.flush()
+        # The loader answers a path that it has seen with the library it saw there, and descriptors are reused.
+        unique = Path(folder, hashlib.sha256(contents).hexdigest())
+        unique.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        try:
+            return ctypes.CDLL(str(unique))
+        except OSError as error:
+            raise ArtifactError(f"cannot load the kernel's library: {error}") from None

@@ -1,0 +1,59 @@
+"""`farm.load`."""
+
+import os
+import re
+from pathlib import Path
+
+from farm import machine
+from farm.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
+from farm.errors import ArtifactError, RunError
+from farm.runtime.program import Program
+
+_PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")
+
+
+def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
+    """Load a kernel's folder: the named target, or else the best one that this machine can run."""
+    folder = _kernel_folder(Path(path))
+    descriptions = read_descriptions(folder)
+    try:
+        if target is not None:
+            return _program(folder, _named(descriptions, target.strip().lower(), folder))
+        reasons: dict[str, list[str]] = {}
+        for description in sorted(descriptions.values(), key=_rank):
+            program = _program(folder, description)
+            try:
+                program.prepare()
+            except RunError as error:
+                reasons.setdefault(str(error), []).append(program.target)
+            else:
+                return program
+    except (KeyError, TypeError, ValueError):
+        raise ArtifactError(f"{folder / METADATA} is damaged") from None
+    listed = "".join(f"\n  {', '.join(targets)}: {reason}" for reason, targets in reasons.items())
+    raise ArtifactError(f"this machine can run none of the targets in {folder}:{listed}")
+
+
+def _kernel_folder(path: Path) -> Path:
+    """A build's whole output folder will do if it holds one kernel."""
+    inner = [] if (path / METADATA).exists() else sorted(each.parent for each in path.glob(f"*/{METADATA}"))
+    if len(inner) > 1:
+        raise ArtifactError(f"{path} holds {len(inner)} kernels: load one of them, such as {inner[0]}")
+    return inner[0] if inner else path
+
+
+def _named(descriptions: dict[str, Description], target: str, folder: Path) -> Description:
+    for name in machine.cpu_targets() if target == "host" else [target]:
+        if name in descriptions:
+            return descriptions[name]
+    raise ArtifactError(f"{folder} was not built for {target}; it holds {', '.join(descriptions)}")
+
+
+def _rank(description: Description) -> tuple[int, int, int]:
+    """The newest architecture of the best kind first. The driver refuses those that do not fit the device."""
+    target = description["target"]
+    return _PREFERENCE.index(description["kind"]), -int(re.sub(r"\D", "", target) or 0), -len(target)
+
+
+def _program(folder: Path, description: Description) -> Program:
+    return Program(description, read_artifacts(folder, description), cached=True)

@@ -1,0 +1,144 @@
+"""Sources, values and commands that many tests use."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FARM = str(Path(sys.executable).with_name("farm"))
+
+DTYPES = {
+    "i1": np.bool_,
+    **{f"i{bits}": np.dtype(f"int{bits}").type for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": np.dtype(f"uint{bits}").type for bits in (8, 16, 32, 64)},
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "complex<f32>": np.complex64,
+    "complex<f64>": np.complex128,
+}
+TOLERANCES = {
+    "float16": 2e-3,
+    "bfloat16": 2e-2,
+    "float32": 2e-5,
+    "float64": 1e-10,
+    "complex64": 4e-5,
+    "complex128": 1e-10,
+}
+
+
+def function(arguments, results, *lines):
+    """A `main` whose arguments are %x0, %x1… and whose results are %y0, %y1…"""
+    parameters = ", ".join(f"%x{number}: {type_}" for number, type_ in enumerate(arguments))
+    returned = ", ".join(f"%y{number}" for number in range(len(results)))
+    body = "".join(f"  {line}\n" for line in lines)
+    types = ", ".join(results)
+    return f"func.func @main({parameters}) -> ({types}) {{\n{body}  return {returned} : {types}\n}}\n"
+
+
+def one_op(name, arguments, result, attributes=""):
+    operands = ", ".join(f"%x{number}" for number in range(len(arguments)))
+    line = f'%y0 = "{name}"({operands}) {{{attributes}}} : ({", ".join(arguments)}) -> {result}'
+    return function(arguments, [result], line)
+
+
+def tf_op(name, element="f32", arity=2, result=None, attributes=""):
+    return one_op(f"tf.{name}", [f"tensor<*x{element}>"] * arity, f"tensor<*x{result or element}>", attributes)
+
+
+ADD = tf_op("AddV2")
+
+
+def scale_by(factor):
+    """A small kernel that differs for each factor."""
+    type_ = "tensor<64xf32>"
+    return function(
+        [type_],
+        [type_],
+        f"%c = stablehlo.constant dense<{factor}.0> : {type_}",
+        f"%y0 = stablehlo.multiply %x0, %c : {type_}",
+    )
+
+
+def chain(length, op="stablehlo.sine"):
+    """With a long one, a kernel that is slow to compile."""
+    names = ["%x0", *(f"%v{number}" for number in range(1, length)), "%y0"]
+    lines = [f"{names[number + 1]} = {op} {names[number]} : tensor<?xf32>" for number in range(length)]
+    return function(["tensor<?xf32>"], ["tensor<?xf32>"], *lines)
+
+
+# The parser recurses on each bracket, and overflows its stack.
+CRASHES = "func.func @main() attributes {deep = " + "[" * 500_000 + "]" * 500_000 + "} { return }"
+
+
+def numbered(*shape, dtype=np.float32):
+    return np.arange(1, 1 + int(np.prod(shape))).reshape(shape).astype(dtype)
+
+
+def assert_same(got, want):
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def assert_close(got, want, slack=1):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if tolerance := TOLERANCES.get(want.dtype.name):
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        np.testing.assert_allclose(
+            got.astype(wide), want.astype(wide), rtol=tolerance * slack, atol=tolerance * slack / 50
+        )
+    else:
+        assert_same(got, want)
+
+
+def farm_command(*arguments, cwd=None, **environment):
+    done = subprocess.run(
+        [FARM, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def build_counts(*arguments, **options):
+    """(hits, compiled, failed) of a command that builds."""
+    outcome = json.loads(farm_command(*arguments, "--json", **options).stdout)
+    assert outcome["shards"] == outcome["hits"] + outcome["compiled"] + outcome["failed"]
+    return outcome["hits"], outcome["compiled"], outcome["failed"]
+
+
+def write_project(folder, sources, targets=("sm_80",)):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in sources.items():
+        (folder / f"{name}.mlir").write_text(source)
+    (folder / "farm.toml").write_text(f'targets = {json.dumps(list(targets))}\n[[kernel]]\nsource = "*.mlir"\n')
+    return folder
+
+
+def files_under(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def need_program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

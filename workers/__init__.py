@@ -1,0 +1,1 @@
+"""Options, targets, the compiler and the pools that run it."""

@@ -1,0 +1,31 @@
+"""The amend stage: what the host program guarantees goes onto the kernels' arguments.
+
+Equal sizes and unit strides need no attribute, because outlining has already left them out of the arguments.
+"""
+
+from collections.abc import Collection
+
+from workers.compiler.builder import POINTER, Op, body_of, definitions_in, symbol_of
+from workers.compiler.contexts import back
+from workers.compiler.gpu import DeviceModule
+from workers.compiler.kernel import ALIGNMENT
+
+
+def amend(lowered: DeviceModule, enable_ftz: bool) -> DeviceModule:
+    amended = lowered.copy()
+    annotate_buffers(amended.inner, {function.name for function in amended.functions})
+    if enable_ftz:
+        for function in definitions_in(amended.inner, "llvm.func"):
+            function.attributes["denormal_fp_math_f32"] = back.string("preserve-sign,preserve-sign")
+    return amended
+
+
+def annotate_buffers(module: Op, kernels: Collection[str]) -> None:
+    """An output is always a buffer of its own, and inputs, which may be the same buffer, are only read."""
+    for function in definitions_in(module, "llvm.func"):
+        if symbol_of(function) in kernels:
+            facts = [
+                f"{{llvm.align = {ALIGNMENT} : i64, llvm.noalias}}" if str(argument.type).startswith(POINTER) else "{}"
+                for argument in body_of(function).arguments
+            ]
+            function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(facts)}]")

@@ -1,0 +1,52 @@
+"""The cpu stage: each kernel becomes a function of plain loops, which LLVM vectorizes where it can."""
+
+import contextlib
+from dataclasses import dataclass
+
+from workers.compiler import llvm
+from workers.compiler.amend import annotate_buffers
+from workers.compiler.builder import POINTER, body_of
+from workers.compiler.contexts import back, to_llvm_ir
+from workers.compiler.cpu_math import TO_LLVM, lower_math
+from workers.compiler.iteration import Iterations, parameter_types
+from workers.compiler.kernel import Kernel
+from workers.compiler.loops import Loops
+
+
+@dataclass(frozen=True)
+class CpuCode:
+    loops: Loops
+    module: llvm.Module
+    object_file: bytes
+
+    def __str__(self) -> str:
+        return str(self.module)
+
+
+def to_cpu(loops: Loops, settings: tuple[llvm.Machine, bool]) -> CpuCode:
+    machine, enable_ftz = settings
+    module = back.copy_of(loops.bodies)
+    lower_math(module, enable_ftz)
+    with back.at(body_of(module)):
+        for kernel in loops.kernels:
+            _emit(kernel)
+    back.run(module, *TO_LLVM)
+    exported = {kernel.name for kernel in loops.kernels}
+    annotate_buffers(module, exported)
+    code = llvm.parse(to_llvm_ir(module), machine)
+    llvm.optimize(code, machine, exported)
+    return CpuCode(loops, code, llvm.emit_object(code, machine))
+
+
+def _emit(kernel: Kernel) -> None:
+    function = back.function(kernel.name, parameter_types(kernel, POINTER, "i64"), public=True)
+    iterations = Iterations(kernel, list(body_of(function).arguments), "i64")
+    with back.at(body_of(function)), contextlib.ExitStack() as nest:
+        index = zero = iterations.size(0)
+        counters = []
+        for extent in map(iterations.size, kernel.extents or (kernel.count,)):
+            row = back.value("arith.muli", [index, extent])
+            counters.append(nest.enter_context(back.loop(zero, extent, iterations.size(1))))
+            index = back.value("arith.addi", [row, counters[-1]])
+        iterations.one(index, counters)
+    back.finish(function)

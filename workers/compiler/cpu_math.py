@@ -1,0 +1,53 @@
+"""Lowering of scalar code for a CPU, shared by CPU targets and the simulator."""
+
+from workers.compiler.builder import Op, Value, body_of, replace, walk
+from workers.compiler.contexts import back
+
+TO_LLVM = ("convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts")
+_SMALLEST_NORMAL_F32 = "0x00800000 : f32"
+# LLVM has no intrinsic for these, or, for expm1 and log1p, an expansion that loses its digits near zero.
+_ONLY_IN_LIBM = {f"math.{name}" for name in ("acosh", "asinh", "atanh", "cbrt", "erf", "erfc", "expm1", "log1p")}
+_MOVES_BITS_ONLY = ("arith.bitcast", "arith.constant", "arith.select", "math.copysign")
+
+
+def lower_math(module: Op, enable_ftz: bool) -> None:
+    if enable_ftz:
+        _flush_subnormals(module)
+    _call_libm(module)
+
+
+def _call_libm(module: Op) -> None:
+    """`convert-math-to-libm` would do, but it fails on any math op that it has no pattern for."""
+    declared = set()
+    for op in walk(module):
+        if op.name in _ONLY_IN_LIBM:
+            type_ = str(op.results[0].type)
+            name = op.name.removeprefix("math.") + "f" * (type_ == "f32")
+            with back.at(op):
+                replace(op, back.call(name, op.operands, [type_]).results)
+            declared.add((name, type_))
+    with back.at(body_of(module)):
+        for name, type_ in sorted(declared):
+            back.declare(name, [type_], [type_])
+
+
+def _flush_subnormals(module: Op) -> None:
+    """The CPU's own flush mode would reach f64 and the caller's thread as well, so each f32 op flushes for itself."""
+    f32 = back.type("f32")
+    for op in list(walk(module)):
+        if not op.name.startswith(("arith.", "math.")) or op.name in _MOVES_BITS_ONLY:
+            continue
+        with back.at(op):
+            for position, operand in enumerate(op.operands):
+                if operand.type == f32:
+                    op.operands[position] = _flushed(operand)
+            if op.results[0].type == f32:
+                op.results[0].replace_all_uses_with(_flushed(back.clone(op).results[0]))
+
+
+def _flushed(value: Value) -> Value:
+    smallest = back.value("arith.constant", [], "f32", value=_SMALLEST_NORMAL_F32)
+    ordered_less_than = 4
+    is_tiny = back.value("arith.cmpf", [back.value("math.absf", [value]), smallest], "i1", predicate=ordered_less_than)
+    zero = back.value("math.copysign", [back.value("arith.constant", [], "f32", value="0.0 : f32"), value])
+    return back.value("arith.select", [is_tiny, zero, value])

@@ -1,0 +1,1 @@
+"""The back ends that turn lowered GPU kernels into an image."""

@@ -1,0 +1,107 @@
+"""NVVM to PTX, and PTX to a cubin."""
+
+import ctypes
+import functools
+import re
+from dataclasses import dataclass
+
+from workers.compiler import llvm
+from workers.compiler.contexts import to_llvm_ir
+from workers.compiler.device.image import Image, Optimized, Usage, describe
+from workers.compiler.device.libraries import library_for
+from workers.compiler.diagnostics import ToolError
+from workers.compiler.gpu import DeviceModule, Geometry
+from workers.compiler.linker import whole_elf
+from workers.targets import Target
+from workers.toolchain import tool_path
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+# Versions that added instructions which these kernels use. PTX for one of them assembles for any later GPU, so a
+# build for several GPUs runs LLVM once.
+_PTX_GENERATIONS = (80, 70, 60, 53, 50)
+_FLUSH_TO_ZERO = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
+_PTX_INPUT = 2
+
+
+@dataclass(frozen=True)
+class Ptx:
+    text: str
+    functions: tuple[Geometry, ...]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def machine_for(target: Target) -> llvm.Machine:
+    if target.kind == "ptx":
+        return llvm.Machine(_TRIPLE, target.processor)
+    version = int(target.processor.removeprefix("sm_").rstrip("af"))
+    return llvm.Machine(_TRIPLE, f"sm_{next(each for each in _PTX_GENERATIONS if each <= version)}")
+
+
+def optimize(amended: DeviceModule, settings: tuple[llvm.Machine, bool]) -> Optimized:
+    machine, enable_ftz = settings
+    libraries: list[bytes | str] = [*library_for(amended.inner, "libdevice"), *[_FLUSH_TO_ZERO] * enable_ftz]
+    module = llvm.parse(to_llvm_ir(amended.inner), machine, *libraries)
+    llvm.optimize(module, machine, {function.name for function in amended.functions})
+    return Optimized(module, amended.functions)
+
+
+def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
+    return Ptx(llvm.emit_assembly(optimized.module, machine), optimized.functions)
+
+
+def ptx_image(ptx: Ptx, _: None) -> Image:
+    return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, lambda _: Usage()), lambda: ptx.text)
+
+
+def cubin_image(ptx: Ptx, processor: str) -> Image:
+    cubin, report = _assemble(ptx.text, processor)
+    whole_elf(cubin, "nvJitLink")
+    return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
+
+
+def _usage(report: str, function: str) -> Usage:
+    own = report.partition(f"Function properties for {function}\n")[2].partition("Compiling entry function")[0]
+
+    def figure(pattern: str) -> int | None:
+        return int(match[1]) if (match := re.search(pattern, own)) else None
+
+    return Usage(
+        registers=figure(r"Used (\d+) registers"),
+        shared_memory=figure(r"(\d+) bytes smem") or 0,
+        spill_bytes=figure(r"(\d+) bytes spill stores"),
+        stack_bytes=figure(r"(\d+) bytes stack frame"),
+    )
+
+
+@functools.cache
+def _nvjitlink() -> ctypes.CDLL:
+    return ctypes.CDLL(str(tool_path("nvjitlink")))
+
+
+def _assemble(ptx: str, processor: str) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report on it."""
+    library, handle = _nvjitlink(), ctypes.c_void_p()
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(library, f"nvJitLinkGet{what}Size")(handle, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value + 1)
+        getattr(library, f"nvJitLinkGet{what}")(handle, buffer)
+        return buffer.raw[: size.value]
+
+    options = [f"-arch={processor}".encode(), b"-no-cache", b"-verbose", b"-Xptxas=-v"]
+    source = ptx.encode()
+    try:
+        status = (
+            library.nvJitLinkCreate(ctypes.byref(handle), len(options), (ctypes.c_char_p * len(options))(*options))
+            or library.nvJitLinkAddData(handle, _PTX_INPUT, source, ctypes.c_size_t(len(source) + 1), b"kernels.ptx")
+            or library.nvJitLinkComplete(handle)
+        )
+        if status:
+            errors = fetch("ErrorLog").decode(errors="replace").strip("\0\n")
+            raise ToolError(f"nvJitLink failed for {processor} with status {status}: {errors}")
+        return fetch("LinkedCubin"), fetch("InfoLog").decode(errors="replace").rstrip("\0")
+    finally:
+        library.nvJitLinkDestroy(ctypes.byref(handle))

@@ -1,0 +1,61 @@
+"""Errors in the user's source, with their place in it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+# MLIR gives this name to text that is parsed from memory.
+_OWN_FILE = "-"
+_FILE_LOCATION = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)')
+_MAX_MESSAGE_LENGTH = 2000
+
+
+@dataclass(frozen=True)
+class Position:
+    file: str
+    line: int
+    column: int
+
+    @property
+    def is_in_source(self) -> bool:
+        return self.file == _OWN_FILE
+
+
+def position_of(location: Any) -> Position | None:
+    """The innermost file position in an MLIR location."""
+    match = _FILE_LOCATION.search(str(location))
+    return Position(match[1], int(match[2]), int(match[3])) if match else None
+
+
+def position_in_source(line: int, column: int) -> Position:
+    return Position(_OWN_FILE, line, column)
+
+
+class Diagnostic(Exception):
+    """The source or its options cannot be compiled, for a reason that the user can act on."""
+
+    def __init__(self, message: str, hint: str, at: Any = None) -> None:
+        """`at` is a `Position` or an MLIR location."""
+        self.message = message if len(message) <= _MAX_MESSAGE_LENGTH else message[:_MAX_MESSAGE_LENGTH] + "…"
+        self.hint = hint
+        self.position = at if isinstance(at, Position) else position_of(at)
+        super().__init__(self.message)
+
+
+class ToolError(Exception):
+    """An assembler or linker refused what the compiler gave it."""
+
+
+def blank_locations(text: str) -> str:
+    """Overwrite `loc(…)` annotations with spaces, so that a parse records where each op stands in the text itself."""
+    pieces: list[str] = []
+    kept_from = start = depth = 0
+    for token in re.finditer(r'"(?:[^"\\\n]|\\.)*"|//.*|(?:#[\w.]+\s*=\s*)?\bloc\(|[()]', text):
+        if depth == 0 and token[0].endswith("loc(") and not token[0].startswith("//"):
+            start, depth = token.start(), 1
+        elif depth and token[0] in ("(", ")", "loc("):
+            depth += -1 if token[0] == ")" else 1
+            if depth == 0:
+                pieces += [text[kept_from:start], re.sub(r"[^\n]", " ", text[start : token.end()])]
+                kept_from = token.end()
+    return "".join([*pieces, text[kept_from:]])

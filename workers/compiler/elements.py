@@ -1,0 +1,42 @@
+"""The element types that kernels take, and how each is stored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Element:
+    name: str
+    dtype: str
+    kind: Literal["b", "i", "u", "f", "c"]
+    bits: int
+    # Memory holds `lanes` values of type `stored_as`: a byte for a boolean, a pair for a complex number.
+    stored_as: str
+    lanes: int = 1
+
+    @property
+    def bytes(self) -> int:
+        return max(self.bits // 8, 1)
+
+    @property
+    def signless(self) -> str:
+        return self.stored_as if self.kind == "u" else self.name
+
+    @property
+    def is_half(self) -> bool:
+        return self.kind == "f" and self.bits == 16
+
+
+ELEMENTS = {
+    element.name: element
+    for element in (
+        Element("i1", "bool", "b", 1, "i8"),
+        *(Element(f"i{bits}", f"int{bits}", "i", bits, f"i{bits}") for bits in (8, 16, 32, 64)),
+        *(Element(f"ui{bits}", f"uint{bits}", "u", bits, f"i{bits}") for bits in (8, 16, 32, 64)),
+        *(Element(f"f{bits}", f"float{bits}", "f", bits, f"f{bits}") for bits in (16, 32, 64)),
+        Element("bf16", "bfloat16", "f", 16, "bf16"),
+        Element("complex<f32>", "complex64", "c", 64, "f32", lanes=2),
+        Element("complex<f64>", "complex128", "c", 128, "f64", lanes=2),
+        Element("index", "int64", "i", 64, "i64"),
+    )
+}

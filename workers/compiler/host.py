@@ -1,0 +1,168 @@
+"""The host stage: native code that checks shapes, allocates and launches, behind the interface in docs/artifacts.md."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.compiler import llvm, native
+from workers.compiler.buffers import as_buffer, element_of, pointer_to, sizes_of
+from workers.compiler.builder import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
+from workers.compiler.contexts import back, to_llvm_ir
+from workers.compiler.cpu import CpuCode
+from workers.compiler.cpu_math import TO_LLVM
+from workers.compiler.elements import ELEMENTS
+from workers.compiler.host_calls import STATE_WORDS, TEXT, HostCalls, declare_support
+from workers.compiler.kernel import Kernel
+from workers.compiler.legalize.stage import Program
+from workers.compiler.loops import Loops
+
+_HOST_TO_DEVICE, _DEVICE_TO_DEVICE = 0, 1
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    triple: str
+    max_elements: int
+    prints: bool
+
+
+@dataclass(frozen=True)
+class HostCode:
+    module: llvm.Module
+    artifacts: dict[str, bytes]
+
+    def __str__(self) -> str:
+        return str(self.module)
+
+
+def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
+    module, objects = _compile(loops, settings, on_cpu=False)
+    return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)})
+
+
+def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
+    module, objects = _compile(cpu.loops, settings, on_cpu=True)
+    objects.append(cpu.object_file)
+    library = native.shared_library(objects, settings.triple, computes=True)
+    return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)})
+
+
+def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.Module, list[bytes]]:
+    program = Program(back.copy_of(loops.host.module), loops.signature)
+    _Rewriter(program, loops.kernels, settings, on_cpu).run()
+    back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
+    # This code runs once for each call, and optimizing it would cost more than all of its kernels do.
+    machine = llvm.Machine.baseline(settings.triple, level=0)
+    module = llvm.parse(to_llvm_ir(program.module), machine)
+    return module, [llvm.emit_object(module, machine), native.support_object("host", settings.triple)]
+
+
+class _Rewriter:
+    """Gives the program its C signature, and sends everything that it asks of the outside to the support library."""
+
+    def __init__(self, program: Program, kernels: Sequence[Kernel], settings: HostSettings, on_cpu: bool) -> None:
+        self._program = program
+        self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
+        self._settings = settings
+        self._on_cpu = on_cpu
+        self._texts: dict[str, str] = {}
+        self._function = program.function
+        with back.at(ops_in(body_of(self._function))[0]):
+            self._host = HostCalls(back, back.stack_words(STATE_WORDS))
+
+    def run(self) -> None:
+        module, function = self._program.module, self._function
+        with back.at(body_of(module)):
+            declare_support(back, frozenset(symbol_of(op) for op in ops_in(body_of(module))))
+        self._take_arguments()
+        for op in list(walk(function)):
+            if op.name in ("memref.alloc", "memref.dealloc", "memref.copy", "func.call"):
+                with back.at(op):
+                    self._rewrite(op)
+        self._give_results()
+        for op in walk(function):
+            if op.name == "func.call" and op.attributes["callee"].value == TEXT:
+                with back.at(op):
+                    replace(op, [self._text(op.attributes["text"].value)])
+        function.attributes["sym_name"] = back.string(self._program.signature.symbol)
+
+    def _take_arguments(self) -> None:
+        block, host = body_of(self._function), self._host
+        state, *buffers = block.arguments
+        interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
+        state.replace_all_uses_with(host.state)
+        with back.at(ops_in(block)[2]):
+            host.call("begin", *interface, self._settings.max_elements)
+            for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
+                data, shape = host.call("argument", number), host.call("argument_shape", number)
+                if type_.sizes is None:
+                    sizes = [host.pure("element_count", shape)]
+                else:
+                    sizes = [back.load_word(shape, 1 + at) for at, size in enumerate(type_.sizes) if size is None]
+                buffer.replace_all_uses_with(as_buffer(data, buffer.type, sizes))
+                if self._settings.prints:
+                    dtype = ELEMENTS[type_.element].dtype
+                    host.call("print", f"argument {number}", dtype, data, host.pure("element_count", shape))
+        for _ in (state, *buffers):
+            block.erase_argument(0)
+
+    def _give_results(self) -> None:
+        terminator = ops_in(body_of(self._function))[-1]
+        with back.at(terminator):
+            for number, result in enumerate(terminator.operands):
+                self._host.call("set_result", number, pointer_to(result))
+            status = back.resize(self._host.call("end", len(terminator.operands)), "i32")
+        terminator.erase()
+        back.finish(self._function, [status])
+
+    def _rewrite(self, op: Op) -> None:
+        host = self._host
+        if op.name == "memref.alloc":
+            buffer, dynamic = op.results[0], iter(op.operands)
+            count = self._product([next(dynamic) if size < 0 else size for size in buffer.type.shape])
+            replace(op, [as_buffer(host.call("allocate", count, element_of(buffer).bytes), buffer.type, op.operands)])
+        elif op.name == "memref.dealloc":
+            host.call("free", pointer_to(op.operands[0]))
+            op.erase()
+        elif op.name == "memref.copy":
+            self._copy(*op.operands)
+            op.erase()
+        elif op.attributes["callee"].value in self._kernels:
+            self._launch(*self._kernels[op.attributes["callee"].value], list(op.operands))
+            op.erase()
+
+    def _product(self, sizes: Sequence[Value | int]) -> Value | int:
+        return functools.reduce(lambda *pair: self._host.pure("multiply", *pair), sizes) if sizes else 1
+
+    def _copy(self, source: Value, destination: Value) -> None:
+        size = self._product([*sizes_of(source), element_of(source).bytes])
+        is_constant = (origin := defining_op(source)) is not None and origin.name == "memref.get_global"
+        direction = _HOST_TO_DEVICE if is_constant else _DEVICE_TO_DEVICE
+        self._host.call("copy", pointer_to(destination), pointer_to(source), size, direction)
+
+    def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
+        host = self._host
+        if self._on_cpu:
+            # Both CPU calling conventions pass a pointer and a 64-bit integer alike.
+            back.branch(back.compare("eq", host.call("status"), 0), lambda: back.call(kernel.name, words).results)
+        else:
+            host.stage(words)
+            host.call("launch", kernel.name, number)
+        for output, access in enumerate(kernel.outputs if self._settings.prints else ()):
+            data = back.value("llvm.inttoptr", [words[access.buffer.position]], POINTER)
+            host.call("print", f"{kernel.name} output {output}", access.element.dtype, data, words[0])
+
+    def _text(self, text: str) -> Value:
+        if text not in self._texts:
+            self._texts[text] = f"text_{len(self._texts)}"
+            with back.at(body_of(self._program.module)):
+                back.op(
+                    "llvm.mlir.global",
+                    regions=1,
+                    sym_name=back.string(self._texts[text]),
+                    global_type=f"!llvm.array<{len(text.encode()) + 1} x i8>",
+                    value=back.string(text + "\0"),
+                    linkage="#llvm.linkage<private>",
+                    constant="unit",
+                )
+        return back.value("llvm.mlir.addressof", [], POINTER, global_name=f"@{self._texts[text]}")

@@ -1,0 +1,52 @@
+"""One loop nest, described apart from any schedule. The GPU and CPU stages both start from this."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from workers.compiler.elements import Element
+
+MAX_ARGUMENTS = 64
+# Every buffer starts at a multiple of this. The host program checks the caller's.
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Parameter:
+    position: int
+
+
+Size: TypeAlias = int | Parameter
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel finds the element of a buffer for one iteration.
+
+    contiguous  at the iteration's number
+    uniform     at 0
+    either      one of those two: `steps[0]` is 1 or 0 at run time
+    strided     at the sum of each loop's counter times its step
+    """
+
+    element: Element
+    buffer: Parameter
+    layout: Literal["contiguous", "uniform", "either", "strided"]
+    steps: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    # Takes the stored lanes of each input, the counters and the scalars as i64; gives the lanes of each output.
+    body: str
+    # Roughly the instructions in the body.
+    cost: int
+    # Parameter 0 is always the number of iterations.
+    parameters: tuple[Literal["buffer", "size", "scalar"], ...]
+    count: Size
+    # The loops, outermost first. Empty where no access or counter tells them apart.
+    extents: tuple[Size, ...]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    counters: tuple[int, ...]
+    scalars: tuple[Parameter, ...]

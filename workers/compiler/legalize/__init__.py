@@ -1,0 +1,1 @@
+"""The legalize stage: every input dialect becomes one small set of ops over scalar StableHLO bodies."""

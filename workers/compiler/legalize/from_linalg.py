@@ -1,0 +1,180 @@
+"""Elementwise linalg on tensors, and the tensor, arith and math ops that come with it."""
+
+from workers.compiler.builder import (
+    Op,
+    TensorType,
+    Value,
+    body_of,
+    captured_by,
+    clone_block,
+    defining_op,
+    walk,
+)
+from workers.compiler.contexts import front
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.elements import ELEMENTS
+from workers.compiler.legalize import structure
+from workers.compiler.legalize.source_op import Lowering, SourceOp
+from workers.compiler.signature import checked_type
+
+SCALAR_DIALECTS = ("arith.", "math.", "complex.")
+_NAMED = """abs add ceil copy div div_unsigned erf exp floor log map max min mul negf powf reciprocal round rsqrt select
+    sqrt square sub tanh""".split()  # noqa: SIM905
+
+
+def _loops_of(source: SourceOp) -> list[list[int]]:
+    """For each operand, the loop that each of its dimensions follows, or -1 for a fixed unit dimension."""
+    ranks = [structure.rank_of(operand) for operand in source.operands]
+    everything = list(range(ranks[-1]))
+    if source.name == "linalg.broadcast":
+        return [[loop for loop in everything if loop not in source.integers("dimensions")], everything]
+    if source.name == "linalg.transpose":
+        return [[source.integers("permutation").index(loop) for loop in everything], everything]
+    if source.attribute("indexing_maps") is None:
+        return [list(range(rank)) for rank in ranks]
+
+    maps = [attribute.value for attribute in source.attribute("indexing_maps")]
+    loops = []
+    for operand, indexing in zip(source.operands, maps, strict=True):
+        subscripts = [str(result) for result in indexing.results]
+        sizes = TensorType.of(operand.type).sizes or ()
+        for subscript, size in zip(subscripts, sizes, strict=True):
+            if not subscript.removeprefix("d").isdigit() or (subscript.isdigit() and size != 1):
+                raise source.error(f"indexes by `{subscript}`", "Index by plain loops, or by 0 in a unit dimension.")
+        loops.append([-1 if subscript.isdigit() else int(subscript[1:]) for subscript in subscripts])
+    if any(sorted(output) != list(range(maps[0].n_dims)) for output in loops[-len(source.op.results) :]):
+        raise source.error("is a reduction, not elementwise", "Every loop must index every output exactly once.")
+    return loops
+
+
+def _structured(source: SourceOp) -> list[Value]:
+    op, block = source.op, body_of(source.op)
+    if not len(op.results):
+        raise source.error("works on buffers", "Write it on tensors.")
+    loops = _loops_of(source)
+    for inner in walk(op):
+        is_scalar_read = inner.name == "tensor.extract" and len(inner.operands) == 1
+        if not is_scalar_read and not inner.name.startswith((*SCALAR_DIALECTS, "scf.", "linalg.index", "linalg.yield")):
+            hint = "An elementwise body may hold arith, math, complex and scf ops."
+            raise Diagnostic(f"'{inner.name}' is not supported inside '{op.name}'", hint, inner.location)
+
+    # Whatever the body takes from outside becomes one more operand: loop counters, scalars and rank-0 tensors.
+    counters = [inner for inner in walk(op) if inner.name == "linalg.index"]
+    reads = [inner for inner in walk(op) if inner.name == "tensor.extract"]
+    scalars = [value for value in captured_by(op) if not hasattr(value.type, "has_rank")]
+    stand_for = [*(inner.results[0] for inner in (*counters, *reads)), *scalars]
+    outside = [source.values[value] for value in (*(inner.operands[0] for inner in reads), *scalars)]
+    if any(inner.parent != op for inner in (*counters, *reads)):
+        raise source.error("reads an index or a tensor inside a nested region", "Move that op to the top of the body.")
+
+    results = []
+    for number, result in enumerate(op.results):
+        position = len(op.operands) - len(op.results) + number
+        output, order = source.operands[position], loops[position]
+        type_ = checked_type(result.type, op.location)
+        iotas = [_counter(output, order.index(counter.attributes["dim"].value)) for counter in counters]
+        dims = [[-1 if loop < 0 else order.index(loop) for loop in operand] for operand in loops]
+        dims += [list(range(len(order)))] * len(iotas) + [[]] * len(outside)
+
+        def build(*values: Value, number: int = number) -> Value:
+            mapping = dict(zip(block.arguments, values, strict=False))
+            mapping.update(zip(stand_for, values[len(op.operands) :], strict=True))
+            return clone_block(front, block, mapping)[number]
+
+        operands = [*source.operands, *iotas, *outside]
+        results.append(source.maps.of_values(source.name, result, build, operands, type_, dims=dims))
+    return results
+
+
+def _counter(output: Value, dimension: int) -> Value:
+    type_ = TensorType("index", TensorType.of(output.type).sizes)
+    return front.value("farm.iota", [structure.shape_of(output)], str(type_), dimension=dimension)
+
+
+def scalar_op(source: SourceOp) -> list[Value]:
+    """An arith, math or complex op, on scalars or on whole tensors."""
+    op = source.op
+    types = [checked_type(result.type, op.location) for result in op.results]
+    if source.name == "arith.constant" and hasattr(op.results[0].type, "has_rank"):
+        return [structure.constant(op)]
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    if source.name == "arith.constant" and ELEMENTS[types[0].element].kind == "i":
+        return [structure.splat(attributes["value"].value, types[0])]
+
+    def lower(number: int) -> Value:
+        def build(*values: Value) -> Value:
+            return front.op(source.name, values, [type_.element for type_ in types], **attributes).results[number]
+
+        return source.maps.of_values(source.name, (number, *attributes.items()), build, source.operands, types[number])
+
+    return [lower(number) for number in range(len(types))]
+
+
+def _known_index(source: SourceOp, position: int) -> int:
+    definition: Op = defining_op(source.op.operands[position])
+    if definition is None or definition.name != "arith.constant":
+        raise source.error("has an index that is not constant", "Give it an `arith.constant`.")
+    return int(definition.attributes["value"].value)
+
+
+def _shape(sizes: tuple[int | None, ...] | None, dynamic: list[Value]) -> Value:
+    remaining, index = iter(dynamic), TensorType("index")
+    return structure.pack([next(remaining) if size is None else structure.splat(size, index) for size in sizes or ()])
+
+
+def _empty(source: SourceOp) -> list[Value]:
+    result = source.result
+    return [structure.broadcast([structure.zero(result.element), _shape(result.sizes, source.operands)], [], result)]
+
+
+def _splat(source: SourceOp) -> list[Value]:
+    value, *sizes = source.operands
+    return [structure.broadcast([value, _shape(source.result.sizes, sizes)], [], source.result)]
+
+
+def _extract(source: SourceOp) -> list[Value]:
+    tensor, *indices = source.operands
+    if len(indices) > 1:
+        raise source.error("is supported only for scalars and vectors of sizes", "Pass the element as an argument.")
+    if not indices:
+        return [tensor]
+    return [front.value("farm.pick", [tensor], str(source.result), position=_known_index(source, 1))]
+
+
+def _from_elements(source: SourceOp) -> list[Value]:
+    if len(source.operands) == 1:
+        return [structure.broadcast(source.operands, [], source.result)]
+    return [front.value("farm.pack", source.operands, str(source.result))]
+
+
+def _expand(source: SourceOp) -> list[Value]:
+    tensor, *dynamic = source.operands
+    sizes = tuple(size if size >= 0 else None for size in source.integers("static_output_shape"))
+    return [front.value("farm.reshape", [tensor, _shape(sizes, dynamic)], str(source.result))]
+
+
+def _collapse(source: SourceOp) -> list[Value]:
+    tensor, index = source.operands[0], TensorType("index")
+    sizes = []
+    for group in source.attribute("reassociation"):
+        size, *others = (structure.size_of(tensor, dimension.value) for dimension in group)
+        for other in others:
+            size = source.maps.of_values(
+                "arith.muli", None, lambda *x: front.value("arith.muli", x), [size, other], index
+            )
+        sizes.append(size)
+    return [front.value("farm.reshape", [tensor, structure.pack(sizes)], str(source.result))]
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **{f"linalg.{name}": _structured for name in (*_NAMED, "broadcast", "elementwise", "fill", "generic", "transpose")},
+    "shape.shape_of": lambda source: [structure.shape_of(source.operands[0])],
+    "tensor.cast": lambda source: [front.value("farm.cast", source.operands, str(source.result))],
+    "tensor.collapse_shape": _collapse,
+    "tensor.dim": lambda source: [structure.size_of(source.operands[0], _known_index(source, 1))],
+    "tensor.empty": _empty,
+    "tensor.expand_shape": _expand,
+    "tensor.extract": _extract,
+    "tensor.from_elements": _from_elements,
+    "tensor.splat": _splat,
+}

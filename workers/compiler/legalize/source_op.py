@@ -1,0 +1,45 @@
+"""An op of the user's program, as the lowering of each dialect sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workers.compiler.builder import Op, TensorType, Value, integers
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.legalize.maps import Maps
+from workers.compiler.signature import checked_type
+
+
+@dataclass(frozen=True)
+class SourceOp:
+    op: Op
+    maps: Maps
+    # From each value of the source so far to the legalized value that stands for it.
+    values: dict[Value, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.name)
+
+    @property
+    def operands(self) -> list[Any]:
+        return [self.values[operand] for operand in self.op.operands]
+
+    @property
+    def result(self) -> TensorType:
+        if len(self.op.results) != 1:
+            raise self.error(f"has {len(self.op.results)} results", "Give it exactly one.")
+        return checked_type(self.op.results[0].type, self.op.location)
+
+    def attribute(self, name: str) -> Any:
+        return self.op.attributes[name] if name in self.op.attributes else None  # noqa: SIM401
+
+    def integers(self, name: str) -> list[int]:
+        return integers(self.op.attributes[name])
+
+    def error(self, problem: str, hint: str) -> Diagnostic:
+        return Diagnostic(f"'{self.name}' {problem}", hint, self.op.location)
+
+
+# Gives what stands for each result.
+Lowering = Callable[[SourceOp], list[Any]]

@@ -1,0 +1,75 @@
+"""The ops that legalize leaves beside `farm.map`. They move no data of their own.
+
+farm.splat {number}                arith.constant {value}
+farm.broadcast(x, shape?) {dims}   farm.reshape(x, shape?)   farm.iota(shape?) {dimension}   farm.cast(x)
+farm.size(x) {dimension}           farm.pack(sizes...)       farm.pick(sizes) {position}
+farm.assert(condition, values...) {message}
+
+`shape` is a short vector of sizes, left out where the result's type is static.
+"""
+
+import re
+from collections.abc import Sequence
+
+from workers.compiler.builder import Op, TensorType, Value, integer_array
+from workers.compiler.contexts import front
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.elements import ELEMENTS
+from workers.compiler.signature import checked_type
+
+
+def splat(number: object, type_: TensorType) -> Value:
+    return front.value("farm.splat", [], str(type_), number=front.string(str(number)))
+
+
+def constant(op: Op) -> Value:
+    """The dense `value` of a constant op of any dialect."""
+    try:
+        value = op.attributes["value"] if "value" in op.attributes else None  # noqa: SIM401
+        text = str(value)
+    except TypeError:
+        # The bindings cannot hold a dense complex attribute, but they can print its op.
+        value, text = None, op.get_asm(print_generic_op_form=True, use_local_scope=True).partition("value = ")[2]
+    match = re.match(r"(dense|dense_resource)<([^>]*)> : (tensor<[^<>]*(?:<\w+>)?>)", text)
+    if not match or match[2] == "__elided__":
+        hint = "Write `value = dense<…> : tensor<…>`, and print the module without eliding constants."
+        raise Diagnostic(f"'{op.name}' has no values", hint, op.location)
+    type_ = checked_type(front.type(match[3]), op.location)
+    if match[1] == "dense" and match[2][:1] not in ("", "[", '"'):
+        return splat(match[2], type_)
+    signless = TensorType(ELEMENTS[type_.element].signless, type_.sizes)
+    if value is not None and signless == type_:
+        return front.value("arith.constant", [], str(type_), value=value)
+    if match[1] == "dense_resource":
+        raise Diagnostic(f"a resource of {type_.element} is not supported", "Write it as `dense<…>`.", op.location)
+    return front.value("farm.cast", [front.literal(f"dense<{match[2]}> : {signless}")], str(type_))
+
+
+def zero(element: str) -> Value:
+    return splat({"c": "(0.0, 0.0)", "f": "0.0"}.get(ELEMENTS[element].kind, 0), TensorType(element))
+
+
+def broadcast(operands: Sequence[Value], dims: Sequence[int], result: TensorType) -> Value:
+    return front.value("farm.broadcast", operands, str(result), dims=integer_array(dims))
+
+
+def size_of(tensor: Value, dimension: int) -> Value:
+    if not 0 <= dimension < rank_of(tensor):
+        raise Diagnostic(f"{tensor.type} has no dimension {dimension}", "Count dimensions from 0.", front.location)
+    return front.value("farm.size", [tensor], "tensor<index>", dimension=dimension)
+
+
+def pack(sizes: Sequence[Value]) -> Value:
+    return front.value("farm.pack", sizes, f"tensor<{len(sizes)}xindex>")
+
+
+def shape_of(tensor: Value) -> Value:
+    return pack([size_of(tensor, dimension) for dimension in range(rank_of(tensor))])
+
+
+def rank_of(tensor: Value) -> int:
+    sizes = TensorType.of(tensor.type).sizes
+    if sizes is None:
+        hint = "Give the operand a ranked type; its sizes may stay dynamic."
+        raise Diagnostic(f"this op needs to know the rank of its {tensor.type} operand", hint, front.location)
+    return len(sizes)

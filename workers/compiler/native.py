@@ -1,0 +1,48 @@
+"""Shared libraries for a CPU, made without a system compiler or its libraries."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from workers.compiler import llvm
+from workers.compiler.linker import link
+
+_LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1 fabs floor
+    fma fmax fmin fmod ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan tanh
+    trunc""".split()  # noqa: SIM905
+_SYSTEM_LIBRARIES = {
+    "libm.so.6": [name + suffix for name in _LIBM for suffix in ("", "f")],
+    "libc.so.6": ["free", "malloc", "memcpy", "memmove", "memset"],
+}
+
+
+@functools.cache
+def support_object(name: str, triple: str) -> bytes:
+    """One of the libraries in `support/`. Compiled once in a process, so that no kernel pays for it."""
+    machine = llvm.Machine.baseline(triple, level=1)
+    module = llvm.parse((Path(__file__).parent / "support" / f"{name}.ll").read_text("utf-8"), machine)
+    if name == "simulator":
+        # Lowers the coroutine intrinsics. The others must not be given the chance to call memcpy.
+        llvm.optimize(module, machine)
+    return llvm.emit_object(module, machine)
+
+
+@functools.cache
+def _stub(soname: str, triple: str) -> bytes:
+    """Stands for a system library at link time: it has the name and the symbols, and no code."""
+    machine = llvm.Machine.baseline(triple, level=0)
+    symbols = "\n".join(f'@"{symbol}" = alias void (), ptr @stub' for symbol in _SYSTEM_LIBRARIES[soname])
+    module = llvm.parse(f"define internal void @stub() {{ ret void }}\n{symbols}", machine)
+    return link(["-shared", "-soname", soname], [llvm.emit_object(module, machine)])
+
+
+def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> bytes:
+    """Only code that `computes` on elements may call libm. An unresolved symbol fails here, not at load time."""
+    if computes:
+        objects = [*objects, support_object("half", triple), *(_stub(name, triple) for name in _SYSTEM_LIBRARIES)]
+    flags = ["-shared", "-z", "defs", "-z", "noexecstack", "-Bsymbolic", "--as-needed", "--strip-all"]
+    return link(flags, objects)
+
+
+def single_object(objects: Sequence[bytes], triple: str) -> bytes:
+    return link(["--relocatable"], [*objects, support_object("half", triple)])

@@ -1,0 +1,138 @@
+"""Runs, times and dumps the stages for one source and all the shards that are made from it."""
+
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workers.compiler.diagnostics import Diagnostic, ToolError, blank_locations
+from workers.compiler.parse import canonical_digest, decode, is_bytecode, parse
+from workers.compiler.stages import PARSE, PIPELINES, Stage
+from workers.messages import Failure, Order, Outcome, Request
+from workers.targets import TARGETS
+from workers.toolchain import toolchain_digest, toolchain_of
+
+METADATA_FORMAT = 1
+_REPORT = "This is a fault of the compiler. Please report it, with the source."
+
+# Told which stage is starting and which orders wait on it, so that a crash can be pinned on them.
+Announce = Callable[[str, list[int]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """A stage with its settings and its input. Orders that need the same work hold the same step."""
+
+    stage: Stage
+    settings: Hashable
+    input: "_Step | None"
+    orders: list[int]
+
+
+def run(request: Request, announce: Announce = lambda stage, orders: None) -> list[Outcome]:
+    if not request.orders:
+        announce(PARSE.name, [0])
+        try:
+            return [Outcome(ir_digest=canonical_digest(parse(request.source)))]
+        except Exception as error:
+            return [Outcome(failure=_failure(error, PARSE.name, request.source, parse))]
+    build = _Build(request.source, announce)
+    plans = [build.plan(number, order) for number, order in enumerate(request.orders)]
+    return [build.outcome(order, plan, request.dump_stages) for order, plan in zip(request.orders, plans, strict=True)]
+
+
+class _Build:
+    def __init__(self, source: bytes, announce: Announce) -> None:
+        self._source = source
+        self._announce = announce
+        self._steps: dict[tuple[Stage, Hashable, _Step | None], _Step] = {}
+        self._results: dict[_Step, Any] = {}
+        self._seconds: dict[_Step, float] = {}
+
+    def plan(self, number: int, order: Order) -> dict[str, _Step]:
+        target = TARGETS[order.target]
+        plan: dict[str, _Step] = {}
+        step = None
+        for stage in PIPELINES[target.kind]:
+            key = (stage, stage.settings(target, order.options), plan[stage.after] if stage.after else step)
+            plan[stage.name] = step = self._steps.setdefault(key, _Step(*key, orders=[]))
+            step.orders.append(number)
+        return plan
+
+    def outcome(self, order: Order, plan: dict[str, _Step], dump: bool) -> Outcome:
+        kind = TARGETS[order.target].kind
+        if order.toolchain != toolchain_digest(kind):
+            message = "the installed compiler is not the one that this build was keyed for"
+            return Outcome(failure=Failure(kind="fault", stage="", message=message, hint="Restart the farm."))
+        results: dict[str, Any] = {}
+        dumps: dict[str, str] = {}
+        for name, step in plan.items():
+            results[name] = self._result(step)
+            if isinstance(results[name], Failure):
+                return Outcome(failure=results[name], dumps=dumps)
+            if dump:
+                dumps[f"{len(dumps):02}-{name}.{step.stage.suffix}"] = str(results[name])
+
+        image = results.get("device")
+        metadata = {
+            "format": METADATA_FORMAT,
+            "target": order.target,
+            "kind": kind,
+            "host_triple": TARGETS[order.target].triple or order.options.host_triple,
+            "signature": results["loops"].signature.describe(),
+            "device_functions": image.functions if image else [],
+            "ir": canonical_digest(results["parse"]),
+            "options": order.options.keyed(TARGETS[order.target]),
+            "toolchain": toolchain_of(kind),
+        }
+        return Outcome(
+            artifacts={**(image.artifacts if image else {}), **results["host"].artifacts},
+            metadata=metadata,
+            stage_seconds={name: round(self._seconds[step], 6) for name, step in plan.items()},
+            dumps=dumps,
+        )
+
+    def _result(self, step: _Step) -> Any:
+        if step not in self._results:
+            self._announce(step.stage.name, step.orders)
+            started = time.perf_counter()
+            try:
+                self._results[step] = step.stage.run(
+                    self._results[step.input] if step.input else self._source, step.settings
+                )
+            except Exception as error:
+                self._results[step] = _failure(
+                    error, step.stage.name, self._source, lambda source: _replay(step, source)
+                )
+            self._seconds[step] = time.perf_counter() - started
+        return self._results[step]
+
+
+def _replay(step: _Step, source: bytes) -> Any:
+    return step.stage.run(_replay(step.input, source) if step.input else source, step.settings)
+
+
+def _failure(error: Exception, stage: str, source: bytes, replay: Callable[[bytes], object]) -> Failure:
+    if isinstance(error, MemoryError):
+        raise error
+    if isinstance(error, ToolError):
+        return Failure(kind="fault", stage=stage, message=str(error), hint=_REPORT)
+    if not isinstance(error, Diagnostic):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {str(error)[:1000]}"
+        return Failure(kind="fault", stage=stage, message=message, hint=_REPORT)
+
+    position, message = error.position, error.message
+    if position and not position.is_in_source:
+        message += f" (from {position.file}:{position.line}:{position.column})"
+        position = None
+    if not position and b"loc(" in source and not is_bytecode(source):
+        # The op carries a location of its own, which hides its place in this file.
+        try:
+            replay(blank_locations(decode(source)).encode())
+        except Diagnostic as again:
+            position, message = again.position, message.replace(error.message, again.message)
+    line, column = (position.line, position.column) if position else (None, None)
+    return Failure(kind="diagnostic", stage=stage, message=message, hint=error.hint, line=line, column=column)

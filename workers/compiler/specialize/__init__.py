@@ -1,0 +1,1 @@
+"""The specialize stage: shapes are checked and ranked, and elementwise ops are fused."""

@@ -1,0 +1,65 @@
+"""Decides which ops share a kernel: all that a stored result needs, within a kernel's limits.
+
+MLIR's elementwise fusion copies the growing body at each step, which is quadratic in a chain's length, and stops at
+any value with two users. Pulling each result through the graph once has neither fault.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from workers.compiler.kernel import MAX_ARGUMENTS
+from workers.compiler.specialize.generic import emit_generic
+from workers.compiler.specialize.graph import Applied, Dims, Node, Stored, depth_of, identity, leaves_of
+from workers.compiler.specialize.shapes import Shape, Shapes, is_static
+
+# LLVM and ptxas are superlinear in a function's length, so a longer chain continues in another kernel.
+MAX_DEPTH = 1024
+
+
+class Fusion:
+    def __init__(self, shapes: Shapes, max_rank: int) -> None:
+        self._shapes = shapes
+        self._max_rank = max_rank
+        self._stored: dict[Node, Stored] = {}
+
+    def apply(self, build: Callable[[list[tuple[Node, Dims]]], Applied], inputs: list[tuple[Node, Dims]]) -> Applied:
+        """Build a node on `inputs`, first storing those that would make its kernel too large."""
+        while True:
+            node = build([(self._stored.get(operand, operand), dims) for operand, dims in inputs])
+            pending = [operand for operand, _ in node.inputs if isinstance(operand, Applied)]
+            if pending and node.depth > MAX_DEPTH:
+                self.store([max(pending, key=depth_of)])
+            elif pending and self._arguments(node.shape, node.leaves, outputs=1) > MAX_ARGUMENTS:
+                self.store([max(pending, key=lambda operand: len(operand.leaves))])
+            else:
+                return node
+
+    def store(self, nodes: Sequence[Node]) -> list[Stored]:
+        """Compute these nodes into buffers. Those of one shape share a kernel."""
+        groups: dict[Shape, list[list[Node]]] = {}
+        for node in dict.fromkeys(nodes):
+            if isinstance(node, Stored) or node in self._stored:
+                continue
+            kernels = groups.setdefault(self._shapes.normal(node.shape), [[]])
+            together = [*kernels[-1], node]
+            leaves = frozenset().union(*map(leaves_of, together))
+            if kernels[-1] and self._arguments(node.shape, leaves, len(together)) > MAX_ARGUMENTS:
+                kernels.append([])
+            kernels[-1].append(node)
+        for shape, kernels in groups.items():
+            for outputs in kernels:
+                tensors = emit_generic(outputs, shape, self._shapes, self._max_rank)
+                for node, tensor in zip(outputs, tensors, strict=True):
+                    self._stored[node] = Stored(node.element, node.shape, tensor)
+        return [node if isinstance(node, Stored) else self._stored[node] for node in nodes]
+
+    def _arguments(self, shape: Shape, leaves: Iterable[tuple[Node, Dims]], outputs: int) -> int:
+        """An upper bound: a count, then buffers, and extents and strides unless they are static or not needed."""
+        if is_static(shape):
+            return 1 + outputs + len(list(leaves))
+        rank = len(shape) if isinstance(shape, tuple) else self._max_rank
+        normal = self._shapes.normal
+        costs = [
+            1 if leaf.shape == () or (dims == identity(shape) and normal(leaf.shape) == normal(shape)) else 1 + rank
+            for leaf, dims in leaves
+        ]
+        return 1 + rank + outputs + sum(costs)

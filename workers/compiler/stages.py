@@ -1,0 +1,93 @@
+"""The stages that each kind of target goes through, in order."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from workers.compiler import llvm
+from workers.compiler.amend import amend
+from workers.compiler.cpu import to_cpu
+from workers.compiler.device import amd, nvidia
+from workers.compiler.device.simulator import to_simulator
+from workers.compiler.device.simulator_image import simulator_image
+from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, Schedule, to_gpu
+from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
+from workers.compiler.legalize.stage import legalize
+from workers.compiler.linalg import to_linalg
+from workers.compiler.loops import to_loops
+from workers.compiler.lowlevel import to_nvvm, to_rocdl
+from workers.compiler.parse import parse
+from workers.compiler.signature import MAX_ELEMENTS
+from workers.compiler.specialize.stage import specialize
+from workers.options import Options
+from workers.targets import Kind, Target
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`run` sees its input and what `settings` picked, and nothing else. So shards that agree on both share it."""
+
+    name: str
+    run: Callable[[Any, Any], Any]
+    settings: Callable[[Target, Options], Hashable] = lambda target, options: None
+    # The stage whose result is the input, if that is not the one before.
+    after: str | None = None
+    suffix: str = "mlir"
+
+
+def _schedule(target: Target, options: Options) -> Schedule:
+    tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
+    return Schedule(tile_size, unroll_factor, options.index_64bit, options.device_of(target))
+
+
+def _host(target: Target, options: Options) -> HostSettings:
+    limit = MAX_ELEMENTS if options.index_64bit or target.kind == "cpu" else MAX_ELEMENTS_32_BIT
+    return HostSettings(target.triple or options.host_triple, limit, options.embed_memref_prints)
+
+
+def _cpu(target: Target, options: Options) -> tuple[llvm.Machine, bool]:
+    return llvm.Machine(str(target.triple), target.processor), options.enable_ftz
+
+
+PARSE = Stage("parse", lambda source, _: parse(source))
+_COMMON = (
+    PARSE,
+    Stage("legalize", legalize, lambda _, options: options.entry),
+    Stage("specialize", specialize, lambda _, options: options.max_supported_rank),
+    Stage("linalg", lambda program, _: to_linalg(program)),
+    Stage("loops", lambda program, _: to_loops(program)),
+)
+_GPU = (*_COMMON, Stage("gpu", to_gpu, _schedule))
+_AMEND = Stage("amend", amend, lambda _, options: options.enable_ftz)
+_HOST = Stage("host", host_for_device, _host, after="loops", suffix="ll")
+_PTX = (
+    *_GPU,
+    Stage("lowlevel", to_nvvm),
+    _AMEND,
+    Stage(
+        "llvm", nvidia.optimize, lambda target, options: (nvidia.machine_for(target), options.enable_ftz), suffix="ll"
+    ),
+    Stage("ptx", nvidia.to_ptx, lambda target, _: nvidia.machine_for(target), suffix="ptx"),
+)
+
+PIPELINES: dict[Kind, tuple[Stage, ...]] = {
+    "cubin": (*_PTX, Stage("device", nvidia.cubin_image, lambda target, _: target.processor, suffix="txt"), _HOST),
+    "ptx": (*_PTX, Stage("device", nvidia.ptx_image, suffix="txt"), _HOST),
+    "hsaco": (
+        *_GPU,
+        Stage("lowlevel", to_rocdl),
+        _AMEND,
+        Stage("llvm", amd.optimize, lambda target, options: (amd.machine_for(target), options.enable_ftz), suffix="ll"),
+        Stage("device", amd.hsaco_image, lambda target, _: amd.machine_for(target), suffix="s"),
+        _HOST,
+    ),
+    "sim": (
+        *_GPU,
+        Stage("lowlevel", to_simulator, lambda _, options: options.enable_ftz),
+        # Told that the hardware flushes, LLVM would remove the code that flushes in its place.
+        Stage("amend", amend, lambda *_: False),
+        Stage("device", simulator_image, lambda _, options: options.host_triple, suffix="ll"),
+        _HOST,
+    ),
+    "cpu": (*_COMMON, Stage("cpu", to_cpu, _cpu, suffix="ll"), Stage("host", host_for_cpu, _host, suffix="ll")),
+}

@@ -1,0 +1,230 @@
+"""Runs the compiler in a child process with a deadline and a memory cap. MLIR and LLVM abort, hang and eat memory."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from workers.launch import python_command
+from workers.messages import Failure, Limits, Outcome, Reply, Request
+from workers.pool import PoolFault
+
+MAX_ORDERS = 64
+PROGRESS_BYTES = 512
+# MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
+_RETIRE_AT_BYTES = 640 * 2**20
+_WATCH_SECONDS = 0.05
+_ADVICE = "Split the kernel, or raise the limit with {}."
+
+
+def _memory_file() -> int:
+    return os.memfd_create("kernel-farm")
+
+
+def _last_words(log: int) -> str:
+    lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
+    is_python_error = any(line.startswith("Traceback") for line in lines)
+    return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
+
+
+class ForkServer:
+    """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control = socket.socket(socket.AF_UNIX)
+        self._log = _memory_file()
+        self._is_closed = False
+
+    def start(self) -> None:
+        with self._lock:
+            self._ensure_running()
+
+    def fork(self, descriptors: list[int]) -> int:
+        with self._lock:
+            self._ensure_running()
+            if (child := self._ask(b"fork", descriptors)) is None:
+                raise PoolFault(f"the compiler did not start: {_last_words(self._log)}")
+            return child
+
+    def reap(self, child: int) -> int:
+        """Kill a child, and give its exit status. Children die with their server."""
+        with self._lock:
+            is_ours = _parent_of(child) == (self._process and self._process.pid)
+            status = self._ask(str(child).encode(), []) if is_ours else None
+            return -signal.SIGKILL if status is None else status
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._process:
+            self._process.kill()
+        with self._lock:
+            self._stop()
+
+    def _ensure_running(self) -> None:
+        if self._is_closed:
+            raise PoolFault("the pool is closed")
+        if self._process and self._process.poll() is None:
+            return
+        self._stop()
+        self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with far_end:
+            # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
+            self._process = subprocess.Popen(
+                python_command("workers.fork_server", far_end.fileno()),
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                cwd="/",
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+                start_new_session=True,
+            )
+
+    def _stop(self) -> None:
+        self._control.close()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
+        try:
+            socket.send_fds(self._control, [command], descriptors)
+            return int(self._control.recv(64))
+        except (OSError, ValueError):
+            self._stop()
+            return None
+
+
+def _proc_field(process: int, name: str) -> int:
+    """A number from the kernel's status of a process, or 0 if it is gone."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path(f"/proc/{process}/status").read_text().partition(f"\n{name}:")[2].split()[0])
+    return 0
+
+
+def _parent_of(process: int) -> int:
+    return _proc_field(process, "PPid")
+
+
+@dataclass(frozen=True)
+class _Death:
+    failure: Failure
+    orders: list[int]
+    # Something other than this request may be to blame, so it deserves one more try in a new process.
+    is_doubtful: bool
+
+
+class _Child:
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._progress, self._log = _memory_file(), _memory_file()
+        near_end, far_end = socket.socketpair()
+        self._connection = Connection(near_end.detach())
+        with far_end:
+            try:
+                self._id = server.fork([far_end.fileno(), self._progress, self._log])
+            except PoolFault:
+                self._release()
+                raise
+        self._is_fresh = True
+
+    def ask(self, request: Request, limits: Limits) -> Reply | _Death:
+        """After a `_Death`, this child is gone."""
+        os.ftruncate(self._progress, 0)
+        try:
+            self._connection.send_bytes(request.pack())
+            if exceeded := self._watch(limits):
+                return self._death(request, exceeded)
+            reply = Reply.unpack(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            return self._death(request, None)
+        self._is_fresh = False
+        return reply
+
+    def end(self) -> None:
+        self._server.reap(self._id)
+        self._release()
+
+    def _release(self) -> None:
+        self._connection.close()
+        os.close(self._progress)
+        os.close(self._log)
+
+    def _watch(self, limits: Limits) -> tuple[str, str] | None:
+        """Wait for the reply. Gives the limit that was passed first, if any, and the advice for it."""
+        stage, since = b"", time.monotonic()
+        while not self._connection.poll(_WATCH_SECONDS):
+            if (current := os.pread(self._progress, PROGRESS_BYTES, 0)) != stage:
+                stage, since = current, time.monotonic()
+            if time.monotonic() - since > limits.seconds:
+                return f"passed its time limit of {limits.seconds:g} s", _ADVICE.format("FARM_COMPILE_SECONDS")
+            if _proc_field(self._id, "VmRSS") * 1024 > limits.memory_mib * 2**20:
+                return f"passed its memory limit of {limits.memory_mib} MiB", _ADVICE.format("FARM_COMPILE_MEMORY_MIB")
+        return None
+
+    def _death(self, request: Request, exceeded: tuple[str, str] | None) -> _Death:
+        status = self._server.reap(self._id)
+        progress, last_words = os.pread(self._progress, PROGRESS_BYTES, 0), _last_words(self._log)
+        self._release()
+        stage, orders = json.loads(progress) if progress else ("parse", list(range(len(request.orders) or 1)))
+        if exceeded:
+            what, hint = exceeded
+        elif any(sign in last_words for sign in ("MemoryError", "bad_alloc", "out of memory")):
+            what, hint = "ran out of memory", "Split the kernel."
+        else:
+            what = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            what += f": {last_words}" if last_words else ""
+            hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
+        failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
+        return _Death(failure, orders, is_doubtful=not exceeded and (not self._is_fresh or status == -signal.SIGKILL))
+
+
+class GuardedCompiler:
+    """One compile process at a time, replaced as needed. For one thread."""
+
+    def __init__(self, server: ForkServer, limits: Limits) -> None:
+        self._server = server
+        self._limits = limits
+        self._child: _Child | None = None
+
+    def run(self, request: Request) -> Reply:
+        """A crash fails the orders that needed the stage in which it happened. The others are built afresh."""
+        assert len(request.orders) <= MAX_ORDERS
+        outcomes: dict[int, Outcome] = {}
+        reply = Reply(outcomes=())
+        while remaining := [number for number in range(len(request.orders) or 1) if number not in outcomes]:
+            orders = tuple(order for number, order in enumerate(request.orders) if number in remaining)
+            part = request.model_copy(update={"orders": orders})
+            answer = self._ask(part)
+            if isinstance(answer, _Death) and answer.is_doubtful:
+                answer = self._ask(part)
+            if isinstance(answer, _Death):
+                outcomes.update((remaining[order], Outcome(failure=answer.failure)) for order in answer.orders)
+            else:
+                reply = answer
+                outcomes.update(zip(remaining, reply.outcomes, strict=True))
+        return reply.model_copy(update={"outcomes": tuple(outcomes[number] for number in sorted(outcomes))})
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end()
+            self._child = None
+
+    def _ask(self, request: Request) -> Reply | _Death:
+        self._child = self._child or _Child(self._server)
+        answer = self._child.ask(request, self._limits)
+        if isinstance(answer, _Death):
+            self._child = None
+        elif answer.retiring or answer.peak_memory > min(_RETIRE_AT_BYTES, self._limits.memory_mib * 2**20):
+            self.close()
+        return answer

@@ -1,0 +1,15 @@
+"""The Ray actor. It holds no compiler itself: a crash costs a fork, not an actor, and shows its signal."""
+
+from workers.guard import ForkServer, GuardedCompiler
+from workers.messages import Limits, Request
+
+
+class CompileActor:
+    def __init__(self, limits: str) -> None:
+        self._compiler = GuardedCompiler(ForkServer(), Limits.model_validate_json(limits))
+
+    def warm_up(self) -> None:
+        self._compiler.run(Request(source=b""))
+
+    def run(self, request: bytes) -> bytes:
+        return self._compiler.run(Request.unpack(request)).pack()
