@@ -1,5 +1,6 @@
 """Starts the `farm` command, also as `python -m kernel_farm`."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from pathlib import Path
 def main() -> None:
     # The working folder or PYTHONPATH may hold an `api.py`, `cache.py` or `workers.py` of the user's own.
     sys.path.insert(0, str(Path(__file__).parent))
+    # A command spends most of its short life importing, which makes no garbage to collect.
+    gc.set_threshold(100_000)
     from api.cli.main import run
 
     run()

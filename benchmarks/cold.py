@@ -9,17 +9,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.measuring import BIN, CORES, TARGETS, timed_build, verdict
+from benchmarks.measuring import CORES, TARGETS, timed_build, verdict
+from workers.toolchain import tool_path
 
 FLOATS, INTEGERS = ("f16", "f32", "f64"), ("i8", "i32", "i64")
 OPS = [
-    (1, FLOATS, "abs negate ceil floor round_nearest_even sign sqrt rsqrt exponential exponential_minus_one"),
-    (1, FLOATS, "log log_plus_one logistic tanh sine cosine"),
+    (1, FLOATS, "abs negate ceil floor round_nearest_even sqrt rsqrt exponential exponential_minus_one"),
+    (1, FLOATS, "log log_plus_one logistic tanh sine cosine cbrt"),
     (2, FLOATS, "add subtract multiply divide maximum minimum power"),
     (2, INTEGERS, "add subtract multiply divide maximum and or xor shift_left"),
     (1, ("i32", "i64"), "abs not"),
 ]
-IREE = BIN.parent / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages/iree/compiler"
+IREE_COMPILE = tool_path("lld").with_name("iree-compile")
+# iree-compile 3.12 does not know sm_90.
+IREE_STAND_INS = {"sm_90": "sm_89"}
 NEEDED_RATIO = 7
 
 
@@ -44,9 +47,13 @@ def run_iree(sources: list[Path]) -> tuple[float, list[Path]]:
     def compile_one(source: Path, target: str) -> bool:
         is_nvidia = target.startswith("sm_")
         device, flag = ("cuda", "--iree-cuda-target") if is_nvidia else ("hip", "--iree-rocm-target")
-        command = [str(IREE / "_mlir_libs/iree-compile"), str(source), "-o", f"{source}.{target}.vmfb"]
+        command = [str(IREE_COMPILE), str(source), "-o", f"{source}.{target}.vmfb"]
         # By default it would turn f64 into f32, which is other work.
-        flags = [f"--iree-hal-target-device={device}", f"{flag}={target}", "--iree-input-demote-f64-to-f32=false"]
+        flags = [
+            f"--iree-hal-target-device={device}",
+            f"{flag}={IREE_STAND_INS.get(target, target)}",
+            "--iree-input-demote-f64-to-f32=false",
+        ]
         return subprocess.run([*command, *flags], capture_output=True).returncode == 0
 
     started = time.perf_counter()

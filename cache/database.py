@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Table, create_engine, event, exc, inspect, make_url, text
+from sqlalchemy import URL, Connection, Table, create_engine, event, exc, inspect, text
 from sqlalchemy.dialects import sqlite
 
 from cache.errors import CacheError
@@ -29,19 +29,6 @@ def insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str,
     """Insert the rows that are not there yet."""
     if rows:
         connection.execute(sqlite.insert(table).on_conflict_do_nothing(), rows)
-
-
-def sqlite_path(location: str) -> Path:
-    """From `sqlite:///PATH`, or a plain path."""
-    if "://" not in location:
-        return Path(location).expanduser()
-    try:
-        url = make_url(location)
-    except (exc.ArgumentError, ValueError):
-        raise CacheError("the database URL cannot be read: write sqlite:///PATH") from None
-    if url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
-        raise CacheError(f"the database {url.render_as_string()} is not supported: write sqlite:///PATH")
-    return Path(str(url.database))
 
 
 class Database:

@@ -20,8 +20,6 @@ class Farm(Protocol):
     def blob(self, digest: str) -> bytes:
         """Raises `ArtifactError` for a damaged blob, after which the entries that hold it are misses."""
 
-    def close(self) -> None: ...
-
 
 def build_and_deliver(
     farm: Farm,

@@ -14,9 +14,12 @@ from farm.dumps import show_stages, wants_printing
 from farm.embedded import EmbeddedFarm
 from farm.errors import CompileError, CompilerCrashed, UsageError
 from farm.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
+from farm.locations import Locations, locate
 from farm.reports import report
 from farm.runtime import Program
 from farm.status import JobStatus
+from workers.local_pool import LocalPool
+from workers.messages import Limits
 from workers.pool import Pool
 
 _opening = threading.Lock()
@@ -61,13 +64,13 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
 
 def _embedded() -> EmbeddedFarm:
     with _opening:
-        return _embedded_for(os.getpid(), settings.home().absolute(), settings.limits())
+        return _embedded_for(os.getpid(), locate(), settings.limits())
 
 
 @functools.lru_cache(maxsize=1)
-def _embedded_for(process: int, home: Path, limits: object) -> EmbeddedFarm:
+def _embedded_for(process: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
     """Kept, so that its compile process stays warm. A forked process, or a change of settings, gets a new one."""
-    farm = EmbeddedFarm(str(home))
+    farm = EmbeddedFarm(locations, LocalPool(settings.cores(), limits))
     weakref.finalize(farm, _close, process, farm.pool)
     return farm
 

@@ -3,21 +3,19 @@
 import contextlib
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
-from cache.database import Database, sqlite_path
+from cache.database import Database
 from cache.directory_store import DirectoryStore
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob
 from cache.keys import digest_of
-from farm import settings
 from farm.coordinator import Coordinator
-from farm.errors import ArtifactError, FarmUnavailable, UsageError
+from farm.errors import ArtifactError, FarmUnavailable
 from farm.jobs import ShardSpec
 from farm.kernels import Kernel
+from farm.locations import Locations
 from farm.status import JobStatus
-from workers.local_pool import LocalPool
+from workers.pool import Pool
 
 
 @contextlib.contextmanager
@@ -30,32 +28,15 @@ def _public_errors() -> Iterator[None]:
         raise ArtifactError(str(error)) from None
 
 
-def open_cache(store: str | None, database: str | None, on_new: Callable[[], None] = lambda: None) -> Cache:
-    """The index lies in the store's folder unless told otherwise. `on_new` is called before one is created."""
-    if store and store.startswith("file://"):
-        store = unquote(urlsplit(store).path)
-    if store and "://" in store:
-        raise UsageError(f"{store.partition('://')[0]}:// stores are not supported: give a folder")
-    root = (Path(store).expanduser() if store else settings.home()).absolute()
-    try:
-        index = sqlite_path(database) if database else root / "index.sqlite"
-    except CacheError as error:
-        raise UsageError(str(error)) from None
-    if not index.is_file():
-        on_new()
+def open_cache(locations: Locations) -> Cache:
     with _public_errors():
-        return Cache(DirectoryStore(root), Database(index))
+        return Cache(DirectoryStore(locations.store), Database(locations.index))
 
 
 class EmbeddedFarm:
-    def __init__(self, store: str | None = None, database: str | None = None, workers: int | None = None) -> None:
-        self.pool = LocalPool(workers or settings.cores(), settings.limits())
-        try:
-            # An empty cache can only miss, so the compiler may load while the index is being made.
-            self._cache = open_cache(store, database, on_new=self.pool.start)
-        except BaseException:
-            self.pool.close()
-            raise
+    def __init__(self, locations: Locations, pool: Pool) -> None:
+        self.pool = pool
+        self._cache = open_cache(locations)
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
         digests = [digest_of(kernel.source) for kernel in kernels]
@@ -73,5 +54,4 @@ class EmbeddedFarm:
             return self._cache.read(digest)
 
     def close(self) -> None:
-        self.pool.close()
         self._cache.database.close()

@@ -3,8 +3,7 @@
 Its commands are `fork`, with three descriptors, and a process id to kill. It answers with an id or an exit status.
 """
 
-import ctypes
-import gc
+import contextlib
 import json
 import os
 import resource
@@ -13,14 +12,13 @@ import socket
 import traceback
 from multiprocessing.connection import Connection
 
+from workers import descendants
 from workers.compiler import pipeline
 from workers.compiler.parse import may_hold_resources
 from workers.guard import PROGRESS_BYTES
 from workers.messages import Reply, Request
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main(descriptor: str) -> None:
@@ -29,23 +27,24 @@ def main(descriptor: str) -> None:
     for kind in {target.kind for target in TARGETS.values()}:
         toolchain_digest(kind)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # A collection would write to every imported object, and so copy its page into each child.
-    gc.freeze()
-    while True:
-        command, descriptors, _, _ = socket.recv_fds(control, 64, 3)
-        if not command:
-            os._exit(0)
-        answer = _fork(control, descriptors) if command == b"fork" else _reap(int(command))
-        control.send(str(answer).encode())
+    descendants.adopt_orphans()
+    with contextlib.suppress(OSError):
+        while (message := socket.recv_fds(control, 64, 3))[0]:
+            answer = _fork(control, message[1]) if message[0] == b"fork" else _reap(int(message[0]))
+            control.send(str(answer).encode())
+    descendants.end_descendants()
+    os._exit(0)
 
 
 def _fork(control: socket.socket, descriptors: list[int]) -> int:
     if child := os.fork():
+        # A group of its own, which its linker will share.
+        os.setpgid(child, child)
         for descriptor in descriptors:
             os.close(descriptor)
         return child
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        descendants.die_with_parent()
         control.close()
         _serve(*descriptors)
     except EOFError:
@@ -56,8 +55,12 @@ def _fork(control: socket.socket, descriptors: list[int]) -> int:
 
 
 def _reap(child: int) -> int:
-    os.kill(child, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.killpg(child, signal.SIGKILL)
+    status = os.waitpid(child, 0)[1]
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-child, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 def _serve(channel: int, progress: int, log: int) -> None:

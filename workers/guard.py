@@ -10,8 +10,8 @@ import threading
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
+from workers.descendants import status_field
 from workers.launch import python_command
 from workers.messages import Failure, Limits, Outcome, Reply, Request
 from workers.pool import PoolFault
@@ -21,6 +21,15 @@ PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
 _RETIRE_AT_BYTES = 640 * 2**20
 _WATCH_SECONDS = 0.05
+_STOP_SECONDS = 2
+_ENVIRONMENT = {
+    # jaxlib imports NumPy, whose threads would spin and would not survive a fork.
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    # The assembler frees megabytes after each kernel. Handing them back to the system costs a sixth of its time.
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+}
 _ADVICE = "Split the kernel, or raise the limit with {}."
 
 
@@ -42,7 +51,7 @@ class ForkServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._control = socket.socket(socket.AF_UNIX)
         self._log = _memory_file()
-        self._is_closed = False
+        self._is_closed = self._has_forked = False
 
     def start(self) -> None:
         with self._lock:
@@ -53,18 +62,20 @@ class ForkServer:
             self._ensure_running()
             if (child := self._ask(b"fork", descriptors)) is None:
                 raise PoolFault(f"the compiler did not start: {_last_words(self._log)}")
+            self._has_forked = True
             return child
 
     def reap(self, child: int) -> int:
         """Kill a child, and give its exit status. Children die with their server."""
         with self._lock:
-            is_ours = _parent_of(child) == (self._process and self._process.pid)
+            is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
             status = self._ask(str(child).encode(), []) if is_ours else None
             return -signal.SIGKILL if status is None else status
 
     def close(self) -> None:
         self._is_closed = True
-        if self._process:
+        if self._process and not self._has_forked:
+            # Still importing, perhaps with a thread waiting on it under the lock.
             self._process.kill()
         with self._lock:
             self._stop()
@@ -85,16 +96,22 @@ class ForkServer:
                 stdout=self._log,
                 stderr=self._log,
                 cwd="/",
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+                env={**os.environ, **_ENVIRONMENT},
                 start_new_session=True,
             )
 
     def _stop(self) -> None:
+        with contextlib.suppress(OSError):
+            # A forked copy of this process may hold the socket open too.
+            self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
         if self._process:
+            # It ends its children and exits once its socket closes.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
             self._process.kill()
             self._process.wait()
-            self._process = None
+        self._process, self._has_forked = None, False
 
     def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
         try:
@@ -103,17 +120,6 @@ class ForkServer:
         except (OSError, ValueError):
             self._stop()
             return None
-
-
-def _proc_field(process: int, name: str) -> int:
-    """A number from the kernel's status of a process, or 0 if it is gone."""
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{process}/status").read_text().partition(f"\n{name}:")[2].split()[0])
-    return 0
-
-
-def _parent_of(process: int) -> int:
-    return _proc_field(process, "PPid")
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,7 @@ class _Child:
                 stage, since = current, time.monotonic()
             if time.monotonic() - since > limits.seconds:
                 return f"passed its time limit of {limits.seconds:g} s", _ADVICE.format("FARM_COMPILE_SECONDS")
-            if _proc_field(self._id, "VmRSS") * 1024 > limits.memory_mib * 2**20:
+            if status_field(self._id, "VmRSS") * 1024 > limits.memory_mib * 2**20:
                 return f"passed its memory limit of {limits.memory_mib} MiB", _ADVICE.format("FARM_COMPILE_MEMORY_MIB")
         return None
 

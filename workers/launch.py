@@ -4,7 +4,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-_BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
+# Collections during the imports would find nothing, and once frozen, the imports' pages stay shared after a fork.
+_BOOTSTRAP = """import gc, sys
+sys.path.insert(0, sys.argv[1])
+gc.disable()
+from {module} import main
+gc.freeze()
+gc.enable()
+main(*sys.argv[2:])"""
 
 
 def python_command(module: str, *arguments: object) -> list[str]:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from typing import Any
 import msgpack
 import ray
 
+from workers import descendants
 from workers.ray_actor import CompileActor
 
 # Requests and replies pass through it, and a source may have 64 MiB.
@@ -25,6 +27,8 @@ _RETRY_SECONDS = 1
 def main(descriptor: str, size: str, limits: str) -> None:
     os.set_inheritable(int(descriptor), False)
     connection, home = Connection(int(descriptor)), Path.home()
+    descendants.adopt_orphans()
+    signal.signal(signal.SIGTERM, _stop)
     try:
         ray.init(
             address="local",
@@ -36,15 +40,27 @@ def main(descriptor: str, size: str, limits: str) -> None:
             _node_ip_address="127.0.0.1",
             _temp_dir=str(home),
         )
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        _relay(connection, int(size), limits)
-    except (EOFError, OSError):
-        # The server is gone, and cannot clean up.
-        ray.shutdown()
-        shutil.rmtree(home, ignore_errors=True)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        ray.shutdown()
+        # Ray has installed a handler of its own.
+        signal.signal(signal.SIGTERM, _stop)
+        with contextlib.suppress(EOFError, OSError):
+            _relay(connection, int(size), limits)
+    except SystemExit:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        descendants.end_descendants()
+        os._exit(1)
+    # A server that was killed cannot clean up, so the driver does.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ray.shutdown()
+    descendants.end_descendants()
+    shutil.rmtree(home, ignore_errors=True)
+    os._exit(0)
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit()
 
 
 def _relay(connection: Connection, size: int, limits: str) -> None:

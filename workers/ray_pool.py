@@ -73,7 +73,8 @@ class _Driver:
             if self.connection.poll(_START_SECONDS):
                 self.connection.recv_bytes()
                 return
-        last_lines = (self._home / "driver.log").read_text(errors="replace").strip().splitlines()[-1:]
+        log = self._home / "driver.log"
+        last_lines = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
         raise PoolFault(f"Ray did not start: {''.join(last_lines) or 'it gave no reason'}")
 
     def ask_to_stop(self) -> None:
@@ -111,6 +112,8 @@ class RayPool:
 
     def submit(self, request: Request) -> Future[Reply]:
         future: Future[Reply] = Future()
+        # Once sent, a request cannot be called back.
+        future.set_running_or_notify_cancel()
         number = next(self._numbers)
         with self._sending, contextlib.suppress(OSError):
             # If the driver is gone, the supervisor is about to fail everything that waits.

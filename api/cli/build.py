@@ -86,7 +86,11 @@ def build_with_progress(farm: Farm, kernels: Sequence[Kernel], output: Path | No
 
 
 def _build(
-    opened: contextlib.closing[Farm], kernels: Sequence[Kernel], output: Path | None, dumps: Path | None, as_json: bool
+    opened: contextlib.AbstractContextManager[Farm],
+    kernels: Sequence[Kernel],
+    output: Path | None,
+    dumps: Path | None,
+    as_json: bool,
 ) -> None:
     started = time.monotonic()
     with opened as farm:

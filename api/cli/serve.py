@@ -11,6 +11,7 @@ import typer
 from api.cli import flags
 from farm import settings
 from farm.errors import FarmUnavailable, UsageError
+from farm.locations import locate
 
 
 def serve(
@@ -35,7 +36,7 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         _stop_on_signals()
         listener = running.enter_context(_listen(host, port))
-        cache = open_cache(store, db)
+        cache = open_cache(locate(store, db))
         parser = running.enter_context(contextlib.closing(LocalPool(1, limits)))
         parser.start()
         try:

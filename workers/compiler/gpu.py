@@ -1,8 +1,9 @@
 """The gpu stage: each kernel gets a one-dimensional grid."""
 
+import functools
 from dataclasses import dataclass
 
-from workers.compiler.builder import Op, Value, body_of, integer_array, ops_in
+from workers.compiler.builder import Op, body_of, integer_array, ops_in
 from workers.compiler.contexts import back
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.iteration import Iterations, parameter_types
@@ -19,6 +20,7 @@ _DEFAULT_THREADS = 256
 _RESIDENT_THREADS_PER_CORE = 2048
 # A thread with more instructions than this is bound by arithmetic, and wider accesses would only cost compile time.
 _UNROLL_BUDGET = 256
+_ROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <disable = true>>"
 
 
 @dataclass(frozen=True)
@@ -125,35 +127,33 @@ def _emit(kernel: Kernel, geometry: Geometry, schedule: Schedule) -> None:
         **{"gpu.kernel": "unit"},
     )
     block = back.block(function.regions[0], types)
-    iterations = Iterations(kernel, list(block.arguments), index_type)
-    unroll = geometry.elements_per_thread
-
-    def work_from(first: Value) -> None:
-        def tail() -> None:
-            rolled = "#llvm.loop_annotation<unroll = <disable = true>>"
-            with back.loop(first, count, iterations.size(1), loop_annotation=rolled) as index:
-                iterations.one(index)
-
-        is_whole = back.compare("ule", back.value("arith.addi", [first, iterations.size(unroll)]), count)
-        if unroll == 1:
-            back.branch(is_whole, lambda: iterations.one(first))
-        else:
-            has_tail = not isinstance(kernel.count, int) or kernel.count % unroll
-            back.branch(is_whole, lambda: iterations.several(first, unroll), tail if has_tail else None)
-
     with back.at(block):
-        block_id, thread_id = (
-            back.resize(back.value(f"gpu.{name}", [], "index", dimension="#gpu<dim x>"), index_type)
-            for name in ("block_id", "thread_id")
-        )
-        before = back.value("arith.muli", [block_id, iterations.size(geometry.block_size)])
-        start = back.value("arith.muli", [back.value("arith.addi", [before, thread_id]), iterations.size(unroll)])
-        count = iterations.size(kernel.count)
-        per_grid = geometry.max_blocks * geometry.block_size * unroll
-        if per_grid >= (kernel.count if isinstance(kernel.count, int) else schedule.max_elements):
-            work_from(start)
-        else:
-            # A thread comes round again only when the grid is at its limit, so the stride is a constant.
-            with back.loop(start, count, iterations.size(per_grid)) as first:
-                work_from(first)
+        _emit_threads(Iterations(kernel, list(block.arguments), index_type), kernel, geometry, schedule)
         back.op("gpu.return")
+
+
+def _emit_threads(iterations: Iterations, kernel: Kernel, geometry: Geometry, schedule: Schedule) -> None:
+    """Each thread takes one whole group of elements. The first block's threads share what is left over."""
+    size, unroll, threads = iterations.size, geometry.elements_per_thread, geometry.block_size
+    count = size(kernel.count)
+    block_id, thread_id = (
+        back.resize(back.value(f"gpu.{name}", [], "index", dimension="#gpu<dim x>"), count.type)
+        for name in ("block_id", "thread_id")
+    )
+    own_group = back.value("arith.addi", [back.value("arith.muli", [block_id, size(threads)]), thread_id])
+    first = back.value("arith.muli", [own_group, size(unroll)])
+    in_groups = back.value("arith.subi", [count, back.value("arith.remui", [count, size(unroll)])])
+
+    per_grid = geometry.max_blocks * threads * unroll
+    if per_grid >= (kernel.count if isinstance(kernel.count, int) else schedule.max_elements):
+        back.branch(back.compare("ult", first, in_groups), lambda: iterations.several(first, unroll))
+    else:
+        # A thread comes round again only when the grid is at its limit, so the stride is a constant.
+        with back.loop(first, in_groups, size(per_grid), loop_annotation=_ROLLED) as index:
+            iterations.several(index, unroll)
+
+    most_left_over = kernel.count % unroll if isinstance(kernel.count, int) else unroll - 1
+    for done in range(0, most_left_over, threads):
+        index = back.value("arith.addi", [back.value("arith.addi", [in_groups, size(done)]), thread_id])
+        takes_one = back.value("arith.andi", [back.compare("eq", block_id, 0), back.compare("ult", index, count)])
+        back.branch(takes_one, functools.partial(iterations.one, index))

@@ -1,18 +1,14 @@
-"""Linking with lld, and the check that what a tool wrote is whole."""
+"""Linking with lld."""
 
 import functools
-import io
 import marshal
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
 
 from workers.compiler.diagnostics import ToolError
+from workers.compiler.elf import check_whole
 from workers.toolchain import tool_path
 
 
@@ -22,29 +18,24 @@ def _server() -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-def link(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
+def _ask(request: bytes) -> tuple[bytes | None, str] | None:
     server = _server()
     assert server.stdin and server.stdout
     try:
-        server.stdin.write(marshal.dumps((list(arguments), list(inputs))))
+        server.stdin.write(request)
         server.stdin.flush()
         output, messages = marshal.load(server.stdout)
     except (EOFError, BrokenPipeError):
         _server.cache_clear()
-        raise ToolError("lld died") from None
+        return None
+    return output, messages
+
+
+def link(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
+    request = marshal.dumps((list(arguments), list(inputs)))
+    # The first try may find a server that died while it was idle.
+    output, messages = _ask(request) or _ask(request) or (None, "it died")
     if output is None:
         raise ToolError(f"lld {' '.join(arguments)} failed: {messages.strip()}")
-    whole_elf(output, "lld")
-    return bytes(output)
-
-
-def whole_elf(data: bytes, tool: str) -> Any:
-    """A tool can exit 0 with half a file. Both header tables, one of which ends the file, must lie inside it."""
-    try:
-        elf = ELFFile(io.BytesIO(data))
-    except ELFError as error:
-        raise ToolError(f"{tool} wrote {len(data)} bytes that are not a whole ELF file: {error}") from None
-    ends = (elf[f"e_{table}off"] + elf[f"e_{table}num"] * elf[f"e_{table}entsize"] for table in ("sh", "ph"))
-    if not elf["e_shnum"] or max(ends) > len(data):
-        raise ToolError(f"{tool} wrote {len(data)} bytes that are not a whole ELF file")
-    return elf
+    check_whole(output, "lld")
+    return output

@@ -28,8 +28,9 @@ HostSize = int | Value
 
 # Instructions that an op turns into, roughly. Trigonometry carries a slow path for huge arguments.
 _COSTS = {
-    **dict.fromkeys(("math.sin", "math.cos", "math.tan", "math.powf", "arith.remf", "scf.while"), 120),
-    **dict.fromkeys(("arith.divf", "arith.divsi", "arith.divui", "arith.remsi", "arith.remui", "math.sqrt"), 12),
+    **dict.fromkeys(("math.sin", "math.cos", "math.tan", "math.powf", "arith.remf", "scf.while"), 150),
+    **dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui"), 30),
+    **dict.fromkeys(("arith.divf", "math.sqrt"), 12),
     **dict.fromkeys(("math.absf", "math.copysign", "math.ceil", "math.floor", "math.roundeven", "math.rsqrt"), 1),
     "arith.constant": 0,
 }

@@ -77,7 +77,12 @@ PIPELINES: dict[Kind, tuple[Stage, ...]] = {
         *_GPU,
         Stage("lowlevel", to_rocdl),
         _AMEND,
-        Stage("llvm", amd.optimize, lambda target, options: (amd.machine_for(target), options.enable_ftz), suffix="ll"),
+        Stage(
+            "llvm",
+            amd.optimize,
+            lambda target, options: (amd.optimizing_machine_for(target), options.enable_ftz),
+            suffix="ll",
+        ),
         Stage("device", amd.hsaco_image, lambda target, _: amd.machine_for(target), suffix="s"),
         _HOST,
     ),

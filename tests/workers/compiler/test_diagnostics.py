@@ -3,7 +3,8 @@ import pytest
 import farm
 from tests.support import ADD, function, numbered, one_op, tf_op
 from workers.compiler.diagnostics import ToolError
-from workers.compiler.linker import link, whole_elf
+from workers.compiler.elf import check_whole
+from workers.compiler.linker import link
 
 V, ANY = "tensor<4xf32>", "tensor<*xf32>"
 TWO_FUNCTIONS = ADD.replace("@main", "@add") + tf_op("Sub").replace("@main", "@subtract")
@@ -98,10 +99,10 @@ def test_a_tile_too_large_for_the_device_says_so():
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
 def test_half_an_output_is_not_taken_for_a_whole_one(gpu):
     image = farm.compile(ADD, gpu).device_binary
-    assert whole_elf(image, "a tool")
+    check_whole(image, "a tool")
     for length in (0, 40, len(image) // 2, len(image) - 1):
         with pytest.raises(ToolError, match="not a whole ELF file"):
-            whole_elf(image[:length], "a tool")
+            check_whole(image[:length], "a tool")
 
 
 def test_the_linker_reports_its_error_and_goes_on_working(tmp_path):

@@ -1,26 +1,32 @@
 """ROCDL to an hsaco."""
 
-import io
 from typing import Any
 
 import msgpack
-from elftools.elf.elffile import ELFFile
 
 from workers.compiler import llvm
 from workers.compiler.contexts import to_llvm_ir
 from workers.compiler.device.image import Image, Optimized, Usage, describe
 from workers.compiler.device.libraries import library_for
+from workers.compiler.elf import first_note
 from workers.compiler.gpu import DeviceModule
 from workers.compiler.linker import link
 from workers.targets import Target
 
+_TRIPLE = "amdgcn-amd-amdhsa"
+# OCML, and the optimizer's cost model, treat these as they do gfx90a, so a build for several optimizes once.
+_OPTIMIZED_AS = {"gfx942": "gfx90a", "gfx950": "gfx90a"}
 # Version 5 loads on ROCm 5.5 and later; LLVM's default, 6, needs ROCm 6.3.
 _CODE_OBJECT_VERSION = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 _BYTES_PER_REGISTER = 4
 
 
 def machine_for(target: Target) -> llvm.Machine:
-    return llvm.Machine("amdgcn-amd-amdhsa", target.processor)
+    return llvm.Machine(_TRIPLE, target.processor)
+
+
+def optimizing_machine_for(target: Target) -> llvm.Machine:
+    return llvm.Machine(_TRIPLE, _OPTIMIZED_AS.get(target.processor, target.processor))
 
 
 def _library_settings(processor: str, enable_ftz: bool) -> str:
@@ -63,6 +69,5 @@ def hsaco_image(optimized: Optimized, machine: llvm.Machine) -> Image:
 
 
 def _kernel_notes(hsaco: bytes) -> dict[str, dict[str, Any]]:
-    section = next(ELFFile(io.BytesIO(hsaco)).iter_sections("SHT_NOTE"))
-    metadata = msgpack.unpackb(next(section.iter_notes())["n_descdata"])
+    metadata = msgpack.unpackb(first_note(hsaco))
     return {kernel[".name"]: kernel for kernel in metadata["amdhsa.kernels"]}

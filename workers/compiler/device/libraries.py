@@ -6,7 +6,6 @@ the C interface of the LLVM that MLIR has already loaded.
 
 import ctypes
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from workers.compiler.builder import Op, body_of, ops_in, symbol_of
@@ -23,6 +22,15 @@ def _call(name: str, *arguments: Any, returns: Any = ctypes.c_size_t) -> Any:
     return function(*(ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments))
 
 
+def _make_link_once(module: int) -> None:
+    """The linker takes a link-once function only when something asks for it. OCML's are so already."""
+    function = _call("GetFirstFunction", module)
+    while function:
+        if not _call("IsDeclaration", function, returns=ctypes.c_int):
+            _call("SetLinkage", function, _LINK_ONCE_ODR)
+        function = _call("GetNextFunction", function)
+
+
 def library_for(module: Op, library: str) -> list[bytes]:
     """Bitcode that defines what `module` declares: one piece, or none if it declares nothing."""
     declared = [op for op in ops_in(body_of(module)) if op.name == "llvm.func" and not len(op.regions[0].blocks)]
@@ -34,14 +42,6 @@ def _contents(library: str) -> bytes:
     return tool_path(library).read_bytes()
 
 
-def _definitions(module: int, kind: str) -> Iterator[int]:
-    value = _call(f"GetFirst{kind}", module)
-    while value:
-        if not _call("IsDeclaration", value, returns=ctypes.c_int):
-            yield value
-        value = _call(f"GetNext{kind}", value)
-
-
 @functools.lru_cache(maxsize=512)
 def _extract(library: str, names: tuple[str, ...]) -> bytes:
     context, bitcode = _call("ContextCreate"), _contents(library)
@@ -50,9 +50,8 @@ def _extract(library: str, names: tuple[str, ...]) -> bytes:
         lazy = ctypes.c_size_t()
         if _call("GetBitcodeModuleInContext2", context, buffer, ctypes.byref(lazy), returns=ctypes.c_int):
             raise ToolError(f"{tool_path(library)} is not readable bitcode")
-        # The linker takes a link-once function only when something asks for it.
-        for function in list(_definitions(lazy.value, "Function")):
-            _call("SetLinkage", function, _LINK_ONCE_ODR)
+        if library != "ocml":
+            _make_link_once(lazy.value)
         wanted = _call("ModuleCreateWithNameInContext", b"", context)
         any_type = _call("FunctionType", _call("VoidTypeInContext", context), 0, 0, 0)
         for name in names:

@@ -10,8 +10,8 @@ from workers.compiler.contexts import to_llvm_ir
 from workers.compiler.device.image import Image, Optimized, Usage, describe
 from workers.compiler.device.libraries import library_for
 from workers.compiler.diagnostics import ToolError
+from workers.compiler.elf import check_whole
 from workers.compiler.gpu import DeviceModule, Geometry
-from workers.compiler.linker import whole_elf
 from workers.targets import Target
 from workers.toolchain import tool_path
 
@@ -57,7 +57,7 @@ def ptx_image(ptx: Ptx, _: None) -> Image:
 
 def cubin_image(ptx: Ptx, processor: str) -> Image:
     cubin, report = _assemble(ptx.text, processor)
-    whole_elf(cubin, "nvJitLink")
+    check_whole(cubin, "nvJitLink")
     return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
 
 

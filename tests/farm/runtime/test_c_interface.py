@@ -1,0 +1,80 @@
+"""A C program drives a built object through the declarations that docs/artifacts.md prints."""
+
+import re
+import subprocess
+
+import farm
+from tests.support import ROOT, function, need_program
+
+ANY = "tensor<*xf32>"
+# Eight buffers without reuse: the constant, the product, four transposes and two results.
+SOURCE = function(
+    ["tensor<6xf32>", ANY],
+    ["tensor<6xf32>", ANY],
+    "%c = stablehlo.constant dense<[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]> : tensor<6xf32>",
+    "%v0 = stablehlo.multiply %x0, %c : tensor<6xf32>",
+    *(
+        line
+        for step in range(4)
+        for line in (
+            f"%g{step} = stablehlo.reshape %v{step} : (tensor<6xf32>) -> tensor<2x3xf32>",
+            f"%t{step} = stablehlo.transpose %g{step}, dims = [1, 0] : (tensor<2x3xf32>) -> tensor<3x2xf32>",
+            f"%v{step + 1} = stablehlo.reshape %t{step} : (tensor<3x2xf32>) -> tensor<6xf32>",
+        )
+    ),
+    "%y0 = stablehlo.negate %v4 : tensor<6xf32>",
+    f'%y1 = "tf.Pow"(%y0, %x1) : (tensor<6xf32>, {ANY}) -> {ANY}',
+)
+PROGRAM = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+FarmEntry farm_main_run;
+static int live, made;
+static void *allocate(void *c, int64_t bytes) { live++, made++; return malloc(bytes); }
+static void release(void *c, void *data) { live--; free(data); }
+static int32_t copy(void *c, void *to, const void *from, int64_t bytes, int32_t way) {
+  return !memcpy(to, from, bytes);
+}
+static void report(void *c, int32_t code, const char *message) { printf("%s %d: %s\n", (char *)c, code, message); }
+
+static void run(FarmRuntime *runtime, FarmTensor x, FarmTensor y) {
+  FarmTensor arguments[2] = {x, y}, results[2];
+  live = made = 0;
+  int32_t status = farm_main_run(runtime, NULL, arguments, results);
+  if (!status) printf("%g %g, %d made, ", ((float *)results[0].data)[5], ((float *)results[1].data)[5], made);
+  printf("status %d, %d live\n", status, live);
+}
+
+int main(void) {
+  _Alignas(16) float data[8] = {2, 2, 2, 2, 2, 2, 2, 2};
+  FarmRuntime runtime = {1, sizeof runtime, "error", allocate, release, copy, NULL, report, NULL};
+  FarmTensor six = {data, 1, {6}};
+  run(&runtime, six, (FarmTensor){data, 0});
+  run(&runtime, six, (FarmTensor){data, 1, {4}});
+  run(&runtime, six, (FarmTensor){data + 1, 0});
+  run(&runtime, six, (FarmTensor){data, 1000});
+  runtime.version = 2;
+  run(&runtime, six, six);
+}
+"""
+
+
+def test_the_object_links_runs_reuses_buffers_and_frees_them_on_every_path(tmp_path):
+    need_program("cc")
+    program = farm.compile(SOURCE)
+    program.save(tmp_path)
+    (declarations,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/artifacts.md").read_text(), re.DOTALL)
+    (tmp_path / "main.c").write_text(declarations + PROGRAM)
+    subprocess.run(["cc", "main.c", f"{program.target}.o", "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.check_output(tmp_path / "main", text=True).splitlines() == [
+        "-12 144, 5 made, status 0, 2 live",
+        "error 1: tf.Pow: the shapes [6] and [4] do not broadcast",
+        "status 1, 0 live",
+        "error 1: argument 1 does not start at a multiple of 16 bytes",
+        "status 1, 0 live",
+        "error 1: argument 1 has a negative size, or a rank that is not from 0 to 64",
+        "status 1, 0 live",
+        "error 3: the runtime's table has version 2, and this program needs 1",
+        "status 3, 0 live",
+    ]
