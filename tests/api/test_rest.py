@@ -7,6 +7,7 @@ import farm
 from tests.support import (
     ADD,
     CRASHES,
+    ROOT,
     build_counts,
     farm_command,
     files_under,
@@ -145,6 +146,12 @@ def test_a_build_on_the_server_writes_what_a_local_one_does_and_mends_damage(ser
     next(server.home.glob(f"blobs/*/{sha256(cubin)}")).write_bytes(cubin[::-1])
     assert build_counts("build", "-o", "again", cwd=tmp_path, FARM_SERVER=server.url) == (5, 1, 0)
     assert files_under(tmp_path / "again") == files_under(tmp_path / "local")
+
+
+def test_tensorflows_whole_library_builds_for_four_gpus(server):
+    library = ("build", ROOT / "examples/tensorflow", "--server", server.url)
+    assert build_counts(*library) == (0, 2408, 0)
+    assert build_counts(*library) == (2408, 0, 0)
 
 
 def test_the_client_and_farm_compile_use_the_server(server, monkeypatch, home):

@@ -139,6 +139,13 @@ class Builder:
     def constant(self, number: int, type_: str | Type = "i64") -> Value:
         return self.value("arith.constant", [], type_, value=f"{number} : {type_}")
 
+    def number(self, text: str, type_: str) -> Value:
+        """A constant, from the way that a dense attribute spells an element."""
+        if type_.startswith("complex"):
+            parts = ", ".join(f"{part} : {type_[8:-1]}" for part in text.strip("()").split(","))
+            return self.value("complex.constant", [], type_, value=f"[{parts}]")
+        return self.value("arith.constant", [], type_, value=text if text in ("true", "false") else f"{text} : {type_}")
+
     def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
         right = self.constant(right, left.type) if isinstance(right, int) else right
         return self.value("arith.cmpi", [left, right], "i1", predicate=_INTEGER_PREDICATES.index(predicate))
@@ -190,7 +197,8 @@ class Builder:
             self.op("scf.yield")
 
     def run(self, module: Op, *passes: str) -> None:
-        pipeline = f"builtin.module({','.join(passes)})"
+        """On a module, or on one function."""
+        pipeline = f"{module.name}({','.join(passes)})"
         if pipeline not in self._pipelines:
             manager = self._passmanager.PassManager.parse(pipeline, self.context)
             manager.enable_verifier(False)

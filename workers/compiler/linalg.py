@@ -24,6 +24,9 @@ def to_linalg(specialized: Program) -> Program:
 
     text = module.get_asm(assume_verified=True)
     lowered = back.ir.Operation.parse(text, context=back.context).operation
+    for function in _bodies(lowered):
+        # Folds away the rank-0 tensors, which would otherwise get buffers.
+        back.run(function, "canonicalize", "cse")
     expansions = dict.fromkeys(expansion for op, expansion in _EXPANSIONS.items() if op in text)
     # No device library has 16-bit functions that are exact enough.
     back.run(lowered, *expansions, "convert-complex-to-standard", "math-extend-to-supported-types{target-type=f32}")

@@ -85,6 +85,7 @@ class Outliner:
     def _define_body(self, generic: Op, inputs: Sequence[Value]) -> _Body:
         name = f"{self._program.signature.stem}_element_{len(self.kernels)}"
         ops = list(walk(generic))
+        assert not any(op.name.startswith("memref.") for op in ops), "a kernel's body must not touch memory"
         counters = [op for op in ops if op.name == "linalg.index"]
         captured = captured_by(generic)
         constants = [value for value in captured if (op := defining_op(value)) and op.name.endswith(".constant")]

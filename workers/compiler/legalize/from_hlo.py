@@ -1,6 +1,5 @@
 """Ops of StableHLO, MHLO and CHLO."""
 
-import re
 from typing import Any
 
 from workers.compiler.builder import TensorType, Value
@@ -81,13 +80,11 @@ def _constant_like(source: SourceOp) -> list[Value]:
     result, value = source.result, source.attribute("value")
 
     def build(_: Value) -> Value:
-        element = ELEMENTS[result.element]
-        if element.kind == "c":
-            parts = re.findall(r"[^\s,<>]+", str(value))[2:4]
-            pair = ", ".join(f"{part} : {element.stored_as}" for part in parts)
-            return front.value("complex.constant", [], element.name, value=f"[{pair}]")
-        literal = f"{value.value} : {element.signless}" if element.kind == "u" else value
-        return front.value("arith.constant", [], element.signless, value=literal)
+        element, number = ELEMENTS[result.element], str(value).partition(" : ")[0]
+        # A complex one reads `#complex.number<:f32 1.0, 2.0>`.
+        return front.number(
+            number.partition(" ")[2].removesuffix(">") if element.kind == "c" else number, element.signless
+        )
 
     return [source.maps.of_values(source.name, value, build, source.operands, result)]
 

@@ -93,8 +93,7 @@ def _element(use: Use, values: dict[Use, Value], extents: Sizes, shapes: Shapes)
             inputs = [values[each] for each in _inputs(use)]
             return front.call(body, inputs, [node.element]).results[0] if body else inputs[0]
         case Splat(number=number):
-            tensor = front.literal(f"dense<{number}> : tensor<{node.element}>")
-            return front.value("tensor.extract", [tensor], node.element)
+            return front.number(number, node.element)
         case HostSize(size=size):
             return as_element(size, node.element)
         case Counter(shape=tuple(sizes), dimension=dimension) if dims is not None:
