@@ -1,11 +1,11 @@
 """An object store in a folder."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
 from cache.errors import CacheError
-from cache.files import write_atomically
 
 
 class DirectoryStore:
@@ -16,7 +16,7 @@ class DirectoryStore:
 
     def put(self, name: str, data: bytes) -> None:
         try:
-            write_atomically(self._root / name, data)
+            _write_atomically(self._root / name, data)
         except OSError as error:
             raise CacheError(f"cannot write to the store {self._root}: {error.strerror}") from error
 
@@ -37,3 +37,19 @@ class DirectoryStore:
             return os.stat(f"{self._root}/{name}").st_size  # noqa: PTH116
         except OSError:
             return None
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    """Compares first: an object is usually there already, but one that is damaged must be replaced."""
+    try:
+        if path.read_bytes() == data:
+            return
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise

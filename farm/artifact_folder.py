@@ -1,10 +1,11 @@
 """A kernel's folder of built files. docs/artifacts.md gives the format."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,19 @@ def read_descriptions(folder: Path) -> dict[str, Description]:
 
 
 def read_artifacts(folder: Path, description: Description) -> dict[str, bytes]:
-    artifacts = {}
-    for name, digest in description["artifacts"].items():
-        path = folder / description["files"][name]
-        try:
-            artifacts[name] = path.read_bytes()
-        except OSError as error:
-            raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
-        if hashlib.sha256(artifacts[name]).hexdigest() != digest:
-            raise ArtifactError(f"{path} does not match its digest in {METADATA}: build it again")
-    return artifacts
+    return {
+        name: _read(folder / description["files"][name], digest) for name, digest in description["artifacts"].items()
+    }
+
+
+def _read(path: Path, digest: str) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise ArtifactError(f"{path} does not match its digest in {METADATA}: build it again")
+    return data
 
 
 def write_folder(
@@ -59,27 +63,42 @@ def write_folder(
     with contextlib.suppress(ArtifactError):
         earlier = read_descriptions(folder)
     programs = {description["ir"] for description in built.values()}
-    targets = dict(built)
-    contents: dict[str, bytes] = {}
-    for target, description in earlier.items():
-        if description.get("ir") in programs and target not in failed:
-            with contextlib.suppress(ArtifactError):
-                found = read_artifacts(folder, description)
-                contents.update((description["artifacts"][name], data) for name, data in found.items())
-                targets.setdefault(target, description)
+    intact = functools.cache(functools.partial(_read_if_intact, folder))
+    kept = {
+        target: description
+        for target, description in earlier.items()
+        if description.get("ir") in programs
+        and target not in {*built, *failed}
+        and all(intact(*file) for file in _files_of([description]).items())
+    }
+    targets = _with_file_names({**kept, **built})
+    old_files, files = _files_of(earlier.values()), _files_of(targets.values())
+    old_names = {digest: name for name, digest in old_files.items()}
 
-    targets = _with_file_names(targets)
-    files = {each["files"][name]: digest for each in targets.values() for name, digest in each["artifacts"].items()}
-    contents.update({digest: fetch(digest) for digest in set(files.values()) - contents.keys()})
-    for name, digest in files.items():
-        _write(folder / name, contents[digest])
-    if targets:
-        document = {"format": FOLDER_FORMAT, "targets": targets}
-        _write(folder / METADATA, json.dumps(document, indent=1, sort_keys=True).encode() + b"\n")
-    elif earlier:
+    # Everything is in hand before anything is replaced, since a file may be needed under a new name.
+    changes = {
+        name: (digest in old_names and intact(old_names[digest], digest)) or fetch(digest)
+        for name, digest in files.items()
+        if not intact(name, digest)
+    }
+    if targets and targets != earlier:
+        changes[METADATA] = json.dumps({"format": FOLDER_FORMAT, "targets": targets}, indent=1, sort_keys=True).encode()
+    for name, data in changes.items():
+        _replace(folder / name, data)
+    if earlier and not targets:
         (folder / METADATA).unlink()
-    for name in {each["files"][artifact] for each in earlier.values() for artifact in each["artifacts"]} - files.keys():
+    for name in old_files.keys() - files.keys():
         (folder / name).unlink(missing_ok=True)
+
+
+def _files_of(descriptions: Iterable[Description]) -> dict[str, str]:
+    return {each["files"][name]: digest for each in descriptions for name, digest in each["artifacts"].items()}
+
+
+def _read_if_intact(folder: Path, name: str, digest: str) -> bytes | None:
+    with contextlib.suppress(ArtifactError):
+        return _read(folder / name, digest)
+    return None
 
 
 def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Description]:
@@ -97,11 +116,8 @@ def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Descriptio
     }
 
 
-def _write(path: Path, data: bytes) -> None:
-    """By renaming, since a running program may have the old library mapped. An unchanged file keeps its time."""
-    with contextlib.suppress(FileNotFoundError):
-        if path.read_bytes() == data:
-            return
+def _replace(path: Path, data: bytes) -> None:
+    """By renaming, since a running program may have the old library mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{secrets.token_hex(8)}")
     partial.write_bytes(data)

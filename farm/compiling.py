@@ -9,7 +9,6 @@ from typing import Any
 
 from farm import settings
 from farm.building import Farm, build_and_deliver, describe
-from farm.client import RemoteFarm
 from farm.dumps import show_stages, wants_printing
 from farm.embedded import EmbeddedFarm
 from farm.errors import CompileError, CompilerCrashed, UsageError
@@ -17,6 +16,7 @@ from farm.kernels import Kernel, Origin, check_source_size, parse_options, read_
 from farm.locations import Locations, locate
 from farm.reports import report
 from farm.runtime import Program
+from farm.shadowing import own_layers
 from farm.status import JobStatus
 from workers.local_pool import LocalPool
 from workers.messages import Limits
@@ -81,5 +81,7 @@ def _close(process: int, pool: Pool) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _remote(process: int, server: str, token: str | None) -> RemoteFarm:
+def _remote(process: int, server: str, token: str | None) -> Farm:
+    with own_layers():
+        from farm.client import RemoteFarm
     return RemoteFarm(server, token)

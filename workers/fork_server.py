@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import traceback
 from multiprocessing.connection import Connection
 
@@ -27,6 +28,8 @@ def main(descriptor: str) -> None:
     for kind in {target.kind for target in TARGETS.values()}:
         toolchain_digest(kind)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Calls are inlined, and shape arithmetic is evaluated, by recursion.
+    sys.setrecursionlimit(20_000)
     descendants.adopt_orphans()
     with contextlib.suppress(OSError):
         while (message := socket.recv_fds(control, 64, 3))[0]:

@@ -1,7 +1,9 @@
 """The command table, and how errors become exit codes."""
 
 import gc
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -26,6 +28,20 @@ app.command("run")(run_kernel.run_kernel)
 app.command("targets")(targets.list_targets)
 app.command("serve")(serve.serve)
 app.command("pack-check")(pack_check.pack_check)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kernel-farm {importlib.metadata.version('kernel-farm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
 
 _EXIT_CODES = ((UsageError, 2), (ArgumentError, 2), (FarmUnavailable, 3), (FarmError, 1))
 

@@ -1,5 +1,6 @@
 """Runs, times and dumps the stages for one source and all the shards that are made from it."""
 
+import functools
 import time
 import traceback
 from collections.abc import Callable, Hashable
@@ -47,6 +48,7 @@ class _Build:
     def __init__(self, source: bytes, announce: Announce) -> None:
         self._source = source
         self._announce = announce
+        self._digest_of = functools.cache(canonical_digest)
         self._steps: dict[tuple[Stage, Hashable, _Step | None], _Step] = {}
         self._results: dict[_Step, Any] = {}
         self._seconds: dict[_Step, float] = {}
@@ -83,7 +85,7 @@ class _Build:
             "host_triple": TARGETS[order.target].triple or order.options.host_triple,
             "signature": results["loops"].signature.describe(),
             "device_functions": image.functions if image else [],
-            "ir": canonical_digest(results["parse"]),
+            "ir": self._digest_of(results["parse"]),
             "options": order.options.keyed(TARGETS[order.target]),
             "toolchain": toolchain_of(kind),
         }
