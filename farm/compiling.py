@@ -45,7 +45,14 @@ def compile(source: str | bytes | os.PathLike[str], target: str = "host", **opti
     farm = _remote(os.getpid(), server, settings.token()) if server else _embedded()
     if wants_printing([kernel]):
         show_stages(_embedded().pool, [kernel])
-    return compile_kernel(farm, kernel)
+    try:
+        return compile_kernel(farm, kernel)
+    except KeyboardInterrupt:
+        if isinstance(farm, EmbeddedFarm):
+            # Or the interpreter's exit would wait for the kernel to finish.
+            _embedded_for.cache_clear()
+            farm.pool.close()
+        raise
 
 
 def compile_kernel(farm: Farm, kernel: Kernel) -> Program:

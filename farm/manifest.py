@@ -5,6 +5,7 @@ import functools
 import glob
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ class _Manifest:
         except tomllib.TOMLDecodeError as error:
             problem, _, where = str(error).rpartition(" (at ")
             place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
-            raise UsageError(f"{path}:{place}: error [manifest]: {problem}. Correct the TOML here.") from None
+            raise UsageError(f"{path}:{place}: error [manifest]: {problem}. {_toml_advice(self._text)}") from None
         self._read = functools.cache(read_source)
 
     def kernels(self) -> list[Kernel]:
@@ -204,6 +205,13 @@ class _Manifest:
         given = self._value((*at, "name"), str)
         name = check_name("_".join([stem if given is None else given, *(types or ())]))
         return Kernel(name, templates.fill(source, *types) if types else source, options, origin)
+
+
+def _toml_advice(text: str) -> str:
+    """Name what an editor does not show."""
+    if hidden := re.search(r"\r(?!\n)|[\xa0\u200b\u2018\u2019\u201c\u201d]", text):
+        return f"The file holds a {unicodedata.name(hidden[0], 'lone carriage return').lower()}: retype it."
+    return "Correct the TOML here."
 
 
 def _condition(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Imports the compiler once, then forks warm compile processes for `workers.guard`.
+"""Imports the compiler once, then forks warm compile processes for `workers.fork_client`.
 
 Its commands are `fork`, with three descriptors, and a process id to kill. It answers with an id or an exit status.
 """

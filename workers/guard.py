@@ -1,18 +1,15 @@
 """Runs the compiler in a child process with a deadline and a memory cap. MLIR and LLVM abort, hang and eat memory."""
 
-import contextlib
 import json
 import os
 import signal
 import socket
-import subprocess
-import threading
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from workers.descendants import status_field
-from workers.launch import python_command
+from workers.fork_client import ForkServer, last_words, memory_file
 from workers.messages import Failure, Limits, Outcome, Reply, Request
 from workers.pool import PoolFault
 
@@ -21,105 +18,7 @@ PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
 _RETIRE_AT_BYTES = 640 * 2**20
 _WATCH_SECONDS = 0.05
-_STOP_SECONDS = 2
-_ENVIRONMENT = {
-    # jaxlib imports NumPy, whose threads would spin and would not survive a fork.
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTHONHASHSEED": "0",
-    # The assembler frees megabytes after each kernel. Handing them back to the system costs a sixth of its time.
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-}
 _ADVICE = "Split the kernel, or raise the limit with {}."
-
-
-def _memory_file() -> int:
-    return os.memfd_create("kernel-farm")
-
-
-def _last_words(log: int) -> str:
-    lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
-    is_python_error = any(line.startswith("Traceback") for line in lines)
-    return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
-
-
-class ForkServer:
-    """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._control = socket.socket(socket.AF_UNIX)
-        self._log = _memory_file()
-        self._is_closed = self._has_forked = False
-
-    def start(self) -> None:
-        with self._lock:
-            self._ensure_running()
-
-    def fork(self, descriptors: list[int]) -> int:
-        with self._lock:
-            self._ensure_running()
-            if (child := self._ask(b"fork", descriptors)) is None:
-                raise PoolFault(f"the compiler did not start: {_last_words(self._log)}")
-            self._has_forked = True
-            return child
-
-    def reap(self, child: int) -> int:
-        """Kill a child, and give its exit status. Children die with their server."""
-        with self._lock:
-            is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
-            status = self._ask(str(child).encode(), []) if is_ours else None
-            return -signal.SIGKILL if status is None else status
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._process and not self._has_forked:
-            # Still importing, perhaps with a thread waiting on it under the lock.
-            self._process.kill()
-        with self._lock:
-            self._stop()
-
-    def _ensure_running(self) -> None:
-        if self._is_closed:
-            raise PoolFault("the pool is closed")
-        if self._process and self._process.poll() is None:
-            return
-        self._stop()
-        self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with far_end:
-            # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
-            self._process = subprocess.Popen(
-                python_command("workers.fork_server", far_end.fileno()),
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                cwd="/",
-                env={**os.environ, **_ENVIRONMENT},
-                start_new_session=True,
-            )
-
-    def _stop(self) -> None:
-        with contextlib.suppress(OSError):
-            # A forked copy of this process may hold the socket open too.
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._control.close()
-        if self._process:
-            # It ends its children and exits once its socket closes.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOP_SECONDS)
-            self._process.kill()
-            self._process.wait()
-        self._process, self._has_forked = None, False
-
-    def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
-        try:
-            socket.send_fds(self._control, [command], descriptors)
-            return int(self._control.recv(64))
-        except (OSError, ValueError):
-            self._stop()
-            return None
 
 
 @dataclass(frozen=True)
@@ -133,7 +32,7 @@ class _Death:
 class _Child:
     def __init__(self, server: ForkServer) -> None:
         self._server = server
-        self._progress, self._log = _memory_file(), _memory_file()
+        self._progress, self._log = memory_file(), memory_file()
         near_end, far_end = socket.socketpair()
         self._connection = Connection(near_end.detach())
         with far_end:
@@ -180,16 +79,16 @@ class _Child:
 
     def _death(self, request: Request, exceeded: tuple[str, str] | None) -> _Death:
         status = self._server.reap(self._id)
-        progress, last_words = os.pread(self._progress, PROGRESS_BYTES, 0), _last_words(self._log)
+        progress, said = os.pread(self._progress, PROGRESS_BYTES, 0), last_words(self._log)
         self._release()
         stage, orders = json.loads(progress) if progress else ("parse", list(range(len(request.orders) or 1)))
         if exceeded:
             what, hint = exceeded
-        elif any(sign in last_words for sign in ("MemoryError", "bad_alloc", "out of memory")):
+        elif any(sign in said for sign in ("MemoryError", "bad_alloc", "out of memory")):
             what, hint = "ran out of memory", "Split the kernel."
         else:
             what = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            what += f": {last_words}" if last_words else ""
+            what += f": {said}" if said else ""
             hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
         failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
         return _Death(failure, orders, is_doubtful=not exceeded and (not self._is_fresh or status == -signal.SIGKILL))

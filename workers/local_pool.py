@@ -3,7 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 
-from workers.guard import ForkServer, GuardedCompiler
+from workers.fork_client import ForkServer
+from workers.guard import GuardedCompiler
 from workers.messages import Limits, Reply, Request
 
 

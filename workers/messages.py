@@ -72,5 +72,5 @@ class Reply(Message):
 class Limits(Message):
     """For any one stage, and for a compile process."""
 
-    seconds: float = Field(300, gt=0)
+    seconds: float = Field(120, gt=0)
     memory_mib: int = Field(4096, gt=0)

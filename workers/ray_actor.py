@@ -1,6 +1,7 @@
 """The Ray actor. It holds no compiler itself: a crash costs a fork, not an actor, and shows its signal."""
 
-from workers.guard import ForkServer, GuardedCompiler
+from workers.fork_client import ForkServer
+from workers.guard import GuardedCompiler
 from workers.messages import Limits, Request
 
 

@@ -3,15 +3,17 @@
 import codecs
 import contextlib
 import json
+import signal
 import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import farm
-from tests.support import ADD, CRASHES, assert_same, numbered, scale_by, tf_op
+from tests.support import ADD, CRASHES, assert_same, numbered, scale_by, tf_op, wait_until
 from workers.options import UNKEYED, Options
 
 OTHER_VALUES = {
@@ -163,3 +165,14 @@ def test_a_forked_process_compiles_without_disturbing_its_parent(home):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("64.0 128.0 192.0 256.0\n", "")
+
+
+def test_ctrl_c_ends_a_script_without_waiting_for_the_kernel(home):
+    script = "import farm; from tests.support import chain; farm.compile(chain(1000), 'sm_80', unroll_factors=64)"
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as process:
+        family = psutil.Process(process.pid).children
+        wait_until(lambda: any(each.cpu_times().user > 1.5 for each in family(recursive=True)))
+        started = family(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+    assert [each for each in started if each.is_running()] == []

@@ -94,6 +94,7 @@ def test_a_template_is_filled_in_tensorflows_order(read):
         ("tile_sizes = [256]", "tile_size = [256]", "4:1", "Did you mean 'tile_sizes'?"),
         ("[256]", "[4096]", "4:1", "option `tile_sizes`: 4096 is not a whole number from 1 to 1024"),
         ("[256]", "[256", "5:1", "Correct the TOML"),
+        ("tile_sizes = ", "tile_sizes\xa0= ", "4:11", "holds a no-break space"),
         ("unroll_factors", "  unroll_factor", "9:3", "Did you mean 'unroll_factors'?"),
         ("when.gfx942.tile_sizes", "when.gfx942.tilesizes", "10:13", "Did you mean 'tile_sizes'?"),
         ("when.gfx942", "when.gxf942", "10:6", "Did you mean 'gfx942'?"),

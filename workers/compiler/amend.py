@@ -5,9 +5,9 @@ Equal sizes and unit strides need no attribute, because outlining has already le
 
 from collections.abc import Collection
 
-from workers.compiler.builder import POINTER, Op, body_of, definitions_in, symbol_of
 from workers.compiler.contexts import back
 from workers.compiler.gpu import DeviceModule
+from workers.compiler.ir import POINTER, Op, body_of, definitions_in, symbol_of
 from workers.compiler.kernel import ALIGNMENT
 
 

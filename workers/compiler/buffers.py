@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from workers.compiler.builder import POINTER, Type, Value
 from workers.compiler.contexts import back
 from workers.compiler.elements import ELEMENTS, Element
+from workers.compiler.ir import POINTER, Type, Value
 
 _BYTES_DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
 

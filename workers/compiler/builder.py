@@ -2,17 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-# The two builds have distinct classes for the same things.
-Op: TypeAlias = Any
-Value: TypeAlias = Any
-Block: TypeAlias = Any
-Type: TypeAlias = Any
+from workers.compiler.ir import POINTER, Block, Op, Type, Value, body_of, ops_in, walk
 
-POINTER = "!llvm.ptr"
-DYNAMIC = -(2**63)
 _INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
 
 
@@ -78,6 +71,23 @@ class Builder:
 
     def clone(self, op: Op) -> Op:
         return op.operation.clone(self._point).operation
+
+    def clone_block(self, block: Block, values: dict[Value, Value]) -> list[Value]:
+        """Copy a block's ops to the insertion point, and give what its terminator yields.
+
+        `values` says what stands for each argument and captured value. An op whose result it already holds is skipped.
+        """
+        *ops, terminator = ops_in(block)
+        for op in ops:
+            if len(op.results) and op.results[0] in values:
+                continue
+            copy = self.clone(op)
+            for inner in (copy, *walk(copy)):
+                for position, operand in enumerate(inner.operands):
+                    if operand in values:
+                        inner.operands[position] = values[operand]
+            values.update(zip(op.results, copy.results, strict=True))
+        return [values[operand] for operand in terminator.operands]
 
     def literal(self, text: str) -> Value:
         """An `arith.constant` from its text. jaxlib's bindings cannot hold a dense complex attribute by itself."""
@@ -206,106 +216,3 @@ class Builder:
         # Once before the passes catches this compiler's own mistakes; after each pass would double their cost.
         module.verify()
         self._pipelines[pipeline].run(module)
-
-
-@dataclass(frozen=True)
-class TensorType:
-    """An element type and sizes: None for a dynamic size, and in place of them all for an unknown rank."""
-
-    element: str
-    sizes: tuple[int | None, ...] | None = ()
-
-    @staticmethod
-    def of(type_: Type) -> "TensorType":
-        """A scalar counts as a tensor of rank 0."""
-        if not hasattr(type_, "has_rank"):
-            return TensorType(str(type_))
-        sizes = tuple(size if size >= 0 else None for size in type_.shape) if type_.has_rank else None
-        return TensorType(str(type_.element_type), sizes)
-
-    @property
-    def body(self) -> str:
-        if self.sizes is None:
-            return f"*x{self.element}"
-        return "".join(f"{'?' if size is None else size}x" for size in self.sizes) + self.element
-
-    def __str__(self) -> str:
-        return f"tensor<{self.body}>"
-
-
-def body_of(op: Op) -> Block:
-    return op.regions[0].blocks[0]
-
-
-def ops_in(block: Block) -> list[Op]:
-    return [op.operation for op in block.operations]
-
-
-def definitions_in(module: Op, name: str) -> list[Op]:
-    """The functions of one dialect that have a body."""
-    return [op for op in ops_in(body_of(module)) if op.name == name and len(op.regions[0].blocks)]
-
-
-def walk(op: Op) -> Iterator[Op]:
-    """Every op nested in `op`, parents first. The caller may erase the op in hand if it has no regions."""
-    for region in op.regions:
-        for block in list(region.blocks):
-            for inner in ops_in(block):
-                has_regions = len(inner.regions) > 0
-                yield inner
-                if has_regions:
-                    yield from walk(inner)
-
-
-def defining_op(value: Value) -> Op | None:
-    return getattr(value.owner, "operation", None)
-
-
-def is_used(value: Value) -> bool:
-    return next(iter(value.uses), None) is not None
-
-
-def symbol_of(op: Op) -> str:
-    return str(op.attributes["sym_name"].value)
-
-
-def replace(op: Op, values: Sequence[Value]) -> None:
-    for result, value in zip(op.results, values, strict=True):
-        result.replace_all_uses_with(value)
-    op.erase()
-
-
-def captured_by(op: Op) -> list[Value]:
-    """The values that the regions of `op` use but do not define, in order of first use."""
-    nested = list(walk(op))
-    blocks = [block for owner in (op, *nested) for region in owner.regions for block in region.blocks]
-    defined = {argument for block in blocks for argument in block.arguments}
-    defined.update(result for inner in nested for result in inner.results)
-    return list(dict.fromkeys(operand for inner in nested for operand in inner.operands if operand not in defined))
-
-
-def clone_block(builder: Builder, block: Block, values: dict[Value, Value]) -> list[Value]:
-    """Copy a block's ops to the insertion point, and give what its terminator yields.
-
-    `values` says what stands for each argument and captured value. An op whose result it already holds is skipped.
-    """
-    *ops, terminator = ops_in(block)
-    for op in ops:
-        if len(op.results) and op.results[0] in values:
-            continue
-        copy = builder.clone(op)
-        for inner in (copy, *walk(copy)):
-            for position, operand in enumerate(inner.operands):
-                if operand in values:
-                    inner.operands[position] = values[operand]
-        values.update(zip(op.results, copy.results, strict=True))
-    return [values[operand] for operand in terminator.operands]
-
-
-def integers(attribute: Any) -> list[int]:
-    """The numbers in an array or dense attribute."""
-    return [int(getattr(item, "value", item)) for item in attribute]
-
-
-def integer_array(numbers: Sequence[int], type_: str = "i64") -> str:
-    return f"array<{type_}: {', '.join(map(str, numbers))}>" if numbers else f"array<{type_}>"

@@ -7,7 +7,8 @@ from mlir import ir as back_ir
 from mlir import passmanager as back_passmanager
 from mlir._mlir_libs import _mlirDialectsLLVM
 
-from workers.compiler.builder import Builder, Op
+from workers.compiler.builder import Builder
+from workers.compiler.ir import Op
 
 
 def _front() -> Builder:

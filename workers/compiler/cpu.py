@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from workers.compiler import llvm
 from workers.compiler.amend import annotate_buffers
-from workers.compiler.builder import POINTER, body_of
 from workers.compiler.contexts import back, to_llvm_ir
 from workers.compiler.cpu_math import TO_LLVM, lower_math
+from workers.compiler.ir import POINTER, body_of
 from workers.compiler.iteration import Iterations, parameter_types
 from workers.compiler.kernel import Kernel
 from workers.compiler.loops import Loops

@@ -1,7 +1,7 @@
 """Lowering of scalar code for a CPU, shared by CPU targets and the simulator."""
 
-from workers.compiler.builder import Op, Value, body_of, replace, walk
 from workers.compiler.contexts import back
+from workers.compiler.ir import Op, Value, body_of, replace, walk
 
 TO_LLVM = ("convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts")
 _SMALLEST_NORMAL_F32 = "0x00800000 : f32"

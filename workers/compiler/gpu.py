@@ -3,9 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-from workers.compiler.builder import Op, body_of, integer_array, ops_in
 from workers.compiler.contexts import back
 from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.ir import Op, body_of, integer_array, ops_in
 from workers.compiler.iteration import Iterations, parameter_types
 from workers.compiler.kernel import ALIGNMENT, Kernel
 from workers.compiler.loops import Loops

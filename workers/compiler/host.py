@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from workers.compiler import llvm, native
 from workers.compiler.buffers import as_buffer, element_of, pointer_to, sizes_of
-from workers.compiler.builder import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
 from workers.compiler.contexts import back, to_llvm_ir
 from workers.compiler.cpu import CpuCode
 from workers.compiler.cpu_math import TO_LLVM
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.host_calls import STATE_WORDS, TEXT, HostCalls, declare_support
+from workers.compiler.ir import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
 from workers.compiler.kernel import Kernel
 from workers.compiler.legalize.stage import Program
 from workers.compiler.loops import Loops

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from workers.compiler.builder import POINTER, Builder, Op, Value
+from workers.compiler.builder import Builder
+from workers.compiler.ir import POINTER, Op, Value
 
 # Words in the state of one run. The first ones are scratch space for a launch's or a message's values.
 SCRATCH_WORDS = 64

@@ -4,9 +4,9 @@ import functools
 import math
 from collections.abc import Sequence
 
-from workers.compiler.builder import Value
 from workers.compiler.contexts import back
 from workers.compiler.elements import Element
+from workers.compiler.ir import Value
 from workers.compiler.kernel import ALIGNMENT, Access, Kernel, Size
 
 # The stored values of one element.

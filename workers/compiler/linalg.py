@@ -1,8 +1,8 @@
 """The linalg stage: scalar bodies become arith and math, and the program crosses to upstream MLIR."""
 
-from workers.compiler.builder import Op, TensorType, body_of, integer_array, ops_in, replace, walk
 from workers.compiler.contexts import back, front
 from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.ir import Op, TensorType, body_of, integer_array, ops_in, replace, walk
 from workers.compiler.legalize.stage import ENTRY, Program
 from workers.compiler.signature import functions_in
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from workers.compiler.buffers import sizes_of
-from workers.compiler.builder import Op, Value, body_of, defining_op, integer_array, ops_in, replace
 from workers.compiler.contexts import back
+from workers.compiler.ir import Op, Value, body_of, defining_op, integer_array, ops_in, replace
 from workers.compiler.kernel import Kernel
 from workers.compiler.legalize.stage import Program
 from workers.compiler.outline import Outliner

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from workers.compiler.buffers import address_of, element_of, sizes_of
-from workers.compiler.builder import (
+from workers.compiler.contexts import back
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.elements import ELEMENTS, Element
+from workers.compiler.ir import (
     Op,
     Value,
     body_of,
     captured_by,
-    clone_block,
     defining_op,
     is_used,
     walk,
 )
-from workers.compiler.contexts import back
-from workers.compiler.diagnostics import Diagnostic
-from workers.compiler.elements import ELEMENTS, Element
 from workers.compiler.kernel import MAX_ARGUMENTS, Access, Kernel, Parameter, Size
 from workers.compiler.legalize.stage import Program
 
@@ -102,7 +101,7 @@ class Outliner:
             for value, element in zip(inputs, elements, strict=True):
                 values[value] = _from_lanes([next(parameters) for _ in range(element.lanes)], element)
             values.update((word, back.resize(next(parameters), word.type)) for word in words)
-            lanes = [lane for result in clone_block(back, body_of(generic), values) for lane in _to_lanes(result)]
+            lanes = [lane for result in back.clone_block(body_of(generic), values) for lane in _to_lanes(result)]
         back.finish(function, lanes)
         cost = sum(_COSTS.get(op.name, _LIBRARY_CALL_COST if op.name.startswith("math.") else 1) for op in ops)
         return _Body(name, cost, tuple(counter.attributes["dim"].value for counter in counters), scalars)

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from cache.keys import digest_of
-from workers.compiler.builder import Op
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic, position_in_source
+from workers.compiler.ir import Op
 
 _BYTECODE_MAGIC = b"ML\xefR"
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.builder import Op, TensorType, Type, definitions_in, symbol_of
 from workers.compiler.diagnostics import Diagnostic, position_in_source
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import Op, TensorType, Type, definitions_in, symbol_of
 from workers.spelling import suggest
 
 # NumPy's limit, and the room that the host interface has for a shape.

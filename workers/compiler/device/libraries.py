@@ -8,8 +8,8 @@ import ctypes
 import functools
 from typing import Any
 
-from workers.compiler.builder import Op, body_of, ops_in, symbol_of
 from workers.compiler.diagnostics import ToolError
+from workers.compiler.ir import Op, body_of, ops_in, symbol_of
 from workers.toolchain import tool_path
 
 _LINK_ONCE_ODR = 3

@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 
 from workers.compiler.buffers import as_buffer
-from workers.compiler.builder import POINTER, Op, Value, body_of, definitions_in, ops_in, replace, symbol_of, walk
 from workers.compiler.contexts import back
 from workers.compiler.cpu_math import TO_LLVM, lower_math
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.gpu import DeviceModule
+from workers.compiler.ir import POINTER, Op, Value, body_of, definitions_in, ops_in, replace, symbol_of, walk
 from workers.compiler.kernel import ALIGNMENT
 
 SUSPEND = "farm_sim_suspend"

@@ -1,7 +1,11 @@
 """The simulator's device stage: accesses are checked, threads that wait become coroutines, and a library is linked."""
 
 from workers.compiler import llvm, native
-from workers.compiler.builder import (
+from workers.compiler.contexts import back, to_llvm_ir
+from workers.compiler.device.image import Image, Usage, describe
+from workers.compiler.device.simulator import ARGUMENTS, COROUTINE, LAUNCH, SHARED_BYTES, SUSPEND
+from workers.compiler.gpu import DeviceModule
+from workers.compiler.ir import (
     POINTER,
     Block,
     Op,
@@ -14,10 +18,6 @@ from workers.compiler.builder import (
     symbol_of,
     walk,
 )
-from workers.compiler.contexts import back, to_llvm_ir
-from workers.compiler.device.image import Image, Usage, describe
-from workers.compiler.device.simulator import ARGUMENTS, COROUTINE, LAUNCH, SHARED_BYTES, SUSPEND
-from workers.compiler.gpu import DeviceModule
 
 # Each op that touches memory: its address operand, and its value operand if it has one.
 _ACCESSES = {"llvm.load": (0, None), "llvm.store": (1, 0), "llvm.atomicrmw": (0, 1), "llvm.cmpxchg": (0, 1)}

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from workers.compiler.builder import Value
 from workers.compiler.contexts import front
 from workers.compiler.elements import Element
+from workers.compiler.ir import Value
 
 if TYPE_CHECKING:
     from workers.compiler.legalize.scalar import Scalar

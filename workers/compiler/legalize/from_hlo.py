@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from workers.compiler.builder import TensorType, Value
 from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import TensorType, Value
 from workers.compiler.legalize import structure
 from workers.compiler.legalize.maps import Dims
 from workers.compiler.legalize.scalar import Scalar

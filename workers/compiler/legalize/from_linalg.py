@@ -1,18 +1,17 @@
 """Elementwise linalg on tensors, and the tensor, arith and math ops that come with it."""
 
-from workers.compiler.builder import (
+from workers.compiler.contexts import front
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import (
     Op,
     TensorType,
     Value,
     body_of,
     captured_by,
-    clone_block,
     defining_op,
     walk,
 )
-from workers.compiler.contexts import front
-from workers.compiler.diagnostics import Diagnostic
-from workers.compiler.elements import ELEMENTS
 from workers.compiler.legalize import structure
 from workers.compiler.legalize.source_op import Lowering, SourceOp
 from workers.compiler.signature import checked_type
@@ -79,7 +78,7 @@ def _structured(source: SourceOp) -> list[Value]:
         def build(*values: Value, number: int = number) -> Value:
             mapping = dict(zip(block.arguments, values, strict=False))
             mapping.update(zip(stand_for, values[len(op.operands) :], strict=True))
-            return clone_block(front, block, mapping)[number]
+            return front.clone_block(block, mapping)[number]
 
         operands = [*source.operands, *iotas, *outside]
         results.append(source.maps.of_values(source.name, result, build, operands, type_, dims=dims))

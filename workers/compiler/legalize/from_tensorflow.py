@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from workers.compiler.builder import TensorType, Value
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import TensorType, Value
 from workers.compiler.legalize import structure
 from workers.compiler.legalize.maps import Dims
 from workers.compiler.legalize.scalar import Scalar

@@ -10,9 +10,9 @@ Attributes:
 
 from collections.abc import Callable, Hashable, Sequence
 
-from workers.compiler.builder import Op, TensorType, Value, body_of, integer_array, is_used
 from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import Op, TensorType, Value, body_of, integer_array, is_used
 from workers.compiler.legalize.scalar import Scalar
 
 Dims = Sequence[Sequence[int]]

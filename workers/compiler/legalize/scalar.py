@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from workers.compiler.builder import Value
 from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS, Element
+from workers.compiler.ir import Value
 from workers.compiler.legalize.corrections import corrected
 
 Operand: TypeAlias = "Scalar | float"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.builder import Op, TensorType, Value, integers
 from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.ir import Op, TensorType, Value, integers
 from workers.compiler.legalize.maps import Maps
 from workers.compiler.signature import checked_type
 

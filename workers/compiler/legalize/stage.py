@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.builder import Op, Type, Value, body_of, ops_in
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic, position_of
+from workers.compiler.ir import Op, Type, Value, body_of, ops_in
 from workers.compiler.legalize import from_hlo, from_linalg, from_tensorflow
 from workers.compiler.legalize.maps import Maps
 from workers.compiler.legalize.source_op import Lowering, SourceOp

@@ -11,10 +11,10 @@ farm.assert(condition, values...) {message}
 import re
 from collections.abc import Sequence
 
-from workers.compiler.builder import Op, TensorType, Value, integer_array
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import Op, TensorType, Value, integer_array
 from workers.compiler.signature import checked_type
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from workers.compiler.builder import Value, integer_array
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.ir import Value, integer_array
 from workers.compiler.specialize.graph import (
     Applied,
     Counter,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from workers.compiler.builder import Value
+from workers.compiler.ir import Value
 from workers.compiler.specialize.shapes import Shape, Size
 
 # For each dimension of an operand, the dimension of its user that it runs along, or -1 where only index 0 is read.

@@ -2,10 +2,10 @@
 
 from typing import TypeAlias
 
-from workers.compiler.builder import Value
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir import Value
 from workers.compiler.specialize.graph import Applied, Counter, HostSize, Node, Packed, Splat, Stored
 from workers.compiler.specialize.shapes import Size, Sizes
 

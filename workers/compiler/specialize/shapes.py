@@ -8,10 +8,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from workers.compiler.builder import TensorType, Value
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.host_calls import HostCalls
+from workers.compiler.ir import TensorType, Value
 from workers.compiler.signature import MAX_RANK
 
 # A number, or a host value of type `index`.

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from workers.compiler.builder import POINTER, Op, TensorType, body_of, integers, ops_in
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.host_calls import SCRATCH_WORDS, HostCalls, declare_support
+from workers.compiler.ir import POINTER, Op, TensorType, body_of, integers, ops_in
 from workers.compiler.legalize.stage import ENTRY, Program
 from workers.compiler.signature import MAX_RANK
 from workers.compiler.specialize.fusion import Fusion

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from workers.compiler.builder import DYNAMIC, TensorType, Value, integer_array
 from workers.compiler.contexts import front
+from workers.compiler.ir import DYNAMIC, TensorType, Value, integer_array
 from workers.compiler.specialize.shapes import Size, product, type_of
 
 

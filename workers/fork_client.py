@@ -1,0 +1,111 @@
+"""Starts `workers.fork_server`, and asks it for compile processes."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import threading
+
+from workers.descendants import status_field
+from workers.launch import python_command
+from workers.pool import PoolFault
+
+_STOP_SECONDS = 2
+_ENVIRONMENT = {
+    # jaxlib imports NumPy, whose threads would spin and would not survive a fork.
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    # The assembler frees megabytes after each kernel. Handing them back to the system costs a sixth of its time.
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+}
+
+
+def memory_file() -> int:
+    return os.memfd_create("kernel-farm")
+
+
+def last_words(log: int) -> str:
+    lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
+    is_python_error = any(line.startswith("Traceback") for line in lines)
+    return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
+
+
+class ForkServer:
+    """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control = socket.socket(socket.AF_UNIX)
+        self._log = memory_file()
+        self._is_closed = self._has_forked = False
+
+    def start(self) -> None:
+        with self._lock:
+            self._ensure_running()
+
+    def fork(self, descriptors: list[int]) -> int:
+        with self._lock:
+            self._ensure_running()
+            if (child := self._ask(b"fork", descriptors)) is None:
+                raise PoolFault(f"the compiler did not start: {last_words(self._log)}")
+            self._has_forked = True
+            return child
+
+    def reap(self, child: int) -> int:
+        """Kill a child, and give its exit status. Children die with their server."""
+        with self._lock:
+            is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
+            status = self._ask(str(child).encode(), []) if is_ours else None
+            return -signal.SIGKILL if status is None else status
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._process and not self._has_forked:
+            # Still importing, perhaps with a thread waiting on it under the lock.
+            self._process.kill()
+        with self._lock:
+            self._stop()
+
+    def _ensure_running(self) -> None:
+        if self._is_closed:
+            raise PoolFault("the pool is closed")
+        if self._process and self._process.poll() is None:
+            return
+        self._stop()
+        self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with far_end:
+            # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
+            self._process = subprocess.Popen(
+                python_command("workers.fork_server", far_end.fileno()),
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                cwd="/",
+                env={**os.environ, **_ENVIRONMENT},
+                start_new_session=True,
+            )
+
+    def _stop(self) -> None:
+        with contextlib.suppress(OSError):
+            # A forked copy of this process may hold the socket open too.
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        if self._process:
+            # It ends its children and exits once its socket closes.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+            self._process.kill()
+            self._process.wait()
+        self._process, self._has_forked = None, False
+
+    def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
+        try:
+            socket.send_fds(self._control, [command], descriptors)
+            return int(self._control.recv(64))
+        except (OSError, ValueError):
+            self._stop()
+            return None
