@@ -1,6 +1,6 @@
 """Decides which ops share a kernel: all that a stored result needs, within a kernel's limits.
 
-MLIR's elementwise fusion copies the growing body at each step, which is quadratic in a chain's length, and stops at
+MLIR's elementwise fusion copies the growing body at each step, which is superlinear in a chain's length, and stops at
 any value with two users. Pulling each result through the graph once has neither fault.
 """
 
