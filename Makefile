@@ -9,6 +9,7 @@ demo: $(READY)
 	$(BIN)/python examples/first/use.py out/first
 
 test: $(READY)
+	tests/install-programs
 	$(BIN)/pytest
 
 lint: $(READY)
@@ -18,8 +19,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	tests/install-programs
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.coordinator
 
 gpu-check: $(READY)
 	$(BIN)/farm pack-check examples/tensorflow -o out/gpu-check.pyz

@@ -6,26 +6,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import BIN, CORES, environment, timed_build, verdict
+from benchmarks.measuring import BIN, CORES, environment, server, timed_build, verdict
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "tensorflow"
 HEAVY = ("jaxlib", "llvmlite", "mlir", "ray")
 WARM_ROUNDS = 5
-
-
-@contextlib.contextmanager
-def server(home: Path) -> Iterator[str]:
-    command = [str(BIN / "farm"), "serve", "--port", "0", "--workers", str(CORES)]
-    with subprocess.Popen(command, env=environment(home), stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout
-            yield next(word for word in process.stdout.readline().split() if word.startswith("http"))
-        finally:
-            process.terminate()
 
 
 def warm_seconds(home: Path, *arguments: object) -> float:
@@ -43,7 +31,7 @@ def heavy_imports(home: Path) -> set[str]:
 
 def peak_memory(home: Path) -> int:
     with contextlib.closing(sqlite3.connect(home / "index.sqlite")) as index:
-        return int(index.execute("SELECT max(peak_memory) FROM entries").fetchone()[0])
+        return int(index.execute("SELECT max(peak_memory) FROM entry_details").fetchone()[0])
 
 
 def digests(outcome: dict[str, Any]) -> dict[tuple[str, str], Any]:
@@ -56,7 +44,7 @@ def main() -> None:
         cold, built = timed_build(local, EXAMPLE)
         warm, imported = warm_seconds(local), heavy_imports(local)
         warm_with_files = warm_seconds(local, "-o", Path(scratch, "out"))
-        with server(served) as url:
+        with server(served) as (url, _):
             through_ray, fetched = timed_build(unused, EXAMPLE, "--server", url)
             warm_through_rest = warm_seconds(unused, "--server", url)
         memory = max(peak_memory(local), peak_memory(served))

@@ -1,10 +1,12 @@
 """What the benchmarks share."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,20 @@ def timed_build(home: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
     started = time.perf_counter()
     done = subprocess.run(command, env=environment(home), stdout=subprocess.PIPE, check=True)
     return time.perf_counter() - started, json.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def server(
+    home: Path, command: Sequence[str] = (str(BIN / "farm"), "serve"), **settings: str
+) -> Iterator[tuple[str, int]]:
+    """Its URL and its process id."""
+    variables = {**environment(home), "FARM_PORT": "0", "FARM_LOG_LEVEL": "warning", **settings}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            yield next(word for word in process.stdout.readline().split() if word.startswith("http")), process.pid
+        finally:
+            process.terminate()
 
 
 def verdict(label: str, figure: str, holds: bool) -> bool:

@@ -1,129 +1,195 @@
 """The artifact cache: blobs and entry records in a store, and their index."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from sqlalchemy import Connection, delete, select, update
 
-from cache.database import Database, batches, insert_new
-from cache.errors import MissingBlob
-from cache.keys import canonical_json, digest_of, key_of
-from cache.schema import blobs, entries, entry_blobs
-from cache.store import Store, blob_name, entry_name
+from cache.bulk import among, batches, insert_rows
+from cache.database import Database
+from cache.errors import CacheError, MissingBlob, Outage
+from cache.keys import digest_of
+from cache.records import Entry
+from cache.removal import Removal, Removed, removal_times, removing
+from cache.schema import blobs, entries, entry_blobs, entry_details
+from cache.store import Store, blob_name, entry_name, is_intact
 
-ENTRY_FORMAT = 1
 # Eviction needs no finer order than this, and most hits then write nothing.
-_USE_RESOLUTION_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What is the same for a key wherever it was built."""
-
-    parts: Mapping[str, str]
-    # Name to digest, and digest to size.
-    artifacts: Mapping[str, str]
-    sizes: Mapping[str, int]
-    metadata: Mapping[str, Any]
-
-    @property
-    def key(self) -> str:
-        return key_of(self.parts)
+USE_RESOLUTION_SECONDS = 60
+_BLOBS_AT_ONCE = 2000
+_WRITE_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
 class Provenance:
-    source: str
-    worker: str
-    stage_seconds: Mapping[str, float]
-    peak_memory: int
+    source: str | None = None
+    worker: str | None = None
+    stage_seconds: Mapping[str, float] | None = None
+    peak_memory: int | None = None
+
+
+class Written(NamedTuple):
+    """An entry whose blobs and record are in the store."""
+
+    entry: Entry
+    record_size: int
+    # A time from before any of it was written.
+    since: float
+    provenance: Provenance = Provenance()
 
 
 class Cache:
     """Blobs are written first, then the entry record, then the rows. So the index never names what is not there."""
 
-    def __init__(self, store: Store, database: Database, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: Store, database: Database, clock: Callable[[], float] | None = None) -> None:
         self.store = store
         self.database = database
-        self.clock = clock
+        self.clock = clock or database.clock
 
-    def add_blobs(self, contents: Iterable[bytes]) -> None:
-        by_digest = {digest_of(data): data for data in contents}
-        for digest, data in by_digest.items():
-            self.store.put(blob_name(digest), data)
+    def add_blobs(self, contents: Iterable[bytes]) -> list[str]:
+        """Gives the digests of those that had to be written."""
+        written: list[str] = []
+        for batch in batches(contents, _BLOBS_AT_ONCE):
+            written += self.add_digested({digest_of(data): (data, len(data)) for data in batch})
+        return written
+
+    def add_digested(self, given: Mapping[str, tuple[bytes | BinaryIO, int]]) -> list[str]:
+        """Each blob with its size, under a digest that the caller has checked."""
         with self.database.writing() as connection:
-            self._index_blobs(connection, {digest: len(data) for digest, data in by_digest.items()})
+            touching = update(blobs).where(among(blobs.c.digest, given)).values(last_used_at=self.clock())
+            known = self._whole_blobs(dict(connection.execute(touching.returning(blobs.c.digest, blobs.c.size)).all()))
+        sizes = {digest: size for digest, (_, size) in given.items() if known.get(digest) != size}
+
+        def index(connection: Connection, since: float) -> bool:
+            return self.index_blobs(connection, sizes, since) == sizes.keys()
+
+        if sizes:
+            self._write_and_index({blob_name(digest): given[digest][0] for digest in sizes}, index)
+        return list(sizes)
 
     def blob_sizes(self, digests: Collection[str]) -> dict[str, int]:
         """For those that exist."""
-        sizes: dict[str, int] = {}
         with self.database.reading() as connection:
-            for batch in batches(digests):
-                sizes.update(
-                    connection.execute(select(blobs.c.digest, blobs.c.size).where(blobs.c.digest.in_(batch))).all()
-                )
-        return {digest: sizes[digest] for digest in sizes.keys() - self._lacking(sizes)}
+            found = connection.execute(select(blobs.c.digest, blobs.c.size).where(among(blobs.c.digest, digests)))
+            return self._whole_blobs(dict(found.all()))
 
     def read(self, digest: str) -> bytes:
         data = self.store.get(blob_name(digest))
         if data is not None and digest_of(data) == digest:
             return data
-        with self.database.writing() as connection:
-            self._forget(connection, {digest})
+        self.forget([digest])
         raise MissingBlob(f"the blob {digest} is {'not in the store' if data is None else 'damaged'}")
 
-    def write(self, parts: Mapping[str, str], artifacts: Mapping[str, bytes], metadata: Mapping[str, Any]) -> Entry:
-        """Put an entry into the store. It is a hit once `index` has recorded it."""
-        digests = {name: digest_of(data) for name, data in artifacts.items()}
-        for name, data in artifacts.items():
-            self.store.put(blob_name(digests[name]), data)
-        entry = Entry(parts, digests, {digests[name]: len(data) for name, data in artifacts.items()}, metadata)
-        record = {"format": ENTRY_FORMAT, "key": entry.key, **vars(entry)}
-        self.store.put(entry_name(entry.key), canonical_json(record).encode())
-        return entry
+    def forget(self, digests: Collection[str]) -> None:
+        """These blobs are lost or damaged. The entries that hold them become misses, and are built again."""
+        with self.database.reading() as connection:
+            indexed = connection.scalars(select(blobs.c.digest).where(among(blobs.c.digest, digests))).all()
+        # Read again: one that is indexed by now may have been written since the caller looked.
+        if bad := [digest for digest in indexed if not is_intact(self.store, digest)]:
+            # Whoever may only read the store still gets a miss.
+            with contextlib.suppress(CacheError), self.removing(Removed()) as removal:
+                removal.blobs_and_their_entries(bad)
 
-    def index(self, connection: Connection, written: Sequence[tuple[Entry, Provenance]]) -> None:
-        times = {"created_at": self.clock(), "last_used_at": self.clock()}
-        rows, links = [], []
+    def removing(self, total: Removed) -> contextlib.AbstractContextManager[Removal]:
+        return removing(self.store, self.database, self.clock, total)
+
+    def index_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
+        """Gives those that were indexed: all but any that were removed while they were written."""
+        removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
+        safe = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
+        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in safe]
+        insert_rows(connection, blobs, rows, present="replace")
+        return safe
+
+    def index(self, connection: Connection, written: Sequence[Written], used_at: float | None = None) -> set[str]:
+        """Make them hits, in place of what their keys held. Gives the keys: all but any that were being removed."""
+        names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
+        removed = removal_times(connection, {name for own in names.values() for name in own})
+        safe = {
+            each.entry.key: each
+            for each in written
+            if not removed or all(removed.get(name, -math.inf) < each.since for name in names[each.entry.key])
+        }
+        now = self.clock() if used_at is None else used_at
         sizes: dict[str, int] = {}
-        for entry, provenance in written:
-            key = entry.key
-            fields = {"parts": entry.parts, "artifacts": entry.artifacts, "metadata": entry.metadata}
-            rows.append({"key": key, **fields, **vars(provenance), **times})
-            links += [{"key": key, "digest": digest} for digest in entry.sizes]
+        rows, details, links = [], [], []
+        for key, (entry, record_size, _, provenance) in safe.items():
             sizes.update(entry.sizes)
-        self._index_blobs(connection, sizes)
-        insert_new(connection, entries, rows)
-        insert_new(connection, entry_blobs, links)
+            contents = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
+            rows.append({"key": key, **contents, "last_used_at": now})
+            described = {"parts": entry.parts, "metadata": entry.metadata, "toolchain": entry.parts.get("toolchain")}
+            details.append({"key": key, **described, **vars(provenance), "created_at": now})
+            links += [{"key": key, "digest": digest} for digest in entry.sizes]
+        connection.execute(delete(entries).where(among(entries.c.key, safe)))
+        blob_rows = [{"digest": digest, "size": size, "last_used_at": now} for digest, size in sizes.items()]
+        insert_rows(connection, blobs, blob_rows, present="replace")
+        insert_rows(connection, entries, rows)
+        insert_rows(connection, entry_details, details)
+        insert_rows(connection, entry_blobs, links)
+        return set(safe)
 
     def hits(self, connection: Connection, keys: Collection[str]) -> set[str]:
-        """Those keys that have an entry with all of its blobs. Marks them as used."""
-        needs: list[Any] = []
-        now = self.clock()
-        for batch in batches(keys):
-            query = select(entry_blobs.c.key, blobs.c.digest, blobs.c.size).join(blobs)
-            needs += connection.execute(query.where(entry_blobs.c.key.in_(batch)))
-            is_stale = entries.c.last_used_at < now - _USE_RESOLUTION_SECONDS
-            connection.execute(update(entries).where(entries.c.key.in_(batch), is_stale).values(last_used_at=now))
-        lacking = self._lacking({digest: size for _, digest, size in needs})
-        self._forget(connection, lacking)
-        return {key for key, _, _ in needs} - {key for key, digest, _ in needs if digest in lacking}
+        """Those keys that have an entry with all of its blobs. Marks them as used, so it needs a writer's turn."""
+        found = self._whole_entries(connection, keys)
+        self._touch(connection, self._stale(found))
+        return {row.key for row in found}
 
-    def _lacking(self, sizes: Mapping[str, int]) -> set[str]:
+    def find(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
+        """The artifacts of those keys that are hits. It waits for a writer's turn only if one is due to be marked."""
+        with self.database.reading() as connection:
+            found = self._whole_entries(connection, keys)
+        evicted: set[str] = set()
+        if stale := self._stale(found):
+            with self.database.writing() as connection:
+                evicted = stale - self._touch(connection, stale)
+        return {row.key: row.artifacts for row in found if row.key not in evicted}
+
+    def entry(self, key: str) -> Entry | None:
+        return next(iter(self.entries(self.find([key]))), None)
+
+    def entries(self, keys: Collection[str]) -> list[Entry]:
+        """As the index has them, without marking them as used."""
+        columns = (entries.c.key, entry_details.c.parts, entries.c.artifacts, entries.c.sizes, entry_details.c.metadata)
+        with self.database.reading() as connection:
+            rows = connection.execute(select(*columns).join(entry_details).where(among(entries.c.key, keys)))
+            return [Entry(*row) for row in rows]
+
+    def _write_and_index(
+        self, objects: Mapping[str, bytes | BinaryIO], index: Callable[[Connection, float], bool]
+    ) -> None:
+        for attempt in range(_WRITE_ATTEMPTS):
+            time.sleep(0.2 * attempt)
+            since = self.clock()
+            for contents in objects.values():
+                if not isinstance(contents, bytes):
+                    contents.seek(0)
+            self.store.put(objects)
+            with self.database.writing() as connection:
+                if index(connection, since):
+                    return
+        raise Outage(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
+
+    def _whole_entries(self, connection: Connection, keys: Collection[str]) -> Sequence[Any]:
+        query = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at)
+        rows = connection.execute(query.where(among(entries.c.key, keys))).all()
+        sizes = {digest: size for row in rows for digest, size in row.sizes.items()}
+        whole = self._whole_blobs(sizes)
+        return rows if len(whole) == len(sizes) else [row for row in rows if row.sizes.keys() <= whole.keys()]
+
+    def _whole_blobs(self, sizes: dict[str, int]) -> dict[str, int]:
         lacking = self.store.lacks({blob_name(digest): size for digest, size in sizes.items()})
-        return {digest for digest in sizes if blob_name(digest) in lacking} if lacking else set()
-
-    def _index_blobs(self, connection: Connection, sizes: Mapping[str, int]) -> None:
-        now = self.clock()
-        insert_new(
-            connection, blobs, [{"digest": digest, "size": size, "created_at": now} for digest, size in sizes.items()]
+        return (
+            {digest: size for digest, size in sizes.items() if blob_name(digest) not in lacking} if lacking else sizes
         )
 
-    def _forget(self, connection: Connection, digests: Collection[str]) -> None:
-        """The next build of these entries compiles again, and overwrites what is damaged."""
-        for batch in batches(digests):
-            users = select(entry_blobs.c.key).where(entry_blobs.c.digest.in_(batch))
-            connection.execute(delete(entries).where(entries.c.key.in_(users)))
-            connection.execute(delete(blobs).where(blobs.c.digest.in_(batch)))
+    def _stale(self, rows: Sequence[Any]) -> set[str]:
+        recently = self.clock() - USE_RESOLUTION_SECONDS
+        return {row.key for row in rows if row.last_used_at < recently}
+
+    def _touch(self, connection: Connection, keys: Collection[str]) -> set[str]:
+        touching = update(entries).where(among(entries.c.key, keys)).values(last_used_at=self.clock())
+        return set(connection.scalars(touching.returning(entries.c.key))) if keys else set()

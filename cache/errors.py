@@ -1,8 +1,22 @@
 """What can go wrong in the cache."""
 
+import re
+
 
 class CacheError(Exception):
-    """The store or the index cannot be used. The message names which, and why."""
+    """The store or the index cannot be used. The message names which, and why, and holds no secret."""
+
+    def __init__(self, message: str) -> None:
+        # Drivers quote the URLs that they failed on.
+        super().__init__(re.sub(r"//[^/\s]*@", "//", " ".join(message.split())))
+
+
+class Outage(CacheError):
+    """It does not answer, which may pass."""
+
+
+class DiskFull(CacheError):
+    pass
 
 
 class MissingBlob(Exception):

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, select
 
 from cache import schema
-from cache.database import batches, insert_new
+from cache.bulk import among, insert_rows
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,12 @@ class Memo:
 
     def recall(self, connection: Connection, keys: Collection[str]) -> dict[str, Any]:
         key = self.table.c.source_key
-        query = select(key, self.table.c[self.column])
-        return {
-            found: value for batch in batches(keys) for found, value in connection.execute(query.where(key.in_(batch)))
-        }
+        query = select(key, self.table.c[self.column]).where(among(key, keys))
+        return dict(connection.execute(query).all()) if keys else {}
 
     def remember(self, connection: Connection, values: Mapping[str, Any], now: float) -> None:
         rows = [{"source_key": key, self.column: value, "created_at": now} for key, value in values.items()]
-        insert_new(connection, self.table, rows)
+        insert_rows(connection, self.table, rows, present="keep")
 
 
 CANONICAL_FORMS = Memo(schema.canonical_forms, "ir")

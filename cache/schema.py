@@ -1,10 +1,14 @@
 """The tables of the index. Every change to them needs a migration in `migrations/versions`."""
 
+from typing import Any
+
+import orjson
 from sqlalchemy import (
-    JSON,
     BigInteger,
+    Boolean,
     CheckConstraint,
     Column,
+    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -13,7 +17,9 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    TypeDecorator,
     UniqueConstraint,
+    text,
 )
 
 REVISION = "0001"
@@ -27,32 +33,78 @@ metadata = MetaData(
         "ck": "ck_%(table_name)s_%(constraint_name)s",
     }
 )
-Digest = String(64)
-# SQLite numbers rows by itself only for a column of exactly this type.
-Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+def as_json(value: Any) -> str:
+    return orjson.dumps(value).decode()
+
+
+class Json(TypeDecorator[Any]):
+    """As text: PostgreSQL's own JSON types stumble over the NUL that a diagnostic may quote."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else as_json(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else orjson.loads(value)
+
+
+def _ascii(length: int) -> String:
+    """Compared by bytes, which is several times quicker than by a language's rules."""
+    return String(length).with_variant(String(length, collation="C"), "postgresql")
+
+
+def _index_where(condition: str, *columns: str, unique: bool = False) -> Index:
+    return Index(None, *columns, unique=unique, sqlite_where=text(condition), postgresql_where=text(condition))
+
+
+Digest = _ascii(64)
+Id = _ascii(32)
+
+# What holds for the index as a whole: the id of its store, and when upkeep is due.
+facts = Table(
+    "facts",
+    metadata,
+    Column("name", Id, primary_key=True),
+    Column("value", Json, nullable=False),
+)
 
 blobs = Table(
     "blobs",
     metadata,
     Column("digest", Digest, primary_key=True),
     Column("size", BigInteger, nullable=False),
-    Column("created_at", Double, nullable=False),
+    # When it was last written or sent again. It counts only while nothing else refers to the blob.
+    Column("last_used_at", Double, nullable=False),
 )
 
+# Kept narrow: this is all that a lookup reads and writes.
 entries = Table(
     "entries",
     metadata,
     Column("key", Digest, primary_key=True),
-    Column("parts", JSON, nullable=False),
-    Column("artifacts", JSON, nullable=False),
-    Column("metadata", JSON, nullable=False),
-    # The rest differs between builds of one key, so it is in no blob.
-    Column("source", Digest),
+    Column("artifacts", Json, nullable=False),
+    Column("sizes", Json, nullable=False),
+    Column("record_size", Integer, nullable=False),
+    Column("last_used_at", Double, nullable=False),
+)
+
+entry_details = Table(
+    "entry_details",
+    metadata,
+    Column("key", ForeignKey("entries.key", ondelete="CASCADE"), primary_key=True),
+    Column("parts", Json, nullable=False),
+    Column("metadata", Json, nullable=False),
+    Column("toolchain", Digest),
+    # The rest differs between builds of one key, so it is not in the store.
+    Column("source", Digest, index=True),
     Column("worker", Text),
-    Column("stage_seconds", JSON),
+    Column("stage_seconds", Json),
     Column("peak_memory", BigInteger),
     Column("created_at", Double, nullable=False),
-    Column("last_used_at", Double, nullable=False),
 )
 
 entry_blobs = Table(
@@ -60,6 +112,14 @@ entry_blobs = Table(
     metadata,
     Column("key", ForeignKey("entries.key", ondelete="CASCADE"), primary_key=True),
     Column("digest", ForeignKey("blobs.digest"), primary_key=True, index=True),
+)
+
+# Objects that are being deleted, or just were. What was written under such a name before `until` may be gone.
+removals = Table(
+    "removals",
+    metadata,
+    Column("name", _ascii(128), primary_key=True),
+    Column("until", Double, nullable=False),
 )
 
 # From a key over a source's exact bytes to its canonical IR, so that a repeated request needs no parser.
@@ -76,17 +136,42 @@ diagnostics = Table(
     "diagnostics",
     metadata,
     Column("source_key", Digest, primary_key=True),
-    Column("failure", JSON, nullable=False),
+    Column("failure", Json, nullable=False),
     Column("created_at", Double, nullable=False),
 )
 
 jobs = Table(
     "jobs",
     metadata,
-    Column("id", String(32), primary_key=True),
-    # Whose coordinator serves it: the servers', or one embedded command's.
-    Column("scope", String(32), nullable=False, index=True),
+    Column("id", Id, primary_key=True),
+    # Which coordinators work on it: the servers with one toolchain, or one embedded command.
+    Column("scope", Id, nullable=False),
+    Column("is_embedded", Boolean, nullable=False),
+    Column("submitter", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("idempotency_key", Text),
+    Column("request_digest", Digest),
+    # Its shards by state, kept in step with them, so that asking after a job costs the same at any size.
+    *(Column(count, Integer, nullable=False) for count in ("shards", "new", "hit", "compiled", "failed", "cancelled")),
+    # The fault of the farm that it last met, until it next makes progress.
+    Column("delay", Json),
     Column("created_at", Double, nullable=False),
+    # When it last had a turn at the workers.
+    Column("served_at", Double, nullable=False),
+    Column("finished_at", Double),
+    CheckConstraint("new + hit + compiled + failed + cancelled <= shards", name="counts"),
+    CheckConstraint("(finished_at IS NOT NULL) = (hit + compiled + failed + cancelled = shards)", name="finished"),
+    UniqueConstraint("submitter", "idempotency_key"),
+    Index(None, "created_at", "id"),
+    _index_where("finished_at IS NULL", "scope"),
+)
+
+# What eviction must leave alone for a job.
+job_sources = Table(
+    "job_sources",
+    metadata,
+    Column("job", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Digest, primary_key=True, index=True),
 )
 
 shards = Table(
@@ -98,33 +183,37 @@ shards = Table(
     Column("target", String(32), nullable=False),
     Column("source", Digest, nullable=False),
     Column("options", Text, nullable=False),
-    # A `new` shard has no key yet. A `queued` one waits on the task of its key.
+    # A `new` shard has no key yet. A `queued` one waits on the task of its key, and has a turn in its job's line.
     Column("state", String(16), nullable=False),
+    Column("turn", Integer),
     Column("key", Digest),
-    Column("failure", JSON(none_as_null=True)),
+    Column("failure", Json),
     CheckConstraint("state IN ('new', 'queued', 'hit', 'compiled', 'failed', 'cancelled')", name="state"),
     CheckConstraint("state NOT IN ('queued', 'hit', 'compiled') OR key IS NOT NULL", name="keyed"),
-    Index(None, "state", "job"),
-    Index(None, "key", "state"),
+    CheckConstraint("(state = 'queued') = (turn IS NOT NULL)", name="turn"),
+    _index_where("turn IS NOT NULL", "job", "turn"),
+    _index_where("key IS NOT NULL", "key", "state"),
 )
 
 # Only unfinished work has a row here, and one row however many shards wait on it.
 tasks = Table(
     "tasks",
     metadata,
-    Column("id", Serial, primary_key=True),
-    Column("key", Digest, nullable=False),
+    Column("key", Digest, primary_key=True),
     Column("kind", String(16), nullable=False),
-    Column("source", Digest, nullable=False, index=True),
+    Column("source", Digest, nullable=False),
     Column("target", Text, nullable=False),
     Column("options", Text, nullable=False),
-    Column("parts", JSON, nullable=False),
-    Column("attempts", Integer, nullable=False),
-    Column("leased_by", String(32), index=True),
-    # When the lease ends. Until then nobody else may claim the task.
+    Column("parts", Json, nullable=False),
+    # How often each kind of setback has happened to it.
+    Column("setbacks", Json, nullable=False),
+    Column("leased_by", Id),
+    # The job whose turn it took.
+    Column("leased_for", Id),
+    # When its lease or its back-off ends. Until then nobody may claim it.
     Column("available_at", Double, nullable=False),
-    UniqueConstraint("key"),
     CheckConstraint("kind IN ('compile', 'link')", name="kind"),
+    _index_where("leased_by IS NOT NULL", "leased_by"),
 )
 
 # A task is ready when it has no row here. Finishing the task that it needs deletes the row.
@@ -133,4 +222,25 @@ task_needs = Table(
     metadata,
     Column("key", ForeignKey("tasks.key", ondelete="CASCADE"), primary_key=True),
     Column("needed", ForeignKey("tasks.key", ondelete="CASCADE"), primary_key=True, index=True),
+)
+
+servers = Table(
+    "servers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("scope", Id, nullable=False),
+    Column("workers", Json, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)
+
+# A revoked token keeps its row, so that revoking the last one does not open the farm to everybody.
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", Digest, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("scopes", Json, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+    _index_where("revoked_at IS NULL", "name", unique=True),
 )

@@ -1,22 +1,61 @@
 """The interface of an object store, and where things go in one."""
 
-from collections.abc import Mapping
-from typing import Protocol
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, Protocol
+
+BLOBS, ENTRIES = "blobs", "entries"
+PIECE_BYTES = 2**20
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    modified: float
 
 
 class Store(Protocol):
-    def put(self, name: str, data: bytes) -> None:
-        """A reader sees the old object or the whole new one, never a part."""
+    @property
+    def url(self) -> str:
+        """What `cache.stores.open_store` takes. It holds no secret."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Other machines can reach it."""
+
+    def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        """A reader sees each old object or the whole new one, never a part."""
+
+    def flush(self, names: Collection[str]) -> None:
+        """Make these outlast a power cut."""
 
     def get(self, name: str) -> bytes | None: ...
+
+    def open(self, name: str) -> AbstractContextManager[Iterator[bytes] | None]:
+        """The object in pieces."""
 
     def lacks(self, sizes: Mapping[str, int]) -> set[str]:
         """Those of these objects that are absent or of another size, as far as can be told without a request."""
 
+    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+        """A sixteenth of `BLOBS` or `ENTRIES`: what lies under the digests that start with this digit."""
+
+    def delete(self, names: Collection[str]) -> None:
+        """Absent ones are no error."""
+
 
 def blob_name(digest: str) -> str:
-    return f"blobs/{digest[:2]}/{digest}"
+    return f"{BLOBS}/{digest[:2]}/{digest}"
 
 
 def entry_name(key: str) -> str:
-    return f"entries/{key[:2]}/{key}.json"
+    return f"{ENTRIES}/{key[:2]}/{key}.json"
+
+
+def is_intact(store: Store, digest: str) -> bool:
+    hasher = hashlib.sha256()
+    with store.open(blob_name(digest)) as pieces:
+        for piece in pieces or ():
+            hasher.update(piece)
+        return pieces is not None and hasher.hexdigest() == digest

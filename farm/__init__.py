@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import (
+    AccessDenied,
     ArgumentError,
     ArtifactError,
     CompileError,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from farm.runtime import Program, load
 
 __all__ = [
+    "AccessDenied",
     "ArgumentError",
     "ArtifactError",
     "Client",

@@ -9,6 +9,7 @@ from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
 from farm.kernels import Kernel, check_name
 from farm.status import JobStatus, ShardResult
+from workers.messages import SOURCE_FETCH
 from workers.targets import find_target
 
 Delivered = TypeVar("Delivered")
@@ -29,6 +30,9 @@ def build_and_deliver(
 ) -> tuple[JobStatus, Delivered]:
     """`deliver` reads the results' blobs. If one turns out damaged, what needs it is compiled again."""
     status = farm.build(kernels, on_progress)
+    if any(result.failure and result.failure.stage == SOURCE_FETCH for result in status.results):
+        # The farm knows by now that it has lost these sources, so they are sent again.
+        status = farm.build(kernels, on_progress)
     try:
         return status, deliver(status)
     except ArtifactError:

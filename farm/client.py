@@ -1,20 +1,31 @@
 """The client of a farm's REST interface."""
 
+import base64
 import contextlib
-import ipaddress
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
-import httpx
-from pydantic import ValidationError
+from pydantic import BaseModel
 
 from cache.keys import digest_of
-from farm.errors import ArtifactError, FarmUnavailable, UsageError
-from farm.kernels import Kernel, check_source_size, parse_options, resolve_targets
-from farm.status import PAGE_SIZE, JobStatus
+from farm.errors import ArtifactError, UsageError
+from farm.kernels import check_source_size, parse_options, resolve_targets
+from farm.status import (
+    PAGE_SIZE,
+    CacheEntry,
+    JobList,
+    JobState,
+    JobStatus,
+    JobSummary,
+    Lookup,
+    WorkerList,
+    WorkerStatus,
+)
+from farm.transport import Passing, Transport
 from workers.options import UNKEYED, Options
 
 # Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
@@ -22,46 +33,32 @@ _INLINE_BYTES, _INLINE_TOTAL_BYTES = 64 * 2**10, 16 * 2**20
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
+class Wanted(NamedTuple):
+    name: str
+    source: bytes
+    options: Options
+    targets: Sequence[str]
+
+
+class _Accepted(BaseModel):
+    id: str
 
 
 class Client:
-    def __init__(self, url: str, token: str | None = None) -> None:
-        url = url.strip()
-        try:
-            base = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL as error:
-            raise UsageError(f"the server's URL cannot be read: {error}") from None
-        if base.scheme not in ("http", "https") or not base.host:
-            raise UsageError("the server's URL must look like http://HOST:PORT")
-        if token and not (token.isascii() and token.strip().isprintable()):
-            raise UsageError("the token holds characters that no token has")
-        self._name = str(base.copy_with(userinfo=b""))
-        self._http = httpx.Client(
-            base_url=base,
-            headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
-            timeout=httpx.Timeout(120, connect=10),
-            # A proxy named in the environment is for other hosts.
-            trust_env=not is_loopback(base.host),
-            # Loading the certificates takes longer than a warm build.
-            verify=base.scheme == "https",
-        )
+    def __init__(self, url: str, token: str | None = None, *, retry_seconds: float = 120) -> None:
+        """A request that meets an outage or a full queue is tried again for `retry_seconds`."""
+        self._transport = Transport(url, token, retry_seconds)
 
-    def submit(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> str:
+    def submit(
+        self,
+        kernels: Iterable[Mapping[str, Any]],
+        targets: str | Iterable[str] = (),
+        *,
+        priority: int = 0,
+        idempotency_key: str | None = None,
+    ) -> str:
         """Start a job, and give its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
-        common = resolve_targets(targets)
-        return self._submit(
-            (
-                kernel["name"],
-                kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"],
-                parse_options(kernel.get("options", {})),
-                resolve_targets(kernel.get("targets", ())) or common,
-            )
-            for kernel in kernels
-        )
+        return self._submit(_wanted(kernels, targets), priority, idempotency_key)
 
     def job(self, job: str) -> JobStatus:
         """The job as it stands, with all of its results."""
@@ -81,15 +78,62 @@ class Client:
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
         return self.job(job)
 
+    def events(self, job: str) -> Iterator[JobSummary]:
+        """The job's counts as they change, up to and including its end."""
+        while True:
+            # This waits for a server that is restarting, and raises if it stays away.
+            self._page(job, 0, 0)
+            with contextlib.suppress(Passing), self._transport.stream("GET", f"{_path_of(job)}/events") as response:
+                for line in response.iter_lines():
+                    if line.startswith("data:"):
+                        yield (summary := self._transport.parse(JobSummary, line.removeprefix("data:")))
+                        if summary.is_finished:
+                            return
+            time.sleep(_LONGEST_POLL_SECONDS)
+
+    def jobs(
+        self, *, state: JobState | None = None, submitter: str | None = None, limit: int = 100
+    ) -> list[JobSummary]:
+        """Newest first."""
+        found: list[JobSummary] = []
+        filters = {name: value for name, value in (("state", state), ("submitter", submitter)) if value}
+        while len(found) < limit:
+            page = self._transport.ask(
+                JobList, "GET", "/v1/jobs", params={**filters, "limit": min(limit - len(found), PAGE_SIZE)}
+            )
+            found += page.jobs
+            if not page.next_before:
+                break
+            filters["before"] = page.next_before
+        return found
+
+    def cancel(self, job: str) -> JobSummary:
+        """What has finished stays, and a job that has finished is left as it is."""
+        return self._transport.ask(JobSummary, "DELETE", _path_of(job))
+
+    def lookup(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Lookup:
+        """What `submit` would find in the cache."""
+        return self._look_up(_wanted(kernels, targets))
+
+    def lookup_keys(self, keys: Iterable[str]) -> Lookup:
+        return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json={"keys": list(keys)})
+
+    def entry(self, key: str) -> CacheEntry | None:
+        response = self._transport.request("GET", f"/v1/cache/{quote(key, safe='')}", allow=404)
+        return None if response.status_code == 404 else self._transport.parse(CacheEntry, response.content)
+
     def blob(self, digest: str) -> bytes:
         """An artifact, checked against its digest."""
-        response = self._request("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404)
+        response = self._transport.request("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404)
         if response.status_code == 404 or digest_of(response.content) != digest:
-            raise ArtifactError(f"the blob {digest} is missing or damaged on {self._name}")
+            raise ArtifactError(f"the blob {digest} is missing or damaged on {self._transport.name}")
         return response.content
 
+    def workers(self) -> list[WorkerStatus]:
+        return self._transport.ask(WorkerList, "GET", "/v1/workers").workers
+
     def close(self) -> None:
-        self._http.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,59 +141,58 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _submit(self, kernels: Iterable[tuple[str, bytes, Options, Sequence[str]]]) -> str:
+    def _submit(self, kernels: Iterable[Wanted], priority: int, idempotency_key: str | None = None) -> str:
+        if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
+            raise UsageError("an idempotency key is printable ASCII")
         described, inlined = [], 0
-        for name, source, options, targets in kernels:
-            check_source_size(len(source), name)
-            if source.isascii() and len(source) <= _INLINE_BYTES and inlined < _INLINE_TOTAL_BYTES:
-                given = {"source": source.decode()}
-                inlined += len(source)
-            else:
-                given = {"source_digest": self._upload(source)}
-            values = options.model_dump(mode="json", exclude_defaults=True, exclude=set(UNKEYED))
-            described.append({"name": name, **given, "options": values, "targets": list(targets)})
-        response = self._request("POST", "/v1/jobs", json={"kernels": described})
-        try:
-            return str(response.json()["id"])
-        except (ValueError, KeyError, TypeError):
-            raise self._not_a_farm() from None
+        for kernel in kernels:
+            is_small = len(kernel.source) <= _INLINE_BYTES and inlined < _INLINE_TOTAL_BYTES
+            inlined += len(kernel.source) * is_small
+            described.append(_describe(kernel, None if is_small else self._upload(kernel)))
+        # With a key, a submission whose answer was lost can be sent again.
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        body = {"kernels": described, "priority": priority}
+        return self._transport.ask(_Accepted, "POST", "/v1/jobs", json=body, headers=headers).id
 
-    def _upload(self, source: bytes) -> str:
-        path = f"/v1/blobs/{digest_of(source)}"
-        if self._request("HEAD", path, allow=404).status_code == 404:
-            self._request("PUT", path, content=source)
-        return digest_of(source)
+    def _look_up(self, kernels: Iterable[Wanted]) -> Lookup:
+        """Every source goes in the body: a token that may only read cannot upload one."""
+        body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
+        return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json=body)
+
+    def _upload(self, kernel: Wanted) -> str:
+        check_source_size(len(kernel.source), kernel.name)
+        path = f"/v1/blobs/{(digest := digest_of(kernel.source))}"
+        if self._transport.request("HEAD", path, allow=404).status_code == 404:
+            self._transport.request("PUT", path, content=kernel.source)
+        return digest
 
     def _page(self, job: str, offset: int, limit: int) -> JobStatus:
-        response = self._request("GET", f"/v1/jobs/{quote(job, safe='')}", params={"offset": offset, "limit": limit})
-        try:
-            return JobStatus.model_validate_json(response.content)
-        except ValidationError:
-            raise self._not_a_farm() from None
-
-    def _not_a_farm(self, status: int = 200) -> FarmUnavailable:
-        return FarmUnavailable(f"{self._name} did not answer as a farm does (HTTP {status})")
-
-    def _request(self, method: str, path: str, allow: int | None = None, **content: Any) -> httpx.Response:
-        try:
-            response = self._http.request(method, path, **content)
-        except httpx.HTTPError as error:
-            raise FarmUnavailable(f"cannot reach the farm at {self._name}: {error}") from None
-        if response.is_success or response.status_code == allow:
-            return response
-        if response.headers.get("content-type") != "application/problem+json" or method == "HEAD":
-            raise self._not_a_farm(response.status_code)
-        raise (UsageError if response.is_client_error else FarmUnavailable)(response.json()["detail"])
+        return self._transport.ask(JobStatus, "GET", _path_of(job), params={"offset": offset, "limit": limit})
 
 
-class RemoteFarm(Client):
-    """A server, as a build uses it."""
+def _path_of(job: str) -> str:
+    if not job.isalnum():
+        raise UsageError(f"there is no job {job[:80]!a}")
+    return f"/v1/jobs/{quote(job)}"
 
-    def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        described = []
-        for kernel in kernels:
-            by_options: dict[Options, list[str]] = {}
-            for target, options in kernel.shards.items():
-                by_options.setdefault(options, []).append(target)
-            described += [(kernel.name, kernel.source, options, targets) for options, targets in by_options.items()]
-        return self.wait(self._submit(described), on_progress)
+
+def _wanted(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[Wanted]:
+    common = resolve_targets(targets)
+    for kernel in kernels:
+        if not {"name", "source"} <= kernel.keys() <= {"name", "source", "options", "targets"}:
+            raise UsageError(f"a kernel has a name, a source, and perhaps options and targets, not {list(kernel)}")
+        source = kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"]
+        own_targets = resolve_targets(kernel.get("targets", ()))
+        yield Wanted(kernel["name"], source, parse_options(kernel.get("options", {})), own_targets or common)
+
+
+def _describe(kernel: Wanted, uploaded_as: str | None) -> dict[str, Any]:
+    check_source_size(len(kernel.source), kernel.name)
+    if uploaded_as:
+        given = {"source_digest": uploaded_as}
+    elif kernel.source.isascii():
+        given = {"source": kernel.source.decode()}
+    else:
+        given = {"source_base64": base64.b64encode(kernel.source).decode()}
+    options = kernel.options.model_dump(mode="json", exclude_defaults=True, exclude=set(UNKEYED))
+    return {"name": kernel.name, **given, "options": options, "targets": list(kernel.targets)}

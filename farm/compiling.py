@@ -7,7 +7,6 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from farm import settings
 from farm.building import Farm, build_and_deliver, describe
 from farm.dumps import show_stages, wants_printing
 from farm.embedded import EmbeddedFarm
@@ -16,11 +15,11 @@ from farm.kernels import Kernel, Origin, check_source_size, parse_options, read_
 from farm.locations import Locations, locate
 from farm.reports import report
 from farm.runtime import Program
+from farm.settings import Settings, cores
 from farm.shadowing import own_layers
 from farm.status import JobStatus
 from workers.local_pool import LocalPool
 from workers.messages import Limits
-from workers.pool import Pool
 
 _opening = threading.Lock()
 
@@ -41,10 +40,10 @@ def compile(source: str | bytes | os.PathLike[str], target: str = "host", **opti
         raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
 
     kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
-    server = settings.server()
-    farm = _remote(os.getpid(), server, settings.token()) if server else _embedded()
+    settings = Settings.read()
+    farm = _remote(os.getpid(), settings.server, settings.plain_token) if settings.server else _embedded(settings)
     if wants_printing([kernel]):
-        show_stages(_embedded().pool, [kernel])
+        show_stages(_embedded(settings).pool, [kernel])
     try:
         return compile_kernel(farm, kernel)
     except KeyboardInterrupt:
@@ -60,6 +59,8 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
 
     def deliver(status: JobStatus) -> Program:
         (result,) = status.results
+        if result.state == "cancelled":
+            raise CompileError(f"the job {status.id} was cancelled on the server")
         if result.failure:
             error = CompilerCrashed if result.failure.kind == "crash" else CompileError
             raise error(report(result.failure, kernel.origin))
@@ -69,20 +70,20 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
     return build_and_deliver(farm, [kernel], deliver)[1]
 
 
-def _embedded() -> EmbeddedFarm:
+def _embedded(settings: Settings) -> EmbeddedFarm:
     with _opening:
-        return _embedded_for(os.getpid(), locate(), settings.limits())
+        return _embedded_for(os.getpid(), locate(settings), settings.limits)
 
 
 @functools.lru_cache(maxsize=1)
 def _embedded_for(process: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
     """Kept, so that its compile process stays warm. A forked process, or a change of settings, gets a new one."""
-    farm = EmbeddedFarm(locations, LocalPool(settings.cores(), limits))
+    farm = EmbeddedFarm(locations, LocalPool(cores(), limits))
     weakref.finalize(farm, _close, process, farm.pool)
     return farm
 
 
-def _close(process: int, pool: Pool) -> None:
+def _close(process: int, pool: LocalPool) -> None:
     if process == os.getpid():
         pool.close()
 
@@ -90,5 +91,5 @@ def _close(process: int, pool: Pool) -> None:
 @functools.lru_cache(maxsize=1)
 def _remote(process: int, server: str, token: str | None) -> Farm:
     with own_layers():
-        from farm.client import RemoteFarm
+        from farm.remote import RemoteFarm
     return RemoteFarm(server, token)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from farm.errors import FarmUnavailable
 from farm.kernels import Kernel
+from workers.local_pool import LocalPool
 from workers.messages import Order, Request
-from workers.pool import Pool, PoolFault
+from workers.pool import PoolFault
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest
 
@@ -16,7 +17,7 @@ def wants_printing(kernels: Sequence[Kernel]) -> bool:
     return any(options.print_ptx or options.print_llvmir for kernel in kernels for options in kernel.shards.values())
 
 
-def show_stages(pool: Pool, kernels: Sequence[Kernel], folder: Path | None = None) -> None:
+def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None = None) -> None:
     """Print what the options ask for to standard error, and write every stage under `folder`."""
     for kernel in kernels:
         for target, options in kernel.shards.items():

@@ -1,57 +1,39 @@
-"""The farm inside one command or program: local processes, a folder and SQLite."""
+"""The farm inside one command or program, with compile processes of its own."""
 
-import contextlib
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from cache.database import Database
-from cache.directory_store import DirectoryStore
-from cache.entries import Cache
-from cache.errors import CacheError, MissingBlob
 from cache.keys import digest_of
-from farm.coordinator import Coordinator
-from farm.errors import ArtifactError, FarmUnavailable
-from farm.jobs import ShardSpec
+from farm.coordination.coordinator import Coordinator
+from farm.coordination.jobs import ShardSpec
 from farm.kernels import Kernel
 from farm.locations import Locations
+from farm.opening import open_cache, public_errors
 from farm.status import JobStatus
-from workers.pool import Pool
-
-
-@contextlib.contextmanager
-def _public_errors() -> Iterator[None]:
-    try:
-        yield
-    except CacheError as error:
-        raise FarmUnavailable(str(error)) from None
-    except MissingBlob as error:
-        raise ArtifactError(str(error)) from None
-
-
-def open_cache(locations: Locations) -> Cache:
-    with _public_errors():
-        return Cache(DirectoryStore(locations.store), Database(locations.index))
+from workers.local_pool import LocalPool
 
 
 class EmbeddedFarm:
-    def __init__(self, locations: Locations, pool: Pool) -> None:
+    def __init__(self, locations: Locations, pool: LocalPool) -> None:
         self.pool = pool
-        self._cache = open_cache(locations)
+        self.cache = open_cache(locations)
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        digests = [digest_of(kernel.source) for kernel in kernels]
-        specs = [
-            ShardSpec(kernel.name, target, digest, options)
-            for kernel, digest in zip(kernels, digests, strict=True)
-            for target, options in kernel.shards.items()
-        ]
-        with _public_errors():
-            self._cache.add_blobs(kernel.source for kernel in kernels)
-            return Coordinator(self._cache, self.pool, self.pool, scope=uuid.uuid4().hex).run(specs, on_progress)
+        with public_errors():
+            self.cache.add_blobs(kernel.source for kernel in kernels)
+            return Coordinator(self.cache, self.pool, self.pool).run(specs_of(kernels), on_progress)
 
     def blob(self, digest: str) -> bytes:
-        with _public_errors():
-            return self._cache.read(digest)
+        with public_errors():
+            return self.cache.read(digest)
 
     def close(self) -> None:
-        self._cache.database.close()
+        self.cache.database.close()
+
+
+def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:
+    digests = [digest_of(kernel.source) for kernel in kernels]
+    return [
+        ShardSpec(kernel.name, target, digest, options)
+        for kernel, digest in zip(kernels, digests, strict=True)
+        for target, options in kernel.shards.items()
+    ]

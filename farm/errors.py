@@ -9,6 +9,10 @@ class UsageError(FarmError, ValueError):
     """A manifest, option, target, name or setting is wrong, or a limit is passed."""
 
 
+class AccessDenied(UsageError):
+    """The server wants a token, or one with another scope."""
+
+
 class CompileError(FarmError):
     """A kernel did not compile."""
 

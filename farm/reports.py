@@ -19,15 +19,15 @@ def summary(failure: Failure, label: str) -> str:
 def report(failure: Failure, origin: Origin) -> str:
     """With the user's own file, line and column, and that line."""
     if failure.line is None:
-        return _printable(summary(failure, origin.label))
+        return printable(summary(failure, origin.label))
     line, column = origin.locate(failure.line, failure.column or 1)
     text = b"".join(origin.text.split(b"\n", line)[line - 1 : line]).decode("utf-8-sig", "replace").rstrip()
     start = max(column - 1 - _EXCERPT_WIDTH // 2, 0) if len(text) > _EXCERPT_WIDTH else 0
     excerpt = text[start : start + _EXCERPT_WIDTH].replace("\t", " ")
     pointer = [f"  {line} | {excerpt}", f"  {' ' * len(str(line))} | {' ' * (column - 1 - start)}^"] if excerpt else []
-    return _printable("\n".join([headline(failure, origin.label, (line, column)), *pointer, f"  {failure.hint}"]))
+    return printable("\n".join([headline(failure, origin.label, (line, column)), *pointer, f"  {failure.hint}"]))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A source must not be able to drive the terminal."""
     return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)

@@ -1,15 +1,22 @@
-"""How a job stands. The same models answer an embedded build and REST."""
+"""How jobs, entries and workers stand. The same models answer an embedded build, REST and `Client`."""
 
+from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from workers.messages import Failure
+from workers.pool import Worker
 
 PAGE_SIZE = 1000
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
-class ShardResult(BaseModel):
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class ShardResult(_Model):
     kernel: str
     target: str
     state: Literal["queued", "hit", "compiled", "failed", "cancelled"]
@@ -22,17 +29,70 @@ class ShardResult(BaseModel):
     metadata: dict[str, Any] | None = None
 
 
-class JobStatus(BaseModel):
+class JobSummary(_Model):
     id: str
-    state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    state: JobState
     shards: int
     hits: int
     compiled: int
     failed: int
-    results: list[ShardResult] = []
-    # Where the next page of results starts, if there is one.
-    next_offset: int | None = None
+    cancelled: int
+    submitter: str
+    priority: int
+    created_at: datetime
+    finished_at: datetime | None = None
+    # The fault of the farm that holds it up, if one does.
+    delay: str | None = None
 
     @property
     def is_finished(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+class JobStatus(JobSummary):
+    results: list[ShardResult] = []
+    # Where the next page of results starts, if there is one.
+    next_offset: int | None = None
+
+
+class JobList(_Model):
+    jobs: list[JobSummary]
+    # What to pass as `before` for the next page, if there is one.
+    next_before: str | None = None
+
+
+class LookupResult(_Model):
+    # Null in a lookup by key.
+    kernel: str | None = None
+    target: str | None = None
+    # `failed` is a shard that a build is known to fail on.
+    state: Literal["hit", "miss", "failed"]
+    key: str | None = None
+    error: str | None = None
+    failure: Failure | None = None
+    artifacts: dict[str, str] = {}
+
+
+class Lookup(_Model):
+    shards: int
+    hits: int
+    results: list[LookupResult]
+
+
+class CacheEntry(_Model):
+    key: str
+    # The digests that the key is made of.
+    parts: dict[str, str]
+    artifacts: dict[str, str]
+    sizes: dict[str, int]
+    metadata: dict[str, Any]
+
+
+class WorkerStatus(Worker):
+    server: str
+
+
+class WorkerList(_Model):
+    # The digest that a worker's must equal.
+    toolchain: str
+    workers: list[WorkerStatus]

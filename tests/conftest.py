@@ -1,21 +1,37 @@
+import contextlib
 import os
+import signal
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from cache.entries import Cache
+from farm.locations import Locations
+from farm.opening import open_cache
+from tests.caches import Clock
+from tests.services import Minio, Postgres
+from tests.support import need_program
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_farm(tmp_path_factory):
-    """No test sees the developer's cache or server."""
+    """No test sees the developer's cache, server, cluster or cloud account."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("FARM_")]:
+        for name in [name for name in os.environ if name.startswith(("FARM_", "AWS_", "RAY_", "PG"))]:
             patch.delenv(name)
         patch.setenv("FARM_HOME", str(tmp_path_factory.mktemp("home")))
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patch.setenv(name, os.devnull)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield
 
 
@@ -29,3 +45,51 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(params=["host", "sim"])
 def target(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    need_program("initdb")
+    with contextlib.closing(Postgres()) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def minio(_private_farm):
+    need_program("minio")
+    with contextlib.closing(Minio()) as running, pytest.MonkeyPatch.context() as patch:
+        for name, value in running.environment.items():
+            patch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store_url(request, tmp_path):
+    return request.getfixturevalue("minio").new_store() if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_index(request, tmp_path):
+    """Makes a place for an index."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: tmp_path / f"{uuid.uuid4().hex} 100% odd?name.sqlite"
+
+
+@pytest.fixture
+def open_at():
+    """Opens a cache whose clock the test can move on."""
+    with contextlib.ExitStack() as opened:
+
+        def open_one(store, index, **options):
+            plain = open_cache(Locations(str(store), index), **options)
+            opened.callback(plain.database.close)
+            return Cache(plain.store, plain.database, Clock())
+
+        yield open_one
+
+
+@pytest.fixture
+def cache(store_url, new_index, open_at):
+    """Each store with each database."""
+    return open_at(store_url, new_index())

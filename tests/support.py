@@ -1,8 +1,10 @@
 """Sources, values and commands that many tests use."""
 
+import contextlib
+import hashlib
 import json
 import os
-import shutil
+import sqlite3
 import subprocess
 import sys
 import time
@@ -11,6 +13,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+
+from tests.services import find_program
 
 ROOT = Path(__file__).parent.parent
 FARM = str(Path(sys.executable).with_name("farm"))
@@ -99,9 +103,9 @@ def assert_close(got, want, slack=1):
         assert_same(got, want)
 
 
-def farm_command(*arguments, cwd=None, **environment):
+def farm_command(*arguments, cwd=None, under=(), **environment):
     done = subprocess.run(
-        [FARM, *map(str, arguments)],
+        [*map(str, under), FARM, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,
@@ -140,5 +144,23 @@ def wait_until(condition, seconds=120):
 
 
 def need_program(name):
-    if not shutil.which(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    if not (path := find_program(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed: see tests/install-programs")
+    return path
+
+
+def rows(home, query):
+    with contextlib.closing(sqlite3.connect(home / "index.sqlite", isolation_level=None)) as index:
+        return index.execute(query).fetchall()
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def scalings(factors):
+    return [{"name": f"k{factor}", "source": scale_by(factor)} for factor in factors]
+
+
+def artifacts_of(job):
+    return {(each.kernel, each.target): each.artifacts for each in job.results}

@@ -11,6 +11,7 @@ from workers.descendants import status_field
 from workers.launch import python_command
 from workers.pool import PoolFault
 
+COMPILER = "workers.compile_server"
 _STOP_SECONDS = 2
 _ENVIRONMENT = {
     # jaxlib imports NumPy, whose threads would spin and would not survive a fork.
@@ -35,7 +36,9 @@ def last_words(log: int) -> str:
 class ForkServer:
     """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiler: str = COMPILER) -> None:
+        """`compiler` is a module whose `main` calls `workers.fork_server.serve`."""
+        self._compiler = compiler
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control = socket.socket(socket.AF_UNIX)
@@ -79,7 +82,7 @@ class ForkServer:
         with far_end:
             # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
             self._process = subprocess.Popen(
-                python_command("workers.fork_server", far_end.fileno()),
+                python_command(self._compiler, far_end.fileno()),
                 pass_fds=[far_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

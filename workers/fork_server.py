@@ -1,4 +1,4 @@
-"""Imports the compiler once, then forks warm compile processes for `workers.fork_client`.
+"""Forks warm compile processes for `workers.fork_client`.
 
 Its commands are `fork`, with three descriptors, and a process id to kill. It answers with an id or an exit status.
 """
@@ -9,37 +9,31 @@ import os
 import resource
 import signal
 import socket
-import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from workers import descendants
-from workers.compiler import pipeline
-from workers.compiler.parse import may_hold_resources
 from workers.guard import PROGRESS_BYTES
-from workers.messages import Reply, Request
-from workers.targets import TARGETS
-from workers.toolchain import toolchain_digest
+from workers.messages import Outcome, Reply, Request
+
+# Given a request and a function to tell each stage to, it gives the outcomes and whether the process is now used up.
+Compile = Callable[[Request, Callable[[str, list[int]], None]], tuple[list[Outcome], bool]]
 
 
-def main(descriptor: str) -> None:
+def serve(descriptor: str, compile_request: Compile) -> None:
     control = socket.socket(fileno=int(descriptor))
-    # Read now, while the files are the ones that were just imported.
-    for kind in {target.kind for target in TARGETS.values()}:
-        toolchain_digest(kind)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Calls are inlined, and shape arithmetic is evaluated, by recursion.
-    sys.setrecursionlimit(20_000)
     descendants.adopt_orphans()
     with contextlib.suppress(OSError):
         while (message := socket.recv_fds(control, 64, 3))[0]:
-            answer = _fork(control, message[1]) if message[0] == b"fork" else _reap(int(message[0]))
+            answer = _fork(control, message[1], compile_request) if message[0] == b"fork" else _reap(int(message[0]))
             control.send(str(answer).encode())
     descendants.end_descendants()
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptors: list[int]) -> int:
+def _fork(control: socket.socket, descriptors: list[int], compile_request: Compile) -> int:
     if child := os.fork():
         # A group of its own, which its linker will share.
         os.setpgid(child, child)
@@ -49,7 +43,7 @@ def _fork(control: socket.socket, descriptors: list[int]) -> int:
     try:
         descendants.die_with_parent()
         control.close()
-        _serve(*descriptors)
+        _answer(compile_request, *descriptors)
     except EOFError:
         pass
     except BaseException:
@@ -66,7 +60,7 @@ def _reap(child: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _serve(channel: int, progress: int, log: int) -> None:
+def _answer(compile_request: Compile, channel: int, progress: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.set_inheritable(channel, False)
@@ -78,10 +72,11 @@ def _serve(channel: int, progress: int, log: int) -> None:
 
     while True:
         request = Request.unpack(connection.recv_bytes())
+        outcomes, is_used_up = compile_request(request, announce)
         reply = Reply(
-            outcomes=tuple(pipeline.run(request, announce)),
+            outcomes=tuple(outcomes),
             worker=f"{socket.gethostname()}:{os.getpid()}",
             peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            retiring=may_hold_resources(request.source),
+            retiring=is_used_up,
         )
         connection.send_bytes(reply.pack())

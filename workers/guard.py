@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import time
@@ -17,13 +18,13 @@ MAX_ORDERS = 64
 PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
 _RETIRE_AT_BYTES = 640 * 2**20
-_WATCH_SECONDS = 0.05
+_WATCH_MILLISECONDS = 50
 _ADVICE = "Split the kernel, or raise the limit with {}."
 
 
 @dataclass(frozen=True)
 class _Death:
-    failure: Failure
+    outcome: Outcome
     orders: list[int]
     # Something other than this request may be to blame, so it deserves one more try in a new process.
     is_doubtful: bool
@@ -42,6 +43,8 @@ class _Child:
                 self._release()
                 raise
         self._is_fresh = True
+        self._replies = select.poll()
+        self._replies.register(self._connection, select.POLLIN)
 
     def ask(self, request: Request, limits: Limits) -> Reply | _Death:
         """After a `_Death`, this child is gone."""
@@ -68,7 +71,7 @@ class _Child:
     def _watch(self, limits: Limits) -> tuple[str, str] | None:
         """Wait for the reply. Gives the limit that was passed first, if any, and the advice for it."""
         stage, since = b"", time.monotonic()
-        while not self._connection.poll(_WATCH_SECONDS):
+        while not self._replies.poll(_WATCH_MILLISECONDS):
             if (current := os.pread(self._progress, PROGRESS_BYTES, 0)) != stage:
                 stage, since = current, time.monotonic()
             if time.monotonic() - since > limits.seconds:
@@ -91,7 +94,8 @@ class _Child:
             what += f": {said}" if said else ""
             hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
         failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
-        return _Death(failure, orders, is_doubtful=not exceeded and (not self._is_fresh or status == -signal.SIGKILL))
+        is_doubtful = not exceeded and (not self._is_fresh or status == -signal.SIGKILL)
+        return _Death(Outcome(failure=failure, is_over_limit=bool(exceeded)), orders, is_doubtful)
 
 
 class GuardedCompiler:
@@ -113,8 +117,10 @@ class GuardedCompiler:
             answer = self._ask(part)
             if isinstance(answer, _Death) and answer.is_doubtful:
                 answer = self._ask(part)
+            if isinstance(answer, Reply) and not outcomes:
+                return answer
             if isinstance(answer, _Death):
-                outcomes.update((remaining[order], Outcome(failure=answer.failure)) for order in answer.orders)
+                outcomes.update((remaining[order], answer.outcome) for order in answer.orders)
             else:
                 reply = answer
                 outcomes.update(zip(remaining, reply.outcomes, strict=True))

@@ -3,15 +3,16 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 
-from workers.fork_client import ForkServer
+from workers.assignments import carry_out
+from workers.fork_client import COMPILER, ForkServer
 from workers.guard import GuardedCompiler
-from workers.messages import Limits, Reply, Request
+from workers.messages import Assignment, Limits, Reply, Report, Request
 
 
 class LocalPool:
-    def __init__(self, size: int, limits: Limits) -> None:
+    def __init__(self, size: int, limits: Limits, compiler: str = COMPILER) -> None:
         self.size = size
-        self._server = ForkServer()
+        self._server = ForkServer(compiler)
         self._threads = ThreadPoolExecutor(size, "kernel-farm")
         # Last in, first out: a trickle of requests keeps to one warm process.
         self._idle: LifoQueue[GuardedCompiler] = LifoQueue()
@@ -23,7 +24,10 @@ class LocalPool:
         self._server.start()
 
     def submit(self, request: Request) -> Future[Reply]:
-        return self._threads.submit(self._run, request)
+        return self._threads.submit(self.run, request)
+
+    def assign(self, assignment: Assignment) -> Future[Report]:
+        return self._threads.submit(carry_out, assignment, self.run)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -32,7 +36,8 @@ class LocalPool:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _run(self, request: Request) -> Reply:
+    def run(self, request: Request) -> Reply:
+        """In the caller's thread, once a compile process is free."""
         compiler = self._idle.get()
         try:
             return compiler.run(request)

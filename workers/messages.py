@@ -5,7 +5,11 @@ from typing import Any, Literal, Self
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
+from cache.records import Entry
 from workers.options import Options
+
+# The stages of failures that come before the compiler's own.
+TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
 
 
 class Message(BaseModel):
@@ -34,6 +38,10 @@ class Failure(Message):
     column: int | None = None
 
 
+def lost_source(reason: str) -> Failure:
+    return Failure(kind="fault", stage=SOURCE_FETCH, message=reason, hint="Submit it again.")
+
+
 class Order(Message):
     target: str
     options: Options
@@ -51,6 +59,8 @@ class Request(Message):
 
 class Outcome(Message):
     failure: Failure | None = None
+    # The failure is a time or memory limit, which another try would only meet again.
+    is_over_limit: bool = False
     ir_digest: str = ""
     artifacts: dict[str, bytes] = {}
     metadata: dict[str, Any] = {}
@@ -69,8 +79,48 @@ class Reply(Message):
     retiring: bool = False
 
 
+class Errand(Message):
+    """A source to fetch, and what to build from it."""
+
+    source: str
+    orders: tuple[Order, ...]
+    # For each order, the parts of its key.
+    parts: tuple[dict[str, str], ...]
+
+
+class Assignment(Message):
+    """Work for one worker, which reads from this store and puts the entries there."""
+
+    store: str
+    errands: tuple[Errand, ...]
+
+
+class Result(Message):
+    failure: Failure | None = None
+    is_over_limit: bool = False
+    entry: Entry | None = None
+    record_size: int = 0
+    stage_seconds: dict[str, float] = {}
+    peak_memory: int = 0
+
+
+# outage: the store or Ray does not answer. refusal: the store says no. loss: the worker died, or could not compile.
+# eviction: the result was removed as it was written. crash: the compiler died.
+SetbackKind = Literal["outage", "refusal", "loss", "eviction", "crash"]
+
+
+class Report(Message):
+    """A result for each order of an assignment, or a setback for them all. A lost source is a failure."""
+
+    results: tuple[Result, ...] = ()
+    setback: SetbackKind | None = None
+    reason: str = ""
+    worker: str = ""
+    seconds: float = 0
+
+
 class Limits(Message):
     """For any one stage, and for a compile process."""
 
-    seconds: float = Field(120, gt=0)
-    memory_mib: int = Field(4096, gt=0)
+    seconds: float = Field(default=120, gt=0)
+    memory_mib: int = Field(default=4096, gt=0)

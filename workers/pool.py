@@ -1,21 +1,40 @@
 """What a coordinator needs of a pool."""
 
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Literal, Protocol
 
-from workers.messages import Reply, Request
+from workers.messages import Assignment, Message, Report
+
+WorkerState = Literal["starting", "idle", "busy", "resting", "failed", "refused"]
 
 
 class PoolFault(Exception):
-    """The pool lost a request through no fault of its source. It may be submitted again."""
+    """The pool cannot compile, through no fault of any source."""
 
 
 class Pool(Protocol):
     @property
     def size(self) -> int:
-        """How many requests run at once."""
+        """How many assignments run at once, as of now."""
 
-    def submit(self, request: Request) -> Future[Reply]: ...
+    def assign(self, assignment: Assignment) -> Future[Report]: ...
 
-    def close(self) -> None:
-        """End every process that the pool started, without waiting for work."""
+
+class Worker(Message):
+    """One CPU of a Ray node."""
+
+    # HOST:PID while it has a process, and otherwise HOST.
+    name: str
+    node: str
+    state: WorkerState
+    # Why it failed or was refused.
+    problem: str | None = None
+    # A digest over all of its tools.
+    toolchain: str | None = None
+    # Shards that it has built, and times that its process was lost.
+    compiled: int = 0
+    losses: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state in ("idle", "busy")

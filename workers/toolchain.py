@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 from pathlib import Path
+from typing import get_args
 
 from cache.keys import digest_of, key_of
 from workers.targets import Kind
@@ -51,6 +52,12 @@ def toolchain_of(kind: Kind) -> dict[str, str]:
 @functools.cache
 def toolchain_digest(kind: Kind) -> str:
     return key_of(toolchain_of(kind))
+
+
+@functools.cache
+def installation() -> dict[str, str]:
+    """Every tool, whatever the target. Machines that differ in any cannot do each other's work."""
+    return {name: version for kind in get_args(Kind) for name, version in toolchain_of(kind).items()}
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import typer
 from api.cli import flags
 from api.cli.farms import open_farm, show_debugging
 from api.cli.progress import counts, progress_bar, show_failures
+from api.cli.tables import counted
 from farm.building import Farm, build_and_deliver, write_outputs
 from farm.errors import UsageError
 from farm.kernels import Kernel, check_shard_count, kernel_from_file, resolve_targets
@@ -30,12 +31,13 @@ def build_manifest(
     server: flags.Server = None,
     store: flags.Store = None,
     db: flags.Db = None,
+    priority: flags.Priority = 0,
     dump_stages: flags.DumpStages = None,
     as_json: flags.Json = False,
 ) -> None:
     """Build the kernels of a manifest."""
     kernels = read_manifest(manifest, targets or ())
-    _build(open_farm(server, store, db, jobs), kernels, output, dump_stages, as_json)
+    _build(open_farm(server, store, db, jobs, priority), kernels, output, dump_stages, as_json)
 
 
 def compile_files(
@@ -48,6 +50,7 @@ def compile_files(
     server: flags.Server = None,
     store: flags.Store = None,
     db: flags.Db = None,
+    priority: flags.Priority = 0,
     as_json: flags.Json = False,
     entry: flags.Entry = None,
     tile_sizes: flags.TileSizes = None,
@@ -67,7 +70,7 @@ def compile_files(
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
     kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
-    _build(open_farm(server, store, db, jobs), kernels, output, dump_stages, as_json)
+    _build(open_farm(server, store, db, jobs, priority), kernels, output, dump_stages, as_json)
 
 
 def build_with_progress(farm: Farm, kernels: Sequence[Kernel], output: Path | None) -> JobStatus:
@@ -104,7 +107,7 @@ def _build(
         print(json.dumps({**outcome, "seconds": round(seconds, 3)}))
     else:
         where = f"Files are in {output}." if output else "Give -o DIR to write the files."
-        shards = f"{status.shards:,} shard{'s' * (status.shards != 1)}"
+        shards = counted(status.shards, "shard")
         print(
             f"{shards} in {seconds:.1f} s: {counts(status)}. {where if status.failed < status.shards else ''}".strip()
         )

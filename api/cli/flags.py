@@ -16,10 +16,15 @@ DumpStages = Annotated[Path | None, typer.Option(file_okay=False, help="Write th
 Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Compile processes. Default: the cores.")
 ]
-Server = Annotated[str | None, typer.Option(envvar="FARM_SERVER", help="Build on this farm, not on this machine.")]
-Store = Annotated[str | None, typer.Option(help="The cache's folder. Default: FARM_HOME.")]
-Db = Annotated[str | None, typer.Option(help="The index, as sqlite:///PATH. Default: in the cache's folder.")]
+Server = Annotated[str | None, typer.Option(help="Use this farm, not this machine. Default: FARM_SERVER.")]
+Store = Annotated[str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX. Default: FARM_STORE, or FARM_HOME.")]
+Db = Annotated[str | None, typer.Option(help="sqlite:///PATH or postgresql://…. Default: FARM_DB, or a local file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+Priority = Annotated[int, typer.Option(min=-100, max=100, help="On a server, higher runs first.")]
+
+MaxSize = Annotated[str | None, typer.Option(help="The cache's budget, such as 500MB. Default: 50GiB.")]
+Grace = Annotated[str | None, typer.Option(help="Whatever was used within this time is not evicted. Default: 1h.")]
+KeepJobs = Annotated[str | None, typer.Option(help="How long a finished job is kept. Default: 7d.")]
 
 Entry = Annotated[str | None, typer.Option(help="The function to compile.")]
 TileSizes = Annotated[str | None, typer.Option(help="Threads per block.")]

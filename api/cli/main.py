@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli import build, pack_check, run_kernel, serve, targets
+from api.cli import build, jobs, pack_check, run_kernel, serve, targets, tokens, upkeep
 from farm.errors import ArgumentError, FarmError, FarmUnavailable, UsageError
 
 app = typer.Typer(
@@ -27,6 +27,10 @@ app.command("build")(build.build_manifest)
 app.command("run")(run_kernel.run_kernel)
 app.command("targets")(targets.list_targets)
 app.command("serve")(serve.serve)
+app.command("jobs")(jobs.list_jobs)
+app.command("cancel")(jobs.cancel)
+app.add_typer(tokens.app, name="token")
+app.add_typer(upkeep.app, name="cache")
 app.command("pack-check")(pack_check.pack_check)
 
 

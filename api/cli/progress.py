@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from farm.kernels import Kernel
-from farm.reports import report
-from farm.status import JobStatus, ShardResult
+from farm.reports import printable, report
+from farm.status import JobStatus, JobSummary, ShardResult
 from workers.messages import Failure
 
 _MAX_REPORTS = 20
@@ -16,7 +16,7 @@ _MAX_REPORTS = 20
 def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
     """Gives the function to call with each status. The bar appears on a terminal, once there is work to wait for."""
     if not sys.stderr.isatty():
-        yield lambda status: None
+        yield _delay_notices(lambda notice: print(notice, file=sys.stderr))
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -24,10 +24,12 @@ def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
     task = bar.add_task("")
+    show_delay = _delay_notices(lambda notice: bar.console.print(notice, markup=False, highlight=False))
 
     def show(status: JobStatus) -> None:
         done = status.hits + status.compiled + status.failed
         bar.update(task, completed=done, total=status.shards, description=counts(status))
+        show_delay(status)
         bar.start()
         bar.refresh()
 
@@ -37,8 +39,20 @@ def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
         bar.stop()
 
 
-def counts(status: JobStatus) -> str:
-    return f"{status.hits:,} cached, {status.compiled:,} compiled, {status.failed:,} failed"
+def _delay_notices(say: Callable[[str], None]) -> Callable[[JobStatus], None]:
+    said: set[str] = set()
+
+    def show(status: JobStatus) -> None:
+        if status.delay and status.delay not in said:
+            said.add(status.delay)
+            say(f"The farm is held up, and will try again: {printable(status.delay)}")
+
+    return show
+
+
+def counts(job: JobSummary) -> str:
+    cancelled = f", {job.cancelled:,} cancelled" if job.cancelled else ""
+    return f"{job.hits:,} cached, {job.compiled:,} compiled, {job.failed:,} failed{cancelled}"
 
 
 def show_failures(status: JobStatus, kernels: Sequence[Kernel]) -> None:

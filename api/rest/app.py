@@ -3,13 +3,16 @@
 import importlib.metadata
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
-from api.rest import blobs, jobs, problems
+from api.metrics import Metrics
+from api.rest import access, admin, blobs, entries, jobs, monitoring, problems
 from api.rest.gate import Gate
-from farm.coordinator import Coordinator
+from farm.serving.service import Service
+from farm.serving.tokens import Keyring
 
 
-def create_app(coordinator: Coordinator) -> FastAPI:
+def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> ASGIApp:
     # FastAPI's documentation pages load their scripts from another host. /openapi.json remains.
     app = FastAPI(
         title="kernel-farm",
@@ -19,14 +22,10 @@ def create_app(coordinator: Coordinator) -> FastAPI:
         responses=problems.DOCUMENTED,
     )
     problems.install(app)
-    app.add_middleware(Gate)
-    app.include_router(jobs.router(coordinator))
-    app.include_router(blobs.router(coordinator.cache))
-
-    @app.get("/healthz")
-    def health() -> dict[str, str]:
-        """Answers 200 while the index can be read."""
-        coordinator.jobs.status("")
-        return {"status": "ok"}
-
-    return app
+    app.include_router(jobs.router(service))
+    app.include_router(entries.router(service))
+    app.include_router(blobs.router(service.cache))
+    app.include_router(admin.router(service))
+    app.include_router(monitoring.router(service, metrics))
+    access.document(app)
+    return Gate(app, keyring, metrics)

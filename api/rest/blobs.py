@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.keys import DIGEST_PATTERN, digest_of
+from cache.store import blob_name
 
 Sha256 = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 _BINARY = "application/octet-stream"
@@ -30,7 +31,8 @@ def router(cache: Cache) -> APIRouter:
             raise HTTPException(400, "the upload was cut short") from None
         if (actual := await run_in_threadpool(digest_of, body)) != sha256:
             raise HTTPException(400, f"the body's SHA-256 is {actual}, not {sha256}")
-        await run_in_threadpool(cache.add_blobs, [body])
+        if await run_in_threadpool(cache.add_digested, {sha256: (body, len(body))}):
+            await run_in_threadpool(cache.store.flush, [blob_name(sha256)])
 
     @routes.get("/{sha256}", response_class=Response)
     def download(sha256: Sha256, if_none_match: Annotated[str, Header()] = "") -> Response:

@@ -10,11 +10,17 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from cache.errors import CacheError
+from cache.errors import CacheError, DiskFull
+from cache.keys import DIGEST_PATTERN
+from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
 from farm.kernels import describe_option_error
+from workers.pool import PoolFault
 
 MEDIA_TYPE = "application/problem+json"
+# They pick a body's form, and are no part of it.
+UNION_TAGS = BY_KEYS, BY_KERNELS = "by keys", "by kernels"
+_RETRY_AFTER = {"Retry-After": "2"}
 
 
 class Problem(BaseModel):
@@ -30,10 +36,15 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 }
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> JSONResponse:
     printable = detail[:2000].encode(errors="replace").decode()
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=printable)
-    return JSONResponse(body.model_dump(), status, headers, MEDIA_TYPE)
+    return JSONResponse(body.model_dump() | members, status, headers, MEDIA_TYPE)
+
+
+def problem_of(fault: Exception) -> JSONResponse:
+    """For a fault of the farm."""
+    return problem(507, str(fault)) if isinstance(fault, DiskFull) else problem(503, str(fault), _RETRY_AFTER)
 
 
 def install(app: FastAPI) -> None:
@@ -45,9 +56,14 @@ def install(app: FastAPI) -> None:
     def misused(_: Request, error: UsageError) -> JSONResponse:
         return problem(422, str(error))
 
+    @app.exception_handler(QueueFull)
+    def full(_: Request, error: QueueFull) -> JSONResponse:
+        return problem(429, str(error), _RETRY_AFTER)
+
     @app.exception_handler(CacheError)
-    def unavailable(_: Request, error: CacheError) -> JSONResponse:
-        return problem(503, str(error))
+    @app.exception_handler(PoolFault)
+    def unavailable(_: Request, error: Exception) -> JSONResponse:
+        return problem_of(error)
 
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -56,9 +72,11 @@ def install(app: FastAPI) -> None:
             return problem(400, f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}")
         if isinstance(first.get("input"), bytes):
             return problem(415, "send the body with Content-Type: application/json")
-        path = [str(part) for part in first["loc"][1:]] or ["the body"]
+        path = [str(part) for part in first["loc"][1:] if part not in UNION_TAGS] or ["the body"]
         if "options" in path[:-1]:
             split = path.index("options")
             described = describe_option_error(tuple(path[split + 1 :]), first["type"], first["msg"])
             return problem(422, f"{'.'.join(path[:split])}: {described}")
-        return problem(422, f"{'.'.join(path)}: {first['msg'].removeprefix('Value error, ')}")
+        is_digest = first.get("ctx", {}).get("pattern") == DIGEST_PATTERN
+        message = "a digest is 64 lower-case hexadecimal digits" if is_digest else first["msg"]
+        return problem(422, f"{'.'.join(path)}: {message.removeprefix('Value error, ')}")

@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from tests.support import (
     files_under,
     numbered,
     scale_by,
+    sha256,
     tf_op,
     wait_until,
     write_project,
@@ -92,7 +94,19 @@ def test_an_op_that_refuses_its_type_points_into_the_manifest(tmp_path):
         ("compile k.mlir other/k.mlir", 2, "two kernels are named 'k'"),
         ("compile k.mlir -o k.mlir/out", 2, "Not a directory"),
         ("build other", 2, "cannot read other/farm.toml"),
-        ("build --db postgresql://me:secret@db/farm", 2, "postgresql:// URL is not supported"),
+        ("build --db mysql://me:secret@db/farm", 2, "mysql:// URL is not supported"),
+        ("build --db postgresql://me:secret@127.0.0.1:1/farm", 3, "index postgresql://127.0.0.1:1/farm"),
+        ("build --db postgresql://me:a@secret@127.0.0.1:1/farm", 3, "%40 for an @"),
+        ("build --db password=secret", 2, "this form is not supported"),
+        ("build --store s3://me:secret@bucket", 2, "Credentials and the endpoint go in AWS_ variables"),
+        ("serve --ray ray://secret@head:10001", 2, "--ray: give the HOST:PORT"),
+        ("serve --grace soon", 2, "--grace: give a time such as"),
+        ("cache gc --max-size lots", 2, "--max-size"),
+        ("cache purge", 2, "name what to purge"),
+        ("cache purge --key 12", 2, "64 hexadecimal digits"),
+        ("token create ci --scope reed", 2, "Did you mean 'read'?"),
+        ("token revoke secret", 2, "no token in use has that name"),
+        ("jobs", 2, "give --server URL"),
         ("build --store k.mlir", 3, "cannot open the index"),
         ("build --server http://me:secret@127.0.0.1:1", 3, "cannot reach the farm at http://127.0.0.1:1"),
         ("run k.mlir k.mlir k.mlir", 2, "not a .npy file"),
@@ -159,6 +173,34 @@ def test_two_builds_at_once_share_one_cache(tmp_path, home):
     assert [json.loads(build.communicate()[0])["state"] for build in builds] == ["succeeded"] * 2
     assert files_under(tmp_path / "first") == files_under(tmp_path / "second")
     assert build_counts("build", cwd=tmp_path) == (60, 0, 0)
+
+
+def test_a_team_shares_a_bucket_and_a_database_with_no_server(tmp_path, postgres, minio):
+    write_project(tmp_path, many(10), ["sm_80", "gfx942"])
+    shared = ["--store", minio.new_store(), "--db", postgres.new_database()]
+    commands = [[FARM, "build", "--json", "-j", "1", "-o", name, *shared] for name in ("first", "second")]
+    builds = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) for command in commands]
+    assert sum(json.loads(build.communicate()[0])["compiled"] for build in builds) == 20
+    assert files_under(tmp_path / "first") == files_under(tmp_path / "second")
+
+
+def test_the_cache_commands_report_and_repair(tmp_path, home):
+    def cache(*arguments):
+        done = farm_command("cache", *arguments)
+        return done.returncode, done.stdout
+
+    build_counts("build", "-o", "out", cwd=write_project(tmp_path, many(3)))
+    assert cache("stats")[1].startswith("3 entries, 7 blobs and 0 jobs in ")
+    damaged = sha256((tmp_path / "out/scale_1/sm_80.cubin").read_bytes())
+    next(home.glob(f"blobs/*/{damaged}")).write_bytes(b"")
+    code, said = cache("verify")
+    assert (code, damaged in said, "Dropped 1 entry" in said, cache("verify")[0]) == (1, True, True, 0)
+    (home / "index.sqlite").unlink()
+    assert "Indexed 2 entries" in cache("reindex")[1]
+    assert build_counts("build", cwd=tmp_path) == (2, 1, 0)
+    assert "Removed 1 entry" in cache("purge", "--worker", socket.gethostname())[1]
+    assert "over the budget" in cache("gc", "--max-size", "1 KB")[1]
+    assert "The cache holds 0 B" in cache("gc", "--max-size", "0", "--grace", "0")[1]
 
 
 def count_entries(home):

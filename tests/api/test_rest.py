@@ -1,5 +1,7 @@
 import codecs
-import hashlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,20 +10,19 @@ from tests.support import (
     ADD,
     CRASHES,
     ROOT,
+    artifacts_of,
     build_counts,
     farm_command,
     files_under,
     scale_by,
+    scalings,
+    sha256,
     tf_op,
     wait_until,
     write_project,
 )
 
 KERNEL = {"name": "k", "source": ADD}
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
 
 
 def finished(server, body):
@@ -115,6 +116,13 @@ def test_a_bad_job_is_a_problem_that_names_the_cause(server, kernels, targets, s
         ("POST", "/v1/jobs", {"content": b"{", "headers": {"Content-Type": "application/json"}}, 400),
         ("POST", "/v1/jobs", {"content": b"{}", "headers": {"Content-Type": "text/plain"}}, 415),
         ("GET", "/v1/jobs/nothing", {}, 404),
+        ("POST", "/v1/jobs", {"content": b"[" * 100_000, "headers": {"Content-Type": "application/json"}}, 400),
+        ("POST", "/v1/jobs", {"content": (b" " * 2**20 for _ in range(257))}, 413),
+        ("GET", "/v1/jobs/%00", {}, 404),
+        ("GET", f"/v1/jobs/{'0' * 32}/events", {}, 404),
+        ("DELETE", f"/v1/jobs/{'0' * 32}", {}, 404),
+        ("POST", "/v1/cache/lookup", {"json": {"keys": ["abc"]}}, 422),
+        ("GET", f"/v1/cache/{'0' * 64}", {}, 404),
         ("GET", "/v1/blobs/not-a-digest", {}, 422),
         ("GET", f"/v1/blobs/{'0' * 64}", {}, 404),
         ("PUT", f"/v1/blobs/{'0' * 64}", {"content": (b" " * 2**20 for _ in range(65))}, 413),
@@ -146,6 +154,96 @@ def test_a_build_on_the_server_writes_what_a_local_one_does_and_mends_damage(ser
     next(server.home.glob(f"blobs/*/{sha256(cubin)}")).write_bytes(cubin[::-1])
     assert build_counts("build", "-o", "again", cwd=tmp_path, FARM_SERVER=server.url) == (5, 1, 0)
     assert files_under(tmp_path / "again") == files_under(tmp_path / "local")
+
+
+def test_twenty_clients_submit_one_job_at_once_and_each_shard_compiles_once(server):
+    kernels, before = scalings(range(1000, 1010)), server.metric("farm_compile_seconds_count")
+    together = threading.Barrier(20)
+
+    def build(_):
+        with farm.Client(server.url) as client:
+            together.wait()
+            return client.wait(client.submit(kernels, "sm_80, gfx942"))
+
+    with ThreadPoolExecutor(20) as threads:
+        jobs = list(threads.map(build, range(20)))
+    assert (len({job.id for job in jobs}), {job.state for job in jobs}) == (20, {"succeeded"})
+    assert sum(job.compiled for job in jobs) == server.metric("farm_compile_seconds_count") - before == 20
+    assert all(artifacts_of(job) == artifacts_of(jobs[0]) for job in jobs)
+
+
+def test_one_kernel_overtakes_a_large_job_which_is_then_cancelled(server):
+    client = server.client
+    large = client.submit(scalings(range(10_000, 12_500)), "sm_80, sm_90, gfx90a, gfx942")
+    wait_until(lambda: server.http.get(f"/v1/jobs/{large}?limit=0").json()["compiled"])
+    assert client.wait(client.submit(scalings([2000]), "sm_80")).state == "succeeded"
+    assert [each.id for each in client.jobs(state="running")] == [large]
+
+    assert f"{large} is cancelled" in farm_command("cancel", large, "--server", server.url).stdout
+    job = client.job(large)
+    assert (job.state, job.compiled + job.cancelled, job.compiled < 2000) == ("cancelled", 10_000, True)
+    assert {result.state for result in job.results} == {"compiled", "cancelled"}
+    listed = farm_command("jobs", "--state", "cancelled", FARM_SERVER=server.url).stdout.splitlines()
+    assert listed[1].split()[:3] == [large, "cancelled", "10,000"]
+
+
+def test_events_follow_a_job_to_its_end(server):
+    job = server.client.submit(scalings(range(3000, 3030)), "sm_80, gfx942")
+    *earlier, last = server.client.events(job)
+    counts = [each.compiled for each in earlier]
+    assert (last.state, last.compiled, counts == sorted(counts), counts[0] < 60) == ("succeeded", 60, True, True)
+    assert server.http.get(f"/v1/jobs/{job}/events").headers["content-type"].startswith("text/event-stream")
+    assert server.client.cancel(job).state == "succeeded"
+
+
+def test_a_submission_is_repeated_under_its_idempotency_key(server):
+    def submit(factor):
+        return server.client.submit(scalings([factor]), "sim", idempotency_key="nightly 42")
+
+    assert submit(1) == submit(1)
+    with pytest.raises(farm.UsageError, match="already started another job"):
+        submit(2)
+
+
+def test_a_lookup_agrees_with_a_build_and_compiles_nothing(server):
+    client, source = server.client, scale_by(4000)
+    kernels = [{"name": "k", "source": source}, {"name": "bad", "source": tf_op("MatMul", "f64")}]
+    before = client.lookup(kernels, "sm_80")
+    assert (before.hits, [each.state for each in before.results]) == (0, ["miss", "miss"])
+    assert server.http.head(f"/v1/cache/{before.results[0].key}").status_code == 404
+    built, failed = client.wait(client.submit(kernels, "sm_80")).results
+    assert built.state == "compiled"
+
+    kernels[0]["source"] = codecs.BOM_UTF8 + f"// é\n{source}".encode()
+    hit, known = client.lookup(kernels, "sm_80").results
+    assert (hit.state, hit.key, hit.artifacts) == ("hit", built.key, built.artifacts)
+    assert (known.state, known.error) == ("failed", failed.error)
+    by_key = client.lookup_keys([built.key, "0" * 64])
+    assert (by_key.shards, by_key.hits, [each.artifacts for each in by_key.results]) == (2, 1, [built.artifacts, {}])
+    assert (client.entry(built.key).metadata, client.entry("0" * 64)) == (built.metadata, None)
+
+
+def test_the_server_shows_its_workers_health_metrics_and_log(server):
+    job = server.client.wait(server.client.submit(scalings([5000]), "sm_80"))
+    shown = server.http.get("/v1/workers").json()
+    assert [each["toolchain"] for each in shown["workers"]] == [shown["toolchain"]] * 2
+    assert server.http.get("/healthz").json()["parts"] == {"index": "ok", "store": "ok", "workers": "ok"}
+    assert server.metric("farm_workers") == 2
+    assert server.metric("farm_stage_seconds_total", stage="device") > 0
+    assert server.metric("farm_http_requests_total", route="/v1/jobs/{id}", status="200") > 0
+    events = [each["event"] for each in server.events() if each.get("job") == job.id]
+    assert events == ["a job was accepted", "a job finished"]
+
+
+def test_the_cache_commands_work_on_the_server(server):
+    (result,) = server.client.wait(server.client.submit(scalings([6000]), "sm_80")).results
+
+    def cache(*arguments):
+        return json.loads(farm_command("cache", *arguments, "--json", FARM_SERVER=server.url).stdout)
+
+    assert server.client.entry(result.key).parts["toolchain"] in cache("stats")["toolchains"]
+    assert (cache("gc", "--max-size", "0")["entries"], cache("purge", "--key", result.key)["entries"]) == (0, 1)
+    assert server.client.entry(result.key) is None
 
 
 def test_tensorflows_whole_library_builds_for_four_gpus(server):

@@ -3,38 +3,18 @@
 import contextlib
 import re
 import signal
+import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
-import farm
-from tests.support import need_program, scale_by, wait_until
+from tests.server import is_alive
+from tests.services import free_port
+from tests.support import farm_command, files_under, need_program, scalings, sha256, wait_until
 
 
 def submit(server, count):
-    client = farm.Client(server.url)
-    return client, client.submit([{"name": f"k{n}", "source": scale_by(n)} for n in range(count)], "sm_80, gfx942")
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def test_the_server_talks_only_to_loopback(start_server, tmp_path):
-    need_program("strace")
-    log = tmp_path / "calls"
-    server = start_server(
-        "strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg,bind", "-o", log
-    )
-    client, job = submit(server, 1)
-    assert client.wait(job).state == "succeeded"
-    server.close()
-    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', log.read_text()))
-    assert "127.0.0.1" in addresses
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    return server.client, server.client.submit(scalings(range(count)), "sm_80, gfx942")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -42,7 +22,7 @@ def test_stopping_in_mid_build_leaves_nothing_behind_and_a_restart_finishes_the_
     server = start_server()
     client, job = submit(server, 80)
     wait_until(lambda: client.job(job).compiled)
-    family, folder = server.family(), Path(server.named("ray_driver")[0].cwd())
+    family, folder = server.family(), Path(server.named("ray_pool.driver")[0].cwd())
     assert server.named("raylet")
     server.own.send_signal(how)
     if how == signal.SIGKILL:
@@ -52,7 +32,7 @@ def test_stopping_in_mid_build_leaves_nothing_behind_and_a_restart_finishes_the_
         assert [process for process in family if is_alive(process)] == []
     assert not folder.exists()
     if how != signal.SIGINT:
-        assert farm.Client(start_server().url).wait(job).compiled == 160
+        assert start_server().client.wait(job).compiled == 160
 
 
 def test_a_job_survives_the_loss_of_an_actor_and_of_the_driver(start_server):
@@ -62,7 +42,74 @@ def test_a_job_survives_the_loss_of_an_actor_and_of_the_driver(start_server):
     before = wait_until(lambda: client.job(job).compiled)
     server.named("ray::CompileActor")[0].kill()
     wait_until(lambda: client.job(job).compiled > before + 20)
-    server.named("ray_driver")[0].kill()
+    server.named("ray_pool.driver")[0].kill()
     status = client.wait(job)
     assert (status.state, status.compiled) == ("succeeded", 300)
     wait_until(lambda: not any(map(is_alive, first_family)))
+
+
+def test_the_server_keeps_its_budget_and_its_queues_limit_by_itself(start_server):
+    server = start_server(
+        "--max-size", "100kB", "--grace", "2s", "--keep-jobs", "4s", "--max-queued", "10", FARM_GC_INTERVAL="1s"
+    )
+    client, job = submit(server, 40)
+    refusal = server.http.post("/v1/jobs", json={"kernels": scalings([99]), "targets": ["sm_80"]})
+    assert (refusal.status_code, refusal.headers["retry-after"], "the queue is full" in refusal.text) == (
+        429,
+        "2",
+        True,
+    )
+    # The client waits for room.
+    assert client.wait(client.submit(scalings([99]), "sm_80")).state == "succeeded"
+    wait_until(lambda: server.http.get(f"/v1/jobs/{job}").status_code == 404)
+    wait_until(lambda: 0 < server.metric("farm_cache_bytes") <= 100_000)
+    assert (
+        50_000
+        < sum(len(data) for folder in ("blobs", "entries") for data in files_under(server.home / folder).values())
+        <= 100_000
+    )
+
+
+def test_a_full_disk_gives_a_clear_error_and_no_bad_entry(start_server, tmp_path):
+    if subprocess.run([need_program("unshare"), "-rm", "true"]).returncode:
+        pytest.skip("a small disk takes a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    on_small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', disk]
+    server = start_server("--store", disk, "--db", tmp_path / "index", under=on_small_disk)
+    ballast = Path(f"/proc/{server.own.pid}/root{disk}/ballast")
+    ballast.write_bytes(bytes(2**21 - 150_000))
+
+    client, job = submit(server, 8)
+    full = client.wait(job)
+    assert (full.state, full.compiled > 0) == ("failed", True)
+    assert all("No space left on device" in each.error for each in full.results if each.state == "failed")
+    assert server.http.put(f"/v1/blobs/{sha256(bytes(50_000))}", content=bytes(50_000)).status_code == 507
+    with contextlib.suppress(OSError), ballast.open("ab") as growing:
+        growing.write(bytes(50_000))
+    assert "store: cannot write" in server.http.get("/healthz").json()["detail"]
+    checked = server.http.post("/v1/admin/verify").json()
+    assert (checked["entries"], checked["bad_blobs"], checked["bad_records"]) == (full.compiled, [], [])
+
+    ballast.unlink()
+    again = client.wait(submit(server, 8)[1])
+    assert (again.state, again.hits) == ("succeeded", full.compiled)
+
+
+def test_a_wrong_bucket_database_or_cluster_is_named_at_start_up_without_secrets(postgres, minio, cluster, home):
+    nowhere, wrong = f"127.0.0.1:{free_port()}", "secret" + "0" * 32
+    for arguments, environment, says in [
+        (["--store", "s3://no-such-bucket"], {}, "s3://no-such-bucket: The specified bucket does not exist"),
+        (["--store", minio.new_store()], {"AWS_SECRET_ACCESS_KEY": wrong}, "SignatureDoesNotMatch"),
+        (
+            ["--store", "s3://bucket"],
+            {"AWS_ENDPOINT_URL": f"http://me:{wrong}@{nowhere}"},
+            "s3://bucket: Could not connect",
+        ),
+        (["--db", postgres.url("absent")], {}, 'database "absent" does not exist'),
+        ([], {"FARM_DB": postgres.url("postgres").replace(postgres.secret, wrong)}, "password authentication failed"),
+        (["--ray", nowhere], {}, f"the Ray cluster at {nowhere}: Connection refused"),
+        (["--ray", cluster.address], {"RAY_AUTH_TOKEN": wrong}, f"the Ray cluster at {cluster.address}: "),
+    ]:
+        done = farm_command("serve", "--port", "0", *arguments, **environment)
+        assert (done.returncode, says in done.stderr) == (3, True), done.stderr
+        assert not re.search("secret[0-9a-f]{16}", done.stderr)

@@ -1,49 +1,108 @@
+"""What both databases promise."""
+
 import contextlib
-import sqlite3
 import subprocess
-import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import insert
+from sqlalchemy import func, insert, select, text
 
 from cache import schema
-from cache.database import Database
-from cache.errors import CacheError
+from cache.bulk import among, insert_rows
+from cache.errors import CacheError, Outage
+from cache.facts import recall_fact, state_fact
+from farm.errors import FarmUnavailable
+from farm.locations import Locations
+from farm.opening import open_database
+from tests.support import FARM
 
 
-def test_the_migrations_give_the_declared_schema(tmp_path):
-    with Database(tmp_path / "100% odd?name.sqlite").reading() as connection:
+def opened(index):
+    return contextlib.closing(open_database(Locations("", index)))
+
+
+@pytest.fixture
+def database(new_index):
+    with opened(new_index()) as database:
+        yield database
+
+
+def test_the_migrations_give_the_declared_schema(database):
+    with database.reading() as connection:
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, schema.metadata) == []
         assert context.get_current_revision() == schema.REVISION
-        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
-def test_several_processes_may_create_one_index_at_once(tmp_path):
-    opening = "from cache.database import Database; import pathlib, sys; Database(pathlib.Path(sys.argv[1]))"
-    processes = [subprocess.Popen([sys.executable, "-c", opening, tmp_path / "index"]) for _ in range(4)]
-    assert [process.wait() for process in processes] == [0] * 4
+def test_several_processes_may_create_one_index_at_once(new_index):
+    command = [FARM, "token", "list", "--db", new_index()]
+    processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0] * 3
 
 
-def test_an_index_from_a_later_release_is_refused_and_left_alone(tmp_path):
-    Database(tmp_path / "index").close()
-    with contextlib.closing(sqlite3.connect(tmp_path / "index", isolation_level=None)) as raw:
-        raw.execute("UPDATE alembic_version SET version_num = '9999'")
-        with pytest.raises(CacheError, match="later kernel-farm"):
-            Database(tmp_path / "index")
-        assert raw.execute("SELECT version_num FROM alembic_version").fetchall() == [("9999",)]
+def test_an_index_from_a_later_release_is_refused_and_left_alone(new_index):
+    with opened(index := new_index()) as database:
+        with database.writing() as connection:
+            connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+        with pytest.raises(FarmUnavailable, match="later kernel-farm"):
+            opened(index)
+        with database.reading() as connection:
+            assert connection.scalar(text("SELECT version_num FROM alembic_version")) == "9999"
+
+
+def test_writers_take_turns_and_readers_do_not_wait(database):
+    def count_up(_):
+        with database.writing() as connection:
+            seen = recall_fact(connection, "count") or 0
+            with database.reading() as other:
+                assert (recall_fact(other, "count") or 0) == seen
+            time.sleep(0.002)
+            state_fact(connection, "count", seen + 1)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count_up, range(40)))
+    with database.reading() as connection:
+        assert recall_fact(connection, "count") == 40
+
+
+def test_a_transaction_that_fails_leaves_nothing(database):
+    with pytest.raises(ZeroDivisionError), database.writing() as connection:
+        state_fact(connection, "half", "done")
+        raise ZeroDivisionError
+    with database.reading() as connection:
+        assert recall_fact(connection, "half") is None
+
+
+def test_any_text_and_any_number_of_rows_go_through(database):
+    odd = "nul \0, quotes '\"\\, %s :name {} and é"
+    rows = [{"source_key": f"{number:064x}", "failure": [odd], "created_at": 0.5} for number in range(70_000)]
+    with database.writing() as connection:
+        insert_rows(connection, schema.diagnostics, rows)
+        chosen = among(schema.diagnostics.c.source_key, [row["source_key"] for row in rows[1:]])
+        assert connection.scalar(select(func.count()).where(chosen)) == 69_999
+        assert connection.scalar(select(schema.diagnostics.c.failure).limit(1)) == [odd]
+
+
+def test_the_schema_refuses_a_hit_without_a_key(database):
+    shard = {"job": "j", "position": 0, "kernel": "k", "target": "t", "source": "s", "options": "", "state": "hit"}
+    with pytest.raises(CacheError, match="keyed"), database.writing() as connection:
+        connection.execute(insert(schema.shards).values(shard))
 
 
 def test_a_file_that_is_no_database_is_named(tmp_path):
     (tmp_path / "index").write_text("a shopping list, and a long one" * 10)
-    with pytest.raises(CacheError, match=r"index: file is not a database"):
-        Database(tmp_path / "index")
+    with pytest.raises(FarmUnavailable, match=r"index: file is not a database"):
+        opened(tmp_path / "index")
 
 
-def test_the_schema_refuses_a_hit_without_a_key(tmp_path):
-    shard = {"job": "j", "position": 0, "kernel": "k", "target": "t", "source": "s", "options": "", "state": "hit"}
-    with pytest.raises(CacheError, match="keyed"), Database(tmp_path / "index").writing() as connection:
-        connection.execute(insert(schema.jobs).values(id="j", scope="s", created_at=0))
-        connection.execute(insert(schema.shards).values(shard))
+def test_postgresql_is_used_again_when_it_comes_back(postgres):
+    with opened(postgres.new_database()) as database:
+        with database.writing() as connection:
+            state_fact(connection, "kept", True)
+        with postgres.stopped(), pytest.raises(Outage, match="Connection refused") as raised, database.reading():
+            pass
+        with database.reading() as connection:
+            assert (recall_fact(connection, "kept"), postgres.secret in str(raised.value)) == (True, False)

@@ -1,10 +1,8 @@
 """`farm.compile` and the cache behind it."""
 
 import codecs
-import contextlib
 import json
 import signal
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ import psutil
 import pytest
 
 import farm
-from tests.support import ADD, CRASHES, assert_same, numbered, scale_by, tf_op, wait_until
+from tests.support import ADD, CRASHES, assert_same, numbered, rows, scale_by, tf_op, wait_until
 from workers.options import UNKEYED, Options
 
 OTHER_VALUES = {
@@ -29,17 +27,12 @@ OTHER_VALUES = {
 }
 
 
-def rows(home, query):
-    with contextlib.closing(sqlite3.connect(home / "index.sqlite")) as index:
-        return index.execute(query).fetchall()
-
-
 def test_a_second_compile_is_a_hit_with_the_same_bytes_and_the_index_has_the_times(home):
     first, second = (farm.compile(ADD, "sm_80") for _ in range(2))
     assert (first.cached, second.cached) == (False, True)
     assert (first.key, first.device_binary, first.metadata) == (second.key, second.device_binary, second.metadata)
     assert first.metadata["toolchain"]["nvidia-nvjitlink-cu12"] == "12.9.86"
-    ((times,),) = rows(home, "SELECT stage_seconds FROM entries")
+    ((times,),) = rows(home, "SELECT stage_seconds FROM entry_details")
     assert (
         " ".join(json.loads(times)) == "parse legalize specialize linalg loops gpu lowlevel amend llvm ptx device host"
     )

@@ -11,7 +11,7 @@ from typing import Any
 from workers.compiler.diagnostics import Diagnostic, ToolError, blank_locations
 from workers.compiler.parse import canonical_digest, decode, is_bytecode, parse
 from workers.compiler.stages import PARSE, PIPELINES, Stage
-from workers.messages import Failure, Order, Outcome, Request
+from workers.messages import TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest, toolchain_of
 
@@ -67,7 +67,7 @@ class _Build:
         kind = TARGETS[order.target].kind
         if order.toolchain != toolchain_digest(kind):
             message = "the installed compiler is not the one that this build was keyed for"
-            return Outcome(failure=Failure(kind="fault", stage="", message=message, hint="Restart the farm."))
+            return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
         results: dict[str, Any] = {}
         dumps: dict[str, str] = {}
         for name, step in plan.items():

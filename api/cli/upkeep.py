@@ -1,0 +1,157 @@
+"""`farm cache stats`, `gc`, `verify`, `reindex` and `purge`."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from pydantic import ByteSize
+
+from api.cli import flags
+from api.cli.farms import read_settings
+from api.cli.tables import counted, print_json, print_table
+from cache.keys import DIGEST_PATTERN
+from farm.errors import UsageError
+from farm.kernels import split_list
+from farm.locations import locate
+from farm.settings import UpkeepSettings
+
+if TYPE_CHECKING:
+    from cache.removal import Removed
+    from farm.upkeep import LocalUpkeep, RemoteUpkeep
+
+app = typer.Typer(help="Look after a cache. All of these are safe while builds run.", no_args_is_help=True)
+
+
+@app.command()
+def stats(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Show what the cache holds, and which toolchains and workers made it."""
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+        found = upkeep.stats()
+    if as_json:
+        print_json(found)
+        return
+    held = (
+        f"{counted(found.entries, 'entry', 'entries')}, {counted(found.blobs, 'blob')} and {counted(found.jobs, 'job')}"
+    )
+    print(f"{held} in {_size(found.size)}")
+    for heading, counts in (("toolchain", found.toolchains), ("worker", found.workers)):
+        if counts:
+            print()
+            print_table((heading, "entries"), counts.items())
+
+
+@app.command()
+def gc(
+    max_size: flags.MaxSize = None,
+    grace: flags.Grace = None,
+    keep_jobs: flags.KeepJobs = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Prune old jobs, sweep orphans, and evict the least recently used entries beyond the budget."""
+    given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
+    settings = read_settings(UpkeepSettings, server=server, store=store, db=db, **given)
+    with _upkeep(settings) as upkeep:
+        done = upkeep.gc({name: getattr(settings, name) for name, value in given.items() if value})
+    if as_json:
+        print_json(done)
+        return
+    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {_size(done.size)}.")
+    if max_size and done.size > settings.max_size:
+        print("That is over the budget: the rest was used within --grace, or a job still needs it.")
+
+
+@app.command()
+def verify(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Read everything, and drop what is damaged. Exits with 1 if anything was."""
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+        done = upkeep.verify()
+    if as_json:
+        print_json(done)
+    else:
+        for digest in done.bad_blobs:
+            print(f"missing or damaged: the blob {digest}")
+        for key in done.bad_records:
+            print(f"written again: the record of {key}")
+        checked = f"Checked {counted(done.blobs, 'blob')} and {counted(done.entries, 'entry', 'entries')}."
+        dropped = f"Dropped {counted(done.dropped_entries, 'entry', 'entries')}, which the next build makes again."
+        print(checked, dropped if done.bad_blobs else "All are whole.")
+    raise typer.Exit(1 if done.bad_blobs or done.bad_records else 0)
+
+
+@app.command()
+def reindex(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Bring the index in line with the store, such as after the database was lost."""
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db), pair_anew=True) as upkeep:
+        done = upkeep.reindex()
+    if as_json:
+        print_json(done)
+    else:
+        unusable = f" {counted(done.unusable, 'object')} could not be used: gc removes them." if done.unusable else ""
+        added = counted(done.added, "entry", "entries")
+        print(f"Indexed {added}, and dropped {done.dropped:,} whose blobs are gone.{unusable}")
+
+
+@app.command()
+def purge(
+    key: Annotated[list[str] | None, typer.Option(help="An entry's key.")] = None,
+    worker: Annotated[list[str] | None, typer.Option(help="All that this HOST, or HOST:PID, compiled.")] = None,
+    toolchain: Annotated[list[str] | None, typer.Option(help="All from this digest, or its first 8 digits.")] = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Remove the entries that match any of these. `farm cache stats` names the workers and toolchains."""
+    from farm.upkeep import TOOLCHAIN_PATTERN, WORKER_PATTERN
+
+    keys = _checked(split_list(map(str.lower, key or ())), DIGEST_PATTERN, "--key takes 64 hexadecimal digits")
+    workers = _checked(split_list(worker or ()), WORKER_PATTERN, "--worker takes HOST or HOST:PID")
+    digits = split_list(map(str.lower, toolchain or ()))
+    toolchains = _checked(digits, TOOLCHAIN_PATTERN, "--toolchain takes 8 to 64 hexadecimal digits")
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+        done = upkeep.purge(keys, workers, toolchains)
+    if as_json:
+        print_json(done)
+    else:
+        print(_removed(done))
+
+
+@contextlib.contextmanager
+def _upkeep(settings: UpkeepSettings, pair_anew: bool = False) -> Iterator["LocalUpkeep | RemoteUpkeep"]:
+    from farm.opening import open_cache, public_errors
+    from farm.upkeep import LocalUpkeep, RemoteUpkeep
+
+    if settings.server:
+        yield RemoteUpkeep(settings.server, settings.plain_token)
+        return
+    cache = open_cache(locate(settings), pair_anew=pair_anew)
+    with public_errors(), contextlib.closing(cache.database):
+        yield LocalUpkeep(cache, settings)
+
+
+def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
+    for value in values:
+        if not re.fullmatch(pattern, value):
+            raise UsageError(f"{rule}, not {value[:80]!r}")
+    return values
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
+
+
+def _removed(done: "Removed") -> str:
+    return (
+        f"Removed {counted(done.entries, 'entry', 'entries')} and {counted(done.blobs, 'blob')}: {_size(done.bytes)}."
+    )

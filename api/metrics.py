@@ -1,0 +1,70 @@
+"""The server's Prometheus metrics."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from cache.removal import Removed
+from farm.coordination.ledger import ENDINGS
+from farm.coordination.observer import Observer
+from farm.serving.service import Service
+from workers.messages import SetbackKind
+from workers.pool import WorkerState
+
+_COMPILE_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
+
+
+class Metrics(Observer):
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = functools.partial(Counter, namespace="farm", registry=self.registry)
+        self._gauge = functools.partial(Gauge, namespace="farm", registry=self.registry)
+        self._shards = counter("shards", "Shards that this server ended.", ["state"])
+        self._compiles = Histogram(
+            "farm_compile_seconds", "Time to compile one key.", buckets=_COMPILE_BUCKETS, registry=self.registry
+        )
+        self._stages = functools.cache(
+            counter("stage_seconds", "Time in each stage of the compiler.", ["stage"]).labels
+        )
+        self._setbacks = counter("setbacks", "Tasks that met a fault or a crash.", ["kind"])
+        self._evicted_entries = counter("evicted_entries", "Entries that this server evicted.")
+        self._evicted_bytes = counter("evicted_bytes", "Bytes that this server freed.")
+        self._size = self._gauge("cache_bytes", "The cache's size when this server last collected garbage.")
+        self._requests = functools.cache(counter("http_requests", "Requests.", ["method", "route", "status"]).labels)
+        # A series that starts at zero has a rate from its first event on.
+        for state in ENDINGS:
+            self._shards.labels(state)
+        for kind in get_args(SetbackKind):
+            self._setbacks.labels(kind)
+
+    def watch(self, service: Service) -> None:
+        def workers_in(state: str) -> Callable[[], float]:
+            return lambda: sum(worker.state == state for worker in service.pool.workers)
+
+        self._gauge("queued_shards", "Unfinished shards, over all servers.").set_function(lambda: service.backlog)
+        self._gauge("cache_budget_bytes", "The size that the cache is kept within.").set(service.settings.max_size)
+        workers = self._gauge("workers", "This server's workers.", ["state"])
+        for state in get_args(WorkerState):
+            workers.labels(state).set_function(workers_in(state))
+
+    def answered(self, method: str, route: str, status: int) -> None:
+        self._requests(method, route, status).inc()
+
+    def shards_ended(self, state: str, count: int) -> None:
+        self._shards.labels(state).inc(count)
+
+    def compiled(self, stage_seconds: Mapping[str, float]) -> None:
+        self._compiles.observe(sum(stage_seconds.values()))
+        for stage, seconds in stage_seconds.items():
+            self._stages(stage).inc(seconds)
+
+    def set_back(self, kind: str, count: int) -> None:
+        self._setbacks.labels(kind).inc(count)
+
+    def collected(self, removed: Removed, size: int) -> None:
+        self._evicted_entries.inc(removed.entries)
+        self._evicted_bytes.inc(removed.bytes)
+        self._size.set(size)

@@ -1,0 +1,78 @@
+"""Who is asking, and whether they may."""
+
+import base64
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, FastAPI, Request
+from starlette.exceptions import HTTPException
+
+from farm.serving.tokens import ANYBODY, Caller, Keyring
+from farm.transport import is_loopback
+
+OPEN_PATH = "/healthz"
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernel-farm", Bearer realm="kernel-farm"'}
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+def needed_scope(method: str, path: str) -> str:
+    """Decided before the body is read. Whatever is not named here takes the most."""
+    if method in _READING_METHODS or path == "/v1/cache/lookup":
+        return "read"
+    return "submit" if path.startswith(("/v1/jobs", "/v1/blobs/")) else "admin"
+
+
+def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:
+    """None for a stranger at the one route that is open to all."""
+    host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
+    # A browser sends any page's requests to loopback, and adds the Basic credentials that it remembers.
+    if origin is not None and origin.partition(b"://")[2] != host:
+        raise HTTPException(403, "this server does not answer another site's pages")
+    if not keyring.is_locked:
+        if not _names_loopback(host):
+            raise HTTPException(403, "without tokens, this server answers only for localhost")
+        return ANYBODY
+    secret = _secret_in(headers.get(b"authorization", b""))
+    caller = keyring.caller(secret)
+    if path == OPEN_PATH:
+        return caller
+    if caller is None:
+        detail = "the token is unknown or revoked" if secret else "send a token, as Bearer or as Basic's password"
+        raise HTTPException(401, f"{detail}. The farm command takes it from FARM_TOKEN.", _CHALLENGE)
+    if not caller.may(scope := needed_scope(method, path)):
+        raise HTTPException(403, f"the token '{caller.name}' lacks the scope '{scope}'")
+    return caller
+
+
+@functools.lru_cache(maxsize=64)
+def _names_loopback(host: bytes) -> bool:
+    """A page can also reach loopback under a name of its own that resolves there."""
+    with contextlib.suppress(ValueError):
+        return is_loopback(urlsplit(f"//{host.decode()}").hostname or "")
+    return False
+
+
+def _secret_in(authorization: bytes) -> bytes:
+    scheme, _, credentials = authorization.partition(b" ")
+    if scheme.lower() == b"basic":
+        with contextlib.suppress(ValueError):
+            user, _, password = base64.b64decode(credentials).partition(b":")
+            return password or user
+    return credentials.strip() if scheme.lower() == b"bearer" else b""
+
+
+async def _caller_of(request: Request) -> Any:
+    return request.scope["caller"]
+
+
+Asking = Annotated[Caller, Depends(_caller_of)]
+
+
+def document(app: FastAPI) -> None:
+    schema = app.openapi()
+    schema["components"]["securitySchemes"] = {name: {"type": "http", "scheme": name} for name in ("bearer", "basic")}
+    # The empty one is a server without tokens.
+    schema["security"] = [{"bearer": []}, {"basic": []}, {}]

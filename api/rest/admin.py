@@ -1,0 +1,62 @@
+"""The routes behind `farm cache … --server`. Each answers when its work is done."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from api.rest.bodies import Body, Digest
+from cache.removal import Removed
+from cache.upkeep.collection import Collected
+from cache.upkeep.reindexing import Reindexed
+from cache.upkeep.statistics import Statistics
+from cache.upkeep.verification import Verified
+from farm.serving.service import Service
+from farm.settings import Duration, Size
+from farm.upkeep import TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep
+
+
+class CollectBody(Body):
+    """Each defaults to the server's own setting."""
+
+    max_size: Size | None = None
+    grace: Duration | None = None
+    keep_jobs: Duration | None = None
+
+
+class PurgeBody(Body):
+    keys: list[Digest] = Field([], max_length=100_000)
+    workers: list[Annotated[str, Field(pattern=WORKER_PATTERN)]] = Field([], max_length=100)
+    toolchains: list[Annotated[str, Field(pattern=TOOLCHAIN_PATTERN)]] = Field([], max_length=100)
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1/admin")
+    upkeep = LocalUpkeep(service.cache, service.settings)
+
+    @routes.get("/stats")
+    def stats() -> Statistics:
+        """What the cache holds."""
+        return upkeep.stats()
+
+    @routes.post("/gc")
+    def gc(body: CollectBody) -> Collected:
+        """Prune old jobs, sweep orphans, and evict down to the budget."""
+        return upkeep.gc(body.model_dump(exclude_none=True))
+
+    @routes.post("/verify")
+    def verify() -> Verified:
+        """Read everything, and drop what is damaged."""
+        return upkeep.verify()
+
+    @routes.post("/reindex")
+    def reindex() -> Reindexed:
+        """Bring the index in line with the store."""
+        return upkeep.reindex()
+
+    @routes.post("/purge")
+    def purge(body: PurgeBody) -> Removed:
+        """Remove the entries that match any of these."""
+        return upkeep.purge(body.keys, body.workers, body.toolchains)
+
+    return routes

@@ -1,0 +1,103 @@
+"""The kernels of a request, as jobs and lookups take them."""
+
+import base64
+import functools
+from typing import Annotated, Any, Self
+
+from fastapi import HTTPException
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from cache.entries import Cache
+from cache.keys import DIGEST_PATTERN, digest_of
+from farm.coordination.jobs import ShardSpec
+from farm.errors import UsageError
+from farm.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
+from workers.options import Options
+from workers.spelling import suggest
+from workers.targets import find_target
+
+Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(value: Any) -> Any:
+    """One object for equal ones: most of a large job's kernels have the same targets and options."""
+    return value
+
+
+def _concrete(names: tuple[str, ...]) -> Any:
+    return _shared(tuple(dict.fromkeys(find_target(name).name for name in split_list(names))))
+
+
+Targets = Annotated[tuple[str, ...], AfterValidator(_concrete), Field(examples=[["sm_80", "gfx942"]])]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_keys(cls, given: Any) -> Any:
+        for key in given.keys() - cls.__pydantic_fields__.keys() if isinstance(given, dict) else ():
+            raise ValueError(f"unknown key {key[:80]!a}. {suggest(key, cls.model_fields)}".strip())
+        return given
+
+
+class KernelBody(Body):
+    name: Annotated[str, AfterValidator(check_name)]
+    source: str | None = None
+    source_base64: str | None = Field(None, description="For bytes that are not text.")
+    source_digest: Digest | None = None
+    options: Annotated[Options, AfterValidator(_shared)] = Options()
+    targets: Targets = Field((), description="In place of the job's.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.source, self.source_base64, self.source_digest).count(None) != 2:
+            raise ValueError("give either `source` or `source_digest`, or else `source_base64`")
+        return self
+
+    def contents(self) -> bytes:
+        try:
+            data = base64.b64decode(self.source_base64 or "", validate=True)
+        except ValueError as error:
+            raise UsageError(f"the source of '{self.name}' is not base64: {error}") from None
+        data = data or (self.source or "").encode(errors="surrogatepass")
+        if len(data) > MAX_SOURCE_BYTES:
+            raise HTTPException(413, f"the source of '{self.name}' is larger than the limit of 64 MiB")
+        return data
+
+
+_EXAMPLE = """func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %y = stablehlo.tanh %x : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
+
+
+class KernelsBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"kernels": [{"name": "tanh", "source": _EXAMPLE}], "targets": ["sm_80"]}]}
+    )
+
+    kernels: list[KernelBody] = Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True)
+    targets: Targets = ()
+    priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
+
+    def shards(self, cache: Cache) -> tuple[list[ShardSpec], dict[str, bytes]]:
+        """With the sources that came along, by digest."""
+        check_shard_count(sum(len(kernel.targets or self.targets) for kernel in self.kernels))
+        specs, sources = [], {}
+        for kernel in self.kernels:
+            if not (targets := kernel.targets or self.targets):
+                raise UsageError(f"the kernel '{kernel.name}' has no targets")
+            if (digest := kernel.source_digest) is None:
+                data = kernel.contents()
+                sources[digest := digest_of(data)] = data
+            specs += [ShardSpec(kernel.name, target, digest, kernel.options) for target in targets]
+        named = {spec.source for spec in specs if spec.source not in sources}
+        sizes = cache.blob_sizes(named) if named else {}
+        if unknown := named - sizes.keys():
+            raise UsageError(f"no source has the digest {min(unknown)}: send it to PUT /v1/blobs/{{sha256}} first")
+        if max(sizes.values(), default=0) > MAX_SOURCE_BYTES:
+            raise HTTPException(413, "a `source_digest` names a blob larger than the limit of 64 MiB for a source")
+        return specs, sources

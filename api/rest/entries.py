@@ -1,0 +1,63 @@
+"""The routes that ask what is in the cache. None compiles anything."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Response
+from pydantic import Discriminator, Field, Tag
+from pydantic_core import to_json
+
+from api.rest.blobs import Sha256
+from api.rest.bodies import Body, Digest, KernelsBody
+from api.rest.problems import BY_KERNELS, BY_KEYS
+from farm.kernels import MAX_SHARDS
+from farm.serving.service import Service
+from farm.status import CacheEntry, Lookup, LookupResult
+
+_MISS = LookupResult(state="miss").model_dump()
+
+
+class KeysBody(Body):
+    keys: list[Digest] = Field(max_length=MAX_SHARDS, fail_fast=True)
+
+
+def _form_of(body: Any) -> str:
+    return BY_KEYS if isinstance(body, dict) and "keys" in body else BY_KERNELS
+
+
+LookupBody = Annotated[
+    Annotated[KeysBody, Tag(BY_KEYS)] | Annotated[KernelsBody, Tag(BY_KERNELS)], Discriminator(_form_of)
+]
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1/cache")
+
+    @routes.post("/lookup", response_model=Lookup)
+    def lookup(body: LookupBody) -> Response:
+        """What a job with this body would find in the cache, or which of these keys are there."""
+        if isinstance(body, KernelsBody):
+            return Response(
+                service.look_up(*body.shards(service.cache)).model_dump_json(), media_type="application/json"
+            )
+        found = service.cache.find(body.keys)
+        # Without a model for each result, which would cost more than finding it.
+        results = [
+            {**_MISS, "key": key, "state": "hit", "artifacts": found[key]} if key in found else {**_MISS, "key": key}
+            for key in body.keys
+        ]
+        answer = {"shards": len(results), "hits": sum(key in found for key in body.keys), "results": results}
+        return Response(to_json(answer), media_type="application/json")
+
+    @routes.get("/{key}")
+    def entry(key: Sha256) -> CacheEntry:
+        """An entry: what its key is made of, its artifacts and its metadata."""
+        if (found := service.cache.entry(key)) is None:
+            raise HTTPException(404, f"the key {key} is not in the cache")
+        return CacheEntry(**vars(found))
+
+    @routes.head("/{key}", response_class=Response)
+    def probe_entry(key: Sha256) -> None:
+        """Whether a key is in the cache."""
+        entry(key)
+
+    return routes

@@ -1,0 +1,106 @@
+"""Puts a server together, runs it, and takes it apart."""
+
+import contextlib
+import gc
+import signal
+import socket
+
+import uvicorn
+
+from api.logs import configure_logs
+from api.metrics import Metrics
+from api.rest.app import create_app
+from cache.marker import store_id
+from farm.errors import UsageError
+from farm.locations import locate
+from farm.opening import open_cache, public_errors
+from farm.serving.service import Service
+from farm.serving.tokens import Keyring
+from farm.settings import ServerSettings, cores
+from farm.transport import is_loopback
+from workers.fork_client import COMPILER
+from workers.local_pool import LocalPool
+from workers.ray_pool.pool import RayPool
+from workers.ray_pool.protocol import RayOptions
+
+# With two, a source that hangs the parser holds up nobody else.
+_PARSERS = 2
+_MAX_CLUSTER_WORKERS = 1024
+
+
+def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
+    configure_logs(settings)
+    with contextlib.suppress(KeyboardInterrupt), public_errors(), contextlib.ExitStack() as running:
+        _stop_on_signals()
+        cache = open_cache(locate(settings), is_durable=True)
+        keyring = Keyring(cache.database)
+        if not is_loopback(settings.host) and keyring.is_empty:
+            advice = "run `farm token create NAME --scope admin` on the same index first"
+            raise UsageError(f"--host {settings.host} is not a loopback address, and there are no tokens: {advice}")
+        listener = running.enter_context(_listen(settings.host, settings.port))
+        parser = running.enter_context(contextlib.closing(LocalPool(_PARSERS, settings.limits, compiler)))
+        parser.start()
+        options = RayOptions(
+            address=settings.ray,
+            workers=settings.workers or (_MAX_CLUSTER_WORKERS if settings.ray else cores()),
+            idle_seconds=settings.worker_idle,
+            limits=settings.limits,
+            store=cache.store.url,
+            store_id=store_id(cache.store) or "",
+            compiler=compiler,
+        )
+        pool = running.enter_context(contextlib.closing(RayPool(options)))
+        service = Service(cache, pool, parser, settings, metrics := Metrics())
+        metrics.watch(service)
+        running.enter_context(service.running())
+
+        config = uvicorn.Config(
+            create_app(service, keyring, metrics),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_graceful_shutdown=5,
+            # Longer than a proxy keeps an idle connection, or it would send requests into ones that are closing.
+            timeout_keep_alive=75,
+        )
+        # Collections need not walk the imports again, nor run for each batch of rows that is about to be freed.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        address = f"[{settings.host}]" if ":" in settings.host else settings.host
+        print(f"Serving at http://{address}:{listener.getsockname()[1]} with {pool.size} Ray workers", flush=True)
+        _Server(config, service).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Event streams end on this, and uvicorn is about to wait for them.
+        self._service.stopping.set()
+        await super().shutdown(sockets)
+
+
+def _stop_on_signals() -> None:
+    """The first one unwinds the server. Later ones must not cut its cleaning up short."""
+    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def stop(*_: object) -> None:
+        for number in stopping:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in stopping:
+        signal.signal(number, stop)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+    # Accepted connections inherit this. Without it, each answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,47 @@
+"""A compiler that takes no time, with results of a real one's shape and size. Run, it is a server that uses it."""
+
+import hashlib
+import sys
+
+from workers import fork_server
+from workers.messages import Outcome, Request
+from workers.targets import TARGETS
+from workers.toolchain import toolchain_of
+
+STAGES = "parse legalize specialize linalg loops gpu lowlevel amend llvm ptx device host".split()  # noqa: SIM905
+IMAGE_BYTES, HOST_BYTES = 6400, 8000
+
+
+def answer(request: Request, announce: object) -> tuple[list[Outcome], bool]:
+    digest = hashlib.sha256(request.source)
+    outcomes = []
+    for order in request.orders:
+        target = TARGETS[order.target]
+        image = hashlib.sha256(digest.digest() + order.target.encode()).digest() * (IMAGE_BYTES // 32)
+        tensor = {"dtype": "float32", "shape": [None]}
+        metadata = {
+            "format": 1,
+            "target": target.name,
+            "kind": target.kind,
+            "signature": {"arguments": [tensor, tensor], "results": [tensor]},
+            "device_functions": [{"name": "main_0", "block": [256, 1, 1], "registers": 24, "spills": 0}],
+            "ir": digest.hexdigest(),
+            "options": order.options.keyed(target),
+            "toolchain": toolchain_of(target.kind),
+        }
+        artifacts = {target.kind: image, "host": digest.digest() * (HOST_BYTES // 32)}
+        outcomes.append(Outcome(artifacts=artifacts, metadata=metadata, stage_seconds=dict.fromkeys(STAGES, 1e-6)))
+    return outcomes or [Outcome(ir_digest=digest.hexdigest())], False
+
+
+def main(descriptor: str) -> None:
+    fork_server.serve(descriptor, answer)
+
+
+COMMAND = (sys.executable, "-m", __spec__.name)
+
+if __name__ == "__main__":
+    from api.server import run_server
+    from farm.settings import ServerSettings
+
+    run_server(ServerSettings.read(), compiler=__spec__.name)

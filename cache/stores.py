@@ -1,0 +1,20 @@
+"""From a store's URL to the store."""
+
+import functools
+import os
+from pathlib import Path
+
+from cache.directory_store import DirectoryStore
+from cache.s3_store import SCHEME, S3Store
+from cache.store import Store
+
+
+def open_store(url: str) -> Store:
+    """`s3://bucket/prefix`, or a folder's absolute path. Nothing is contacted yet."""
+    return _open_in(os.getpid(), url)
+
+
+@functools.lru_cache(maxsize=8)
+def _open_in(process: int, url: str) -> Store:
+    """A client takes 135 ms to make, and its connections and threads do not survive a fork."""
+    return S3Store(url) if url.startswith(SCHEME) else DirectoryStore(Path(url))

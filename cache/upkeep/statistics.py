@@ -1,0 +1,39 @@
+"""What a cache holds."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+
+from cache.entries import Cache
+from cache.schema import blobs, entries, entry_details, jobs
+from cache.upkeep.collection import total_size
+
+
+@dataclass
+class Statistics:
+    entries: int
+    blobs: int
+    # Of the blobs and the entries' records, in bytes.
+    size: int
+    jobs: int
+    # How many entries each has made, as `purge` names them.
+    toolchains: dict[str, int]
+    workers: dict[str, int]
+
+
+def statistics(cache: Cache) -> Statistics:
+    with cache.database.reading() as connection:
+        counts = {
+            table.name: connection.scalar(select(func.count()).select_from(table)) or 0
+            for table in (entries, blobs, jobs)
+        }
+        toolchains, workers = (
+            Counter(dict(connection.execute(select(by, func.count()).where(by.is_not(None)).group_by(by)).all()))
+            for by in (entry_details.c.toolchain, entry_details.c.worker)
+        )
+        size = total_size(connection)
+    hosts: Counter[str] = Counter()
+    for worker, count in workers.items():
+        hosts[worker.rpartition(":")[0]] += count
+    return Statistics(**counts, size=size, toolchains=dict(toolchains.most_common()), workers=dict(hosts.most_common()))

@@ -1,0 +1,65 @@
+"""The one coordinator of embedded commands and of the server. Only its cache and its pools differ."""
+
+import uuid
+from collections.abc import Callable, Sequence
+
+from cache.entries import Cache
+from cache.upkeep.collection import delete_job
+from farm.coordination.dispatcher import Dispatcher
+from farm.coordination.history import job_status
+from farm.coordination.jobs import Jobs, ShardSpec, Submission
+from farm.coordination.keying import Forms
+from farm.coordination.ledger import Ledger
+from farm.coordination.observer import Observer
+from farm.coordination.planner import Planner
+from farm.coordination.queue import TaskQueue
+from farm.coordination.recorder import Recorder
+from farm.status import JobStatus
+from workers.local_pool import LocalPool
+from workers.pool import Pool
+
+TURN_SECONDS = 0.25
+
+
+class Coordinator:
+    def __init__(
+        self,
+        cache: Cache,
+        pool: Pool,
+        parser: LocalPool,
+        shared_scope: str | None = None,
+        max_queued: int | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        """`parser` computes keys. Servers share a scope, and so their jobs. A command has a scope of its own."""
+        scope, observer = shared_scope or uuid.uuid4().hex, observer or Observer()
+        ledger = Ledger(cache.clock, observer)
+        queue = TaskQueue(scope, cache.clock, ledger)
+        self._cache = cache
+        self.forms = Forms(cache, parser)
+        self.jobs = Jobs(cache, ledger, scope, max_queued)
+        self.planner = Planner(cache, queue, ledger, self.forms, scope)
+        self.dispatcher = Dispatcher(
+            cache, queue, pool, Recorder(cache, queue, observer, is_patient=bool(shared_scope))
+        )
+
+    def run(self, specs: Sequence[ShardSpec], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        """Do one job in this thread. Nobody can ask for it later, so it leaves nothing in the index but results."""
+        job = self.jobs.create(Submission(specs))
+        try:
+            while self.planner.plan():
+                pass
+            while not (status := self._status(job)).is_finished:
+                on_progress(status)
+                self.dispatcher.turn(TURN_SECONDS)
+            return self._status(job, limit=len(specs))
+        finally:
+            self.forms.close()
+            self.dispatcher.stop()
+            with self._cache.database.writing() as connection:
+                delete_job(connection, job)
+
+    def _status(self, job: str, limit: int = 0) -> JobStatus:
+        status = job_status(self._cache.database, job, limit=limit)
+        assert status
+        return status

@@ -1,0 +1,156 @@
+"""Keeps a pool fed from the queue."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+
+from cache.bulk import batches
+from cache.entries import Cache
+from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_TURN, Task, TaskQueue, back_off
+from farm.coordination.recorder import Finished, Recorder
+from workers.guard import MAX_ORDERS
+from workers.messages import Assignment, Errand, Order, Report
+from workers.options import Options
+from workers.pool import Pool
+
+# The work that each worker is handed ahead. More makes larger transactions, and less lets an urgent job in sooner.
+_AHEAD_SECONDS = 0.6
+_LEAST_AHEAD, _MOST_AHEAD = 2, 6
+# A call through Ray costs a millisecond, so kernels that take little longer share one.
+_BUNDLE_SECONDS, _LARGEST_BUNDLE = 0.08, 24
+_LONGEST_PAUSE_SECONDS = 4
+
+_parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
+
+
+class Dispatcher:
+    """For one thread, apart from `wake`."""
+
+    def __init__(self, cache: Cache, queue: TaskQueue, pool: Pool, recorder: Recorder) -> None:
+        self._cache = cache
+        self._queue = queue
+        self._pool = pool
+        self._recorder = recorder
+        # Each with its tasks, and the time at which they were claimed.
+        self._in_flight: dict[Future[Report], tuple[Sequence[Task], float]] = {}
+        self._news: SimpleQueue[Future[Report] | None] = SimpleQueue()
+        self._renewed_at = time.monotonic()
+        # For one source.
+        self._usual_seconds = 0.1
+        self._outages, self._paused_until = 0, 0.0
+
+    def wake(self) -> None:
+        """There are new tasks."""
+        self._news.put(None)
+
+    def turn(self, seconds: float) -> None:
+        """Hand out work, wait at most `seconds` for results to collect, and record them."""
+        self._renew()
+        self._feed()
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(Empty):
+            for _ in range(max(len(self._in_flight) - self._water_marks()[0], 1)):
+                if self._news.get(timeout=max(deadline - time.monotonic(), 0)) is None and self._has_room():
+                    break
+        self._record()
+
+    def stop(self) -> None:
+        """Keep what has finished, and leave the rest to whoever else wants it."""
+        for future in list(self._in_flight):
+            if future.cancel() or not future.done() or future.exception() or future.result().setback:
+                del self._in_flight[future]
+        try:
+            self._record()
+        finally:
+            with self._cache.database.writing() as connection:
+                self._queue.release(connection)
+
+    def _water_marks(self) -> tuple[int, int]:
+        """For the assignments in flight. Between the two, results collect and are recorded in one transaction."""
+        ahead = min(
+            max(math.ceil(_AHEAD_SECONDS / self._usual_seconds / self._bundle_size()), _LEAST_AHEAD), _MOST_AHEAD
+        )
+        return math.ceil(ahead / 3) * self._pool.size, ahead * self._pool.size
+
+    def _bundle_size(self) -> int:
+        return min(max(int(_BUNDLE_SECONDS / self._usual_seconds), 1), _LARGEST_BUNDLE)
+
+    def _has_room(self) -> bool:
+        return bool(self._pool.size) and len(self._in_flight) <= self._water_marks()[0]
+
+    def _renew(self) -> None:
+        if self._in_flight and time.monotonic() - self._renewed_at > LEASE_SECONDS / 4:
+            with self._cache.database.writing() as connection:
+                self._queue.renew(connection, [task.key for group, _ in self._in_flight.values() for task in group])
+            self._renewed_at = time.monotonic()
+
+    def _feed(self) -> None:
+        if not self._has_room() or time.monotonic() < self._paused_until:
+            return
+        if not (busy := len(self._in_flight)):
+            # An idle server asks several times a second, and need not hold up other writers to hear no.
+            with self._cache.database.reading() as connection:
+                if not self._queue.has_work(connection):
+                    return
+        room = self._water_marks()[1] - busy
+        with self._cache.database.writing() as connection:
+            claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_TURN)
+        claimed_at = self._cache.clock()
+        groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
+        for bundle in batches(groups, min(max(math.ceil(len(groups) / room), 1), self._bundle_size())):
+            future = self._pool.assign(Assignment(store=self._cache.store.url, errands=tuple(map(_errand, bundle))))
+            self._in_flight[future] = [task for group in bundle for task in group], claimed_at
+            future.add_done_callback(self._news.put)
+
+    def _record(self) -> None:
+        with contextlib.suppress(Empty):
+            # News of what is recorded now must not end the next wait early.
+            while True:
+                self._news.get_nowait()
+        if not (done := [future for future in self._in_flight if future.done()]):
+            return
+        finished = [Finished(*self._in_flight[future], future.result()) for future in done]
+        self._recorder.record(finished)
+        # Only now: if anything above was interrupted, the next call does it again.
+        for future in done:
+            del self._in_flight[future]
+        self._learn_from(finished)
+
+    def _learn_from(self, finished: Sequence[Finished]) -> None:
+        for tasks, _, report in finished:
+            if not report.setback:
+                seconds = max(report.seconds / len({task.source for task in tasks}), 1e-4)
+                self._usual_seconds += (seconds - self._usual_seconds) / 8
+        if all(each.report.setback == "outage" for each in finished):
+            # Or the whole queue would be fed to a store that is down.
+            self._outages += 1
+            self._paused_until = time.monotonic() + min(back_off(self._outages), _LONGEST_PAUSE_SECONDS)
+        else:
+            self._outages = 0
+
+
+def _errand(group: Sequence[Task]) -> Errand:
+    orders = tuple(
+        Order(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
+        for task in group
+    )
+    return Errand(source=group[0].source, orders=orders, parts=tuple(dict(task.parts) for task in group))
+
+
+def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
+    """A source's tasks travel together and share their early stages, unless that would leave a worker idle."""
+    by_source: dict[str, list[Task]] = {}
+    for task in claimed:
+        by_source.setdefault(task.source, []).append(task)
+    groups = []
+    for own in by_source.values():
+        own.sort(key=lambda task: task.target)
+        groups += [own[start : start + MAX_ORDERS] for start in range(0, len(own), MAX_ORDERS)]
+    while 0 < len(groups) < idle_workers and len(largest := max(groups, key=len)) > 1:
+        groups.remove(largest)
+        groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+    return groups

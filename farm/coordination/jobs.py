@@ -1,0 +1,148 @@
+"""Starts and cancels jobs."""
+
+import functools
+import hashlib
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from cache.bulk import batches, insert_rows
+from cache.entries import Cache
+from cache.keys import canonical_json
+from cache.schema import job_sources, jobs, shards
+from cache.upkeep.collection import drop_unwanted_tasks
+from farm.coordination.ledger import ENDED, ENDINGS, Ledger
+from farm.errors import FarmUnavailable, UsageError
+from farm.kernels import check_shard_count
+from workers.options import Options
+from workers.targets import TARGETS
+
+_ROWS_AT_ONCE = 2000
+
+
+class ShardSpec(NamedTuple):
+    kernel: str
+    target: str
+    # The digest of a blob.
+    source: str
+    options: Options
+
+    @property
+    def keyed_options(self) -> str:
+        return _spell(self.options, self.target)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spell(options: Options, target: str) -> str:
+    return canonical_json(options.keyed(TARGETS[target]))
+
+
+@dataclass(frozen=True)
+class Submission:
+    specs: Sequence[ShardSpec]
+    submitter: str = "anonymous"
+    priority: int = 0
+    idempotency_key: str | None = None
+
+    def __post_init__(self) -> None:
+        check_shard_count(len(self.specs))
+        targets: dict[str, tuple[str, ...]] = {}
+        for spec in self.specs:
+            if spec.target in (earlier := targets.get(spec.kernel, ())):
+                raise UsageError(f"two kernels are named '{spec.kernel}': give each its own name")
+            targets[spec.kernel] = (*earlier, spec.target)
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """What a repeat must match."""
+        if not self.idempotency_key:
+            return None
+        hasher = hashlib.sha256(str(self.priority).encode())
+        for spec in self.specs:
+            hasher.update(f"\n{spec.kernel}/{spec.target}/{spec.source}/{spec.keyed_options}".encode())
+        return hasher.hexdigest()
+
+
+class QueueFull(FarmUnavailable):
+    pass
+
+
+class Jobs:
+    def __init__(self, cache: Cache, ledger: Ledger, scope: str, max_queued: int | None) -> None:
+        """An embedded command has no limit on its queue."""
+        self._database = cache.database
+        self._clock = cache.clock
+        self._ledger = ledger
+        self._scope = scope
+        self._max_queued = max_queued
+
+    def admit(self, connection: Connection, submission: Submission) -> str | None:
+        """Gives the job that this submission repeats, if any. Otherwise there must be room for it."""
+        if submission.idempotency_key:
+            is_same = (jobs.c.submitter == submission.submitter) & (
+                jobs.c.idempotency_key == submission.idempotency_key
+            )
+            for job, digest in connection.execute(select(jobs.c.id, jobs.c.request_digest).where(is_same)):
+                if digest != submission.digest:
+                    raise UsageError(f"this Idempotency-Key already started another job, {job}: use a new key")
+                return str(job)
+        # An empty queue takes any job, or one that is over the limit could wait for ever.
+        if (
+            self._max_queued
+            and (queued := self.backlog(connection))
+            and queued + len(submission.specs) > self._max_queued
+        ):
+            raise QueueFull(f"the queue is full: it has {queued:,} shards, and its limit is {self._max_queued:,}")
+        return None
+
+    def create(self, submission: Submission) -> str:
+        job, count = uuid.uuid4().hex, len(submission.specs)
+        with self._database.writing() as connection:
+            if earlier := self.admit(connection, submission):
+                return earlier
+            identity = {"id": job, "scope": self._scope, "is_embedded": self._max_queued is None}
+            request = {name: getattr(submission, name) for name in ("submitter", "priority", "idempotency_key")}
+            counts = {"shards": count, "new": count, **dict.fromkeys(ENDINGS, 0)}
+            times = {"created_at": self._clock(), "served_at": 0, "finished_at": None if count else self._clock()}
+            connection.execute(
+                insert(jobs), identity | request | counts | times | {"request_digest": submission.digest}
+            )
+            for batch in batches(enumerate(submission.specs), _ROWS_AT_ONCE):
+                rows = [
+                    {"job": job, "position": position, "kernel": spec.kernel, "target": spec.target}
+                    | {"source": spec.source, "options": spec.keyed_options, "state": "new"}
+                    for position, spec in batch
+                ]
+                insert_rows(connection, shards, rows)
+                sources = [{"job": job, "digest": digest} for digest in {spec.source for _, spec in batch}]
+                insert_rows(connection, job_sources, sources, present="keep")
+        return job
+
+    def cancel(self, job: str) -> None:
+        """What has finished stays. So does any task that another job waits on."""
+        with self._database.writing() as connection:
+            for state in ("new", "queued"):
+                ending = update(shards).where(shards.c.job == job, shards.c.state == state)
+                keys = connection.scalars(ending.values(state="cancelled", turn=None).returning(shards.c.key)).all()
+                self._ledger.move(connection, state, [(job, "cancelled")] * len(keys))
+                drop_unwanted_tasks(connection, set(filter(None, keys)))
+
+    def adopt(self, connection: Connection, job: str) -> None:
+        """Take over a job that was keyed for another toolchain. It starts again, so that its results are of one."""
+        keys = set(connection.scalars(select(shards.c.key).where(shards.c.job == job, shards.c.turn.is_not(None))))
+        connection.execute(
+            update(shards).where(shards.c.job == job).values(state="new", turn=None, key=None, failure=None)
+        )
+        counts = {"new": jobs.c.shards, **dict.fromkeys(ENDINGS, 0)}
+        connection.execute(update(jobs).where(jobs.c.id == job).values(scope=self._scope, **counts))
+        drop_unwanted_tasks(connection, keys)
+
+    def backlog(self, connection: Connection) -> int:
+        """Unfinished shards."""
+        counting = select(func.sum(jobs.c.shards - ENDED)).where(
+            jobs.c.finished_at.is_(None), jobs.c.scope == self._scope
+        )
+        return int(connection.scalar(counting) or 0)

@@ -1,0 +1,137 @@
+"""From sources to keys, and from keys to what is known of them. Builds and lookups both go through here."""
+
+import concurrent.futures
+import threading
+from collections.abc import Collection, Container, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection
+
+from cache.entries import Cache
+from cache.errors import CacheError, MissingBlob, Outage
+from cache.keys import key_of
+from cache.memos import CANONICAL_FORMS, DIAGNOSTICS
+from farm.coordination.keys import canonical_form_key, diagnostic_key, parts_of
+from farm.coordination.queue import GIVE_UP_AFTER
+from workers.local_pool import LocalPool
+from workers.messages import Failure, Request, lost_source
+
+# The digest of a source's canonical IR, or why it has none.
+Form = str | Failure
+# Sources on their way from a remote store to the parser.
+_READERS = 8
+
+
+@dataclass
+class Verdict:
+    source: str
+    target: str
+    options: str
+    key: str | None = None
+    parts: Mapping[str, str] = field(default_factory=dict)
+    is_hit: bool = False
+    failure: Failure | None = None
+
+
+class Forms:
+    """Finds canonical forms: from memory of the same bytes, or else by parsing."""
+
+    def __init__(self, cache: Cache, parser: LocalPool) -> None:
+        self._cache = cache
+        self._parser = parser
+        self._readers = ThreadPoolExecutor(parser.size + _READERS * cache.store.is_remote, "kernel-farm-forms")
+        self._parsing: dict[str, Future[Form]] = {}
+        self._changing = threading.Lock()
+
+    def find(
+        self, sources: Collection[str], seconds: float | None = None, given: Mapping[str, bytes] | None = None
+    ) -> tuple[dict[str, Form], BaseException | None]:
+        """Those that are done within `seconds`, and the outage that kept any from it. The rest go on being parsed.
+
+        A source is read from the store unless it is among those `given`.
+        """
+        keys = {source: canonical_form_key(source) for source in sources}
+        forms = self._recall(keys)
+        with self._changing:
+            unknown = [source for source in sources if source not in forms]
+            for source in unknown:
+                if source not in self._parsing:
+                    self._parsing[source] = self._readers.submit(self._parse, source, given or {})
+            futures = {source: self._parsing.pop(source) for source in unknown}
+        done, _ = concurrent.futures.wait(futures.values(), seconds)
+        with self._changing:
+            self._parsing |= {source: future for source, future in futures.items() if future not in done}
+        parsed = {
+            source: future.result() for source, future in futures.items() if future in done and not future.exception()
+        }
+        if parsed:
+            self._remember({keys[source]: form for source, form in parsed.items()})
+        return forms | parsed, next(filter(None, (future.exception() for future in done)), None)
+
+    def abandon(self) -> None:
+        """Nobody waits for the parses that are still going on."""
+        with self._changing:
+            for future in self._parsing.values():
+                future.cancel()
+            self._parsing.clear()
+
+    def close(self) -> None:
+        self._readers.shutdown(wait=False, cancel_futures=True)
+
+    def _recall(self, keys: Mapping[str, str]) -> dict[str, Form]:
+        with self._cache.database.reading() as connection:
+            known: dict[str, Form] = CANONICAL_FORMS.recall(connection, keys.values())
+            syntax_errors = DIAGNOSTICS.recall(connection, set(keys.values()) - known.keys())
+        known |= {key: Failure(**failure) for key, failure in syntax_errors.items()}
+        return {source: known[key] for source, key in keys.items() if key in known}
+
+    def _remember(self, forms: Mapping[str, Form]) -> None:
+        digests = {key: form for key, form in forms.items() if isinstance(form, str)}
+        failures = {key: form for key, form in forms.items() if isinstance(form, Failure)}
+        verdicts = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
+        with self._cache.database.writing() as connection:
+            CANONICAL_FORMS.remember(connection, digests, self._cache.clock())
+            DIAGNOSTICS.remember(connection, verdicts, self._cache.clock())
+
+    def _parse(self, source: str, given: Mapping[str, bytes]) -> Form:
+        try:
+            text = given[source] if source in given else self._cache.read(source)
+        except Outage:
+            raise
+        except (MissingBlob, CacheError) as error:
+            return lost_source(f"the source cannot be read: {error}")
+        for _ in range(GIVE_UP_AFTER["crash"]):
+            (outcome,) = self._parser.run(Request(source=text)).outcomes
+            if not outcome.failure or outcome.failure.kind != "crash" or outcome.is_over_limit:
+                break
+        return outcome.failure or outcome.ir_digest
+
+
+def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, Form]) -> list[Verdict]:
+    """For each source, target and options."""
+    verdicts = []
+    for source, target, options in shards:
+        verdicts.append(verdict := Verdict(source, target, options))
+        if isinstance(form := forms[source], Failure):
+            verdict.failure = form
+        else:
+            verdict.parts = parts_of(form, target, options)
+            verdict.key = key_of(verdict.parts)
+    return verdicts
+
+
+def keys_of(verdicts: Iterable[Verdict]) -> set[str]:
+    return {verdict.key for verdict in verdicts if verdict.key}
+
+
+def judge(connection: Connection, verdicts: Iterable[Verdict], hits: Container[str]) -> None:
+    """Each becomes a hit, a known failure, or neither, which a build would compile."""
+    misses = []
+    for verdict in verdicts:
+        verdict.is_hit = verdict.key in hits
+        if verdict.key and not verdict.is_hit:
+            misses.append((verdict, diagnostic_key(verdict.source, verdict.target, verdict.options)))
+    known = DIAGNOSTICS.recall(connection, {key for _, key in misses})
+    for verdict, key in misses:
+        verdict.failure = Failure(**known[key]) if key in known else None

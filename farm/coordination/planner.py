@@ -1,0 +1,81 @@
+"""Gives new shards their keys, and sorts them into hits, known failures and work to do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, select, update
+
+from cache.bulk import among, update_rows
+from cache.entries import Cache
+from cache.schema import jobs, shards
+from farm.coordination.keying import Form, Forms, judge, key_shards, keys_of
+from farm.coordination.ledger import Ledger
+from farm.coordination.queue import Task, TaskQueue
+
+# Shards and jobs to a round. A large job starts compiling before it is all keyed, and holds up no small one.
+_SHARDS, _JOBS = 1024, 32
+# A source that takes longer than this is left for a later round.
+_PARSE_SECONDS = 1
+
+
+class Planner:
+    def __init__(self, cache: Cache, queue: TaskQueue, ledger: Ledger, forms: Forms, scope: str) -> None:
+        self._cache = cache
+        self._queue = queue
+        self._ledger = ledger
+        self._forms = forms
+        self._is_ours = jobs.c.finished_at.is_(None) & (jobs.c.scope == scope)
+
+    def plan(self) -> bool:
+        """Plan some of this scope's new shards. False if there were none."""
+        if not (by_job := self._new_shards()):
+            self._forms.abandon()
+            return False
+        sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
+        forms, outage = self._forms.find(sources, _PARSE_SECONDS)
+        # One transaction, so that no task can finish between a shard's miss and its joining the queue.
+        with self._cache.database.writing() as connection:
+            # Another server may have planned, cancelled or adopted some since they were read.
+            for job in connection.scalars(select(jobs.c.id).where(self._is_ours, among(jobs.c.id, by_job))).all():
+                self._sort(connection, job, by_job[job], forms)
+            if outage:
+                held_up = [job for job, rows in by_job.items() if any(row.source not in forms for row in rows)]
+                connection.execute(
+                    update(jobs).where(self._is_ours, among(jobs.c.id, held_up)).values(delay=str(outage))
+                )
+        if outage:
+            raise outage
+        return True
+
+    def _new_shards(self) -> dict[str, Sequence[Any]]:
+        unplanned = select(jobs.c.id).where(self._is_ours, jobs.c.new > 0).order_by(jobs.c.priority.desc(), jobs.c.new)
+        columns = (shards.c.position, shards.c.source, shards.c.target, shards.c.options)
+        new = select(*columns).where(shards.c.state == "new").order_by(shards.c.position)
+        with self._cache.database.reading() as connection:
+            chosen = connection.scalars(unplanned.limit(_JOBS)).all()
+            found = {
+                job: connection.execute(new.where(shards.c.job == job).limit(_SHARDS // len(chosen))).all()
+                for job in chosen
+            }
+        return {job: rows for job, rows in found.items() if rows}
+
+    def _sort(self, connection: Connection, job: str, rows: Sequence[Any], forms: Mapping[str, Form]) -> None:
+        in_range = (shards.c.job == job) & shards.c.position.between(rows[0].position, rows[-1].position)
+        still_new = set(connection.scalars(select(shards.c.position).where(in_range, shards.c.state == "new")))
+        rows = [row for row in rows if row.position in still_new and row.source in forms]
+        verdicts = key_shards((row[1:] for row in rows), forms)
+        judge(connection, verdicts, self._cache.hits(connection, keys_of(verdicts)))
+        changes: list[dict[str, Any]] = []
+        new_tasks = []
+        for (position, source, target, options), verdict in zip(rows, verdicts, strict=True):
+            state = "hit" if verdict.is_hit else "failed" if verdict.failure else "queued"
+            changes.append(
+                {"job": job, "position": position, "state": state, "key": verdict.key}
+                | {"turn": position if state == "queued" else None}
+                | {"failure": verdict.failure and verdict.failure.model_dump()}
+            )
+            if state == "queued" and verdict.key:
+                new_tasks.append(Task(verdict.key, source, target, options, verdict.parts))
+        self._queue.add(connection, new_tasks)
+        update_rows(connection, shards, changes)
+        self._ledger.move(connection, "new", ((job, change["state"]) for change in changes))

@@ -1,0 +1,189 @@
+"""The queue of keyed tasks. It lives in the index, so it outlasts any process, and all who share the index share it.
+
+A task has no place in line of its own. Each job has a line of shards, and a task runs when it is the turn of any shard
+that waits on it. So the highest priority among its waiters applies, and cancelling one of them harms no other.
+"""
+
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exists, func, select, update
+
+from cache.bulk import among, insert_rows, update_rows
+from cache.schema import jobs, shards, task_needs, tasks
+from farm.coordination.fair_share import Contender, share_out
+from farm.coordination.ledger import Ledger
+from workers.guard import MAX_ORDERS
+from workers.messages import Failure, SetbackKind
+
+# A holder renews its leases long before this. One that was killed delays the others by no more.
+LEASE_SECONDS = 10
+TASKS_PER_TURN = 4
+# Outages are waited out, however long. Losses have a limit because a kernel might be what kills its workers.
+GIVE_UP_AFTER: dict[SetbackKind, int] = {"crash": 3, "refusal": 3, "loss": 10}
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
+_UNLEASED = {"leased_by": None, "leased_for": None, "available_at": 0}
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    source: str
+    target: str
+    options: str
+    parts: Mapping[str, str]
+    kind: str = "compile"
+    setbacks: Mapping[str, int] = field(default_factory=dict)
+    leased_for: str | None = None
+
+
+def back_off(times: int) -> float:
+    return float(min(_FIRST_PAUSE_SECONDS * 2 ** min(times - 1, 10), _LONGEST_PAUSE_SECONDS))
+
+
+def _ready_in_line(job: ColumnElement[str], *columns: ColumnElement[Any]) -> Select[Any]:
+    # A subquery for each shard, not a join: whatever the statistics say, only the head of the line is read.
+    available_at = select(tasks.c.available_at).where(tasks.c.key == shards.c.key).scalar_subquery()
+    needed = select(task_needs.c.needed).where(task_needs.c.key == shards.c.key).limit(1).scalar_subquery()
+    is_ready = (available_at <= bindparam("now")) & needed.is_(None)
+    return select(*columns).where(shards.c.job == job, shards.c.turn.is_not(None), is_ready).order_by(shards.c.turn)
+
+
+_NEXT_IN_LINE = _ready_in_line(bindparam("job"), shards.c.key, shards.c.source).limit(bindparam("count"))
+_CONTENDERS = (
+    select(jobs.c.id, jobs.c.submitter, jobs.c.priority, jobs.c.served_at)
+    .where(jobs.c.finished_at.is_(None), jobs.c.scope == bindparam("scope"))
+    .where(_ready_in_line(jobs.c.id, shards.c.turn).limit(1).scalar_subquery().is_not(None))
+)
+_LOADS = (
+    select(tasks.c.leased_for, func.count())
+    .where(tasks.c.leased_by.is_not(None), tasks.c.available_at > bindparam("now"))
+    .group_by(tasks.c.leased_for)
+)
+
+
+class TaskQueue:
+    """One coordinator's view. It claims only tasks that a job of its scope waits on."""
+
+    def __init__(self, scope: str, clock: Callable[[], float], ledger: Ledger) -> None:
+        self._scope = scope
+        self._clock = clock
+        self._ledger = ledger
+        self._holder = uuid.uuid4().hex
+
+    def add(self, connection: Connection, new: Sequence[Task], needs: Collection[tuple[str, str]] = ()) -> None:
+        """`needs` pairs a task's key with that of an unfinished task that it must wait for."""
+        insert_rows(connection, tasks, [{**vars(task), "available_at": 0} for task in new], present="keep")
+        insert_rows(connection, task_needs, [{"key": key, "needed": needed} for key, needed in needs], present="keep")
+
+    def has_work(self, connection: Connection) -> bool:
+        return bool(connection.execute(_CONTENDERS.limit(1), {"scope": self._scope, "now": self._clock()}).first())
+
+    def claim(self, connection: Connection, count: int) -> list[Task]:
+        """About `count` tasks: a kernel's are not parted."""
+        now = self._clock()
+        waiting = {row.id: row for row in connection.execute(_CONTENDERS, {"scope": self._scope, "now": now})}
+        loads = dict(connection.execute(_LOADS, {"now": now}).all()) if len(waiting) > 1 else {}
+        claimed: list[Task] = []
+        while waiting and len(claimed) < count:
+            contenders = [Contender(*row, loads.get(job, 0)) for job, row in waiting.items()]
+            for job, share in share_out(contenders, count - len(claimed), TASKS_PER_TURN).items():
+                taken, is_last = self._claim_for(connection, job, share, now)
+                claimed += taken
+                loads[job] = loads.get(job, 0) + len(taken)
+                if is_last:
+                    del waiting[job]
+        if served := {task.leased_for for task in claimed if task.leased_for}:
+            connection.execute(update(jobs).where(among(jobs.c.id, served)).values(served_at=now))
+        return claimed
+
+    def renew(self, connection: Connection, keys: Collection[str]) -> None:
+        """Only these: a claim whose answer was lost on the way has to expire."""
+        connection.execute(update(tasks).where(self._holds(keys)).values(available_at=self._clock() + LEASE_SECONDS))
+
+    def release(self, connection: Connection) -> None:
+        connection.execute(update(tasks).where(tasks.c.leased_by == self._holder).values(_UNLEASED))
+
+    def succeed(self, connection: Connection, done: Collection[Task]) -> None:
+        """Whoever holds the lease by now: equal keys give equal bytes, so a late result is as good as any.
+
+        The shards of the job whose turn it took count as compiled, and all other waiters as hits.
+        """
+        if not done:
+            return
+        owners = {task.key: task.leased_for for task in done}
+        waiters = self._waiters(connection, owners)
+        self._end(connection, [(row, "compiled" if owners[row.key] == row.job else "hit", None) for row in waiters])
+        connection.execute(delete(tasks).where(among(tasks.c.key, owners)))
+
+    def fail(self, connection: Connection, failures: Sequence[tuple[Task, Failure]], *, this_source_only: bool) -> None:
+        """Line numbers fit one source. Shards that spell the same program differently get a run of their own."""
+        if not failures:
+            return
+        held = self._held(connection, [task for task, _ in failures])
+        by_key = {task.key: (task.source, failure.model_dump()) for task, failure in failures if task.key in held}
+        endings, other_sources = [], {}
+        for row in self._waiters(connection, by_key):
+            source, failure = by_key[row.key]
+            if this_source_only and row.source != source:
+                other_sources[row.key] = row.source
+            else:
+                endings.append((row, "failed", failure))
+        self._end(connection, endings)
+        update_rows(
+            connection, tasks, [{"key": key, "source": each, **_UNLEASED} for key, each in other_sources.items()]
+        )
+        connection.execute(delete(tasks).where(among(tasks.c.key, by_key.keys() - other_sources.keys())))
+
+    def set_back(self, connection: Connection, unlucky: Sequence[Task], kind: SetbackKind, failure: Failure) -> None:
+        """Try these again after a pause. `failure` is for those that have met this kind of setback too often."""
+        held, given_up, rows = self._held(connection, unlucky), [], []
+        for task in unlucky:
+            times = task.setbacks.get(kind, 0) + 1
+            if times == GIVE_UP_AFTER.get(kind):
+                given_up.append((task, failure.model_copy(update={"message": f"{failure.message} ({times} times)"})))
+            elif task.key in held:
+                again = {"available_at": 0 if kind == "crash" else self._clock() + back_off(times)}
+                rows.append({"key": task.key, **_UNLEASED, **again, "setbacks": {**task.setbacks, kind: times}})
+        update_rows(connection, tasks, rows)
+        if kind != "crash":
+            is_waiting = exists().where(
+                among(shards.c.key, held), shards.c.state == "queued", shards.c.job == jobs.c.id
+            )
+            connection.execute(
+                update(jobs).where(jobs.c.finished_at.is_(None), is_waiting).values(delay=failure.message)
+            )
+        self.fail(connection, given_up, this_source_only=False)
+
+    def _claim_for(self, connection: Connection, job: str, share: int, now: float) -> tuple[list[Task], bool]:
+        """Also tells whether they were the last that are ready."""
+        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": share + MAX_ORDERS}).all()
+        end = min(share, len(line))
+        while end < len(line) and line[end].source == line[end - 1].source:
+            end += 1
+        keys = dict.fromkeys(row.key for row in line[:end])
+        leasing = update(tasks).where(among(tasks.c.key, keys))
+        leasing = leasing.values(leased_by=self._holder, leased_for=job, available_at=now + LEASE_SECONDS)
+        rows = connection.execute(leasing.returning(*(tasks.c[name] for name in Task.__dataclass_fields__)))
+        leased = {row.key: Task(*row) for row in rows}
+        return [leased[key] for key in keys], end == len(line) < share + MAX_ORDERS
+
+    def _waiters(self, connection: Connection, keys: Collection[str]) -> Sequence[Any]:
+        query = select(shards.c.job, shards.c.position, shards.c.key, shards.c.source)
+        return connection.execute(query.where(among(shards.c.key, keys), shards.c.state == "queued")).all()
+
+    def _end(self, connection: Connection, endings: Sequence[tuple[Any, str, Any]]) -> None:
+        rows = [
+            {"job": row.job, "position": row.position, "state": state, "turn": None, "failure": failure}
+            for row, state, failure in endings
+        ]
+        update_rows(connection, shards, rows)
+        self._ledger.move(connection, "queued", ((row.job, state) for row, state, _ in endings))
+
+    def _held(self, connection: Connection, some: Sequence[Task]) -> set[str]:
+        return set(connection.scalars(select(tasks.c.key).where(self._holds([task.key for task in some]))))
+
+    def _holds(self, keys: Collection[str]) -> ColumnElement[bool]:
+        return among(tasks.c.key, keys) & (tasks.c.leased_by == self._holder)

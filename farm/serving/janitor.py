@@ -1,0 +1,40 @@
+"""Keeps the cache within its budget. Servers that share an index take turns at it."""
+
+import logging
+
+from cache.entries import Cache
+from cache.facts import recall_fact, state_fact
+from farm.coordination.observer import Observer
+from farm.settings import ServerSettings
+from farm.upkeep import LocalUpkeep
+
+_log = logging.getLogger(__name__)
+
+
+class Janitor:
+    def __init__(self, cache: Cache, settings: ServerSettings, observer: Observer) -> None:
+        self._cache = cache
+        self._settings = settings
+        self._observer = observer
+        self._checked_at = cache.clock()
+
+    def work_if_due(self) -> None:
+        if self._cache.clock() - self._checked_at < self._settings.gc_interval:
+            return
+        self._checked_at = self._cache.clock()
+        if not self._take_turn("collected_at", self._settings.gc_interval):
+            return
+        sweep = self._take_turn("swept_at", self._settings.sweep_interval)
+        outcome = LocalUpkeep(self._cache, self._settings).gc({}, sweep=sweep)
+        self._observer.collected(outcome, outcome.size)
+        if outcome.bytes or outcome.jobs:
+            _log.info("garbage was collected", extra=vars(outcome))
+        if outcome.size > self._settings.max_size:
+            _log.warning("the cache is over its budget, and all of it is in use", extra={"size": outcome.size})
+
+    def _take_turn(self, name: str, interval: float) -> bool:
+        with self._cache.database.writing() as connection:
+            is_due: bool = self._cache.clock() - (recall_fact(connection, name) or 0) >= interval
+            if is_due:
+                state_fact(connection, name, self._cache.clock())
+        return is_due

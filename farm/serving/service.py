@@ -1,0 +1,132 @@
+"""A coordinator at work for a server."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from cache.entries import Cache
+from cache.errors import CacheError
+from cache.keys import key_of
+from cache.store import blob_name
+from farm.coordination.coordinator import TURN_SECONDS, Coordinator
+from farm.coordination.history import job_status
+from farm.coordination.jobs import ShardSpec, Submission
+from farm.coordination.keying import Forms
+from farm.coordination.lookup import look_up
+from farm.coordination.observer import Observer
+from farm.serving.health import Health
+from farm.serving.janitor import Janitor
+from farm.serving.roster import Roster
+from farm.settings import ServerSettings
+from farm.status import JobStatus, Lookup
+from workers.local_pool import LocalPool
+from workers.pool import PoolFault
+from workers.ray_pool.pool import RayPool
+from workers.toolchain import installation
+
+_log = logging.getLogger(__name__)
+# How soon a server notices what another has accepted.
+_POLL_SECONDS = 1
+_PAUSE_AFTER_ERROR_SECONDS = 1
+_STOP_SECONDS = 5
+
+
+class Service:
+    def __init__(
+        self, cache: Cache, pool: RayPool, parser: LocalPool, settings: ServerSettings, observer: Observer
+    ) -> None:
+        self.cache = cache
+        self.pool = pool
+        self.settings = settings
+        scope = key_of(installation())[:32]
+        self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, observer)
+        # Its own, so that a lookup does not wait behind a large job's sources.
+        self._lookup_forms = Forms(cache, parser)
+        self.jobs = self._coordinator.jobs
+        self.roster = Roster(cache, self.jobs, scope)
+        self.health = Health(cache, pool)
+        self._janitor = Janitor(cache, settings, observer)
+        self._has_new_shards = threading.Event()
+        self.stopping = threading.Event()
+        # Unfinished shards, as of a moment ago.
+        self.backlog = 0
+
+    def submit(self, submission: Submission, sources: Mapping[str, bytes]) -> str:
+        """When this returns, the job and its sources are on disk."""
+        with self.cache.database.reading() as connection:
+            if earlier := self.jobs.admit(connection, submission):
+                return earlier
+        self.cache.store.flush([blob_name(digest) for digest in self.cache.add_blobs(sources.values())])
+        job = self.jobs.create(submission)
+        self._has_new_shards.set()
+        self.pool.show_backlog(self.backlog + len(submission.specs))
+        _log.info(
+            "a job was accepted", extra={"job": job, "submitter": submission.submitter, "shards": len(submission.specs)}
+        )
+        return job
+
+    def status(self, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
+        status = job_status(self.cache.database, job, offset, limit)
+        if status and not status.is_finished and not self.roster.has_ready_workers:
+            status.delay = self.pool.problem or status.delay
+        return status
+
+    def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Lookup:
+        return look_up(self.cache, self._lookup_forms, specs, sources)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Do jobs in the background, whichever server accepted them, and look after the cache."""
+        self.roster.report(self.pool.workers)
+        dispatcher = self._coordinator.dispatcher
+        dispatching = self._repeat("dispatching", lambda: dispatcher.turn(TURN_SECONDS))
+        reporting = self._repeat("reporting", self._report, _POLL_SECONDS)
+        self._repeat("planning", self._plan)
+        self._repeat("upkeep", self._janitor.work_if_due, _POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self.stopping.set()
+            self._has_new_shards.set()
+            self._coordinator.forms.close()
+            self._lookup_forms.close()
+            reporting.join(_STOP_SECONDS)
+            dispatching.join(_STOP_SECONDS)
+            # If the index is down, the leases expire instead.
+            with contextlib.suppress(CacheError):
+                if not dispatching.is_alive():
+                    dispatcher.stop()
+                    self.roster.leave()
+
+    def _plan(self) -> None:
+        self._has_new_shards.clear()
+        if self._coordinator.planner.plan():
+            self._coordinator.dispatcher.wake()
+        else:
+            self._has_new_shards.wait(_POLL_SECONDS)
+
+    def _report(self) -> None:
+        self.roster.report(self.pool.workers)
+        with self.cache.database.reading() as connection:
+            self.backlog = self.jobs.backlog(connection)
+        self.pool.show_backlog(self.backlog)
+
+    def _repeat(self, name: str, step: Callable[[], None], pause: float = 0) -> threading.Thread:
+        """A full disk or an outage may pass, and the jobs are still there when it does."""
+
+        def loop() -> None:
+            last_error = None
+            while not self.stopping.wait(_PAUSE_AFTER_ERROR_SECONDS if last_error else pause):
+                try:
+                    step()
+                    last_error = None
+                except Exception as error:
+                    if repr(error) != last_error and not self.stopping.is_set():
+                        is_foreseen = isinstance(error, CacheError | PoolFault)
+                        _log.error("%s is held up", name, extra={"reason": str(error)}, exc_info=not is_foreseen)
+                    last_error = repr(error)
+
+        thread = threading.Thread(target=loop, name=name, daemon=True)
+        thread.start()
+        return thread

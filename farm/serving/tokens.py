@@ -1,0 +1,118 @@
+"""Access tokens. Each has 256 random bits, so a plain SHA-256 is all that the index needs to keep."""
+
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sqlalchemy import insert, select, update
+
+from cache.database import Database
+from cache.keys import digest_of
+from cache.schema import tokens
+from farm.errors import UsageError
+from workers.spelling import suggest
+
+SCOPES = ("read", "submit", "cache-write", "admin")
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"
+# How long a server goes by what it last read.
+FRESH_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    scopes: frozenset[str]
+
+    def may(self, scope: str) -> bool:
+        """Any token may read, since no other right is of use without it."""
+        return scope == "read" or scope in self.scopes or "admin" in self.scopes
+
+
+ANYBODY = Caller("anonymous", frozenset({"admin"}))
+
+
+@dataclass(frozen=True)
+class TokenRecord:
+    name: str
+    scopes: list[str]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+def create_token(database: Database, name: str, scopes: Iterable[str]) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise UsageError("a token's name has up to 64 letters, digits and _.@+-, and starts with a letter or a digit")
+    if not (wanted := {scope.lower().replace("_", "-") for scope in scopes}):
+        raise UsageError(f"a token needs a scope: {', '.join(SCOPES)}")
+    for scope in wanted - set(SCOPES):
+        raise UsageError(f"unknown scope {scope[:80]!r}. {suggest(scope, SCOPES, f'''Use {', '.join(SCOPES)}.''')}")
+    secret = f"farm_{secrets.token_hex(32)}"
+    with database.writing() as connection:
+        if connection.scalar(select(tokens.c.name).where(tokens.c.name == name, tokens.c.revoked_at.is_(None))):
+            raise UsageError(f"there is a token named '{name}' already: revoke it, or choose another name")
+        row = {"digest": digest_of(secret.encode()), "name": name, "scopes": sorted(wanted, key=SCOPES.index)}
+        connection.execute(insert(tokens).values(**row, created_at=database.clock()))
+    return secret
+
+
+def revoke_token(database: Database, name: str) -> None:
+    live = [each.name for each in list_tokens(database) if not each.revoked_at]
+    if name not in live:
+        # It is not repeated: it may be the token itself.
+        raise UsageError(f"no token in use has that name. {suggest(name, live, '`farm token list` shows them.')}")
+    with database.writing() as connection:
+        revoking = update(tokens).where(tokens.c.name == name, tokens.c.revoked_at.is_(None))
+        connection.execute(revoking.values(revoked_at=database.clock()))
+
+
+def list_tokens(database: Database) -> list[TokenRecord]:
+    with database.reading() as connection:
+        rows = connection.execute(select(tokens).order_by(tokens.c.created_at)).all()
+    return [
+        TokenRecord(
+            row.name,
+            row.scopes,
+            datetime.fromtimestamp(row.created_at, UTC),
+            datetime.fromtimestamp(row.revoked_at, UTC) if row.revoked_at else None,
+        )
+        for row in rows
+    ]
+
+
+class Keyring:
+    """A server's copy of the tokens, so that a request costs no query."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._reading = threading.Lock()
+        self._callers: dict[str, Caller] = {}
+        self._read_at = -float(FRESH_SECONDS)
+        # From the first token on, for good: an index that is lost or emptied must not open the server.
+        self.is_locked = False
+        self.refresh()
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._read_at < FRESH_SECONDS
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._callers
+
+    def refresh(self) -> None:
+        with self._reading:
+            if self.is_fresh:
+                return
+            started = time.monotonic()
+            with self._database.reading() as connection:
+                rows = connection.execute(select(tokens)).all()
+            self._callers = {row.digest: Caller(row.name, frozenset(row.scopes)) for row in rows if not row.revoked_at}
+            self.is_locked |= bool(rows)
+            self._read_at = started
+
+    def caller(self, secret: bytes) -> Caller | None:
+        return self._callers.get(digest_of(secret))

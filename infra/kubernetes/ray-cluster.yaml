@@ -1,0 +1,40 @@
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: kernel-farm
+spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token, secretName: kernel-farm-ray}
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    # It counts from when the servers give a node's CPUs back, which is after FARM_WORKER_IDLE.
+    idleTimeoutSeconds: 60
+  headGroupSpec:
+    rayStartParams: {num-cpus: "0", object-store-memory: "536870912"}
+    template:
+      spec:
+        containers:
+          - name: head
+            image: kernel-farm
+            resources:
+              requests: {cpu: "1", memory: 3Gi}
+              limits: {memory: 3Gi}
+  workerGroupSpecs:
+    - groupName: compilers
+      replicas: 1
+      minReplicas: 0
+      maxReplicas: 16
+      rayStartParams: {num-cpus: "8", object-store-memory: "536870912"}
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: kernel-farm
+              # Workers upload their own results. They never see the database.
+              envFrom:
+                - secretRef: {name: kernel-farm-s3}
+              resources:
+                # 1 GiB for each worker, and room for one kernel to reach FARM_COMPILE_MEMORY_MIB.
+                requests: {cpu: "8", memory: 12Gi}
+                limits: {memory: 12Gi}

@@ -1,0 +1,47 @@
+"""`farm serve --ray`, on a real cluster."""
+
+import shutil
+
+from tests.support import ROOT, scalings, wait_until
+
+
+def states(server):
+    return {worker.node: worker.state for worker in server.client.workers()}
+
+
+def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(cluster, start_server, tmp_path):
+    server = start_server("--ray", cluster.address, "--workers", "8", FARM_WORKER_IDLE="3s", **cluster.environment)
+    client = server.client
+    job = client.submit(scalings(range(6)), "sm_80, gfx942")
+    assert (states(server), server.http.get("/healthz").status_code) == ({}, 200)
+    wait_until(lambda: cluster.requested_cpus() == 3)
+
+    for layer in ("cache", "workers"):
+        shutil.copytree(ROOT / layer, tmp_path / "edited" / layer)
+    with (tmp_path / "edited/workers/compiler/gpu.py").open("a") as edited:
+        edited.write("\n")
+    (foreign,) = cluster.add_nodes(PYTHONPATH=str(tmp_path / "edited"))
+    wait_until(lambda: states(server) == {foreign.id: "refused"})
+    assert "its toolchain is not the server's: kernel-farm" in client.workers()[0].problem
+    assert "workers: no worker can be used" in server.http.get("/healthz").json()["detail"]
+    assert (client.job(job).compiled, "toolchain" in client.job(job).delay) == (0, True)
+
+    (good,) = cluster.add_nodes()
+    assert client.wait(job).compiled == 12
+    wait_until(lambda: states(server) == {foreign.id: "refused", good.id: "resting"})
+    assert ({each.node: each.compiled for each in client.workers()}[good.id], cluster.requested_cpus()) == (12, 0)
+    foreign.kill()
+    assert client.wait(client.submit(scalings([6]), "sm_80")).compiled == 1
+    wait_until(lambda: states(server).keys() == {good.id})
+
+
+def test_two_servers_share_one_database_and_one_bucket(start_server, postgres, minio):
+    shared = ("--db", postgres.new_database(), "--store", minio.new_store(), "--workers", "1")
+    first, second = start_server(*shared), start_server(*shared)
+    job = first.client.submit(scalings(range(100)), "sm_80, gfx942")
+    wait_until(lambda: all(server.metric("farm_compile_seconds_count") for server in (first, second)))
+    assert len({worker.server for worker in first.client.workers()}) == 2
+    first.own.kill()
+    status = second.client.wait(job)
+    assert (status.state, status.compiled) == ("succeeded", 200)
+    assert second.client.blob(status.results[0].artifacts["cubin"]).startswith(b"\x7fELF")

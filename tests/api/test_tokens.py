@@ -1,0 +1,92 @@
+import contextlib
+
+import pytest
+
+import farm
+from tests.server import Server
+from tests.support import farm_command, files_under, scalings, sha256
+
+JOB = {"kernels": scalings([1]), "targets": ["sim"]}
+# Each with the scope that it takes.
+REQUESTS = [
+    ("read", "GET", "/v1/jobs", {}),
+    ("read", "GET", "/metrics", {}),
+    ("read", "POST", "/v1/cache/lookup", {"json": JOB}),
+    ("submit", "POST", "/v1/jobs", {"json": JOB}),
+    ("submit", "PUT", f"/v1/blobs/{sha256(b'')}", {}),
+    ("admin", "POST", "/v1/admin/gc", {"json": {}}),
+]
+
+
+@pytest.fixture(scope="module")
+def locked(tmp_path_factory):
+    """A server that was open when it started, with a token named for each scope."""
+    with contextlib.closing(
+        Server(tmp_path_factory.mktemp("locked"), FARM_WORKERS="1", FARM_LOG_LEVEL="debug")
+    ) as server:
+        assert server.http.get("/v1/jobs").status_code == 200
+        server.tokens = {name: create(server, name, name) for name in ("read", "submit", "cache-write", "admin")}
+        yield server
+
+
+def create(server, name, scopes):
+    return farm_command("token", "create", name, "--scope", scopes, "--store", server.home).stdout.strip()
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(("needed", "method", "path", "options"), REQUESTS)
+def test_a_route_takes_its_scope(locked, needed, method, path, options):
+    for headers in ({}, bearer("farm_" + "0" * 64), {"Authorization": "Basic !"}):
+        refusal = locked.http.request(method, path, headers=headers, **options)
+        assert (refusal.status_code, "Basic" in refusal.headers["www-authenticate"]) == (401, True)
+    for scope, token in locked.tokens.items():
+        answer = locked.http.request(method, path, headers=bearer(token), **options)
+        assert (
+            answer.is_success if needed == "read" or scope in (needed, "admin") else f"scope '{needed}'" in answer.text
+        )
+
+
+def test_a_token_may_be_basics_password_or_its_user(locked):
+    token = locked.tokens["read"]
+    for credentials in (("anybody", token), (token, "")):
+        assert locked.http.get("/v1/jobs", auth=credentials).status_code == 200
+
+
+def test_with_tokens_any_host_is_answered_but_no_other_sites_page(locked):
+    headers = {**bearer(locked.tokens["read"]), "Host": "farm.example"}
+    assert locked.http.get("/v1/jobs", headers=headers).status_code == 200
+    assert locked.http.get("/v1/jobs", headers={**headers, "Origin": "https://other.example"}).status_code == 403
+    assert locked.http.get("/healthz").status_code == 200
+
+
+def test_no_token_writes_a_compile_result(locked):
+    for method in ("PUT", "POST"):
+        path = f"/v1/cache/{'0' * 64}"
+        assert locked.http.request(method, path, headers=bearer(locked.tokens["admin"]), json={}).status_code == 405
+
+
+def test_a_job_is_cancelled_by_its_submitter_or_an_admin_and_a_revoked_token_does_nothing(locked):
+    owner, other, admin = (
+        farm.Client(locked.url, token)
+        for token in (create(locked, "ci", "read, submit"), locked.tokens["submit"], locked.tokens["admin"])
+    )
+    job = owner.submit(scalings(range(100, 400)), "sm_80")
+    with pytest.raises(farm.AccessDenied, match="the job is ci's"):
+        other.cancel(job)
+    assert (admin.cancel(job).state, owner.cancel(job).submitter) == ("cancelled", "ci")
+
+    farm_command("token", "revoke", "ci", "--store", locked.home)
+    with pytest.raises(farm.AccessDenied, match="unknown or revoked"):
+        owner.job(job)
+    done = farm_command("jobs", "--server", locked.url)
+    assert (done.returncode, "FARM_TOKEN" in done.stderr) == (2, True)
+
+
+def test_no_token_is_stored_listed_or_logged(locked):
+    listed = farm_command("token", "list", "--store", locked.home).stdout
+    everything = b"".join([*files_under(locked.home).values(), listed.encode(), locked.log().encode()])
+    assert "cache-write" in listed
+    assert [token for token in locked.tokens.values() if token.encode() in everything] == []

@@ -1,0 +1,80 @@
+"""A real `farm serve`."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+import farm
+from tests.support import FARM
+
+
+def named(processes, part):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (part in " ".join(process.cmdline()))
+    return found
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    """It starts from a folder that holds modules named like the product's."""
+
+    def __init__(self, folder, *arguments, under=(), **environment):
+        self.home = folder / "server"
+        for name in ("api", "cache", "workers"):
+            (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+        self._log = tempfile.NamedTemporaryFile("a+", dir=folder, suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*map(str, under), FARM, "serve", *map(str, arguments)],
+            cwd=folder,
+            env={**os.environ, "FARM_HOME": str(self.home), "FARM_PORT": "0", "FARM_WORKERS": "2", **environment},
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        announcement = self.process.stdout.readline()
+        assert announcement, self.log()
+        self.url = announcement.split()[2]
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, verify=False)
+        self.client = farm.Client(self.url)
+        started = psutil.Process(self.process.pid)
+        self.own = next(each for each in [started, *started.children()] if each.cmdline()[1] == FARM)
+
+    def family(self):
+        return self.own.children(recursive=True)
+
+    def named(self, part):
+        return named(self.family(), part)
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def events(self):
+        return [json.loads(line) for line in self.log().splitlines()]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def close(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.own.terminate()
+        self.process.communicate(timeout=60)
+        self.http.close()
+        self.client.close()
+        # Shown if the test fails.
+        print(self.log())

@@ -1,0 +1,74 @@
+"""Follows a cluster's nodes as they come and go, and takes as many of their CPUs as the backlog calls for."""
+
+import contextlib
+import math
+import time
+from queue import Empty
+
+import ray
+from ray.autoscaler.sdk import request_resources
+
+from workers.messages import Report
+from workers.ray_pool.protocol import Census, RayOptions
+from workers.ray_pool.seat import Answer, Seat, Work
+
+# About one kernel's worth.
+_SHARDS_PER_WORKER = 4
+# A cluster holds one request, which another server may have overwritten or withdrawn.
+_REQUEST_AGAIN_SECONDS = 10
+
+
+class Crew:
+    def __init__(self, options: RayOptions, answer: Answer) -> None:
+        self.work = Work()
+        # Unfinished shards, over all servers.
+        self.backlog = 0
+        self._options = options
+        self._answer = answer
+        self._seats: dict[tuple[str, int], Seat] = {}
+        self._requested, self._requested_at = -1, 0.0
+
+    def follow(self) -> Census:
+        """One round. It blocks while the head does not answer."""
+        self._follow_nodes()
+        wanted = min(math.ceil(self.backlog / _SHARDS_PER_WORKER), self._options.workers)
+        if self._options.address:
+            self.request(wanted)
+        self._take_seats(wanted if self._options.address else self._options.workers)
+        workers = tuple(seat.worker for seat in self._seats.values())
+        if not any(worker.is_ready for worker in workers):
+            self._return_work()
+        return Census(workers=workers)
+
+    def request(self, cpus: int) -> None:
+        """Show the backlog to Ray's autoscaler."""
+        if cpus != self._requested or (cpus and time.monotonic() - self._requested_at > _REQUEST_AGAIN_SECONDS):
+            request_resources(num_cpus=cpus)
+            self._requested, self._requested_at = cpus, time.monotonic()
+
+    def _follow_nodes(self) -> None:
+        hosts = {
+            (node["NodeID"], number): node["NodeManagerHostname"]
+            for node in ray.nodes()
+            if node["Alive"]
+            for number in range(int(node["Resources"].get("CPU", 0)))
+        }
+        for place in self._seats.keys() - hosts.keys():
+            self._seats.pop(place).remove()
+        for place in sorted(hosts.keys() - self._seats.keys()):
+            self._seats[place] = Seat(place[0], hosts[place], self._options, self.work, self._answer)
+
+    def _take_seats(self, wanted: int) -> None:
+        """A seat that is new, or had a problem, is tried even with no work, so that what is shown of it is true."""
+        taken = sum(seat.is_taken for seat in self._seats.values())
+        for seat in sorted(self._seats.values(), key=lambda seat: seat.free_at):
+            limit = self._options.workers if not seat.free_at or seat.worker.problem else wanted
+            if not seat.is_taken and seat.free_at <= time.monotonic() and taken < limit:
+                seat.take()
+                taken += 1
+
+    def _return_work(self) -> None:
+        """Another server may have workers for it."""
+        with contextlib.suppress(Empty):
+            while True:
+                self._answer(self.work.get_nowait()[0], Report(setback="outage", reason="no worker is ready").pack())

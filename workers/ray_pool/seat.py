@@ -1,0 +1,139 @@
+"""One CPU of a node, and the actor that holds it while there is work."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import msgpack
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cache.keys import key_of
+from cache.stores import open_store
+from workers.assignments import carry_out
+from workers.messages import Assignment, Reply, Report, Request
+from workers.pool import Worker
+from workers.ray_pool.actor import CompileActor
+from workers.ray_pool.protocol import VERSION, RayOptions
+from workers.toolchain import installation
+
+_START_SECONDS = 60
+# Before another try. A refused node may be upgraded where it stands.
+_PAUSES = {"resting": 0, "failed": 3, "refused": 60}
+_ACTOR = ray.remote(num_cpus=1)(CompileActor)
+
+# Numbered assignments come in through a queue that all seats share, and reports go out through a function.
+Work = SimpleQueue[tuple[int, bytes]]
+Answer = Callable[[int, bytes], None]
+
+
+class _Refused(Exception):
+    pass
+
+
+class Seat:
+    def __init__(self, node: str, host: str, options: RayOptions, work: Work, answer: Answer) -> None:
+        self.worker = Worker(name=host, node=node, state="resting")
+        # When it may next be taken. Zero until it has been tried once.
+        self.free_at = 0.0
+        self.is_taken = False
+        self._host = host
+        self._options = options
+        self._work = work
+        self._answer = answer
+        self._uses_store = not options.address or open_store(options.store).is_remote
+        self._actor: Any = None
+        self._is_gone = False
+
+    def take(self) -> None:
+        self.is_taken = True
+        if not self.worker.problem:
+            self._update(state="starting")
+        threading.Thread(target=self._stint, daemon=True).start()
+
+    def remove(self) -> None:
+        """Its node has left."""
+        self._is_gone = True
+
+    def _update(self, **changes: Any) -> None:
+        self.worker = self.worker.model_copy(update=changes)
+
+    def _stint(self) -> None:
+        state, problem = "resting", None
+        try:
+            placement = NodeAffinitySchedulingStrategy(self.worker.node, soft=False)
+            self._actor = _ACTOR.options(scheduling_strategy=placement).remote()
+            self._admit()
+            self._serve()
+        except ray.exceptions.GetTimeoutError:
+            # Something else holds the node's CPUs. Another seat may have better luck.
+            pass
+        except _Refused as refusal:
+            state, problem = "refused", str(refusal)
+        except Exception as error:
+            state, problem = "failed", _last_line(error)
+        self._update(name=self._host, state=state, problem=problem)
+        with contextlib.suppress(Exception):
+            ray.kill(self._actor)
+        self.free_at = time.monotonic() + _PAUSES[state]
+        self.is_taken = False
+
+    def _admit(self) -> None:
+        introduction = ray.get(self._actor.introduce.remote(), timeout=_START_SECONDS)
+        theirs, ours = introduction["toolchain"], installation()
+        self._update(toolchain=key_of(theirs))
+        if differing := sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name)):
+            listed = (f"{name} {theirs.get(name, 'none'):.12}, not {ours.get(name, 'none'):.12}" for name in differing)
+            raise _Refused(f"its toolchain is not the server's: {'; '.join(listed)}")
+        if introduction["protocol"] != VERSION:
+            raise _Refused("it has another release of kernel-farm than the server")
+        warming = self._actor.warm_up.remote(self._options.pack(), self._uses_store)
+        if ray.get(warming, timeout=_START_SECONDS) != self._options.store_id:
+            raise _Refused(f"it finds another store at {self._options.store}: check its AWS_ENDPOINT_URL")
+        self._update(name=introduction["name"], state="idle", problem=None)
+
+    def _serve(self) -> None:
+        last_busy = time.monotonic()
+        while not self._is_gone:
+            try:
+                number, assignment = self._work.get(timeout=1)
+            except Empty:
+                if self._options.address and time.monotonic() - last_busy > self._options.idle_seconds:
+                    return
+                continue
+            self._update(state="busy")
+            try:
+                packed = self._carry_out(assignment)
+            except Exception as error:
+                packed = Report(
+                    setback="loss", reason=f"the worker {self.worker.name} was lost: {_last_line(error)}"
+                ).pack()
+            self._answer(number, packed)
+            # Not validated here: the server does that.
+            report = msgpack.unpackb(packed)
+            if report["setback"] == "loss":
+                self._update(losses=self.worker.losses + 1)
+                return
+            built = sum(result["entry"] is not None for result in report["results"])
+            self._update(state="idle", compiled=self.worker.compiled + built)
+            last_busy = time.monotonic()
+
+    def _carry_out(self, assignment: bytes) -> bytes:
+        if self._uses_store:
+            return bytes(ray.get(self._actor.carry_out.remote(assignment)))
+
+        def compile_request(request: Request) -> Reply:
+            return Reply.unpack(ray.get(self._actor.compile.remote(request.pack())))
+
+        return carry_out(Assignment.unpack(assignment), compile_request, self.worker.name).pack()
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's messages run to pages. Where one holds a traceback, the cause comes last."""
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return str(error.cause)
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return (lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]).strip()[:500]
