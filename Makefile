@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-large lint bench gpu-check
 
 demo: $(READY)
 	$(BIN)/farm build examples/first -o out/first
@@ -10,7 +10,12 @@ demo: $(READY)
 
 test: $(READY)
 	tests/install-programs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-large: $(READY)
+	tests/install-programs bazel:bazel
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[triton]'
+	$(BIN)/pytest -m large
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,10 +24,12 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	tests/install-programs
+	tests/install-programs nginx:nginx wrk:wrk
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.coordinator
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.lookups
 
 gpu-check: $(READY)
 	$(BIN)/farm pack-check examples/tensorflow -o out/gpu-check.pyz

@@ -10,6 +10,7 @@ import uvicorn
 from api.logs import configure_logs
 from api.metrics import Metrics
 from api.rest.app import create_app
+from api.rest.connection import connection_class
 from cache.marker import store_id
 from farm.errors import UsageError
 from farm.locations import locate
@@ -55,7 +56,8 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         running.enter_context(service.running())
 
         config = uvicorn.Config(
-            create_app(service, keyring, metrics),
+            gate := create_app(service, keyring, metrics),
+            http=connection_class(gate),
             log_config=None,
             access_log=False,
             proxy_headers=False,

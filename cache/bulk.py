@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
-from sqlalchemy import Boolean, ColumnElement, Connection, Table, Text, literal
+from sqlalchemy import Boolean, ColumnElement, Connection, Table, Text, bindparam, literal
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -43,6 +43,15 @@ def _among_in_postgresql(element: _Among, compiler: SQLCompiler, **options: Any)
 
 def among(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
     return _Among(column, literal(as_json(list(values)), Text))
+
+
+def among_parameter(column: ColumnElement[str]) -> ColumnElement[bool]:
+    """For a statement that is built once, and run with `as_parameter`."""
+    return _Among(column, bindparam("among", type_=Text))
+
+
+def as_parameter(values: Iterable[str]) -> dict[str, str]:
+    return {"among": as_json(list(values))}
 
 
 def insert_rows(

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import functools
 import io
 import os
@@ -12,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from cache.errors import CacheError, DiskFull
+from cache.errors import error_for
 from cache.store import PIECE_BYTES, Listed
 
 PARTIAL = ".partial-"
@@ -82,8 +81,7 @@ class DirectoryStore:
         try:
             yield
         except OSError as error:
-            kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else CacheError
-            raise kind(f"cannot {doing} the store {self.url}: {error.strerror}") from error
+            raise error_for(error)(f"cannot {doing} the store {self.url}: {error.strerror}") from error
 
 
 @contextlib.contextmanager

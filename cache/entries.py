@@ -3,25 +3,29 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
-from cache.bulk import among, batches, insert_rows
+from cache.bulk import among, among_parameter, as_parameter, batches, insert_rows
 from cache.database import Database
 from cache.errors import CacheError, MissingBlob, Outage
 from cache.keys import digest_of
-from cache.records import Entry
+from cache.records import FARM, Entry
 from cache.removal import Removal, Removed, removal_times, removing
 from cache.schema import blobs, entries, entry_blobs, entry_details
 from cache.store import Store, blob_name, entry_name, is_intact
+from cache.uses import MIN_KEYS_TO_NOTE, USE_RESOLUTION_SECONDS, note_uses
 
-# Eviction needs no finer order than this, and most hits then write nothing.
-USE_RESOLUTION_SECONDS = 60
 _BLOBS_AT_ONCE = 2000
 _WRITE_ATTEMPTS = 5
+# Built once: for a single key, building takes longer than running.
+_SIZES = select(blobs.c.digest, blobs.c.size).where(among_parameter(blobs.c.digest))
+_ENTRIES = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at).where(
+    among_parameter(entries.c.key), entries.c.namespace == bindparam("namespace")
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Cache:
         self.store = store
         self.database = database
         self.clock = clock or database.clock
+        # Grows whenever this process has removed something, for whoever keeps copies.
+        self.removals = 0
 
     def add_blobs(self, contents: Iterable[bytes]) -> list[str]:
         """Gives the digests of those that had to be written."""
@@ -68,14 +74,30 @@ class Cache:
             return self.index_blobs(connection, sizes, since) == sizes.keys()
 
         if sizes:
-            self._write_and_index({blob_name(digest): given[digest][0] for digest in sizes}, index)
+            self._write_and_index([{blob_name(digest): given[digest][0] for digest in sizes}], index)
         return list(sizes)
+
+    def add_entries(
+        self,
+        given: Sequence[Entry],
+        contents: Mapping[str, bytes | BinaryIO],
+        provenance: Callable[[Entry], Provenance] = lambda entry: Provenance(),
+    ) -> None:
+        """Entries that no worker of this cache made, with all their blobs under digests that the caller has checked."""
+        records = {entry.key: entry.record() for entry in given}
+
+        def index(connection: Connection, since: float) -> bool:
+            written = [Written(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
+            return self.index(connection, written) == records.keys()
+
+        held = {blob_name(digest): contents[digest] for entry in given for digest in entry.sizes}
+        if given:
+            self._write_and_index([held, {entry_name(key): record for key, record in records.items()}], index)
 
     def blob_sizes(self, digests: Collection[str]) -> dict[str, int]:
         """For those that exist."""
         with self.database.reading() as connection:
-            found = connection.execute(select(blobs.c.digest, blobs.c.size).where(among(blobs.c.digest, digests)))
-            return self._whole_blobs(dict(found.all()))
+            return self._whole_blobs(dict(connection.execute(_SIZES, as_parameter(digests)).all()))
 
     def read(self, digest: str) -> bytes:
         data = self.store.get(blob_name(digest))
@@ -94,8 +116,11 @@ class Cache:
             with contextlib.suppress(CacheError), self.removing(Removed()) as removal:
                 removal.blobs_and_their_entries(bad)
 
-    def removing(self, total: Removed) -> contextlib.AbstractContextManager[Removal]:
-        return removing(self.store, self.database, self.clock, total)
+    @contextlib.contextmanager
+    def removing(self, total: Removed) -> Iterator[Removal]:
+        with removing(self.store, self.database, self.clock, total) as removal:
+            yield removal
+        self.removals += bool(removal.names)
 
     def index_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
         """Gives those that were indexed: all but any that were removed while they were written."""
@@ -120,7 +145,7 @@ class Cache:
         for key, (entry, record_size, _, provenance) in safe.items():
             sizes.update(entry.sizes)
             contents = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
-            rows.append({"key": key, **contents, "last_used_at": now})
+            rows.append({"key": key, "namespace": entry.namespace, **contents, "last_used_at": now})
             described = {"parts": entry.parts, "metadata": entry.metadata, "toolchain": entry.parts.get("toolchain")}
             details.append({"key": key, **described, **vars(provenance), "created_at": now})
             links += [{"key": key, "digest": digest} for digest in entry.sizes]
@@ -134,19 +159,25 @@ class Cache:
 
     def hits(self, connection: Connection, keys: Collection[str]) -> set[str]:
         """Those keys that have an entry with all of its blobs. Marks them as used, so it needs a writer's turn."""
-        found = self._whole_entries(connection, keys)
+        found = self._whole_entries(connection, keys, FARM)
         self._touch(connection, self._stale(found))
         return {row.key for row in found}
 
     def find(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
-        """The artifacts of those keys that are hits. It waits for a writer's turn only if one is due to be marked."""
+        """The artifacts of those keys that are compile results."""
+        return {row.key: row.artifacts for row in self.use(keys, FARM)}
+
+    def use(self, keys: Collection[str], namespace: str) -> Sequence[Any]:
+        """Each hit's key, artifacts and sizes. A few keys take a writer's turn only if one is due to be marked."""
+        if is_noted := len(keys) >= MIN_KEYS_TO_NOTE:
+            note_uses(self.database, keys, self.clock())
         with self.database.reading() as connection:
-            found = self._whole_entries(connection, keys)
+            found = self._whole_entries(connection, keys, namespace)
         evicted: set[str] = set()
-        if stale := self._stale(found):
+        if not is_noted and (stale := self._stale(found)):
             with self.database.writing() as connection:
                 evicted = stale - self._touch(connection, stale)
-        return {row.key: row.artifacts for row in found if row.key not in evicted}
+        return [row for row in found if row.key not in evicted] if evicted else found
 
     def entry(self, key: str) -> Entry | None:
         return next(iter(self.entries(self.find([key]))), None)
@@ -159,23 +190,23 @@ class Cache:
             return [Entry(*row) for row in rows]
 
     def _write_and_index(
-        self, objects: Mapping[str, bytes | BinaryIO], index: Callable[[Connection, float], bool]
+        self, in_order: Sequence[Mapping[str, bytes | BinaryIO]], index: Callable[[Connection, float], bool]
     ) -> None:
         for attempt in range(_WRITE_ATTEMPTS):
             time.sleep(0.2 * attempt)
             since = self.clock()
-            for contents in objects.values():
-                if not isinstance(contents, bytes):
-                    contents.seek(0)
-            self.store.put(objects)
+            for objects in in_order:
+                for contents in objects.values():
+                    if not isinstance(contents, bytes):
+                        contents.seek(0)
+                self.store.put(objects)
             with self.database.writing() as connection:
                 if index(connection, since):
                     return
         raise Outage(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
 
-    def _whole_entries(self, connection: Connection, keys: Collection[str]) -> Sequence[Any]:
-        query = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at)
-        rows = connection.execute(query.where(among(entries.c.key, keys))).all()
+    def _whole_entries(self, connection: Connection, keys: Collection[str], namespace: str) -> Sequence[Any]:
+        rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": namespace}).all()
         sizes = {digest: size for row in rows for digest, size in row.sizes.items()}
         whole = self._whole_blobs(sizes)
         return rows if len(whole) == len(sizes) else [row for row in rows if row.sizes.keys() <= whole.keys()]

@@ -1,5 +1,6 @@
 """What can go wrong in the cache."""
 
+import errno
 import re
 
 
@@ -17,6 +18,10 @@ class Outage(CacheError):
 
 class DiskFull(CacheError):
     pass
+
+
+def error_for(error: OSError) -> type[CacheError]:
+    return DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else CacheError
 
 
 class MissingBlob(Exception):

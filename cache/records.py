@@ -11,6 +11,9 @@ from cache.errors import CacheError
 from cache.keys import DIGEST_PATTERN, digest_of, key_of
 
 ENTRY_FORMAT = 1
+# Compile results, and then the other tools that keep things here.
+FARM = "farm"
+NAMESPACES = (FARM, "bazel", "ccache", "sccache", "triton")
 
 
 class BadRecord(ValueError):
@@ -27,6 +30,11 @@ class Entry:
     artifacts: dict[str, str]
     sizes: dict[str, int]
     metadata: dict[str, Any]
+
+    @property
+    def namespace(self) -> str:
+        """It is among the parts, so no name in one namespace has the key of anything in another."""
+        return self.parts.get("namespace", FARM)
 
     @classmethod
     def of(cls, parts: Mapping[str, str], artifacts: Mapping[str, bytes], metadata: Mapping[str, Any]) -> Self:

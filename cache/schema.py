@@ -86,6 +86,7 @@ entries = Table(
     "entries",
     metadata,
     Column("key", Digest, primary_key=True),
+    Column("namespace", Id, nullable=False),
     Column("artifacts", Json, nullable=False),
     Column("sizes", Json, nullable=False),
     Column("record_size", Integer, nullable=False),
@@ -114,6 +115,15 @@ entry_blobs = Table(
     Column("digest", ForeignKey("blobs.digest"), primary_key=True, index=True),
 )
 
+# Keys that a large lookup asked for, until their entries are marked as used.
+uses = Table(
+    "uses",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("used_at", Double, nullable=False),
+    Column("keys", Json, nullable=False),
+)
+
 # Objects that are being deleted, or just were. What was written under such a name before `until` may be gone.
 removals = Table(
     "removals",
@@ -138,6 +148,27 @@ diagnostics = Table(
     Column("source_key", Digest, primary_key=True),
     Column("failure", Json, nullable=False),
     Column("created_at", Double, nullable=False),
+)
+
+# What each kernel name was last built from, to explain its next miss. It outlives the entry.
+last_builds = Table(
+    "last_builds",
+    metadata,
+    Column("kernel", Text, primary_key=True),
+    Column("target", String(32), primary_key=True),
+    Column("key", Digest, nullable=False),
+    Column("parts", Json, nullable=False),
+    Column("source", Digest),
+    Column("options", Text, nullable=False),
+    Column("built_at", Double, nullable=False),
+)
+
+# The tools behind a key's `toolchain` part, each with its version.
+toolchains = Table(
+    "toolchains",
+    metadata,
+    Column("digest", Digest, primary_key=True),
+    Column("tools", Json, nullable=False),
 )
 
 jobs = Table(

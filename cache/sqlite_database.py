@@ -17,7 +17,8 @@ class SqliteDatabase(Database):
         """Unless it `is_durable`, a power cut may lose the last commits, though it damages nothing."""
         url = URL.create("sqlite", database=str(path.absolute()))
         options = {"timeout": LOCK_SECONDS, "isolation_level": None}
-        super().__init__(create_engine(url, connect_args=options, pool_size=8, max_overflow=-1), str(path))
+        # One for each of a server's threads: opening one means reading the schema again.
+        super().__init__(create_engine(url, connect_args=options, pool_size=48, max_overflow=-1), str(path))
 
         @event.listens_for(self._engine, "connect")
         def configure(connection: sqlite3.Connection, _: object) -> None:

@@ -14,6 +14,7 @@ from farm.errors import ArtifactError
 FOLDER_FORMAT = 1
 METADATA = "metadata.json"
 _SUFFIXES = {"cubin": "cubin", "hsaco": "hsaco", "ptx": "ptx", "sim": "so", "library": "so", "object": "o"}
+ARTIFACT_NAMES = frozenset({*_SUFFIXES, "host"})
 
 # One target's metadata, with its `key` and its `artifacts`: name to SHA-256.
 Description = dict[str, Any]
@@ -84,7 +85,7 @@ def write_folder(
     if targets and targets != earlier:
         changes[METADATA] = json.dumps({"format": FOLDER_FORMAT, "targets": targets}, indent=1, sort_keys=True).encode()
     for name, data in changes.items():
-        _replace(folder / name, data)
+        replace_file(folder / name, data)
     if earlier and not targets:
         (folder / METADATA).unlink()
     for name in old_files.keys() - files.keys():
@@ -116,7 +117,7 @@ def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Descriptio
     }
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
     """By renaming, since a running program may have the old library mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{secrets.token_hex(8)}")

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
 from farm.kernels import Kernel, check_name
-from farm.status import JobStatus, ShardResult
+from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.messages import SOURCE_FETCH
 from workers.targets import find_target
 
@@ -18,21 +18,25 @@ Delivered = TypeVar("Delivered")
 class Farm(Protocol):
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus: ...
 
+    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup: ...
+
+    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation: ...
+
+    def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
+        """Their blobs are about to be read."""
+
     def blob(self, digest: str) -> bytes:
         """Raises `ArtifactError` for a damaged blob, after which the entries that hold it are misses."""
 
 
 def build_and_deliver(
-    farm: Farm,
-    kernels: Sequence[Kernel],
-    deliver: Callable[[JobStatus], Delivered],
-    on_progress: Callable[[JobStatus], None] = lambda status: None,
+    farm: Farm, build: Callable[[], JobStatus], deliver: Callable[[JobStatus], Delivered]
 ) -> tuple[JobStatus, Delivered]:
     """`deliver` reads the results' blobs. If one turns out damaged, what needs it is compiled again."""
-    status = farm.build(kernels, on_progress)
+    status = build()
     if any(result.failure and result.failure.stage == SOURCE_FETCH for result in status.results):
         # The farm knows by now that it has lost these sources, so they are sent again.
-        status = farm.build(kernels, on_progress)
+        status = build()
     try:
         return status, deliver(status)
     except ArtifactError:
@@ -40,7 +44,7 @@ def build_and_deliver(
         for digest in {digest for result in status.results for digest in result.artifacts.values()}:
             with contextlib.suppress(ArtifactError):
                 farm.blob(digest)
-    status = farm.build(kernels, on_progress)
+    status = build()
     return status, deliver(status)
 
 
@@ -52,10 +56,11 @@ def describe(result: ShardResult) -> Description:
 
 
 def write_outputs(farm: Farm, status: JobStatus, folder: Path) -> None:
+    farm.fetch([result for result in status.results if result.is_built])
     by_kernel: dict[str, list[ShardResult]] = {}
     for result in status.results:
         # A server's answer must not choose where files go.
         by_kernel.setdefault(check_name(result.kernel), []).append(result)
     for kernel, results in by_kernel.items():
-        built = {find_target(each.target).name: describe(each) for each in results if each.state in ("hit", "compiled")}
+        built = {find_target(each.target).name: describe(each) for each in results if each.is_built}
         write_folder(folder / kernel, built, farm.blob, failed={each.target for each in results} - built.keys())

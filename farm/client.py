@@ -17,6 +17,7 @@ from farm.kernels import check_source_size, parse_options, resolve_targets
 from farm.status import (
     PAGE_SIZE,
     CacheEntry,
+    Explanation,
     JobList,
     JobState,
     JobStatus,
@@ -25,7 +26,7 @@ from farm.status import (
     WorkerList,
     WorkerStatus,
 )
-from farm.transport import Passing, Transport
+from farm.transport import Answer, Passing, Transport
 from workers.options import UNKEYED, Options
 
 # Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
@@ -113,7 +114,11 @@ class Client:
 
     def lookup(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Lookup:
         """What `submit` would find in the cache."""
-        return self._look_up(_wanted(kernels, targets))
+        return self._ask_about(Lookup, "lookup", _wanted(kernels, targets))
+
+    def explain(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Explanation:
+        """A lookup in which each miss has its `causes`."""
+        return self._ask_about(Explanation, "explain", _wanted(kernels, targets))
 
     def lookup_keys(self, keys: Iterable[str]) -> Lookup:
         return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json={"keys": list(keys)})
@@ -154,10 +159,10 @@ class Client:
         body = {"kernels": described, "priority": priority}
         return self._transport.ask(_Accepted, "POST", "/v1/jobs", json=body, headers=headers).id
 
-    def _look_up(self, kernels: Iterable[Wanted]) -> Lookup:
+    def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
-        return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json=body)
+        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query)
 
     def _upload(self, kernel: Wanted) -> str:
         check_source_size(len(kernel.source), kernel.name)

@@ -41,7 +41,7 @@ def compile(source: str | bytes | os.PathLike[str], target: str = "host", **opti
 
     kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
     settings = Settings.read()
-    farm = _remote(os.getpid(), settings.server, settings.plain_token) if settings.server else _embedded(settings)
+    farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
     if wants_printing([kernel]):
         show_stages(_embedded(settings).pool, [kernel])
     try:
@@ -64,10 +64,11 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
         if result.failure:
             error = CompilerCrashed if result.failure.kind == "crash" else CompileError
             raise error(report(result.failure, kernel.origin))
+        farm.fetch([result])
         artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
         return Program(describe(result), artifacts, cached=result.state == "hit")
 
-    return build_and_deliver(farm, [kernel], deliver)[1]
+    return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]
 
 
 def _embedded(settings: Settings) -> EmbeddedFarm:
@@ -89,7 +90,7 @@ def _close(process: int, pool: LocalPool) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _remote(process: int, server: str, token: str | None) -> Farm:
+def _remote(process: int, settings: Settings, local: Locations) -> Farm:
     with own_layers():
         from farm.remote import RemoteFarm
-    return RemoteFarm(server, token)
+    return RemoteFarm(settings.server or "", settings.plain_token, local)

@@ -1,14 +1,18 @@
 """The farm inside one command or program, with compile processes of its own."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 from cache.keys import digest_of
 from farm.coordination.coordinator import Coordinator
+from farm.coordination.explaining import explain
 from farm.coordination.jobs import ShardSpec
+from farm.coordination.keying import Forms
+from farm.coordination.lookup import look_up
 from farm.kernels import Kernel
 from farm.locations import Locations
 from farm.opening import open_cache, public_errors
-from farm.status import JobStatus
+from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.local_pool import LocalPool
 
 
@@ -22,12 +26,27 @@ class EmbeddedFarm:
             self.cache.add_blobs(kernel.source for kernel in kernels)
             return Coordinator(self.cache, self.pool, self.pool).run(specs_of(kernels), on_progress)
 
+    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
+        with public_errors(), contextlib.closing(Forms(self.cache, self.pool)) as forms:
+            return look_up(self.cache, forms, specs_of(kernels), _sources_of(kernels), with_metadata)
+
+    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
+        with public_errors(), contextlib.closing(Forms(self.cache, self.pool)) as forms:
+            return explain(self.cache, forms, specs_of(kernels), _sources_of(kernels))
+
+    def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
+        """They are in this farm's own cache already."""
+
     def blob(self, digest: str) -> bytes:
         with public_errors():
             return self.cache.read(digest)
 
     def close(self) -> None:
         self.cache.database.close()
+
+
+def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
+    return {digest_of(kernel.source): kernel.source for kernel in kernels}
 
 
 def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:

@@ -46,8 +46,11 @@ class _Located(UsageError):
 
 def read_manifest(path: Path, targets: Sequence[str] = ()) -> list[Kernel]:
     """`targets`, if given, stand in for all of the manifest's own."""
-    path = path / "farm.toml" if path.is_dir() else path
-    return _Manifest(path, resolve_targets(targets)).kernels()
+    return _Manifest(manifest_file(path), resolve_targets(targets)).kernels()
+
+
+def manifest_file(path: Path) -> Path:
+    return path / "farm.toml" if path.is_dir() else path
 
 
 class _Manifest:

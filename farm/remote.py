@@ -1,20 +1,80 @@
 """A server, as a build uses it."""
 
+import contextlib
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from farm.client import Client, Wanted
+from farm.errors import FarmError, FarmUnavailable
 from farm.kernels import Kernel
-from farm.status import JobStatus
+from farm.locations import Locations
+from farm.shadowing import own_layers
+from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.options import Options
+
+if TYPE_CHECKING:
+    from farm.downloads import Downloads
+
+# How long a build that has a fallback waits for a server that is silent, has gone away or is held up.
+IMPATIENT_SECONDS = 10
 
 
 class RemoteFarm(Client):
-    def __init__(self, url: str, token: str | None, priority: int = 0) -> None:
-        super().__init__(url, token)
+    def __init__(
+        self, url: str, token: str | None, local: Locations, priority: int = 0, *, is_impatient: bool = False
+    ) -> None:
+        super().__init__(url, token, **({"retry_seconds": IMPATIENT_SECONDS} if is_impatient else {}))
+        self._local = local
         self._priority = priority
+        self._is_impatient = is_impatient
+        self._opening = threading.Lock()
+        self._downloads: Downloads | None = None
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        return self.wait(self._submit(_wanted(kernels), self._priority), on_progress)
+        self._check_health()
+        job, moved_at = self._submit(_wanted(kernels), self._priority), time.monotonic()
+
+        def watch(status: JobStatus) -> None:
+            nonlocal moved_at
+            on_progress(status)
+            if not status.delay:
+                moved_at = time.monotonic()
+            elif self._is_impatient and time.monotonic() - moved_at > IMPATIENT_SECONDS:
+                with contextlib.suppress(FarmError):
+                    self.cancel(job)
+                raise FarmUnavailable(f"the farm is held up: {status.delay}")
+
+        return self.wait(job, watch)
+
+    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
+        self._check_health()
+        return self._ask_about(Lookup, "lookup", _wanted(kernels), metadata=with_metadata)
+
+    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
+        return self._ask_about(Explanation, "explain", _wanted(kernels))
+
+    def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
+        # The local cache takes longer to load than a warm build that writes no files takes to run.
+        with self._opening, own_layers():
+            from farm.downloads import Downloads
+
+            self._downloads = self._downloads or Downloads(self._local, super().blob)
+        self._downloads.fetch(results)
+
+    def blob(self, digest: str) -> bytes:
+        return self._downloads.blob(digest) if self._downloads else super().blob(digest)
+
+    def close(self) -> None:
+        super().close()
+        if self._downloads:
+            self._downloads.close()
+
+    def _check_health(self) -> None:
+        """A large request may rightly take minutes, so it takes a small one to find a server that has hung."""
+        if self._is_impatient:
+            self._transport.request("GET", "/healthz", params={"part": "index"}, timeout=IMPATIENT_SECONDS)
 
 
 def _wanted(kernels: Sequence[Kernel]) -> Iterator[Wanted]:

@@ -19,6 +19,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def spelled_size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")
+
+
 def _seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -73,6 +77,8 @@ class Settings(BaseSettings):
 
 class UpkeepSettings(Settings):
     max_size: Size = ByteSize(50 * 2**30)
+    # S3 takes no more in one PUT.
+    max_blob_size: Annotated[Size, Field(le=5 * 2**30)] = ByteSize(2 * 2**30)
     grace: Duration = 3600
     keep_jobs: Duration = 7 * 86400
 

@@ -28,6 +28,10 @@ class ShardResult(_Model):
     artifacts: dict[str, str] = {}
     metadata: dict[str, Any] | None = None
 
+    @property
+    def is_built(self) -> bool:
+        return self.state in ("hit", "compiled")
+
 
 class JobSummary(_Model):
     id: str
@@ -54,6 +58,14 @@ class JobStatus(JobSummary):
     # Where the next page of results starts, if there is one.
     next_offset: int | None = None
 
+    def fail(self, result: ShardResult, failure: Failure) -> None:
+        """A shard that was built must not be used after all."""
+        self.hits -= result.state == "hit"
+        self.compiled -= result.state == "compiled"
+        self.failed += 1
+        self.state = "failed" if self.state == "succeeded" else self.state
+        result.state, result.failure = "failed", failure
+
 
 class JobList(_Model):
     jobs: list[JobSummary]
@@ -71,12 +83,39 @@ class LookupResult(_Model):
     error: str | None = None
     failure: Failure | None = None
     artifacts: dict[str, str] = {}
+    # Only if it was asked for.
+    metadata: dict[str, Any] | None = None
 
 
 class Lookup(_Model):
     shards: int
     hits: int
     results: list[LookupResult]
+
+
+class Cause(_Model):
+    """One reason for a miss."""
+
+    # A part of the key that differs from the last build's; or there was no such build, or nothing differs.
+    kind: Literal["ir", "option", "tool", "target", "new", "evicted"]
+    message: str
+    # The option or the tool, and its value then and now.
+    name: str | None = None
+    before: Any = None
+    after: Any = None
+    # Of the canonical IR, in unified form.
+    diff: str | None = None
+
+
+class ExplainedResult(LookupResult):
+    last_built_at: datetime | None = None
+    causes: list[Cause] = []
+
+
+class Explanation(_Model):
+    shards: int
+    hits: int
+    results: list[ExplainedResult]
 
 
 class CacheEntry(_Model):

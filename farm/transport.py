@@ -34,7 +34,7 @@ class Passing(FarmUnavailable):
 
 
 class Transport:
-    def __init__(self, url: str, token: str | None, retry_seconds: float) -> None:
+    def __init__(self, url: str, token: str | None, retry_seconds: float, timeout: float = 120) -> None:
         url = url.strip()
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
@@ -50,7 +50,7 @@ class Transport:
         self._http = httpx.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {token.strip()}"} if token and token.strip() else {},
-            timeout=httpx.Timeout(120, connect=10),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
             # A proxy named in the environment is for other hosts.
             trust_env=not is_loopback(base.host),
             # Loading the certificates takes longer than a warm build.

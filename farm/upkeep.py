@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from cache.entries import Cache
+from cache.records import NAMESPACES
 from cache.removal import Removed
 from cache.upkeep.collection import Collected, Policy, collect
 from cache.upkeep.purging import purge
@@ -17,6 +18,7 @@ from farm.transport import Transport
 Answer = TypeVar("Answer")
 WORKER_PATTERN = r"^[!-~]{1,300}$"
 TOOLCHAIN_PATTERN = r"^[0-9a-f]{8,64}$"
+NAMESPACE_PATTERN = f"^({'|'.join(NAMESPACES)})$"
 
 
 class LocalUpkeep:
@@ -37,10 +39,10 @@ class LocalUpkeep:
     def reindex(self) -> Reindexed:
         return reindex(self._cache)
 
-    def purge(self, keys: Sequence[str], workers: Sequence[str], toolchains: Sequence[str]) -> Removed:
-        if not (keys or workers or toolchains):
-            raise UsageError("name what to purge: a key, a worker or a toolchain")
-        return purge(self._cache, keys, workers, toolchains)
+    def purge(self, **chosen: Sequence[str]) -> Removed:
+        if not any(chosen.values()):
+            raise UsageError("name what to purge: a key, a worker, a toolchain or a namespace")
+        return purge(self._cache, **chosen)
 
 
 class RemoteUpkeep:
@@ -59,8 +61,8 @@ class RemoteUpkeep:
     def reindex(self) -> Reindexed:
         return self._order(Reindexed, "reindex", {})
 
-    def purge(self, keys: Sequence[str], workers: Sequence[str], toolchains: Sequence[str]) -> Removed:
-        return self._order(Removed, "purge", {"keys": keys, "workers": workers, "toolchains": toolchains})
+    def purge(self, **chosen: Sequence[str]) -> Removed:
+        return self._order(Removed, "purge", chosen)
 
     def _order(self, shape: type[Answer], name: str, body: Mapping[str, Any]) -> Answer:
         return self._transport.ask(shape, "POST", f"/v1/admin/{name}", json=body, timeout=None)

@@ -11,7 +11,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm
-from tests.support import FARM
+from tests.support import FARM, farm_command
 
 
 def named(processes, part):
@@ -51,6 +51,9 @@ class Server:
         self.client = farm.Client(self.url)
         started = psutil.Process(self.process.pid)
         self.own = next(each for each in [started, *started.children()] if each.cmdline()[1] == FARM)
+
+    def token(self, name, scopes):
+        return farm_command("token", "create", name, "--scope", scopes, "--store", self.home).stdout.strip()
 
     def family(self):
         return self.own.children(recursive=True)

@@ -131,6 +131,17 @@ def write_project(folder, sources, targets=("sm_80",)):
     return folder
 
 
+def with_tool_version(folder, package, version):
+    """The environment of a command that finds this version installed."""
+    (described := folder / f"{package}-{version}.dist-info").mkdir(parents=True)
+    (described / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    return {"PYTHONPATH": str(folder)}
+
+
+def blob_path(home, digest):
+    return home / "blobs" / digest[:2] / digest
+
+
 def files_under(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

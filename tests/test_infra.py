@@ -3,13 +3,17 @@
 import importlib.metadata
 import os
 import re
+import shlex
 import subprocess
 import sys
 
 import dockerfile
 import kubernetes_validate
+import pytest
+import typer
 import yaml
 
+from api.cli.main import app
 from farm.locations import locate
 from farm.settings import ServerSettings
 from tests.support import ROOT
@@ -70,6 +74,25 @@ def test_the_kubernetes_objects_fit_their_schemas_and_each_other(monkeypatch):
     assert RAY_CLUSTER["spec"]["rayVersion"] == importlib.metadata.version("ray")
     (image,) = yaml.safe_load((INFRA / "kubernetes/kustomization.yaml").read_text())["images"]
     assert f"{image['name']}:{image['newTag']}" == IMAGE
+
+
+@pytest.mark.parametrize(
+    ("schema", "name", "for_pulls"),
+    [("github-workflows", "github-actions.yml", "pull-request"), ("gitlab-ci", "gitlab-ci.yml", "merge-request")],
+)
+def test_a_ci_example_fits_its_schema_and_the_commands_and_lets_pull_requests_only_read(schema, name, for_pulls):
+    check_schema(f"vendor.{schema}", INFRA / "ci" / name)
+    text = (INFRA / "ci" / name).read_text()
+    lines = re.findall(r" farm ((?:build|explain|cache)[^|;\n]*)", text)
+    assert len(lines) >= 3
+    for line in lines:
+        command, words = typer.main.get_command(app), shlex.split(line)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("farm", words)
+    document = yaml.safe_load(text)
+    job = str(document.get("jobs", document)[for_pulls])
+    assert ("FARM_READ_TOKEN" in job, "--read-only" in job, "SUBMIT" in job) == (True, True, False)
 
 
 def test_ray_knows_every_flag_that_its_nodes_are_given():

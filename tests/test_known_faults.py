@@ -77,7 +77,7 @@ def test_the_bytes_that_were_hashed_are_the_bytes_compiled(tmp_path):
 
     with contextlib.closing(LocalPool(1, Limits())) as pool:
         embedded = EmbeddedFarm(Locations(str(store), tmp_path / "index"), pool)
-        status, _ = build_and_deliver(embedded, kernels, lambda status: None, edit_once_keyed)
+        status, _ = build_and_deliver(embedded, lambda: embedded.build(kernels, edit_once_keyed), lambda status: None)
     expected = farm.compile(scale_by(2), "sm_80")
     assert (edits, status.results[0].key, status.results[0].artifacts) == (
         [],

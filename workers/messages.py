@@ -10,6 +10,8 @@ from workers.options import Options
 
 # The stages of failures that come before the compiler's own.
 TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
+# The one dump of a request without orders.
+CANONICAL_FORM = "canonical.mlir"
 
 
 class Message(BaseModel):
@@ -27,10 +29,11 @@ class Failure(Message):
     """Why a shard has no result.
 
     A `diagnostic` is the compiler's verdict on the source and the only kind that is cached. A `crash` is a compiler
-    that died, hung or ran out of memory. A `fault` is the farm's own.
+    that died, hung or ran out of memory. A `fault` is the farm's own. A `miss` and a `mismatch` are a client's: it was
+    told not to compile, or the bytes are not the ones that it expected.
     """
 
-    kind: Literal["diagnostic", "crash", "fault"]
+    kind: Literal["diagnostic", "crash", "fault", "miss", "mismatch"]
     stage: str
     message: str
     hint: str = ""

@@ -1,26 +1,17 @@
 """`farm build` and `farm compile`."""
 
-import contextlib
-import json
-import sys
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from api.cli import flags
-from api.cli.farms import open_farm, show_debugging
-from api.cli.progress import counts, progress_bar, show_failures
-from api.cli.tables import counted
-from farm.building import Farm, build_and_deliver, write_outputs
+from api.cli.building import Build
+from api.cli.farms import Place
 from farm.errors import UsageError
-from farm.kernels import Kernel, check_shard_count, kernel_from_file, resolve_targets
-from farm.manifest import read_manifest
-from farm.status import JobStatus
-
-_INTERRUPTED = 130
+from farm.kernels import check_shard_count, kernel_from_file, resolve_targets
+from farm.manifest import manifest_file, read_manifest
+from farm.pipelines.lock_file import read_lock, write_lock
 
 
 def build_manifest(
@@ -34,10 +25,34 @@ def build_manifest(
     priority: flags.Priority = 0,
     dump_stages: flags.DumpStages = None,
     as_json: flags.Json = False,
+    cached_only: flags.CachedOnly = False,
+    check: flags.Check = False,
+    read_only: flags.ReadOnly = False,
+    fallback: flags.Fallback = None,
+    junit: flags.Junit = None,
+    locked: Annotated[bool, typer.Option("--locked", help="Fail unless the bytes are those in the lock file.")] = False,
+    renew: Annotated[bool, typer.Option("--write-lock", help="Write the lock file, if all goes well.")] = False,
+    lock_file: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: farm.lock for farm.toml.")] = None,
 ) -> None:
     """Build the kernels of a manifest."""
+    if locked and renew:
+        raise UsageError("--locked verifies the lock file and --write-lock replaces it: give one of them")
+    if lock_file and not (locked or renew):
+        raise UsageError("--lock-file needs --locked or --write-lock")
     kernels = read_manifest(manifest, targets or ())
-    _build(open_farm(server, store, db, jobs, priority), kernels, output, dump_stages, as_json)
+    lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
+    # With -t, this build speaks for only some of the lock file's targets.
+    lock = read_lock(lock_file) if locked or (renew and targets and lock_file.exists()) else None
+    if lock and locked:
+        lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
+    place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
+    status = Build(kernels, place, output, cached_only, check, lock if locked else None).run(
+        dump_stages, junit, as_json
+    )
+    if status.state != "succeeded":
+        raise typer.Exit(1)
+    if renew:
+        write_lock(lock_file, status, lock)
 
 
 def compile_files(
@@ -52,6 +67,11 @@ def compile_files(
     db: flags.Db = None,
     priority: flags.Priority = 0,
     as_json: flags.Json = False,
+    cached_only: flags.CachedOnly = False,
+    check: flags.Check = False,
+    read_only: flags.ReadOnly = False,
+    fallback: flags.Fallback = None,
+    junit: flags.Junit = None,
     entry: flags.Entry = None,
     tile_sizes: flags.TileSizes = None,
     unroll_factors: flags.UnrollFactors = None,
@@ -70,45 +90,6 @@ def compile_files(
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
     kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
-    _build(open_farm(server, store, db, jobs, priority), kernels, output, dump_stages, as_json)
-
-
-def build_with_progress(farm: Farm, kernels: Sequence[Kernel], output: Path | None) -> JobStatus:
-    def deliver(status: JobStatus) -> None:
-        if output:
-            write_outputs(farm, status, output)
-
-    try:
-        with progress_bar() as on_progress:
-            status, _ = build_and_deliver(farm, kernels, deliver, on_progress)
-    except KeyboardInterrupt:
-        print("Interrupted. What had finished is in the cache.", file=sys.stderr)
-        raise typer.Exit(_INTERRUPTED) from None
-    show_failures(status, kernels)
-    return status
-
-
-def _build(
-    opened: contextlib.AbstractContextManager[Farm],
-    kernels: Sequence[Kernel],
-    output: Path | None,
-    dumps: Path | None,
-    as_json: bool,
-) -> None:
-    started = time.monotonic()
-    with opened as farm:
-        if output:
-            output.mkdir(parents=True, exist_ok=True)
-        status = build_with_progress(farm, kernels, output)
-    show_debugging(kernels, dumps)
-    seconds = time.monotonic() - started
-    if as_json:
-        outcome = status.model_dump(mode="json", exclude={"next_offset": True, "results": {"__all__": {"metadata"}}})
-        print(json.dumps({**outcome, "seconds": round(seconds, 3)}))
-    else:
-        where = f"Files are in {output}." if output else "Give -o DIR to write the files."
-        shards = counted(status.shards, "shard")
-        print(
-            f"{shards} in {seconds:.1f} s: {counts(status)}. {where if status.failed < status.shards else ''}".strip()
-        )
-    raise typer.Exit(0 if status.state == "succeeded" else 1)
+    place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
+    if Build(kernels, place, output, cached_only, check).run(dump_stages, junit, as_json).state != "succeeded":
+        raise typer.Exit(1)

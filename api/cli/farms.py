@@ -1,18 +1,26 @@
 """The farm that a command's flags name."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.building import Farm
+from farm.differences import tool_changes
 from farm.dumps import show_stages, wants_printing
+from farm.errors import FarmUnavailable
 from farm.kernels import Kernel
 from farm.locations import locate
+from farm.reports import printable
 from farm.settings import Settings, cores
 from workers.local_pool import LocalPool
+from workers.targets import find_target
+from workers.toolchain import toolchain_of
 
 Kind = TypeVar("Kind", bound=Settings)
+Outcome = TypeVar("Outcome")
 
 
 def read_settings(kind: type[Kind], **flags: Any) -> Kind:
@@ -22,26 +30,77 @@ def read_settings(kind: type[Kind], **flags: Any) -> Kind:
     return kind.read(**flags)
 
 
-@contextlib.contextmanager
-def open_farm(
-    server: str | None, store: str | None, db: str | None, jobs: int | None, priority: int = 0
-) -> Iterator[Farm]:
-    settings = read_settings(Settings, server=server, store=store, db=db)
-    if settings.server:
+@dataclass(frozen=True)
+class Place:
+    """Where to build."""
+
+    settings: Settings
+    jobs: int | None = None
+    priority: int = 0
+    # If the server cannot be used, this machine is.
+    has_fallback: bool = False
+    # The server gives what it has, and this machine compiles the rest.
+    is_read_only: bool = False
+
+    @classmethod
+    def of(cls, server: str | None, store: str | None, db: str | None, jobs: int | None, **more: Any) -> "Place":
+        return cls(read_settings(Settings, server=server, store=store, db=db), jobs, **more)
+
+    def open(self) -> contextlib.AbstractContextManager[Farm]:
+        return self._remote() if self.settings.server else self._embedded()
+
+    def pool(self) -> contextlib.AbstractContextManager[LocalPool]:
+        return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits))
+
+    def do(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
+        if self.settings.server:
+            try:
+                with self._remote() as remote:
+                    if not self.is_read_only:
+                        return work(remote)
+                    _download_hits(remote, kernels)
+            except FarmUnavailable as error:
+                if not self.has_fallback:
+                    raise
+                print(f"Building on this machine instead: {printable(str(error))}", file=sys.stderr)
+        with self._embedded() as embedded:
+            return work(embedded)
+
+    @contextlib.contextmanager
+    def _remote(self) -> Iterator[Farm]:
         from farm.remote import RemoteFarm
 
-        with RemoteFarm(settings.server, settings.plain_token, priority) as remote:
+        settings = self.settings
+        with RemoteFarm(
+            settings.server or "", settings.plain_token, locate(settings), self.priority, is_impatient=self.has_fallback
+        ) as remote:
             yield remote
-        return
-    locations = locate(settings)
-    with contextlib.closing(LocalPool(jobs or cores(), settings.limits)) as pool:
-        if isinstance(locations.index, Path) and not locations.index.is_file():
-            # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
-            pool.start()
-        from farm.embedded import EmbeddedFarm
 
-        with contextlib.closing(EmbeddedFarm(locations, pool)) as embedded:
-            yield embedded
+    @contextlib.contextmanager
+    def _embedded(self) -> Iterator[Farm]:
+        locations = locate(self.settings)
+        with self.pool() as pool:
+            if isinstance(locations.index, Path) and not locations.index.is_file():
+                # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
+                pool.start()
+            from farm.embedded import EmbeddedFarm
+
+            with contextlib.closing(EmbeddedFarm(locations, pool)) as embedded:
+                yield embedded
+
+
+def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
+    """A build here could not use those that other tools made, since the tools are in the key."""
+    usable, differences = [], set()
+    for result in remote.look_up(kernels, with_metadata=True).results:
+        if result.metadata and result.target:
+            changes = tool_changes(result.metadata["toolchain"], toolchain_of(find_target(result.target).kind))
+            differences |= {change.name or "" for change in changes}
+            usable += [result] * (not changes)
+    if differences:
+        tools = printable(", ".join(sorted(differences)))
+        print(f"Compiling some of the server's hits again, since it has another {tools}.", file=sys.stderr)
+    remote.fetch(usable)
 
 
 def show_debugging(kernels: Sequence[Kernel], dump_stages: Path | None = None) -> None:

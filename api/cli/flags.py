@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -21,6 +21,12 @@ Store = Annotated[str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX
 Db = Annotated[str | None, typer.Option(help="sqlite:///PATH or postgresql://…. Default: FARM_DB, or a local file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
 Priority = Annotated[int, typer.Option(min=-100, max=100, help="On a server, higher runs first.")]
+
+CachedOnly = Annotated[bool, typer.Option("--cached-only", help="Compile nothing, and fail on any miss.")]
+Check = Annotated[bool, typer.Option("--check", help="Compile everything again here, and compare the bytes.")]
+ReadOnly = Annotated[bool, typer.Option("--read-only", help="Take the server's hits, and compile the rest here.")]
+Fallback = Annotated[Literal["local"] | None, typer.Option(help="Build here if the server cannot be used.")]
+Junit = Annotated[Path | None, typer.Option(dir_okay=False, help="Write a JUnit report here.")]
 
 MaxSize = Annotated[str | None, typer.Option(help="The cache's budget, such as 500MB. Default: 50GiB.")]
 Grace = Annotated[str | None, typer.Option(help="Whatever was used within this time is not evicted. Default: 1h.")]

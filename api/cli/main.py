@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli import build, jobs, pack_check, run_kernel, serve, targets, tokens, upkeep
+from api.cli import archives, build, jobs, lookups, pack_check, run_kernel, serve, targets, tokens, upkeep
 from farm.errors import ArgumentError, FarmError, FarmUnavailable, UsageError
 
 app = typer.Typer(
@@ -24,12 +24,16 @@ app = typer.Typer(
 )
 app.command("compile")(build.compile_files)
 app.command("build")(build.build_manifest)
+app.command("lookup")(lookups.lookup)
+app.command("explain")(lookups.explain)
 app.command("run")(run_kernel.run_kernel)
 app.command("targets")(targets.list_targets)
 app.command("serve")(serve.serve)
 app.command("jobs")(jobs.list_jobs)
 app.command("cancel")(jobs.cancel)
 app.add_typer(tokens.app, name="token")
+upkeep.app.command("export")(archives.export_cache)
+upkeep.app.command("import")(archives.import_cache)
 app.add_typer(upkeep.app, name="cache")
 app.command("pack-check")(pack_check.pack_check)
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.build import build_with_progress
-from api.cli.farms import open_farm
+from api.cli.building import Build
+from api.cli.farms import Place
 from farm import machine
 from farm.manifest import read_manifest
 
@@ -30,9 +30,10 @@ def pack_check(
     kernels = read_manifest(manifest, targets or ())
     cpu = machine.cpu_targets()[0]
     on_cpu = [dataclasses.replace(kernel, shards={cpu: next(iter(kernel.shards.values()))}) for kernel in kernels]
-    with tempfile.TemporaryDirectory() as scratch, open_farm(server, store, db, jobs) as farm:
+    place = Place.of(server, store, db, jobs)
+    with tempfile.TemporaryDirectory() as scratch, place.open() as farm:
         built, references = Path(scratch, "built"), Path(scratch, "references")
-        if build_with_progress(farm, kernels, built).failed or build_with_progress(farm, on_cpu, references).failed:
+        if Build(kernels, place, built).on(farm).failed or Build(on_cpu, place, references).on(farm).failed:
             raise typer.Exit(1)
         output.parent.mkdir(parents=True, exist_ok=True)
         left_out = pack(output, built, {kernel.name: load(references / kernel.name) for kernel in kernels})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from farm.kernels import Kernel
 from farm.reports import printable, report
-from farm.status import JobStatus, JobSummary, ShardResult
+from farm.status import JobStatus, JobSummary, LookupResult, ShardResult
 from workers.messages import Failure
 
 _MAX_REPORTS = 20
@@ -55,18 +55,18 @@ def counts(job: JobSummary) -> str:
     return f"{job.hits:,} cached, {job.compiled:,} compiled, {job.failed:,} failed{cancelled}"
 
 
-def show_failures(status: JobStatus, kernels: Sequence[Kernel]) -> None:
+def report_failures(all_results: Sequence[ShardResult | LookupResult], kernels: Sequence[Kernel]) -> None:
     """One report for the targets of a kernel that failed alike. The results' errors get the user's own places too."""
     origins = {kernel.name: kernel.origin for kernel in kernels}
-    alike: dict[tuple[str, Failure], list[ShardResult]] = {}
-    for result in status.results:
-        if result.failure:
+    alike: dict[tuple[str, Failure], list[ShardResult | LookupResult]] = {}
+    for result in all_results:
+        if result.failure and result.kernel:
             alike.setdefault((result.kernel, result.failure), []).append(result)
     for number, ((kernel, failure), results) in enumerate(alike.items()):
         text = report(failure, origins[kernel])
         for result in results:
             result.error = text
         if number < _MAX_REPORTS:
-            print(f"{text}\n  ({kernel} for {', '.join(result.target for result in results)})\n", file=sys.stderr)
+            print(f"{text}\n  ({kernel} for {', '.join(str(result.target) for result in results)})\n", file=sys.stderr)
     if len(alike) > _MAX_REPORTS:
         print(f"{len(alike) - _MAX_REPORTS} more failures: --json lists them all.\n", file=sys.stderr)

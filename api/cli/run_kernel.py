@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from api.cli import flags
-from api.cli.farms import open_farm, show_debugging
+from api.cli.farms import Place, show_debugging
 from farm.errors import UsageError
 from farm.kernels import kernel_from_file, resolve_targets
 
@@ -45,7 +45,7 @@ def run_kernel(
             raise UsageError("`farm run` takes one target")
         kernel = kernel_from_file(file, targets, flags.options_from(context))
         show_debugging([kernel])
-        with open_farm(server, store, db, jobs=1) as farm:
+        with Place.of(server, store, db, jobs=1).open() as farm:
             program = compile_kernel(farm, kernel)
 
     for number, (array, argument) in enumerate(zip(arrays, program.metadata["signature"]["arguments"], strict=False)):

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import ByteSize
 
 from api.cli import flags
 from api.cli.farms import read_settings
 from api.cli.tables import counted, print_json, print_table
 from cache.keys import DIGEST_PATTERN
+from cache.records import NAMESPACES
 from farm.errors import UsageError
 from farm.kernels import split_list
 from farm.locations import locate
-from farm.settings import UpkeepSettings
+from farm.settings import UpkeepSettings, spelled_size
 
 if TYPE_CHECKING:
     from cache.removal import Removed
@@ -37,8 +37,9 @@ def stats(
     held = (
         f"{counted(found.entries, 'entry', 'entries')}, {counted(found.blobs, 'blob')} and {counted(found.jobs, 'job')}"
     )
-    print(f"{held} in {_size(found.size)}")
-    for heading, counts in (("toolchain", found.toolchains), ("worker", found.workers)):
+    print(f"{held} in {spelled_size(found.size)}")
+    groups = {"namespace": found.namespaces, "toolchain": found.toolchains, "worker": found.workers}
+    for heading, counts in groups.items():
         if counts:
             print()
             print_table((heading, "entries"), counts.items())
@@ -62,7 +63,7 @@ def gc(
     if as_json:
         print_json(done)
         return
-    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {_size(done.size)}.")
+    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {spelled_size(done.size)}.")
     if max_size and done.size > settings.max_size:
         print("That is over the budget: the rest was used within --grace, or a job still needs it.")
 
@@ -107,20 +108,23 @@ def purge(
     key: Annotated[list[str] | None, typer.Option(help="An entry's key.")] = None,
     worker: Annotated[list[str] | None, typer.Option(help="All that this HOST, or HOST:PID, compiled.")] = None,
     toolchain: Annotated[list[str] | None, typer.Option(help="All from this digest, or its first 8 digits.")] = None,
+    namespace: Annotated[list[str] | None, typer.Option(help="All of one tool's, such as ccache.")] = None,
     server: flags.Server = None,
     store: flags.Store = None,
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
     """Remove the entries that match any of these. `farm cache stats` names the workers and toolchains."""
-    from farm.upkeep import TOOLCHAIN_PATTERN, WORKER_PATTERN
+    from farm.upkeep import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN
 
     keys = _checked(split_list(map(str.lower, key or ())), DIGEST_PATTERN, "--key takes 64 hexadecimal digits")
     workers = _checked(split_list(worker or ()), WORKER_PATTERN, "--worker takes HOST or HOST:PID")
     digits = split_list(map(str.lower, toolchain or ()))
     toolchains = _checked(digits, TOOLCHAIN_PATTERN, "--toolchain takes 8 to 64 hexadecimal digits")
+    tools = split_list(map(str.lower, namespace or ()))
+    namespaces = _checked(tools, NAMESPACE_PATTERN, f"--namespace takes {', '.join(NAMESPACES)}")
     with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
-        done = upkeep.purge(keys, workers, toolchains)
+        done = upkeep.purge(keys=keys, workers=workers, toolchains=toolchains, namespaces=namespaces)
     if as_json:
         print_json(done)
     else:
@@ -147,11 +151,6 @@ def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
     return values
 
 
-def _size(count: int) -> str:
-    return ByteSize(count).human_readable(separator=" ")
-
-
 def _removed(done: "Removed") -> str:
-    return (
-        f"Removed {counted(done.entries, 'entry', 'entries')} and {counted(done.blobs, 'blob')}: {_size(done.bytes)}."
-    )
+    what = f"{counted(done.entries, 'entry', 'entries')} and {counted(done.blobs, 'blob')}"
+    return f"Removed {what}: {spelled_size(done.bytes)}."

@@ -10,18 +10,22 @@ from urllib.parse import urlsplit
 from fastapi import Depends, FastAPI, Request
 from starlette.exceptions import HTTPException
 
+from cache.records import FARM, NAMESPACES
 from farm.serving.tokens import ANYBODY, Caller, Keyring
 from farm.transport import is_loopback
 
 OPEN_PATH = "/healthz"
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernel-farm", Bearer realm="kernel-farm"'}
-_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+_READING_METHODS = ("GET", "HEAD", "OPTIONS", "PROPFIND")
+TOOL_PATHS = tuple(f"/{name}/" for name in NAMESPACES if name != FARM)
 
 
 def needed_scope(method: str, path: str) -> str:
     """Decided before the body is read. Whatever is not named here takes the most."""
-    if method in _READING_METHODS or path == "/v1/cache/lookup":
+    if method in _READING_METHODS or path in ("/v1/cache/lookup", "/v1/cache/explain"):
         return "read"
+    if path.startswith(TOOL_PATHS):
+        return "cache-write"
     return "submit" if path.startswith(("/v1/jobs", "/v1/blobs/")) else "admin"
 
 

@@ -13,7 +13,7 @@ from cache.upkeep.statistics import Statistics
 from cache.upkeep.verification import Verified
 from farm.serving.service import Service
 from farm.settings import Duration, Size
-from farm.upkeep import TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep
+from farm.upkeep import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep
 
 
 class CollectBody(Body):
@@ -28,6 +28,7 @@ class PurgeBody(Body):
     keys: list[Digest] = Field([], max_length=100_000)
     workers: list[Annotated[str, Field(pattern=WORKER_PATTERN)]] = Field([], max_length=100)
     toolchains: list[Annotated[str, Field(pattern=TOOLCHAIN_PATTERN)]] = Field([], max_length=100)
+    namespaces: list[Annotated[str, Field(pattern=NAMESPACE_PATTERN)]] = Field([], max_length=100)
 
 
 def router(service: Service) -> APIRouter:
@@ -57,6 +58,6 @@ def router(service: Service) -> APIRouter:
     @routes.post("/purge")
     def purge(body: PurgeBody) -> Removed:
         """Remove the entries that match any of these."""
-        return upkeep.purge(body.keys, body.workers, body.toolchains)
+        return upkeep.purge(**body.model_dump())
 
     return routes

@@ -3,16 +3,18 @@
 import importlib.metadata
 
 from fastapi import FastAPI
-from starlette.types import ASGIApp
 
 from api.metrics import Metrics
+from api.protocols import bazel, plain, webdav
 from api.rest import access, admin, blobs, entries, jobs, monitoring, problems
 from api.rest.gate import Gate
+from api.rest.hot_blobs import HotBlobs
+from cache.namespaces import Namespace
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 
 
-def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> ASGIApp:
+def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> Gate:
     # FastAPI's documentation pages load their scripts from another host. /openapi.json remains.
     app = FastAPI(
         title="kernel-farm",
@@ -22,10 +24,15 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> ASGIApp:
         responses=problems.DOCUMENTED,
     )
     problems.install(app)
+    cache, hot = service.cache, HotBlobs(service.cache)
     app.include_router(jobs.router(service))
     app.include_router(entries.router(service))
-    app.include_router(blobs.router(service.cache))
+    app.include_router(blobs.router(cache, hot))
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
+    app.include_router(bazel.router(Namespace(cache, "bazel"), hot))
+    app.include_router(plain.router(Namespace(cache, "ccache")))
+    app.include_router(webdav.router(Namespace(cache, "sccache")))
+    app.include_router(plain.router(Namespace(cache, "triton")))
     access.document(app)
-    return Gate(app, keyring, metrics)
+    return Gate(app, keyring, metrics, hot, service.settings.max_blob_size)

@@ -11,7 +11,7 @@ from api.rest.bodies import Body, Digest, KernelsBody
 from api.rest.problems import BY_KERNELS, BY_KEYS
 from farm.kernels import MAX_SHARDS
 from farm.serving.service import Service
-from farm.status import CacheEntry, Lookup, LookupResult
+from farm.status import CacheEntry, Explanation, Lookup, LookupResult
 
 _MISS = LookupResult(state="miss").model_dump()
 
@@ -29,24 +29,33 @@ LookupBody = Annotated[
 ]
 
 
+def _json(answer: object) -> Response:
+    return Response(to_json(answer), media_type="application/json")
+
+
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/cache")
 
     @routes.post("/lookup", response_model=Lookup)
-    def lookup(body: LookupBody) -> Response:
+    def lookup(body: LookupBody, metadata: bool = False) -> Response:
         """What a job with this body would find in the cache, or which of these keys are there."""
         if isinstance(body, KernelsBody):
-            return Response(
-                service.look_up(*body.shards(service.cache)).model_dump_json(), media_type="application/json"
-            )
+            return _json(service.look_up(*body.shards(service.cache), metadata))
         found = service.cache.find(body.keys)
+        described = {entry.key: entry.metadata for entry in service.cache.entries(found)} if metadata else {}
         # Without a model for each result, which would cost more than finding it.
         results = [
-            {**_MISS, "key": key, "state": "hit", "artifacts": found[key]} if key in found else {**_MISS, "key": key}
+            {**_MISS, "key": key, "state": "hit", "artifacts": found[key], "metadata": described.get(key)}
+            if key in found
+            else {**_MISS, "key": key}
             for key in body.keys
         ]
-        answer = {"shards": len(results), "hits": sum(key in found for key in body.keys), "results": results}
-        return Response(to_json(answer), media_type="application/json")
+        return _json({"shards": len(results), "hits": sum(key in found for key in body.keys), "results": results})
+
+    @routes.post("/explain", response_model=Explanation)
+    def explain(body: KernelsBody) -> Response:
+        """A lookup, and for each miss how its key differs from that of the kernel's last build."""
+        return _json(service.explain(*body.shards(service.cache)))
 
     @routes.get("/{key}")
     def entry(key: Sha256) -> CacheEntry:

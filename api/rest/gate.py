@@ -1,7 +1,9 @@
 """What every request passes first: access, the limit on its body, and the count of answers."""
 
+import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -9,23 +11,29 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.metrics import Metrics
 from api.rest import access
+from api.rest.hot_blobs import HotBlobs
 from api.rest.problems import problem, problem_of
 from cache.errors import CacheError
 from farm.kernels import MAX_SOURCE_BYTES
 from farm.serving.tokens import Keyring
+from farm.settings import spelled_size
 
 _log = logging.getLogger(__name__)
 _MAX_JOB_BYTES = 256 * 2**20
-_METHODS = ("GET", "HEAD", "PUT", "POST", "DELETE")
+_RENEW_AFTER_SECONDS = 0.5
+_METHODS = ("GET", "HEAD", "PUT", "POST", "DELETE", "PROPFIND", "MKCOL")
 
 
 class Gate:
     """Plain ASGI: Starlette's own middleware classes cost most of a small request's time."""
 
-    def __init__(self, app: ASGIApp, keyring: Keyring, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, metrics: Metrics, hot: HotBlobs, max_blob_size: int) -> None:
         self._app = app
         self._keyring = keyring
         self._metrics = metrics
+        self._hot = hot
+        self._is_renewing = False
+        self._max_blob_size = max_blob_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,7 +42,7 @@ class Gate:
 
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._count(scope, message["status"])
+                self._count(scope, getattr(scope.get("route"), "path", ""), message["status"])
             await send(message)
 
         headers = dict(scope["headers"])
@@ -42,7 +50,7 @@ class Gate:
             if not self._keyring.is_fresh:
                 await self._read_tokens(scope["path"])
             scope["caller"] = access.admit(self._keyring, scope["method"], scope["path"], headers)
-            limited = _limited(scope, int(headers.get(b"content-length", 0)), receive)
+            limited = _limited(*self._limit_of(scope), int(headers.get(b"content-length", 0)), receive)
         except HTTPException as refusal:
             await problem(refusal.status_code, refusal.detail, refusal.headers)(scope, receive, counting)
         except CacheError as error:
@@ -51,14 +59,44 @@ class Gate:
         else:
             await self._app(scope, limited, counting)
 
+    def hot_answer(self, path: bytes, headers: Mapping[bytes, bytes]) -> bytes | None:
+        """For a GET that can be admitted and answered from memory. Any other is left to `__call__`."""
+        if not (hot := self._hot.answer(path)) or not self._keyring.is_fresh:
+            return None
+        if not self._is_renewing and max(self._hot.age, self._keyring.age) > _RENEW_AFTER_SECONDS:
+            self._is_renewing = True
+            asyncio.get_running_loop().run_in_executor(None, self._renew)
+        try:
+            caller = access.admit(self._keyring, "GET", hot.route, headers)
+        except HTTPException:
+            return None
+        self._count({"method": "GET", "caller": caller}, hot.route, 200)
+        return hot.message
+
+    def _renew(self) -> None:
+        """Ahead of time, or each second every connection would take the slow way at once. That way reports errors."""
+        try:
+            with contextlib.suppress(CacheError):
+                self._keyring.refresh(max_age=0)
+                self._hot.refresh()
+        finally:
+            self._is_renewing = False
+
     async def _read_tokens(self, path: str) -> None:
         # The health check must get through to say that the index is down.
         with contextlib.suppress(CacheError) if path == access.OPEN_PATH else contextlib.nullcontext():
             await run_in_threadpool(self._keyring.refresh)
 
-    def _count(self, scope: Scope, status: int) -> None:
+    def _limit_of(self, scope: Scope) -> tuple[int, str]:
+        if scope["method"] != "PUT":
+            return _MAX_JOB_BYTES, "a request"
+        if scope["path"].startswith(access.TOOL_PATHS) or self._max_blob_size < MAX_SOURCE_BYTES:
+            return self._max_blob_size, "a blob"
+        return MAX_SOURCE_BYTES, "a source"
+
+    def _count(self, scope: Scope, route: str, status: int) -> None:
         """By route, since paths and methods are the caller's to invent."""
-        method, route = scope["method"], getattr(scope.get("route"), "path", "")
+        method = scope["method"]
         self._metrics.answered(method if method in _METHODS else "other", route, status)
         level = logging.INFO if status in (401, 403, 429) or status >= 500 else logging.DEBUG
         if _log.isEnabledFor(level):
@@ -70,13 +108,12 @@ class Gate:
             )
 
 
-def _limited(scope: Scope, declared: int, receive: Receive) -> Receive:
-    limit, what = (MAX_SOURCE_BYTES, "a source") if scope["method"] == "PUT" else (_MAX_JOB_BYTES, "a request")
+def _limited(limit: int, what: str, declared: int, receive: Receive) -> Receive:
     received = 0
 
     def check(size: int) -> None:
         if size > limit:
-            raise HTTPException(413, f"the body is larger than the limit of {limit // 2**20:,} MiB for {what}")
+            raise HTTPException(413, f"the body is larger than the limit of {spelled_size(limit)} for {what}")
 
     async def counting() -> Message:
         nonlocal received

@@ -16,6 +16,7 @@ from cache.schema import (
     entry_details,
     job_sources,
     jobs,
+    last_builds,
     removals,
     shards,
     task_needs,
@@ -23,6 +24,7 @@ from cache.schema import (
 )
 from cache.store import entry_name
 from cache.upkeep.reindexing import BATCH, DIGITS, Reindexing, starts_with
+from cache.uses import apply_uses, apply_uses_in_turns
 
 # Longer than anything takes to be written and indexed.
 _DAY = 24 * 3600
@@ -49,6 +51,7 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
     now, total = cache.clock(), Collected()
     cutoff = now - policy.grace
     total.jobs = _prune_jobs(cache, now - policy.keep_jobs, now - max(policy.keep_jobs, _DAY))
+    apply_uses_in_turns(cache.database)
     if sweep:
         _prune_notes(cache, now - max(policy.keep_jobs, _DAY))
         _sweep(cache, cutoff, total)
@@ -110,6 +113,8 @@ def _prune_notes(cache: Cache, before: float) -> None:
         connection.execute(delete(removals).where(removals.c.until < before))
         for memo in (canonical_forms, diagnostics):
             connection.execute(delete(memo).where(memo.c.created_at < before))
+        is_evicted = ~exists().where(entries.c.key == last_builds.c.key)
+        connection.execute(delete(last_builds).where(last_builds.c.built_at < before, is_evicted))
 
 
 def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
@@ -150,6 +155,7 @@ def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> b
             break
         freed_before = total.bytes
         with cache.removing(total) as removal:
+            apply_uses(removal.connection)
             released = removal.entries(among(entries.c.key, keys) & is_evictable)
             removal.blobs(among(blobs.c.digest, released) & is_orphan(cutoff))
         total.size -= total.bytes - freed_before

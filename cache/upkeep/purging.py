@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, delete, false, or_, select
 
 from cache.bulk import among, batches
 from cache.entries import Cache
+from cache.records import FARM
 from cache.removal import Removed
 from cache.schema import blobs, diagnostics, entries, entry_details
 from cache.store import entry_name
@@ -14,7 +15,11 @@ from cache.upkeep.reindexing import BATCH
 
 
 def purge(
-    cache: Cache, keys: Collection[str] = (), workers: Collection[str] = (), toolchains: Collection[str] = ()
+    cache: Cache,
+    keys: Collection[str] = (),
+    workers: Collection[str] = (),
+    toolchains: Collection[str] = (),
+    namespaces: Collection[str] = (),
 ) -> Removed:
     """A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest."""
     total, worker = Removed(), entry_details.c.worker
@@ -22,16 +27,17 @@ def purge(
         *([among(entry_details.c.key, keys)] if keys else []),
         *((worker == name) | worker.startswith(f"{name}:", autoescape=True) for name in workers),
         *(entry_details.c.toolchain.startswith(digits, autoescape=True) for digits in toolchains),
+        *(entries.c.namespace == name for name in namespaces),
     ]
     with cache.database.reading() as connection:
-        chosen = connection.scalars(select(entry_details.c.key).where(or_(false(), *matches))).all()
+        chosen = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
     for batch in batches(chosen, BATCH):
         # Records first: one that outlived its rows would be indexed again by the next sweep.
         cache.store.delete([entry_name(key) for key in batch])
         with cache.removing(total) as removal:
             released = removal.entries(among(entries.c.key, batch))
             removal.blobs(among(blobs.c.digest, released) & is_orphan(cache.clock()))
-    if workers or toolchains:
+    if workers or toolchains or FARM in namespaces:
         # They are not filed by who gave them, and are cheap to get again.
         with cache.database.writing() as connection:
             connection.execute(delete(diagnostics))

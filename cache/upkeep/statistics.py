@@ -17,7 +17,8 @@ class Statistics:
     # Of the blobs and the entries' records, in bytes.
     size: int
     jobs: int
-    # How many entries each has made, as `purge` names them.
+    # How many entries each holds or has made, as `purge` names them.
+    namespaces: dict[str, int]
     toolchains: dict[str, int]
     workers: dict[str, int]
 
@@ -28,12 +29,13 @@ def statistics(cache: Cache) -> Statistics:
             table.name: connection.scalar(select(func.count()).select_from(table)) or 0
             for table in (entries, blobs, jobs)
         }
-        toolchains, workers = (
+        namespaces, toolchains, workers = (
             Counter(dict(connection.execute(select(by, func.count()).where(by.is_not(None)).group_by(by)).all()))
-            for by in (entry_details.c.toolchain, entry_details.c.worker)
+            for by in (entries.c.namespace, entry_details.c.toolchain, entry_details.c.worker)
         )
         size = total_size(connection)
     hosts: Counter[str] = Counter()
     for worker, count in workers.items():
         hosts[worker.rpartition(":")[0]] += count
-    return Statistics(**counts, size=size, toolchains=dict(toolchains.most_common()), workers=dict(hosts.most_common()))
+    largest_first = [dict(each.most_common()) for each in (namespaces, toolchains, hosts)]
+    return Statistics(counts["entries"], counts["blobs"], size, counts["jobs"], *largest_first)

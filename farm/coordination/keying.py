@@ -15,7 +15,7 @@ from cache.memos import CANONICAL_FORMS, DIAGNOSTICS
 from farm.coordination.keys import canonical_form_key, diagnostic_key, parts_of
 from farm.coordination.queue import GIVE_UP_AFTER
 from workers.local_pool import LocalPool
-from workers.messages import Failure, Request, lost_source
+from workers.messages import CANONICAL_FORM, Failure, Request, lost_source
 
 # The digest of a source's canonical IR, or why it has none.
 Form = str | Failure
@@ -68,6 +68,11 @@ class Forms:
         if parsed:
             self._remember({keys[source]: form for source, form in parsed.items()})
         return forms | parsed, next(filter(None, (future.exception() for future in done)), None)
+
+    def text(self, source: bytes) -> str | None:
+        """The canonical IR itself, if the source parses."""
+        (outcome,) = self._parser.run(Request(source=source, dump_stages=True)).outcomes
+        return outcome.dumps.get(CANONICAL_FORM)
 
     def abandon(self) -> None:
         """Nobody waits for the parses that are still going on."""

@@ -1,6 +1,9 @@
 """What goes into a shard's keys."""
 
-from cache.keys import digest_of, key_of
+from collections.abc import Mapping
+from typing import Any
+
+from cache.keys import canonical_json, digest_of, key_of
 from workers.targets import TARGETS
 from workers.toolchain import parser_digest, toolchain_digest
 
@@ -12,6 +15,16 @@ def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
         "options": digest_of(options.encode()),
         "target": target,
         "toolchain": toolchain_digest(TARGETS[target].kind),
+    }
+
+
+def parts_in(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Those of the key that a result says it was built for."""
+    return {
+        "ir": metadata["ir"],
+        "options": digest_of(canonical_json(metadata["options"]).encode()),
+        "target": metadata["target"],
+        "toolchain": key_of(metadata["toolchain"]),
     }
 
 

@@ -9,13 +9,16 @@ from farm.reports import summary
 from farm.status import Lookup, LookupResult
 
 
-def look_up(cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Lookup:
+def look_up(
+    cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool = False
+) -> Lookup:
     """`sources` are not stored."""
     found, outage = forms.find(dict.fromkeys(spec.source for spec in specs), given=sources)
     if outage:
         raise outage
     verdicts = key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs), found)
     artifacts = cache.find(keys_of(verdicts))
+    metadata = {entry.key: entry.metadata for entry in cache.entries(artifacts)} if with_metadata else {}
     with cache.database.reading() as connection:
         judge(connection, verdicts, artifacts)
     results = [
@@ -27,6 +30,7 @@ def look_up(cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Map
             error=summary(verdict.failure, spec.kernel) if verdict.failure else None,
             failure=verdict.failure,
             artifacts=artifacts.get(verdict.key or "", {}),
+            metadata=metadata.get(verdict.key or ""),
         )
         for spec, verdict in zip(specs, verdicts, strict=True)
     ]

@@ -10,6 +10,7 @@ from cache.errors import CacheError
 from cache.keys import key_of
 from cache.store import blob_name
 from farm.coordination.coordinator import TURN_SECONDS, Coordinator
+from farm.coordination.explaining import explain
 from farm.coordination.history import job_status
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.coordination.keying import Forms
@@ -19,7 +20,7 @@ from farm.serving.health import Health
 from farm.serving.janitor import Janitor
 from farm.serving.roster import Roster
 from farm.settings import ServerSettings
-from farm.status import JobStatus, Lookup
+from farm.status import Explanation, JobStatus, Lookup
 from workers.local_pool import LocalPool
 from workers.pool import PoolFault
 from workers.ray_pool.pool import RayPool
@@ -72,8 +73,11 @@ class Service:
             status.delay = self.pool.problem or status.delay
         return status
 
-    def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Lookup:
-        return look_up(self.cache, self._lookup_forms, specs, sources)
+    def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool) -> Lookup:
+        return look_up(self.cache, self._lookup_forms, specs, sources, with_metadata)
+
+    def explain(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Explanation:
+        return explain(self.cache, self._lookup_forms, specs, sources)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -96,16 +96,20 @@ class Keyring:
         self.refresh()
 
     @property
+    def age(self) -> float:
+        return time.monotonic() - self._read_at
+
+    @property
     def is_fresh(self) -> bool:
-        return time.monotonic() - self._read_at < FRESH_SECONDS
+        return self.age < FRESH_SECONDS
 
     @property
     def is_empty(self) -> bool:
         return not self._callers
 
-    def refresh(self) -> None:
+    def refresh(self, max_age: float = FRESH_SECONDS) -> None:
         with self._reading:
-            if self.is_fresh:
+            if self.age < max_age:
                 return
             started = time.monotonic()
             with self._database.reading() as connection:

@@ -11,6 +11,7 @@ from tests.support import (
     CRASHES,
     ROOT,
     artifacts_of,
+    blob_path,
     build_counts,
     farm_command,
     files_under,
@@ -147,12 +148,14 @@ def test_a_build_on_the_server_writes_what_a_local_one_does_and_mends_damage(ser
     with (tmp_path / "farm.toml").open("a") as manifest:
         manifest.write("when.gfx90a.tile_sizes = [128]")
     assert build_counts("build", "--server", server.url, "-o", "served", cwd=tmp_path) == (0, 6, 0)
-    farm_command("build", "-o", "local", cwd=tmp_path)
+    # Each has a cache of its own, or it would find what the first one downloaded.
+    assert build_counts("build", "-o", "local", cwd=tmp_path, FARM_HOME=str(tmp_path / "second")) == (0, 6, 0)
     assert files_under(tmp_path / "served") == files_under(tmp_path / "local")
 
     cubin = (tmp_path / "served/a/sm_90.cubin").read_bytes()
     next(server.home.glob(f"blobs/*/{sha256(cubin)}")).write_bytes(cubin[::-1])
-    assert build_counts("build", "-o", "again", cwd=tmp_path, FARM_SERVER=server.url) == (5, 1, 0)
+    third = {"FARM_SERVER": server.url, "FARM_HOME": str(tmp_path / "third")}
+    assert build_counts("build", "-o", "again", cwd=tmp_path, **third) == (5, 1, 0)
     assert files_under(tmp_path / "again") == files_under(tmp_path / "local")
 
 
@@ -258,4 +261,5 @@ def test_the_client_and_farm_compile_use_the_server(server, monkeypatch, home):
         assert client.blob(result.artifacts["library"]).startswith(b"\x7fELF")
     monkeypatch.setenv("FARM_SERVER", server.url)
     program = farm.compile(scale_by(13))
-    assert (program.cached, program.key, home.exists()) == (True, result.key, False)
+    assert (program.cached, program.key) == (True, result.key)
+    assert blob_path(home, result.artifacts["library"]).exists()

@@ -12,6 +12,11 @@ REQUESTS = [
     ("read", "GET", "/v1/jobs", {}),
     ("read", "GET", "/metrics", {}),
     ("read", "POST", "/v1/cache/lookup", {"json": JOB}),
+    ("read", "POST", "/v1/cache/explain", {"json": JOB}),
+    ("read", "PROPFIND", "/sccache/a/b/", {}),
+    ("cache-write", "MKCOL", "/sccache/a/b/", {}),
+    ("cache-write", "PUT", "/ccache/ab/cdef", {}),
+    ("cache-write", "PUT", f"/bazel/cas/{sha256(b'')}", {}),
     ("submit", "POST", "/v1/jobs", {"json": JOB}),
     ("submit", "PUT", f"/v1/blobs/{sha256(b'')}", {}),
     ("admin", "POST", "/v1/admin/gc", {"json": {}}),
@@ -25,12 +30,8 @@ def locked(tmp_path_factory):
         Server(tmp_path_factory.mktemp("locked"), FARM_WORKERS="1", FARM_LOG_LEVEL="debug")
     ) as server:
         assert server.http.get("/v1/jobs").status_code == 200
-        server.tokens = {name: create(server, name, name) for name in ("read", "submit", "cache-write", "admin")}
+        server.tokens = {name: server.token(name, name) for name in ("read", "submit", "cache-write", "admin")}
         yield server
-
-
-def create(server, name, scopes):
-    return farm_command("token", "create", name, "--scope", scopes, "--store", server.home).stdout.strip()
 
 
 def bearer(token):
@@ -71,7 +72,7 @@ def test_no_token_writes_a_compile_result(locked):
 def test_a_job_is_cancelled_by_its_submitter_or_an_admin_and_a_revoked_token_does_nothing(locked):
     owner, other, admin = (
         farm.Client(locked.url, token)
-        for token in (create(locked, "ci", "read, submit"), locked.tokens["submit"], locked.tokens["admin"])
+        for token in (locked.token("ci", "read, submit"), locked.tokens["submit"], locked.tokens["admin"])
     )
     job = owner.submit(scalings(range(100, 400)), "sm_80")
     with pytest.raises(farm.AccessDenied, match="the job is ci's"):
@@ -90,3 +91,15 @@ def test_no_token_is_stored_listed_or_logged(locked):
     everything = b"".join([*files_under(locked.home).values(), listed.encode(), locked.log().encode()])
     assert "cache-write" in listed
     assert [token for token in locked.tokens.values() if token.encode() in everything] == []
+
+
+def test_a_hot_blob_takes_a_token_like_any_other(locked):
+    path, token = f"/v1/blobs/{sha256(b'hot')}", locked.token("brief", "submit")
+    locked.http.put(path, content=b"hot", headers=bearer(token))
+
+    def statuses(headers):
+        return {locked.http.get(path, headers=headers).status_code for _ in range(4)}
+
+    assert (statuses(bearer(token)), statuses({})) == ({200}, {401})
+    farm_command("token", "revoke", "brief", "--store", locked.home)
+    assert (statuses(bearer(locked.tokens["read"])), statuses(bearer(token))) == ({200}, {401})

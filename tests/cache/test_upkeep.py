@@ -139,3 +139,27 @@ def test_purging_by_key_worker_or_toolchain_is_for_good(cache):
     assert hits(cache, a, b, c, d, e) == {a, d, e}
     assert purge(cache, keys=[a], toolchains=["abcdef12"]).blobs == 2
     assert (reindex(cache).added, hits(cache, *keys), len(stored(cache))) == (0, {e}, 3)
+
+
+def test_what_a_large_lookup_found_is_spared_even_by_an_eviction_that_had_begun(cache, monkeypatch):
+    found, _ = publish(cache, b"found"), publish(cache, b"forgotten")
+    cache.clock.ahead += 1000
+    removing = cache.removing
+
+    def look_up_first(total):
+        assert cache.find([found, *(f"{number:064}" for number in range(1000))]).keys() == {found}
+        return removing(total)
+
+    monkeypatch.setattr(cache, "removing", look_up_first)
+    assert collect(cache, Policy(max_size=0, grace=100, keep_jobs=0), sweep=False).entries == 1
+    assert hits(cache, found) == {found}
+
+
+def test_large_lookups_leave_no_growing_pile_of_notes_where_nobody_collects(cache):
+    key = publish(cache)
+    for _ in range(3):
+        cache.clock.ahead += 1000
+        cache.find([key, *(f"{number:064}" for number in range(1000))])
+    with cache.database.reading() as connection:
+        assert connection.exec_driver_sql("SELECT count(*) FROM uses").scalar() == 1
+        assert connection.exec_driver_sql("SELECT last_used_at FROM entries").scalar() > cache.clock() - 1100

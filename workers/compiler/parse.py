@@ -40,9 +40,14 @@ def parse(source: bytes) -> Op:
     return module
 
 
-def canonical_digest(module: Op) -> str:
+def canonical_form(module: Op) -> bytes:
     """The printer drops comments, white space and locations, and numbers the values afresh."""
-    return digest_of(module.get_asm(binary=True, print_generic_op_form=True))
+    form: bytes = module.get_asm(binary=True, print_generic_op_form=True)
+    return form
+
+
+def canonical_digest(module: Op) -> str:
+    return digest_of(canonical_form(module))
 
 
 def _syntax_error(error: Any, text: str) -> Diagnostic:

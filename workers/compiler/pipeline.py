@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cache.keys import digest_of
 from workers.compiler.diagnostics import Diagnostic, ToolError, blank_locations
-from workers.compiler.parse import canonical_digest, decode, is_bytecode, parse
+from workers.compiler.parse import canonical_digest, canonical_form, decode, is_bytecode, parse
 from workers.compiler.stages import PARSE, PIPELINES, Stage
-from workers.messages import TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
+from workers.messages import CANONICAL_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest, toolchain_of
 
@@ -36,7 +37,9 @@ def run(request: Request, announce: Announce = lambda stage, orders: None) -> li
     if not request.orders:
         announce(PARSE.name, [0])
         try:
-            return [Outcome(ir_digest=canonical_digest(parse(request.source)))]
+            form = canonical_form(parse(request.source))
+            dumps = {CANONICAL_FORM: form.decode()} if request.dump_stages else {}
+            return [Outcome(ir_digest=digest_of(form), dumps=dumps)]
         except Exception as error:
             return [Outcome(failure=_failure(error, PARSE.name, request.source, parse))]
     build = _Build(request.source, announce)

@@ -36,6 +36,7 @@ def upgrade() -> None:
     op.create_table(
         "entries",
         sa.Column("key", _ascii(64), nullable=False),
+        sa.Column("namespace", _ascii(32), nullable=False),
         sa.Column("artifacts", sa.Text(), nullable=False),
         sa.Column("sizes", sa.Text(), nullable=False),
         sa.Column("record_size", sa.Integer(), nullable=False),
@@ -47,6 +48,30 @@ def upgrade() -> None:
         sa.Column("name", _ascii(32), nullable=False),
         sa.Column("value", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_facts")),
+    )
+    op.create_table(
+        "last_builds",
+        sa.Column("kernel", sa.Text(), nullable=False),
+        sa.Column("target", sa.String(length=32), nullable=False),
+        sa.Column("key", _ascii(64), nullable=False),
+        sa.Column("parts", sa.Text(), nullable=False),
+        sa.Column("source", _ascii(64), nullable=True),
+        sa.Column("options", sa.Text(), nullable=False),
+        sa.Column("built_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("kernel", "target", name=op.f("pk_last_builds")),
+    )
+    op.create_table(
+        "toolchains",
+        sa.Column("digest", _ascii(64), nullable=False),
+        sa.Column("tools", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name=op.f("pk_toolchains")),
+    )
+    op.create_table(
+        "uses",
+        sa.Column("id", _ascii(32), nullable=False),
+        sa.Column("used_at", sa.Double(), nullable=False),
+        sa.Column("keys", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_uses")),
     )
     op.create_table(
         "jobs",

@@ -1,0 +1,75 @@
+"""`farm cache export` and `import`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from api.cli import flags
+from api.cli.farms import Place
+from api.cli.tables import counted, print_json
+from farm.errors import UsageError
+from farm.locations import locate
+from farm.manifest import read_manifest
+from farm.settings import UpkeepSettings, spelled_size
+
+File = Annotated[Path, typer.Argument(dir_okay=False, help="The archive, a ZIP file.")]
+
+
+def export_cache(
+    file: File,
+    manifest: Annotated[Path | None, typer.Option(help="Only what this manifest needs.")] = None,
+    targets: flags.Targets = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write the cache into one archive. Exits with 1 if anything had to be left out."""
+    from farm.archives.exporting import export_archive
+    from farm.opening import open_cache, public_errors
+
+    if not manifest and (server or targets):
+        raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
+    place, keys, unkeyed = Place.of(server, store, db, None), None, 0
+    if manifest:
+        kernels = read_manifest(manifest, targets or ())
+        with place.open() as farm:
+            results = farm.look_up(kernels, with_metadata=True).results
+            farm.fetch([result for result in results if result.metadata])
+        keys, unkeyed = [result.key for result in results if result.key], sum(not result.key for result in results)
+    cache = open_cache(locate(place.settings))
+    with public_errors(), contextlib.closing(cache.database):
+        done = export_archive(cache, file, keys)
+    if left_out := len(done.left_out) + unkeyed:
+        print(f"Left out {counted(left_out, 'entry', 'entries')}: not in the cache, or damaged.", file=sys.stderr)
+    if as_json:
+        print_json(done)
+    else:
+        print(f"Wrote {counted(done.entries, 'entry', 'entries')} to {file}: {spelled_size(done.bytes)}.")
+    raise typer.Exit(1 if left_out else 0)
+
+
+def import_cache(
+    file: File,
+    max_size: flags.MaxSize = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check an archive, and add its entries to the cache. For a server's cache, give its --store and --db."""
+    from farm.archives.importing import import_archive
+    from farm.archives.reading import Archive
+    from farm.opening import open_cache, public_errors
+
+    settings = UpkeepSettings.read(store=store, db=db, max_size=max_size)
+    with public_errors(), contextlib.closing(Archive(file, settings)) as archive:
+        cache = open_cache(locate(settings))
+        with contextlib.closing(cache.database):
+            done = import_archive(cache, archive)
+    if as_json:
+        print_json(done)
+    else:
+        print(f"Added {counted(done.added, 'entry', 'entries')}. The cache had {done.present:,} already.")

@@ -1,0 +1,75 @@
+"""Bodies of any size, between a connection and the cache."""
+
+import contextlib
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+
+from fastapi import HTTPException, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from cache.entries import Cache
+from cache.errors import CacheError, MissingBlob
+from cache.namespaces import Blob
+from cache.store import PIECE_BYTES
+from cache.streams import Spool, verified_pieces
+
+BINARY = "application/octet-stream"
+# A blob up to this size is checked before the answer starts, so damage is a 404. A larger one is cut short instead.
+_CHECKED_FIRST_BYTES = 4 * 2**20
+_PLAIN = {"X-Content-Type-Options": "nosniff"}
+
+
+@contextlib.asynccontextmanager
+async def received(cache: Cache, request: Request, digest: str | None = None) -> AsyncIterator[Spool]:
+    """The whole body, which must have this digest if one is given."""
+    with contextlib.closing(Spool(cache.store)) as body:
+        try:
+            async for piece in request.stream():
+                if body.size + len(piece) <= PIECE_BYTES:
+                    body.write(piece)
+                else:
+                    await run_in_threadpool(body.write, piece)
+        except ClientDisconnect:
+            raise HTTPException(400, "the upload was cut short") from None
+        if digest and body.digest != digest:
+            raise HTTPException(400, f"the body's SHA-256 is {body.digest}, not {digest}")
+        yield body
+
+
+def immutable(digest: str) -> dict[str, str]:
+    """The headers for a blob that is asked for by its digest."""
+    return {"ETag": f'"{digest}"', "Cache-Control": "max-age=31536000, immutable"}
+
+
+def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, str]) -> Response:
+    """For a GET or a HEAD."""
+    headers = {**headers, **_PLAIN}
+    if headers.get("ETag", "\n") in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    headers["Content-Length"] = str(blob.size)
+    if request.method == "HEAD":
+        return Response(media_type=BINARY, headers=headers)
+    pieces = verified_pieces(cache, *blob)
+    try:
+        if blob.size <= _CHECKED_FIRST_BYTES:
+            return Response(b"".join(pieces), media_type=BINARY, headers=headers)
+        return _Stream(next(pieces), pieces, headers)
+    except MissingBlob as error:
+        raise HTTPException(404, str(error)) from None
+
+
+class _Stream(StreamingResponse):
+    def __init__(self, first: bytes, rest: Generator[bytes], headers: Mapping[str, str]) -> None:
+        def pieces() -> Iterator[bytes]:
+            yield first
+            yield from rest
+
+        super().__init__(pieces(), media_type=BINARY, headers=headers)
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # An answer that ends before its Content-Length closes the connection, which no client takes for a whole one.
+        with contextlib.closing(self._rest), contextlib.suppress(MissingBlob, CacheError):
+            await super().__call__(scope, receive, send)

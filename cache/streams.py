@@ -1,0 +1,68 @@
+"""Blobs of any size, on their way in and out, in bounded memory."""
+
+import contextlib
+import hashlib
+import tempfile
+from collections.abc import Generator, Iterator
+from typing import BinaryIO, cast
+
+from cache.entries import Cache
+from cache.errors import MissingBlob, error_for
+from cache.store import PIECE_BYTES, Store, blob_name
+
+
+class Spool:
+    """Holds a blob until its digest is known. Its file has no name, so nothing is left of it whatever happens."""
+
+    def __init__(self, store: Store, in_memory: int = PIECE_BYTES) -> None:
+        self.size = 0
+        self._hasher = hashlib.sha256()
+        self._in_memory = in_memory
+        # The store's disk is the one that was sized for blobs.
+        self._folder = None if store.is_remote else store.url
+        self._file = tempfile.SpooledTemporaryFile(in_memory, dir=self._folder)  # noqa: SIM115
+
+    @property
+    def digest(self) -> str:
+        return self._hasher.hexdigest()
+
+    def write(self, piece: bytes) -> None:
+        self._hasher.update(piece)
+        self.size += len(piece)
+        with self._errors():
+            self._file.write(piece)
+
+    def contents(self) -> bytes | BinaryIO:
+        with self._errors():
+            self._file.seek(0)
+            return self._file.read() if self.size <= self._in_memory else cast(BinaryIO, self._file)
+
+    def close(self) -> None:
+        # On a full disk, closing fails at writing what nobody will read.
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder = self._folder or tempfile.gettempdir()
+            raise error_for(error)(f"cannot hold a blob in {folder}: {error.strerror}") from error
+
+
+def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
+    """The last piece waits until the whole has been checked, so nobody ever gets `size` bytes of a damaged blob."""
+    hasher, received, held = hashlib.sha256(), 0, b""
+    with cache.store.open(blob_name(digest)) as pieces:
+        for piece in pieces or ():
+            hasher.update(piece)
+            if (received := received + len(piece)) > size:
+                break
+            if held:
+                yield held
+            held = piece
+    if pieces is None or (received, hasher.hexdigest()) != (size, digest):
+        cache.forget([digest])
+        raise MissingBlob(f"the blob {digest} is {'not in the store' if pieces is None else 'damaged'}")
+    yield held

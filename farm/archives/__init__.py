@@ -1,0 +1,1 @@
+"""A cache, or a part of it, as one file."""

@@ -1,0 +1,46 @@
+"""What an archive holds: a ZIP file with a table of contents, and blobs and records named as in a store."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from cache.keys import DIGEST_PATTERN
+from farm.kernels import check_name
+
+ARCHIVE_FORMAT = 1
+CONTENTS = "archive.json"
+MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
+
+Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+# Seconds since 1970, up to a year that a date can still hold.
+Time = Annotated[float, Field(ge=0, le=1e11)]
+
+
+class Archived(BaseModel):
+    """What `farm explain` needs of an entry, and its record does not hold."""
+
+    source: Digest | None = None
+    # The kernels whose last build it is.
+    kernels: dict[Annotated[str, AfterValidator(check_name)], Time] = {}
+
+
+class Contents(BaseModel):
+    format: int = ARCHIVE_FORMAT
+    entries: dict[Digest, Archived]
+
+
+@dataclass
+class Exported:
+    entries: int = 0
+    # Of the archive.
+    bytes: int = 0
+    # Keys that were asked for, but are not in the cache or have a damaged blob.
+    left_out: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Imported:
+    added: int = 0
+    # They were in the cache already, and stay as they were.
+    present: int = 0

@@ -1,0 +1,95 @@
+"""Writes an archive."""
+
+import contextlib
+import io
+import secrets
+import shutil
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from sqlalchemy import select
+
+from cache.bulk import among, batches
+from cache.entries import Cache
+from cache.errors import MissingBlob
+from cache.schema import entries, entry_details, last_builds
+from cache.store import PIECE_BYTES, blob_name, entry_name
+from cache.streams import Spool, verified_pieces
+from cache.upkeep.reindexing import BATCH
+from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Contents, Exported
+from farm.errors import UsageError
+
+
+def export_archive(cache: Cache, path: Path, keys: Collection[str] | None = None) -> Exported:
+    """Of these keys, or of everything. Whatever was at `path` stays until the new archive is whole."""
+    with cache.database.reading() as connection:
+        wanted = sorted(connection.scalars(select(entries.c.key)) if keys is None else set(keys))
+        kernels: dict[str, dict[str, float]] = {}
+        for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel)):
+            kernels.setdefault(row.key, {})[row.kernel] = row.built_at
+    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        writer = _Writer(cache, archive)
+        for batch in batches(wanted, BATCH):
+            writer.add(batch, kernels)
+        if len(contents := writer.contents.model_dump_json().encode()) > MAX_CONTENTS_BYTES:
+            raise UsageError("the cache has too many entries for one archive: export a manifest's, with --manifest")
+        writer.write(CONTENTS, contents, len(contents))
+    written = writer.contents.entries
+    return Exported(len(written), path.stat().st_size, [key for key in wanted if key not in written])
+
+
+class _Writer:
+    def __init__(self, cache: Cache, archive: zipfile.ZipFile) -> None:
+        self._cache = cache
+        self._archive = archive
+        self._is_whole: dict[str, bool] = {}
+        self.contents = Contents(entries={})
+
+    def add(self, keys: Collection[str], kernels: dict[str, dict[str, float]]) -> None:
+        with self._cache.database.reading() as connection:
+            query = select(entry_details.c.key, entry_details.c.source).where(among(entry_details.c.key, keys))
+            sources = dict(connection.execute(query).all())
+        source_sizes = self._cache.blob_sizes(set(filter(None, sources.values())))
+        for entry in sorted(self._cache.entries(keys), key=lambda entry: entry.key):
+            if all(self._add_blob(*blob) for blob in sorted(entry.sizes.items())):
+                self.write(entry_name(entry.key), record := entry.record(), len(record))
+                source = sources.get(entry.key)
+                has_source = source in source_sizes and self._add_blob(source, source_sizes[source])
+                archived = Archived(source=source if has_source else None, kernels=kernels.get(entry.key, {}))
+                self.contents.entries[entry.key] = archived
+
+    def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:
+        # With no time of its own, so that exporting twice gives the same bytes.
+        member = zipfile.ZipInfo(name)
+        member.compress_type, member.file_size, member.external_attr = zipfile.ZIP_DEFLATED, size, 0o644 << 16
+        with self._archive.open(member, "w") as written:
+            shutil.copyfileobj(io.BytesIO(contents) if isinstance(contents, bytes) else contents, written, PIECE_BYTES)
+
+    def _add_blob(self, digest: str, size: int) -> bool:
+        if digest not in self._is_whole:
+            self._is_whole[digest] = False
+            # A member cannot be taken back, so the blob is checked before it is begun.
+            with contextlib.closing(Spool(self._cache.store)) as spool, contextlib.suppress(MissingBlob):
+                for piece in verified_pieces(self._cache, digest, size):
+                    spool.write(piece)
+                self.write(blob_name(digest), spool.contents(), size)
+                self._is_whole[digest] = True
+        return self._is_whole[digest]
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""Adds an archive's entries to a cache."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from cache.bulk import batches, insert_rows
+from cache.entries import Cache, Provenance
+from cache.keys import canonical_json
+from cache.records import FARM, NAMESPACES, Entry
+from cache.schema import last_builds, toolchains
+from cache.streams import Spool
+from cache.upkeep.reindexing import BATCH
+from farm.archives.contents import Imported
+from farm.archives.reading import Archive
+
+# As `farm cache stats` shows them and `purge --worker import` finds them.
+_WORKER = "import:0"
+_BYTES_AT_ONCE = 32 * 2**20
+
+
+def import_archive(cache: Cache, archive: Archive) -> Imported:
+    outcome = Imported()
+    for keys in batches(archive.contents.entries, BATCH):
+        present = {row.key for namespace in NAMESPACES for row in cache.use(keys, namespace)}
+        for group in _groups(archive, (archive.entry(key) for key in keys if key not in present)):
+            _add(cache, archive, group)
+            _remember_builds(cache, archive, [entry for entry in group if entry.namespace == FARM])
+            outcome.added += len(group)
+        outcome.present += len(present)
+    return outcome
+
+
+def _groups(archive: Archive, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    group: list[Entry] = []
+    size = 0
+    for entry in entries:
+        group.append(entry)
+        source = archive.contents.entries[entry.key].source
+        size += sum(entry.sizes.values()) + (archive.size_of(source) if source else 0)
+        if size > _BYTES_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _add(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
+    source_of = {entry.key: archive.contents.entries[entry.key].source for entry in entries}
+    sources = set(filter(None, source_of.values()))
+    with contextlib.ExitStack() as spools:
+        contents = {}
+        for digest in sources.union(*(entry.sizes for entry in entries)):
+            spool = spools.enter_context(contextlib.closing(Spool(cache.store)))
+            for piece in archive.blob(digest):
+                spool.write(piece)
+            contents[digest] = spool.contents()
+        cache.add_digested({digest: (contents[digest], archive.size_of(digest)) for digest in sources})
+        cache.add_entries(entries, contents, lambda entry: Provenance(source_of[entry.key], _WORKER))
+
+
+def _remember_builds(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
+    builds = [
+        {"kernel": kernel, "target": entry.parts["target"], "key": entry.key, "parts": entry.parts}
+        | {"source": archived.source, "options": canonical_json(entry.metadata["options"]), "built_at": built_at}
+        for entry in entries
+        for archived in [archive.contents.entries[entry.key]]
+        for kernel, built_at in archived.kernels.items()
+    ]
+    tools = {entry.parts["toolchain"]: entry.metadata["toolchain"] for entry in entries}
+    with cache.database.writing() as connection:
+        insert_rows(connection, last_builds, builds, present="keep")
+        insert_rows(connection, toolchains, [{"digest": key, "tools": tools[key]} for key in tools], present="keep")

@@ -1,0 +1,160 @@
+"""Reads an archive that nobody vouches for. No name in it ever becomes a path."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+from pydantic import ValidationError
+
+from cache.keys import DIGEST_PATTERN
+from cache.namespaces import BODY
+from cache.records import FARM, NAMESPACES, BadRecord, Entry
+from cache.store import PIECE_BYTES, blob_name, entry_name
+from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
+from farm.artifact_folder import ARTIFACT_NAMES
+from farm.coordination.keys import parts_in
+from farm.errors import UsageError
+from farm.settings import UpkeepSettings, spelled_size
+from workers.targets import TARGETS
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    NotImplementedError,
+    OSError,
+    OverflowError,
+    UnicodeError,
+)
+# The others cannot be unpacked a piece at a time.
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ENCRYPTED = 1
+
+
+class Archive:
+    """Opening one checks all of it."""
+
+    def __init__(self, path: Path, limits: UpkeepSettings) -> None:
+        self._path = path
+        if not path.is_file():
+            raise UsageError(f"there is no archive {path}")
+        with self._damage("it is not a ZIP file, or was cut short"):
+            self._zip = zipfile.ZipFile(path)
+        try:
+            self._sizes = self._check_members(limits)
+            self.contents = self._read_contents()
+            self._check_entries()
+            self._check_blobs()
+        except BaseException:
+            self.close()
+            raise
+
+    def entry(self, key: str) -> Entry:
+        try:
+            entry = Entry.from_record(b"".join(self._pieces(entry_name(key))))
+        except BadRecord:
+            raise self._refusal(f"the record of {key} is damaged") from None
+        if entry.key != key or not _is_consistent(entry):
+            raise self._refusal(f"the record of {key} is not of that key")
+        return entry
+
+    def size_of(self, digest: str) -> int:
+        return self._sizes[blob_name(digest)]
+
+    def blob(self, digest: str) -> Iterator[bytes]:
+        """In pieces. It raises after the last, if they were not the blob."""
+        hasher, size = hashlib.sha256(), 0
+        for piece in self._pieces(blob_name(digest)):
+            hasher.update(piece)
+            size += len(piece)
+            yield piece
+        if (hasher.hexdigest(), size) != (digest, self.size_of(digest)):
+            raise self._refusal(f"the blob {digest} does not match its digest")
+
+    def close(self) -> None:
+        self._zip.close()
+
+    def _check_members(self, limits: UpkeepSettings) -> dict[str, int]:
+        """By the sizes that they declare, past which none is ever unpacked."""
+        sizes: dict[str, int] = {}
+        for member in self._zip.infolist():
+            name, limit = member.orig_filename, _limit_of(member.orig_filename, limits)
+            if limit is None or name in sizes or stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
+                raise self._refusal(f"it holds {name[:120]!a}, which `farm cache export` did not put there")
+            if member.compress_type not in _METHODS or member.flag_bits & _ENCRYPTED:
+                raise self._refusal(f"{name} is encrypted, or is packed with another method than deflate")
+            if member.file_size > limit:
+                raise self._refusal(f"{name} is larger than the limit of {spelled_size(limit)}")
+            sizes[name] = member.file_size
+        if (total := sum(sizes.values())) > limits.max_size:
+            budget = f"the cache's budget of {spelled_size(limits.max_size)} (--max-size)"
+            raise self._refusal(f"it unpacks to {spelled_size(total)}, which is more than {budget}")
+        return sizes
+
+    def _read_contents(self) -> Contents:
+        try:
+            document = orjson.loads(b"".join(self._pieces(CONTENTS)))
+            if document["format"] > ARCHIVE_FORMAT:
+                raise self._refusal("it was written by a later kernel-farm: upgrade")
+            return Contents.model_validate(document)
+        except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
+            raise self._refusal(f"its {CONTENTS} is damaged") from None
+
+    def _check_entries(self) -> None:
+        for key, archived in self.contents.entries.items():
+            for digest, size in self.entry(key).sizes.items():
+                if self._sizes.get(blob_name(digest)) != size:
+                    raise self._refusal(f"the blob {digest} is missing, or is not of the size that its entry gives")
+            if archived.source and blob_name(archived.source) not in self._sizes:
+                raise self._refusal(f"the source {archived.source} is missing")
+
+    def _check_blobs(self) -> None:
+        for name in self._sizes:
+            if re.fullmatch(DIGEST_PATTERN, digest := name.rpartition("/")[2]):
+                for _ in self.blob(digest):
+                    pass
+
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        if name not in self._sizes:
+            raise self._refusal(f"it lacks {name}")
+        with self._damage(f"{name} is damaged"), self._zip.open(name) as member:
+            yield from iter(functools.partial(member.read, PIECE_BYTES), b"")
+
+    @contextlib.contextmanager
+    def _damage(self, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            raise
+        except _DAMAGE:
+            raise self._refusal(reason) from None
+
+    def _refusal(self, reason: str) -> UsageError:
+        return UsageError(f"the archive {self._path} is refused: {reason}")
+
+
+def _limit_of(name: str, limits: UpkeepSettings) -> int | None:
+    """None for a name that no archive holds."""
+    if digest := re.search(r"[0-9a-f]{64}", name):
+        return {blob_name(digest[0]): limits.max_blob_size, entry_name(digest[0]): MAX_RECORD_BYTES}.get(name)
+    return MAX_CONTENTS_BYTES if name == CONTENTS else None
+
+
+def _is_consistent(entry: Entry) -> bool:
+    """A key covers only its parts, so the rest of the record must agree with those."""
+    if entry.namespace != FARM:
+        is_named = entry.parts.keys() == {"namespace", "name"}
+        return is_named and entry.namespace in NAMESPACES and entry.artifacts.keys() == {BODY}
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        is_known = entry.parts["target"] in TARGETS and set() < entry.artifacts.keys() <= ARTIFACT_NAMES
+        return is_known and parts_in(entry.metadata) == entry.parts and isinstance(entry.metadata["options"], dict)
+    return False

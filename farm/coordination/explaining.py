@@ -1,0 +1,81 @@
+"""Why a shard misses: how its key differs from that of its kernel's last build."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from cache.entries import Cache
+from cache.errors import MissingBlob
+from cache.keys import key_of
+from farm.coordination.jobs import ShardSpec
+from farm.coordination.keying import Forms
+from farm.coordination.keys import parts_of
+from farm.coordination.last_builds import known_toolchains, last_builds_of
+from farm.coordination.lookup import look_up
+from farm.differences import ir_diff, option_changes, tool_changes
+from farm.status import Cause, ExplainedResult, Explanation
+from workers.targets import TARGETS
+from workers.toolchain import toolchain_of
+
+_NEW = Cause(kind="new", message="no kernel of this name has been built with this cache")
+_EVICTED = Cause(kind="evicted", message="nothing differs: its entry was evicted, purged or damaged")
+_SOURCE_IS_GONE = Cause(kind="ir", message="the program differs, and the earlier source is not here to compare with")
+
+
+def explain(cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Explanation:
+    lookup = look_up(cache, forms, specs, sources)
+    results = [ExplainedResult(**vars(result)) for result in lookup.results]
+    missed = [(spec, result) for spec, result in zip(specs, results, strict=True) if result.state == "miss"]
+    with cache.database.reading() as connection:
+        earlier = last_builds_of(connection, {spec.kernel for spec, _ in missed})
+        comparer = _Comparer(cache, forms, sources, known_toolchains(connection))
+    for spec, result in missed:
+        if last := earlier.get(spec.kernel, {}).get(spec.target):
+            result.last_built_at = datetime.fromtimestamp(last.built_at, UTC)
+            result.causes = [_EVICTED] if last.key == result.key else comparer.causes(last, spec, result.key)
+        elif targets := sorted(earlier.get(spec.kernel, ())):
+            message = f"it has been built for {', '.join(targets)}, but not for {spec.target}"
+            result.causes = [Cause(kind="target", message=message, before=targets, after=spec.target)]
+        else:
+            result.causes = [_NEW]
+    return Explanation(shards=lookup.shards, hits=lookup.hits, results=results)
+
+
+class _Comparer:
+    def __init__(
+        self, cache: Cache, forms: Forms, sources: Mapping[str, bytes], toolchains: Mapping[str, Mapping[str, str]]
+    ) -> None:
+        self._cache = cache
+        self._forms = forms
+        self._sources = sources
+        self._toolchains = toolchains
+        # A kernel's targets come one after another.
+        self._program_change = functools.lru_cache(maxsize=16)(self._compare_programs)
+
+    def causes(self, last: Any, spec: ShardSpec, key: str | None) -> list[Cause]:
+        causes = []
+        if key_of(parts_of(last.parts["ir"], spec.target, spec.keyed_options)) != key:
+            causes += self._program_change(last.source, last.entry_source, spec.source)
+        causes += option_changes(json.loads(last.options), json.loads(spec.keyed_options))
+        tools = toolchain_of(TARGETS[spec.target].kind)
+        if earlier_tools := self._toolchains.get(last.parts["toolchain"]):
+            return causes + tool_changes(earlier_tools, tools)
+        # Its job was cancelled through a server with other tools.
+        return causes + tool_changes({"toolchain": last.parts["toolchain"]}, {"toolchain": key_of(tools)})
+
+    def _compare_programs(self, source: str | None, entry_source: str | None, current: str) -> list[Cause]:
+        before, after = self._text(source) or self._text(entry_source), self._text(current)
+        if before is None or after is None:
+            return [_SOURCE_IS_GONE]
+        if before == after:
+            # A new parser prints the same program in another way, and shows among the tools.
+            return []
+        return [Cause(kind="ir", message="the program differs", diff=ir_diff(before, after))]
+
+    def _text(self, source: str | None) -> str | None:
+        with contextlib.suppress(MissingBlob):
+            return source and self._forms.text(self._sources.get(source) or self._cache.read(source))
+        return None

@@ -1,0 +1,44 @@
+"""What each kernel name was last built from."""
+
+from collections.abc import Collection
+from typing import Any, get_args
+
+from sqlalchemy import Connection, select, text
+
+from cache.bulk import among, insert_rows
+from cache.schema import entry_details, last_builds, toolchains
+from workers.targets import Kind
+from workers.toolchain import toolchain_digest, toolchain_of
+
+_RECORD = text("""
+    INSERT INTO last_builds (kernel, target, "key", parts, source, options, built_at)
+    SELECT shards.kernel, shards.target, shards."key", entry_details.parts, shards.source, shards.options, :now
+    FROM shards JOIN entry_details ON entry_details."key" = shards."key"
+    WHERE shards.job = :job AND shards.state IN ('hit', 'compiled')
+    ON CONFLICT (kernel, target) DO UPDATE SET "key" = excluded."key", parts = excluded.parts,
+        source = excluded.source, options = excluded.options, built_at = excluded.built_at
+""")
+
+
+def record_last_builds(connection: Connection, job: str, now: float) -> None:
+    """A shard that failed leaves the last good build as it is: that is the one to compare with."""
+    connection.execute(_RECORD, {"job": job, "now": now})
+    tools = [{"digest": toolchain_digest(kind), "tools": toolchain_of(kind)} for kind in get_args(Kind)]
+    insert_rows(connection, toolchains, tools, present="keep")
+
+
+def last_builds_of(connection: Connection, kernels: Collection[str]) -> dict[str, dict[str, Any]]:
+    """By kernel and target. An `entry_source` has the same canonical IR as `source`, and is kept with the entry."""
+    query = (
+        select(last_builds, entry_details.c.source.label("entry_source"))
+        .outerjoin(entry_details, entry_details.c.key == last_builds.c.key)
+        .where(among(last_builds.c.kernel, kernels))
+    )
+    found: dict[str, dict[str, Any]] = {}
+    for row in connection.execute(query):
+        found.setdefault(row.kernel, {})[row.target] = row
+    return found
+
+
+def known_toolchains(connection: Connection) -> dict[str, dict[str, str]]:
+    return dict(connection.execute(select(toolchains)).all())

@@ -1,0 +1,1 @@
+"""What a CI pipeline asks of a build beyond its files."""

@@ -1,0 +1,88 @@
+"""Triton's remote cache, on the server that FARM_SERVER names. Only Triton imports this module."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import time
+from urllib.parse import quote
+
+from triton.runtime.cache import RemoteCacheBackend
+
+from farm.errors import AccessDenied, FarmError, UsageError
+from farm.transport import Transport
+
+_log = logging.getLogger(__name__)
+_TIMEOUT_SECONDS = 10
+# After a failure, so that a server that is down does not cost a time-out for every file.
+_REST_SECONDS = 60
+_GROUP = "__grp__"
+
+
+class _Server:
+    """Triton catches nothing, so whatever goes wrong is a miss, and a warning."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        self._connect = functools.cache(lambda: Transport(url, token, retry_seconds=0, timeout=_TIMEOUT_SECONDS))
+        self._resting_until = 0.0
+        self._may_write = True
+
+    def exchange(self, method: str, path: str, content: bytes | None = None) -> bytes | None:
+        if time.monotonic() < self._resting_until or (method == "PUT" and not self._may_write):
+            return None
+        try:
+            response = self._connect().request(method, path, allow=404, content=content)
+        except FarmError as error:
+            if method == "PUT" and isinstance(error, AccessDenied):
+                self._may_write = False
+                _log.info("kernel-farm's cache is read-only: %s", error)
+            elif method == "PUT" and isinstance(error, UsageError):
+                _log.warning("kernel-farm's cache refused a file: %s", error)
+            else:
+                self._resting_until = time.monotonic() + _REST_SECONDS
+                _log.warning("kernel-farm's cache is not used for the next minute: %s", error)
+            return None
+        return response.content if response.is_success else None
+
+
+@functools.lru_cache(maxsize=1)
+def _server(process: int, url: str, token: str | None) -> _Server:
+    """Triton makes a backend for each kernel. A forked process needs connections of its own."""
+    return _Server(url, token)
+
+
+class Backend(RemoteCacheBackend):  # type: ignore[misc]
+    def __init__(self, key: str) -> None:
+        if not (url := os.environ.get("FARM_SERVER")):
+            raise UsageError("set FARM_SERVER to the URL of the farm that is to be Triton's remote cache")
+        self._key = key
+        self._server = _server(os.getpid(), url, os.environ.get("FARM_TOKEN"))
+        self._members: dict[str, bytes] = {}
+
+    def get(self, filenames: list[str]) -> dict[str, bytes]:
+        found = {name: self._members.pop(name) if name in self._members else self._fetch(name) for name in filenames}
+        return {
+            name: data
+            for name, data in found.items()
+            if data is not None and (not name.startswith(_GROUP) or self._fetch_members(data))
+        }
+
+    def put(self, filename: str, data: bytes) -> None:
+        self._server.exchange("PUT", self._path(filename), data)
+
+    def _fetch(self, filename: str) -> bytes | None:
+        return self._server.exchange("GET", self._path(filename))
+
+    def _fetch_members(self, group: bytes) -> bool:
+        """Files are evicted one by one, and a part of a kernel's group must not pass for a hit."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            for name in json.loads(group)["child_paths"]:
+                if (data := self._fetch(name)) is None:
+                    return False
+                self._members[name] = data
+            return True
+        return False
+
+    def _path(self, filename: str) -> str:
+        return f"/triton/{quote(self._key, safe='')}/{quote(filename, safe='')}"
