@@ -4,12 +4,12 @@ import contextlib
 import functools
 import hashlib
 import json
-import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from farm.errors import ArtifactError
+from farm.replacing import replace_file
 
 FOLDER_FORMAT = 1
 METADATA = "metadata.json"
@@ -115,11 +115,3 @@ def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Descriptio
         target: each | {"files": {name: file_name(target, name, digest) for name, digest in each["artifacts"].items()}}
         for target, each in sorted(targets.items())
     }
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """By renaming, since a running program may have the old library mapped."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
-    partial.write_bytes(data)
-    partial.replace(path)

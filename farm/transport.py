@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import time
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import httpx
@@ -115,8 +116,14 @@ class Transport:
                 detail = str(response.json()["detail"])
         if status in _PASSING_STATUSES:
             return Passing(detail or self._not_a_farm(status), response.headers.get("retry-after", ""))
+        if status == 403 and detail and self._http.base_url.path != "/":
+            # Scopes go by path and are checked before routing, so a wrong path reads as a missing scope.
+            detail = f"{detail.rstrip('.')}. If that is unexpected, {self.name} may need to end at the port."
         if status in (401, 403):
             return AccessDenied(detail or f"{self.name} refused the request (HTTP {status}): check FARM_TOKEN")
+        if status in (404, 405) and detail == HTTPStatus(status).phrase:
+            route = f"{response.request.method} {response.request.url.path}"
+            return UsageError(f"the farm has no route {route}: {self.name} may need to end at the port")
         if detail and response.is_client_error:
             return UsageError(detail)
         return FarmUnavailable(detail or self._not_a_farm(status))

@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.farms import Place
+from api.cli.farms import Place, read_settings
+from api.cli.overwriting import ARCHIVE
 from api.cli.tables import counted, print_json
 from farm.errors import UsageError
-from farm.locations import locate
+from farm.locations import Locations, locate
 from farm.manifest import read_manifest
-from farm.settings import UpkeepSettings, spelled_size
+from farm.settings import Settings, UpkeepSettings, spelled_size
 
 File = Annotated[Path, typer.Argument(dir_okay=False, help="The archive, a ZIP file.")]
 
@@ -33,6 +34,7 @@ def export_cache(
 
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
+    ARCHIVE.check_replaceable(file)
     place, keys, unkeyed = Place.of(server, store, db, None), None, 0
     if manifest:
         kernels = read_manifest(manifest, targets or ())
@@ -40,7 +42,10 @@ def export_cache(
             results = farm.look_up(kernels, with_metadata=True).results
             farm.fetch([result for result in results if result.metadata])
         keys, unkeyed = [result.key for result in results if result.key], sum(not result.key for result in results)
-    cache = open_cache(locate(place.settings))
+    locations = locate(place.settings) if manifest else _locate_without_server(place.settings)
+    if not manifest and "://" not in locations.store and not Path(locations.store).is_dir():
+        raise UsageError(f"there is no cache in {locations.store}")
+    cache = open_cache(locations)
     with public_errors(), contextlib.closing(cache.database):
         done = export_archive(cache, file, keys)
     if left_out := len(done.left_out) + unkeyed:
@@ -48,7 +53,8 @@ def export_cache(
     if as_json:
         print_json(done)
     else:
-        print(f"Wrote {counted(done.entries, 'entry', 'entries')} to {file}: {spelled_size(done.bytes)}.")
+        entries = counted(done.entries, "entry", "entries")
+        print(f"Wrote {entries} from {locations.store} to {file}: {spelled_size(done.bytes)}.")
     raise typer.Exit(1 if left_out else 0)
 
 
@@ -64,12 +70,18 @@ def import_cache(
     from farm.archives.reading import Archive
     from farm.opening import open_cache, public_errors
 
-    settings = UpkeepSettings.read(store=store, db=db, max_size=max_size)
+    settings = read_settings(UpkeepSettings, server=None, store=store, db=db, max_size=max_size)
     with public_errors(), contextlib.closing(Archive(file, settings)) as archive:
-        cache = open_cache(locate(settings))
+        cache = open_cache(locations := _locate_without_server(settings))
         with contextlib.closing(cache.database):
             done = import_archive(cache, archive)
     if as_json:
         print_json(done)
     else:
-        print(f"Added {counted(done.added, 'entry', 'entries')}. The cache had {done.present:,} already.")
+        print(f"Added {counted(done.added, 'entry', 'entries')}. {locations.store} had {done.present:,} already.")
+
+
+def _locate_without_server(settings: Settings) -> Locations:
+    if settings.server:
+        print("FARM_SERVER is not used here. For a server's cache, give its --store and --db.", file=sys.stderr)
+    return locate(settings)

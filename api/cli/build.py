@@ -8,6 +8,7 @@ import typer
 from api.cli import flags
 from api.cli.building import Build
 from api.cli.farms import Place
+from api.cli.overwriting import LOCK_FILE, clear_report
 from farm.errors import UsageError
 from farm.kernels import check_shard_count, kernel_from_file, resolve_targets
 from farm.manifest import manifest_file, read_manifest
@@ -35,12 +36,15 @@ def build_manifest(
     lock_file: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: farm.lock for farm.toml.")] = None,
 ) -> None:
     """Build the kernels of a manifest."""
+    clear_report(junit)
     if locked and renew:
         raise UsageError("--locked verifies the lock file and --write-lock replaces it: give one of them")
     if lock_file and not (locked or renew):
         raise UsageError("--lock-file needs --locked or --write-lock")
     kernels = read_manifest(manifest, targets or ())
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
+    if renew:
+        LOCK_FILE.check_replaceable(lock_file)
     # With -t, this build speaks for only some of the lock file's targets.
     lock = read_lock(lock_file) if locked or (renew and targets and lock_file.exists()) else None
     if lock and locked:
@@ -53,6 +57,8 @@ def build_manifest(
         raise typer.Exit(1)
     if renew:
         write_lock(lock_file, status, lock)
+        if not as_json:
+            print(f"Wrote {lock_file}.")
 
 
 def compile_files(
@@ -85,6 +91,7 @@ def compile_files(
     print_llvmir: flags.PrintLlvmir = False,
 ) -> None:
     """Compile source files, for `host` unless -t says otherwise."""
+    clear_report(junit)
     resolved, options = resolve_targets(targets or "host"), flags.options_from(context)
     if not resolved:
         raise UsageError("-t names no target. `farm targets` lists them.")

@@ -59,9 +59,6 @@ class Build:
 
     def run(self, dumps: Path | None, junit: Path | None, as_json: bool) -> JobStatus:
         started = time.monotonic()
-        if junit and junit.is_file():
-            # A build that breaks off must not leave an earlier one's report to speak for it.
-            junit.unlink()
         status = self.place.do(self.on, self.kernels)
         show_debugging(self.kernels, dumps)
         seconds = time.monotonic() - started

@@ -47,7 +47,8 @@ def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, byte
         detail = "the token is unknown or revoked" if secret else "send a token, as Bearer or as Basic's password"
         raise HTTPException(401, f"{detail}. The farm command takes it from FARM_TOKEN.", _CHALLENGE)
     if not caller.may(scope := needed_scope(method, path)):
-        raise HTTPException(403, f"the token '{caller.name}' lacks the scope '{scope}'")
+        advice = ". `farm build --read-only` and `--cached-only` do without it." if scope == "submit" else ""
+        raise HTTPException(403, f"the token '{caller.name}' lacks the scope '{scope}'{advice}")
     return caller
 
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import io
-import secrets
 import shutil
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,16 +19,19 @@ from cache.streams import Spool, verified_pieces
 from cache.upkeep.reindexing import BATCH
 from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Contents, Exported
 from farm.errors import UsageError
+from farm.replacing import replacing
 
 
 def export_archive(cache: Cache, path: Path, keys: Collection[str] | None = None) -> Exported:
     """Of these keys, or of everything. Whatever was at `path` stays until the new archive is whole."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file")
     with cache.database.reading() as connection:
         wanted = sorted(connection.scalars(select(entries.c.key)) if keys is None else set(keys))
         kernels: dict[str, dict[str, float]] = {}
         for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel)):
             kernels.setdefault(row.key, {})[row.kernel] = row.built_at
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(cache, archive)
         for batch in batches(wanted, BATCH):
             writer.add(batch, kernels)
@@ -77,19 +79,3 @@ class _Writer:
                 self.write(blob_name(digest), spool.contents(), size)
                 self._is_whole[digest] = True
         return self._is_whole[digest]
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -46,7 +46,7 @@ class Archive:
     def __init__(self, path: Path, limits: UpkeepSettings) -> None:
         self._path = path
         if not path.is_file():
-            raise UsageError(f"there is no archive {path}")
+            raise UsageError(f"{path} is not a plain file" if path.exists() else f"there is no archive {path}")
         with self._damage("it is not a ZIP file, or was cut short"):
             self._zip = zipfile.ZipFile(path)
         try:

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from farm.artifact_folder import replace_file
 from farm.errors import ArtifactError, UsageError
 from farm.kernels import Kernel
+from farm.replacing import replace_file
 from farm.status import JobStatus, ShardResult
 from workers.messages import Failure
 
 LOCK_FORMAT = 1
 _RENEW = "If that is meant, run `farm build --write-lock`."
+_REWRITE = "Write it again with --write-lock and no -t."
 
 
 class _Locked(BaseModel, defer_build=True):
@@ -62,9 +63,9 @@ def read_lock(path: Path) -> Lock:
         raise UsageError(f"there is no lock file {path}: `farm build --write-lock` writes it") from None
     except json.JSONDecodeError as error:
         cause = "it holds a merge conflict" if b"\n<<<<<<<" in text else f"it is not JSON: {error.msg}"
-        raise UsageError(f"{path}:{error.lineno}: error [lock]: {cause}. Write it again with --write-lock.") from None
+        raise UsageError(f"{path}:{error.lineno}: error [lock]: {cause}. {_REWRITE}") from None
     except (ValidationError, UnicodeDecodeError, KeyError, TypeError, RecursionError):
-        raise UsageError(f"{path} is damaged, or is not a lock file. Write it again with --write-lock.") from None
+        raise UsageError(f"{path} is damaged, or is not a lock file. {_REWRITE}") from None
 
 
 def write_lock(path: Path, status: JobStatus, earlier: Lock | None) -> None:

@@ -78,6 +78,13 @@ def test_an_export_leaves_out_what_is_missing_or_damaged_and_says_so(exported, t
     assert (done.returncode, "Left out 3 entries" in done.stderr, len(check(tmp_path / "a.zip")[0])) == (1, True, 1)
 
 
+def test_the_cache_that_is_used_is_named_and_a_mistyped_one_is_refused(exported, tmp_path, home):
+    done = farm_command("cache", "import", exported / "cache.zip", FARM_SERVER="127.0.0.1:1")
+    assert (f"{home} had 0 already" in done.stdout, "FARM_SERVER is not used" in done.stderr) == (True, True)
+    done = farm_command("cache", "export", "a.zip", "--store", "typo", cwd=tmp_path)
+    assert (done.returncode, "there is no cache in" in done.stderr, list(tmp_path.iterdir())) == (2, True, [home])
+
+
 def first(members, folder):
     return next(name for name in members if name.startswith(folder))
 

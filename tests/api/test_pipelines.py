@@ -130,7 +130,7 @@ def test_a_lock_file_follows_the_manifest_only_when_told_to(tmp_path, home):
         return done.returncode, done.stderr
 
     assert (locked()[0], "--write-lock" in locked()[1]) == (2, True)
-    farm_command("build", project, "--write-lock")
+    assert f"Wrote {lock}." in farm_command("build", project, "--write-lock").stdout
     written = lock.read_bytes()
     farm_command("build", project, "--write-lock", "-t", "sim")
     assert lock.read_bytes() == written
@@ -167,6 +167,34 @@ def test_junit_has_a_case_for_each_shard_and_keeps_users_text_as_text(tmp_path, 
     assert "bad.mlir:1:" in cases["bad", "sm_80"].text
     farm_command("build", tmp_path / "project", "--junit", report, "--server", f"127.0.0.1:{free_port()}")
     assert not report.exists()
+    report.write_text("<testsuites/>")
+    assert (farm_command("build", tmp_path / "project", "--junit", report, "--locked").returncode, report.exists()) == (
+        2,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "build --junit farm.toml",
+        "compile --junit a.mlir b.mlir",
+        "build --write-lock --lock-file farm.toml",
+        "cache export farm.toml --manifest farm.toml",
+    ],
+)
+def test_a_file_of_another_kind_is_never_overwritten(tmp_path, home, command):
+    project = write_project(tmp_path / "project", {"a": scale_by(1), "b": scale_by(2)})
+    before = files_under(project)
+    done = farm_command(*command.split(), cwd=project)
+    assert (done.returncode, "is not overwritten" in done.stderr, files_under(project)) == (2, True, before)
+
+
+@pytest.mark.parametrize(("path", "scope"), [("/bazel", "read"), ("/bazel", "admin"), ("/api", "admin")])
+def test_a_servers_url_with_a_wrong_path_is_named(tmp_path, home, server, path, scope):
+    token = server.token(f"{scope}-of-{path[1:]}", scope)
+    done = farm_command("lookup", project_of(tmp_path, 1), "--server", server.url + path, FARM_TOKEN=token)
+    assert (done.returncode, f"{server.url}{path} may need to end at the port" in done.stderr) == (2, True)
 
 
 def test_a_fallback_builds_here_when_the_server_is_down(tmp_path, home):
