@@ -147,10 +147,12 @@ def files_under(folder):
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "gave up waiting"
+        # Less often as time passes, since asking takes the processor from the work that is waited for.
+        time.sleep(min(0.02 + waited / 10, 0.2))
     return found
 
 

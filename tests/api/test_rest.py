@@ -249,10 +249,11 @@ def test_the_cache_commands_work_on_the_server(server):
     assert server.client.entry(result.key) is None
 
 
-def test_tensorflows_whole_library_builds_for_four_gpus(server):
-    library = ("build", ROOT / "examples/tensorflow", "--server", server.url)
-    assert build_counts(*library) == (0, 2408, 0)
-    assert build_counts(*library) == (2408, 0, 0)
+@pytest.mark.parametrize("targets", ["sm_80,gfx942", pytest.param("sm_90,gfx90a", marks=pytest.mark.large)])
+def test_tensorflows_whole_library_builds_for_both_vendors(server, targets):
+    library = ("build", ROOT / "examples/tensorflow", "-t", targets, "--server", server.url)
+    assert build_counts(*library) == (0, 1204, 0)
+    assert build_counts(*library) == (1204, 0, 0)
 
 
 def test_the_client_and_farm_compile_use_the_server(server, monkeypatch, home):
