@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
@@ -101,10 +101,14 @@ class Cache:
 
     def read(self, digest: str) -> bytes:
         data = self.store.get(blob_name(digest))
-        if data is not None and digest_of(data) == digest:
-            return data
+        if data is None or digest_of(data) != digest:
+            self.reject(digest, is_absent=data is None)
+        return data
+
+    def reject(self, digest: str, *, is_absent: bool) -> NoReturn:
+        """For a reader that did not get the blob's bytes."""
         self.forget([digest])
-        raise MissingBlob(f"the blob {digest} is {'not in the store' if data is None else 'damaged'}")
+        raise MissingBlob(f"the blob {digest} is {'not in the store' if is_absent else 'damaged'}")
 
     def forget(self, digests: Collection[str]) -> None:
         """These blobs are lost or damaged. The entries that hold them become misses, and are built again."""

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import BinaryIO, cast
 
 from cache.entries import Cache
-from cache.errors import MissingBlob, error_for
+from cache.errors import error_for
 from cache.store import PIECE_BYTES, Store, blob_name
 
 
@@ -63,6 +63,5 @@ def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
                 yield held
             held = piece
     if pieces is None or (received, hasher.hexdigest()) != (size, digest):
-        cache.forget([digest])
-        raise MissingBlob(f"the blob {digest} is {'not in the store' if pieces is None else 'damaged'}")
+        cache.reject(digest, is_absent=pieces is None)
     yield held

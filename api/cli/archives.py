@@ -42,9 +42,11 @@ def export_cache(
             results = farm.look_up(kernels, with_metadata=True).results
             farm.fetch([result for result in results if result.metadata])
         keys, unkeyed = [result.key for result in results if result.key], sum(not result.key for result in results)
-    locations = locate(place.settings) if manifest else _locate_without_server(place.settings)
-    if not manifest and "://" not in locations.store and not Path(locations.store).is_dir():
-        raise UsageError(f"there is no cache in {locations.store}")
+        locations = locate(place.settings)
+    else:
+        locations = _locate_without_server(place.settings)
+        if "://" not in locations.store and not Path(locations.store).is_dir():
+            raise UsageError(f"there is no cache in {locations.store}")
     cache = open_cache(locations)
     with public_errors(), contextlib.closing(cache.database):
         done = export_archive(cache, file, keys)

@@ -10,7 +10,7 @@ from api.protocols.action_results import Malformed, named_by_result, named_by_tr
 from api.protocols.names import Name
 from api.protocols.plain import ANY_NAME, MUTABLE, miss
 from api.rest.hot_blobs import HotBlobs
-from api.rest.transfer import BINARY, immutable, received, send_blob
+from api.rest.transfer import BINARY, NO_SNIFFING, immutable, received, send_blob
 from cache.errors import MissingBlob
 from cache.keys import digest_of
 from cache.namespaces import Blob, Namespace
@@ -59,7 +59,7 @@ def router(namespace: Namespace, hot: HotBlobs) -> APIRouter:
         if not (digest := _file_digest(name)):
             if (result := whole_result(name)) is None:
                 raise miss(namespace)
-            return Response(result, media_type=BINARY, headers={**MUTABLE, "X-Content-Type-Options": "nosniff"})
+            return Response(result, media_type=BINARY, headers=MUTABLE | NO_SNIFFING)
         if digest == _EMPTY:
             return Response(media_type=BINARY)
         if not (blob := namespace.get(f"cas/{digest}")) or blob.digest != digest:

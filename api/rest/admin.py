@@ -5,12 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from api.rest.bodies import Body, Digest
+from api.rest.bodies import Body
 from cache.removal import Removed
 from cache.upkeep.collection import Collected
 from cache.upkeep.reindexing import Reindexed
 from cache.upkeep.statistics import Statistics
 from cache.upkeep.verification import Verified
+from farm.fields import Digest
 from farm.serving.service import Service
 from farm.settings import Duration, Size
 from farm.upkeep import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep

@@ -8,15 +8,14 @@ from fastapi import HTTPException
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from cache.entries import Cache
-from cache.keys import DIGEST_PATTERN, digest_of
+from cache.keys import digest_of
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
+from farm.fields import Digest
 from farm.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
 from workers.options import Options
 from workers.spelling import suggest
 from workers.targets import find_target
-
-Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,8 +7,9 @@ from pydantic import Discriminator, Field, Tag
 from pydantic_core import to_json
 
 from api.rest.blobs import Sha256
-from api.rest.bodies import Body, Digest, KernelsBody
+from api.rest.bodies import Body, KernelsBody
 from api.rest.problems import BY_KERNELS, BY_KEYS
+from farm.fields import Digest
 from farm.kernels import MAX_SHARDS
 from farm.serving.service import Service
 from farm.status import CacheEntry, Explanation, Lookup, LookupResult

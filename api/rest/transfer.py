@@ -1,7 +1,8 @@
 """Bodies of any size, between a connection and the cache."""
 
 import contextlib
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+import itertools
+from collections.abc import AsyncIterator, Generator, Mapping
 
 from fastapi import HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -18,7 +19,7 @@ from cache.streams import Spool, verified_pieces
 BINARY = "application/octet-stream"
 # A blob up to this size is checked before the answer starts, so damage is a 404. A larger one is cut short instead.
 _CHECKED_FIRST_BYTES = 4 * 2**20
-_PLAIN = {"X-Content-Type-Options": "nosniff"}
+NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
 @contextlib.asynccontextmanager
@@ -45,7 +46,7 @@ def immutable(digest: str) -> dict[str, str]:
 
 def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, str]) -> Response:
     """For a GET or a HEAD."""
-    headers = {**headers, **_PLAIN}
+    headers = {**headers, **NO_SNIFFING}
     if headers.get("ETag", "\n") in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     headers["Content-Length"] = str(blob.size)
@@ -62,11 +63,7 @@ def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, 
 
 class _Stream(StreamingResponse):
     def __init__(self, first: bytes, rest: Generator[bytes], headers: Mapping[str, str]) -> None:
-        def pieces() -> Iterator[bytes]:
-            yield first
-            yield from rest
-
-        super().__init__(pieces(), media_type=BINARY, headers=headers)
+        super().__init__(itertools.chain([first], rest), media_type=BINARY, headers=headers)
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

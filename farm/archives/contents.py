@@ -5,14 +5,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from cache.keys import DIGEST_PATTERN
+from farm.fields import Digest
 from farm.kernels import check_name
 
 ARCHIVE_FORMAT = 1
 CONTENTS = "archive.json"
 MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
 
-Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 # Seconds since 1970, up to a year that a date can still hold.
 Time = Annotated[float, Field(ge=0, le=1e11)]
 
