@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from workers.cpu_options import CpuOptions
 from workers.targets import AARCH64, X86_64, Device, Target, Triple
 
 MAX_UNROLL_FACTOR = 64
@@ -50,7 +51,7 @@ class DeviceOverrides(BaseModel):
     max_blocks: int | None = Field(default=None, ge=1, le=2**31 - 1)
 
 
-class Options(BaseModel):
+class Options(CpuOptions):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     entry: str | None = Field(default=None, min_length=1, max_length=1024)

@@ -36,7 +36,7 @@ def _version(package: str) -> str:
 @functools.cache
 def _compiler_digest() -> str:
     compiler = [path for pattern in ("*.py", "*.ll") for path in (_WORKERS / "compiler").rglob(pattern)]
-    files = [*compiler, _WORKERS / "options.py", _WORKERS / "targets.py"]
+    files = [*compiler, *(_WORKERS / name for name in ("cpu_options.py", "options.py", "targets.py"))]
     return key_of({path.relative_to(_WORKERS).as_posix(): path.read_text("utf-8") for path in files})
 
 

@@ -13,6 +13,8 @@ from workers.compiler.iteration import Iterations, parameter_types
 from workers.compiler.kernel import SHARED_POINTER, Kernel
 from workers.compiler.loops import Loops
 from workers.compiler.teams import define_lone_exchange
+from workers.options import Options
+from workers.targets import Target
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class CpuCode:
 
     def __str__(self) -> str:
         return str(self.module)
+
+
+def cpu_settings(target: Target, options: Options) -> tuple[llvm.Machine, bool]:
+    return llvm.Machine(str(target.triple), target.processor), options.enable_ftz
 
 
 def to_cpu(loops: Loops, settings: tuple[llvm.Machine, bool]) -> CpuCode:

@@ -13,8 +13,8 @@ from workers.compiler.kernel import ALIGNMENT, GLOBAL_POINTER, Kernel
 from workers.compiler.loops import Loops
 from workers.compiler.signature import MAX_ELEMENTS
 from workers.compiler.teams import define_exchange, emit_teams, gpu_index, shared_memory_type
-from workers.options import Amount
-from workers.targets import Device
+from workers.options import Amount, Options
+from workers.targets import Device, Target
 
 MAX_ELEMENTS_32_BIT = 2**31 - 1
 
@@ -37,6 +37,13 @@ class Schedule:
     @property
     def max_elements(self) -> int:
         return MAX_ELEMENTS if self.index_64bit else MAX_ELEMENTS_32_BIT
+
+
+def schedule_for(target: Target, options: Options) -> Schedule:
+    tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
+    device = options.device_of(target)
+    hardware = device if target.kind == "sim" else Options().device_of(target)
+    return Schedule(tile_size, unroll_factor, options.index_64bit, device, hardware.warp_size)
 
 
 @dataclass(frozen=True)

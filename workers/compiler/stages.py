@@ -4,13 +4,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler import llvm
 from workers.compiler.amend import amend
-from workers.compiler.cpu import to_cpu
+from workers.compiler.cpu import cpu_settings, to_cpu
 from workers.compiler.device import amd, nvidia
 from workers.compiler.device.simulator import to_simulator
 from workers.compiler.device.simulator_image import simulator_image
-from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, Schedule, to_gpu
+from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, schedule_for, to_gpu
 from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
 from workers.compiler.intake.platforms import bind_platform
 from workers.compiler.legalize.stage import legalize
@@ -19,7 +18,7 @@ from workers.compiler.loops import to_loops
 from workers.compiler.lowlevel import to_nvvm, to_rocdl
 from workers.compiler.parse import parse
 from workers.compiler.signature import MAX_ELEMENTS
-from workers.compiler.specialize.stage import specialize
+from workers.compiler.specialize.stage import specialize, specialize_settings
 from workers.options import Options
 from workers.targets import Kind, Target
 
@@ -36,20 +35,9 @@ class Stage:
     suffix: str = "mlir"
 
 
-def _schedule(target: Target, options: Options) -> Schedule:
-    tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
-    device = options.device_of(target)
-    hardware = device if target.kind == "sim" else Options().device_of(target)
-    return Schedule(tile_size, unroll_factor, options.index_64bit, device, hardware.warp_size)
-
-
 def _host(target: Target, options: Options) -> HostSettings:
     limit = MAX_ELEMENTS if options.index_64bit or target.kind == "cpu" else MAX_ELEMENTS_32_BIT
     return HostSettings(target.triple or options.host_triple, limit, options.embed_memref_prints)
-
-
-def _cpu(target: Target, options: Options) -> tuple[llvm.Machine, bool]:
-    return llvm.Machine(str(target.triple), target.processor), options.enable_ftz
 
 
 PARSE = Stage("parse", lambda source, _: parse(source))
@@ -58,11 +46,11 @@ BIND = Stage("bind", bind_platform)
 _COMMON = (
     PARSE,
     Stage("legalize", legalize, lambda _, options: options.entry),
-    Stage("specialize", specialize, lambda _, options: options.max_supported_rank),
+    Stage("specialize", specialize, specialize_settings),
     Stage("linalg", lambda program, _: to_linalg(program)),
     Stage("loops", lambda program, _: to_loops(program)),
 )
-_GPU = (*_COMMON, Stage("gpu", to_gpu, _schedule))
+_GPU = (*_COMMON, Stage("gpu", to_gpu, schedule_for))
 _AMEND = Stage("amend", amend, lambda _, options: options.enable_ftz)
 _HOST = Stage("host", host_for_device, _host, after="loops", suffix="ll")
 _PTX = (
@@ -99,5 +87,5 @@ PIPELINES: dict[Kind, tuple[Stage, ...]] = {
         Stage("device", simulator_image, lambda _, options: options.host_triple, suffix="ll"),
         _HOST,
     ),
-    "cpu": (*_COMMON, Stage("cpu", to_cpu, _cpu, suffix="ll"), Stage("host", host_for_cpu, _host, suffix="ll")),
+    "cpu": (*_COMMON, Stage("cpu", to_cpu, cpu_settings, suffix="ll"), Stage("host", host_for_cpu, _host, suffix="ll")),
 }

@@ -34,6 +34,8 @@ from workers.compiler.specialize.integers import Int
 from workers.compiler.specialize.shapes import Shape, Sizes, Unranked, as_value
 from workers.compiler.specialize.tensors import Tensors
 from workers.compiler.specialize.views import view
+from workers.options import Options
+from workers.targets import Target
 
 _CONVERSIONS = ("convert", "index_cast", "index_castui", "Cast", "Identity", "StopGradient")
 _WIDE_INTEGERS = {"i32", "i64", "index"}
@@ -50,6 +52,10 @@ _FOLDS: dict[str, Callable[..., int]] = {
 _NOT_REPEATED = ("assert", "case", "custom_call", "if", "launch_func", "while")
 # A value with several users that reads this many whole tensors is computed once, and not in each of their kernels.
 _SHARED_READS = 3
+
+
+def specialize_settings(_: Target, options: Options) -> int:
+    return options.max_supported_rank
 
 
 def specialize(legalized: Program, max_rank: int) -> Program:
