@@ -61,6 +61,32 @@ def test_all_unsupported_ops_are_named_at_once():
         farm.compile(source)
 
 
+@pytest.mark.parametrize("location", ["", ' loc("model.py":7:1)'])
+def test_refused_calls_ops_and_types_share_one_message(location):
+    def call(name, target, attributes=""):
+        return f"{name} = stablehlo.custom_call @{target}(%x0) {{{attributes}}} : ({V}) -> {V}{location}"
+
+    source = function(
+        [V],
+        [V],
+        call("%a", "lapack_spotrf_ffi"),
+        f'%b = "tf.Unique"(%a) : ({V}) -> {V}{location}',
+        call("%c", "ApproxTopK"),
+        call("%d", "my_own"),
+        call("%e", "with_a_body", "called_computations = [@main]"),
+        f"%f = stablehlo.convert %x0 : ({V}) -> tensor<4xi4>{location}",
+        f"%y0 = call @elsewhere(%x0) : ({V}) -> {V}{location}",
+    )
+    with pytest.raises(farm.CompileError) as caught:
+        farm.compile(source + f"func.func private @elsewhere({V}) -> {V}")
+    message = str(caught.value)
+    assert message.startswith("<source>:2:")
+    assert "to 'lapack_spotrf_ffi' is not supported; nor is 'tf.Unique' (line 3)" in message
+    for part in ("'ApproxTopK' (line 4)", "'with_a_body' (line 6)", "tensor<4xi4> (line 7)", "no body (line 8)"):
+        assert part in message
+    assert "LAPACK" in message and "jax.lax.top_k" in message and "my_own" not in message
+
+
 def test_an_op_with_a_location_of_its_own_is_found_in_both_files():
     line = f'%y0 = "tf.Unique"(%x0) : ({V}) -> {V} loc(#loc1)'
     source = '#loc1 = loc("f(x)"("model.py":14:27))\n' + function([V], [V], line)

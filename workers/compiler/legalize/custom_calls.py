@@ -1,10 +1,11 @@
 """`custom_call`: JAX's own forms of ops, and calls of functions that the user registers."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from workers.compiler.contexts import front
-from workers.compiler.ir import body_of, integers
+from workers.compiler.ir import Op, body_of, integers
 from workers.compiler.legalize.foreign_calls import advice_for
 from workers.compiler.legalize.source_op import SourceOp
 from workers.compiler.legalize.tensor_ops import carried_over
@@ -17,35 +18,51 @@ _DYNAMIC_FORMS = {
 }
 
 
+def target_of(op: Op) -> str:
+    return str(op.attributes["call_target_name"].value)
+
+
+def called_by(op: Op) -> list[str]:
+    return [symbol.value for symbol in _listed(op, "called_computations")]
+
+
+def refusal(op: Op, functions: Mapping[str, Op]) -> str | None:
+    """What to do in its place, if this call cannot be compiled."""
+    target, called = target_of(op), called_by(op)
+    if advice := advice_for(target):
+        return advice
+    if target == "shape_assertion":
+        is_sound = bool(len(op.operands)) and not len(op.results)
+    elif form := _DYNAMIC_FORMS.get(target):
+        is_sound = (
+            len(op.operands) == form[0] * len(op.results) + form[1]
+            and len(called) == bool(form[0])
+            and all(name in functions for name in called)
+        )
+    else:
+        is_sound = not called and not target.startswith("stablehlo.") and "\0" not in target
+        for layout in map(integers, (*_listed(op, "operand_layouts"), *_listed(op, "result_layouts"))):
+            if is_sound and layout != sorted(layout, reverse=True):
+                return f"It asks for the layout {layout}, and a registered function gets row-major arrays."
+    return None if is_sound else "Leave the call outside the kernel."
+
+
 def custom_call(source: SourceOp) -> list[Any]:
-    target = source.attribute("call_target_name").value
-    if target == "shape_assertion" and source.operands and not len(source.op.results):
+    """One that has no `refusal`."""
+    target = target_of(source.op)
+    if target == "shape_assertion":
         message = source.attribute("error_message") or front.string("a shape assertion failed")
         front.op("farm.assert", source.operands, message=message)
         return []
-    if advice := advice_for(target):
-        raise source.error(f"to '{target}' is not supported", advice)
-    called = [source.functions.get(symbol.value) for symbol in source.attribute("called_computations") or ()]
-    if form := _DYNAMIC_FORMS.get(target):
-        if (
-            len(source.operands) == form[0] * len(source.op.results) + form[1]
-            and len(called) == bool(form[0])
-            and all(called)
-        ):
-            return carried_over(source, target, [body_of(function) for function in called])
-    elif not called and target != "shape_assertion" and not target.startswith("stablehlo.") and "\0" not in target:
-        _check_layouts(source)
-        return carried_over(
-            source, "stablehlo.custom_call", target=front.string(target), config=front.string(_config(source))
-        )
-    raise source.error(f"to '{target}' is not supported", "Leave the call outside the kernel.")
+    if target in _DYNAMIC_FORMS:
+        return carried_over(source, target, [body_of(source.functions[name]) for name in called_by(source.op)])
+    return carried_over(
+        source, "stablehlo.custom_call", target=front.string(target), config=front.string(_config(source))
+    )
 
 
-def _check_layouts(source: SourceOp) -> None:
-    for name in ("operand_layouts", "result_layouts"):
-        for layout in map(integers, source.attribute(name) or ()):
-            if layout != sorted(layout, reverse=True):
-                raise source.error(f"asks for the layout {layout}", "A registered function gets row-major arrays.")
+def _listed(op: Op, name: str) -> list[Any]:
+    return list(op.attributes[name]) if name in op.attributes else []
 
 
 def _config(source: SourceOp) -> str:

@@ -3,7 +3,6 @@
 import re
 
 from workers.compiler.contexts import front
-from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import (
     Op,
@@ -21,6 +20,7 @@ from workers.compiler.legalize.source_op import Lowering, SourceOp
 from workers.compiler.signature import checked_type
 
 SCALAR_DIALECTS = ("arith.", "math.", "complex.")
+BODY_HINT = "Its body may hold arith, math, complex and scf ops."
 _NAMED = """abs add ceil copy div div_unsigned erf exp floor log map max min mul negf powf reciprocal round rsqrt select
     sqrt square sub tanh""".split()  # noqa: SIM905
 _NESTS = """batch_matmul batch_matvec batch_reduce_matmul batch_vecmat contract conv_1d
@@ -51,6 +51,16 @@ def _loops_of(source: SourceOp) -> list[list[int]] | None:
     return loops if all(sorted(each) == list(range(maps[0])) for each in loops[-len(source.outputs) :]) else None
 
 
+def strangers_in(op: Op) -> list[Op]:
+    """What the body of a linalg op holds, and may not."""
+    return [
+        inner
+        for inner in (walk(op) if op.name.startswith("linalg.") else ())
+        if not inner.name.startswith((*SCALAR_DIALECTS, "scf.", "linalg.index", "linalg.yield"))
+        and (inner.name, len(inner.operands)) != ("tensor.extract", 1)
+    ]
+
+
 def _structured(source: SourceOp) -> list[Value]:
     results = _results_of(source)
     source.values.update(zip(source.outputs, results, strict=True))
@@ -61,10 +71,6 @@ def _results_of(source: SourceOp) -> list[Value]:
     op, block = source.op, body_of(source.op)
     for inner in walk(op):
         refuse_plain_arithmetic(inner)
-        is_scalar_read = inner.name == "tensor.extract" and len(inner.operands) == 1
-        if not is_scalar_read and not inner.name.startswith((*SCALAR_DIALECTS, "scf.", "linalg.index", "linalg.yield")):
-            hint = "Its body may hold arith, math, complex and scf ops."
-            raise Diagnostic(f"'{inner.name}' is not supported inside '{op.name}'", hint, inner.location)
 
     if (loops := _loops_of(source)) is None:
         maps = indexing_maps(source)

@@ -1,18 +1,18 @@
 """Rebuilds the entry function from `farm` ops, with calls inlined and tuples flattened on the way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workers.compiler.contexts import front
-from workers.compiler.diagnostics import Diagnostic, position_of
+from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.ir import Block, Op, TensorType, Value, body_of, ops_in
 from workers.compiler.legalize import from_buffers, from_hlo, from_linalg, from_tensorflow, tensor_ops
 from workers.compiler.legalize.maps import Maps
+from workers.compiler.legalize.refusals import CALLS, refuse_unsupported
 from workers.compiler.legalize.source_op import Lowering, SourceOp, is_buffer
 from workers.compiler.legalize.tuples import leaves, regroup
 from workers.compiler.signature import Signature, checked_type, find_entry, functions_in
-from workers.spelling import suggest
 
 ENTRY = "program"
 _LOWERINGS = {
@@ -22,8 +22,6 @@ _LOWERINGS = {
     **from_linalg.LOWERINGS,
     **from_buffers.LOWERINGS,
 }
-_CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition", "mhlo.composite": "decomposition"}
-_MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Program:
 def legalize(source: Op, entry_name: str | None) -> Program:
     functions = functions_in(source)
     entry = find_entry(functions, entry_name)
-    _refuse_unsupported(entry, functions)
+    refuse_unsupported(entry, functions, _lowering_of, list(_LOWERINGS))
     declared = entry.attributes["function_type"].value
     arguments, results = (
         tuple(checked_type(type_, entry.location) for type_ in leaves(types))
@@ -73,55 +71,11 @@ def _lowering_of(op: Op) -> Lowering | None:
     return from_linalg.scalar_op if is_scalar_op else _LOWERINGS.get(op.name)
 
 
-def _callee(op: Op, functions: dict[str, Op]) -> Op:
-    name = op.attributes[_CALLS[op.name]].value
-    if name not in functions:
-        raise Diagnostic(f"the function '{name}' has no body", "Define it in this source.", op.location)
-    return functions[name]
-
-
-def _ops_to_lower(block: Block) -> Iterator[Op]:
-    for op in ops_in(block)[:-1]:
-        yield op
-        for region in op.regions if op.name in tensor_ops.LOWERINGS else ():
-            for inner in region.blocks:
-                yield from _ops_to_lower(inner)
-
-
-def _refuse_unsupported(entry: Op, functions: dict[str, Op]) -> None:
-    unsupported: dict[str, Op] = {}
-    reached = [entry]
-    for function in reached:
-        for op in _ops_to_lower(body_of(function)):
-            if op.name in _CALLS:
-                if (callee := _callee(op, functions)) not in reached:
-                    reached.append(callee)
-            elif not _lowering_of(op):
-                unsupported.setdefault(op.name, op)
-    if not unsupported:
-        return
-    first, *others = unsupported.values()
-    message = f"the op '{first.name}' is not supported"
-    if others:
-        message += "; nor is " + ", ".join(map(_with_line, others[:_MAX_LISTED]))
-    hint = "Keep it outside the kernel."
-    if not front.context.is_registered_operation(first.name):
-        dialect, _, name = first.name.partition(".")
-        siblings = [known.partition(".")[2] for known in _LOWERINGS if known.startswith(f"{dialect}.")]
-        hint = f"{suggest(name, siblings)} {hint}".strip()
-    raise Diagnostic(message, hint, first.location)
-
-
 def _refuse_misplaced_buffers(source: SourceOp, *, is_nested: bool) -> None:
     """Any other op could give a buffer a second name, and a write in a region would be lost outside it."""
     takes_buffers = source.name.startswith("linalg.") or source.name in from_buffers.LOWERINGS
     if (is_nested or not takes_buffers) and any(map(is_buffer, (*source.op.operands, *source.op.results))):
         raise source.error("cannot take buffers here", "Write it on tensors.")
-
-
-def _with_line(op: Op) -> str:
-    position = position_of(op.location)
-    return f"'{op.name}'" + (f" (line {position.line})" if position and position.is_in_source else "")
 
 
 def _inline(
@@ -141,10 +95,11 @@ def _inline(
         for op in ops:
             source = SourceOp(op, maps, values, inline_block, functions)
             with front.located(op.location):
-                if op.name in _CALLS:
+                if op.name in CALLS:
                     if any(map(is_buffer, (*op.operands, *op.results))):
                         raise source.error("passes buffers", "Inline the function, or write it on tensors.")
-                    results = _inline(_callee(op, functions), source.operands, functions, maps, (*callers, function))
+                    callee = functions[op.attributes[CALLS[op.name]].value]
+                    results = _inline(callee, source.operands, functions, maps, (*callers, function))
                 else:
                     lowering = _lowering_of(op)
                     assert lowering
