@@ -10,9 +10,12 @@ def main() -> None:
     sys.path.insert(0, str(Path(__file__).parent))
     # A command spends most of its short life importing, which makes no garbage to collect.
     gc.set_threshold(100_000)
-    from api.cli.main import run
+    from api.cli.head_start import head_start
 
-    run()
+    with head_start():
+        from api.cli.main import run
+
+        run()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 from farm.settings import ServerSettings, cores
 from farm.transport import is_loopback
-from workers.fork_client import COMPILER
+from workers.fork_client import COMPILER, ForkServer
 from workers.local_pool import LocalPool
 from workers.ray_pool.pool import RayPool
 from workers.ray_pool.protocol import RayOptions
@@ -39,7 +39,7 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
             advice = "run `farm token create NAME --scope admin` on the same index first"
             raise UsageError(f"--host {settings.host} is not a loopback address, and there are no tokens: {advice}")
         listener = running.enter_context(_listen(settings.host, settings.port))
-        parser = running.enter_context(contextlib.closing(LocalPool(_PARSERS, settings.limits, compiler)))
+        parser = running.enter_context(contextlib.closing(LocalPool(_PARSERS, settings.limits, ForkServer(compiler))))
         parser.start()
         options = RayOptions(
             address=settings.ray,

@@ -9,7 +9,7 @@ from pathlib import Path
 from sqlalchemy import Connection, Engine, exc, inspect, text
 
 from cache.errors import CacheError
-from cache.schema import REVISION
+from cache.schema import REVISION, metadata
 
 # How long a writer waits for its turn.
 LOCK_SECONDS = 60
@@ -64,7 +64,20 @@ class Database(abc.ABC):
             return is_versioned and connection.scalar(text("SELECT version_num FROM alembic_version")) == REVISION
 
     def _upgrade(self) -> None:
-        # Importing Alembic takes longer than a whole warm build.
+        if not self._create():
+            self._migrate()
+
+    def _create(self) -> bool:
+        """A new index needs no migration, and importing Alembic takes longer than a whole warm build."""
+        with self.writing() as connection:
+            if inspect(connection).get_table_names():
+                return False
+            metadata.create_all(connection, checkfirst=False)
+            connection.execute(text("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)"))
+            connection.execute(text("INSERT INTO alembic_version VALUES (:revision)"), {"revision": REVISION})
+        return True
+
+    def _migrate(self) -> None:
         from alembic import command, config, util
 
         settings = config.Config()

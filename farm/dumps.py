@@ -6,9 +6,9 @@ from pathlib import Path
 
 from farm.errors import FarmUnavailable
 from farm.kernels import Kernel
+from workers.faults import PoolFault
 from workers.local_pool import LocalPool
 from workers.messages import Order, Request
-from workers.pool import PoolFault
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest
 

@@ -13,7 +13,7 @@ from cache.sqlite_database import SqliteDatabase
 from cache.stores import open_store
 from farm.errors import ArtifactError, FarmUnavailable
 from farm.locations import Locations
-from workers.pool import PoolFault
+from workers.faults import PoolFault
 
 
 @contextlib.contextmanager

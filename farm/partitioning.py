@@ -12,9 +12,9 @@ from farm.kernels import BadOption, Kernel, Origin, check_name, describe_option_
 from farm.partition_memory import PartitionMemory
 from farm.reports import report
 from farm.settings import Settings
+from workers.faults import PoolFault
 from workers.local_pool import LocalPool
 from workers.messages import Cluster, Failure, Partition, Partitioning, Request, Tier
-from workers.pool import PoolFault
 from workers.spelling import suggest
 
 TIERS: tuple[str, ...] = get_args(Tier)

@@ -12,8 +12,8 @@ from cache.keys import digest_of
 from cache.records import Entry
 from cache.store import blob_name, entry_name
 from cache.stores import open_store
+from workers.faults import PoolFault
 from workers.messages import TOOLCHAIN_CHECK, Assignment, Outcome, Reply, Report, Request, Result, lost_source
-from workers.pool import PoolFault
 
 
 def process_name() -> str:

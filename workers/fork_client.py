@@ -8,8 +8,8 @@ import subprocess
 import threading
 
 from workers.descendants import status_field
+from workers.faults import PoolFault
 from workers.launch import python_command
-from workers.pool import PoolFault
 
 COMPILER = "workers.compile_server"
 _STOP_SECONDS = 2

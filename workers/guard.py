@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from workers.descendants import status_field
+from workers.faults import PoolFault
 from workers.fork_client import ForkServer, last_words, memory_file
 from workers.messages import Failure, Limits, Outcome, Reply, Request
-from workers.pool import PoolFault
 
 MAX_ORDERS = 64
 PROGRESS_BYTES = 512

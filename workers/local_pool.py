@@ -4,15 +4,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 
 from workers.assignments import carry_out
-from workers.fork_client import COMPILER, ForkServer
+from workers.fork_client import ForkServer
 from workers.guard import GuardedCompiler
 from workers.messages import Assignment, Limits, Reply, Report, Request
 
 
 class LocalPool:
-    def __init__(self, size: int, limits: Limits, compiler: str = COMPILER) -> None:
+    def __init__(self, size: int, limits: Limits, server: ForkServer | None = None) -> None:
         self.size = size
-        self._server = ForkServer(compiler)
+        self._server = server or ForkServer()
         self._threads = ThreadPoolExecutor(size, "kernel-farm")
         # Last in, first out: a trickle of requests keeps to one warm process.
         self._idle: LifoQueue[GuardedCompiler] = LifoQueue()

@@ -8,10 +8,6 @@ from workers.messages import Assignment, Message, Report
 WorkerState = Literal["starting", "idle", "busy", "resting", "failed", "refused"]
 
 
-class PoolFault(Exception):
-    """The pool cannot compile, through no fault of any source."""
-
-
 class Pool(Protocol):
     @property
     def size(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from api.cli.head_start import take_started
 from farm.building import Farm
 from farm.differences import tool_changes
 from farm.dumps import show_stages, wants_printing
@@ -50,7 +51,7 @@ class Place:
         return self._remote() if self.settings.server else self._embedded()
 
     def pool(self) -> contextlib.AbstractContextManager[LocalPool]:
-        return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits))
+        return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits, take_started()))
 
     def do(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
         if self.settings.server:

@@ -17,7 +17,7 @@ from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
-from workers.pool import PoolFault
+from workers.faults import PoolFault
 
 
 class _VersionedFiles(StaticFiles):

@@ -15,7 +15,7 @@ from cache.keys import DIGEST_PATTERN
 from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
 from farm.kernels import describe_option_error
-from workers.pool import PoolFault
+from workers.faults import PoolFault
 
 MEDIA_TYPE = "application/problem+json"
 # They pick a body's form, and are no part of it.

@@ -11,8 +11,8 @@ from farm.coordination.chronicle import Chronicle, Finished
 from farm.coordination.keys import diagnostic_key
 from farm.coordination.observer import Observer
 from farm.coordination.queue import Task, TaskQueue
+from workers.faults import PoolFault
 from workers.messages import SOURCE_FETCH, Failure, Report, SetbackKind
-from workers.pool import PoolFault
 
 _log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from farm.serving.janitor import Janitor
 from farm.serving.roster import Roster
 from farm.settings import ServerSettings
 from farm.status import Explanation, JobStatus, Lookup
+from workers.faults import PoolFault
 from workers.local_pool import LocalPool
-from workers.pool import PoolFault
 from workers.ray_pool.pool import RayPool
 from workers.toolchain import installation
 

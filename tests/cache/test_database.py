@@ -12,6 +12,7 @@ from sqlalchemy import func, insert, select, text
 
 from cache import schema
 from cache.bulk import among, insert_rows
+from cache.database import Database
 from cache.errors import CacheError, Outage
 from cache.facts import recall_fact, state_fact
 from farm.errors import FarmUnavailable
@@ -30,8 +31,11 @@ def database(new_index):
         yield database
 
 
-def test_the_migrations_give_the_declared_schema(database):
-    with database.reading() as connection:
+@pytest.mark.parametrize("by_migrations", [True, False])
+def test_a_new_index_has_the_declared_schema(new_index, by_migrations, monkeypatch):
+    if by_migrations:
+        monkeypatch.setattr(Database, "_create", lambda _: False)
+    with opened(new_index()) as database, database.reading() as connection:
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, schema.metadata) == []
         assert context.get_current_revision() == schema.REVISION

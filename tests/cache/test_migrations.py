@@ -28,6 +28,7 @@ def first_release(tmp_path, new_index, open_at):
     place = tmp_path / "store", new_index()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache.database, "REVISION", "0001")
+        patch.setattr(cache.database.Database, "_create", lambda _: False)
         old = open_at(*place)
     entry = write(old).entry
     counts = {"shards": 3, "new": 2, "hit": 1, "compiled": 0, "failed": 0, "cancelled": 0}

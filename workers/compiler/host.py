@@ -35,6 +35,8 @@ class HostSettings:
 class HostCode:
     module: llvm.Module
     artifacts: dict[str, bytes]
+    # What the artifacts were linked from.
+    objects: list[bytes]
 
     def __str__(self) -> str:
         return str(self.module)
@@ -42,14 +44,14 @@ class HostCode:
 
 def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
     module, objects = _compile(loops, settings, on_cpu=False)
-    return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)})
+    return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
 
 
 def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
     module, objects = _compile(cpu.loops, settings, on_cpu=True)
     objects.append(cpu.object_file)
     library = native.shared_library(objects, settings.triple, computes=True)
-    return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)})
+    return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
 
 
 def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.Module, list[bytes]]:

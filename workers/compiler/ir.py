@@ -1,5 +1,6 @@
 """Reading and walking IR, in either MLIR build."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ class TensorType:
     sizes: tuple[int | None, ...] | None = ()
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def of(type_: Type) -> "TensorType":
         """A scalar counts as a tensor of rank 0."""
         if not hasattr(type_, "has_rank"):

@@ -6,6 +6,7 @@ from workers.compiler.contexts import back, front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.ir import Op, TensorType, body_of, host_ops, integer_array, ops_in, replace, walk
 from workers.compiler.legalize.stage import ENTRY, Program
+from workers.compiler.shared_bodies import is_shared, share_bodies
 from workers.compiler.signature import functions_in
 
 _NOT_LOWERED = ("stablehlo.", "chlo.", "math.ipowi", "complex.powi")
@@ -18,6 +19,7 @@ _EXPANSIONS = {
 
 def to_linalg(specialized: Program) -> Program:
     module = front.copy_of(specialized.module)
+    share_bodies(module, functions_in(module)[ENTRY])
     for function in _bodies(module):
         _wrap(function)
     front.run(module, "stablehlo-legalize-to-linalg")
@@ -45,7 +47,7 @@ def _take_data(module: Op) -> tuple[bytes, ...]:
 
 
 def _bodies(module: Op) -> list[Op]:
-    return [function for name, function in functions_in(module).items() if name != ENTRY]
+    return [function for name, function in functions_in(module).items() if name != ENTRY and not is_shared(function)]
 
 
 def _wrap(function: Op) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,15 +11,11 @@ from workers.compiler.buffers import address_of, element_of, sizes_of
 from workers.compiler.contexts import back
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import Element
-from workers.compiler.ir import (
-    Op,
-    Value,
-    body_of,
-    integers,
-    is_used,
-)
+from workers.compiler.ir import Op, Value, body_of, integers, is_used
 from workers.compiler.kernel import MAX_ARGUMENTS, Access, GivenKernel, Kernel, Parameter, Size
 from workers.compiler.legalize.stage import Program
+from workers.compiler.shared_bodies import call_in, put_back, way_of_calling
+from workers.compiler.signature import functions_in
 
 # A number, or a host value of type `index`.
 HostSize = int | Value
@@ -45,12 +41,13 @@ class Outliner:
         self.bodies = Bodies(program.signature.stem)
         # From each kernel, without its name, to itself. So equal ones are compiled once.
         self.kernels: dict[Kernel, Kernel] = {}
+        self._functions = functions_in(program.module)
+        # For each way of calling a shared body: what it became, and which operands are its scalars and its tables.
+        self._first_calls: dict[Hashable, tuple[Body, list[int], list[list[int]]]] = {}
 
     def outline(self, generic: Op) -> None:
         input_count = generic.attributes["operandSegmentSizes"][0]
-        arguments = list(body_of(generic).arguments)[:input_count]
-        read = [position for position, argument in enumerate(arguments) if is_used(argument)]
-        body = self.bodies.define(generic, [arguments[position] for position in read])
+        body, read = self._body_of(generic)
         maps = [attribute.value for attribute in generic.attributes["indexing_maps"]]
         with back.at(generic):
             outputs = [
@@ -66,6 +63,20 @@ class Outliner:
             else:
                 launch(inputs)
         generic.erase()
+
+    def _body_of(self, generic: Op) -> tuple[Body, list[int]]:
+        """Also the positions of the inputs that it reads."""
+        given, way = list(call_in(generic).operands), way_of_calling(generic)
+        if way not in self._first_calls:
+            put_back(generic, self._functions)
+            arguments = list(body_of(generic).arguments)
+            read = [position for position, argument in enumerate(arguments) if is_used(argument)]
+            body = self.bodies.define(generic, [arguments[position] for position in read])
+            places = [[given.index(value) for value in values] for values in (body.scalars, body.tables)]
+            self._first_calls[way] = body, read, places
+        body, read, places = self._first_calls[way]
+        scalars, tables = ([given[place] for place in each] for each in places)
+        return replace(body, scalars=scalars, tables=tables), read
 
     def _launch(
         self, body: Body, extents: Sequence[HostSize], outputs: Sequence[_Operand], inputs: Sequence[_Operand]

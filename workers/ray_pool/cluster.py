@@ -12,7 +12,7 @@ from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from workers.pool import PoolFault
+from workers.faults import PoolFault
 from workers.ray_pool.protocol import RayOptions
 
 # Requests and replies pass through it, and a source may have 64 MiB.

@@ -15,8 +15,8 @@ from typing import Any
 
 import msgpack
 
+from workers.faults import PoolFault
 from workers.launch import ROOT, python_command
-from workers.pool import PoolFault
 from workers.ray_pool.protocol import ERROR, RayOptions
 
 _STOP_SECONDS = 15

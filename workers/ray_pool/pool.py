@@ -6,8 +6,9 @@ import threading
 import time
 from concurrent.futures import Future
 
+from workers.faults import PoolFault
 from workers.messages import Assignment, Report
-from workers.pool import Node, PoolFault, Worker
+from workers.pool import Node, Worker
 from workers.ray_pool.driver_process import DriverProcess
 from workers.ray_pool.protocol import ASSIGN, BACKLOG, REPORT, Census, RayOptions
 
