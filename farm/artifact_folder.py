@@ -13,7 +13,15 @@ from farm.replacing import replace_file
 
 FOLDER_FORMAT = 1
 METADATA = "metadata.json"
-SUFFIXES = {"cubin": "cubin", "hsaco": "hsaco", "ptx": "ptx", "sim": "so", "library": "so", "object": "o"}
+SUFFIXES = {
+    "cubin": "cubin",
+    "hsaco": "hsaco",
+    "ptx": "ptx",
+    "sim": "so",
+    "library": "so",
+    "object": "o",
+    "mlir": "mlir",
+}
 ARTIFACT_NAMES = frozenset({*SUFFIXES, "host"})
 
 # One target's metadata, with its `key` and its `artifacts`: name to SHA-256.

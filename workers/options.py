@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from workers.compiler.per_argument import shapes_in, spelled, values_in
 from workers.cpu_options import CpuOptions
 from workers.targets import AARCH64, X86_64, Device, Target, Triple
 
@@ -63,9 +64,24 @@ class Options(CpuOptions):
     index_64bit: bool = False
     device: DeviceOverrides = DeviceOverrides()
     host_triple: Annotated[Triple, BeforeValidator(_triple)] = X86_64
+    argument_shapes: Annotated[str, BeforeValidator(lambda given: spelled(shapes_in(given)))] = ""
+    argument_values: Annotated[str, BeforeValidator(lambda given: spelled(values_in(given)))] = ""
+    jit: bool = False
+    jit_i64_indexed_for_large_tensors: bool = False
+    specialize: Literal["needed", "shapes", "values"] = "needed"
+    max_variants: int = Field(default=16, ge=1, le=4096)
     embed_memref_prints: bool = False
     print_ptx: bool = False
     print_llvmir: bool = False
+
+    @property
+    def is_jit(self) -> bool:
+        """Only a program that is compiled at its calls can be specialized to them."""
+        return self.jit or self.specialize != "needed"
+
+    def widens_on(self, target: Target) -> bool:
+        """Whether 32-bit code gives way to a 64-bit variant. CPU code always has 64-bit indices."""
+        return self.jit_i64_indexed_for_large_tensors and not self.index_64bit and target.kind != "cpu"
 
     def keyed(self, target: Target) -> dict[str, Any]:
         """The options that make up a key. A CPU target is its own host."""

@@ -23,6 +23,12 @@ OTHER_VALUES = {
     "index_64bit": True,
     "device": {"cores": 80},
     "host_triple": "aarch64-unknown-linux-gnu",
+    "argument_shapes": {0: [4]},
+    "argument_values": "1=4",
+    "jit": True,
+    "jit_i64_indexed_for_large_tensors": True,
+    "specialize": "shapes",
+    "max_variants": 2,
     "embed_memref_prints": True,
 }
 
@@ -57,13 +63,14 @@ def test_spelling_changes_no_key(respell):
 
 def test_the_program_the_target_and_each_option_change_the_key():
     assert OTHER_VALUES.keys() == Options.model_fields.keys() - UNKEYED
+    whole = tf_op("AddV2", "i32")
     programs = [
         *(
             farm.compile(source, "sm_80")
-            for source in (ADD, tf_op("Sub"), tf_op("AddV2", "f16"), scale_by(2), scale_by(3))
+            for source in (ADD, whole, tf_op("Sub"), tf_op("AddV2", "f16"), scale_by(2), scale_by(3))
         ),
         *(farm.compile(ADD, target) for target in ("sm_86", "compute_80")),
-        *(farm.compile(ADD, "sm_80", **{name: value}) for name, value in OTHER_VALUES.items()),
+        *(farm.compile(whole, "sm_80", **{name: value}) for name, value in OTHER_VALUES.items()),
     ]
     assert len({program.key for program in programs}) == len(programs)
 

@@ -15,7 +15,7 @@ from workers.compiler.intake.formats import is_binary
 from workers.compiler.intake.locations import located_by_callers
 from workers.compiler.intake.platforms import binding_for
 from workers.compiler.parse import canonical_digest, canonical_form, decode, parse
-from workers.compiler.stages import BIND, PARSE, PIPELINES, Stage
+from workers.compiler.stages import BIND, JIT, PARSE, PIPELINES, Stage
 from workers.messages import CANONICAL_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest, toolchain_of
@@ -63,7 +63,8 @@ class _Build:
 
     def plan(self, number: int, order: Order) -> dict[str, _Step]:
         target = TARGETS[order.target]
-        stages = [(stage, stage.settings(target, order.options)) for stage in PIPELINES[target.kind][1:]]
+        pipeline = JIT if order.options.is_jit else PIPELINES[target.kind]
+        stages = [(stage, stage.settings(target, order.options)) for stage in pipeline[1:]]
         parsed = self._result(step := self._parse)
         if not isinstance(parsed, Failure) and (binding := binding_for(parsed, target, order.options.entry)):
             stages.insert(0, (BIND, binding))
@@ -88,7 +89,7 @@ class _Build:
             if dump:
                 dumps[f"{len(dumps):02}-{name}.{step.stage.suffix}"] = str(results[name])
 
-        image, signature = results.get("device"), results["loops"].signature
+        image, signature = results.get("device"), results["legalize"].signature
         metadata = {
             "format": METADATA_FORMAT,
             "target": order.target,
@@ -99,9 +100,17 @@ class _Build:
             "ir": self._digest_of(results["parse"]),
             "options": order.options.keyed(TARGETS[order.target]),
             "toolchain": toolchain_of(kind),
+            "workspace_bytes": None,
         }
+        artifacts = dict(image.artifacts if image else {})
+        if order.options.is_jit:
+            metadata["jit"] = results["jit"].describe()
+        else:
+            artifacts |= results["host"].artifacts
+        if order.options.is_jit or order.options.widens_on(TARGETS[order.target]):
+            artifacts["mlir"] = canonical_form(results["parse"])
         return Outcome(
-            artifacts={**(image.artifacts if image else {}), **results["host"].artifacts},
+            artifacts=artifacts,
             metadata=metadata,
             stage_seconds={name: round(self._seconds[step], 6) for name, step in plan.items()},
             dumps=dumps,

@@ -17,10 +17,26 @@ MAX_ELEMENTS = 2**56
 
 
 @dataclass(frozen=True)
+class Fixed:
+    """An argument of the source's entry whose value is compiled in."""
+
+    position: int
+    element: str
+    value: int | tuple[int, ...]
+
+    def describe(self) -> dict[str, Any]:
+        value = self.value if isinstance(self.value, int) else list(self.value)
+        return {"position": self.position, "dtype": ELEMENTS[self.element].dtype, "value": value}
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     arguments: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
+    # Each is an argument's number, and that of the result that may take its storage.
+    donations: tuple[tuple[int, int], ...] = ()
+    fixed: tuple[Fixed, ...] = ()
 
     @property
     def stem(self) -> str:
@@ -38,12 +54,20 @@ class Signature:
                 for type_ in types
             ]
 
+        arguments = tensors(self.arguments)
+        for argument, result in self.donations:
+            arguments[argument]["donated_to"] = result
         return {
             "entry": self.name,
             "symbol": self.symbol,
-            "arguments": tensors(self.arguments),
+            "arguments": arguments,
             "results": tensors(self.results),
-        }
+        } | ({"fixed_arguments": [each.describe() for each in self.fixed]} if self.fixed else {})
+
+
+def static_count(type_: TensorType) -> int | None:
+    """Its number of elements, if the type tells."""
+    return None if type_.sizes is None or None in type_.sizes else math.prod(size or 0 for size in type_.sizes)
 
 
 def functions_in(module: Op) -> dict[str, Op]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workers.compiler.amend import amend
+from workers.compiler.arguments import entry_settings, legalize_entry
 from workers.compiler.cpu import cpu_settings, to_cpu
 from workers.compiler.device import amd, nvidia
 from workers.compiler.device.simulator import to_simulator
@@ -12,10 +13,10 @@ from workers.compiler.device.simulator_image import simulator_image
 from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, schedule_for, to_gpu
 from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
 from workers.compiler.intake.platforms import bind_platform
-from workers.compiler.legalize.stage import legalize
 from workers.compiler.linalg import to_linalg
 from workers.compiler.loops import to_loops
 from workers.compiler.lowlevel import to_nvvm, to_rocdl
+from workers.compiler.needs import find_needs
 from workers.compiler.parse import parse
 from workers.compiler.signature import MAX_ELEMENTS
 from workers.compiler.specialize.stage import specialize, specialize_settings
@@ -43,9 +44,12 @@ def _host(target: Target, options: Options) -> HostSettings:
 PARSE = Stage("parse", lambda source, _: parse(source))
 # Follows `parse` only for a source with a platform to bind. Its settings come from that source.
 BIND = Stage("bind", bind_platform)
+_LEGALIZE = Stage("legalize", legalize_entry, entry_settings)
+# For every kind of target, in place of its own stages. Those run when the program is called.
+JIT = (PARSE, _LEGALIZE, Stage("jit", lambda program, _: find_needs(program), suffix="txt"))
 _COMMON = (
     PARSE,
-    Stage("legalize", legalize, lambda _, options: options.entry),
+    _LEGALIZE,
     Stage("specialize", specialize, specialize_settings),
     Stage("linalg", lambda program, _: to_linalg(program)),
     Stage("loops", lambda program, _: to_loops(program)),

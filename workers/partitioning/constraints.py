@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from workers.compiler.elements import ELEMENTS
+from workers.compiler.policies import Need, Policy
 from workers.messages import Reason
 from workers.partitioning.graph import CONSTANT, MAX_SUNK_ELEMENTS, Node, Tensor, place_of
-from workers.partitioning.policies import Need, Policy
 from workers.partitioning.screening import Exclusion
 
 _REASONS: dict[Need, Reason] = {Need.RANK: "rank", Need.SHAPE: "shape", Need.VALUE: "value"}

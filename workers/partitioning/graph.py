@@ -7,9 +7,9 @@ from typing import Any
 
 from workers.compiler.diagnostics import Diagnostic, position_of
 from workers.compiler.ir import Block, Op, TensorType, Type, Value, captured_by, defining_op, ops_in, walk
+from workers.compiler.policies import PURE_OPS
 from workers.compiler.signature import checked_type
 from workers.partitioning import islands
-from workers.partitioning.policies import PURE_OPS
 
 MAX_SUNK_ELEMENTS = 16
 CONSTANT = "tf.Const"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from workers.compiler.ir import TensorType
+from workers.compiler.policies import POLICIES
 from workers.compiler.signature import MAX_RANK
 from workers.partitioning.graph import Node
-from workers.partitioning.policies import POLICIES
 
 _LIKE_FIRST_OPERAND = ("ConcatV2", "LogSoftmax", "Slice", "Softmax", "Transpose")
 _ONE_MORE = ("ExpandDims", "OneHot", "Pack")

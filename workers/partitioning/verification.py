@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.policies import Policy
 from workers.compiler.stages import PIPELINES
 from workers.options import Options
 from workers.partitioning.constraints import unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import outline
-from workers.partitioning.policies import Policy
 from workers.partitioning.screening import Exclusion
 from workers.targets import TARGETS
 

@@ -1,0 +1,75 @@
+"""Options that give a shape or a value to some of a kernel's arguments. Their normal form is text: `0=[4,?],2=7`."""
+
+import json
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Sizes = tuple[int | None, ...]
+Numbers = int | tuple[int, ...]
+
+_MAX_LENGTH = 64
+_MAX_POSITION = 2**20
+_PAIR = re.compile(r"([0-9]{1,9})=(\[[-0-9?,]*\]|-?[0-9]{1,20})(?:,|$)")
+
+
+def shapes_in(given: object) -> dict[int, Sizes]:
+    return _parse(given, _shape, "0=[4,?],1=[]")
+
+
+def values_in(given: object) -> dict[int, Numbers]:
+    return _parse(given, _value, "1=[1,0],2=3")
+
+
+def spelled(by_position: Mapping[int, Sizes | Numbers]) -> str:
+    pairs = (f"{position}={json.dumps(by_position[position])}" for position in sorted(by_position))
+    return ",".join(pairs).replace(" ", "").replace("null", "?")
+
+
+def _parse(given: object, parse_one: Callable[[Any], Any], example: str) -> dict[int, Any]:
+    try:
+        parsed = {_position(key): parse_one(each) for key, each in _pairs(given) if each is not None}
+    except (OverflowError, RecursionError, TypeError, ValueError):
+        raise ValueError(
+            f"{given!r:.80} does not give arguments' positions at most {_MAX_LENGTH} whole numbers each, "
+            f"as '{example}' does"
+        ) from None
+    return parsed
+
+
+def _pairs(given: Any) -> list[tuple[Any, Any]]:
+    if isinstance(given, Mapping):
+        return list(given.items())
+    if not isinstance(given, str):
+        return list(enumerate(() if given is None else given))
+    if _PAIR.sub("", text := "".join(given.split())):
+        raise ValueError
+    return [(key, json.loads(each.replace("?", "null"))) for key, each in _PAIR.findall(text)]
+
+
+def _position(key: Any) -> int:
+    return _within(int(key) if isinstance(key, str) else key, 0, _MAX_POSITION)
+
+
+def _within(number: Any, low: int, high: int) -> int:
+    if not low <= (whole := int(operator.index(number))) < high:
+        raise ValueError
+    return whole
+
+
+def _short(items: Any) -> list[Any]:
+    if isinstance(items, str | Mapping) or len(items) > _MAX_LENGTH:
+        raise ValueError
+    return list(items)
+
+
+def _shape(sizes: Any) -> Sizes:
+    return tuple(None if size in (None, "?") else _within(size, 0, 2**63) for size in _short(sizes))
+
+
+def _value(given: Any) -> Numbers:
+    plain = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(plain, int):
+        return _within(plain, -(2**63), 2**64)
+    return tuple(_within(number, -(2**63), 2**64) for number in _short(plain))
