@@ -5,7 +5,7 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int32, c_int64, c_
 VERSION = 1
 MAX_RANK = 64
 ALIGNMENT = 16
-BAD_ARGUMENT = 1
+BAD_ARGUMENT, TOO_LARGE = 1, 4
 HOST_TO_DEVICE = 0
 
 Allocate = CFUNCTYPE(c_void_p, c_void_p, c_int64)
@@ -16,6 +16,7 @@ ReportError = CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 Print = CFUNCTYPE(None, c_void_p, c_char_p, c_char_p, c_void_p, c_int64)
 Read = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_int64)
 Call = CFUNCTYPE(c_int32, c_void_p, c_char_p, c_char_p, c_char_p, c_void_p, c_int64, c_int64)
+Result = CFUNCTYPE(c_void_p, c_void_p, c_int64, c_int64)
 
 
 class Runtime(Structure):
@@ -31,6 +32,7 @@ class Runtime(Structure):
         ("print", Print),
         ("read", Read),
         ("call", Call),
+        ("result", Result),
     )
 
 

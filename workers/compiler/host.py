@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.compiler import llvm, native
-from workers.compiler.buffers import as_buffer, element_of, pointer_to, sizes_of
+from workers.compiler.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
 from workers.compiler.contexts import back, to_llvm_ir
 from workers.compiler.cpu import CpuCode
 from workers.compiler.cpu_math import TO_LLVM
@@ -16,10 +16,12 @@ from workers.compiler.ir import POINTER, Op, Value, body_of, defining_op, host_o
 from workers.compiler.kernel import Kernel
 from workers.compiler.legalize.stage import Program
 from workers.compiler.loops import Loops
-from workers.compiler.signature import MAX_RANK
+from workers.compiler.results import DELIVER
+from workers.compiler.signature import MAX_ELEMENTS, MAX_RANK
 
 _HOST_TO_DEVICE, _DEVICE_TO_DEVICE = 0, 1
-_REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read")
+_BAD_ARGUMENT, _TOO_LARGE = 1, 4
+_REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
 # Of a FarmTensor.
 _TENSOR_WORDS = 2 + MAX_RANK
 
@@ -29,6 +31,8 @@ class HostSettings:
     triple: str
     max_elements: int
     prints: bool
+    # The caller has a 64-bit variant to turn to.
+    widens: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,9 @@ def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
 
 
 def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.Module, list[bytes]]:
+    if settings.widens and loops.footprint.largest_static > settings.max_elements:
+        # No call could use 32-bit code, so this is the 64-bit variant already.
+        settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, widens=False)
     program = dataclasses.replace(loops.host, module=back.copy_of(loops.host.module))
     _Rewriter(program, loops.kernels, settings, on_cpu).run()
     back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
@@ -124,7 +131,9 @@ class _Rewriter:
         interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
         state.replace_all_uses_with(host.state)
         with back.at(ops_in(block)[2]):
-            host.call("begin", *interface, self._settings.max_elements)
+            host.call(
+                "begin", *interface, self._settings.max_elements, _TOO_LARGE if self._settings.widens else _BAD_ARGUMENT
+            )
             for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
                 data, shape = host.call("argument", number), host.call("argument_shape", number)
                 if type_.sizes is None:
@@ -152,7 +161,16 @@ class _Rewriter:
         if op.name == "memref.alloc":
             buffer, dynamic = op.results[0], iter(op.operands)
             count = self._product([next(dynamic) if size < 0 else size for size in buffer.type.shape])
-            replace(op, [as_buffer(host.call("allocate", count, element_of(buffer).bytes), buffer.type, op.operands)])
+            if RESULT in op.attributes:
+                data = host.call("result", op.attributes[RESULT].value, count, element_of(buffer).bytes)
+            else:
+                data = host.call("allocate", count, element_of(buffer).bytes)
+            replace(op, [as_buffer(data, buffer.type, op.operands)])
+        elif op.name == DELIVER:
+            sizes = sizes_of(buffer := op.operands[0])
+            number, count = op.attributes[RESULT].value, self._product(sizes)
+            data = host.call("deliver", number, pointer_to(buffer), count, element_of(buffer).bytes)
+            replace(op, [as_buffer(data, buffer.type, [size for size in sizes if not isinstance(size, int)])])
         elif op.name == "memref.dealloc":
             host.call("free", pointer_to(op.operands[0]))
             op.erase()

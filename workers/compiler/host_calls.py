@@ -7,7 +7,7 @@ from workers.compiler.ir import POINTER, Op, Value
 
 # Words in the state of one run. The first ones are scratch space for a launch's or a message's values.
 SCRATCH_WORDS = 64
-STATE_WORDS = SCRATCH_WORDS + 6
+STATE_WORDS = SCRATCH_WORDS + 7
 # Stands for the address of its `text` attribute until the host stage gives the text a global.
 TEXT = "farm_text"
 
@@ -16,11 +16,12 @@ _FUNCTIONS = {
     "allocate": ("pii", "p"),
     "argument": ("pi", "p"),
     "argument_shape": ("pi", "p"),
-    "begin": ("pppppi", ""),
+    "begin": ("pppppii", ""),
     "broadcast_shapes": ("ppp", "i"),
     "call": ("pppppii", ""),
     "check": ("pip", ""),
     "copy": ("pppii", ""),
+    "deliver": ("pipii", "p"),
     "element_count": ("p", "i"),
     "end": ("pi", "i"),
     "free": ("pp", ""),
@@ -29,6 +30,7 @@ _FUNCTIONS = {
     "multiply": ("ii", "i"),
     "print": ("ppppi", ""),
     "read": ("ppi", "i"),
+    "result": ("piii", "p"),
     "set_result": ("pip", ""),
     "set_result_shape": ("pip", ""),
     "shapes_match": ("pp", "i"),

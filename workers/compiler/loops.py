@@ -1,14 +1,19 @@
 """The loops stage: each buffer gets an owner, and each loop nest becomes a kernel that the host program calls."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from workers.compiler import ir
 from workers.compiler.contexts import back
+from workers.compiler.donation import donate
+from workers.compiler.footprint import Footprint, footprint_of
+from workers.compiler.in_place import forward_buffers
 from workers.compiler.ir import Op, body_of, host_ops
 from workers.compiler.kernel import Kernel
 from workers.compiler.legalize.stage import Program
 from workers.compiler.outline import Outliner
 from workers.compiler.ownership import copy_of, free_buffers, reuse_buffers
+from workers.compiler.results import place_results
 from workers.compiler.signature import Signature
 
 
@@ -23,6 +28,10 @@ class Loops:
     def signature(self) -> Signature:
         return self.host.signature
 
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return footprint_of(self.host.function)
+
     def __str__(self) -> str:
         return "".join([*(f"// {kernel}\n" for kernel in self.kernels), str(self.host), "// -----\n", str(self.bodies)])
 
@@ -33,7 +42,11 @@ def to_loops(linalg: Program) -> Loops:
     # First: canonicalization turns a branch into a select, after which nobody could tell whose the buffer is.
     free_buffers(body_of(program.function))
     back.run(program.module, "inline{default-pipeline=}", "canonicalize", "cse")
+    # Before buffers are shared, while each still has one writer.
+    donated = donate(program.function, program.signature.donations)
+    forward_buffers(body_of(program.function))
     reuse_buffers(body_of(program.function))
+    place_results(program.function, donated)
     outliner = Outliner(program)
     for generic in host_ops(body_of(program.function), "linalg.generic"):
         outliner.outline(generic)

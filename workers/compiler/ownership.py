@@ -7,16 +7,15 @@ time, in tables that they allocate, and here every allocation is on the device.
 
 from collections.abc import Iterable, Sequence
 
-from workers.compiler.buffers import root_of, sizes_of
+from workers.compiler.buffers import RESULT, allocate_like, root_of
 from workers.compiler.contexts import back
-from workers.compiler.ir import Block, Op, Value, captured_by, defining_op, integer_array, ops_in, replace
+from workers.compiler.ir import Block, Op, Value, captured_by, defining_op, ops_in, replace
 
 _FLOW = ("scf.if", "scf.while")
 
 
 def copy_of(buffer: Value) -> Value:
-    dynamic = [size for size in sizes_of(buffer) if not isinstance(size, int)]
-    copy = back.value("memref.alloc", dynamic, buffer.type, operandSegmentSizes=integer_array([len(dynamic), 0], "i32"))
+    copy = allocate_like(buffer)
     back.op("memref.copy", [buffer, copy])
     return copy
 
@@ -90,12 +89,13 @@ def reuse_buffers(block: Block) -> None:
     freed: dict[tuple[object, ...], list[Op]] = {}
     for op in ops_in(block):
         if op.name == "memref.dealloc":
-            if (allocation := defining_op(op.operands[0])) is not None and allocation.name == "memref.alloc":
+            if (allocation := defining_op(root_of(op.operands[0]))) is not None and allocation.name == "memref.alloc":
                 freed.setdefault((allocation.results[0].type, *allocation.operands), []).append(op)
-        elif op.name == "memref.alloc" and (twins := freed.get((op.results[0].type, *op.operands))):
-            release = twins.pop()
-            replace(op, [release.operands[0]])
-            release.erase()
+        elif op.name == "memref.alloc":
+            if RESULT not in op.attributes and (twins := freed.get((op.results[0].type, *op.operands))):
+                release = twins.pop()
+                replace(op, [root_of(release.operands[0])])
+                release.erase()
         else:
             for inner in _blocks_of(op):
                 reuse_buffers(inner)

@@ -3,13 +3,14 @@
 import functools
 import time
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cache.keys import digest_of
 from workers.compiler.diagnostics import Diagnostic, ToolError, blank_locations
+from workers.compiler.host import HostCode
 from workers.compiler.intake.convention import describe_dropped
 from workers.compiler.intake.formats import is_binary
 from workers.compiler.intake.locations import located_by_callers
@@ -49,6 +50,12 @@ def run(request: Request, announce: Announce = lambda stage, orders: None) -> li
     build = _Build(request.source, len(request.orders), announce)
     plans = [build.plan(number, order) for number, order in enumerate(request.orders)]
     return [build.outcome(order, plan, request.dump_stages) for order, plan in zip(request.orders, plans, strict=True)]
+
+
+def host_code(source: bytes, orders: Sequence[Order]) -> list[HostCode]:
+    """For the link step, of GPU orders that have been built before. No device code is made."""
+    build = _Build(source, len(orders), lambda stage, orders: None)
+    return [build.needed(build.plan(number, order)["host"]) for number, order in enumerate(orders)]
 
 
 class _Build:
@@ -100,7 +107,7 @@ class _Build:
             "ir": self._digest_of(results["parse"]),
             "options": order.options.keyed(TARGETS[order.target]),
             "toolchain": toolchain_of(kind),
-            "workspace_bytes": None,
+            "workspace_bytes": None if order.options.is_jit else results["loops"].footprint.workspace_bytes,
         }
         artifacts = dict(image.artifacts if image else {})
         if order.options.is_jit:
@@ -115,6 +122,12 @@ class _Build:
             stage_seconds={name: round(self._seconds[step], 6) for name, step in plan.items()},
             dumps=dumps,
         )
+
+    def needed(self, step: _Step) -> Any:
+        """A step's result, after those that it depends on and no others."""
+        if step.input:
+            self.needed(step.input)
+        return self._result(step)
 
     def _result(self, step: _Step) -> Any:
         if step not in self._results:

@@ -10,11 +10,11 @@ from workers.compiler.cpu import cpu_settings, to_cpu
 from workers.compiler.device import amd, nvidia
 from workers.compiler.device.simulator import to_simulator
 from workers.compiler.device.simulator_image import simulator_image
-from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, schedule_for, to_gpu
+from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, DeviceModule, Schedule, schedule_for, to_gpu
 from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
 from workers.compiler.intake.platforms import bind_platform
 from workers.compiler.linalg import to_linalg
-from workers.compiler.loops import to_loops
+from workers.compiler.loops import Loops, to_loops
 from workers.compiler.lowlevel import to_nvvm, to_rocdl
 from workers.compiler.needs import find_needs
 from workers.compiler.parse import parse
@@ -38,7 +38,20 @@ class Stage:
 
 def _host(target: Target, options: Options) -> HostSettings:
     limit = MAX_ELEMENTS if options.index_64bit or target.kind == "cpu" else MAX_ELEMENTS_32_BIT
-    return HostSettings(target.triple or options.host_triple, limit, options.embed_memref_prints)
+    return HostSettings(
+        target.triple or options.host_triple, limit, options.embed_memref_prints, options.widens_on(target)
+    )
+
+
+def _schedules(target: Target, options: Options) -> tuple[Schedule, Schedule]:
+    """The second is for a program whose types show that it is too large for 32-bit indices."""
+    for_large = options.model_copy(update={"index_64bit": True}) if options.widens_on(target) else options
+    return schedule_for(target, options), schedule_for(target, for_large)
+
+
+def _to_gpu(loops: Loops, schedules: tuple[Schedule, Schedule]) -> DeviceModule:
+    usual, for_large = schedules
+    return to_gpu(loops, for_large if loops.footprint.largest_static > MAX_ELEMENTS_32_BIT else usual)
 
 
 PARSE = Stage("parse", lambda source, _: parse(source))
@@ -54,7 +67,7 @@ _COMMON = (
     Stage("linalg", lambda program, _: to_linalg(program)),
     Stage("loops", lambda program, _: to_loops(program)),
 )
-_GPU = (*_COMMON, Stage("gpu", to_gpu, schedule_for))
+_GPU = (*_COMMON, Stage("gpu", _to_gpu, _schedules))
 _AMEND = Stage("amend", amend, lambda _, options: options.enable_ftz)
 _HOST = Stage("host", host_for_device, _host, after="loops", suffix="ll")
 _PTX = (

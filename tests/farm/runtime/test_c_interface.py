@@ -7,7 +7,7 @@ import farm
 from tests.support import ROOT, function, need_program
 
 ANY = "tensor<*xf32>"
-# Eight buffers without reuse: the constant, the product, four transposes and two results.
+# Eight buffers without reuse or forwarding: the constant, the product, four transposes and two results.
 SOURCE = function(
     ["tensor<6xf32>", ANY],
     ["tensor<6xf32>", ANY],
@@ -82,7 +82,7 @@ def test_a_runtime_without_the_later_callbacks_is_told_when_a_program_needs_one(
 
 def test_the_object_links_runs_reuses_buffers_and_frees_them_on_every_path(tmp_path):
     assert printed_by(SOURCE, tmp_path) == [
-        "-12 144, 5 made, status 0, 2 live",
+        "-12 144, 4 made, status 0, 2 live",
         "error 1: tf.Pow: the shapes [6] and [4] do not broadcast",
         "status 1, 0 live",
         "error 1: argument 1 does not start at a multiple of 16 bytes",

@@ -1,12 +1,12 @@
 ; What every host program links: shape arithmetic, error messages, and the calls through the runtime's table.
 ; It needs no C library. docs/artifacts.md gives the first three types in C.
 
-%Runtime = type { i64, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
-; version, size, context, allocate, free, copy, launch, report_error, print, read, call
+%Runtime = type { i64, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
+; version, size, context, allocate, free, copy, launch, report_error, print, read, call, result
 %Geometry = type { i64, i64, i64 }           ; block size, elements per thread, most blocks
 %Tensor = type { ptr, i64, [64 x i64] }      ; data, then a shape: its rank and its sizes
-%State = type { [64 x i64], i64, ptr, ptr, ptr, ptr, i64 }
-; scratch, status, runtime, geometries, arguments, results, most elements
+%State = type { [64 x i64], i64, ptr, ptr, ptr, ptr, i64, i64 }
+; scratch, status, runtime, geometries, arguments, results, most elements, the code for more than that
 
 @scalar_shape = private constant [65 x i64] zeroinitializer
 @bad_version = private constant [61 x i8] c"the runtime's table has version %d, and this program needs 1\00"
@@ -157,7 +157,7 @@ done:
   ret void
 }
 
-; Codes: 1 a bad argument, 2 no memory, 3 a failure of the runtime.
+; Codes: 1 a bad argument, 2 no memory, 3 a failure of the runtime, 4 a call for the 64-bit variant.
 define internal void @fail_if(ptr %state, i1 %failed, i64 %code, ptr %format, i64 %first, i64 %second) nounwind {
   br i1 %failed, label %report, label %done
 report:
@@ -379,14 +379,16 @@ judge:
 define internal void @check_count(ptr %state, i64 %count) nounwind {
   %field = getelementptr %State, ptr %state, i32 0, i32 6
   %limit = load i64, ptr %field
+  %code = call i64 @word(ptr %state, i64 70)
   %is_too_large = icmp ugt i64 %count, %limit
-  call void @fail_if(ptr %state, i1 %is_too_large, i64 1, ptr @too_large, i64 %count, i64 %limit)
+  call void @fail_if(ptr %state, i1 %is_too_large, i64 %code, ptr @too_large, i64 %count, i64 %limit)
   ret void
 }
 
 ; ---- Arguments and results.
 
-define weak hidden void @farm_begin(ptr %state, ptr %runtime, ptr %geometries, ptr %arguments, ptr %results, i64 %limit) nounwind {
+define weak hidden void @farm_begin(ptr %state, ptr %runtime, ptr %geometries, ptr %arguments, ptr %results, i64 %limit, i64 %code) nounwind {
+  call void @set_word(ptr %state, i64 70, i64 %code)
   %fields = getelementptr %State, ptr %state, i32 0, i32 1
   %with_runtime = insertvalue { i64, ptr, ptr, ptr, ptr, i64 } zeroinitializer, ptr %runtime, 1
   %with_geometries = insertvalue { i64, ptr, ptr, ptr, ptr, i64 } %with_runtime, ptr %geometries, 2
@@ -445,11 +447,12 @@ define weak hidden void @farm_set_result_shape(ptr %state, i64 %number, ptr %sha
   ret void
 }
 
-; A run that failed gives no results: it frees those that it had made.
+; A run that failed gives no results: it frees those that it had made, unless their storage is the caller's.
 define weak hidden i64 @farm_end(ptr %state, i64 %results) nounwind {
 entry:
   %status = call i64 @farm_status(ptr %state)
   %succeeded = icmp eq i64 %status, 0
+  %has_storage = call i1 @has_result_callback(ptr %state)
   br i1 %succeeded, label %done, label %test
 test:
   %number = phi i64 [ 0, %entry ], [ %next, %release ]
@@ -458,7 +461,8 @@ test:
 release:
   %tensor = call ptr @tensor(ptr %state, i64 68, i64 %number)
   %data = load ptr, ptr %tensor
-  call void @farm_free(ptr %state, ptr %data)
+  %own = select i1 %has_storage, ptr null, ptr %data
+  call void @farm_free(ptr %state, ptr %own)
   store ptr null, ptr %tensor
   %next = add i64 %number, 1
   br label %test
@@ -492,6 +496,56 @@ skip:
   ret ptr null
 }
 
+define internal i1 @has_result_callback(ptr %state) nounwind {
+  %field = call ptr @callback(ptr %state, i64 1)
+  %size = ptrtoint ptr %field to i64
+  %is_long = icmp sge i64 %size, 96
+  br i1 %is_long, label %look, label %no
+look:
+  %result = call ptr @callback(ptr %state, i64 11)
+  %is_set = icmp ne ptr %result, null
+  ret i1 %is_set
+no:
+  ret i1 false
+}
+
+; The storage for a result that is about to be computed.
+define weak hidden ptr @farm_result(ptr %state, i64 %number, i64 %count, i64 %element_bytes) nounwind {
+  %has_storage = call i1 @has_result_callback(ptr %state)
+  br i1 %has_storage, label %ask, label %allocate
+allocate:
+  %allocated = call ptr @farm_allocate(ptr %state, i64 %count, i64 %element_bytes)
+  ret ptr %allocated
+ask:
+  call void @check_count(ptr %state, i64 %count)
+  %has_work = call i1 @has_work(ptr %state, i64 %count)
+  br i1 %has_work, label %work, label %skip
+work:
+  %bytes = mul i64 %count, %element_bytes
+  %context = call ptr @callback(ptr %state, i64 2)
+  %result = call ptr @callback(ptr %state, i64 11)
+  %data = call ptr %result(ptr %context, i64 %number, i64 %bytes)
+  %failed = icmp eq ptr %data, null
+  call void @fail_if(ptr %state, i1 %failed, i64 2, ptr @no_memory, i64 %bytes, i64 0)
+  ret ptr %data
+skip:
+  ret ptr null
+}
+
+; Makes a result of a temporary, which moves if the caller has storage for it.
+define weak hidden ptr @farm_deliver(ptr %state, i64 %number, ptr %data, i64 %count, i64 %element_bytes) nounwind {
+  %has_storage = call i1 @has_result_callback(ptr %state)
+  br i1 %has_storage, label %move, label %keep
+move:
+  %storage = call ptr @farm_result(ptr %state, i64 %number, i64 %count, i64 %element_bytes)
+  %bytes = mul i64 %count, %element_bytes
+  call void @farm_copy(ptr %state, ptr %storage, ptr %data, i64 %bytes, i64 1)
+  call void @farm_free(ptr %state, ptr %data)
+  ret ptr %storage
+keep:
+  ret ptr %data
+}
+
 define weak hidden void @farm_free(ptr %state, ptr %data) nounwind {
   %is_null = icmp eq ptr %data, null
   br i1 %is_null, label %done, label %work
@@ -512,7 +566,9 @@ define internal void @check_status(ptr %state, i32 %status, ptr %format) nounwin
 }
 
 define weak hidden void @farm_copy(ptr %state, ptr %to, ptr %from, i64 %bytes, i64 %direction) nounwind {
-  %has_work = call i1 @has_work(ptr %state, i64 %bytes)
+  %stays = icmp eq ptr %to, %from
+  %moved = select i1 %stays, i64 0, i64 %bytes
+  %has_work = call i1 @has_work(ptr %state, i64 %moved)
   br i1 %has_work, label %work, label %done
 work:
   %context = call ptr @callback(ptr %state, i64 2)
