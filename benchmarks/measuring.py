@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
+import compileall
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -22,8 +24,16 @@ def environment(home: Path) -> dict[str, str]:
     }
 
 
+@functools.cache
+def _compile_source() -> None:
+    """As pip leaves an installation, even under PYTHONDONTWRITEBYTECODE."""
+    for package in ("api", "cache", "farm", "workers"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
+
+
 def timed_build(home: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
     """The wall time of a whole `farm build` command, start-up included, and its outcome."""
+    _compile_source()
     command = [str(BIN / "farm"), "build", *map(str, arguments), "--json"]
     started = time.perf_counter()
     done = subprocess.run(command, env=environment(home), stdout=subprocess.PIPE, check=True)

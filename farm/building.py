@@ -9,6 +9,7 @@ from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
 from farm.kernels import Kernel, check_name
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from workers.links import Interface
 from workers.messages import SOURCE_FETCH
 from workers.targets import find_target
 
@@ -17,6 +18,11 @@ Delivered = TypeVar("Delivered")
 
 class Farm(Protocol):
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus: ...
+
+    def link(
+        self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        """A job with a result for each kernel."""
 
     def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup: ...
 

@@ -27,6 +27,7 @@ from farm.status import (
     WorkerStatus,
 )
 from farm.transport import Answer, Passing, Transport
+from workers.links import Interface
 from workers.options import UNKEYED, Options
 
 # Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
@@ -60,6 +61,18 @@ class Client:
     ) -> str:
         """Start a job, and give its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
         return self._submit(_wanted(kernels, targets), priority, idempotency_key)
+
+    def submit_links(
+        self,
+        kernels: Iterable[Mapping[str, Any]],
+        targets: str | Iterable[str] = (),
+        *,
+        interface: Interface = "farm",
+        priority: int = 0,
+        idempotency_key: str | None = None,
+    ) -> str:
+        """Like `submit`, for a job with one result for each kernel: its targets, linked."""
+        return self._submit(_wanted(kernels, targets), priority, idempotency_key, interface)
 
     def job(self, job: str) -> JobStatus:
         """The job as it stands, with all of its results."""
@@ -146,7 +159,13 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _submit(self, kernels: Iterable[Wanted], priority: int, idempotency_key: str | None = None) -> str:
+    def _submit(
+        self,
+        kernels: Iterable[Wanted],
+        priority: int,
+        idempotency_key: str | None = None,
+        link: Interface | None = None,
+    ) -> str:
         if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
             raise UsageError("an idempotency key is printable ASCII")
         described, inlined = [], 0
@@ -156,8 +175,10 @@ class Client:
             described.append(_describe(kernel, None if is_small else self._upload(kernel)))
         # With a key, a submission whose answer was lost can be sent again.
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
-        body = {"kernels": described, "priority": priority}
-        return self._transport.ask(_Accepted, "POST", "/v1/jobs", json=body, headers=headers).id
+        body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
+        return self._transport.ask(
+            _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers
+        ).id
 
     def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from cache.keys import digest_of
 from farm.coordination.coordinator import Coordinator
 from farm.coordination.explaining import explain
-from farm.coordination.jobs import ShardSpec
+from farm.coordination.jobs import ShardSpec, link_specs
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
 from farm.kernels import Kernel
 from farm.locations import Locations
 from farm.opening import open_cache, public_errors
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from workers.links import Interface
 from workers.local_pool import LocalPool
 
 
@@ -22,9 +23,12 @@ class EmbeddedFarm:
         self.cache = open_cache(locations)
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        with public_errors():
-            self.cache.add_blobs(kernel.source for kernel in kernels)
-            return Coordinator(self.cache, self.pool, self.pool).run(specs_of(kernels), on_progress)
+        return self._run(kernels, specs_of(kernels), on_progress)
+
+    def link(
+        self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        return self._run(kernels, link_specs(specs_of(kernels), interface), on_progress)
 
     def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
         with public_errors(), contextlib.closing(Forms(self.cache, self.pool)) as forms:
@@ -43,6 +47,13 @@ class EmbeddedFarm:
 
     def close(self) -> None:
         self.cache.database.close()
+
+    def _run(
+        self, kernels: Sequence[Kernel], specs: Sequence[ShardSpec], on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        with public_errors():
+            self.cache.add_blobs(kernel.source for kernel in kernels)
+            return Coordinator(self.cache, self.pool, self.pool).run(specs, on_progress)
 
 
 def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:

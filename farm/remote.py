@@ -12,6 +12,7 @@ from farm.kernels import Kernel
 from farm.locations import Locations
 from farm.shadowing import own_layers
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from workers.links import Interface
 from workers.options import Options
 
 if TYPE_CHECKING:
@@ -34,7 +35,15 @@ class RemoteFarm(Client):
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
         self._check_health()
-        job, moved_at = self._submit(_wanted(kernels), self._priority), time.monotonic()
+        return self._follow(self._submit(_wanted(kernels), self._priority), on_progress)
+
+    def link(
+        self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        return self._follow(self._submit(_wanted(kernels), self._priority, link=interface), on_progress)
+
+    def _follow(self, job: str, on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        moved_at = time.monotonic()
 
         def watch(status: JobStatus) -> None:
             nonlocal moved_at

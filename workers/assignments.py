@@ -13,6 +13,7 @@ from cache.records import Entry
 from cache.store import blob_name, entry_name
 from cache.stores import open_store
 from workers.faults import PoolFault
+from workers.link_errands import link_members
 from workers.messages import TOOLCHAIN_CHECK, Assignment, Outcome, Reply, Report, Request, Result, lost_source
 
 
@@ -29,11 +30,12 @@ def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply
             source = store.get(blob_name(errand.source))
             if source is None or digest_of(source) != errand.source:
                 failure = lost_source(f"the source {errand.source} is missing or damaged")
-                results += [Result(failure=failure)] * len(errand.orders)
+                results += [Result(failure=failure)] * len(errand.parts)
                 continue
             asked_at = time.perf_counter()
-            reply = compile_request(Request(source=source, orders=errand.orders))
-            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(errand.orders)}
+            request = Request(source=source, orders=errand.orders)
+            reply = link_members(store, errand, request, compile_request) if errand.link else compile_request(request)
+            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(errand.parts)}
             results += [uploads.add(*pair, cost) for pair in zip(errand.parts, reply.outcomes, strict=True)]
         store.put(uploads.blobs)
         store.put(uploads.records)

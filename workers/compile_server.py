@@ -8,7 +8,7 @@ from typing import get_args
 from workers import fork_server
 from workers.messages import Outcome, Request
 from workers.targets import Kind
-from workers.toolchain import toolchain_digest
+from workers.toolchain import installation_digest, toolchain_digest
 
 
 @contextlib.contextmanager
@@ -29,6 +29,7 @@ def main(descriptor: str) -> None:
     # Read now, while the files are the ones that were just imported.
     for kind in get_args(Kind):
         toolchain_digest(kind)
+    installation_digest()
     # Calls are inlined, and shape arithmetic is evaluated, by recursion.
     sys.setrecursionlimit(20_000)
     fork_server.serve(descriptor, _answer)
@@ -40,6 +41,10 @@ def _answer(request: Request, announce: pipeline.Announce) -> tuple[list[Outcome
         from workers.partitioning import partitioner
 
         outcomes = [partitioner.run(request.source, request.partitioning, announce)]
+    elif request.linking:
+        from workers.linking import link
+
+        outcomes = [link.run(request.source, request.linking, announce)]
     else:
         outcomes = pipeline.run(request, announce)
     return outcomes, may_hold_resources(request.source)

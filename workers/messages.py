@@ -6,6 +6,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
 from cache.records import Entry
+from workers.links import Link
 from workers.options import Options
 
 # The stages of failures that come before the compiler's own.
@@ -97,15 +98,6 @@ class Partition(Message):
     left_out: tuple[LeftOut, ...]
 
 
-class Request(Message):
-    """One source and the shards to build from it. With no orders, it asks for the canonical digest or a partition."""
-
-    source: bytes
-    orders: tuple[Order, ...] = ()
-    dump_stages: bool = False
-    partitioning: Partitioning | None = None
-
-
 class Outcome(Message):
     failure: Failure | None = None
     # The failure is a time or memory limit, which another try would only meet again.
@@ -117,6 +109,23 @@ class Outcome(Message):
     # File name to text, in the order of the stages.
     dumps: dict[str, str] = {}
     partition: Partition | None = None
+
+
+class Linking(Message):
+    link: Link
+    toolchain: str
+    # By target.
+    built: dict[str, Outcome]
+
+
+class Request(Message):
+    """One source and the shards to build from it. With none, it asks for a digest, a partition or a link."""
+
+    source: bytes
+    orders: tuple[Order, ...] = ()
+    dump_stages: bool = False
+    partitioning: Partitioning | None = None
+    linking: Linking | None = None
 
 
 class Reply(Message):
@@ -134,8 +143,11 @@ class Errand(Message):
 
     source: str
     orders: tuple[Order, ...]
-    # For each order, the parts of its key.
+    # For each result, the parts of its key.
     parts: tuple[dict[str, str], ...]
+    # With a link, that is the one result. The orders are its members, and these are their keys.
+    link: Link | None = None
+    member_keys: tuple[str, ...] = ()
 
 
 class Assignment(Message):

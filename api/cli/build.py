@@ -19,6 +19,7 @@ def build_manifest(
     manifest: flags.Manifest = Path("farm.toml"),
     targets: flags.Targets = None,
     output: flags.Output = None,
+    link: flags.Link = None,
     jobs: flags.Jobs = None,
     server: flags.Server = None,
     store: flags.Store = None,
@@ -50,7 +51,7 @@ def build_manifest(
     if lock and locked:
         lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
     place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
-    status = Build(kernels, place, output, cached_only, check, lock if locked else None, graphs).run(
+    status = Build(kernels, place, output, cached_only, check, lock if locked else None, graphs, link).run(
         dump_stages, junit, as_json
     )
     if status.state != "succeeded":
@@ -66,6 +67,7 @@ def compile_files(
     files: Annotated[list[Path], typer.Argument(help="MLIR sources or jax.export files, a kernel each.")],
     targets: flags.Targets = None,
     output: flags.Output = None,
+    link: flags.Link = None,
     dump_stages: flags.DumpStages = None,
     jobs: flags.Jobs = None,
     server: flags.Server = None,
@@ -86,6 +88,12 @@ def compile_files(
     index_64bit: flags.Index64Bit = False,
     device: flags.Device = None,
     host_triple: flags.HostTriple = None,
+    argument_shapes: flags.ArgumentShapes = None,
+    argument_values: flags.ArgumentValues = None,
+    jit: flags.Jit = False,
+    jit_i64_indexed_for_large_tensors: flags.JitI64 = False,
+    specialize: flags.Specialize = None,
+    max_variants: flags.MaxVariants = None,
     embed_memref_prints: flags.EmbedMemrefPrints = False,
     print_ptx: flags.PrintPtx = False,
     print_llvmir: flags.PrintLlvmir = False,
@@ -98,5 +106,8 @@ def compile_files(
     check_shard_count(len(files) * len(resolved))
     kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
     place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
-    if Build(kernels, place, output, cached_only, check).run(dump_stages, junit, as_json).state != "succeeded":
+    if (
+        Build(kernels, place, output, cached_only, check, link=link).run(dump_stages, junit, as_json).state
+        != "succeeded"
+    ):
         raise typer.Exit(1)

@@ -7,13 +7,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from api.cli.farms import Place, show_debugging
+from api.cli.linking import check_linkable, link_built
 from api.cli.progress import counts, progress_bar, report_failures
 from api.cli.tables import counted
 from farm.building import Farm, build_and_deliver, write_outputs
+from farm.errors import UsageError
 from farm.kernels import Kernel
 from farm.partition_folder import PartitionFiles
 from farm.pipelines.cached_only import build_from_cache
@@ -33,8 +36,10 @@ class Build:
     lock: Lock | None = None
     # What remains of the graphs that some of the kernels were cut from.
     graphs: Sequence[PartitionFiles] = ()
+    link: Path | None = None
 
-    def on(self, farm: Farm) -> JobStatus:
+    def on(self, farm: Farm) -> tuple[JobStatus, JobStatus | None]:
+        """The shards, and the links."""
         build = functools.partial(build_from_cache, farm) if self.is_cached_only else farm.build
 
         def deliver(status: JobStatus) -> None:
@@ -58,34 +63,44 @@ class Build:
         try:
             with progress_bar() as on_progress:
                 status, _ = build_and_deliver(farm, lambda: build(self.kernels, on_progress), deliver)
+                report_failures(status.results, self.kernels)
+                return status, link_built(farm, self.kernels, status, self.link, on_progress) if self.link else None
         except KeyboardInterrupt:
             print("Interrupted. What had finished is in the cache.", file=sys.stderr)
             raise typer.Exit(_INTERRUPTED) from None
-        report_failures(status.results, self.kernels)
-        return status
 
     def run(self, dumps: Path | None, junit: Path | None, as_json: bool) -> JobStatus:
+        if self.link and self.is_cached_only:
+            raise UsageError("--link may have to compile, which --cached-only forbids: give one of them")
+        if self.link:
+            check_linkable(self.kernels, self.link)
         started = time.monotonic()
-        status = self.place.do(self.on, self.kernels)
+        status, links = self.place.do(self.on, self.kernels)
         show_debugging(self.kernels, dumps)
         seconds = time.monotonic() - started
+        if links and status.state == "succeeded":
+            status.state = links.state
         if junit:
             from farm.pipelines.junit import write_junit
 
             write_junit(junit, status, seconds)
-        print(_as_json(status, seconds) if as_json else self._summary(status, seconds))
+        print(_as_json(status, links, seconds) if as_json else self._summary(status, links, seconds))
         return status
 
-    def _summary(self, status: JobStatus, seconds: float) -> str:
+    def _summary(self, status: JobStatus, links: JobStatus | None, seconds: float) -> str:
         sentences = [f"{counted(status.shards, 'shard')} in {seconds:.1f} s: {counts(status)}."]
         if status.state == "succeeded":
             sentences += ["Compiling again gave the same bytes."] * self.is_checked
             sentences += ["All match the lock file."] * bool(self.lock)
-        if status.failed < status.shards:
+        if status.failed < status.shards and (self.output or not self.link):
             sentences.append(f"Files are in {self.output}." if self.output else "Give -o DIR to write the files.")
+        if links:
+            sentences.append(f"{counted(links.shards, 'link')} in {self.link}: {counts(links, 'linked')}.")
         return " ".join(sentences)
 
 
-def _as_json(status: JobStatus, seconds: float) -> str:
-    outcome = status.model_dump(mode="json", exclude={"next_offset": True, "results": {"__all__": {"metadata"}}})
-    return json.dumps({**outcome, "seconds": round(seconds, 3)})
+def _as_json(status: JobStatus, links: JobStatus | None, seconds: float) -> str:
+    def fields(job: JobStatus) -> dict[str, Any]:
+        return job.model_dump(mode="json", exclude={"next_offset": True, "results": {"__all__": {"metadata"}}})
+
+    return json.dumps({**fields(status), **({"links": fields(links)} if links else {}), "seconds": round(seconds, 3)})

@@ -12,6 +12,7 @@ from workers.options import Options
 Manifest = Annotated[Path, typer.Argument(help="The manifest, or its folder.")]
 Targets = Annotated[list[str] | None, typer.Option("--targets", "--target", "-t", help="Such as sm_80,gfx942.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="Write a folder per kernel here.")]
+Link = Annotated[Path | None, typer.Option(file_okay=False, help="Write libraries and headers for C here.")]
 DumpStages = Annotated[Path | None, typer.Option(file_okay=False, help="Write the IR after each stage here.")]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Compile processes. Default: the cores.")
@@ -40,6 +41,14 @@ EnableFtz = Annotated[bool, typer.Option("--enable-ftz", help="Flush f32 subnorm
 Index64Bit = Annotated[bool, typer.Option("--index-64bit", help="Allow more than 2^31-1 elements on a GPU.")]
 Device = Annotated[list[str] | None, typer.Option(help="Override the device description: NAME=VALUE.")]
 HostTriple = Annotated[str | None, typer.Option(help="The CPU for a GPU kernel's host code. Default: this one.")]
+ArgumentShapes = Annotated[str | None, typer.Option(help="Compile for these shapes only, as in '0=[4,?],1=[]'.")]
+ArgumentValues = Annotated[str | None, typer.Option(help="Compile for these small integers only, as in '1=[1,0]'.")]
+Jit = Annotated[bool, typer.Option("--jit", help="Compile at the first call, for the device that is there.")]
+JitI64 = Annotated[
+    bool, typer.Option("--jit-i64-indexed-for-large-tensors", help="Compile 64-bit code when a call needs it.")
+]
+Specialize = Annotated[str | None, typer.Option(help="To each call's `shapes` or `values`. Default: as `needed`.")]
+MaxVariants = Annotated[int | None, typer.Option(help="That a JIT kernel keeps. Default: 16.")]
 EmbedMemrefPrints = Annotated[bool, typer.Option("--embed-memref-prints", help="Print buffers as the kernel runs.")]
 PrintPtx = Annotated[bool, typer.Option("--print-ptx", help="Print the PTX to standard error.")]
 PrintLlvmir = Annotated[bool, typer.Option("--print-llvmir", help="Print the LLVM IR to standard error.")]

@@ -1,14 +1,25 @@
-"""The command table, and how errors become exit codes."""
+"""The command table."""
 
-import gc
 import importlib.metadata
-import sys
 from typing import Annotated
 
 import typer
 
-from api.cli import archives, build, jobs, lookups, pack_check, partition, run_kernel, serve, targets, tokens, upkeep
-from farm.errors import ArgumentError, FarmError, FarmUnavailable, UsageError
+from api.cli import (
+    archives,
+    build,
+    jit,
+    jobs,
+    lookups,
+    pack_check,
+    partition,
+    run_kernel,
+    serve,
+    targets,
+    tokens,
+    upkeep,
+)
+from api.cli.errors import exiting_on_errors
 
 app = typer.Typer(
     help="Compile tensor kernels to GPU and CPU code, once.",
@@ -27,6 +38,7 @@ app.command("build")(build.build_manifest)
 app.command("lookup")(lookups.lookup)
 app.command("explain")(lookups.explain)
 app.command("run")(run_kernel.run_kernel)
+app.command("jit")(jit.jit)
 app.command("partition")(partition.partition)
 app.command("targets")(targets.list_targets)
 app.command("serve")(serve.serve)
@@ -52,18 +64,6 @@ def _root(
     pass
 
 
-_EXIT_CODES = ((UsageError, 2), (ArgumentError, 2), (FarmUnavailable, 3), (FarmError, 1))
-
-
 def run() -> None:
-    try:
+    with exiting_on_errors():
         app(prog_name="farm")
-    except FarmError as error:
-        print(error if ": error" in str(error) else f"error: {error}", file=sys.stderr)
-        sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
-    except OSError as error:
-        print(f"error: {error.filename or 'the system'}: {error.strerror or error}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        # Spares the interpreter a last collection over everything that was imported.
-        gc.freeze()

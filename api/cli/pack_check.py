@@ -33,7 +33,7 @@ def pack_check(
     place = Place.of(server, store, db, jobs)
     with tempfile.TemporaryDirectory() as scratch, place.open() as farm:
         built, references = Path(scratch, "built"), Path(scratch, "references")
-        if Build(kernels, place, built).on(farm).failed or Build(on_cpu, place, references).on(farm).failed:
+        if Build(kernels, place, built).on(farm)[0].failed or Build(on_cpu, place, references).on(farm)[0].failed:
             raise typer.Exit(1)
         output.parent.mkdir(parents=True, exist_ok=True)
         left_out = pack(output, built, {kernel.name: load(references / kernel.name) for kernel in kernels})

@@ -50,9 +50,9 @@ def _delay_notices(say: Callable[[str], None]) -> Callable[[JobStatus], None]:
     return show
 
 
-def counts(job: JobSummary) -> str:
+def counts(job: JobSummary, made: str = "compiled") -> str:
     cancelled = f", {job.cancelled:,} cancelled" if job.cancelled else ""
-    return f"{job.hits:,} cached, {job.compiled:,} compiled, {job.failed:,} failed{cancelled}"
+    return f"{job.hits:,} cached, {job.compiled:,} {made}, {job.failed:,} failed{cancelled}"
 
 
 def report_failures(all_results: Sequence[ShardResult | LookupResult], kernels: Sequence[Kernel]) -> None:

@@ -25,6 +25,7 @@ def reproduction(build: Build, source: str, url: str, *, needs_token: bool) -> s
 
 def option_flags(build: Build) -> list[str]:
     """For the options that are not at their defaults."""
+    assert isinstance(build.options, Options)
     target, flags = TARGETS[build.target], []
     defaults = Options().keyed(target)
     for name, value in build.options.keyed(target).items():

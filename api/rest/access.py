@@ -33,7 +33,7 @@ def needed_scope(method: str, path: str) -> str:
         return "read"
     if path.startswith(TOOL_PATHS):
         return "cache-write"
-    return "submit" if path.startswith(("/v1/jobs", "/v1/blobs/")) else "admin"
+    return "submit" if path.startswith(("/v1/jobs", "/v1/links", "/v1/blobs/")) else "admin"
 
 
 def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:

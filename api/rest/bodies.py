@@ -9,10 +9,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from cache.entries import Cache
 from cache.keys import digest_of
-from farm.coordination.jobs import ShardSpec
+from farm.coordination.jobs import ShardSpec, link_specs
 from farm.errors import UsageError
 from farm.fields import Digest
 from farm.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
+from workers.links import Interface
 from workers.options import Options
 from workers.spelling import suggest
 from workers.targets import find_target
@@ -100,3 +101,13 @@ class KernelsBody(Body):
         if max(sizes.values(), default=0) > MAX_SOURCE_BYTES:
             raise HTTPException(413, "a `source_digest` names a blob larger than the limit of 64 MiB for a source")
         return specs, sources
+
+
+class LinksBody(KernelsBody):
+    interface: Interface = Field(
+        "farm", description="What the objects export: see the manual's pages on C and TensorFlow."
+    )
+
+    def shards(self, cache: Cache) -> tuple[list[ShardSpec], dict[str, bytes]]:
+        specs, sources = super().shards(cache)
+        return link_specs(specs, self.interface), sources

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from api.rest.access import Asking
-from api.rest.bodies import KernelsBody
+from api.rest.bodies import KernelsBody, LinksBody
 from cache.errors import CacheError
 from farm.coordination.history import list_jobs
 from farm.coordination.jobs import Submission
@@ -22,6 +22,7 @@ from farm.serving.tokens import NAME_PATTERN
 from farm.status import JOB_ID_PATTERN, PAGE_SIZE, JobList, JobState, JobStatus, JobSummary
 
 _EVENT_SECONDS = 0.25
+_Key = Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$")]
 
 
 class Accepted(BaseModel):
@@ -29,7 +30,7 @@ class Accepted(BaseModel):
 
 
 def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1/jobs")
+    routes = APIRouter(prefix="/v1")
 
     def find(id: str, offset: int = 0, limit: int = 0) -> JobStatus:
         if not re.fullmatch(JOB_ID_PATTERN, id) or (found := service.status(id, offset, limit)) is None:
@@ -39,20 +40,23 @@ def router(service: Service) -> APIRouter:
     def summarize(id: str) -> JobSummary:
         return JobSummary.model_validate(find(id).model_dump())
 
-    @routes.post("", status_code=202)
-    def submit(
-        body: KernelsBody,
-        response: Response,
-        caller: Asking,
-        idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$")] = None,
-    ) -> Accepted:
-        """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
+    def start(body: KernelsBody, response: Response, submitter: str, idempotency_key: str | None) -> Accepted:
         specs, sources = body.shards(service.cache)
-        job = service.submit(Submission(specs, caller.name, body.priority, idempotency_key), sources)
+        job = service.submit(Submission(specs, submitter, body.priority, idempotency_key), sources)
         response.headers["Location"] = f"/v1/jobs/{job}"
         return Accepted(id=job)
 
-    @routes.get("")
+    @routes.post("/jobs", status_code=202)
+    def submit(body: KernelsBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:
+        """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
+        return start(body, response, caller.name, idempotency_key)
+
+    @routes.post("/links", status_code=202)
+    def link(body: LinksBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:
+        """Start a job that links each kernel's targets into one object. Its results have the target `link`."""
+        return start(body, response, caller.name, idempotency_key)
+
+    @routes.get("/jobs")
     def jobs(
         state: JobState | None = None,
         submitter: Annotated[str | None, Query(pattern=NAME_PATTERN)] = None,
@@ -62,7 +66,7 @@ def router(service: Service) -> APIRouter:
         """Newest first."""
         return list_jobs(service.cache.database, limit, state, submitter, before)
 
-    @routes.get("/{id}")
+    @routes.get("/jobs/{id}")
     def status(
         id: str,
         offset: Annotated[int, Query(ge=0, le=MAX_SHARDS)] = 0,
@@ -71,7 +75,7 @@ def router(service: Service) -> APIRouter:
         """A job's state and counts, and a page of its results."""
         return find(id, offset, limit)
 
-    @routes.get("/{id}/events", response_class=EventSourceResponse)
+    @routes.get("/jobs/{id}/events", response_class=EventSourceResponse)
     async def events(job: Annotated[JobSummary, Depends(summarize)]) -> AsyncIterator[JobSummary]:
         """The job's state and counts: now, and each time that they change, until it has finished."""
         yield job
@@ -81,7 +85,7 @@ def router(service: Service) -> APIRouter:
                 if (latest := await run_in_threadpool(summarize, job.id)) != job:
                     yield (job := latest)
 
-    @routes.delete("/{id}")
+    @routes.delete("/jobs/{id}")
     def cancel(job: Annotated[JobSummary, Depends(summarize)], caller: Asking) -> JobSummary:
         """Cancel the shards that have not finished. A job that has finished is left as it is."""
         if not caller.may_cancel(job.submitter):

@@ -9,11 +9,10 @@ from pydantic import BaseModel
 from api.metrics import Metrics
 from api.rest.access import OPEN_PATH
 from api.rest.problems import problem
-from cache.keys import key_of
 from farm.serving.health import Part
 from farm.serving.service import Service
 from farm.status import WorkerList
-from workers.toolchain import installation
+from workers.toolchain import installation_digest
 
 
 class Healthy(BaseModel):
@@ -27,7 +26,7 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
     @routes.get("/v1/workers")
     def workers() -> WorkerList:
         """Those of every server that shares this index."""
-        return WorkerList(toolchain=key_of(installation()), workers=service.roster.workers(service.pool.workers))
+        return WorkerList(toolchain=installation_digest(), workers=service.roster.workers(service.pool.workers))
 
     @routes.get(OPEN_PATH, response_model=Healthy)
     def health(request: Request, part: Annotated[list[Part] | None, Query()] = None) -> Healthy | Response:

@@ -23,6 +23,7 @@ from farm.artifact_folder import ARTIFACT_NAMES
 from farm.coordination.keys import parts_in
 from farm.errors import UsageError
 from farm.settings import UpkeepSettings, spelled_size
+from workers.links import LINK, LINK_FILES
 from workers.targets import TARGETS
 
 _DAMAGE = (
@@ -155,6 +156,8 @@ def _is_consistent(entry: Entry) -> bool:
         is_named = entry.parts.keys() == {"namespace", "name"}
         return is_named and entry.namespace in NAMESPACES and entry.artifacts.keys() == {BODY}
     with contextlib.suppress(KeyError, TypeError, AttributeError):
-        is_known = entry.parts["target"] in TARGETS and set() < entry.artifacts.keys() <= ARTIFACT_NAMES
+        target = entry.parts["target"]
+        names = LINK_FILES.keys() if target == LINK else ARTIFACT_NAMES if target in TARGETS else ()
+        is_known = set() < entry.artifacts.keys() <= set(names)
         return is_known and parts_in(entry.metadata) == entry.parts and isinstance(entry.metadata["options"], dict)
     return False

@@ -11,10 +11,13 @@ from weakref import WeakKeyDictionary
 
 from cache.bulk import batches
 from cache.entries import Cache
+from cache.keys import key_of
 from farm.coordination.chronicle import Finished
+from farm.coordination.keys import member_parts
 from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_TURN, Task, TaskQueue, back_off
 from farm.coordination.recorder import Recorder
 from workers.guard import MAX_ORDERS
+from workers.links import LINK, Link
 from workers.messages import Assignment, Errand, Order, Report
 from workers.options import Options
 from workers.pool import Pool
@@ -142,6 +145,19 @@ class Dispatcher:
 
 
 def _errand(group: Sequence[Task]) -> Errand:
+    if (first := group[0]).kind == LINK:
+        link = Link.model_validate_json(first.options)
+        members = member_parts(first.parts["ir"], link)
+        return Errand(
+            source=first.source,
+            orders=tuple(
+                Order(target=name, options=link.members[name], toolchain=parts["toolchain"])
+                for name, parts in members.items()
+            ),
+            parts=(dict(first.parts),),
+            link=link,
+            member_keys=tuple(map(key_of, members.values())),
+        )
     orders = tuple(
         Order(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
         for task in group
@@ -152,9 +168,12 @@ def _errand(group: Sequence[Task]) -> Errand:
 def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
     """A source's tasks travel together and share their early stages, unless that would leave a worker idle."""
     by_source: dict[str, list[Task]] = {}
-    for task in claimed:
-        by_source.setdefault(task.source, []).append(task)
     groups = []
+    for task in claimed:
+        if task.kind == LINK:
+            groups.append([task])
+        else:
+            by_source.setdefault(task.source, []).append(task)
     for own in by_source.values():
         own.sort(key=lambda task: task.target)
         groups += [own[start : start + MAX_ORDERS] for start in range(0, len(own), MAX_ORDERS)]

@@ -17,6 +17,8 @@ from cache.upkeep.collection import drop_unwanted_tasks
 from farm.coordination.ledger import ENDED, ENDINGS, Ledger
 from farm.errors import FarmUnavailable, UsageError
 from farm.kernels import check_shard_count
+from farm.linking.requests import links_for
+from workers.links import LINK, Interface, Link
 from workers.options import Options
 from workers.targets import TARGETS
 
@@ -28,16 +30,31 @@ class ShardSpec(NamedTuple):
     target: str
     # The digest of a blob.
     source: str
-    options: Options
+    # A link has the target `link`, and is otherwise queued like any shard.
+    options: Options | Link
 
     @property
     def keyed_options(self) -> str:
+        if isinstance(self.options, Link):
+            return canonical_json(self.options.keyed())
         return _spell(self.options, self.target)
 
 
 @functools.lru_cache(maxsize=4096)
 def _spell(options: Options, target: str) -> str:
     return canonical_json(options.keyed(TARGETS[target]))
+
+
+def link_specs(specs: Sequence[ShardSpec], interface: Interface) -> list[ShardSpec]:
+    """One for each kernel, over its shards."""
+    sources: dict[str, str] = {}
+    members: dict[str, dict[str, Options]] = {}
+    for kernel, target, source, options in specs:
+        assert isinstance(options, Options)
+        if sources.setdefault(kernel, source) != source or target in members.setdefault(kernel, {}):
+            raise UsageError(f"two kernels are named '{kernel}': give each its own name")
+        members[kernel][target] = options
+    return [ShardSpec(name, LINK, sources[name], link) for name, link in links_for(members.items(), interface).items()]
 
 
 @dataclass(frozen=True)

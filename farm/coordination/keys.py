@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cache.keys import canonical_json, digest_of, key_of
+from workers.links import LINK, Link
 from workers.targets import TARGETS
-from workers.toolchain import parser_digest, toolchain_digest
+from workers.toolchain import installation_digest, parser_digest, toolchain_digest
 
 
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
@@ -14,8 +15,13 @@ def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
         "ir": ir,
         "options": digest_of(options.encode()),
         "target": target,
-        "toolchain": toolchain_digest(TARGETS[target].kind),
+        "toolchain": installation_digest() if target == LINK else toolchain_digest(TARGETS[target].kind),
     }
+
+
+def member_parts(ir: str, link: Link) -> dict[str, dict[str, str]]:
+    """Of the shards that a link joins, by target."""
+    return {name: parts_of(ir, name, canonical_json(options)) for name, options in link.keyed()["members"].items()}
 
 
 def parts_in(metadata: Mapping[str, Any]) -> dict[str, str]:

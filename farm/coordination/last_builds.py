@@ -14,7 +14,7 @@ _RECORD = text("""
     INSERT INTO last_builds (kernel, target, "key", parts, source, options, built_at)
     SELECT shards.kernel, shards.target, shards."key", entry_details.parts, shards.source, shards.options, :now
     FROM shards JOIN entry_details ON entry_details."key" = shards."key"
-    WHERE shards.job = :job AND shards.state IN ('hit', 'compiled')
+    WHERE shards.job = :job AND shards.state IN ('hit', 'compiled') AND shards.target <> 'link'
     ON CONFLICT (kernel, target) DO UPDATE SET "key" = excluded."key", parts = excluded.parts,
         source = excluded.source, options = excluded.options, built_at = excluded.built_at
 """)

@@ -7,11 +7,14 @@ from sqlalchemy import Connection, select, update
 
 from cache.bulk import among, update_rows
 from cache.entries import Cache
+from cache.keys import key_of
 from cache.schema import jobs, shards
 from farm.coordination.chronicle import Chronicle
 from farm.coordination.keying import Form, Forms, judge, key_shards, keys_of
+from farm.coordination.keys import member_parts
 from farm.coordination.ledger import Ledger
 from farm.coordination.queue import Task, TaskQueue
+from workers.links import LINK, Link
 
 # Shards and jobs to a round. A large job starts compiling before it is all keyed, and holds up no small one.
 _SHARDS, _JOBS = 1024, 32
@@ -79,11 +82,27 @@ class Planner:
                 | {"failure": verdict.failure and verdict.failure.model_dump()}
             )
             if state == "queued" and verdict.key:
-                new_tasks.append(Task(verdict.key, source, target, options, verdict.parts))
-        self._queue.add(connection, new_tasks)
+                new_tasks.append(
+                    Task(verdict.key, source, target, options, verdict.parts, LINK if target == LINK else "compile")
+                )
+        self._queue.add(connection, new_tasks, self._needs(connection, new_tasks))
         update_rows(connection, shards, changes)
         if self._chronicle:
             self._chronicle.note_hits(connection, [each["key"] for each in changes if each["state"] == "hit"])
             if new_tasks:
                 self._chronicle.note_misses(connection, job, rows[0].position, rows[-1].position)
         self._ledger.move(connection, "new", ((job, change["state"]) for change in changes))
+
+    def _needs(self, connection: Connection, new_tasks: Sequence[Task]) -> list[tuple[str, str]]:
+        """A link waits for those of its members that this scope is about to build. Its worker builds any others."""
+        pairs = [
+            (task.key, key_of(parts))
+            for task in new_tasks
+            if task.kind == LINK
+            for parts in member_parts(task.parts["ir"], Link.model_validate_json(task.options)).values()
+        ]
+        if not pairs:
+            return []
+        is_member = among(shards.c.key, {member for _, member in pairs}) & (shards.c.state == "queued")
+        queued = set(connection.scalars(select(shards.c.key).join(jobs).where(self._is_ours, is_member)))
+        return [pair for pair in pairs if pair[1] in queued]

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, select
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
+from cache.keys import canonical_json
 from cache.records import FARM
 from cache.schema import entries, entry_details, jobs, last_builds, misses, shards
 from farm.coordination.explaining import Comparer
@@ -17,6 +18,7 @@ from farm.coordination.keying import Forms
 from farm.coordination.last_builds import known_toolchains
 from farm.inspection.grid import CellState, cell_state, running_positions
 from farm.status import Cause
+from workers.links import Link, read_settings
 from workers.messages import Failure
 from workers.options import Options
 from workers.targets import TARGETS
@@ -30,7 +32,7 @@ _ENTRY = select(entry_details, entries.c.namespace, entries.c.artifacts, entries
 class Build:
     kernel: str
     target: str
-    options: Options
+    options: Options | Link
     state: CellState
     key: str | None
     # A digest. An entry from a download or from a rebuilt index has none.
@@ -43,7 +45,7 @@ class Build:
 
     @property
     def functions(self) -> list[dict[str, Any]]:
-        return list(self.entry.metadata["device_functions"]) if self.entry else []
+        return list(self.entry.metadata.get("device_functions", ())) if self.entry else []
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
             Build(
                 row.kernel,
                 row.target,
-                Options.model_validate_json(row.options),
+                read_settings(row.target, row.options),
                 cell_state(row.state, row.position in running),
                 row.key,
                 row.source,
@@ -97,7 +99,7 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
         Build(
             kernel or key[:12],
             each.parts["target"],
-            Options(**each.metadata["options"]),
+            read_settings(each.parts["target"], canonical_json(each.metadata["options"])),
             "hit",
             each.key,
             each.source,

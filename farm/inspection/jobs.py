@@ -12,7 +12,7 @@ from cache.entries import Cache
 from cache.schema import jobs, shards
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
-from workers.options import Options
+from workers.links import read_settings
 
 Unbuilt = Literal["failed", "cancelled"]
 
@@ -28,10 +28,10 @@ def job_titles(database: Database, ids: Collection[str]) -> dict[str, str]:
 def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
     """For a new job. One that has finished never changes, since its clients have gone by its outcome."""
     query = select(shards.c.kernel, shards.c.target, shards.c.source, shards.c.options)
-    parse = functools.cache(Options.model_validate_json)
+    parse = functools.cache(read_settings)
     with cache.database.reading() as connection:
         rows = connection.execute(query.where(shards.c.job == job, shards.c.state == state).order_by(shards.c.position))
-        specs = [ShardSpec(kernel, target, source, parse(options)) for kernel, target, source, options in rows]
+        specs = [ShardSpec(kernel, target, source, parse(target, options)) for kernel, target, source, options in rows]
     if not specs:
         raise UsageError(f"the job has no {state} shards")
     kept = cache.blob_sizes({spec.source for spec in specs})

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cache.entries import Cache
 from cache.errors import CacheError
-from cache.keys import key_of
 from cache.store import blob_name
 from farm.coordination.coordinator import TURN_SECONDS, Coordinator
 from farm.coordination.explaining import explain
@@ -24,7 +23,7 @@ from farm.status import Explanation, JobStatus, Lookup
 from workers.faults import PoolFault
 from workers.local_pool import LocalPool
 from workers.ray_pool.pool import RayPool
-from workers.toolchain import installation
+from workers.toolchain import installation_digest
 
 _log = logging.getLogger(__name__)
 # How soon a server notices what another has accepted.
@@ -40,7 +39,7 @@ class Service:
         self.parser = parser
         self.settings = settings
         self.tally = tally
-        scope = key_of(installation())[:32]
+        scope = installation_digest()[:32]
         self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, tally)
         # Its own, so that a lookup does not wait behind a large job's sources.
         self.lookup_forms = Forms(cache, parser)

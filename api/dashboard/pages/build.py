@@ -20,6 +20,7 @@ from farm.inspection.builds import Build, entry_row, source_of, why_it_missed
 from farm.inspection.stages import FINAL_CODE
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
+from workers.links import LINK_FILES, Link
 from workers.occupancy import estimate_occupancy
 from workers.targets import TARGETS
 
@@ -44,6 +45,9 @@ def router(service: Service) -> APIRouter:
     def show(request: Request, visit: Visit, subject: Subject) -> Response:
         build, failure = subject.build, subject.build.failure
         is_waiting = build.state in ("queued", "running")
+        if isinstance(build.options, Link):
+            files = _linked_files(build.options, build.entry) if build.entry else []
+            return render(request, "link.html", is_live=is_waiting, subject=subject, build=build, files=files)
         source = None if is_waiting else source_of(cache, build)
         has_missed = build.job and build.state in ("compiled", "failed")
         needs_token = visit.caller is not ANYBODY
@@ -100,6 +104,13 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
         for name, digest in (build.entry.artifacts if build.entry else {}).items()
     ]
     return files + ([File(f"{build.kernel}.mlir", source[0], len(source[1]))] if source else [])
+
+
+def _linked_files(link: Link, entry: Any) -> list[File]:
+    return [
+        File(LINK_FILES[name].format(link.identifier or "kernel"), digest, entry.sizes[digest])
+        for name, digest in entry.artifacts.items()
+    ]
 
 
 def _resources(family: list[Build]) -> dict[str, dict[str, dict[str, Any]]]:

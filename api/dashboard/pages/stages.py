@@ -11,9 +11,10 @@ from starlette.concurrency import run_in_threadpool
 from api.dashboard.highlighting import is_text, listing
 from api.dashboard.rendering import HEADERS, render
 from api.dashboard.subjects import Subject, finders
-from farm.inspection.builds import Build, source_of
+from farm.inspection.builds import source_of
 from farm.inspection.stages import FINAL_CODE, Dump, StageMaker, Stages
 from farm.serving.service import Service
+from workers.options import Options
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest
 
@@ -25,14 +26,12 @@ def router(service: Service) -> APIRouter:
     # The server has two compile processes of its own, and one must stay free for keys.
     one_at_a_time = anyio.CapacityLimiter(1)
 
-    async def stages_of(build: Build, digest: str, source: bytes) -> Stages:
-        if known := maker.recall(digest, build.target, build.options):
+    async def stages_of(target: str, options: Options, digest: str, source: bytes) -> Stages:
+        if known := maker.recall(digest, target, options):
             return known
         if one_at_a_time.statistics().tasks_waiting >= _MAX_WAITING:
             raise HTTPException(503, "the server is making the IR of several other kernels")
-        return await anyio.to_thread.run_sync(
-            maker.make, digest, build.target, build.options, source, limiter=one_at_a_time
-        )
+        return await anyio.to_thread.run_sync(maker.make, digest, target, options, source, limiter=one_at_a_time)
 
     def add_route(path: str, find: Callable[..., Subject]) -> None:
         @routes.get(path + "/stages/{name}")
@@ -43,7 +42,8 @@ def router(service: Service) -> APIRouter:
             plain: bool = False,
             nearest: bool = False,
         ) -> Response:
-            build = subject.build
+            if not isinstance((build := subject.build).options, Options):
+                raise HTTPException(404, "a link has no stages of its own: see those of its targets")
             if not (found := await run_in_threadpool(source_of, service.cache, build)):
                 raise HTTPException(404, "its source is not in the cache, so its stages cannot be made")
             # The source shows at once, and that of a kernel which hangs the compiler shows at all.
@@ -52,7 +52,7 @@ def router(service: Service) -> APIRouter:
                 text = found[1].decode("utf-8-sig", "replace") if is_text(found[1]) else "// It is not UTF-8 text."
                 dump: Dump | None = Dump("source.mlir", text)
             else:
-                stages = await stages_of(build, *found)
+                stages = await stages_of(build.target, build.options, *found)
                 if name not in stages.dumps and (nearest or name == "last"):
                     final = FINAL_CODE[TARGETS[build.target].kind][0]
                     name = final if final in stages.dumps else next(reversed(stages.dumps), name)

@@ -7,11 +7,10 @@ from fastapi import APIRouter, Request, Response
 
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting
-from cache.keys import key_of
 from farm.inspection.nodes import machines
 from farm.serving.service import Service
 from workers.targets import Kind
-from workers.toolchain import installation, toolchain_digest
+from workers.toolchain import installation, installation_digest, toolchain_digest
 
 
 def router(service: Service) -> APIRouter:
@@ -28,7 +27,7 @@ def router(service: Service) -> APIRouter:
             states=Counter(worker.state for worker in everyone),
             problem=service.pool.problem,
             memory_limit=service.settings.compile_memory_mib * 2**20,
-            toolchain=key_of(installation()),
+            toolchain=installation_digest(),
             tools=installation(),
             by_kind={kind: toolchain_digest(kind) for kind in get_args(Kind)},
         )

@@ -1,0 +1,35 @@
+"""`--link`: what follows a build."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from api.cli.progress import report_failures
+from farm.building import Farm, build_and_deliver
+from farm.kernels import Kernel
+from farm.linking.folder import earlier_files, write_links
+from farm.linking.requests import links_for
+from farm.status import JobStatus
+
+
+def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:
+    """Before anything is built."""
+    links_for(((kernel.name, kernel.shards) for kernel in kernels), "farm")
+    earlier_files(folder)
+
+
+def link_built(
+    farm: Farm, kernels: Sequence[Kernel], built: JobStatus, folder: Path, on_progress: Callable[[JobStatus], None]
+) -> JobStatus | None:
+    """Links each kernel whose shards were all built. None if there is no such kernel."""
+    unbuilt = {result.kernel for result in built.results if not result.is_built}
+    if not (whole := [kernel for kernel in kernels if kernel.name not in unbuilt]):
+        write_links(farm, [], folder, is_whole=False)
+        return None
+
+    def deliver(status: JobStatus) -> None:
+        linked = [result for result in status.results if result.is_built]
+        write_links(farm, linked, folder, is_whole=len(linked) == len(kernels))
+
+    status, _ = build_and_deliver(farm, lambda: farm.link(whole, "farm", on_progress), deliver)
+    report_failures(status.results, kernels)
+    return status

@@ -1,0 +1,67 @@
+"""The folder that `--link` writes. docs/c.md gives the format."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from cache.keys import digest_of
+from farm.building import Farm, describe
+from farm.errors import UsageError
+from farm.linking.static_library import Member, static_library
+from farm.replacing import replace_file
+from farm.status import ShardResult
+from workers.links import LINK_FILES, Link
+
+FOLDER_FORMAT = 1
+CONTENTS, STATIC_LIBRARY = "link.json", "libfarm.a"
+_RUNTIME = ("farm.h", "farm.c")
+
+
+def earlier_files(folder: Path) -> set[str]:
+    """Those that an earlier link wrote, which are the only ones that may be removed."""
+    path = folder / CONTENTS
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FOLDER_FORMAT:
+            raise UsageError(f"{path} has format {document['format']}, and this kernel-farm reads 1: upgrade it")
+        return {Path(name).name for name in document["files"]}
+    except FileNotFoundError:
+        return set()
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is damaged, or was not written by kernel-farm: link into another folder") from None
+
+
+def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_whole: bool) -> None:
+    """The folder ends up with this build's files and no other's. Only a whole build has a static library."""
+    farm.fetch(results)
+    contents = {name: (files("farm.linking") / "c" / name).read_bytes() for name in _RUNTIME}
+    kernels, members = {}, []
+    for result in results:
+        description = describe(result)
+        # A server's answer must not choose where files go.
+        identifier = Link.model_validate(description["options"]).identifier
+        names = {artifact: LINK_FILES[artifact].format(identifier) for artifact in result.artifacts}
+        contents |= {names[artifact]: farm.blob(digest) for artifact, digest in result.artifacts.items()}
+        members.append(Member(names["object"], description["symbol"], contents[names["object"]]))
+        described = {field: description[field] for field in ("key", "symbol", "targets", "host_triple", "signature")}
+        kernels[result.kernel] = described | {"files": names}
+    if is_whole:
+        contents[STATIC_LIBRARY] = static_library(members)
+
+    digests = {name: digest_of(data) for name, data in contents.items()}
+    for name in earlier_files(folder) - contents.keys():
+        (folder / name).unlink(missing_ok=True)
+    document = {"format": FOLDER_FORMAT, "kernels": kernels, "files": digests}
+    # First, so that an interrupted write leaves no file that a later one would not know of.
+    for name, data in {CONTENTS: json.dumps(document, indent=1, sort_keys=True).encode(), **contents}.items():
+        write_if_changed(folder / name, data)
+
+
+def write_if_changed(path: Path, data: bytes) -> None:
+    """So that `make` has nothing to do after a build that changed nothing."""
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == data:
+            return
+    replace_file(path, data)

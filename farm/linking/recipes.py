@@ -1,0 +1,46 @@
+"""What a linked JIT kernel holds in place of code, and the kernel that it becomes on a device."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from farm.errors import ArtifactError
+from farm.kernels import Kernel, Origin, parse_options, resolve_targets
+from workers.targets import TARGETS
+
+# The C runtime looks for farm_kernel_jit.
+_NAME = "jit"
+
+
+class _Recipe(BaseModel):
+    format: Literal[1]
+    source: str
+    # By the targets that it was built for.
+    options: dict[str, dict[str, Any]] = Field(min_length=1)
+
+
+def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
+    try:
+        read = _Recipe.model_validate_json(recipe)
+    except ValidationError:
+        raise ArtifactError("the kernel's IR is damaged, or is from a later kernel-farm than this one") from None
+    (target,) = resolve_targets(_nearest(device))
+    # The options of that target, or else of one of the same vendor.
+    own = max(read.options, key=lambda name: (name == target, _vendor(name) == _vendor(target)))
+    changes = {"jit": False, "specialize": "needed", **({"index_64bit": True} if index_64bit else {})}
+    options = {name: value for name, value in read.options[own].items() if name != "host_triple"} | changes
+    source = read.source.encode()
+    return Kernel(_NAME, source, {target: parse_options(options)}, Origin("<the kernel's IR>", source))
+
+
+def _vendor(target: str) -> str:
+    return TARGETS[target].kind.replace("ptx", "cubin") if target in TARGETS else ""
+
+
+def _nearest(device: str) -> str:
+    """An NVIDIA GPU that has no target of its own runs the newest PTX from before it."""
+    if device in TARGETS or not (version := re.fullmatch(r"sm_(\d{1,4})", device)):
+        return device
+    earlier = (f"compute_{each}" for each in range(int(version[1]), 0, -1))
+    return next((name for name in earlier if name in TARGETS), device)

@@ -1,0 +1,26 @@
+"""One kernel, built and linked, for a caller that wants one file."""
+
+from farm.building import Farm, build_and_deliver
+from farm.errors import CompileError, CompilerCrashed
+from farm.kernels import Kernel
+from farm.reports import report
+from farm.status import JobStatus
+from workers.links import Interface
+
+
+def linked_artifact(farm: Farm, kernel: Kernel, interface: Interface, artifact: str) -> bytes:
+    def succeeded(status: JobStatus) -> JobStatus:
+        if failure := next((result.failure for result in status.results if result.failure), None):
+            raise (CompilerCrashed if failure.kind == "crash" else CompileError)(report(failure, kernel.origin))
+        if status.state != "succeeded":
+            raise CompileError(f"the job {status.id} was cancelled on the server")
+        return status
+
+    def link() -> JobStatus:
+        succeeded(farm.build([kernel], lambda status: None))
+        return farm.link([kernel], interface, lambda status: None)
+
+    def deliver(status: JobStatus) -> bytes:
+        return farm.blob(succeeded(status).results[0].artifacts[artifact])
+
+    return build_and_deliver(farm, link, deliver)[1]

@@ -1,0 +1,65 @@
+"""Building C programs against linked kernels, and the vendors' tools for reading those."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+
+from farm.templates import fill, template_for
+from tests.support import need_program
+from workers.toolchain import tool_path
+
+SUB = fill(template_for("Sub"), "f32", "f32").decode()
+LEAK_CHECK = (
+    "valgrind",
+    "--quiet",
+    "--leak-check=full",
+    "--errors-for-leak-kinds=definite,indirect",
+    "--error-exitcode=99",
+)
+
+
+def output_of(*command, cwd=None, input=None, **environment):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, input=input, env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def cc(*arguments, cwd):
+    output_of(need_program("cc"), *arguments, cwd=cwd)
+
+
+def leak_checked(*command, **more):
+    need_program("valgrind")
+    return output_of(*LEAK_CHECK, *command, **more)
+
+
+def llvm_tool(name, *arguments, cwd=None):
+    return output_of(tool_path("objcopy").with_name(f"llvm-{name}"), *arguments, cwd=cwd)
+
+
+def symbols(path, *which):
+    return set(llvm_tool("nm", "--extern-only", "--just-symbol-name", *which, path).split())
+
+
+def cuobjdump(*arguments, cwd=None):
+    program = importlib.metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin/cuobjdump")
+    return output_of(program, *arguments, cwd=cwd)
+
+
+def nvidia_images(path):
+    """Such as `sm_80.cubin` and `sm_90.ptx`."""
+    return sorted(re.findall(r"\.(sm_\w+\.(?:cubin|ptx))", cuobjdump("--list-elf", "--list-ptx", path)))
+
+
+def tf_to_kernel(folder, *flags, source=SUB):
+    (folder / "op.mlir").write_text(source)
+    command = [sys.executable, "-c", "import kernel_farm; kernel_farm.tf_to_kernel()"]
+    done = subprocess.run(
+        [*command, "--input=op.mlir", "--output=op.o", *flags], cwd=folder, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done

@@ -1,0 +1,40 @@
+"""One link, in a compile process."""
+
+from workers.compiler.diagnostics import Diagnostic, ToolError
+from workers.compiler.pipeline import Announce
+from workers.linking.farm_interface import link_for_farm
+from workers.linking.parts import Parts
+from workers.linking.tensorflow_interface import link_for_tensorflow
+from workers.links import LINK
+from workers.messages import TOOLCHAIN_CHECK, Failure, Linking, Outcome
+from workers.toolchain import installation, installation_digest
+
+METADATA_FORMAT = 1
+
+
+def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
+    link = linking.link
+    if linking.toolchain != installation_digest():
+        message = "the installed compiler is not the one that this link was keyed for"
+        return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
+    announce(LINK, [0])
+    try:
+        parts = Parts(source, link, linking.built)
+        symbol, artifacts = (link_for_farm if link.interface == "farm" else link_for_tensorflow)(parts)
+    except Diagnostic as error:
+        return Outcome(failure=Failure(kind="diagnostic", stage=LINK, message=error.message, hint=error.hint))
+    except ToolError as error:
+        hint = "This is a fault of the linker. Please report it, with the source."
+        return Outcome(failure=Failure(kind="fault", stage=LINK, message=str(error), hint=hint))
+    metadata = {
+        "format": METADATA_FORMAT,
+        "target": LINK,
+        "symbol": symbol,
+        "targets": [variant.target.name for variant in parts.variants],
+        "host_triple": parts.triple,
+        "signature": parts.signature,
+        "ir": parts.variants[0].built.metadata["ir"],
+        "options": link.keyed(),
+        "toolchain": installation(),
+    }
+    return Outcome(artifacts=artifacts | {each.name: each.data for each in parts.containers}, metadata=metadata)

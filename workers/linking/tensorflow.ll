@@ -1,0 +1,276 @@
+; Runs a host program on the callbacks of TensorFlow's tf_framework_c_interface.h.
+; Everything here is internal, so that what a kernel does not use is dropped, with its imports.
+
+%Unranked = type { i64, ptr }                      ; a rank, and { allocated, aligned, offset, sizes[], strides[] }
+%Tensor = type { ptr, i64, [64 x i64] }
+%Kernel = type { ptr, ptr, ptr, i64, i64, ptr }    ; entry, geometries, device code, arguments, results, element sizes
+%Run = type { ptr, ptr }                           ; TensorFlow's context, and the device code
+%Runtime = type { i64, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
+
+declare ptr @_mlir_ciface_tf_alloc(ptr, i64, i64, i32, i32, ptr)
+declare void @_mlir_ciface_tf_dealloc(ptr, ptr)
+declare void @_mlir_ciface_tf_report_error(ptr, i32, ptr)
+declare void @_mlir_ciface_tf_launch_kernel(ptr, ptr, ptr, i64, i64, i64, i64, i64, i64, ptr)
+declare void @_mlir_ciface_tf_jit_execute(ptr, ptr, ptr, i64, ptr)
+declare ptr @malloc(i64)
+declare ptr @memmove(ptr, ptr, i64)
+declare i32 @dprintf(i32, ptr, ...)
+
+@not_contiguous = private constant [70 x i8] c"an argument is not contiguous and row-major, or has a rank of over 64\00"
+@printed = private constant [22 x i8] c"%s: %lld of %s at %p\0A\00"
+; TensorFlow's codes for ours: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, INTERNAL.
+@codes = private constant [4 x i32] [i32 0, i32 3, i32 8, i32 13]
+
+define internal i64 @word(ptr %words, i64 %index) nounwind {
+  %slot = getelementptr i64, ptr %words, i64 %index
+  %value = load i64, ptr %slot
+  ret i64 %value
+}
+
+define internal void @set_word(ptr %words, i64 %index, i64 %value) nounwind {
+  %slot = getelementptr i64, ptr %words, i64 %index
+  store i64 %value, ptr %slot
+  ret void
+}
+
+; ---- The host program's callbacks.
+
+; An output index of -1 asks for plain memory, which TensorFlow takes over if it becomes the result.
+define internal ptr @allocate(ptr %run, i64 %bytes) nounwind {
+  %context = load ptr, ptr %run
+  %data = call ptr @_mlir_ciface_tf_alloc(ptr %context, i64 %bytes, i64 1, i32 -1, i32 0, ptr null)
+  ret ptr %data
+}
+
+define internal void @release(ptr %run, ptr %data) nounwind {
+  %context = load ptr, ptr %run
+  call void @_mlir_ciface_tf_dealloc(ptr %context, ptr %data)
+  ret void
+}
+
+; On a CPU only, as both `copy` and `read`. The link step refuses a GPU program that needs either.
+define internal i32 @copy(ptr %run, ptr %to, ptr %from, i64 %bytes) nounwind {
+  call ptr @memmove(ptr %to, ptr %from, i64 %bytes)
+  ret i32 0
+}
+
+define internal i32 @launch(ptr %run, ptr %name, ptr %grid, ptr %block, ptr %arguments) nounwind {
+  %both = load %Run, ptr %run
+  %context = extractvalue %Run %both, 0
+  %code = extractvalue %Run %both, 1
+  %blocks = load i64, ptr %grid
+  %threads = load i64, ptr %block
+  call void @_mlir_ciface_tf_launch_kernel(ptr %context, ptr %code, ptr %name, i64 %blocks, i64 1, i64 1, i64 %threads, i64 1, i64 1, ptr %arguments)
+  ret i32 0
+}
+
+; Code 4 is no error yet: the call goes on to the 64-bit variant.
+define internal void @report(ptr %run, i32 %code, ptr %message) nounwind {
+  %is_error = icmp ult i32 %code, 4
+  br i1 %is_error, label %error, label %done
+error:
+  %context = load ptr, ptr %run
+  %slot = getelementptr i32, ptr @codes, i32 %code
+  %theirs = load i32, ptr %slot
+  call void @_mlir_ciface_tf_report_error(ptr %context, i32 %theirs, ptr %message)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @print(ptr %run, ptr %label, ptr %dtype, ptr %data, i64 %count) nounwind {
+  call i32 (i32, ptr, ...) @dprintf(i32 2, ptr @printed, ptr %label, i64 %count, ptr %dtype, ptr %data)
+  ret void
+}
+
+; ---- Descriptors.
+
+; Gives the tensor's size in bytes, or -1 if no kernel can take its layout.
+define internal i64 @take(ptr %tensor, ptr %unranked, i64 %element_bytes) nounwind {
+entry:
+  %both = load %Unranked, ptr %unranked
+  %rank = extractvalue %Unranked %both, 0
+  %descriptor = extractvalue %Unranked %both, 1
+  %aligned = call i64 @word(ptr %descriptor, i64 1)
+  %offset = call i64 @word(ptr %descriptor, i64 2)
+  %skipped = mul i64 %offset, %element_bytes
+  %data = add i64 %aligned, %skipped
+  call void @set_word(ptr %tensor, i64 0, i64 %data)
+  call void @set_word(ptr %tensor, i64 1, i64 %rank)
+  %sizes = getelementptr i64, ptr %descriptor, i64 3
+  %strides = getelementptr i64, ptr %sizes, i64 %rank
+  %own = getelementptr i64, ptr %tensor, i64 2
+  %fits = icmp ule i64 %rank, 64
+  br i1 %fits, label %test, label %refuse
+test:
+  %above = phi i64 [ %rank, %entry ], [ %at, %dimension ]
+  %count = phi i64 [ 1, %entry ], [ %more, %dimension ]
+  %is_contiguous = phi i1 [ true, %entry ], [ %still, %dimension ]
+  %is_done = icmp eq i64 %above, 0
+  br i1 %is_done, label %judge, label %dimension
+dimension:
+  %at = sub i64 %above, 1
+  %size = call i64 @word(ptr %sizes, i64 %at)
+  %stride = call i64 @word(ptr %strides, i64 %at)
+  call void @set_word(ptr %own, i64 %at, i64 %size)
+  %is_next = icmp eq i64 %stride, %count
+  %is_unit = icmp eq i64 %size, 1
+  %is_fine = or i1 %is_next, %is_unit
+  %still = and i1 %is_contiguous, %is_fine
+  %more = mul i64 %count, %size
+  br label %test
+judge:
+  %is_empty = icmp eq i64 %count, 0
+  br i1 %is_empty, label %empty, label %filled
+empty:
+  store ptr null, ptr %tensor
+  ret i64 0
+filled:
+  %bytes = mul i64 %count, %element_bytes
+  %verdict = select i1 %is_contiguous, i64 %bytes, i64 -1
+  ret i64 %verdict
+refuse:
+  ret i64 -1
+}
+
+; The caller frees the descriptor, also after a failure.
+define internal void @give(ptr %unranked, ptr %tensor) nounwind {
+entry:
+  %data = call i64 @word(ptr %tensor, i64 0)
+  %rank = call i64 @word(ptr %tensor, i64 1)
+  %own = getelementptr i64, ptr %tensor, i64 2
+  %pairs = mul i64 %rank, 16
+  %bytes = add i64 %pairs, 24
+  %descriptor = call ptr @malloc(i64 %bytes)
+  %with_rank = insertvalue %Unranked poison, i64 %rank, 0
+  %both = insertvalue %Unranked %with_rank, ptr %descriptor, 1
+  store %Unranked %both, ptr %unranked
+  call void @set_word(ptr %descriptor, i64 0, i64 %data)
+  call void @set_word(ptr %descriptor, i64 1, i64 %data)
+  call void @set_word(ptr %descriptor, i64 2, i64 0)
+  %sizes = getelementptr i64, ptr %descriptor, i64 3
+  %strides = getelementptr i64, ptr %sizes, i64 %rank
+  br label %test
+test:
+  %above = phi i64 [ %rank, %entry ], [ %at, %dimension ]
+  %stride = phi i64 [ 1, %entry ], [ %outer, %dimension ]
+  %is_done = icmp eq i64 %above, 0
+  br i1 %is_done, label %done, label %dimension
+dimension:
+  %at = sub i64 %above, 1
+  %size = call i64 @word(ptr %own, i64 %at)
+  call void @set_word(ptr %sizes, i64 %at, i64 %size)
+  call void @set_word(ptr %strides, i64 %at, i64 %stride)
+  %outer = mul i64 %stride, %size
+  br label %test
+done:
+  ret void
+}
+
+; ---- A call.
+
+; A CPU's argument may be a slice that starts anywhere. Gives its aligned copy, or null if it needs none or gets none.
+define internal ptr @realign(ptr %run, ptr %tensor, i64 %bytes) nounwind {
+  %data = load ptr, ptr %tensor
+  %low_bits = ptrtoint ptr %data to i4
+  %is_aligned = icmp eq i4 %low_bits, 0
+  br i1 %is_aligned, label %none, label %make
+make:
+  %copy = call ptr @allocate(ptr %run, i64 %bytes)
+  %has_failed = icmp eq ptr %copy, null
+  br i1 %has_failed, label %none, label %fill
+fill:
+  call ptr @memmove(ptr %copy, ptr %data, i64 %bytes)
+  store ptr %copy, ptr %tensor
+  ret ptr %copy
+none:
+  ret ptr null
+}
+
+; Gives whether the call is one for the 64-bit variant, in which case it leaves the results unwritten.
+define internal i1 @run(ptr %kernel, ptr %launch, ptr %results, ptr %context, ptr %arguments) nounwind {
+entry:
+  %fields = load %Kernel, ptr %kernel
+  %program = extractvalue %Kernel %fields, 0
+  %geometries = extractvalue %Kernel %fields, 1
+  %code = extractvalue %Kernel %fields, 2
+  %argument_count = extractvalue %Kernel %fields, 3
+  %result_count = extractvalue %Kernel %fields, 4
+  %element_sizes = extractvalue %Kernel %fields, 5
+  %is_on_cpu = icmp eq ptr %launch, null
+  %run = alloca %Run
+  %with_context = insertvalue %Run poison, ptr %context, 0
+  %both = insertvalue %Run %with_context, ptr %code, 1
+  store %Run %both, ptr %run
+  %runtime = alloca %Runtime
+  %callbacks = insertvalue %Runtime { i64 1, i64 80, ptr null, ptr @allocate, ptr @release, ptr @copy, ptr null, ptr @report, ptr @print, ptr @copy }, ptr %run, 2
+  %table = insertvalue %Runtime %callbacks, ptr %launch, 6
+  store %Runtime %table, ptr %runtime
+  %inputs = alloca %Tensor, i64 %argument_count
+  %outputs = alloca %Tensor, i64 %result_count
+  %copies = alloca ptr, i64 %argument_count
+  %nothing = alloca [2 x i64]
+  store [2 x i64] zeroinitializer, ptr %nothing
+  br label %next_argument
+next_argument:
+  %taken = phi i64 [ 0, %entry ], [ %more, %taking_done ]
+  %has_all = icmp eq i64 %taken, %argument_count
+  br i1 %has_all, label %call, label %argument
+argument:
+  %input = getelementptr %Tensor, ptr %inputs, i64 %taken
+  %given = getelementptr %Unranked, ptr %arguments, i64 %taken
+  %element_bytes = call i64 @word(ptr %element_sizes, i64 %taken)
+  %bytes = call i64 @take(ptr %input, ptr %given, i64 %element_bytes)
+  %is_refused = icmp slt i64 %bytes, 0
+  br i1 %is_refused, label %refuse, label %accept
+refuse:
+  call void @report(ptr %run, i32 1, ptr @not_contiguous)
+  br label %ended
+accept:
+  br i1 %is_on_cpu, label %align, label %taking_done
+align:
+  %made = call ptr @realign(ptr %run, ptr %input, i64 %bytes)
+  br label %taking_done
+taking_done:
+  %copy = phi ptr [ null, %accept ], [ %made, %align ]
+  %copy_slot = getelementptr ptr, ptr %copies, i64 %taken
+  store ptr %copy, ptr %copy_slot
+  %more = add i64 %taken, 1
+  br label %next_argument
+call:
+  %returned = call i32 %program(ptr %runtime, ptr %geometries, ptr %inputs, ptr %outputs)
+  br label %ended
+ended:
+  %status = phi i32 [ 1, %refuse ], [ %returned, %call ]
+  br label %next_copy
+next_copy:
+  %freed = phi i64 [ 0, %ended ], [ %next_freed, %look ], [ %next_freed, %free_copy ]
+  %has_freed_all = icmp eq i64 %freed, %taken
+  br i1 %has_freed_all, label %judge, label %look
+look:
+  %next_freed = add i64 %freed, 1
+  %own_slot = getelementptr ptr, ptr %copies, i64 %freed
+  %own = load ptr, ptr %own_slot
+  %is_none = icmp eq ptr %own, null
+  br i1 %is_none, label %next_copy, label %free_copy
+free_copy:
+  call void @release(ptr %run, ptr %own)
+  br label %next_copy
+judge:
+  %succeeded = icmp eq i32 %status, 0
+  %is_too_large = icmp eq i32 %status, 4
+  br i1 %is_too_large, label %done, label %next_result
+next_result:
+  %number = phi i64 [ 0, %judge ], [ %following, %result ]
+  %has_given_all = icmp eq i64 %number, %result_count
+  br i1 %has_given_all, label %done, label %result
+result:
+  %output = getelementptr %Tensor, ptr %outputs, i64 %number
+  %described = select i1 %succeeded, ptr %output, ptr %nothing
+  %place = getelementptr %Unranked, ptr %results, i64 %number
+  call void @give(ptr %place, ptr %described)
+  %following = add i64 %number, 1
+  br label %next_result
+done:
+  ret i1 %is_too_large
+}
