@@ -10,6 +10,7 @@ from workers.compiler.intake.bytecode import read_bytecode
 from workers.compiler.intake.convention import Convention
 from workers.compiler.intake.formats import is_binary, is_bytecode, is_jax_export
 from workers.compiler.intake.jax_export import read_export
+from workers.compiler.intake.older_mhlo import parse_text
 from workers.compiler.intake.shardings import drop_shardings, require_one_device
 from workers.compiler.ir import Op, definitions_in
 
@@ -57,7 +58,7 @@ def _read(source: bytes) -> Op:
         return module
     text = decode(source)
     try:
-        return front.copy_of(front.ir.Module.parse(text, front.context).operation)
+        return parse_text(text)
     except front.ir.MLIRError as error:
         raise _syntax_error(error, text) from None
 

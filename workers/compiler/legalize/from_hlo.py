@@ -21,7 +21,7 @@ _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf
     lgamma next_after polygamma sinh square tan zeta""".split()  # noqa: SIM905
 _CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
 # From each elementwise op to the one that is applied to an element.
-_SCALAR_OPS = {
+SCALAR_OPS = {
     **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
     **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},
     **{f"{prefix}{name}": f"stablehlo.{name}" for name in _STABLEHLO for prefix in ("stablehlo.", "mhlo.")},
@@ -35,7 +35,7 @@ def _enum(attribute: Any) -> str:
 
 
 def _elementwise(source: SourceOp) -> list[Value]:
-    name, result = _SCALAR_OPS[source.name], source.result
+    name, result = SCALAR_OPS[source.name], source.result
     elements = [TensorType.of(operand.type).element for operand in source.operands]
     if name == "stablehlo.bitcast_convert" and ELEMENTS[elements[0]].bits != ELEMENTS[result.element].bits:
         return carried_over(source)
@@ -111,6 +111,8 @@ def _broadcast(source: SourceOp) -> list[Value]:
 
 
 def _reshape(source: SourceOp) -> list[Value]:
+    if source.result.sizes is None or None in source.result.sizes:
+        raise source.error("has a result whose shape is not static", "Use `dynamic_reshape`.")
     return [front.value("farm.reshape", source.operands, str(source.result))]
 
 
@@ -125,7 +127,6 @@ _IN_BOTH: dict[str, Lowering] = {
     "custom_call": custom_call,
     "dynamic_broadcast_in_dim": _broadcast,
     "dynamic_iota": _iota,
-    "dynamic_reshape": _reshape,
     "get_dimension_size": _dimension_size,
     "get_tuple_element": lambda source: [source.operands[0][source.attribute("index").value]],
     "iota": _iota,
@@ -134,7 +135,7 @@ _IN_BOTH: dict[str, Lowering] = {
     "tuple": lambda source: [tuple(source.operands)],
 }
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(filter(front.context.is_registered_operation, _SCALAR_OPS), _elementwise),
+    **dict.fromkeys(filter(front.context.is_registered_operation, SCALAR_OPS), _elementwise),
     **{f"{dialect}.{name}": lowering for name, lowering in _IN_BOTH.items() for dialect in ("stablehlo", "mhlo")},
     "chlo.constant": _constant,
     "chlo.constant_like": _constant_like,

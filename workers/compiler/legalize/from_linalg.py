@@ -13,7 +13,7 @@ from workers.compiler.ir import (
     defining_op,
     walk,
 )
-from workers.compiler.legalize import structure
+from workers.compiler.legalize import from_shapes, structure
 from workers.compiler.legalize.float8 import refuse_plain_arithmetic
 from workers.compiler.legalize.loop_nests import indexing_maps, loop_nest
 from workers.compiler.legalize.source_op import Lowering, SourceOp
@@ -137,6 +137,13 @@ def _known_index(source: SourceOp, position: int) -> int:
     return int(definition.attributes["value"].value)
 
 
+def _dimension(source: SourceOp) -> list[Value]:
+    tensor, index = source.operands
+    if TensorType.of(tensor.type).sizes is None:
+        return from_shapes.dimension(tensor, index)
+    return [structure.size_of(tensor, _known_index(source, 1))]
+
+
 def _shape(sizes: tuple[int | None, ...] | None, dynamic: list[Value]) -> Value:
     remaining, index = iter(dynamic), TensorType("index")
     return structure.pack([next(remaining) if size is None else structure.splat(size, index) for size in sizes or ()])
@@ -158,6 +165,8 @@ def _extract(source: SourceOp) -> list[Value]:
         raise source.error("is supported only for scalars and vectors of sizes", "Pass the element as an argument.")
     if not indices:
         return [tensor]
+    if from_shapes.is_open(tensor):
+        return from_shapes.element(tensor, *indices)
     return [front.value("farm.pick", [tensor], str(source.result), position=_known_index(source, 1))]
 
 
@@ -191,10 +200,8 @@ LOWERINGS: dict[str, Lowering] = {
         f"linalg.{name}": _structured
         for name in (*_NAMED, *_NESTS, "broadcast", "elementwise", "fill", "generic", "transpose")
     },
-    "shape.shape_of": lambda source: [structure.shape_of(source.operands[0])],
-    "tensor.cast": lambda source: [front.value("farm.cast", source.operands, str(source.result))],
     "tensor.collapse_shape": _collapse,
-    "tensor.dim": lambda source: [structure.size_of(source.operands[0], _known_index(source, 1))],
+    "tensor.dim": _dimension,
     "tensor.empty": _empty,
     "tensor.expand_shape": _expand,
     "tensor.extract": _extract,

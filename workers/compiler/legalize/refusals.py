@@ -62,7 +62,7 @@ def refuse_unsupported(
 def _ops_to_lower(block: Block) -> Iterator[Op]:
     for op in ops_in(block)[:-1]:
         yield op
-        for region in op.regions if op.name in tensor_ops.LOWERINGS else ():
+        for region in op.regions if op.name in tensor_ops.LOWERINGS or op.name == "shape.assuming" else ():
             for inner in region.blocks:
                 yield from _ops_to_lower(inner)
 

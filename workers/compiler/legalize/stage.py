@@ -7,7 +7,7 @@ from typing import Any
 from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.ir import Block, Op, TensorType, Value, body_of, ops_in
-from workers.compiler.legalize import from_buffers, from_hlo, from_linalg, from_tensorflow, tensor_ops
+from workers.compiler.legalize import from_buffers, from_hlo, from_linalg, from_shapes, from_tensorflow, tensor_ops
 from workers.compiler.legalize.maps import Maps
 from workers.compiler.legalize.refusals import CALLS, refuse_unsupported
 from workers.compiler.legalize.source_op import Lowering, SourceOp, is_buffer
@@ -20,6 +20,7 @@ _LOWERINGS = {
     **from_tensorflow.LOWERINGS,
     **from_hlo.LOWERINGS,
     **from_linalg.LOWERINGS,
+    **from_shapes.LOWERINGS,
     **from_buffers.LOWERINGS,
 }
 

@@ -39,6 +39,8 @@ def constant(op: Op) -> Value:
     type_ = checked_type(front.type(match[3]), op.location)
     if match[1] == "dense" and match[2][:1] not in ("", "[", '"'):
         return splat(match[2], type_)
+    if type_ == TensorType("index", (0,)):
+        return pack([])
     size = math.prod(size or 0 for size in type_.sizes or ()) * ELEMENTS[type_.element].bytes
     if match[1] == "dense_resource":
         if len(data := _resource(op)) != size:

@@ -38,6 +38,22 @@ def _case(op: TensorOp) -> list[Node]:
     return list(among(0, count))
 
 
+def scf_if(op: TensorOp) -> list[Node]:
+    """Its results may be unranked, and the sizes and shapes among them stay on the host."""
+    (condition,) = op.t.integers(op.operands[0])
+    types = [TensorType(ELEMENTS[result.element].signless, result.sizes) for result in op.results]
+
+    def side(number: int) -> Sequence[Node]:
+        nodes = op.lower_block(op.block(number), []) if number < len(op.op.regions) else []
+        for node, type_ in zip(nodes, types, strict=True):
+            if type_.sizes is not None:
+                op.t.shapes.hold_to(node.shape, type_)
+        return nodes
+
+    on_host = [at for at, type_ in enumerate(types) if type_.element == "index" and type_.sizes in ((), (None,))]
+    return host_flow.branch(op.t, ~condition.equals(0), types, lambda: side(0), lambda: side(1), on_host=on_host)
+
+
 def _while(op: TensorOp) -> list[Node]:
     t, types, body = op.t, _carried_types(op), op.block(1)
     # Or they would be computed again in each round.

@@ -10,6 +10,7 @@ from workers.compiler.ops import (
     random_bits,
     reducing,
     scattering,
+    shape_arithmetic,
     solving,
     sorting,
     tensorflow_math,
@@ -25,6 +26,8 @@ LOWERINGS: dict[str, Lowering] = {
         for name, each in module.LOWERINGS.items()
         for dialect in ("stablehlo", "mhlo")
     },
+    **shape_arithmetic.LOWERINGS,
+    "scf.if": control.scf_if,
     "gpu.launch_func": launching.launch,
     "linalg.nest": nests.nest,
     "chlo.top_k": sorting.LOWERINGS["top_k"],

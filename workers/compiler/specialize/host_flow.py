@@ -1,24 +1,29 @@
 """Branches and loops of the host program, over whole tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from workers.compiler.contexts import front
-from workers.compiler.ir import TensorType, Value
+from workers.compiler.ir import POINTER, TensorType, Value
 from workers.compiler.specialize import flow
 from workers.compiler.specialize.graph import HostSize, Node, Stored
 from workers.compiler.specialize.integers import Bit, Index, Int
-from workers.compiler.specialize.shapes import as_value, type_of
+from workers.compiler.specialize.shape_vectors import as_vector, shape_in
+from workers.compiler.specialize.shapes import Unranked, as_value, type_of
 from workers.compiler.specialize.tensors import Tensors
+from workers.compiler.specialize.views import view
 
 Nodes = Sequence[Node]
-# How a value crosses the edge of a region: in a buffer of a type, or if the host keeps it, as an index.
+# How a value crosses the edge of a region: in a buffer of a type, or if the host keeps it, as an index or a
+# shape's record. An unranked tensor crosses as a flat buffer and a record.
 Carrier = tuple[TensorType, bool]
 
 
-def branch(t: Tensors, condition: Bit, types: Sequence[TensorType], *sides: Callable[[], Nodes]) -> list[Node]:
+def branch(
+    t: Tensors, condition: Bit, types: Sequence[TensorType], *sides: Callable[[], Nodes], on_host: Collection[int] = ()
+) -> list[Node]:
     if condition.is_known:
         return list(sides[0 if condition.truth else 1]())
-    carriers = [(type_, False) for type_ in types]
+    carriers = [(type_, at in on_host) for at, type_ in enumerate(types)]
 
     def side(build: Callable[[], Nodes]) -> Callable[[], list[Value]]:
         def scoped() -> list[Value]:
@@ -27,7 +32,8 @@ def branch(t: Tensors, condition: Bit, types: Sequence[TensorType], *sides: Call
 
         return scoped
 
-    return _unpack(flow.choose(condition, [f"memref<{each.body}>" for each in types], *map(side, sides)), carriers)
+    crossing = [type_ for carrier in carriers for type_ in _types_of(carrier)]
+    return _unpack(flow.choose(condition, crossing, *map(side, sides)), carriers)
 
 
 def loop(
@@ -72,13 +78,23 @@ def with_sizes(t: Tensors, nodes: Nodes, sizes: Index) -> list[Node]:
     return [Stored(node.element, t.shape(sizes), t.store(node).buffer) for node in nodes]
 
 
+def _types_of(carrier: Carrier) -> list[str]:
+    type_, is_on_host = carrier
+    if is_on_host:
+        return [POINTER if type_.sizes else "index"]
+    return [f"memref<?x{type_.element}>", POINTER] if type_.sizes is None else [f"memref<{type_.body}>"]
+
+
 def _pack(t: Tensors, nodes: Nodes, carriers: Sequence[Carrier]) -> list[Value]:
     pairs = list(zip(nodes, carriers, strict=True))
     stored = iter(t.fusion.store([node for node, (_, is_on_host) in pairs if not is_on_host]))
     values = []
     for node, (type_, is_on_host) in pairs:
         if is_on_host:
-            values.append(as_value(t.host_values.size(node)))
+            values.append(t.shapes.record(shape_in(t, node)) if type_.sizes else as_value(t.host_values.size(node)))
+        elif type_.sizes is None:
+            shape = t.shapes.normal(node.shape)
+            values += [view(next(stored).buffer, [as_value(t.shapes.count(shape))]), t.shapes.record(shape)]
         else:
             buffer, wanted = next(stored).buffer, front.type(f"memref<{type_.body}>")
             values.append(buffer if buffer.type == wanted else front.value("memref.cast", [buffer], wanted))
@@ -86,14 +102,18 @@ def _pack(t: Tensors, nodes: Nodes, carriers: Sequence[Carrier]) -> list[Value]:
 
 
 def _unpack(values: Sequence[Value], carriers: Sequence[Carrier]) -> list[Node]:
-    def stored(buffer: Value, type_: TensorType) -> Node:
-        sizes = [
-            front.value("memref.dim", [buffer, as_value(dimension)], "index") if size is None else size
-            for dimension, size in enumerate(type_.sizes or ())
-        ]
-        return Stored(type_.element, tuple(sizes), buffer)
+    remaining = iter(values)
+    return [_unpacked(remaining, *carrier) for carrier in carriers]
 
-    return [
-        HostSize(type_.element, (), value) if is_on_host else stored(value, type_)
-        for value, (type_, is_on_host) in zip(values, carriers, strict=True)
+
+def _unpacked(values: Iterator[Value], type_: TensorType, is_on_host: bool) -> Node:
+    value = next(values)
+    if is_on_host:
+        return as_vector(Unranked.at(value)) if type_.sizes else HostSize(type_.element, (), value)
+    if type_.sizes is None:
+        return Stored(type_.element, Unranked.at(next(values)), value)
+    sizes = [
+        front.value("memref.dim", [value, as_value(dimension)], "index") if size is None else size
+        for dimension, size in enumerate(type_.sizes)
     ]
+    return Stored(type_.element, tuple(sizes), value)

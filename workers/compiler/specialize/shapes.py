@@ -26,6 +26,11 @@ class Unranked:
     # Points to the rank, followed by the sizes.
     record: Value
 
+    @staticmethod
+    def at(record: Value) -> "Unranked":
+        """One that is not known to equal any other."""
+        return Unranked(frozenset({record}), record)
+
 
 Shape: TypeAlias = Sizes | Unranked
 
