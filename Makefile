@@ -29,6 +29,7 @@ bench: $(READY)
 	tests/install-programs nginx:nginx wrk:wrk
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.transformer
+	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.serving

@@ -20,8 +20,9 @@ from farm.errors import (
 
 if TYPE_CHECKING:
     from farm.client import Client
+    from farm.compiling import _compile_for_device as _compile_for_device
     from farm.compiling import compile
-    from farm.runtime import Program, load
+    from farm.runtime import DeviceArray, Program, load
 
 __all__ = [
     "AccessDenied",
@@ -30,6 +31,7 @@ __all__ = [
     "Client",
     "CompileError",
     "CompilerCrashed",
+    "DeviceArray",
     "FarmError",
     "FarmUnavailable",
     "Program",
@@ -38,7 +40,11 @@ __all__ = [
     "compile",
     "load",
 ]
-_HOMES = {"Client": "farm.client", "compile": "farm.compiling", "Program": "farm.runtime", "load": "farm.runtime"}
+_HOMES = {
+    "Client": "farm.client",
+    **dict.fromkeys(["compile", "_compile_for_device"], "farm.compiling"),
+    **dict.fromkeys(["DeviceArray", "Program", "load"], "farm.runtime"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from farm.errors import ArgumentError
 from farm.runtime import Program
 from farm.runtime.device import Array
-from farm.runtime.run import dtype_named
+from farm.runtime.dtypes import dtype_named
 
 _PACKAGE = Path(__file__).parent
 _RUNTIME_FILES = ["__init__.py", "artifact_folder.py", "errors.py", "machine.py", "replacing.py", "runtime/*.py"]

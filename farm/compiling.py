@@ -20,6 +20,7 @@ from farm.shadowing import own_layers
 from farm.status import JobStatus
 from workers.local_pool import LocalPool
 from workers.messages import Limits
+from workers.targets import nearest_target
 
 if TYPE_CHECKING:
     from jax.export import Exported
@@ -50,6 +51,11 @@ def compile(
     if isinstance(source, str) and "\n" not in source and source.endswith((".mlir", ".mlirbc", ".jaxexport")):
         raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
     return _compile(origin, target, options)
+
+
+def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
+    """For the runtime's JIT."""
+    return _compile(Origin("<the kernel's IR>", source), nearest_target(architecture), options)
 
 
 def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:

@@ -1,7 +1,9 @@
 """JAX's `Lowered` and `Exported` as sources. Imported only when `farm.compile` is given something of JAX's."""
 
+import functools
 import io
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,7 +12,8 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from farm.errors import ArgumentError, UsageError
-from farm.runtime.program import Program, kept_arguments
+from farm.runtime.call import PLAIN, Settings, kept_arguments
+from farm.runtime.program import Program
 from workers.compiler.intake.convention import Convention
 
 
@@ -78,12 +81,21 @@ class PytreeProgram(Program):
         self._function = function
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._call_with(PLAIN, *arguments, **keywords)
+
+    def using(self, **settings: Any) -> Callable[..., Any]:
+        checked = Settings.of(settings)
+        if checked.out is not None:
+            checked = replace(checked, out=jax.tree.leaves(checked.out))
+        return functools.partial(self._call_with, checked)
+
+    def _call_with(self, settings: Settings, /, *arguments: Any, **keywords: Any) -> Any:
         function = self._function
         leaves, tree = jax.tree.flatten((arguments, keywords))
         if tree != function.in_tree:
             raise ArgumentError(f"{function.name} takes (args, kwargs) of {function.in_tree}, and was given {tree}")
         given = kept_arguments(self.metadata["signature"], [*function.constants, *leaves])
-        flat = super().__call__(*map(_as_argument, given, self._inputs))
+        flat = self._call(list(map(_as_argument, given, self._inputs)), settings)
         results = flat if isinstance(flat, tuple) else (flat,)
         return function.out_tree.unflatten(map(_as_result, results, function.result_dtypes))
 

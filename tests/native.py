@@ -3,8 +3,10 @@
 import importlib.metadata
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from farm.templates import fill, template_for
 from tests.support import need_program
@@ -30,6 +32,14 @@ def output_of(*command, cwd=None, input=None, **environment):
 
 def cc(*arguments, cwd):
     output_of(need_program("cc"), *arguments, cwd=cwd)
+
+
+def stand_in_drivers(folder):
+    """Puts one into each of its folders `cuda` and `hip`."""
+    for vendor in ("cuda", "hip"):
+        (folder / vendor).mkdir()
+    cc("-shared", "-fPIC", Path(__file__).with_name("stand_in_driver.c"), "-o", "cuda/libcuda.so.1", cwd=folder)
+    shutil.copy(folder / "cuda/libcuda.so.1", folder / "hip/libamdhip64.so.7")
 
 
 def leak_checked(*command, **more):

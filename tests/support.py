@@ -177,3 +177,18 @@ def scalings(factors):
 
 def artifacts_of(job):
     return {(each.kernel, each.target): each.artifacts for each in job.results}
+
+
+FOUR = "tensor<4xf32>"
+# x + y * (1, 2, 3, 4) + the sum of y. It has a constant and a temporary.
+UPDATE = function(
+    [FOUR + " {tf.aliasing_output = 0 : i32}", FOUR],
+    [FOUR],
+    f"%c = stablehlo.constant dense<[1.0, 2.0, 3.0, 4.0]> : {FOUR}",
+    "%zero = stablehlo.constant dense<0.0> : tensor<f32>",
+    "%s = stablehlo.reduce(%x1 init: %zero) applies stablehlo.add across dimensions = [0]",
+    f"  : ({FOUR}, tensor<f32>) -> tensor<f32>",
+    f"%m = stablehlo.multiply %x1, %c : {FOUR}",
+    f"%a = stablehlo.add %x0, %m : {FOUR}",
+    f"%y0 = chlo.broadcast_add %a, %s : ({FOUR}, tensor<f32>) -> {FOUR}",
+)

@@ -1,5 +1,6 @@
 """What the farm can build for."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -76,3 +77,11 @@ def find_target(name: str) -> Target:
         raise UnknownTarget("'host' differs between machines: name a concrete target, such as 'x86-64-v3'")
     advice = suggest(spelling, [*TARGETS, "host"], otherwise="`farm targets` lists them.")
     raise UnknownTarget(f"unknown target '{name.strip()[:80]}'. {advice}")
+
+
+def nearest_target(device: str) -> str:
+    """An NVIDIA GPU that has no target of its own runs the newest PTX from before it."""
+    if device in TARGETS or not (version := re.fullmatch(r"sm_(\d{1,4})", device)):
+        return device
+    earlier = (f"compute_{each}" for each in range(int(version[1]), 0, -1))
+    return next((name for name in earlier if name in TARGETS), device)

@@ -37,8 +37,8 @@ def run_kernel(
 
     from farm.compiling import compile_kernel
     from farm.runtime import load
-    from farm.runtime.program import kept_arguments
-    from farm.runtime.run import dtype_named
+    from farm.runtime.call import kept_arguments
+    from farm.runtime.dtypes import dtype_named
 
     arrays = [_read_array(path) for path in inputs or ()]
     if file.is_dir():

@@ -1,13 +1,12 @@
 """What a linked JIT kernel holds in place of code, and the kernel that it becomes on a device."""
 
-import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from farm.errors import ArtifactError
 from farm.kernels import Kernel, Origin, parse_options, resolve_targets
-from workers.targets import TARGETS
+from workers.targets import TARGETS, nearest_target
 
 # The C runtime looks for farm_kernel_jit.
 _NAME = "jit"
@@ -25,7 +24,7 @@ def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
         read = _Recipe.model_validate_json(recipe)
     except ValidationError:
         raise ArtifactError("the kernel's IR is damaged, or is from a later kernel-farm than this one") from None
-    (target,) = resolve_targets(_nearest(device))
+    (target,) = resolve_targets(nearest_target(device))
     # The options of that target, or else of one of the same vendor.
     own = max(read.options, key=lambda name: (name == target, _vendor(name) == _vendor(target)))
     changes = {"jit": False, "specialize": "needed", **({"index_64bit": True} if index_64bit else {})}
@@ -36,11 +35,3 @@ def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
 
 def _vendor(target: str) -> str:
     return TARGETS[target].kind.replace("ptx", "cubin") if target in TARGETS else ""
-
-
-def _nearest(device: str) -> str:
-    """An NVIDIA GPU that has no target of its own runs the newest PTX from before it."""
-    if device in TARGETS or not (version := re.fullmatch(r"sm_(\d{1,4})", device)):
-        return device
-    earlier = (f"compute_{each}" for each in range(int(version[1]), 0, -1))
-    return next((name for name in earlier if name in TARGETS), device)

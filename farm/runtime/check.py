@@ -12,8 +12,8 @@ import numpy as np
 
 from farm.errors import FarmError
 from farm.runtime.device import Array
+from farm.runtime.dtypes import dtype_named
 from farm.runtime.loading import load
-from farm.runtime.run import dtype_named
 
 # Device libraries and libm differ in their last digits, and formulas built on them magnify that.
 _TOLERANCES = {

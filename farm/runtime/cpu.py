@@ -1,12 +1,15 @@
 """The CPU as a device: its buffers are NumPy arrays, so arguments and results are not copied."""
 
 import ctypes
+from typing import Any
 
 import numpy as np
 
 from farm.errors import RunError
 from farm.runtime.abi import ALIGNMENT
-from farm.runtime.device import Array, Launch
+from farm.runtime.device import Array, Launch, Tensor
+from farm.runtime.dlpack import array_at
+from farm.runtime.dtypes import address_of
 
 _CACHE_LINE = 64
 
@@ -15,29 +18,42 @@ class Cpu:
     def __init__(self) -> None:
         self.buffers: dict[int, Array] = {}
 
-    def upload(self, array: Array) -> int:
-        address = int(array.ctypes.data)
-        if array.flags.c_contiguous and address % ALIGNMENT == 0:
-            # Two arguments may be views from one address. The longer bounds both.
-            if address not in self.buffers or self.buffers[address].nbytes < array.nbytes:
-                self.buffers[address] = array.reshape(-1).view(np.uint8)
-            return address
-        address = self.allocate(array.nbytes)
-        self.buffers[address].view(array.dtype).reshape(array.shape)[...] = array
+    def adopt(self, tensor: Tensor) -> int | None:
+        assert isinstance(tensor, np.ndarray)
+        if not tensor.flags.c_contiguous or (address := address_of(tensor)) % ALIGNMENT:
+            return None
+        # Two arguments may be views from one address. The longer bounds both.
+        if address not in self.buffers or self.buffers[address].nbytes < tensor.nbytes:
+            self.buffers[address] = tensor.reshape(-1).view(np.uint8)
+        return address
+
+    def lend(self, address: int, size: int) -> None:
+        self.buffers[address] = array_at(address, np.dtype(np.uint8), (size,), None)
+
+    def upload(self, tensor: Tensor) -> int:
+        if (address := self.adopt(tensor)) is None:
+            address = self.allocate(tensor.nbytes)
+            self.hand_over(address, tensor.dtype, tensor.shape)[...] = tensor
         return address
 
     def download(self, address: int, size: int) -> Array:
         return self.buffers[address][:size]
+
+    def hand_over(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.ndarray(shape, dtype, self.buffers[address]) if address else np.empty(shape, dtype)
+
+    def write(self, tensor: Tensor, address: int) -> None:
+        assert isinstance(tensor, np.ndarray)
+        tensor[...] = self.hand_over(address, tensor.dtype, tensor.shape)
 
     def read(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)
 
     def allocate(self, size: int) -> int:
         padded = np.empty(size + _CACHE_LINE, np.uint8)
-        start = -padded.ctypes.data % _CACHE_LINE
-        address = int(padded.ctypes.data + start)
-        self.buffers[address] = padded[start : start + size]
-        return address
+        start = -(first := address_of(padded)) % _CACHE_LINE
+        self.buffers[first + start] = padded[start : start + size]
+        return first + start
 
     def free(self, address: int) -> None:
         del self.buffers[address]
@@ -47,6 +63,9 @@ class Cpu:
 
     def launch(self, launch: Launch, arguments: int) -> None:
         raise RunError("a CPU program asked for a launch")
+
+    def wait(self) -> None:
+        """Nothing is ever left running."""
 
     def close(self) -> None:
         self.buffers.clear()

@@ -23,12 +23,12 @@ def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
         for description in sorted(descriptions.values(), key=_rank):
             program = _program(folder, description)
             try:
-                program.prepare()
+                program._check_machine()
             except RunError as error:
                 reasons.setdefault(str(error), []).append(program.target)
             else:
                 return program
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise ArtifactError(f"{folder / METADATA} is damaged") from None
     listed = "".join(f"\n  {', '.join(targets)}: {reason}" for reason, targets in reasons.items())
     raise ArtifactError(f"this machine can run none of the targets in {folder}:{listed}")
@@ -46,6 +46,9 @@ def _named(descriptions: dict[str, Description], target: str, folder: Path) -> D
     for name in machine.cpu_targets() if target == "host" else [target]:
         if name in descriptions:
             return descriptions[name]
+    for description in descriptions.values() if target == "host" else ():
+        if description["kind"] == "cpu" and "jit" in description:
+            return description
     raise ArtifactError(f"{folder} was not built for {target}; it holds {', '.join(descriptions)}")
 
 

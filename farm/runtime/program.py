@@ -1,9 +1,7 @@
 """A built kernel for one target."""
 
-import contextlib
 import functools
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,21 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from farm import machine
 from farm.artifact_folder import Description, write_folder
-from farm.errors import ArgumentError, ArtifactError, RunError
-from farm.runtime import abi
-from farm.runtime.cpu import Cpu
-from farm.runtime.device import Array, Device, Launch
-from farm.runtime.drivers import driver_for
-from farm.runtime.gpu import Gpu, LoadedImage
-from farm.runtime.libraries import load_library
-from farm.runtime.run import Run, dtype_named
-from farm.runtime.simulator import Simulator
-
-_SIMULATED_WARP_SIZES = {"sim": 32, "sim64": 64}
-# The kinds of dtype that a Python number may become: its own and wider ones. bfloat16's is V.
-_TAKES_NUMBER = {bool: "biufVc", int: "iufVc", float: "fVc", complex: "c"}
+from farm.errors import ArtifactError
+from farm.runtime.call import PLAIN, Call, Operand, Settings, kept_arguments
+from farm.runtime.device import Launch, Tensor
+from farm.runtime.dlpack import HostTensor
+from farm.runtime.dtypes import dtype_named
+from farm.runtime.executable import Executable
+from farm.runtime.repeats import Repeat, Repeats
+from farm.runtime.run import TooLarge
+from farm.runtime.variants import Variants
 
 
 class Program:
@@ -36,7 +29,7 @@ class Program:
         self.key: str = description["key"]
         self.target: str = description["target"]
         self.cached = cached
-        # Of the most recent call.
+        # Of the call that ended last.
         self.launches: list[Launch] = []
         self._custom_calls: dict[str, Callable[..., Any]] = {}
         self._artifacts = artifacts
@@ -45,26 +38,36 @@ class Program:
             [dtype_named(tensor["dtype"]) for tensor in description["signature"][side]]
             for side in ("arguments", "results")
         )
+        self._variants = Variants(description, artifacts["mlir"]) if "mlir" in artifacts else None
+        # The variants, if they are all the code that it has.
+        self._jit = self._variants if "jit" in description else None
+        self._repeats = Repeats()
 
     @property
     def device_binary(self) -> bytes:
         """One image with all the device functions, or empty if there are none; for a CPU, the shared library."""
-        if self._kind == "cpu":
+        if self._kind == "cpu" and not self._jit:
             return self._artifacts["library"]
         return self._artifacts[self._kind] if self.metadata["device_functions"] else b""
+
+    @property
+    def variants(self) -> list["Program"]:
+        """What calls have had compiled, and it still holds. The one that was used last comes last."""
+        return self._variants.programs if self._variants else []
 
     def __repr__(self) -> str:
         return f"<farm.Program {self.metadata['signature']['entry']} for {self.target}>"
 
-    def __call__(self, *arrays: Any) -> Any:
-        kept = kept_arguments(self.metadata["signature"], arrays)
-        checked = [_as_array(number, *pair) for number, pair in enumerate(zip(kept, self._inputs, strict=True))]
-        entry, geometries, new_device = self._loaded
-        with contextlib.closing(new_device()) as device:
-            run = Run(device, self._custom_calls)
-            self.launches = run.launches
-            results = run.call(entry, geometries, checked, self._outputs)
-        return results[0] if len(results) == 1 else tuple(results)
+    def __call__(self, /, *arrays: Any, **settings: Any) -> Any:
+        if settings:
+            return self._call(arrays, Settings.of(settings))
+        results = self._repeats.run(arrays)
+        return self._call(arrays, PLAIN) if results is None else results
+
+    def using(self, **settings: Any) -> Callable[..., Any]:
+        """The program as a function whose every call has these settings."""
+        checked = Settings.of(settings)
+        return lambda *arrays: self._call(arrays, checked)
 
     def register(self, target: str, function: Callable[..., Any]) -> None:
         """Says what a `custom_call` does. The function takes its operands as arrays and its settings as keywords."""
@@ -80,53 +83,55 @@ class Program:
 
     def prepare(self) -> None:
         """Load the code now, which the first call would do. Raises if this machine cannot run it."""
-        _ = self._loaded
+        self._check_machine()
+        if self._jit and (general := self._jit.general()):
+            general.prepare()
+
+    def _check_machine(self) -> None:
+        """Raises if this machine cannot run it. Compiles nothing."""
+        if self._jit:
+            self._jit.target_on(0)
+        else:
+            self._executable.prepare()
 
     @functools.cached_property
-    def _loaded(self) -> tuple[Any, Any, Callable[[], Device]]:
-        if self.metadata["host_triple"] != machine.host_triple():
-            raise RunError(
-                f"{self.target} was built for {self.metadata['host_triple']}, and this is {machine.host_triple()}"
-            )
-        new_device = self._device_factory()
-        library = load_library(self._artifacts["library" if self._kind == "cpu" else "host"])
-        functions = self.metadata["device_functions"]
-        table = [
-            abi.Geometry(each["block_size"], each["elements_per_thread"], each["max_blocks"]) for each in functions
-        ]
-        return library[self.metadata["signature"]["symbol"]], (abi.Geometry * len(table))(*table), new_device
+    def _executable(self) -> Executable:
+        return Executable(self.metadata, self._artifacts)
 
-    def _device_factory(self) -> Callable[[], Device]:
-        shared_memory = {each["name"]: each["shared_memory"] for each in self.metadata["device_functions"]}
-        if self._kind == "cpu":
-            if self.target not in machine.cpu_targets():
-                raise RunError(f"this CPU cannot run {self.target} code; it runs {', '.join(machine.cpu_targets())}")
-            return Cpu
-        image = self._artifacts[self._kind]
-        if self._kind == "sim":
-            warp_size = self.metadata["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[self.target]
-            return functools.partial(Simulator, load_library(image), warp_size, shared_memory)
-        return functools.partial(Gpu, LoadedImage(driver_for(self._kind), image, list(shared_memory)))
+    def _call(self, given: Sequence[Any], settings: Settings) -> Any:
+        call = Call(self._kind, settings, self._custom_calls)
+        kept = kept_arguments(self.metadata["signature"], given)
+        arguments = list(map(call.argument, range(len(kept)), kept, self._inputs))
+        arrays: list[Any] = [argument.tensor for argument in arguments]
+        if settings is PLAIN and (repeated := self._repeats.run(arrays)) is not None:
+            return repeated
+        try:
+            results, repeat = self._run(call, arguments, call.outputs(self._outputs), call.workspace())
+        finally:
+            self.launches = call.launches
+        if repeat and settings is PLAIN:
+            self._repeats.remember(arrays, repeat)
+        handed = [_handed_back(result, settings) for result in results]
+        return handed[0] if len(handed) == 1 else tuple(handed)
 
-
-def kept_arguments(signature: Mapping[str, Any], given: Sequence[Any]) -> Sequence[Any]:
-    """A call may give every argument of a JAX function, or only those that JAX did not drop as unused."""
-    kept, count = signature.get("kept_arguments"), len(signature["arguments"])
-    if kept and len(given) == len(kept):
-        return list(itertools.compress(given, kept))
-    if len(given) != count:
-        with_unused = f", or {len(kept)} with its unused ones" if kept else ""
-        raise ArgumentError(f"the kernel takes {count} arguments{with_unused}, and was given {len(given)}")
-    return given
+    def _run(
+        self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
+    ) -> tuple[list[Operand], Repeat | None]:
+        if self._jit:
+            variant, taken = self._jit.choose([argument.tensor for argument in arguments], call.ordinal or 0)
+            results, repeat = variant._run(call, [arguments[number] for number in taken], outputs, workspace)
+            return results, repeat if len(taken) == len(arguments) and not self._jit.goes_by_values else None
+        try:
+            return self._executable.run(call, arguments, outputs, workspace)
+        except TooLarge:
+            if not self._variants:
+                raise
+        return self._variants.wide()._run(call, arguments, outputs, workspace)
 
 
-def _as_array(number: int, given: Any, dtype: np.dtype[Any]) -> Array:
-    try:
-        array = np.asarray(given, dtype if dtype.kind in _TAKES_NUMBER.get(type(given), "") else None)
-    except (OverflowError, TypeError, ValueError) as error:
-        raise ArgumentError(f"argument {number} cannot become an array of {dtype}: {error}") from None
-    if array.dtype == dtype:
-        return array
-    if not array.dtype.isnative and array.dtype.newbyteorder() == dtype:
-        return array.astype(dtype)
-    raise ArgumentError(f"argument {number} has dtype {array.dtype}, but the kernel takes {dtype}")
+def _handed_back(result: Operand, settings: Settings) -> Any:
+    if result.given is not None:
+        return result.given
+    if not settings.from_dlpack:
+        return result.tensor
+    return settings.from_dlpack(HostTensor(result.tensor) if isinstance(result.tensor, np.ndarray) else result.tensor)

@@ -5,44 +5,47 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from farm.errors import ArgumentError, RunError
 from farm.runtime import abi
-from farm.runtime.device import Array, Device, Launch
+from farm.runtime.call import Call
+from farm.runtime.device import Array, Device, Launch, Tensor
+from farm.runtime.dtypes import dtype_named
+from farm.runtime.storage import Storage
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name) if name.startswith(("bfloat", "float8")) else name)
+class TooLarge(ArgumentError):
+    """The call is one for the kernel's 64-bit variant."""
 
 
 class Run:
-    def __init__(self, device: Device, custom_calls: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, device: Device, storage: Storage, call: Call) -> None:
         self.device = device
-        self.custom_calls = custom_calls
-        self.launches: list[Launch] = []
+        self.storage = storage
+        self.custom_calls = call.custom_calls
+        self.launches = call.launches
         self.error: BaseException | None = None
+        # Whether any element reached the host program, or the user.
+        self.saw_values = False
 
     def call(
-        self, entry: Any, geometries: Any, arrays: Sequence[Array], dtypes: Sequence[np.dtype[Any]]
-    ) -> list[Array]:
-        arguments, results = (abi.Tensor * len(arrays))(), (abi.Tensor * len(dtypes))()
-        for tensor, array in zip(arguments, arrays, strict=True):
-            tensor.data = self.device.upload(array) if array.size else None
-            tensor.rank = array.ndim
-            tensor.sizes[: array.ndim] = array.shape
+        self, entry: Any, geometries: Any, tensors: Sequence[Tensor], result_count: int
+    ) -> list[tuple[int, tuple[int, ...]]]:
+        """Each result's address and shape."""
+        arguments, results = (abi.Tensor * len(tensors))(), (abi.Tensor * result_count)()
+        for argument, tensor in zip(arguments, tensors, strict=True):
+            argument.data = self.device.upload(tensor) if tensor.size else None
+            argument.rank = tensor.ndim
+            argument.sizes[: tensor.ndim] = tensor.shape
         runtime = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime), id(self), *_CALLBACKS)
         entry(ctypes.byref(runtime), geometries, arguments, results)
         if self.error:
             raise self.error
-        return [
-            self.read(tensor.data, dtype, tensor.sizes[: tensor.rank])
-            for tensor, dtype in zip(results, dtypes, strict=True)
-        ]
+        return [(result.data or 0, tuple(result.sizes[: result.rank])) for result in results]
 
     def read(self, address: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
         if not (count := math.prod(shape)):
@@ -72,12 +75,12 @@ def _callback(prototype: Any, on_error: int | None = None) -> Callable[[Callable
 
 @_callback(abi.Allocate)
 def _allocate(run: Run, size: int) -> int:
-    return run.device.allocate(size)
+    return run.storage.allocate(size)
 
 
 @_callback(abi.Free)
 def _free(run: Run, address: int) -> None:
-    run.device.free(address)
+    run.storage.free(address)
 
 
 @_callback(abi.Copy, on_error=1)
@@ -95,16 +98,20 @@ def _launch(run: Run, name: bytes, grid: Any, block: Any, arguments: int) -> int
 
 @_callback(abi.ReportError)
 def _report_error(run: Run, code: int, message: bytes) -> None:
-    raise (ArgumentError if code == abi.BAD_ARGUMENT else RunError)(message.decode(errors="replace"))
+    raise {abi.BAD_ARGUMENT: ArgumentError, abi.TOO_LARGE: TooLarge}.get(code, RunError)(
+        message.decode(errors="replace")
+    )
 
 
 @_callback(abi.Print)
 def _print(run: Run, label: bytes, dtype: bytes, address: int, count: int) -> None:
+    run.saw_values = True
     print(f"{label.decode()}: {run.read(address, dtype_named(dtype.decode()), [count])!r}", file=sys.stderr)
 
 
 @_callback(abi.Read, on_error=1)
 def _read(run: Run, destination: int, source: int, size: int) -> int:
+    run.saw_values = True
     run.device.read(destination, source, size)
     return 0
 
@@ -113,6 +120,7 @@ def _read(run: Run, destination: int, source: int, size: int) -> int:
 def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, inputs: int, outputs: int) -> int:
     if (function := run.custom_calls.get(name := target.decode())) is None:
         raise RunError(f"the custom call {name!r} has no function: give it one with `program.register`")
+    run.saw_values = True
     tensors = (abi.Tensor * (inputs + outputs)).from_address(address)
     described = [
         (tensor.data, dtype_named(dtype), tuple(tensor.sizes[: tensor.rank]))
@@ -130,7 +138,14 @@ def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, i
     for (data, _, _), result in zip(described[inputs:], results, strict=True):
         if result.size:
             run.device.copy(data, result.ctypes.data, result.nbytes, from_host=True)
+    # The copies' sources are about to go.
+    run.device.wait()
     return 0
 
 
-_CALLBACKS = (_allocate, _free, _copy, _launch, _report_error, _print, _read, _call)
+@_callback(abi.Result)
+def _result(run: Run, number: int, size: int) -> int:
+    return run.storage.for_result(number, size)
+
+
+_CALLBACKS = (_allocate, _free, _copy, _launch, _report_error, _print, _read, _call, _result)

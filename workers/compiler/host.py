@@ -54,7 +54,8 @@ def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
 def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
     module, objects = _compile(cpu.loops, settings, on_cpu=True)
     objects.append(cpu.object_file)
-    library = native.shared_library(objects, settings.triple, computes=True)
+    callbacks = native.support_object("cpu_callbacks", settings.triple)
+    library = native.shared_library([*objects, callbacks], settings.triple, computes=True)
     return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
 
 

@@ -8,23 +8,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.native import cc, leak_checked, llvm_tool, nvidia_images, output_of, symbols
-from tests.support import ADD, FARM, ROOT, farm_command, files_under, function, scale_by, sha256, write_project
+from tests.native import cc, leak_checked, llvm_tool, nvidia_images, output_of, stand_in_drivers, symbols
+from tests.support import (
+    ADD,
+    FARM,
+    FOUR,
+    ROOT,
+    UPDATE,
+    farm_command,
+    files_under,
+    function,
+    scale_by,
+    sha256,
+    write_project,
+)
 
 HERE = Path(__file__).parent
-FOUR = "tensor<4xf32>"
-# x + y * (1, 2, 3, 4) + the sum of y. It has a constant and a temporary.
-UPDATE = function(
-    [FOUR + " {tf.aliasing_output = 0 : i32}", FOUR],
-    [FOUR],
-    f"%c = stablehlo.constant dense<[1.0, 2.0, 3.0, 4.0]> : {FOUR}",
-    "%zero = stablehlo.constant dense<0.0> : tensor<f32>",
-    "%s = stablehlo.reduce(%x1 init: %zero) applies stablehlo.add across dimensions = [0]",
-    f"  : ({FOUR}, tensor<f32>) -> tensor<f32>",
-    f"%m = stablehlo.multiply %x1, %c : {FOUR}",
-    f"%a = stablehlo.add %x0, %m : {FOUR}",
-    f"%y0 = chlo.broadcast_add %a, %s : ({FOUR}, tensor<f32>) -> {FOUR}",
-)
 CALLS = function([FOUR] * 2, [FOUR], f"%y0 = stablehlo.custom_call @twice(%x1) : ({FOUR}) -> {FOUR}")
 MANIFEST = """targets = ["x86-64", "sm_80", "gfx942"]
 [[kernel]]
@@ -56,10 +55,7 @@ def linked(tmp_path_factory):
     assert done.returncode == 0, done.stderr
     cc("-std=c99", "-Wall", "-Wextra", "-Werror", "-g", "-c", "farm.c", cwd=folder)
     cc(HERE / "caller.c", "farm.o", "-I.", "-L.", "-lfarm", "-lm", "-o", "caller", cwd=folder)
-    for library in ("cuda/libcuda.so.1", "hip/libamdhip64.so.7"):
-        (folder / library).parent.mkdir()
-    cc("-shared", "-fPIC", HERE / "stand_in_driver.c", "-o", "cuda/libcuda.so.1", cwd=folder)
-    shutil.copy(folder / "cuda/libcuda.so.1", folder / "hip/libamdhip64.so.7")
+    stand_in_drivers(folder)
     return folder
 
 

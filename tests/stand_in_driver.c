@@ -69,3 +69,12 @@ int cuCtxPushCurrent_v2(void *context) { return depth++, context != &used; }
 int cuCtxPopCurrent_v2(void **context) { return depth--, 0; }
 int hipGetDeviceProperties(char *record, int device) { return sprintf(record + 1160, "%s:xnack-", getenv("DEVICE")), 0; }
 int hipSetDevice(int device) { return 0; }
+
+int cuCtxSynchronize(void) { return puts("wait for all"), 0; }
+int hipDeviceSynchronize(void) { return cuCtxSynchronize(); }
+BOTH(cuEventCreate, hipEventCreateWithFlags, (void **event, unsigned flags)) { return *event = malloc(1), 0; }
+BOTH(cuEventDestroy_v2, hipEventDestroy, (void *event)) { return free(event), 0; }
+BOTH(cuEventRecord, hipEventRecord, (void *event, void *stream)) { return printf("record on %zu\n", (size_t)stream), 0; }
+BOTH(cuStreamWaitEvent, hipStreamWaitEvent, (void *stream, void *event, unsigned flags)) {
+  return printf("follow on %zu\n", (size_t)stream), 0;
+}

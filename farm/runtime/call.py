@@ -1,0 +1,188 @@
+"""One call as the caller made it: its settings checked, and its tensors in the two forms that devices take."""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from farm.errors import ArgumentError, FarmError
+from farm.runtime import dlpack
+from farm.runtime.device import Array, Launch, Tensor
+from farm.runtime.device_array import DeviceArray
+from farm.runtime.drivers import driver_for, driver_type
+
+# The kinds of dtype that a Python number may become: its own and wider ones. bfloat16's is V.
+_TAKES_NUMBER = {bool: "biufVc", int: "iufVc", float: "fVc", complex: "c"}
+_ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST, dlpack.ROCM_HOST)
+# What libraries raise for a tensor that they cannot share.
+_REFUSALS = (AssertionError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/python.md describes them."""
+
+    out: Any = None
+    donate: bool = False
+    stream: Any = None
+    workspace: Any = None
+    from_dlpack: Callable[[Any], Any] | None = None
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Settings":
+        if unknown := given.keys() - _SETTINGS:
+            raise ArgumentError(f"a call has no setting `{min(unknown)}`. The settings are {', '.join(_SETTINGS)}")
+        settings = Settings(**given)
+        if not isinstance(settings.donate, bool | np.bool_):
+            raise ArgumentError("`donate` is True or False: the program says which arguments, by `tf.aliasing_output`")
+        if settings.from_dlpack is not None and not callable(settings.from_dlpack):
+            raise ArgumentError("`from_dlpack` is a function, such as `torch.from_dlpack`")
+        return settings
+
+
+_SETTINGS = [each.name for each in fields(Settings)]
+PLAIN = Settings()
+
+
+@dataclass(frozen=True)
+class Operand:
+    given: Any
+    tensor: Tensor
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether the caller would see a write to the tensor."""
+        if isinstance(self.tensor, DeviceArray):
+            return self.tensor.is_writable
+        is_shared = self.tensor is self.given or (self.tensor.base is not None and hasattr(self.given, "__dlpack__"))
+        return is_shared and self.tensor.flags.writeable
+
+
+@dataclass
+class Call:
+    kind: str
+    settings: Settings
+    custom_calls: Mapping[str, Callable[..., Any]]
+    launches: list[Launch] = field(default_factory=list)
+    # The GPU that the caller's tensors are on, if any is on one.
+    ordinal: int | None = None
+
+    def __post_init__(self) -> None:
+        self.stream = _handle_of(self.settings.stream)
+
+    def argument(self, number: int, given: Any, dtype: np.dtype[Any]) -> Operand:
+        tensor = given if type(given) is np.ndarray else self._tensor(f"argument {number}", given, dtype)
+        if tensor.dtype == dtype:
+            return Operand(given, tensor)
+        if isinstance(tensor, np.ndarray) and not tensor.dtype.isnative and tensor.dtype.newbyteorder() == dtype:
+            return Operand(given, tensor.astype(dtype))
+        raise ArgumentError(f"argument {number} has dtype {tensor.dtype}, but the kernel takes {dtype}")
+
+    def outputs(self, dtypes: Sequence[np.dtype[Any]]) -> list[Operand | None]:
+        if (out := self.settings.out) is None:
+            return [None] * len(dtypes)
+        listed = out if isinstance(out, tuple | list) else [out]
+        if len(listed) != len(dtypes):
+            raise ArgumentError(f"the kernel gives {len(dtypes)} results, and `out` has {len(listed)}")
+        outputs = [None if each is None else self._writable(f"`out` {at}", each) for at, each in enumerate(listed)]
+        for number, (output, dtype) in enumerate(zip(outputs, dtypes, strict=True)):
+            if output and output.tensor.dtype != dtype:
+                raise ArgumentError(f"`out` {number} has dtype {output.tensor.dtype}, but the kernel gives {dtype}")
+        return outputs
+
+    def workspace(self) -> Tensor | None:
+        given = self.settings.workspace
+        return None if given is None else self._writable("`workspace`", given).tensor
+
+    def _writable(self, label: str, given: Any) -> Operand:
+        if not hasattr(given, "__dlpack__"):
+            raise ArgumentError(f"{label} is a {type(given).__name__}, not an array")
+        if not (operand := Operand(given, self._tensor(label, given, None))).is_writable:
+            raise ArgumentError(f"{label} is read-only, or on a device that this kernel does not run on")
+        return operand
+
+    def _tensor(self, label: str, given: Any, dtype: np.dtype[Any] | None) -> Tensor:
+        try:
+            if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack_device__"):
+                takes_type = dtype is not None and dtype.kind in _TAKES_NUMBER.get(type(given), "")
+                return np.asarray(given, dtype if takes_type else None)
+            return self._borrow(label, given)
+        except FarmError:
+            raise
+        except _REFUSALS as error:
+            wanted = "an array" if dtype is None else f"an array of {dtype}"
+            raise ArgumentError(f"{label} cannot become {wanted}: {error}") from None
+
+    def _borrow(self, label: str, given: Any) -> Tensor:
+        try:
+            device, ordinal = map(int, given.__dlpack_device__())
+        except _REFUSALS:
+            # As for an array that is spread over several devices.
+            return np.asarray(given)
+        if device in _ON_HOST:
+            return _host_array(given)
+        driver = driver_type(self.kind)
+        if not driver or (dlpack.CUDA if device == dlpack.CUDA_MANAGED else device) != driver.DLPACK_DEVICE:
+            if not hasattr(given, "__array__"):
+                raise ArgumentError(f"{label} is on DLPack's device type {device}, where this kernel does not run")
+            return np.asarray(given)
+        if self.ordinal not in (None, ordinal):
+            raise ArgumentError(f"{label} is on GPU {ordinal}, and an earlier tensor is on GPU {self.ordinal}")
+        self.ordinal = ordinal
+        layout = dlpack.borrow(given, self.stream or driver.DLPACK_DEFAULT_STREAM)
+        if not layout.flags.c_contiguous:
+            raise ArgumentError(f"{label} is on a GPU and is not contiguous: make it so first")
+        return DeviceArray(driver_for(self.kind, ordinal), layout)
+
+
+def _host_array(given: Any) -> Array:
+    try:
+        return dlpack.borrow(given, None)
+    except _REFUSALS:
+        if not hasattr(given, "__array__"):
+            raise
+    return np.asarray(given)
+
+
+def _handle_of(stream: Any) -> int | None:
+    """From a number, or from a stream of PyTorch, CuPy or cuda.core."""
+    if stream is None:
+        return None
+    if hasattr(stream, "__cuda_stream__"):
+        described = stream.__cuda_stream__
+        handle = (described() if callable(described) else described)[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not hasattr(handle, "__index__") or not 0 <= operator.index(handle) < 2**64:
+        raise ArgumentError(f"`stream` is {stream!r:.80}: give a stream, or its handle as a number")
+    return int(handle)
+
+
+def kept_arguments(signature: Mapping[str, Any], given: Sequence[Any]) -> Sequence[Any]:
+    """Those that the entry takes. A call may also give the ones that JAX dropped, and the ones that are compiled in."""
+    if len(given) == (count := len(signature["arguments"])):
+        return given
+    kept, fixed = signature.get("kept_arguments"), signature.get("fixed_arguments", ())
+    if kept and len(given) == len(kept):
+        given = list(itertools.compress(given, kept))
+    if len(given) != count + len(fixed):
+        with_fixed = f", or {count + len(fixed)} with its fixed ones" if fixed else ""
+        with_unused = f", or {len(kept)} with its unused ones" if kept else ""
+        raise ArgumentError(f"the kernel takes {count} arguments{with_fixed}{with_unused}, and was given {len(given)}")
+    for each in fixed:
+        if (value := value_of(given[each["position"]])) != each["value"]:
+            problem = f"is {value!s:.80}, and the kernel was compiled for {each['value']}"
+            raise ArgumentError(f"argument {each['position']} {problem}")
+    positions = {each["position"] for each in fixed}
+    return [each for position, each in enumerate(given) if position not in positions]
+
+
+def value_of(given: Any) -> Any:
+    """As Python's numbers and lists. A tensor on a GPU is read back."""
+    try:
+        return (given if hasattr(given, "tolist") else np.asarray(given)).tolist()
+    except _REFUSALS as error:
+        raise ArgumentError(f"the value of {given!r:.80} cannot be read: {error}") from None

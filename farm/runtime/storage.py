@@ -1,0 +1,111 @@
+"""Where a call's results and temporaries go."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from farm.errors import ArgumentError
+from farm.runtime.call import Operand
+from farm.runtime.device import Device, Tensor
+from farm.runtime.device_array import DeviceArray
+from farm.runtime.workspace import Workspace
+
+
+class Storage:
+    """A result goes straight into the caller's tensor where that is safe, and is otherwise copied there at the end."""
+
+    def __init__(
+        self,
+        device: Device,
+        arguments: Sequence[Operand],
+        outputs: Sequence[Operand | None],
+        donors: Mapping[int, int],
+        donates: bool,
+    ) -> None:
+        """`donors` is from results to the arguments that the program can update in place."""
+        self._device = device
+        self._arguments = arguments
+        self._outputs = {number: output for number, output in enumerate(outputs) if output}
+        for (first, one), (second, other) in itertools.combinations(self._outputs.items(), 2):
+            if _overlap(one.tensor, other.tensor):
+                raise ArgumentError(f"`out` {first} and {second} share memory")
+        self._targets = dict(self._outputs)
+        for result, argument in donors.items() if donates else ():
+            donated = arguments[argument]
+            is_free = not any(_overlap(donated.tensor, each.tensor) for each in self._targets.values())
+            if result not in self._targets and donated.is_writable and is_free:
+                self._targets[result] = donated
+        self._direct = {
+            result: address
+            for result, target in self._targets.items()
+            if (address := device.adopt(target.tensor)) and self._is_clear(target.tensor, donors.get(result))
+        }
+        self._workspace: Workspace | None = None
+        # Of any one allocation.
+        self.most_bytes = 0
+
+    def _is_clear(self, target: Tensor, donor: int | None) -> bool:
+        def is_donor(number: int, tensor: Tensor) -> bool:
+            adopt = self._device.adopt
+            return number == donor and (adopt(tensor), tensor.nbytes) == (adopt(target), target.nbytes)
+
+        tensors = enumerate(argument.tensor for argument in self._arguments)
+        return all(not _overlap(target, tensor) or is_donor(number, tensor) for number, tensor in tensors)
+
+    def work_in(self, workspace: Tensor, needed: int | None) -> None:
+        if workspace.nbytes < (needed or 0):
+            raise ArgumentError(f"the workspace has {workspace.nbytes:,} bytes, and the kernel needs {needed:,}")
+        if (address := self._device.adopt(workspace) if workspace.size else 0) is None:
+            raise ArgumentError("the workspace must be on the kernel's device, contiguous and aligned to 16 bytes")
+        if any(_overlap(workspace, each.tensor) for each in (*self._arguments, *self._outputs.values())):
+            raise ArgumentError("the workspace shares memory with an argument or with `out`")
+        self._workspace = Workspace(address, workspace.nbytes)
+
+    def allocate(self, size: int) -> int:
+        self.most_bytes = max(self.most_bytes, size)
+        if not self._workspace:
+            return self._device.allocate(size)
+        self._device.lend(address := self._workspace.allocate(size), size)
+        return address
+
+    def free(self, address: int) -> None:
+        (self._workspace or self._device).free(address)
+
+    def for_result(self, number: int, size: int) -> int:
+        if (output := self._outputs.get(number)) and output.tensor.nbytes != size:
+            count = size // output.tensor.dtype.itemsize
+            raise ArgumentError(f"`out` {number} has shape {list(output.tensor.shape)}, for {count} elements")
+        if number in self._direct and self._targets[number].tensor.nbytes == size:
+            return self._direct[number]
+        self.most_bytes = max(self.most_bytes, size)
+        return self._device.allocate(size)
+
+    def check_outputs(self, shapes: Sequence[Sequence[int | None] | None]) -> None:
+        """Against as much as is known of the results' shapes."""
+        for number, output in self._outputs.items():
+            have, want = output.tensor.shape, shapes[number]
+            if want is None:
+                continue
+            if len(have) != len(want) or any(size not in (None, own) for own, size in zip(have, want, strict=True)):
+                spelled = str(list(want)).replace("None", "?")
+                raise ArgumentError(f"`out` {number} has shape {list(have)}, and the result has {spelled}")
+
+    def result(self, number: int, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Operand:
+        """What the program left at this address. `given` is the caller's own object, if that is the result."""
+        target = self._targets.get(number)
+        if not target or target.tensor.size != math.prod(shape):
+            return Operand(None, self._device.hand_over(address, dtype, shape))
+        if address and address != self._direct.get(number):
+            self._device.write(target.tensor, address)
+        return target if target.tensor.shape == shape else Operand(None, target.tensor.reshape(shape))
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    if isinstance(one, DeviceArray) and isinstance(other, DeviceArray):
+        return max(one.address, other.address) < min(one.address + one.nbytes, other.address + other.nbytes)
+    if isinstance(one, DeviceArray) or isinstance(other, DeviceArray):
+        return False
+    return bool(np.may_share_memory(one, other) and np.shares_memory(one, other))
