@@ -9,7 +9,7 @@ def _prepare() -> None:
     # The working folder or PYTHONPATH may hold an `api.py`, `cache.py` or `workers.py` of the user's own.
     sys.path.insert(0, str(Path(__file__).parent))
     # A command spends most of its short life importing, which makes no garbage to collect.
-    gc.set_threshold(100_000)
+    gc.set_threshold(400_000)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A transformer from JAX, built cold for two GPUs: beside iree-compile, and with ten times the layers."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from tests.workers.compiler.xla import jax
 
 TARGETS = ("sm_80", "gfx942")
 BATCH, TOKENS, WIDTH, HEAD = 4, 128, 768, 64
+ROUNDS = 7
 jnp = jax.numpy
 
 
@@ -56,15 +58,22 @@ def build(folder: Path, heads: list[int]) -> tuple[float, int]:
     return seconds, memory
 
 
+def build_with_iree(source: Path) -> float:
+    started = time.perf_counter()
+    with ThreadPoolExecutor(CORES) as threads:
+        commands = (iree_command(source, target) for target in TARGETS)
+        list(threads.map(lambda command: subprocess.run(command, check=True, capture_output=True), commands))
+    print(f"iree-compile: {(seconds := time.perf_counter() - started):.1f} s")
+    return seconds
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         alike, few, many = (Path(scratch, name) for name in ("alike", "few", "many"))
-        seconds, _ = build(alike, [12] * 12)
-        started = time.perf_counter()
-        with ThreadPoolExecutor(CORES) as threads:
-            commands = (iree_command(alike / "model.mlir", target) for target in TARGETS)
-            list(threads.map(lambda command: subprocess.run(command, check=True, capture_output=True), commands))
-        print(f"iree-compile: {(peer := time.perf_counter() - started):.1f} s")
+        folders = [alike / str(number) for number in range(ROUNDS)]
+        rounds = [(build(each, [12] * 12)[0], build_with_iree(each / "model.mlir")) for each in folders]
+        seconds, peer = map(statistics.median, zip(*rounds, strict=True))
+        print(f"Medians: farm build {seconds:.2f} s, iree-compile {peer:.2f} s")
         small, large = build(few, list(range(2, 6))), build(many, list(range(2, 42)))
     slowing, growth = (after / before for before, after in zip(small, large, strict=True))
     verdicts = [

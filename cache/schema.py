@@ -8,6 +8,7 @@ from sqlalchemy import (
     Boolean,
     CheckConstraint,
     Column,
+    Connection,
     Dialect,
     Double,
     ForeignKey,
@@ -19,6 +20,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     UniqueConstraint,
+    event,
     false,
     text,
 )
@@ -59,7 +61,13 @@ def _ascii(length: int) -> String:
 
 
 def _index_where(condition: str, *columns: str, unique: bool = False) -> Index:
-    return Index(None, *columns, unique=unique, sqlite_where=text(condition), postgresql_where=text(condition))
+    """The condition is given late: `postgresql_where` would have every command import that dialect."""
+
+    def restrict(index: Index, connection: Connection, **_: object) -> None:
+        index.dialect_options[connection.dialect.name]["where"] = text(condition)
+
+    event.listen(index := Index(None, *columns, unique=unique), "before_create", restrict)
+    return index
 
 
 Digest = _ascii(64)

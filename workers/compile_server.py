@@ -1,6 +1,7 @@
 """The fork server with the real compiler in it. The imports are its start-up time, paid once."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from typing import get_args
@@ -32,6 +33,8 @@ def main(descriptor: str) -> None:
     installation_digest()
     # Calls are inlined, and shape arithmetic is evaluated, by recursion.
     sys.setrecursionlimit(20_000)
+    # Nearly all that a compilation allocates lives until it ends.
+    gc.set_threshold(50_000)
     fork_server.serve(descriptor, _answer)
 
 

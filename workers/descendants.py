@@ -31,6 +31,8 @@ def end_descendants() -> None:
         int(each.name) for each in Path("/proc").glob("[0-9]*") if status_field(each.name, "PPid") == os.getpid()
     ]:
         for child in children:
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)

@@ -95,12 +95,13 @@ class ForkServer:
     def _stop(self) -> None:
         with contextlib.suppress(OSError):
             # A forked copy of this process may hold the socket open too.
-            self._control.shutdown(socket.SHUT_RDWR)
+            self._control.shutdown(socket.SHUT_WR)
+            # It then ends its children, and its own end closes as it exits.
+            self._control.settimeout(_STOP_SECONDS)
+            while self._control.recv(64):
+                pass
         self._control.close()
         if self._process:
-            # It ends its children and exits once its socket closes.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOP_SECONDS)
             self._process.kill()
             self._process.wait()
         self._process, self._has_forked = None, False
