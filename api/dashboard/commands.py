@@ -33,6 +33,7 @@ def option_flags(build: Build) -> list[str]:
             continue
         if isinstance(value, dict):
             value = [f"{field}={figure}" for field, figure in value.items() if figure is not None]
-        spelled = "" if value is True else f"={','.join(map(str, value)) if isinstance(value, list) else value}"
-        flags.append(f"--{name.replace('_', '-')}{spelled}")
+        listed = ",".join(map(str, value)) if isinstance(value, list) else value
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        flags.append(flag if isinstance(value, bool) else f"{flag}={listed}")
     return flags

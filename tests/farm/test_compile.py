@@ -31,6 +31,12 @@ OTHER_VALUES = {
     "max_variants": 2,
     "embed_memref_prints": True,
 }
+CPU_VALUES = {
+    **dict.fromkeys(("vectorize", "peel", "fuse_fill", "codegen_transpose", "approximate_math", "multithread"), False),
+    "vector_size": 2,
+    "reduction_1d_tile_size": 8,
+    "reduction_2d_tile_sizes": [4, 4],
+}
 
 
 def test_a_second_compile_is_a_hit_with_the_same_bytes_and_the_index_has_the_times(home):
@@ -62,7 +68,7 @@ def test_spelling_changes_no_key(respell):
 
 
 def test_the_program_the_target_and_each_option_change_the_key():
-    assert OTHER_VALUES.keys() == Options.model_fields.keys() - UNKEYED
+    assert OTHER_VALUES.keys() | CPU_VALUES.keys() == Options.model_fields.keys() - UNKEYED
     whole = tf_op("AddV2", "i32")
     programs = [
         *(
@@ -71,6 +77,8 @@ def test_the_program_the_target_and_each_option_change_the_key():
         ),
         *(farm.compile(ADD, target) for target in ("sm_86", "compute_80")),
         *(farm.compile(whole, "sm_80", **{name: value}) for name, value in OTHER_VALUES.items()),
+        farm.compile(whole),
+        *(farm.compile(whole, **{name: value}) for name, value in CPU_VALUES.items()),
     ]
     assert len({program.key for program in programs}) == len(programs)
 

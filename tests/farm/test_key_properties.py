@@ -20,6 +20,7 @@ from workers.messages import Limits
 from workers.options import UNKEYED, DeviceOverrides, Options
 from workers.targets import TARGETS
 
+SWITCHES = ("vectorize", "fuse_fill", "codegen_transpose", "approximate_math", "multithread")
 # Values that differ, for each option. None leaves it unset.
 VALUES = {
     "entry": [None, "main"],
@@ -35,6 +36,11 @@ VALUES = {
     "specialize": [None, "shapes"],
     "max_variants": [None, 2],
     "embed_memref_prints": [False, True],
+    **{name: [True, False] for name in SWITCHES},
+    "vector_size": [None, 4],
+    "peel": [None, True, False],
+    "reduction_1d_tile_size": [None, 8],
+    "reduction_2d_tile_sizes": [None, [4, 4]],
     "host_triple": ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"],
     **{f"device.{name}": [None, 32, 64] for name in DeviceOverrides.model_fields},
 }

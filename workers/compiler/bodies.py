@@ -1,13 +1,12 @@
 """The body of a `linalg.generic` as a function of stored values. Equal bodies are one function."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.compiler.contexts import back
 from workers.compiler.elements import ELEMENTS, Element
 from workers.compiler.ir import Op, Value, body_of, captured_by, defining_op, replace, walk
-from workers.compiler.kernel import EXCHANGE, GLOBAL_POINTER, SHARED_POINTER
+from workers.compiler.kernel import GLOBAL_POINTER, Form
 
 # Instructions that an op turns into, roughly. Trigonometry carries a slow path for huge arguments.
 _COSTS = {
@@ -30,6 +29,7 @@ class Body:
     # The host program's values that it takes.
     scalars: Sequence[Value]
     tables: Sequence[Value]
+    form: Form
     team: int
 
 
@@ -40,7 +40,7 @@ class Bodies:
         self._names: dict[str, str] = {}
 
     def define(self, generic: Op, inputs: Sequence[Value]) -> Body:
-        ops, team = list(walk(generic)), generic.attributes["farm.team"].value
+        ops = list(walk(generic))
         counters = [op for op in ops if op.name == "linalg.index"]
         captured = captured_by(generic)
         constants = [value for value in captured if (op := defining_op(value)) and op.name.endswith(".constant")]
@@ -49,24 +49,24 @@ class Bodies:
         words = [*(counter.results[0] for counter in counters), *scalars]
         elements = [ELEMENTS[str(value.type)] for value in inputs]
         stored = [element.stored_as for element in elements for _ in range(element.lanes)]
-        shared = ["i64", "i64", SHARED_POINTER] if team > 1 else []
 
         with back.at(body_of(self.module)):
-            function = back.function("body", [*stored, *["i64"] * len(words), *[GLOBAL_POINTER] * len(tables), *shared])
+            function = back.function("body", [*stored, *["i64"] * len(words), *[GLOBAL_POINTER] * len(tables)])
         parameters = iter(body_of(function).arguments)
         with back.at(body_of(function)):
             values = {value: back.clone(defining_op(value)).results[0] for value in constants}
             for value, element in zip(inputs, elements, strict=True):
-                values[value] = _from_lanes([next(parameters) for _ in range(element.lanes)], element)
+                values[value] = from_lanes([next(parameters) for _ in range(element.lanes)], element)
             values.update((word, back.resize(next(parameters), word.type)) for word in words)
             values.update((table, next(parameters)) for table in tables)
-            lanes = [lane for result in back.clone_block(body_of(generic), values) for lane in _to_lanes(result)]
+            lanes = [lane for result in back.clone_block(body_of(generic), values) for lane in to_lanes(result)]
         back.finish(function, lanes)
-        if tables or shared:
-            _lower_own_ops(function, list(parameters))
+        if tables:
+            _lower_loads(function)
         cost = sum(_COSTS.get(op.name, _LIBRARY_CALL_COST if op.name.startswith("math.") else 1) for op in ops)
         dimensions = tuple(counter.attributes["dim"].value for counter in counters)
-        return Body(self._name(function), cost, dimensions, scalars, tables, team)
+        form, team = (generic.attributes[f"farm.{name}"].value for name in ("form", "team"))
+        return Body(self._name(function), cost, dimensions, scalars, tables, form, team)
 
     def _name(self, function: Op) -> str:
         text = function.get_asm(use_local_scope=True, assume_verified=True)
@@ -78,18 +78,11 @@ class Bodies:
         return self._names[text]
 
 
-def _lower_own_ops(function: Op, team: Sequence[Value]) -> None:
-    for op in [op for op in walk(function) if op.name.startswith("farm.")]:
+def _lower_loads(function: Op) -> None:
+    for op in [op for op in walk(function) if op.name == "farm.load"]:
         element = ELEMENTS[str(op.results[0].type)]
         with back.at(op):
-            if op.name == "farm.load":
-                replace(op, [_from_lanes(_load(element, *op.operands), element)])
-            elif op.name == "farm.exchange":
-                distance, value = op.operands
-                lanes = [_exchanged(lane, back.resize(distance, "i32"), team[2]) for lane in _to_lanes(value)]
-                replace(op, [_from_lanes(lanes, element)])
-            else:
-                replace(op, [back.resize(team[op.name == "farm.lanes"], "index")])
+            replace(op, [from_lanes(_load(element, *op.operands), element)])
 
 
 def _load(element: Element, table: Value, position: Value) -> list[Value]:
@@ -100,26 +93,13 @@ def _load(element: Element, table: Value, position: Value) -> list[Value]:
     ]
 
 
-def _exchanged(lane: Value, distance: Value, shared: Value) -> Value:
-    """32 bits at a time."""
-    integer = f"i{lane.type.width}"
-    bits, parts = back.value("arith.bitcast", [lane], integer), []
-    for shift in (back.constant(start, integer) for start in range(0, lane.type.width, 32)):
-        word = back.resize(back.value("arith.shrui", [bits, shift]), "i32")
-        received = back.call(EXCHANGE, [word, distance, shared], ["i32"]).results[0]
-        parts.append(back.value("arith.shli", [back.resize(received, integer), shift]))
-    return back.value(
-        "arith.bitcast", [functools.reduce(lambda *pair: back.value("arith.ori", pair), parts)], lane.type
-    )
-
-
-def _from_lanes(lanes: Sequence[Value], element: Element) -> Value:
+def from_lanes(lanes: Sequence[Value], element: Element) -> Value:
     if element.kind == "c":
         return back.value("complex.create", lanes, element.name)
     return back.compare("ne", lanes[0], 0) if element.kind == "b" else back.resize(lanes[0], element.name)
 
 
-def _to_lanes(value: Value) -> list[Value]:
+def to_lanes(value: Value) -> list[Value]:
     element = ELEMENTS[str(value.type)]
     if element.kind == "c":
         return [back.value(f"complex.{part}", [value], element.stored_as) for part in ("re", "im")]

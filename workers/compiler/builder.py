@@ -56,9 +56,9 @@ class Builder:
     ) -> Op:
         return self.ir.Operation.create(
             name,
-            [self.type(result) for result in results],
+            list(map(self.type, results)),
             list(operands),
-            {key: self.attribute(value) for key, value in attributes.items()},
+            {key: self.attribute(value) for key, value in attributes.items()} if attributes else None,
             successors,
             regions,
             self.location,

@@ -2,21 +2,25 @@
 
 from workers.compiler.contexts import back
 from workers.compiler.ir import Op, Value, body_of, replace, walk
+from workers.compiler.lanes.vectors import filled, scalar_type, vector_of, width_of
 
 TO_LLVM = ("convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts")
-_SMALLEST_NORMAL_F32 = "0x00800000 : f32"
+_SMALLEST_NORMAL_F32 = "0x00800000"
 # LLVM has no intrinsic for these, or, for expm1 and log1p, an expansion that loses its digits near zero.
 _ONLY_IN_LIBM = {f"math.{name}" for name in ("acosh", "asinh", "atanh", "cbrt", "erf", "erfc", "expm1", "log1p")}
+_THROUGH_LLVM = "acos asin atan atan2 cos cosh exp exp2 log log10 log2 powf sin sinh tan tanh"
+# Each is a call, for one value at a time.
+IN_LIBM = {*_ONLY_IN_LIBM, *(f"math.{name}" for name in _THROUGH_LLVM.split()), "arith.remf"}
 _MOVES_BITS_ONLY = ("arith.bitcast", "arith.constant", "arith.select", "math.copysign")
 
 
 def lower_math(module: Op, enable_ftz: bool) -> None:
     if enable_ftz:
-        _flush_subnormals(module)
-    _call_libm(module)
+        flush_subnormals(module)
+    call_libm(module)
 
 
-def _call_libm(module: Op) -> None:
+def call_libm(module: Op) -> None:
     """`convert-math-to-libm` would do, but it fails on any math op that it has no pattern for."""
     declared = set()
     for op in walk(module):
@@ -31,23 +35,22 @@ def _call_libm(module: Op) -> None:
             back.declare(name, [type_], [type_])
 
 
-def _flush_subnormals(module: Op) -> None:
+def flush_subnormals(module: Op) -> None:
     """The CPU's own flush mode would reach f64 and the caller's thread as well, so each f32 op flushes for itself."""
-    f32 = back.type("f32")
     for op in list(walk(module)):
-        if not op.name.startswith(("arith.", "math.")) or op.name in _MOVES_BITS_ONLY:
+        if not op.name.startswith(("arith.", "math.", "llvm.intr.fmuladd")) or op.name in _MOVES_BITS_ONLY:
             continue
         with back.at(op):
             for position, operand in enumerate(op.operands):
-                if operand.type == f32:
+                if scalar_type(operand) == "f32":
                     op.operands[position] = _flushed(operand)
-            if op.results[0].type == f32:
+            if scalar_type(op.results[0]) == "f32":
                 op.results[0].replace_all_uses_with(_flushed(back.clone(op).results[0]))
 
 
 def _flushed(value: Value) -> Value:
-    smallest = back.value("arith.constant", [], "f32", value=_SMALLEST_NORMAL_F32)
-    ordered_less_than = 4
-    is_tiny = back.value("arith.cmpf", [back.value("math.absf", [value]), smallest], "i1", predicate=ordered_less_than)
-    zero = back.value("math.copysign", [back.value("arith.constant", [], "f32", value="0.0 : f32"), value])
+    width, ordered_less_than = width_of(value), 4
+    operands = [back.value("math.absf", [value]), filled(_SMALLEST_NORMAL_F32, "f32", width)]
+    is_tiny = back.value("arith.cmpf", operands, vector_of("i1", width), predicate=ordered_less_than)
+    zero = back.value("math.copysign", [filled(0.0, "f32", width), value])
     return back.value("arith.select", [is_tiny, zero, value])

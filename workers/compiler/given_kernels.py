@@ -6,11 +6,11 @@ Blocks and threads are numbered as a GPU numbers them, x fastest, so its warps a
 import math
 from collections.abc import Sequence
 
+from workers.compiler.blocks import gpu_index
 from workers.compiler.buffers import as_buffer
 from workers.compiler.contexts import back
 from workers.compiler.ir import POINTER, Op, Value, body_of, ops_in, replace, walk
 from workers.compiler.kernel import GivenKernel, Kernel, Parameter
-from workers.compiler.teams import gpu_index
 
 _POSITIONS = ("gpu.block_dim", "gpu.block_id", "gpu.global_id", "gpu.grid_dim", "gpu.thread_id")
 

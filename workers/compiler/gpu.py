@@ -2,17 +2,22 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
+from workers.compiler.blocks import Block, emit_rows, gpu_index, shared_memory_type, shared_pointer
 from workers.compiler.contexts import back
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.given_kernels import emit_given, parse_given, shared_memory_of
-from workers.compiler.ir import Op, body_of, integer_array, ops_in
+from workers.compiler.ir import Op, body_of, integer_array, ops_in, symbol_of
 from workers.compiler.iteration import Iterations, parameter_types
-from workers.compiler.kernel import ALIGNMENT, GLOBAL_POINTER, Kernel
+from workers.compiler.kernel import ALIGNMENT, GLOBAL_POINTER, PRODUCT_THREADS, Kernel, Parameter
+from workers.compiler.lanes.nest import Body, Nest, threads_of, turned_inputs
+from workers.compiler.lanes.numbers import ROLLED, Num
 from workers.compiler.loops import Loops
+from workers.compiler.shared_tiles import emit_product, emit_transpose, product_bytes, transpose_shape
 from workers.compiler.signature import MAX_ELEMENTS
-from workers.compiler.teams import define_exchange, emit_teams, gpu_index, shared_memory_type
+from workers.compiler.teams import emit_teams, plan_teams
 from workers.options import Amount, Options
 from workers.targets import Device, Target
 
@@ -22,7 +27,10 @@ _DEFAULT_THREADS = 256
 _RESIDENT_THREADS_PER_CORE = 2048
 # A thread with more instructions than this is bound by arithmetic, and wider accesses would only cost compile time.
 _UNROLL_BUDGET = 256
-_ROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <disable = true>>"
+# A transpose with a shorter side would leave most of a tile empty.
+_LEAST_TILED = 16
+# An unranked broadcast has more, and is seldom run, so it stays cheap to compile.
+_MOST_WIDE_LOOPS = 4
 
 
 @dataclass(frozen=True)
@@ -73,19 +81,70 @@ class DeviceModule:
         return str(self.module)
 
 
+@dataclass(frozen=True)
+class _Plan:
+    geometry: Geometry
+    shared_bytes: int = 0
+    # Without one, each thread calls the body for its own elements.
+    emit: Callable[[Nest, Block], None] | None = None
+
+
 def to_gpu(loops: Loops, schedule: Schedule) -> DeviceModule:
     module = back.module()
     with back.at(body_of(module)):
         inner = back.op("gpu.module", regions=1, sym_name='"kernels"')
-    functions = tuple(_geometry(kernel, schedule) for kernel in loops.kernels)
+    bodies = {symbol_of(function): function for function in ops_in(body_of(loops.bodies))}
+    plans = {kernel: _plan(kernel, bodies, schedule) for kernel in loops.kernels}
     with back.at(back.block(inner.regions[0])):
-        if any(kernel.team > 1 for kernel in loops.kernels):
-            define_exchange(schedule.warp_size)
-        for body in ops_in(body_of(loops.bodies)):
-            back.clone(body)
-        for kernel, geometry in zip(loops.kernels, functions, strict=True):
-            _emit(kernel, geometry, schedule)
-    return DeviceModule(module, functions)
+        for name in dict.fromkeys(kernel.body for kernel, plan in plans.items() if not (plan.emit or kernel.given)):
+            back.clone(bodies[name])
+        for kernel, plan in plans.items():
+            _emit(kernel, plan, bodies, schedule)
+    return DeviceModule(module, tuple(plan.geometry for plan in plans.values()))
+
+
+def _plan(kernel: Kernel, bodies: Mapping[str, Op], schedule: Schedule) -> _Plan:
+    """A schedule that the device has no room for gives way to a plainer one."""
+    device, geometry = schedule.device, _geometry(kernel, schedule)
+    room = device.shared_memory_per_block
+    if kernel.form != "map":
+        body = Body(bodies[kernel.body])
+        fits = device.max_threads_per_block >= PRODUCT_THREADS and product_bytes(kernel) <= room
+        if kernel.form == "product" and fits and body.folds and body.is_straight:
+            geometry = Geometry(kernel.name, PRODUCT_THREADS, 1, _max_blocks(PRODUCT_THREADS, device))
+            return _Plan(geometry, product_bytes(kernel), emit_product)
+        teams = plan_teams(kernel, body, geometry.block_size, device, schedule.warp_size)
+        geometry = replace(geometry, elements_per_thread=teams.width if kernel.form == "columns" else 1)
+        return _Plan(geometry, teams.shared_bytes, functools.partial(emit_teams, teams=teams))
+    if (found := turned_inputs(kernel, least=_LEAST_TILED)) and Body(bodies[kernel.body]).is_straight:
+        across, turned = found
+        side, width, shared_bytes = transpose_shape(kernel, turned)
+        if shared_bytes <= room and width * kernel.cost <= _UNROLL_BUDGET:
+            geometry = replace(geometry, elements_per_thread=max(side * side // geometry.block_size, 1))
+            return _Plan(geometry, shared_bytes, functools.partial(emit_transpose, across=across, turned=turned))
+    if _is_wide_broadcast(kernel, schedule) and Body(bodies[kernel.body]).is_straight:
+        width = ALIGNMENT // max(access.element.bytes for access in (*kernel.inputs, *kernel.outputs))
+        return _Plan(replace(geometry, elements_per_thread=width), 0, functools.partial(emit_rows, width=width))
+    return _Plan(geometry)
+
+
+def _is_wide_broadcast(kernel: Kernel, schedule: Schedule) -> bool:
+    """Whether its rows have a run-time length, and it is so light that memory would bound it."""
+    elements = [access.element for access in (*kernel.inputs, *kernel.outputs)]
+    widest = max((element.bytes for element in elements), default=ALIGNMENT)
+    return (
+        1 < len(kernel.extents) <= _MOST_WIDE_LOOPS
+        and not isinstance(kernel.extents[-1], int)
+        and not schedule.unroll_factor
+        and widest < ALIGNMENT
+        and all(element.lanes == 1 for element in elements)
+        and ALIGNMENT // widest * kernel.cost <= _UNROLL_BUDGET
+    )
+
+
+def _max_blocks(threads: int, device: Device) -> int:
+    most = min(device.max_blocks, device.max_threads_per_grid // threads)
+    return min(most, device.cores * (_RESIDENT_THREADS_PER_CORE // threads)) if device.cores else most
 
 
 def _geometry(kernel: Kernel, schedule: Schedule) -> Geometry:
@@ -104,7 +163,7 @@ def _geometry(kernel: Kernel, schedule: Schedule) -> Geometry:
     def elements(amount: Amount) -> int:
         return amount if isinstance(amount, int) else max(int(amount[:-1]) // widest, 1)
 
-    if kernel.team > 1 or not all(isinstance(extent, int) for extent in kernel.extents[1:]):
+    if kernel.form != "map" or not all(isinstance(extent, int) for extent in kernel.extents[1:]):
         # Each element would divide by run-time extents, and no load could be wide.
         unroll = 1
     elif schedule.unroll_factor and not kernel.tables:
@@ -120,12 +179,9 @@ def _geometry(kernel: Kernel, schedule: Schedule) -> Geometry:
             f"option `tile_sizes`: {threads} threads, but the device allows {device.max_threads_per_block} a block"
         )
         raise Diagnostic(message, "Lower the tile size.")
-    if kernel.team > 1:
+    if kernel.form != "map":
         threads = 1 << (threads.bit_length() - 1)
-    max_blocks = min(device.max_blocks, device.max_threads_per_grid // threads)
-    if device.cores:
-        max_blocks = min(max_blocks, device.cores * (_RESIDENT_THREADS_PER_CORE // threads))
-    return Geometry(kernel.name, threads, unroll, max_blocks)
+    return Geometry(kernel.name, threads, unroll, _max_blocks(threads, device))
 
 
 def _default_threads(kernel: Kernel, unroll: int, device: Device) -> int:
@@ -136,14 +192,10 @@ def _default_threads(kernel: Kernel, unroll: int, device: Device) -> int:
     return threads
 
 
-def _emit(kernel: Kernel, geometry: Geometry, schedule: Schedule) -> None:
-    index_type = "i64" if schedule.index_64bit else "i32"
+def _emit(kernel: Kernel, plan: _Plan, bodies: Mapping[str, Op], schedule: Schedule) -> None:
+    index_type, geometry = "i64" if schedule.index_64bit else "i32", plan.geometry
     types = parameter_types(kernel, GLOBAL_POINTER, index_type)
-    # A shuffle takes whole warps.
-    lanes = min(kernel.team, geometry.block_size) if geometry.block_size >= schedule.warp_size else 1
-    if 4 * geometry.block_size > schedule.device.shared_memory_per_block:
-        lanes = min(lanes, schedule.warp_size)
-    memory = [shared_memory_type(geometry.block_size)] if lanes > schedule.warp_size else []
+    memory = [shared_memory_type(plan.shared_bytes)] if plan.shared_bytes else []
     if given := kernel.given and parse_given(kernel.given):
         memory = shared_memory_of(given, kernel)
     function = back.op(
@@ -157,17 +209,28 @@ def _emit(kernel: Kernel, geometry: Geometry, schedule: Schedule) -> None:
     )
     block = back.block(function.regions[0], [*types, *memory])
     arguments = list(block.arguments)
-    iterations = Iterations(kernel, arguments, index_type)
+    if plan.shared_bytes:
+        function.attributes["workgroup_attrib_attrs"] = back.attribute(f"[{{llvm.align = {ALIGNMENT} : i64}}]")
     with back.at(block):
         if given:
             emit_given(given, kernel, arguments, geometry.max_blocks)
-        elif kernel.team > 1:
-            emit_teams(
-                iterations, kernel, geometry.block_size, geometry.max_blocks, lanes, arguments[-1] if memory else None
-            )
+        elif plan.emit:
+            nest, thread = Nest(kernel, Body(bodies[kernel.body]), arguments), Num(gpu_index("thread_id", "index"))
+            shared = shared_pointer(arguments[-1]) if memory else None
+            blocks = _blocks(nest, geometry)
+            plan.emit(nest, Block(geometry.block_size, schedule.warp_size, index_type, thread, blocks, shared))
         else:
-            _emit_threads(iterations, kernel, geometry, schedule)
+            _emit_threads(Iterations(kernel, arguments, index_type), kernel, geometry, schedule)
         back.op("gpu.return")
+
+
+def _blocks(nest: Nest, geometry: Geometry) -> Num:
+    """As the host works it out. On AMD, asking for the grid's size takes another device library."""
+    kernel = nest.kernel
+    threads = nest.size(Parameter(0))
+    if isinstance(kernel.count, int):
+        threads = threads_of(kernel.form, kernel.team, nest.extents)
+    return threads.divided_up(geometry.block_size * geometry.elements_per_thread).at_most(geometry.max_blocks)
 
 
 def _emit_threads(iterations: Iterations, kernel: Kernel, geometry: Geometry, schedule: Schedule) -> None:
@@ -184,7 +247,7 @@ def _emit_threads(iterations: Iterations, kernel: Kernel, geometry: Geometry, sc
         back.branch(back.compare("ult", first, in_groups), lambda: iterations.several(first, unroll))
     else:
         # A thread comes round again only when the grid is at its limit, so the stride is a constant.
-        with back.loop(first, in_groups, size(per_grid), loop_annotation=_ROLLED) as index:
+        with back.loop(first, in_groups, size(per_grid), loop_annotation=ROLLED) as index:
             iterations.several(index, unroll)
 
     most_left_over = kernel.count % unroll if isinstance(kernel.count, int) else unroll - 1

@@ -12,7 +12,7 @@ from workers.compiler.cpu import CpuCode
 from workers.compiler.cpu_math import TO_LLVM
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.host_calls import STATE_WORDS, TEXT, HostCalls, declare_support
-from workers.compiler.ir import POINTER, Op, Value, body_of, defining_op, host_ops, ops_in, replace, symbol_of, walk
+from workers.compiler.ir import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
 from workers.compiler.kernel import Kernel
 from workers.compiler.legalize.stage import Program
 from workers.compiler.loops import Loops
@@ -110,9 +110,10 @@ class _Rewriter:
                 with back.at(op):
                     self._rewrite(op)
         self._give_results()
-        self._hoist_stack_words()
         for op in walk(function):
-            if op.name == "farm.data":
+            if op.name == "llvm.alloca" and op.parent != function:
+                self._hoist(op)
+            elif op.name == "farm.data":
                 with back.at(op):
                     address = back.value(
                         "llvm.mlir.addressof",
@@ -199,20 +200,11 @@ class _Rewriter:
         texts = (op.attributes[name].value for name in ("target", "config", "dtypes"))
         self._host.call("call", *texts, tensors, inputs, len(op.operands) - inputs)
 
-    def _hoist_stack_words(self) -> None:
+    def _hoist(self, words: Op) -> None:
         """In a loop, each round would take more of the stack."""
-        first = ops_in(body_of(self._function))[0]
-        for op in host_ops(body_of(self._function), "llvm.alloca"):
-            if op.parent != self._function:
-                with back.at(first):
-                    replace(
-                        op,
-                        [
-                            back.value(
-                                "llvm.alloca", back.clone(defining_op(op.operands[0])).results, POINTER, elem_type="i64"
-                            )
-                        ],
-                    )
+        with back.at(body_of(self._function).operations[0]):
+            count = back.clone(defining_op(words.operands[0])).results
+            replace(words, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
 
     def _product(self, sizes: Sequence[Value | int]) -> Value | int:
         return functools.reduce(lambda *pair: self._host.pure("multiply", *pair), sizes) if sizes else 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from workers.compiler.contexts import back
 from workers.compiler.elements import Element
 from workers.compiler.ir import Value
-from workers.compiler.kernel import ALIGNMENT, GLOBAL_POINTER, Access, Kernel, Size
+from workers.compiler.kernel import ALIGNMENT, Access, Kernel, Size
 
 # The stored values of one element.
 Lanes = list[Value]
@@ -28,17 +28,10 @@ class Iterations:
             return back.constant(size, self._index_type)
         return back.resize(self._parameters[size.position], self._index_type)
 
-    def one(self, index: Value, counters: Sequence[Value] | None = None, team: Sequence[Value] = ()) -> None:
-        self.store(index, self.compute(index, counters, team))
-
-    def compute(self, index: Value, counters: Sequence[Value] | None, team: Sequence[Value]) -> list[Lanes]:
-        """`team` is what the body of a kernel with one takes last."""
-        counters = self._counters(index) if counters is None else counters
+    def one(self, index: Value) -> None:
+        counters = self._counters(index)
         inputs = [self._load(access, self._position(access, index, counters), 1)[0] for access in self._kernel.inputs]
-        return self._compute(inputs, counters, team)
-
-    def store(self, index: Value, results: Sequence[Lanes]) -> None:
-        for access, lanes in zip(self._kernel.outputs, results, strict=True):
+        for access, lanes in zip(self._kernel.outputs, self._compute(inputs, counters), strict=True):
             self._store(access, index, [lanes])
 
     def several(self, first: Value, count: int) -> None:
@@ -112,25 +105,18 @@ class Iterations:
         value = _join(elements, _vector(element, count))
         back.op("llvm.store", [value, self._address(access, position)], alignment=_alignment(element, count))
 
-    def _compute(self, inputs: Sequence[Lanes], counters: Sequence[Value], team: Sequence[Value] = ()) -> list[Lanes]:
+    def _compute(self, inputs: Sequence[Lanes], counters: Sequence[Value]) -> list[Lanes]:
         kernel = self._kernel
         arguments = [
             *(lane for lanes in inputs for lane in lanes),
             *(back.resize(counters[loop], "i64") for loop in kernel.counters),
             *(back.resize(self._parameters[scalar.position], "i64") for scalar in kernel.scalars),
-            *(_as_global(self._parameters[table.position]) for table in kernel.tables),
-            *team,
+            *(self._parameters[table.position] for table in kernel.tables),
         ]
         elements = [access.element for access in kernel.outputs]
         types = [element.stored_as for element in elements for _ in range(element.lanes)]
         results = iter(back.call(kernel.body, arguments, types).results)
         return [[next(results) for _ in range(element.lanes)] for element in elements]
-
-
-def _as_global(pointer: Value) -> Value:
-    """A CPU has one address space, whatever its number, so its bodies can be a GPU's."""
-    is_global = str(pointer.type) == GLOBAL_POINTER
-    return pointer if is_global else back.value("llvm.addrspacecast", [pointer], GLOBAL_POINTER)
 
 
 def _alignment(element: Element, count: int) -> int:

@@ -9,8 +9,19 @@ MAX_ARGUMENTS = 64
 # Every buffer starts at a multiple of this. The host program checks the caller's.
 ALIGNMENT = 16
 GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", "!llvm.ptr<3>"
-# Takes a word, a distance and the shared memory, and gives the word of the thread that far away.
-EXCHANGE = "farm_exchange"
+# In a reduction's loop: gives back its operands, which are the results so far and then a term's values.
+TERM = "farm.term"
+# In a matrix product's term: gives back its operands, which are a row's element and a column's.
+FACTORS = "farm.factors"
+# A GPU block computes a square of a matrix product with this side, and has this many threads.
+PRODUCT_TILE, PRODUCT_THREADS = 64, 256
+
+# map         nothing is known of the body
+# rows        each result is a reduction whose terms are neighbours in memory
+# columns     each is one whose terms are not, though neighbouring results' may be
+# whole rows  the body's reductions do not depend on the last loop, which runs along their terms
+# product     the loops are the batch, rows and columns of a matrix product, and the body is its bare sum
+Form: TypeAlias = Literal["map", "rows", "columns", "whole rows", "product"]
 
 
 @dataclass(frozen=True)
@@ -50,12 +61,12 @@ class GivenKernel:
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    # Takes the stored lanes of each input, the counters and the scalars as i64, the tables, and with a team its lane,
-    # its number of lanes and their shared memory. Gives the lanes of each output.
+    # Takes the stored lanes of each input, the counters and the scalars as i64, and the tables. Gives the lanes of each
+    # output.
     body: str
     # Roughly the instructions in the body.
     cost: int
-    # Parameter 0 is always the number of threads' worth of work: without a team, the iterations.
+    # Parameter 0 is always the number of threads' worth of work: for a map, the iterations.
     parameters: tuple[Literal["buffer", "size", "scalar"], ...]
     count: Size
     # The loops, outermost first. Empty where no access or counter tells them apart.
@@ -66,7 +77,8 @@ class Kernel:
     scalars: tuple[Parameter, ...]
     # Buffers that the body reads wherever it likes.
     tables: tuple[Parameter, ...] = ()
-    # How many threads would best share an iteration. The body works with any power of two.
+    form: Form = "map"
+    # How many GPU threads would best share a reduction.
     team: int = 1
     # In place of a body.
     given: GivenKernel | None = None

@@ -49,7 +49,9 @@ def parse(text: str, machine: Machine, *libraries: bytes | str) -> Module:
     return module
 
 
-def optimize(module: Module, machine: Machine, exported: Collection[str] | None = None) -> None:
+def optimize(
+    module: Module, machine: Machine, exported: Collection[str] | None = None, *, vectorize: bool = True
+) -> None:
     """With `exported`, everything else becomes private to the module, and is inlined unless it asks not to be."""
     if exported is not None:
         for value in (*module.functions, *module.global_variables):
@@ -59,6 +61,8 @@ def optimize(module: Module, machine: Machine, exported: Collection[str] | None 
             if value.is_function and not any(b"noinline" in attributes for attributes in value.attributes):
                 value.add_function_attribute("alwaysinline")
     tuning = binding.PipelineTuningOptions(speed_level=machine.level)
+    if not vectorize:
+        tuning.loop_vectorization = tuning.slp_vectorization = False
     builder = binding.PassBuilder(_target_machine(machine), tuning)
     builder.getModulePassManager().run(module, builder)
 

@@ -13,6 +13,8 @@ from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import Element
 from workers.compiler.ir import Op, Value, body_of, integers, is_used
 from workers.compiler.kernel import MAX_ARGUMENTS, Access, GivenKernel, Kernel, Parameter, Size
+from workers.compiler.lanes.nest import threads_of
+from workers.compiler.lanes.numbers import Num
 from workers.compiler.legalize.stage import Program
 from workers.compiler.shared_bodies import call_in, put_back, way_of_calling
 from workers.compiler.signature import functions_in
@@ -20,9 +22,6 @@ from workers.compiler.signature import functions_in
 # A number, or a host value of type `index`.
 HostSize = int | Value
 _Parameters = dict[Value, Literal["buffer", "size", "scalar"]]
-
-# A launch of teams needs no more threads than this, and 32 bits can count them.
-_MOST_THREADS = 2**30
 
 
 @dataclass(frozen=True)
@@ -92,19 +91,23 @@ class Outliner:
             return Access(operand.element, buffer, operand.layout, tuple(map(size, operand.steps)))
 
         count = _product(extents)
-        first = pass_as("size", _as_value(count) if body.team == 1 else _threads(count, body.team))
-        has_loops = body.counters or any(operand.layout == "strided" for operand in inputs)
+        is_map = body.form == "map"
+        first = pass_as(
+            "size", _as_value(count) if is_map else threads_of(body.form, body.team, list(map(Num, extents))).value
+        )
+        has_loops = body.counters or not is_map or any(operand.layout == "strided" for operand in inputs)
         kernel = Kernel(
             name="",
             body=body.name,
             cost=body.cost,
-            count=count if isinstance(count, int) else first if body.team == 1 else size(count),
+            count=count if isinstance(count, int) else first if is_map else size(count),
             extents=tuple(map(size, extents)) if has_loops else (),
             inputs=tuple(map(access, inputs)),
             outputs=tuple(map(access, outputs)),
             counters=body.counters,
             scalars=tuple(pass_as("scalar", value) for value in body.scalars),
             tables=tuple(pass_as("buffer", table) for table in body.tables),
+            form=body.form,
             team=body.team,
             parameters=tuple(parameters.values()),
         )
@@ -148,10 +151,6 @@ class Outliner:
 def _pass(parameters: _Parameters, kind: Literal["buffer", "size", "scalar"], value: Value) -> Parameter:
     parameters.setdefault(value, kind)
     return Parameter(list(parameters).index(value))
-
-
-def _threads(count: HostSize, team: int) -> Value:
-    return back.value("arith.minui", [_as_value(_product([count, team])), _as_value(_MOST_THREADS)])
 
 
 def _as_value(size: HostSize) -> Value:

@@ -1,5 +1,6 @@
 """Which function is the kernel, and what it takes and gives."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -97,10 +98,15 @@ def _is_public(function: Op) -> bool:
     return "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_plain(type_: Type) -> bool:
+    tensor = TensorType.of(type_)
+    return str(type_) in (str(tensor), tensor.element, f"memref<{tensor.body}>")
+
+
 def checked_type(type_: Type, location: Any) -> TensorType:
     tensor = TensorType.of(type_)
-    is_plain = str(type_) in (str(tensor), tensor.element, f"memref<{tensor.body}>")
-    if not is_plain or tensor.element not in ELEMENTS or len(tensor.sizes or ()) > MAX_RANK:
+    if not _is_plain(type_) or tensor.element not in ELEMENTS or len(tensor.sizes or ()) > MAX_RANK:
         hint = f"Use tensors of at most rank {MAX_RANK}, without an encoding, of {', '.join(ELEMENTS)}."
         if re.fullmatch(r"u?i[2-7]|f[46]E\w+", tensor.element):
             hint = "Types narrower than a byte have no storage here: use 8 bits, or pack bytes and unpack with shifts."

@@ -64,15 +64,19 @@ def test_a_huge_listing_is_cut_and_says_by_how_much():
     assert (len(shown.lines), shown.left_out, len(plain(shown.lines[0]))) == (5000, 2001, 1001)
 
 
-def test_a_command_holds_every_option_and_no_name_escapes_from_it():
-    options = Options(
-        entry="-it's $(x)",
-        tile_sizes="64,16B",
-        enable_ftz=True,
-        device={"cores": 4, "warp_size": 32},
-        host_triple="aarch64-linux-gnu",
-    )
-    build = Build("-$(touch x) '", "sm_80", options, "failed", None, "f" * 64, None)
+GPU_OPTIONS = Options(
+    entry="-it's $(x)",
+    tile_sizes="64,16B",
+    enable_ftz=True,
+    device={"cores": 4, "warp_size": 32},
+    host_triple="aarch64-linux-gnu",
+)
+CPU_OPTIONS = Options(multithread=False, peel=False, vector_size=4, reduction_2d_tile_sizes="4,8")
+
+
+@pytest.mark.parametrize(("built_for", "options"), [("sm_80", GPU_OPTIONS), ("x86-64-v3", CPU_OPTIONS)])
+def test_a_command_holds_every_option_and_no_name_escapes_from_it(built_for, options):
+    build = Build("-$(touch x) '", built_for, options, "failed", None, "f" * 64, None)
     fetch, compile_ = map(
         shlex.split, commands.reproduction(build, "f" * 64, "http://a;b", needs_token=False).split("\n")
     )

@@ -5,6 +5,7 @@ import subprocess
 
 import farm
 from tests.support import ROOT, function, need_program
+from tests.workers.compiler.xla import random, text_of
 
 ANY = "tensor<*xf32>"
 # Eight buffers without reuse or forwarding: the constant, the product, four transposes and two results.
@@ -25,7 +26,7 @@ SOURCE = function(
     "%y0 = stablehlo.negate %v4 : tensor<6xf32>",
     f'%y1 = "tf.Pow"(%y0, %x1) : (tensor<6xf32>, {ANY}) -> {ANY}',
 )
-PROGRAM = r"""
+CALLBACKS = r"""
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,7 +39,8 @@ static int32_t copy(void *c, void *to, const void *from, int64_t bytes, int32_t 
   return !memcpy(to, from, bytes);
 }
 static void report(void *c, int32_t code, const char *message) { printf("%s %d: %s\n", (char *)c, code, message); }
-
+"""
+PROGRAM = r"""
 static void run(FarmRuntime *runtime, FarmTensor x, FarmTensor y) {
   FarmTensor arguments[2] = {x, y}, results[2];
   live = made = 0;
@@ -60,15 +62,24 @@ int main(void) {
   run(&runtime, six, six);
 }
 """
+LARGE_SUM = r"""
+_Alignas(16) static float data[1 << 21];
+int main(void) {
+  for (int at = 0; at < 1 << 21; at++) data[at] = at % 2;
+  FarmRuntime runtime = {1, offsetof(FarmRuntime, read), "error", allocate, release, copy, NULL, report, NULL};
+  FarmTensor argument = {data, 1, {1 << 21}}, result;
+  if (!farm_main_run(&runtime, NULL, &argument, &result)) printf("%.0f\n", *(float *)result.data);
+}
+"""
 
 
-def printed_by(source, tmp_path):
+def printed_by(source, tmp_path, main=PROGRAM, *flags):
     need_program("cc")
     program = farm.compile(source)
     program.save(tmp_path)
     (declarations,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/artifacts.md").read_text(), re.DOTALL)
-    (tmp_path / "main.c").write_text(declarations + PROGRAM)
-    subprocess.run(["cc", "main.c", f"{program.target}.o", "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    (tmp_path / "main.c").write_text(declarations + CALLBACKS + main)
+    subprocess.run(["cc", "main.c", f"{program.target}.o", "-lm", *flags, "-o", "main"], cwd=tmp_path, check=True)
     return subprocess.check_output(tmp_path / "main", text=True).splitlines()
 
 
@@ -92,3 +103,10 @@ def test_the_object_links_runs_reuses_buffers_and_frees_them_on_every_path(tmp_p
         "error 3: the runtime's table has version 2, and this program needs 1",
         "status 3, 0 live",
     ]
+
+
+def test_a_program_that_lacks_the_thread_functions_links_and_works_alone(tmp_path):
+    # A wrapped symbol that nothing defines is missing, as these are without libpthread before glibc 2.34.
+    missing = [f"-Wl,--wrap={name}" for name in ("pthread_create", "sem_init")]
+    source = text_of(lambda x: x.sum(), random(9), shapes=["n"])
+    assert printed_by(source, tmp_path, LARGE_SUM, *missing) == [str(2**20)]

@@ -20,8 +20,8 @@ def layer_norm(x):
 
 @pytest.mark.parametrize("shapes", [None, ["rows, columns"]])
 @pytest.mark.parametrize("normalize", [jax.nn.softmax, layer_norm])
-def test_softmax_and_layer_norm_take_three_launches(normalize, shapes):
-    assert len(check(normalize, random(20, 300), shapes=shapes, targets=["sim"]).launches) <= 3
+def test_softmax_and_layer_norm_take_one_launch(normalize, shapes):
+    assert len(check(normalize, random(20, 300), shapes=shapes, targets=["sim"]).launches) == 1
 
 
 def test_a_producer_fuses_into_its_reduction():
@@ -37,15 +37,17 @@ def test_a_producer_fuses_into_its_reduction():
         (jnp.sum, [[MILLION]]),
         (lambda x: x.sum(0), [[MILLION // 32, 32]]),
         (jnp.sort, [[MILLION // 4, 4]]),
-        (lambda x, y: x.at[(y * 99).astype(np.int32)].add(y), [[MILLION], [100]]),
+        (lambda x, y: x.at[(y[:, 0] * 99).astype(np.int32)].add(y), [[8192, 128], [8192, 128]]),
         (jnp.dot, [[1024, 2], [2, 1024]]),
         (lambda x, w: lax.conv(x, w, (1,), "SAME"), [[1, 1, MILLION], [1, 1, 3]]),
     ],
     ids=["sum", "column sum", "sort", "scatter", "dot", "convolution"],
 )
-def test_a_million_elements_get_thousands_of_threads(work, shapes):
+def test_a_million_elements_get_thousands_of_threads(work, shapes, request):
     program = check(work, *(random(*shape) for shape in shapes), targets=["sim"])
-    assert max(math.prod((*launch.grid, *launch.block)) for launch in program.launches) >= 2048
+    # Only what is left of a sum, once its parts are done, may take fewer.
+    launches = program.launches[:1] if "sum" in request.node.name else program.launches
+    assert min(math.prod((*launch.grid, *launch.block)) for launch in launches) >= 2048
 
 
 @pytest.fixture

@@ -60,3 +60,9 @@ def random(*shape, dtype=np.float32, below=9):
         return chance.integers(0, 2 if dtype == np.bool_ else below, shape).astype(dtype)
     values = chance.normal(size=shape) + (1j * chance.normal(size=shape) if np.dtype(dtype).kind == "c" else 0)
     return np.asarray(values).astype(dtype)
+
+
+def every_form(x, w):
+    """Needs a kernel of each schedule."""
+    folds = x.sum(0), x.max(1), x.sum(), x.argmax(0), x.argmin(1)
+    return jax.numpy.tanh(x) + w[:, 0], x.T + 1, jax.nn.softmax(x), x @ w, *folds

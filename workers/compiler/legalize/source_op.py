@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.ir import Block, Op, TensorType, Value, body_of, integers, ops_in
 from workers.compiler.legalize.maps import Maps
@@ -11,7 +12,7 @@ from workers.compiler.signature import checked_type
 
 
 def is_buffer(value: Value) -> bool:
-    return str(value.type).startswith("memref<")
+    return isinstance(value.type, front.ir.MemRefType | front.ir.UnrankedMemRefType)
 
 
 @dataclass(frozen=True)

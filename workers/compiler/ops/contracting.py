@@ -1,10 +1,13 @@
 """Sums of products: dots, einsums and convolutions."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Sequence
 
+from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import Value
+from workers.compiler.kernel import FACTORS
 from workers.compiler.ops.op import Lowering, TensorOp, accumulator_for
 from workers.compiler.ops.reducing import axes_of, located
 from workers.compiler.specialize.flow import Values, choose
@@ -14,16 +17,23 @@ from workers.compiler.specialize.reduction import Reduction, reduce
 from workers.compiler.specialize.tensors import Tensors
 
 Labels = Sequence[Hashable]
+_TILED = ("f32", "f64", "i32")
+# Rows, columns and terms, and all their products.
+_LEAST_TILED, _LEAST_TILED_WORK = (4, 8, 4), 2**15
 
 
-def summed(t: Tensors, element: str, sizes: Index, terms: Int, term: Callable[[Index, Int], Value]) -> Node:
+def summed(
+    t: Tensors, element: str, sizes: Index, terms: Int, term: Callable[[Index, Int], Value], **traits: bool
+) -> Node:
     def add(left: Values, right: Values) -> Values:
         return [t.scalar("add", lambda x, y: x + y, [element] * 2, *left, *right)]
 
     def zero(_: Index) -> Values:
         return [t.number(0, element)]
 
-    return reduce(t, Reduction([ELEMENTS[element].signless], sizes, terms, lambda *at: [term(*at)], zero, add))[0]
+    return reduce(
+        t, Reduction([ELEMENTS[element].signless], sizes, terms, lambda *at: [term(*at)], zero, add, **traits)
+    )[0]
 
 
 def times(t: Tensors, element: str, left: Value, right: Value) -> Value:
@@ -50,16 +60,53 @@ def contracted(op: TensorOp, operands: Sequence[tuple[Node, Labels]], result: La
     t.check(f"{op.name}: the shapes {' and '.join(['%s'] * len(shapes))} do not match", [], *shapes)
     nodes, gone = [t.reread(node) for node, _ in operands], [label for label in sizes if label not in result]
 
+    terms = product(sizes[label] for label in gone)
+    groups = _product_groups([labels for _, labels in operands], result, sizes) if element in _TILED else None
+
     def term(index: Index, number: Int) -> Value:
-        places = dict(zip((*result, *gone), (*index, *unflatten(number, [sizes[each] for each in gone])), strict=True))
-        first, *others = (
+        places = dict(zip(gone, unflatten(number, [sizes[each] for each in gone]), strict=True))
+        for group, place in zip(groups or [[label] for label in result], index, strict=True):
+            places.update(zip(group, unflatten(place, [sizes[label] for label in group]), strict=True))
+        factors = [
             t.convert(t.read(node, [places[label] for label in labels]), own, element)
             for node, (_, labels), own in zip(nodes, operands, op.elements, strict=False)
-        )
-        return times(t, element, first, *others) if others else first
+        ]
+        if groups:
+            factors = list(front.op(FACTORS, factors, [each.type for each in factors]).results)
+        return times(t, element, *factors) if factors[1:] else factors[0]
 
-    total = summed(t, element, [sizes[label] for label in result], product(sizes[label] for label in gone), term)
+    wanted = [sizes[label] for label in result]
+    if groups:
+        order = [label for group in groups for label in group]
+        loops = [product(sizes[label] for label in group) for group in groups]
+        total = t.viewed(summed(t, element, loops, terms, term, is_product=True), [sizes[label] for label in order])
+        if order != list(result):
+            total = t.rearranged(total, wanted, list(map(result.index, order)))
+    else:
+        # Where one operand has every label, it is read once, and its layout decides.
+        wide = [[label for label in labels if not sizes[label].is_exactly(1)] for _, labels in operands]
+        largest = max(wide, key=len)
+        is_read_once = bool(largest) and all(set(each) <= set(largest) for each in wide)
+        is_along_rows = is_read_once and largest[-1] in gone
+        is_down = is_read_once and not is_along_rows
+        total = summed(t, element, wanted, terms, term, is_along_rows=is_along_rows, is_down_columns=is_down)
     return t.converted(total, element, op.results[0].element)
+
+
+def _product_groups(operands: Sequence[Labels], result: Labels, sizes: dict[Hashable, Int]) -> list[Labels] | None:
+    """The labels of the batch, the rows and the columns, if this is a matrix product that is worth tiling."""
+    if len(operands) != 2:
+        return None
+    sides = [(True, True), (True, False), (False, True)]
+    groups: list[Labels] = [
+        [each for each in result if tuple(each in own for own in operands) == side] for side in sides
+    ]
+    summed_over = [label for label in sizes if label not in result]
+    for group, least in zip((*groups[1:], summed_over), _LEAST_TILED, strict=True):
+        if all(sizes[label].is_known for label in group) and math.prod(sizes[each].size for each in group) < least:
+            return None
+    is_small = all(size.is_known for size in sizes.values()) and product(sizes.values()).size < _LEAST_TILED_WORK
+    return None if is_small else groups
 
 
 def _dot_general(op: TensorOp) -> list[Node]:

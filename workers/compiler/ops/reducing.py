@@ -1,15 +1,18 @@
 """Reductions over whole dimensions and over windows."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from workers.compiler.ir import Value
 from workers.compiler.ops.movement import dilated_size, one_shape, undilated
 from workers.compiler.ops.op import Lowering, TensorOp
 from workers.compiler.specialize import host_flow
 from workers.compiler.specialize.flow import Values, choose, fold
-from workers.compiler.specialize.graph import Node
+from workers.compiler.specialize.folds import Folded, RowFold, StoredFold
+from workers.compiler.specialize.graph import Node, Stored, identity, leaves_of
 from workers.compiler.specialize.integers import Bit, Index, Int, all_of, flatten, product, replaced, unflatten
-from workers.compiler.specialize.reduction import Reduction, reduce
+from workers.compiler.specialize.reduction import Reduction, is_split, reduce
 from workers.compiler.specialize.shapes import type_of
 from workers.compiler.specialize.tensors import MAX_INLINED_WEIGHT, Tensors
 
@@ -19,29 +22,57 @@ Combine = Callable[[Values, Values], Values]
 
 
 def reduced(
-    t: Tensors, nodes: Sequence[Node], dimensions: Collection[int], initial: Callable[[], Values], combine: Combine
+    t: Tensors, nodes: Sequence[Node], dimensions: Collection[int], initial: Sequence[Node], combine: Combine
 ) -> list[Node]:
+    """Neighbouring dimensions that are both kept or both reduced count as one."""
     sources = [t.inlined(node, 2 * MAX_INLINED_WEIGHT // len(nodes)) for node in nodes]
     sizes = t.sizes(nodes[0])
-    gone = [size for at, size in enumerate(sizes) if at in dimensions]
+    gone, kept = ([size for at, size in enumerate(sizes) if (at in dimensions) == side] for side in (True, False))
+    last = max((at for at, size in enumerate(sizes) if not size.is_exactly(1)), default=0)
+    is_along_rows = last in dimensions
+    # Down columns, the lanes take neighbouring results, so the longer their loop the better.
+    merged = len(sizes) - 1 - max(dimensions, default=-1)
+    is_merged = merged > 1 and all(map(functools.partial(_is_read_in_order, t), sources))
+    loops = [*kept[:-merged], product(kept[-merged:])] if is_merged else kept
 
     def term(index: Index, number: Int) -> Values:
-        outer, inner = iter(index), iter(unflatten(number, gone))
+        outer = iter([*index[:-1], *unflatten(index[-1], kept[-merged:])] if is_merged else index)
+        inner = iter(unflatten(number, gone))
         return t.read_all(sources, [next(inner if at in dimensions else outer) for at in range(len(sizes))])
 
-    last = max((at for at, size in enumerate(sizes) if not size.is_exactly(1)), default=0)
-    kept = [size for at, size in enumerate(sizes) if at not in dimensions]
-    elements = [node.element for node in nodes]
-    return reduce(t, Reduction(elements, kept, product(gone), term, lambda _: initial(), combine, last in dimensions))
+    frame = [node.element for node in nodes], loops, product(gone), term, lambda _: [t.read(each) for each in initial]
+    reduction = Reduction(*frame, combine, is_along_rows, is_down_columns=not is_along_rows)
+    if is_merged:
+        return [t.viewed(node, kept) for node in reduce(t, reduction)]
+    if set(dimensions) != {last} or last < len(sizes) - 1 or is_split(t, reduction).truth is True:
+        return reduce(t, reduction)
+
+    def emit() -> list[Value]:
+        return [t.store(node).buffer for node in reduce(t, reduction)]
+
+    row_fold, shape = RowFold(sources, initial, combine), t.shape(kept)
+    t.row_folds.append(stored := StoredFold.of(row_fold, shape, emit))
+    return [
+        Folded(node.element, shape, buffer, fold=row_fold, number=number)
+        for number, (node, buffer) in enumerate(zip(nodes, stored.buffers, strict=True))
+    ]
 
 
-def _operands(op: TensorOp) -> tuple[list[Node], Callable[[], Values], Combine]:
+def _is_read_in_order(t: Tensors, node: Node) -> bool:
+    shape = t.shapes.normal(node.shape)
+    return all(
+        leaf.shape == ()
+        or (isinstance(leaf, Stored) and (t.shapes.normal(leaf.shape), dims) == (shape, identity(shape)))
+        for leaf, dims in leaves_of(node)
+    )
+
+
+def _operands(op: TensorOp) -> tuple[list[Node], list[Node], Combine]:
     """The inputs in the types of the body, which may be wider; their initial values; and the body."""
     t, count, function = op.t, len(op.results), op.function()
     typed = list(map(t.converted, op.operands[: 2 * count], op.elements, op.argument_elements()))
     one_shape(op, typed[:count])
-    initial = [t.inlined(each, 2) for each in typed[count:]]
-    return typed[:count], lambda: [t.read(each) for each in initial], lambda left, right: function(*left, *right)
+    return typed[:count], [t.inlined(each, 2) for each in typed[count:]], lambda left, right: function(*left, *right)
 
 
 def _reduce(op: TensorOp) -> list[Node]:
@@ -103,10 +134,13 @@ def _window_axes(op: TensorOp, sizes: Index) -> list[Axis]:
 
 
 def _reduce_window(op: TensorOp) -> list[Node]:
-    t, (nodes, initial, combine) = op.t, _operands(op)
+    t, (nodes, starts, combine) = op.t, _operands(op)
     axes, elements = _window_axes(op, t.sizes(nodes[0])), [node.element for node in nodes]
     sizes, window = [axis.positions for axis in axes], [axis.window for axis in axes]
     sources = list(map(t.reread, nodes))
+
+    def initial() -> Values:
+        return [t.read(each) for each in starts]
 
     def term(index: Index, number: Int) -> Values:
         is_inside, inner = located(axes, index, unflatten(number, window))

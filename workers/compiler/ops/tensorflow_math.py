@@ -46,9 +46,8 @@ def _combining(t: Tensors, name: str, element: str) -> Callable[[Values, Values]
 
 def _folded(t: Tensors, kind: str, node: Node, element: str, axes: Collection[int]) -> Node:
     name, neutral = _FOLDS[kind]
-    return reduced(t, [node], axes, lambda: [t.scalar(f"no {kind}", neutral, [element])], _combining(t, name, element))[
-        0
-    ]
+    initial = t.indexed(node.element, [], [], lambda _: t.scalar(f"no {kind}", neutral, [element]))
+    return reduced(t, [node], axes, [initial], _combining(t, name, element))[0]
 
 
 def _reduction(op: TensorOp) -> list[Node]:

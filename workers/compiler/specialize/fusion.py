@@ -7,6 +7,7 @@ any value with two users. Pulling each result through the graph once has neither
 from collections.abc import Callable, Collection, Sequence
 
 from workers.compiler.kernel import MAX_ARGUMENTS
+from workers.compiler.specialize.folds import emit_row_kernel
 from workers.compiler.specialize.generic import emit_generic
 from workers.compiler.specialize.graph import (
     Applied,
@@ -47,8 +48,11 @@ class Fusion:
         """Its buffer, if it has one by now."""
         return self._stored.get(node, node)
 
-    def store(self, nodes: Sequence[Node]) -> list[Stored]:
-        """Compute these nodes into buffers. Those of one shape share a kernel."""
+    def store(self, nodes: Sequence[Node], in_place: Collection[Node] = ()) -> list[Stored]:
+        """Compute these nodes into buffers. Those of one shape share a kernel.
+
+        Those `in_place` may overwrite an argument, which only a plain map can do.
+        """
         groups: dict[Shape, list[list[Node]]] = {}
         for node in dict.fromkeys(nodes):
             if isinstance(node, Stored) or node in self._stored:
@@ -61,7 +65,10 @@ class Fusion:
             kernels[-1].append(node)
         for shape, kernels in groups.items():
             for outputs in kernels:
-                buffers = emit_generic(outputs, shape, self._shapes, self._max_rank)
+                buffers = None
+                if isinstance(shape, tuple) and not any(node in in_place for node in outputs):
+                    buffers = emit_row_kernel(outputs, shape, self._shapes)
+                buffers = buffers or emit_generic(outputs, shape, self._shapes, self._max_rank)
                 for node, buffer in zip(outputs, buffers, strict=True):
                     self._stored[node] = Stored(node.element, node.shape, buffer)
         return [node if isinstance(node, Stored) else self._stored[node] for node in nodes]

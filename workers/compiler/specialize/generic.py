@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from workers.compiler.contexts import front
 from workers.compiler.ir import Value, integer_array
+from workers.compiler.kernel import Form
 from workers.compiler.specialize.graph import Node, Stored, identity
 from workers.compiler.specialize.integers import Int
 from workers.compiler.specialize.reading import Use, evaluate, in_order, may_broadcast, zero_if_broadcast
@@ -33,7 +34,12 @@ def emit_generic(outputs: Sequence[Node], shape: Shape, shapes: Shapes, max_rank
 
 
 def emit_nest(
-    elements: Sequence[str], extents: Sizes, operands: Sequence[Operand], build: Build, team: int = 1
+    elements: Sequence[str],
+    extents: Sizes,
+    operands: Sequence[Operand],
+    build: Build,
+    form: Form = "map",
+    team: int = 1,
 ) -> list[Value]:
     """Gives the new buffers that it fills."""
     buffers, loops = [allocate(extents, element) for element in elements], _loops(extents)
@@ -47,6 +53,7 @@ def emit_nest(
         iterator_types=f"[{', '.join(['#linalg.iterator_type<parallel>'] * len(loops))}]",
         operandSegmentSizes=integer_array([len(operands), len(buffers)], "i32"),
     )
+    generic.attributes["farm.form"] = front.string(form)
     generic.attributes["farm.team"] = front.attribute(team)
     block = front.block(generic.regions[0], [operand.type.element_type for operand in generic.operands])
     counters: dict[int, Int] = {}

@@ -1,5 +1,6 @@
 """Tensors that have not been computed yet. Each says how to get any one of its elements."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -7,7 +8,7 @@ from typing import TypeAlias
 from workers.compiler.contexts import front
 from workers.compiler.ir import Value
 from workers.compiler.specialize.integers import Index
-from workers.compiler.specialize.shapes import Shape, Size
+from workers.compiler.specialize.shapes import Shape, Size, is_static
 
 # For each dimension of an operand, the dimension of its user that it runs along, or -1 where only index 0 is read.
 # None, under an unranked user, lines the shapes up by NumPy's rule.
@@ -97,6 +98,7 @@ def identity(shape: Shape) -> Dims:
     return tuple(range(len(shape))) if isinstance(shape, tuple) else None
 
 
+@functools.lru_cache(maxsize=4096)
 def compose(inner: Dims, outer: Dims) -> Dims:
     if inner is None or outer is None:
         return None if inner else inner
@@ -121,6 +123,12 @@ def is_cheap(node: Node) -> bool:
     if isinstance(node, Applied):
         return (node.body is None or node.converts) and all(is_cheap(operand) for operand, _ in node.inputs)
     return len(node.sources) == 1 and is_cheap(node.sources[0]) if isinstance(node, Indexed) else True
+
+
+def is_static_throughout(node: Node) -> bool:
+    sources = [source for leaf, _ in leaves_of(node) if isinstance(leaf, Indexed) for source in leaf.sources]
+    shapes = [node.shape, *(leaf.shape for leaf, _ in leaves_of(node))]
+    return all(map(is_static, shapes)) and all(map(is_static_throughout, sources))
 
 
 def as_element(size: Size, element: str) -> Value:

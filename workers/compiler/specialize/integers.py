@@ -138,19 +138,41 @@ def product(sizes: Iterable[Int]) -> Int:
     return functools.reduce(lambda total, size: size * total, sizes, Int(1))
 
 
+@dataclass(frozen=True, eq=False)
+class _Digit(Int):
+    """The place of a position in one dimension. It remembers, so that putting the places together divides nothing."""
+
+    whole: Int
+    # Of all the dimensions that are longer than 1, and which of them this is.
+    sizes: Index
+    number: int
+
+
 def flatten(index: Index, sizes: Index) -> Int:
-    position = Int(0)
-    for place, size in zip(index, sizes, strict=True):
-        position = place + position * size
+    position, rest = Int(0), [pair for pair in zip(index, sizes, strict=True) if not pair[1].is_exactly(1)]
+    while rest:
+        (place, size), count = rest[0], 1
+        if isinstance(place, _Digit) and _are_all_digits(place, rest):
+            size, count = product(place.sizes), len(place.sizes)
+            place = place.whole
+        position, rest = place + position * size, rest[count:]
     return position
 
 
+def _are_all_digits(first: _Digit, places: Sequence[tuple[Int, Int]]) -> bool:
+    return len(places) >= len(first.sizes) and all(
+        isinstance(place, _Digit) and place.sizes is first.sizes and place.number == number and size.size == own.size
+        for number, ((place, size), own) in enumerate(zip(places, first.sizes, strict=False))
+    )
+
+
 def unflatten(position: Int, sizes: Index) -> list[Int]:
-    index = []
-    for size in reversed(sizes[1:]):
-        index.append(position % size)
-        position //= size
-    return [position, *reversed(index)] if sizes else []
+    wide, places, rest = [size for size in sizes if not size.is_exactly(1)], [], position
+    for size in reversed(wide[1:]):
+        places.append(rest % size)
+        rest //= size
+    digits = (_Digit(place.size, position, wide, at) for at, place in enumerate([rest, *reversed(places)]))
+    return [Int(0) if size.is_exactly(1) else next(digits) if len(wide) > 1 else position for size in sizes]
 
 
 def replaced(index: Index, dimension: int, place: Integral) -> list[Int]:

@@ -37,12 +37,15 @@ def evaluate(
 ) -> list[Value]:
     """`values` holds those that are loaded already, and `counter` gives the place in each loop."""
 
+    def place(loop: int, size: Size) -> Int:
+        if loop < 0 or size == 1:
+            return Int(0)
+        own = counter(loop)
+        return Int(zero_if_broadcast(own.size, size, extents[loop])) if may_broadcast(size, extents[loop]) else own
+
     def index_of(node: Node, dims: Dims) -> list[Int]:
         assert isinstance(node.shape, tuple)
-        return [
-            Int(0 if loop < 0 or size == 1 else zero_if_broadcast(counter(loop).size, size, extents[loop]))
-            for loop, size in zip(dims or (), shapes.sizes(node.shape), strict=True)
-        ]
+        return [place(loop, size) for loop, size in zip(dims or (), shapes.sizes(node.shape), strict=True)]
 
     def element(use: Use) -> Value:
         match use[0]:
@@ -78,13 +81,13 @@ def _inputs(use: Use) -> list[Use]:
 def in_order(roots: Sequence[Use]) -> list[Use]:
     """Everything that the roots need, each after its inputs."""
     done: dict[Use, None] = {}
-    stack = list(reversed(roots))
+    stack = [(root, False) for root in reversed(roots)]
     while stack:
-        waiting = [use for use in _inputs(stack[-1]) if use not in done]
-        if waiting:
-            stack.extend(reversed(waiting))
-        else:
-            done[stack.pop()] = None
+        use, has_inputs = stack.pop()
+        if has_inputs or not isinstance(use[0], Applied):
+            done[use] = None
+        elif use not in done:
+            stack += [(use, True), *((each, False) for each in reversed(_inputs(use)))]
     return list(done)
 
 

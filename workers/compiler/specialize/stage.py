@@ -16,7 +16,7 @@ from workers.compiler.legalize.stage import ENTRY, Program
 from workers.compiler.ops.movement import joined
 from workers.compiler.ops.op import PREFIX, TensorOp
 from workers.compiler.ops.table import LOWERINGS
-from workers.compiler.signature import MAX_RANK
+from workers.compiler.signature import MAX_RANK, Signature
 from workers.compiler.specialize.generic import data_buffer
 from workers.compiler.specialize.graph import (
     Applied,
@@ -31,11 +31,11 @@ from workers.compiler.specialize.graph import (
 )
 from workers.compiler.specialize.host_values import places_of
 from workers.compiler.specialize.integers import Int
+from workers.compiler.specialize.settings import SpecializeSettings
+from workers.compiler.specialize.settings import specialize_settings as specialize_settings
 from workers.compiler.specialize.shapes import Shape, Sizes, Unranked, as_value
 from workers.compiler.specialize.tensors import Tensors
 from workers.compiler.specialize.views import view
-from workers.options import Options
-from workers.targets import Target
 
 _CONVERSIONS = ("convert", "index_cast", "index_castui", "Cast", "Identity", "StopGradient")
 _WIDE_INTEGERS = {"i32", "i64", "index"}
@@ -54,11 +54,7 @@ _NOT_REPEATED = ("assert", "case", "custom_call", "if", "launch_func", "while")
 _SHARED_READS = 3
 
 
-def specialize_settings(_: Target, options: Options) -> int:
-    return options.max_supported_rank
-
-
-def specialize(legalized: Program, max_rank: int) -> Program:
+def specialize(legalized: Program, settings: SpecializeSettings) -> Program:
     program = replace(legalized, module=front.copy_of(legalized.module))
     source, arguments = program.function, program.signature.arguments
     flattened = [TensorType(_signless(each), (None,) if each.sizes is None else each.sizes) for each in arguments]
@@ -67,9 +63,11 @@ def specialize(legalized: Program, max_rank: int) -> Program:
         function = front.function(ENTRY, [POINTER, *(f"memref<{each.body}>" for each in flattened)], public=True)
         state, *buffers = body_of(function).arguments
         with front.at(body_of(function)):
-            specializer = _Specializer(Tensors(program.module, HostCalls(front, state), max_rank))
-            results = specializer.run(source, buffers, program.signature.results)
+            tensors = Tensors(program.module, HostCalls(front, state), settings)
+            results = _Specializer(tensors).run(source, buffers, program.signature)
         front.finish(function, results)
+    for each in reversed(tensors.row_folds):
+        each.settle()
     source.erase()
     return program
 
@@ -101,13 +99,14 @@ class _Specializer:
             "farm.splat": self._splat,
         }
 
-    def run(self, source: Op, buffers: Sequence[Value], declared: Sequence[TensorType]) -> list[Value]:
+    def run(self, source: Op, buffers: Sequence[Value], signature: Signature) -> list[Value]:
         block = body_of(source)
         arguments = [
             self._argument(number, TensorType.of(argument.type), buffer)
             for number, (argument, buffer) in enumerate(zip(block.arguments, buffers, strict=True))
         ]
-        stored = self._fusion.store(list(map(self._as_declared, self._block(block, arguments), declared)))
+        results = list(map(self._as_declared, self._block(block, arguments), signature.results))
+        stored = self._fusion.store(results, in_place={results[number] for _, number in signature.donations})
         for number, node in enumerate(stored):
             self._host.call("set_result_shape", number, self._shapes.record(self._shapes.normal(node.shape)))
         return [node.buffer for node in stored]

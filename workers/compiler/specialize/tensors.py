@@ -9,8 +9,10 @@ from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.host_calls import HostCalls
 from workers.compiler.ir import Op, Value
+from workers.compiler.kernel import Form
 from workers.compiler.legalize.maps import Maps
 from workers.compiler.legalize.scalar import Scalar
+from workers.compiler.specialize.folds import StoredFold
 from workers.compiler.specialize.fusion import Fusion
 from workers.compiler.specialize.generic import emit_nest
 from workers.compiler.specialize.graph import (
@@ -28,6 +30,7 @@ from workers.compiler.specialize.graph import (
 from workers.compiler.specialize.host_values import HostValues, Place
 from workers.compiler.specialize.integers import Bit, Index, Int
 from workers.compiler.specialize.reading import read
+from workers.compiler.specialize.settings import SpecializeSettings
 from workers.compiler.specialize.shapes import Shapes, Sizes
 from workers.compiler.specialize.views import view
 
@@ -36,13 +39,15 @@ MAX_INLINED_WEIGHT, _MAX_INLINED_DEPTH = 20, 96
 
 
 class Tensors:
-    def __init__(self, module: Op, host: HostCalls, max_rank: int) -> None:
+    def __init__(self, module: Op, host: HostCalls, settings: SpecializeSettings) -> None:
+        self.settings = settings
         self.host = host
         self.shapes = Shapes(host)
-        self.fusion = Fusion(self.shapes, max_rank)
+        self.fusion = Fusion(self.shapes, settings.max_rank)
         self.host_values = HostValues(self.shapes, self.fusion)
         # The results of ops that have been seen before.
         self.seen: dict[Hashable, list[Node]] = {}
+        self.row_folds: list[StoredFold] = []
         self._maps = Maps(module)
 
     @contextlib.contextmanager
@@ -162,14 +167,25 @@ class Tensors:
         self.shapes.settle("the shape %s cannot be reshaped to %s", before, after)
         if isinstance(node, Splat):
             return self.rearranged(Splat(node.element, (), node.number), sizes, [])
-        return Stored(node.element, after, view(self.store(node).buffer, after))
+        return self.viewed(node, sizes)
+
+    def viewed(self, node: Node, sizes: Index) -> Node:
+        """Its buffer, under other sizes that are known to have as many elements."""
+        return Stored(node.element, self.shape(sizes), view(self.store(node).buffer, self.shape(sizes)))
 
     def compute(
-        self, elements: Sequence[str], sizes: Index, at: Callable[[Index], Sequence[Value]], team: int = 1
+        self,
+        elements: Sequence[str],
+        sizes: Index,
+        at: Callable[[Index], Sequence[Value]],
+        form: Form = "map",
+        team: int = 1,
     ) -> list[Node]:
-        """One kernel, now. With a `team`, that many threads share each element, and the first gives it."""
+        """One kernel, now. `form` and `team` tell the back end what it may do with the body."""
         shape = self.shape(sizes)
-        buffers = emit_nest(elements, shape, [], lambda _, counter: at(list(map(counter, range(len(shape))))), team)
+        buffers = emit_nest(
+            elements, shape, [], lambda _, counter: at(list(map(counter, range(len(shape))))), form, team
+        )
         return [Stored(element, shape, buffer) for element, buffer in zip(elements, buffers, strict=True)]
 
     def scalar(self, name: str, rule: Callable[..., Scalar], elements: Sequence[str], *values: Value) -> Value:

@@ -1,0 +1,117 @@
+"""The benchmark's kernels on GPUs: their assembly, and their values on the simulator."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import farm
+from benchmarks.kernel_set import KERNELS, gpu_source
+from tests.support import DTYPES, assert_same, farm_command, one_op, write_project
+from tests.workers.compiler.xla import assert_agree, by_xla, check, every_form, jax, random
+
+jnp = jax.numpy
+# For PTX, and for AMD's assembly.
+MARKS = {
+    "wide load": (r"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)", "global_load_dwordx4"),
+    "wide store": (r"st\.global\.(v4\.[bfu]32|v2\.[bfu]64)", "global_store_dwordx4"),
+    "shuffle": (r"shfl\.sync\.bfly", r"ds_bpermute_b32|_dpp\b|ds_swizzle"),
+    "shared memory": (r"st\.shared", r"ds_write"),
+    "barrier": (r"bar(rier)?\.sync", "s_barrier"),
+    "division": (r"\b(div|rem)\.[su](32|64)", r"v_rcp_iflag_f32"),
+}
+WIDE, TEAMS, TILES = {"wide load", "wide store"}, {"shuffle", "shared memory", "barrier"}, {"shared memory", "barrier"}
+EXPECTED = {
+    **dict.fromkeys(("add", "broadcast_add", "tanh", "gelu", "adam"), WIDE),
+    **dict.fromkeys(("row_sum", "full_sum"), TEAMS | {"wide load"}),
+    **dict.fromkeys(("column_sum", "softmax", "layer_norm"), WIDE | TEAMS),
+    **dict.fromkeys(("transpose", "matmul"), WIDE | TILES),
+}
+GPUS = ("sm_90", "gfx942")
+
+
+def marks_of(folder, name, gpu):
+    is_amd = gpu.startswith("gfx")
+    code = next((folder / "stages" / name / gpu).glob("*.s" if is_amd else "*.ptx")).read_text()
+    return {mark for mark, patterns in MARKS.items() if re.search(patterns[is_amd], code)}
+
+
+def dumped(folder, sources):
+    built = farm_command("build", write_project(folder, sources, GPUS), "-o", "out", "--dump-stages=stages", cwd=folder)
+    assert built.returncode == 0, built.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return dumped(tmp_path_factory.mktemp("kernels"), {name: gpu_source(name) for name in KERNELS})
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_assembly_has_what_belongs_in_it_and_no_spills(built, name, gpu):
+    assert marks_of(built, name, gpu) == EXPECTED[name]
+    functions = json.loads((built / "out" / name / "metadata.json").read_text())["targets"][gpu]["device_functions"]
+    assert {(each["spill_bytes"], each["stack_bytes"]) for each in functions} == {(0, 0)}
+    assert len(functions) == (2 if name in ("column_sum", "full_sum") else 1)
+
+
+def test_every_type_of_element_moves_sixteen_bytes_at_a_time(tmp_path):
+    types = {re.sub(r"\W", "", each): f"tensor<?x{each}>" for each in (*DTYPES, "f8E4M3FN") if "ui" not in each}
+    sources = {name: one_op("stablehlo.select", ["tensor<i1>", type_, type_], type_) for name, type_ in types.items()}
+    dumped(tmp_path, sources)
+    assert [(name, gpu) for name in types for gpu in GPUS if not marks_of(tmp_path, name, gpu) >= WIDE] == []
+
+
+@pytest.mark.parametrize("target", ["sim", "sim64"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_simulator_finds_them_right(name, target):
+    """Rows as long as those whose assembly is read, so the schedule is the same; and then ragged ones."""
+    kernel = KERNELS[name]
+    whole = {"matmul": (128, 128), "column_sum": (2048, 64), "transpose": (64, 96)}.get(name, (5, 8192))
+    for shape in (whole, (67, 67) if name == "matmul" else (37, 203)):
+        arrays = kernel.arrays(*shape)
+        assert_agree(farm.compile(kernel.source(*shape), target)(*arrays), by_xla(kernel.jitted(), *arrays))
+
+
+@pytest.mark.parametrize(
+    ("target", "device"),
+    [
+        ("sim", {}),
+        ("sim64", {"max_blocks": 3}),
+        ("sim", {"shared_memory_per_block": 0}),
+        ("sim64", {"max_threads_per_block": 96}),
+    ],
+    ids=str,
+)
+def test_any_device_and_any_shape(target, device):
+    arrays = [[random(*shape), random(shape[1], 21)] for shape in ((1, 1), (70, 64), (3, 1030), (33, 45))]
+    shapes = ["rows, columns", "columns, _"]
+    program = check(every_form, *arrays[0], targets=[target], shapes=shapes, others=arrays[1:], device=device)
+    functions = program.metadata["device_functions"]
+    assert max(each["block_size"] for each in functions) <= device.get("max_threads_per_block", 256)
+
+
+def test_a_device_without_shared_memory_gets_schedules_without_it():
+    for name in ("transpose", "matmul", "softmax"):
+        source = KERNELS[name].source(2048, 2048)
+        programs = [farm.compile(source, "sm_80", device={"shared_memory_per_block": each}) for each in (None, 0)]
+        assert [each.metadata["device_functions"][0]["shared_memory"] > 0 for each in programs] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float64])
+def test_tiles_of_any_width_of_element(dtype):
+    def work(x, y):
+        return jnp.swapaxes(x, 1, 2), x.max(2), x.min(1), jnp.einsum("bij,bkj->bki", x, y)
+
+    check(work, random(2, 70, 48, dtype=dtype), random(2, 19, 48, dtype=dtype), targets=["sim"])
+
+
+def test_a_donated_argument_is_not_overwritten_while_its_row_is_still_read(target):
+    def work(x):
+        return x - x.max(-1, keepdims=True)
+
+    x = random(40, 700)
+    program = farm.compile(jax.jit(work, donate_argnums=0).lower(x).as_text(), target)
+    assert_same(program(x.copy(), donate=True), work(x))
