@@ -29,6 +29,8 @@ bench: $(READY)
 	tests/install-programs nginx:nginx wrk:wrk
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.transformer
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.accuracy 17
 	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.coordinator
@@ -37,7 +39,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.dashboard
 
 gpu-check: $(READY)
-	$(BIN)/farm pack-check examples/tensorflow -o out/gpu-check.pyz
+	$(BIN)/python -m benchmarks.kernel_set out/timed
+	$(BIN)/farm pack-check examples/tensorflow --timed out/timed -o out/gpu-check.pyz
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

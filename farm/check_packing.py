@@ -1,15 +1,19 @@
 """Packs built kernels, inputs and expected values into one archive that runs without the compiler."""
 
+import contextlib
 import json
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from farm.errors import ArgumentError
+from farm.errors import ArgumentError, UsageError
 from farm.runtime import Program
+from farm.runtime.check import sample_of
+from farm.runtime.check_timing import PEERS
 from farm.runtime.device import Array
 from farm.runtime.dtypes import dtype_named
 
@@ -27,49 +31,72 @@ _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
 ]
 _DYNAMIC_SIZES = (67, 1, 0)
 # Inputs repeat with this period, which is prime to any block size, and lets the archive compress.
-_PERIOD = 37
+_PERIOD, _LONG_PERIOD = 37, 4099
 _SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
 
 
-def pack(output: Path, built: Path, references: Mapping[str, Program]) -> list[str]:
-    """`built` has a folder for each kernel. Expected values are what its CPU reference computes.
+@dataclass(frozen=True)
+class Built:
+    # Has a folder for each kernel.
+    folder: Path
+    # Their CPU code, which gives the expected values.
+    references: Mapping[str, Program]
 
-    Gives the kernels that were left out because they took none of the shapes tried.
-    """
+
+def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path | None = None) -> list[str]:
+    """Gives the kernels that were left out because they took none of the shapes tried."""
     left_out = []
+    parts = {"kernels": (checked, _cases), **({"timed": (timed, _timed_case)} if timed else {})}
     with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__main__.py", "from farm.runtime.check import main\n\nmain()\n")
         for path in sorted(path for pattern in _RUNTIME_FILES for path in _PACKAGE.glob(pattern)):
             archive.write(path, path.relative_to(_PACKAGE.parent))
-        for name, reference in references.items():
-            cases, values = _record(reference)
-            if not cases:
-                left_out.append(name)
-                continue
-            archive.writestr(f"kernels/{name}/cases.json", json.dumps(cases))
-            archive.writestr(f"kernels/{name}/values.bin", values)
-            for path in sorted((built / name).iterdir()):
-                archive.write(path, f"kernels/{name}/{path.name}")
+        if peers and peers.exists():
+            archive.write(peers, PEERS)
+        for part, (built, cases_for) in parts.items():
+            for name, reference in built.references.items():
+                if not (cases := list(cases_for(reference, values := _Values()))):
+                    left_out.append(name)
+                    continue
+                archive.writestr(f"{part}/{name}/cases.json", json.dumps(cases))
+                archive.writestr(f"{part}/{name}/values.bin", bytes(values))
+                for path in sorted((built.folder / name).iterdir()):
+                    archive.write(path, f"{part}/{name}/{path.name}")
     return left_out
 
 
-def _record(reference: Program) -> tuple[list[dict[str, Any]], bytes]:
-    values = bytearray()
+def check_timeable(name: str, reference: Program) -> None:
+    if reference.metadata.get("workspace_bytes") is None:
+        raise UsageError(f"{name} cannot be timed: that takes static shapes, and no control flow by values")
 
-    def store(array: Array) -> dict[str, Any]:
-        spec = {"dtype": array.dtype.name, "shape": array.shape, "count": array.size, "offset": len(values)}
-        values.extend(array.tobytes())
+
+class _Values(bytearray):
+    def add(self, array: Array, shape: Sequence[int] | None = None) -> dict[str, Any]:
+        """With a `shape`, the array repeats to fill it."""
+        spec = {"dtype": array.dtype.name, "shape": array.shape if shape is None else shape, "count": array.size}
+        spec["offset"] = len(self)
+        self.extend(array.tobytes())
         return spec
 
-    cases = []
+
+def _results_of(reference: Program, inputs: Sequence[Array]) -> Sequence[Array]:
+    results = reference(*inputs)
+    return results if isinstance(results, tuple) else [results]
+
+
+def _cases(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
     for inputs in _inputs_for(reference.metadata["signature"]["arguments"]):
-        try:
-            results = reference(*inputs)
-        except ArgumentError:
-            continue
-        expected = results if isinstance(results, tuple) else [results]
-        cases.append({"inputs": [*map(store, inputs)], "expected": [*map(store, expected)]})
-    return cases, bytes(values)
+        with contextlib.suppress(ArgumentError):
+            expected = _results_of(reference, inputs)
+            yield {"inputs": [*map(values.add, inputs)], "expected": [*map(values.add, expected)]}
+
+
+def _timed_case(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
+    """Its tensors are too large to pack whole."""
+    random, arguments = np.random.default_rng(0), reference.metadata["signature"]["arguments"]
+    runs = [(_ordinary(random, dtype_named(each["dtype"]), _LONG_PERIOD), each["shape"]) for each in arguments]
+    expected = _results_of(reference, [np.resize(*run) for run in runs])
+    yield {"inputs": [values.add(*run) for run in runs], "expected": [values.add(sample_of(each)) for each in expected]}
 
 
 def _inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
@@ -95,11 +122,11 @@ def _inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]
     ]
 
 
-def _ordinary(random: np.random.Generator, dtype: np.dtype[Any]) -> Array:
+def _ordinary(random: np.random.Generator, dtype: np.dtype[Any], count: int = _PERIOD) -> Array:
     if dtype.kind in "biu":
         low, high = {"b": (0, 2), "i": (-50, 50), "u": (0, 100)}[dtype.kind]
-        return random.integers(low, high, _PERIOD).astype(dtype)
-    real, imaginary = random.uniform(-2, 4, (2, _PERIOD))
+        return random.integers(low, high, count).astype(dtype)
+    real, imaginary = random.uniform(-2, 4, (2, count))
     return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
 

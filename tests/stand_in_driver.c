@@ -78,3 +78,14 @@ BOTH(cuEventRecord, hipEventRecord, (void *event, void *stream)) { return printf
 BOTH(cuStreamWaitEvent, hipStreamWaitEvent, (void *stream, void *event, unsigned flags)) {
   return printf("follow on %zu\n", (size_t)stream), 0;
 }
+
+BOTH(cuStreamCreate, hipStreamCreateWithFlags, (size_t *stream, unsigned flags)) { return *stream = 5, 0; }
+BOTH(cuStreamDestroy_v2, hipStreamDestroy, (void *stream)) { return 0; }
+BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (void *stream, int mode)) { return puts("begin capture"), 0; }
+BOTH(cuStreamEndCapture, hipStreamEndCapture, (void *stream, void **graph)) { return puts("end capture"), *graph = malloc(1), 0; }
+BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, (void **ready, void *graph, unsigned long long flags)) {
+  return *ready = malloc(1), !graph;
+}
+BOTH(cuGraphLaunch, hipGraphLaunch, (void *ready, void *stream)) { return printf("replay on %zu\n", (size_t)stream), !ready; }
+BOTH(cuGraphDestroy, hipGraphDestroy, (void *graph)) { return free(graph), 0; }
+BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (void *ready)) { return free(ready), 0; }

@@ -11,33 +11,43 @@ from api.cli import flags
 from api.cli.building import Build
 from api.cli.farms import Place
 from farm import machine
-from farm.manifest import read_manifest
+from farm.kernels import Kernel
+from farm.manifest import manifest_file, read_manifest
 
 
 def pack_check(
     manifest: flags.Manifest = Path("farm.toml"),
     targets: flags.Targets = None,
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False)] = Path("gpu-check.pyz"),
+    timed: Annotated[Path | None, typer.Option(help="A second manifest, whose kernels are timed as well.")] = None,
     jobs: flags.Jobs = None,
     server: flags.Server = None,
     store: flags.Store = None,
     db: flags.Db = None,
 ) -> None:
     """Pack a manifest's kernels, with inputs and expected values, to check on a GPU without the compiler."""
-    from farm.check_packing import pack
+    from farm.check_packing import Built, check_timeable, pack
     from farm.runtime import load
+    from farm.runtime.check_timing import PEERS
 
-    kernels = read_manifest(manifest, targets or ())
-    cpu = machine.cpu_targets()[0]
-    on_cpu = [dataclasses.replace(kernel, shards={cpu: next(iter(kernel.shards.values()))}) for kernel in kernels]
-    place = Place.of(server, store, db, jobs)
+    kernels, timed_kernels = (read_manifest(each, targets or ()) if each else [] for each in (manifest, timed))
+    cpu, place = machine.cpu_targets()[0], Place.of(server, store, db, jobs)
     with tempfile.TemporaryDirectory() as scratch, place.open() as farm:
-        built, references = Path(scratch, "built"), Path(scratch, "references")
-        if Build(kernels, place, built).on(farm)[0].failed or Build(on_cpu, place, references).on(farm)[0].failed:
-            raise typer.Exit(1)
+
+        def build(kernels: list[Kernel], part: str) -> Built:
+            on_cpu = [dataclasses.replace(each, shards={cpu: next(iter(each.shards.values()))}) for each in kernels]
+            built, references = Path(scratch, part), Path(scratch, f"{part}-references")
+            if Build(kernels, place, built).on(farm)[0].failed or Build(on_cpu, place, references).on(farm)[0].failed:
+                raise typer.Exit(1)
+            return Built(built, {kernel.name: load(references / kernel.name) for kernel in kernels})
+
+        to_time = build(timed_kernels, "timed") if timed else None
+        for name, reference in to_time.references.items() if to_time else ():
+            check_timeable(name, reference)
+        checked = build(kernels, "checked")
         output.parent.mkdir(parents=True, exist_ok=True)
-        left_out = pack(output, built, {kernel.name: load(references / kernel.name) for kernel in kernels})
+        left_out = pack(output, checked, to_time, manifest_file(timed).with_name(PEERS) if timed else None)
     if left_out:
         print(f"Left out, since they took none of the shapes tried: {', '.join(left_out)}")
-    size = output.stat().st_size / 1e6
-    print(f"Packed {len(kernels) - len(left_out):,} kernels into {size:.1f} MB. On the GPU's machine: python {output}")
+    count, size = len(kernels) + len(timed_kernels) - len(left_out), output.stat().st_size / 1e6
+    print(f"Packed {count:,} kernels into {size:.1f} MB. On the GPU's machine: python {output}")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from farm.errors import FarmError
+from farm.runtime.check_timing import Timings
 from farm.runtime.device import Array
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.loading import load
@@ -26,6 +27,12 @@ _TOLERANCES = {
 }
 # One step of the coarsest format.
 _FLOAT8_TOLERANCE = 0.25
+_SAMPLES = 10_007
+
+
+def sample_of(result: Array) -> Array:
+    """Elements from all over it, with the first and the last."""
+    return result.reshape(-1)[np.linspace(0, result.size - 1, min(result.size, _SAMPLES)).astype(np.int64)]
 
 
 def difference(got: Array, want: Array) -> str | None:
@@ -40,18 +47,23 @@ def difference(got: Array, want: Array) -> str | None:
     return f"{wrong.size} of {want.size} differ; element {wrong[0]} is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
 
 
-def _check(folder: Path, target: str | None) -> tuple[str, str | None]:
-    """The target that ran, and the first thing that was wrong."""
+def _check(folder: Path, target: str | None, timings: Timings | None) -> tuple[str, str | None]:
+    """The target that ran, and the first thing that was wrong. Only a kernel that is right is timed."""
 
     def array(spec: dict[str, Any]) -> Array:
-        return np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"]).reshape(spec["shape"])
+        """A large one is stored as the run that it repeats."""
+        stored = np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"])
+        return np.resize(stored, spec["shape"])
 
     values, program = (folder / "values.bin").read_bytes(), load(folder, target)
     for case in json.loads((folder / "cases.json").read_text()):
-        results = program(*map(array, case["inputs"]))
-        for got, want in zip(results if isinstance(results, tuple) else [results], case["expected"], strict=True):
-            if found := difference(got, array(want)):
+        results = program(*(inputs := list(map(array, case["inputs"]))))
+        results = results if isinstance(results, tuple) else (results,)
+        for got, want in zip(results, case["expected"], strict=True):
+            if found := difference(sample_of(got) if timings else got, array(want)):
                 return program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}"
+        if timings:
+            timings.add(folder.name, program, inputs, results)
     return program.target, None
 
 
@@ -62,9 +74,10 @@ def main() -> None:
     passed, failed, ran = 0, 0, set()
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(sys.argv[0]) as archive, np.errstate(all="ignore"):
         archive.extractall(scratch)
-        for folder in sorted(Path(scratch, "kernels").iterdir()):
+        timings = Timings(Path(scratch))
+        for folder in (*sorted(Path(scratch).glob("kernels/*")), *sorted(Path(scratch).glob("timed/*"))):
             try:
-                used, problem = _check(folder, target)
+                used, problem = _check(folder, target, timings if folder.parent.name == "timed" else None)
                 ran.add(used)
             except FarmError as error:
                 problem = str(error)
@@ -73,5 +86,6 @@ def main() -> None:
             passed, failed = passed + (not problem), failed + bool(problem)
             if failed >= 5 and not ran:
                 break
+    timings.show()
     print(f"{', '.join(sorted(ran)) or 'nothing ran'}: {passed} passed, {failed} failed")
     sys.exit(1 if failed or not passed else 0)

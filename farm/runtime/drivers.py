@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, ClassVar
 
@@ -63,6 +63,10 @@ class Driver(abc.ABC):
 
     def call(self, role: str, *arguments: Any) -> None:
         self._check(self._functions[role](*arguments), self._functions[role].__name__)
+
+    def call_either(self, names: Sequence[str], *arguments: Any) -> None:
+        """A function that no kernel's call needs, by its name in CUDA and in HIP. The arguments are ctypes values."""
+        self._invoke(names[isinstance(self, _Hip)], *arguments)
 
     def release(self, role: str, handle: Any) -> None:
         """After a fault every call fails, and the first error is the one to show."""

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import sqlite3
@@ -267,3 +268,16 @@ def test_a_packed_check_runs_without_the_compiler_and_notices_a_wrong_value(tmp_
             bad.writestr(name, data[:-4] + np.float32(1234).tobytes() if name.endswith("swish/values.bin") else data)
     done = check(tampered)
     assert (done.returncode, done.stdout.endswith("not 1234.0\nsim: 3 passed, 1 failed\n")) == (1, True)
+
+
+def test_a_packed_check_times_static_kernels_beside_a_copy_and_says_why_a_peer_is_missing(tmp_path):
+    checked = write_project(tmp_path / "checked", {"add": ADD}, ["sim"])
+    timed = write_project(tmp_path / "timed", {"twice": scale_by(2).replace("64x", "20000x")}, ["sim"])
+    (timed / "peers.py").write_text("import no_such_framework")
+    refused = farm_command("pack-check", timed, "--timed", checked, "-o", archive := tmp_path / "check.pyz")
+    assert (refused.returncode, "add cannot be timed" in refused.stderr, archive.exists()) == (2, True, False)
+    assert "Packed 2 kernels" in farm_command("pack-check", checked, "--timed", timed, "-o", archive).stdout
+    _, kernel, copy, note, counts = subprocess.check_output([sys.executable, archive], text=True).splitlines()
+    assert re.fullmatch(r"twice +[\d.]+ +[\d.]+ +\d+% +- +-", kernel)
+    assert copy.startswith("a copy of 80,000 bytes")
+    assert ("No module named 'no_such_framework'" in note, counts) == (True, "sim: 2 passed, 0 failed")

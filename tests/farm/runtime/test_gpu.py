@@ -69,3 +69,12 @@ def test_a_device_out_of_memory_is_an_error_and_the_next_call_works(folder):
 def test_a_jit_kernel_compiles_for_the_device_that_it_finds(folder):
     lines = ["later = load('later')", "later(x, y, out=x)", "show(later.variants[0].target)"]
     assert run(folder, "sm_86", *lines)[-1] == "sm_86"
+
+
+@pytest.mark.parametrize("device", ["sm_80", "gfx942"])
+def test_a_kernel_is_timed_by_replaying_a_graph_of_nothing_but_its_launches(folder, device):
+    lines = ["from farm.runtime.stopwatch import stopwatch_for", "v = np.ones(4, np.float32)"]
+    asked = run(folder, device, *lines, "assert stopwatch_for(update).kernel(update, [v, v], [v]) > 0")
+    captured = asked[asked.index("begin capture") + 1 : asked.index("end capture")]
+    assert {(line.split()[0], line.split()[-1]) for line in captured} == {("upload", "5"), ("launch", "5")}
+    assert asked.count("replay on 5") == 10
