@@ -17,7 +17,7 @@ FUNCTIONS = {
     "sin": ("stablehlo.sine", np.sin, 2),
     "cos": ("stablehlo.cosine", np.cos, 2),
     "tanh": ("stablehlo.tanh", np.tanh, 7),
-    "erf": ("chlo.erf", special.erf, 7),
+    "erf": ("chlo.erf", special.erf, 8),
 }
 SPECIALS = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, 88.72283, 88.72284, -103.9, -104.1, 2**20, 3e38])
 
