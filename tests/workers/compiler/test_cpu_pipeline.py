@@ -137,12 +137,33 @@ def test_the_benchmarks_kernels_are_right_with_threads_and_ragged_edges(name):
     assert_agree(farm.compile(kernel.source(rows, columns))(*arrays), by_xla(kernel.jitted(), *arrays))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.int32, np.float64])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, jnp.bfloat16, np.int32, np.float64])
 def test_each_width_of_element_is_transposed_summed_and_multiplied(dtype):
     def work(x, y):
         return jnp.swapaxes(x, 1, 2), x.max(2), x.min(1), jnp.einsum("bij,bkj->bki", x, y)
 
     check(work, random(2, 70, 45, dtype=dtype), random(2, 19, 45, dtype=dtype), targets=["host"])
+
+
+def on_bfloat16(x, y, whole):
+    picked = jnp.where(x < y, -x, abs(y))
+    return x + y, x / y, picked, jnp.sign(x), x.astype(np.float32), whole.astype(x.dtype), x.max(0), x.T
+
+
+def test_bfloat16_stays_in_vectors_and_every_value_is_right(capsys):
+    x = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).reshape(128, 512)
+    y = np.random.default_rng(1).permutation(x.ravel()).reshape(x.shape)
+    whole = np.arange(-(2**15), 2**15, dtype=np.int32).reshape(x.shape) * 65_521
+    got = farm.compile(text_of(on_bfloat16, x, y, whole), print_llvmir=True)(x, y, whole)
+    assert "x bfloat>" not in capsys.readouterr().err
+    with np.errstate(all="ignore"):
+        wide_x, wide_y = x.astype(np.float32), y.astype(np.float32)
+        picked = np.where(wide_x < wide_y, -wide_x, abs(wide_y))
+        exact = wide_x + wide_y, wide_x / wide_y, picked, np.sign(wide_x), wide_x, whole, wide_x.max(0), wide_x.T
+        for result, want in zip(got, exact, strict=True):
+            assert_same(result.astype(np.float32), want.astype(np.float32).astype(result.dtype).astype(np.float32))
+    # A NaN that is only moved keeps its payload.
+    assert_same(got[-1].view(np.uint16), x.T.view(np.uint16))
 
 
 def test_a_long_sum_keeps_its_digits():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.contexts import back
-from workers.compiler.ir import Op, Value, replace, walk
+from workers.compiler.ir import Op, Value, replace
 from workers.compiler.lanes.vectors import multiply_add
 
 # (e^r - 1 - r) / r^2, for |r| up to ln(2) / 2.
@@ -33,8 +33,7 @@ _HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
 # Adding one of these rounds to a whole number, and leaves it in the low bits.
 _ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 _ROOT_OF_HALF, _FRACTION_BITS = 0x3F3504F3, 23
-_ROUNDING = {f"arith.{name}" for name in ("truncf", "addf", "subf", "mulf", "divf", "maximumf", "minimumf")}
-_PREDICATES = {"==": 1, ">": 2, ">=": 3, "<": 4, "unordered": 14}
+_PREDICATES = {"==": 1, ">": 2, ">=": 3, "<": 4}
 
 
 def _constant(number: float, type_: str) -> Value:
@@ -195,20 +194,3 @@ def approximate(op: Op, scales: bool) -> bool:
     with back.at(op):
         replace(op, [rules[op.name](_N(op.operands[0])).value])
     return True
-
-
-def widen_bfloat16(function: Op) -> bool:
-    """LLVM rounds to bf16 by a call for each lane, so this does it with integers. Gives whether it changed anything."""
-    ops = [op for op in walk(function) if op.name in _ROUNDING and str(op.results[0].type) == "bf16"]
-    ops = [op for op in ops if str(op.operands[0].type) != "f64"]
-    for op in ops:
-        with back.at(op):
-            first, *others = (_N(each) for each in op.operands)
-            if op.name != "arith.truncf":
-                first = first.apply("arith.extf", to="f32").apply(op.name, others[0].apply("arith.extf", to="f32"))
-            bits = first.recast()
-            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)).unless(
-                first.test("unordered", first), bits.apply("arith.ori", 1 << 22)
-            )
-            replace(op, [(rounded >> 16).apply("arith.trunci", to="i16").apply("arith.bitcast", to="bf16").value])
-    return bool(ops)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from workers.compiler import llvm
 from workers.compiler.amend import annotate_buffers
 from workers.compiler.contexts import back, to_llvm_ir
-from workers.compiler.cpu.approximations import approximate, widen_bfloat16
+from workers.compiler.cpu.approximations import approximate
+from workers.compiler.cpu.bfloat16 import keep_as_bits
 from workers.compiler.cpu.products import product_units
 from workers.compiler.cpu.settings import CpuSettings
 from workers.compiler.cpu.tiles import Tiler, Units
@@ -58,6 +59,8 @@ def to_cpu(loops: Loops, settings: CpuSettings) -> CpuCode:
         for kernel in loops.kernels:
             _emit(kernel, *bodies[kernel.body], settings)
     call_libm(module)
+    if "bf16" in str(scalar):
+        keep_as_bits(module)
     back.run(module, *TO_LLVM)
     annotate_buffers(module, {f"{kernel.name}_units" for kernel in loops.kernels})
     code = llvm.parse(to_llvm_ir(module), settings.machine)
@@ -71,8 +74,7 @@ def _prepared(function: Op, settings: CpuSettings) -> tuple[Body, bool]:
     left = [op for op in body.ops if op.name in IN_LIBM]
     if settings.options.approximate_math and not body.is_complex and len(left) <= _MOST_APPROXIMATED:
         left = [op for op in left if not approximate(op, settings.processor.scales)]
-    has_changed = widen_bfloat16(function)
-    if has_changed or any(name in IN_LIBM for name in body.names):
+    if any(name in IN_LIBM for name in body.names):
         body = Body(function)
     return body, settings.options.vectorize and not (left or body.is_complex)
 
