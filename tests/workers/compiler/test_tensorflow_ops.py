@@ -136,7 +136,21 @@ def test_every_rule_has_a_reference():
     assert RULES.keys() == REFERENCES.keys()
 
 
-@pytest.mark.parametrize("element", DTYPES)
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
+# Vector code is slow to compile, so `make test` gives a CPU one type of each family.
+ON_HOST = ("i1", "i8", "ui64", "bf16", "f32", "complex<f32>")
+
+
+@pytest.mark.parametrize(
+    ("target", "element"),
+    [
+        *(("sim", each) for each in DTYPES),
+        *(("host", each) if each in ON_HOST else large("host", each) for each in DTYPES),
+    ],
+)
 def test_every_op_gives_numpys_values(element, target):
     names = ops_taking(element)
     inputs = [operands(name, element) for name in names]
@@ -151,7 +165,7 @@ def test_every_op_gives_numpys_values(element, target):
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
-@pytest.mark.parametrize("element", ["i1", "i8", "ui64", "f16", "bf16", "f32", "f64", "complex<f32>"])
+@pytest.mark.parametrize("element", ["i1", "i8", "ui64", large("f16"), "bf16", large("f32"), "f64", "complex<f32>"])
 def test_every_op_compiles_for_both_vendors(element, gpu):
     program = farm.compile(program_of(ops_taking(element), element), gpu, unroll_factors=1)
     assert all(each["registers"] > 0 for each in program.metadata["device_functions"])
