@@ -10,8 +10,10 @@ from cache.bulk import among
 from cache.database import Database
 from cache.entries import Cache
 from cache.schema import jobs, shards
+from farm.coordination.history import list_jobs, unfinished_jobs
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
+from farm.status import JobSummary
 from workers.links import read_settings
 
 Unbuilt = Literal["failed", "cancelled"]
@@ -38,3 +40,10 @@ def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
     if lost := next((spec.kernel for spec in specs if spec.source not in kept), None):
         raise UsageError(f"the source of '{lost}' is no longer in the cache: submit it again")
     return specs
+
+
+def running_and_latest(database: Database, limit: int) -> tuple[list[JobSummary], list[JobSummary]]:
+    """A job that ends between the two readings counts as finished only."""
+    running, latest = unfinished_jobs(database), list_jobs(database, limit).jobs
+    ended = {job.id for job in latest if job.is_finished}
+    return [job for job in running if job.id not in ended], latest

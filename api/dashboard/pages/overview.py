@@ -8,9 +8,8 @@ from api.dashboard import commands, wording
 from api.dashboard.charts import PERIODS, Chart, PeriodName, bar_chart, hit_rate_chart
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting, own_url
-from farm.coordination.history import list_jobs, unfinished_jobs
 from farm.inspection.failures import recent_failures
-from farm.inspection.jobs import job_titles
+from farm.inspection.jobs import job_titles, running_and_latest
 from farm.serving.activity import QUEUED, SAVED, History, read_history
 from farm.serving.service import Service
 
@@ -32,7 +31,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/")
     def overview(request: Request, _: Visiting, period: PeriodName = "15m") -> Response:
-        running, latest = unfinished_jobs(database), list_jobs(database, 2 * _LISTED).jobs
+        running, latest = running_and_latest(database, 2 * _LISTED)
         finished = [job for job in latest if job.is_finished][:_LISTED]
         history = read_history(service.cache, PERIODS[period].interval, PERIODS[period].length)
         queued = sum(job.unfinished for job in running)

@@ -9,10 +9,10 @@ from cache.schema import runs
 from cache.upkeep.collection import Policy, collect
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.errors import UsageError
-from farm.inspection import grid
+from farm.inspection import grid, jobs
 from farm.inspection.failures import recent_failures
 from farm.inspection.grid import read_grid
-from farm.inspection.jobs import unbuilt_shards
+from farm.inspection.jobs import running_and_latest, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from tests.caches import Line, task
 from workers.messages import Failure
@@ -64,6 +64,22 @@ def test_cells_follow_their_shards(line):
     line.do(line.queue.fail, [(broken, WRONG)], this_source_only=False)
     assert states() == ["compiled", "failed", "running", "running", "queued"]
     assert (states("failed"), states("queued"), states("hit")) == (["failed"], states()[2:], [])
+
+
+def test_a_job_that_ends_while_jobs_are_read_is_not_also_running(line, monkeypatch):
+    ending = line.submit(task("a"))
+    claimed = line.claim(1)
+    waiting = line.submit(task("b"))
+    read_unfinished = jobs.unfinished_jobs
+
+    def read_then_end(database):
+        found = read_unfinished(database)
+        line.do(line.queue.succeed, claimed)
+        return found
+
+    monkeypatch.setattr(jobs, "unfinished_jobs", read_then_end)
+    running, latest = running_and_latest(line.cache.database, 5)
+    assert ([job.id for job in running], [job.id for job in latest if job.is_finished]) == ([waiting], [ending])
 
 
 def test_a_kernel_that_keeps_failing_is_one_recent_failure(line):
