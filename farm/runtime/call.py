@@ -124,18 +124,21 @@ class Call:
             return np.asarray(given)
         if device in _ON_HOST:
             return _host_array(given)
-        driver = driver_type(self.kind)
-        if not driver or (dlpack.CUDA if device == dlpack.CUDA_MANAGED else device) != driver.DLPACK_DEVICE:
+        vendor = driver_type(self.kind)
+        if not vendor or (dlpack.CUDA if device == dlpack.CUDA_MANAGED else device) != vendor.DLPACK_DEVICE:
             if not hasattr(given, "__array__"):
                 raise ArgumentError(f"{label} is on DLPack's device type {device}, where this kernel does not run")
             return np.asarray(given)
         if self.ordinal not in (None, ordinal):
             raise ArgumentError(f"{label} is on GPU {ordinal}, and an earlier tensor is on GPU {self.ordinal}")
         self.ordinal = ordinal
-        layout = dlpack.borrow(given, self.stream or driver.DLPACK_DEFAULT_STREAM)
+        driver = driver_for(self.kind, ordinal)
+        # A stream's number means a stream of the current device, and PyTorch exports from no other device.
+        with driver.current():
+            layout = dlpack.borrow(given, driver.dlpack_stream(self.stream or 0))
         if not layout.flags.c_contiguous:
             raise ArgumentError(f"{label} is on a GPU and is not contiguous: make it so first")
-        return DeviceArray(driver_for(self.kind, ordinal), layout)
+        return DeviceArray(driver, layout)
 
 
 def _host_array(given: Any) -> Array:

@@ -30,10 +30,11 @@ class Cpu:
     def lend(self, address: int, size: int) -> None:
         self.buffers[address] = array_at(address, np.dtype(np.uint8), (size,), None)
 
-    def upload(self, tensor: Tensor) -> int:
-        if (address := self.adopt(tensor)) is None:
-            address = self.allocate(tensor.nbytes)
-            self.hand_over(address, tensor.dtype, tensor.shape)[...] = tensor
+    def upload(self, tensor: Tensor, address: int | None = None) -> int:
+        if address is None and (adopted := self.adopt(tensor)) is not None:
+            return adopted
+        address = address or self.allocate(tensor.nbytes)
+        self.hand_over(address, tensor.dtype, tensor.shape)[...] = tensor
         return address
 
     def download(self, address: int, size: int) -> Array:

@@ -27,8 +27,8 @@ class Device(Protocol):
     def lend(self, address: int, size: int) -> None:
         """Part of the caller's workspace is now a buffer."""
 
-    def upload(self, tensor: Tensor) -> int:
-        """A contiguous, aligned buffer with the tensor's elements."""
+    def upload(self, tensor: Tensor, address: int | None = None) -> int:
+        """A contiguous, aligned buffer with the tensor's elements: the one at `address`, if that is given."""
 
     def download(self, address: int, size: int) -> Array:
         """The bytes of a buffer."""

@@ -1,52 +1,26 @@
 """A tensor in a GPU's memory."""
 
-import contextlib
-import weakref
-from ctypes import byref, c_void_p
 from typing import Any
 
 import numpy as np
 
-from farm.errors import RunError
 from farm.runtime import dlpack
-from farm.runtime.drivers import Driver
+from farm.runtime.drivers import LEGACY_STREAM, Driver
 from farm.runtime.dtypes import Array, address_of
+from farm.runtime.lifetimes import Event
 
 _NO_WAITING = -1
-
-
-class Event:
-    """The point in a stream at which a call's results are ready."""
-
-    def __init__(self, driver: Driver, stream: int) -> None:
-        self.handle = c_void_p()
-        driver.call("new_event", byref(self.handle), driver.EVENT_WITHOUT_TIMING)
-        weakref.finalize(self, driver.release, "destroy_event", self.handle).atexit = False
-        driver.call("record", self.handle, stream)
-
-
-class Allocation:
-    """Frees a result's memory once nothing refers to it."""
-
-    def __init__(self, driver: Driver, address: int) -> None:
-        weakref.finalize(self, _free, driver, address).atexit = False
-
-
-def _free(driver: Driver, address: int) -> None:
-    # Whoever took it may still be reading it, on any stream.
-    with contextlib.suppress(RunError), driver.current():
-        driver.call("synchronize")
-    driver.release("free", address)
 
 
 class DeviceArray:
     """Give it to any library's `from_dlpack`, or to another call. `numpy.asarray` copies it to the host."""
 
-    def __init__(self, driver: Driver, layout: Array, ready: Event | None = None) -> None:
+    def __init__(self, driver: Driver, layout: Array) -> None:
         """`layout` has the device's address for its own, so its elements are never touched."""
         self._driver = driver
         self._layout = layout
-        self._ready = ready
+        # The end of the last call that wrote it, if that call did not wait.
+        self._ready: Event | None = None
         self.shape: tuple[int, ...] = layout.shape
         self.dtype: np.dtype[Any] = layout.dtype
         self.ndim: int = layout.ndim
@@ -65,7 +39,9 @@ class DeviceArray:
         return f"<farm.DeviceArray {self.dtype}{list(self.shape)} on {self._driver}>"
 
     def reshape(self, shape: tuple[int, ...]) -> "DeviceArray":
-        return DeviceArray(self._driver, self._layout.reshape(shape), self._ready)
+        reshaped = DeviceArray(self._driver, self._layout.reshape(shape))
+        reshaped._ready = self._ready
+        return reshaped
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._driver.DLPACK_DEVICE, self._driver.ordinal
@@ -84,8 +60,16 @@ class DeviceArray:
             raise BufferError(f"{self!r} can be shared where it is, or copied to the host")
         if self._ready and stream != _NO_WAITING:
             with self._driver.current():
-                self._driver.call("wait_for_event", stream or 0, self._ready.handle, 0)
+                self._order_after(self._ready, 0 if stream in (None, LEGACY_STREAM) else stream or 0)
         return dlpack.capsule_of(self._layout, self.__dlpack_device__(), max_version)
+
+    def _order_after(self, ready: Event, stream: int) -> None:
+        if not self._driver.is_capturing(stream):
+            self._driver.call("wait_for_event", stream, ready.handle, 0)
+        elif stream != ready.stream:
+            # A stream that is being captured may not wait for an event from outside its graph, so the host does.
+            with self._driver.beside_captures():
+                self._driver.call("finish_event", ready.handle)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import ctypes
 import functools
-import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any, ClassVar
 
 from farm.errors import RunError
 from farm.runtime import dlpack
+from farm.runtime.driver_libraries import cuda_library, hip_library
 
 _COPY = [c_void_p, c_void_p, c_size_t, c_void_p]
 # What the runtime calls each function, its parameters, and its name in CUDA and in HIP.
@@ -33,8 +33,16 @@ _FUNCTIONS: dict[str, tuple[list[Any], str, str]] = {
     "record": ([c_void_p, c_void_p], "cuEventRecord", "hipEventRecord"),
     "wait_for_event": ([c_void_p, c_void_p, c_uint], "cuStreamWaitEvent", "hipStreamWaitEvent"),
     "destroy_event": ([c_void_p], "cuEventDestroy_v2", "hipEventDestroy"),
+    "query_event": ([c_void_p], "cuEventQuery", "hipEventQuery"),
+    "finish_event": ([c_void_p], "cuEventSynchronize", "hipEventSynchronize"),
+    "capture_status": ([c_void_p, c_void_p], "cuStreamIsCapturing", "hipStreamIsCapturing"),
+    "swap_capture_mode": ([c_void_p], "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"),
 }
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_NOT_READY = 600
+_RELAXED_CAPTURE = 2
+# Both vendors have these handles for the default streams, beside 0.
+LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 # More than any release's hipDeviceProp_t.
 _PROPERTIES_BYTES = 16384
 _opening = threading.Lock()
@@ -45,13 +53,11 @@ class Driver(abc.ABC):
 
     VENDOR: ClassVar[str]
     DLPACK_DEVICE: ClassVar[int]
-    # What DLPack calls the stream that the driver calls 0.
-    DLPACK_DEFAULT_STREAM: ClassVar[int]
     EVENT_WITHOUT_TIMING = 2
 
-    def __init__(self, ordinal: int, libraries: list[str], names: dict[str, str]) -> None:
+    def __init__(self, ordinal: int, library: ctypes.CDLL, names: dict[str, str]) -> None:
         self.ordinal = ordinal
-        self._library = _open(self.VENDOR, libraries)
+        self._library = library
         self._functions = {}
         for role, name in names.items():
             self._functions[role] = self._function(name)
@@ -77,6 +83,37 @@ class Driver(abc.ABC):
         self.call("download", destination, source, size, stream)
         self.call("finish_stream", stream)
 
+    def has_happened(self, event: c_void_p) -> bool:
+        if (status := self._functions["query_event"](event)) not in (0, _NOT_READY):
+            self._forget_error()
+        return not status
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on this stream goes into a graph instead of running."""
+        self.call("capture_status", stream, byref(status := c_int()))
+        return bool(status.value)
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Lets this thread make calls that have no part in a graph, which would otherwise break any open capture."""
+        self.call("swap_capture_mode", byref(mode := c_int(_RELAXED_CAPTURE)))
+        try:
+            yield
+        finally:
+            self._functions["swap_capture_mode"](byref(mode))
+
+    @abc.abstractmethod
+    def callers_ordinal(self) -> int:
+        """The device that is current in this thread, or else the first."""
+
+    @abc.abstractmethod
+    def dlpack_stream(self, stream: int) -> int:
+        """The number that `__dlpack__` takes for this stream."""
+
+    @abc.abstractmethod
+    def check_fits(self, target: str) -> None:
+        """Raises for a target that is better not offered to the driver at all."""
+
     @abc.abstractmethod
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes the device current in this thread, and then the caller's own again."""
@@ -96,22 +133,47 @@ class Driver(abc.ABC):
 
     def _check(self, status: int, function: str) -> None:
         if status:
+            self._forget_error()
             raise RunError(f"{function} failed on {self}: {self._describe(status)} ({status})")
+
+    @abc.abstractmethod
+    def _forget_error(self) -> None:
+        """Keeps a failure of ours from being reported again to the next library that asks the driver for errors."""
 
     @abc.abstractmethod
     def _describe(self, status: int) -> str: ...
 
 
 class _Cuda(Driver):
-    VENDOR, DLPACK_DEVICE, DLPACK_DEFAULT_STREAM = "NVIDIA", dlpack.CUDA, 1
+    VENDOR, DLPACK_DEVICE = "NVIDIA", dlpack.CUDA
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(ordinal, ["libcuda.so.1"], {role: each[1] for role, each in _FUNCTIONS.items()})
-        self._device, self._context = c_int(), c_void_p()
+        super().__init__(ordinal, cuda_library(), {role: each[1] for role, each in _FUNCTIONS.items()})
+        self._device = c_int()
         self._invoke("cuDeviceGet", byref(self._device), ordinal)
-        # The primary context is the one that PyTorch, JAX and CuPy work in.
-        self._invoke("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         self._push, self._pop = map(self._function, ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
+
+    @functools.cached_property
+    def _context(self) -> c_void_p:
+        """The primary context, which PyTorch, JAX and CuPy work in. It takes device memory, so it is made late."""
+        self._invoke("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), self._device)
+        return context
+
+    def callers_ordinal(self) -> int:
+        context, device = c_void_p(), c_int()
+        self._invoke("cuCtxGetCurrent", byref(context))
+        if context:
+            self._invoke("cuCtxGetDevice", byref(device))
+        return device.value
+
+    def dlpack_stream(self, stream: int) -> int:
+        return stream or LEGACY_STREAM
+
+    def check_fits(self, target: str) -> None:
+        """CUDA's driver is the judge of which images fit, and a refusal leaves nothing behind."""
+
+    def _forget_error(self) -> None:
+        """CUDA's driver API keeps no last error."""
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -134,18 +196,32 @@ class _Cuda(Driver):
 
 
 class _Hip(Driver):
-    VENDOR, DLPACK_DEVICE, DLPACK_DEFAULT_STREAM = "AMD", dlpack.ROCM, 0
+    VENDOR, DLPACK_DEVICE = "AMD", dlpack.ROCM
 
     def __init__(self, ordinal: int) -> None:
-        rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
-        libraries = [*(f"libamdhip64.so{version}" for version in (".7", ".6", ".5", "")), f"{rocm}/lib/libamdhip64.so"]
-        super().__init__(ordinal, libraries, {role: each[2] for role, each in _FUNCTIONS.items()})
+        super().__init__(ordinal, hip_library(), {role: each[2] for role, each in _FUNCTIONS.items()})
         self._get, self._set = map(self._function, ("hipGetDevice", "hipSetDevice"))
+
+    def callers_ordinal(self) -> int:
+        self._check(self._get(byref(device := c_int())), "hipGetDevice")
+        return device.value
+
+    def dlpack_stream(self, stream: int) -> int:
+        # DLPack forbids these two numbers on ROCm. Both streams wait for stream 0.
+        return 0 if stream in (LEGACY_STREAM, _PER_THREAD_STREAM) else stream
+
+    def check_fits(self, target: str) -> None:
+        """An hsaco runs on one architecture. A failed load would overwrite an error that the caller has yet to read."""
+        if (found := self.architecture()) != target:
+            raise RunError(f"{self} is a {found}")
+
+    def _forget_error(self) -> None:
+        # From ROCm 7 on, a thread's last error stays set until it is read.
+        self._function("hipGetLastError")()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        before = c_int()
-        self._check(self._get(byref(before)), "hipGetDevice")
+        before = self.callers_ordinal()
         self._check(self._set(self.ordinal), "hipSetDevice")
         try:
             yield
@@ -167,15 +243,6 @@ class _Hip(Driver):
         return str(describe(status).decode())
 
 
-def _open(vendor: str, libraries: list[str]) -> ctypes.CDLL:
-    """One that the process has loaded comes first: the caller's streams and tensors are that one's."""
-    for mode in (os.RTLD_NOLOAD, os.RTLD_LOCAL):
-        for library in libraries:
-            with contextlib.suppress(OSError):
-                return ctypes.CDLL(library, mode)
-    raise RunError(f"no {vendor} driver is installed ({libraries[0]} cannot be loaded). The target `sim` needs no GPU")
-
-
 _BY_KIND: dict[str, type[_Cuda | _Hip]] = {"cubin": _Cuda, "ptx": _Cuda, "hsaco": _Hip}
 
 
@@ -183,7 +250,10 @@ def driver_type(kind: str) -> type[Driver] | None:
     return _BY_KIND.get(kind)
 
 
-def driver_for(kind: str, ordinal: int = 0) -> Driver:
+def driver_for(kind: str, ordinal: int | None = None) -> Driver:
+    """Without an ordinal, it is for the device that is current in this thread."""
+    if ordinal is None:
+        ordinal = driver_for(kind, 0).callers_ordinal()
     with _opening:
         return _driver(_BY_KIND[kind], ordinal)
 

@@ -60,18 +60,19 @@ class Executable:
         if self._kind == "sim":
             _ = self._new_simulator
         elif self._kind != "cpu":
-            self._image_on(0)
+            self._image_on(None)
 
     def run(
         self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
     ) -> tuple[list[Operand], Repeat | None]:
         """The results, and a quicker way to make the same call on other arrays, if there is one."""
-        with contextlib.closing(self._device_for(call)) as device:
+        with contextlib.closing(self._device_for(call, [*arguments, *outputs, workspace])) as device:
             storage = Storage(device, arguments, outputs, self._donors, call.settings.donate)
             storage.check_outputs(self._shapes)
             # Older host code takes its results from the same allocator, and they must outlive the workspace.
             if workspace is not None and "workspace_bytes" in self._description:
-                storage.work_in(workspace, self._description["workspace_bytes"])
+                is_captured = isinstance(device, Gpu) and device.is_captured
+                storage.work_in(workspace, self._description["workspace_bytes"], is_captured)
             run = Run(device, storage, call)
             placed = run.call(self._entry, self._geometries, [each.tensor for each in arguments], len(outputs))
             shapes = [shape for _, shape in placed]
@@ -82,18 +83,20 @@ class Executable:
             ]
             if call.stream is None:
                 device.wait()
+        if isinstance(device, Gpu):
+            device.mark_written(result.tensor if result.given is None else result.given for result in results)
         if not self._callbacks or run.saw_values or storage.most_bytes > _MOST_REPEATED_BYTES:
             return results, None
         inputs = [each.tensor.shape for each in arguments]
         return results, Repeat(self._entry, self._callbacks, inputs, list(zip(shapes, self._dtypes, strict=True)))
 
-    def _device_for(self, call: Call) -> Device:
+    def _device_for(self, call: Call, lent: Sequence[object]) -> Device:
         if self._kind == "cpu":
             return Cpu()
         if self._kind == "sim":
             return self._new_simulator()
         keeps_results = call.ordinal is not None or call.settings.from_dlpack is not None
-        return Gpu(self._image_on(call.ordinal or 0), call.stream, keeps_results)
+        return Gpu(self._image_on(call.ordinal), call.stream, keeps_results, lent)
 
     @functools.cached_property
     def _new_simulator(self) -> Callable[[], Simulator]:
@@ -103,12 +106,13 @@ class Executable:
         warp_size = description["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[description["target"]]
         return functools.partial(Simulator, image, warp_size, self._shared_memory)
 
-    def _image_on(self, ordinal: int) -> LoadedImage:
+    def _image_on(self, ordinal: int | None) -> LoadedImage:
+        """None stands for the caller's current device."""
+        driver, target = driver_for(self._kind, ordinal), self._description["target"]
         with self._loading:
-            if ordinal not in self._images:
-                driver = driver_for(self._kind, ordinal)
-                self._images[ordinal] = LoadedImage(driver, self._image, list(self._shared_memory))
-            return self._images[ordinal]
+            if driver.ordinal not in self._images:
+                self._images[driver.ordinal] = LoadedImage(driver, target, self._image, list(self._shared_memory))
+            return self._images[driver.ordinal]
 
 
 def _function_in(library: ctypes.CDLL, name: str) -> Any:

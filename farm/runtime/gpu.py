@@ -1,8 +1,7 @@
 """A real GPU as a device."""
 
 import contextlib
-import functools
-import weakref
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
@@ -11,51 +10,55 @@ import numpy as np
 from farm.errors import RunError
 from farm.runtime.abi import ALIGNMENT
 from farm.runtime.device import Array, Launch, Tensor
-from farm.runtime.device_array import Allocation, DeviceArray, Event
+from farm.runtime.device_array import DeviceArray
 from farm.runtime.dlpack import array_at
 from farm.runtime.drivers import Driver
 from farm.runtime.dtypes import address_of
+from farm.runtime.lifetimes import Allocation, Event, lifetimes_of
 
 
 class LoadedImage:
     """An image on the device. Loading fails if it is for another architecture."""
 
-    def __init__(self, driver: Driver, image: bytes, functions: list[str]) -> None:
+    def __init__(self, driver: Driver, target: str, image: bytes, functions: list[str]) -> None:
         self.driver = driver
+        self.lifetimes = lifetimes_of(driver)
         self.functions = {name: c_void_p() for name in functions}
         if not functions:
             return
+        driver.check_fits(target)
         module = c_void_p()
-        with driver.current():
+        # A program's first call may be made during a capture.
+        with driver.current(), driver.beside_captures():
             driver.call("load", byref(module), image)
-            # At exit the driver may be gone already, and it unloads everything itself.
-            weakref.finalize(self, _unload, driver, module, image).atexit = False
+            # A driver that loads lazily reads the image later.
+            self.lifetimes.release_after(self, "unload", module, uses=image)
             for name, function in self.functions.items():
                 driver.call("function", byref(function), module, name.encode())
 
 
-def _unload(driver: Driver, module: c_void_p, image: bytes) -> None:
-    """Takes the image only to keep it alive: a driver that loads lazily reads it later."""
-    # Its last launches may still be waiting on a caller's stream.
-    with contextlib.suppress(RunError), driver.current():
-        driver.call("synchronize")
-    driver.release("unload", module)
-
-
 class Gpu:
-    """Does all its work on one stream, and waits for it only to read back or to free."""
+    """Does all of one call's work on one stream, and waits for it only to read back or to free."""
 
-    def __init__(self, image: LoadedImage, stream: int | None, keeps_results: bool) -> None:
+    def __init__(self, image: LoadedImage, stream: int | None, keeps_results: bool, lent: Sequence[object]) -> None:
+        """`lent` are the caller's tensors, whose memory stays valid for as long as they are referred to."""
         self._image = image
         self._driver = image.driver
+        self._lifetimes = image.lifetimes
         self._stream = stream or 0
-        self._is_callers_stream = stream is not None
         self._keeps_results = keeps_results
         self._live: set[int] = set()
-        # The host's side of copies that may not have run yet.
+        # Queued work reads or writes all of these. The sources are the host's side of copies.
+        self._tensors = list(lent)
         self._sources: list[Array] = []
-        self._context = contextlib.ExitStack()
-        self._context.enter_context(self._driver.current())
+        self._has_queued_work = False
+        self._done: Event | None = None
+        with contextlib.ExitStack() as context:
+            context.enter_context(self._driver.current())
+            self.is_captured = self._driver.is_capturing(self._stream)
+            if not self.is_captured:
+                self._lifetimes.poll()
+            self._context = context.pop_all()
 
     def adopt(self, tensor: Tensor) -> int | None:
         return tensor.address if isinstance(tensor, DeviceArray) and tensor.address % ALIGNMENT == 0 else None
@@ -63,16 +66,17 @@ class Gpu:
     def lend(self, address: int, size: int) -> None:
         """Nothing here goes by buffers' bounds."""
 
-    def upload(self, tensor: Tensor) -> int:
-        if (address := self.adopt(tensor)) is not None:
-            return address
-        address = self.allocate(tensor.nbytes)
+    def upload(self, tensor: Tensor, address: int | None = None) -> int:
+        if address is None and (adopted := self.adopt(tensor)) is not None:
+            return adopted
+        destination = address or self.allocate(tensor.nbytes)
         if isinstance(tensor, DeviceArray):
-            self.copy(address, tensor.address, tensor.nbytes, from_host=False)
+            self.copy(destination, tensor.address, tensor.nbytes, from_host=False)
         else:
-            self._sources.append(np.ascontiguousarray(tensor))
-            self.copy(address, address_of(self._sources[-1]), tensor.nbytes, from_host=True)
-        return address
+            # A call that has allocated waits before it returns. After any other, the caller may change its array.
+            self._sources.append(np.array(tensor, order="C", copy=True if address else None))
+            self.copy(destination, address_of(self._sources[-1]), tensor.nbytes, from_host=True)
+        return destination
 
     def download(self, address: int, size: int) -> Array:
         contents = np.empty(size, np.uint8)
@@ -86,7 +90,8 @@ class Gpu:
         if address:
             self._live.remove(address)
             layout = array_at(address, dtype, shape, Allocation(self._driver, address))
-        return DeviceArray(self._driver, layout, self._ready)
+        self._tensors.append(layout)
+        return DeviceArray(self._driver, layout)
 
     def write(self, tensor: Tensor, address: int) -> None:
         if isinstance(tensor, DeviceArray):
@@ -97,10 +102,6 @@ class Gpu:
     def _on_host(self, address: int, like: Array) -> Array:
         return self.download(address, like.nbytes).view(like.dtype).reshape(like.shape)
 
-    @functools.cached_property
-    def _ready(self) -> Event | None:
-        return Event(self._driver, self._stream) if self._is_callers_stream else None
-
     def read(self, destination: int, source: int, size: int) -> None:
         # A kernel's own fault shows here, under a name that does not blame the copy.
         self.wait()
@@ -108,6 +109,8 @@ class Gpu:
 
     def allocate(self, size: int) -> int:
         address = c_void_p()
+        if not self.is_captured:
+            self._lifetimes.reclaim()
         try:
             self._driver.call("allocate", byref(address), size)
         except RunError as error:
@@ -122,14 +125,18 @@ class Gpu:
         self._driver.call("free", address)
 
     def copy(self, destination: int, source: int, size: int, from_host: bool) -> None:
+        self._has_queued_work = True
         self._driver.call("upload" if from_host else "copy", destination, source, size, self._stream)
 
     def launch(self, launch: Launch, arguments: int) -> None:
         function = self._image.functions[launch.function]
+        self._has_queued_work = True
         self._driver.call("launch", function, *launch.grid, *launch.block, 0, self._stream, arguments, None)
 
     def wait(self) -> None:
         self._driver.call("finish_stream", self._stream)
+        self._has_queued_work = False
+        self._lifetimes.reclaim()
 
     def close(self) -> None:
         with self._context:
@@ -138,3 +145,24 @@ class Gpu:
                     self.wait()
             for address in self._live:
                 self._driver.release("free", address)
+            if self._has_queued_work:
+                self._keep_what_is_in_use()
+
+    def _keep_what_is_in_use(self) -> None:
+        if self.is_captured:
+            # The tensors of a graph are the caller's to keep, and its allocator may reuse them within the graph.
+            self._lifetimes.keep_for_graph(self._image, *self._sources)
+            return
+        try:
+            self._done = Event(self._driver, self._stream)
+        except RunError:
+            # After a fault on the device, waiting fails too, and names it.
+            self.wait()
+        else:
+            self._lifetimes.keep_until(self._done, (self._image, self._tensors, self._sources))
+
+    def mark_written(self, tensors: Iterable[object]) -> None:
+        """Makes whoever takes one of these by DLPack wait for this call, which must be closed by now."""
+        for tensor in tensors:
+            if self._done and isinstance(tensor, DeviceArray):
+                tensor._ready = self._done

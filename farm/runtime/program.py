@@ -90,7 +90,7 @@ class Program:
     def _check_machine(self) -> None:
         """Raises if this machine cannot run it. Compiles nothing."""
         if self._jit:
-            self._jit.target_on(0)
+            self._jit.target_on(None)
         else:
             self._executable.prepare()
 
@@ -118,7 +118,7 @@ class Program:
         self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
     ) -> tuple[list[Operand], Repeat | None]:
         if self._jit:
-            variant, taken = self._jit.choose([argument.tensor for argument in arguments], call.ordinal or 0)
+            variant, taken = self._jit.choose([argument.tensor for argument in arguments], call.ordinal)
             results, repeat = variant._run(call, [arguments[number] for number in taken], outputs, workspace)
             return results, repeat if len(taken) == len(arguments) and not self._jit.goes_by_values else None
         try:

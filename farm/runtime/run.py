@@ -38,7 +38,7 @@ class Run:
         """Each result's address and shape."""
         arguments, results = (abi.Tensor * len(tensors))(), (abi.Tensor * result_count)()
         for argument, tensor in zip(arguments, tensors, strict=True):
-            argument.data = self.device.upload(tensor) if tensor.size else None
+            argument.data = self.storage.for_argument(tensor) if tensor.size else None
             argument.rank = tensor.ndim
             argument.sizes[: tensor.ndim] = tensor.shape
         runtime = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime), id(self), *_CALLBACKS)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from farm.runtime.device_array import Allocation, DeviceArray
+from farm.runtime.device_array import DeviceArray
 from farm.runtime.dlpack import HostTensor, array_at
 from farm.runtime.drivers import Driver, driver_for, driver_type
 from farm.runtime.dtypes import Array, address_of
+from farm.runtime.lifetimes import Allocation, lifetimes_of
 from farm.runtime.program import Program
 
 _ROUNDS, _CALLS_IN_A_GRAPH = 9, 20
@@ -82,6 +83,7 @@ class _GpuStopwatch(Stopwatch):
     def _uploaded(self, array: Array) -> DeviceArray:
         driver, address, contents = self._driver, c_void_p(), np.ascontiguousarray(array)
         with driver.current():
+            lifetimes_of(driver).reclaim()
             driver.call("allocate", byref(address), max(array.nbytes, 1))
             assert address.value
             layout = array_at(address.value, array.dtype, array.shape, Allocation(driver, address.value))

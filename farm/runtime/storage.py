@@ -11,7 +11,7 @@ from farm.errors import ArgumentError
 from farm.runtime.call import Operand
 from farm.runtime.device import Device, Tensor
 from farm.runtime.device_array import DeviceArray
-from farm.runtime.workspace import Workspace
+from farm.runtime.workspace import Workspace, whole_blocks
 
 
 class Storage:
@@ -55,31 +55,53 @@ class Storage:
         tensors = enumerate(argument.tensor for argument in self._arguments)
         return all(not _overlap(target, tensor) or is_donor(number, tensor) for number, tensor in tensors)
 
-    def work_in(self, workspace: Tensor, needed: int | None) -> None:
+    def work_in(self, workspace: Tensor, needed: int | None, is_captured: bool) -> None:
         if workspace.nbytes < (needed or 0):
             raise ArgumentError(f"the workspace has {workspace.nbytes:,} bytes, and the kernel needs {needed:,}")
         if (address := self._device.adopt(workspace) if workspace.size else 0) is None:
             raise ArgumentError("the workspace must be on the kernel's device, contiguous and aligned to 16 bytes")
         if any(_overlap(workspace, each.tensor) for each in (*self._arguments, *self._outputs.values())):
             raise ArgumentError("the workspace shares memory with an argument or with `out`")
-        self._workspace = Workspace(address, workspace.nbytes)
+        self._workspace = Workspace(address, workspace.nbytes, needed or 0)
+        if is_captured and needed is not None and workspace.nbytes < (needed := needed + self._bytes_to_copy()):
+            raise ArgumentError(
+                f"the workspace has {workspace.nbytes:,} bytes, and this call needs {needed:,} to be captured: "
+                "some of its tensors overlap, are on the host or are not aligned to 16 bytes, and must be copied"
+            )
+
+    def _bytes_to_copy(self) -> int:
+        copied = [each.tensor for each in self._arguments if self._device.adopt(each.tensor) is None]
+        copied += [target.tensor for number, target in self._targets.items() if number not in self._direct]
+        return sum(whole_blocks(tensor.nbytes) for tensor in copied)
 
     def allocate(self, size: int) -> int:
         self.most_bytes = max(self.most_bytes, size)
-        if not self._workspace:
+        if not self._workspace or (address := self._workspace.allocate(size)) is None:
             return self._device.allocate(size)
-        self._device.lend(address := self._workspace.allocate(size), size)
+        self._device.lend(address, size)
         return address
 
     def free(self, address: int) -> None:
-        (self._workspace or self._device).free(address)
+        (self._workspace if self._workspace and address in self._workspace else self._device).free(address)
+
+    def for_argument(self, tensor: Tensor) -> int:
+        """Where kernels read it: in place if they can, or else from a copy."""
+        if (address := self._device.adopt(tensor)) is not None:
+            return address
+        return self._device.upload(tensor, self._room_for_copy(tensor.nbytes))
+
+    def _room_for_copy(self, size: int) -> int | None:
+        if address := self._workspace.room_for_copy(size) if self._workspace else None:
+            self._device.lend(address, size)
+        return address
 
     def for_result(self, number: int, size: int) -> int:
         if (output := self._outputs.get(number)) and output.tensor.nbytes != size:
             count = size // output.tensor.dtype.itemsize
             raise ArgumentError(f"`out` {number} has shape {list(output.tensor.shape)}, for {count} elements")
-        if number in self._direct and self._targets[number].tensor.nbytes == size:
-            return self._direct[number]
+        is_callers = number in self._targets and self._targets[number].tensor.nbytes == size
+        if is_callers and (address := self._direct.get(number) or self._room_for_copy(size)):
+            return address
         self.most_bytes = max(self.most_bytes, size)
         return self._device.allocate(size)
 

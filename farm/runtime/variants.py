@@ -56,15 +56,16 @@ class Variants:
     def goes_by_values(self) -> bool:
         return _VALUE in self._needs or self._specialize == "values"
 
-    def target_on(self, ordinal: int) -> str:
-        """Raises if there is no such device."""
+    def target_on(self, ordinal: int | None) -> str:
+        """Raises if there is no such device. None stands for the caller's current one."""
         kind, own = self._description["kind"], self._description["target"]
         if kind in ("cpu", "sim"):
             return machine.cpu_targets()[0] if kind == "cpu" else own
-        if ordinal not in self._targets:
-            found = driver_for(kind, ordinal).architecture()
-            self._targets[ordinal] = own if own in (f"{found}a", f"{found}f") else found
-        return self._targets[ordinal]
+        driver = driver_for(kind, ordinal)
+        if driver.ordinal not in self._targets:
+            found = driver.architecture()
+            self._targets[driver.ordinal] = own if own in (f"{found}a", f"{found}f") else found
+        return self._targets[driver.ordinal]
 
     def wide(self) -> "Program":
         """With 64-bit indices, and otherwise the same."""
@@ -75,9 +76,9 @@ class Variants:
         """The one that serves every call, if there can be one."""
         if any(self._needs) or self._specialize != "needed":
             return None
-        return self._specialized(self.target_on(0), ((_NOTHING, None),) * len(self._needs))
+        return self._specialized(self.target_on(None), ((_NOTHING, None),) * len(self._needs))
 
-    def choose(self, tensors: Sequence[Tensor], ordinal: int) -> tuple["Program", list[int]]:
+    def choose(self, tensors: Sequence[Tensor], ordinal: int | None) -> tuple["Program", list[int]]:
         """A variant for this call, and the numbers of the arguments that it still takes."""
         target, facts = self.target_on(ordinal), self._facts(tensors, self._wanted(tensors))
         # The last place is kept for the variant that fixes the least, and so serves the most.

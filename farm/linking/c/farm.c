@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <pthread.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -93,6 +94,7 @@ __attribute__((format(printf, 2, 3))) static int32_t fail(int32_t status, const 
 /* ---- Drivers. CUDA and HIP differ in names, and in how a device becomes current. */
 
 enum { DRIVER_OUT_OF_MEMORY = 2, CUDA_MAJOR = 75, CUDA_MINOR = 76 };
+enum { EVENT_WITHOUT_TIMING = 2, RELAXED_CAPTURE = 2, PER_THREAD_STREAM = 2 };
 
 typedef struct {
   int (*init)(unsigned);
@@ -108,6 +110,12 @@ typedef struct {
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
   int (*wait)(void *);
   int (*current_device)(int *);
+  int (*new_event)(void **, unsigned);
+  int (*record)(void *, void *);
+  int (*finish_event)(void *);
+  int (*destroy_event)(void *);
+  int (*capture_status)(void *, int *);
+  int (*swap_capture_mode)(int *);
   /* CUDA's alone. */
   int (*cuda_error)(int, const char **);
   int (*attribute)(int *, int, int);
@@ -120,6 +128,7 @@ typedef struct {
   const char *(*hip_error)(int);
   int (*properties)(void *, int);
   int (*set_device)(int);
+  int (*take_last_error)(void);
 } Driver;
 
 /* In the order of Driver's fields. */
@@ -137,6 +146,12 @@ static const char *const DRIVER_NAMES[][2] = {
     {"cuLaunchKernel", "hipModuleLaunchKernel"},
     {"cuStreamSynchronize", "hipStreamSynchronize"},
     {"cuCtxGetDevice", "hipGetDevice"},
+    {"cuEventCreate", "hipEventCreateWithFlags"},
+    {"cuEventRecord", "hipEventRecord"},
+    {"cuEventSynchronize", "hipEventSynchronize"},
+    {"cuEventDestroy_v2", "hipEventDestroy"},
+    {"cuStreamIsCapturing", "hipStreamIsCapturing"},
+    {"cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"},
     {"cuGetErrorString", NULL},
     {"cuDeviceGetAttribute", NULL},
     {"cuCtxGetCurrent", NULL},
@@ -147,11 +162,19 @@ static const char *const DRIVER_NAMES[][2] = {
     {NULL, "hipGetErrorString"},
     {NULL, "hipGetDeviceProperties"},
     {NULL, "hipSetDevice"},
+    {NULL, "hipGetLastError"},
 };
-static const char *const DRIVER_LIBRARIES[][6] = {
+static const char *const DRIVER_LIBRARIES[][5] = {
     {"libcuda.so.1"},
-    {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"},
+    {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"},
 };
+
+/* The end of a program's latest call on one stream. */
+typedef struct LastCall {
+  void *stream, *event;
+  pthread_t thread;
+  struct LastCall *next;
+} LastCall;
 
 struct FarmProgram {
   const FarmKernel *kernel;
@@ -166,10 +189,19 @@ struct FarmProgram {
   /* What has been compiled at a call: all of a JIT kernel, or the 64-bit variant of another. */
   pthread_mutex_t compiling;
   FarmProgram *compiled;
+  pthread_mutex_t recording;
+  LastCall *last_calls;
 };
 
+/* From ROCm 7 on, a thread's last error stays set until it is read, so the program would take a failure of ours for its
+ * own. Every result that can be a failure goes through here. */
+static int cleared(const FarmProgram *program, int result) {
+  if (result && program->backend == FARM_HIP) program->driver.take_last_error();
+  return result;
+}
+
 static int32_t check(const FarmProgram *program, int result, const char *doing) {
-  if (!result) return FARM_OK;
+  if (!cleared(program, result)) return FARM_OK;
   const char *text = NULL;
   if (program->backend == FARM_HIP) text = program->driver.hip_error(result);
   else program->driver.cuda_error(result, &text);
@@ -177,10 +209,30 @@ static int32_t check(const FarmProgram *program, int result, const char *doing) 
               text ? text : "unknown error", result);
 }
 
+enum { PATH_BYTES = 4096 };
+
+static int copy_path_of_hip(struct dl_phdr_info *loaded, size_t size, void *path) {
+  const char *slash = strrchr(loaded->dlpi_name, '/');
+  (void)size;
+  if (strncmp(slash ? slash + 1 : loaded->dlpi_name, "libamdhip64", strlen("libamdhip64"))) return 0;
+  return snprintf(path, PATH_BYTES, "%s", loaded->dlpi_name);
+}
+
+/* A second HIP runtime would not know the program's streams and memory, so one that is loaded comes first, whatever its
+ * version. CUDA's driver has only one name. */
+static void *open_library(int is_hip) {
+  char path[PATH_BYTES];
+  void *library = is_hip && dl_iterate_phdr(copy_path_of_hip, path) ? dlopen(path, RTLD_NOW | RTLD_NOLOAD) : NULL;
+  for (const char *const *name = DRIVER_LIBRARIES[is_hip]; *name && !library; name++) library = dlopen(*name, RTLD_NOW);
+  if (library || !is_hip) return library;
+  const char *rocm = getenv("ROCM_PATH");
+  snprintf(path, sizeof path, "%s/lib/libamdhip64.so", rocm ? rocm : "/opt/rocm");
+  return dlopen(path, RTLD_NOW);
+}
+
 static int32_t open_driver(FarmProgram *program) {
   int is_hip = program->backend == FARM_HIP;
-  void *library = NULL;
-  for (const char *const *name = DRIVER_LIBRARIES[is_hip]; *name && !library; name++) library = dlopen(*name, RTLD_NOW);
+  void *library = open_library(is_hip);
   if (!library)
     return fail(FARM_NO_DEVICE, "no %s driver is installed (%s cannot be loaded)", is_hip ? "AMD" : "NVIDIA",
                 DRIVER_LIBRARIES[is_hip][0]);
@@ -214,6 +266,13 @@ static void leave(const FarmProgram *program, int before) {
   if (program->backend == FARM_HIP) program->driver.set_device(before);
 }
 
+/* Sets this thread's capture mode and gives the earlier one. In the relaxed mode, a call that has no part in a graph
+ * does not break a capture that is open. */
+static int swap_capture_mode(const FarmProgram *program, int mode) {
+  if (program->backend != FARM_CPU) cleared(program, program->driver.swap_capture_mode(&mode));
+  return mode;
+}
+
 static int cpu_runs(const char *target) {
 #ifdef __x86_64__
   int has_v3 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
@@ -236,10 +295,12 @@ static void name_architecture(FarmProgram *program) {
     program->driver.attribute(&minor, CUDA_MINOR, program->device);
     snprintf(target, room, "sm_%d%d", major, minor);
   } else if (program->backend == FARM_HIP) {
-    /* The record's layout differs between releases of ROCm, and each has a name such as gfx90a:xnack- in it. */
+    /* The record's layout differs between releases of ROCm, and each has a name such as gfx90a:xnack- in it, after
+     * the device's own name. */
     _Alignas(16) char record[8192] = {0};
-    program->driver.properties(record, program->device);
-    const char *name = memmem(record, sizeof record - 1, "gfx", 3);
+    cleared(program, program->driver.properties(record, program->device));
+    const char *name = NULL;
+    for (const char *at = record; at < record + sizeof record - 3; at++) name = memcmp(at, "gfx", 3) ? name : at;
     snprintf(target, room, "%.*s", name ? (int)strspn(name, "gfx0123456789abcde") : 7, name ? name : "unknown");
   } else {
     snprintf(target, room, "host");
@@ -257,7 +318,7 @@ static int32_t allocate(const FarmProgram *program, size_t bytes, void **data) {
 
 static void release(const FarmProgram *program, void *data) {
   if (program->backend == FARM_CPU) free(data);
-  else if (data) program->driver.free(data);
+  else if (data) cleared(program, program->driver.free(data));
 }
 
 static int32_t transfer(const FarmProgram *program, int (*copy)(void *, const void *, size_t, void *), void *to,
@@ -301,7 +362,9 @@ int32_t farm_buffer_new(FarmProgram *program, size_t bytes, void **data) {
 void farm_buffer_free(FarmProgram *program, void *data) {
   int before = 0;
   if (enter(program, &before)) return;
+  int mode = swap_capture_mode(program, RELAXED_CAPTURE);
   release(program, data);
+  swap_capture_mode(program, mode);
   leave(program, before);
 }
 
@@ -322,16 +385,20 @@ static FarmBackend backend_of(const Variant *variant) {
 }
 
 static void unload_image(FarmProgram *program) {
-  if (program->module) program->driver.unload(program->module);
+  if (program->module) cleared(program, program->driver.unload(program->module));
   free(program->functions);
   program->module = program->functions = NULL;
 }
 
-/* The driver is the judge of whether an image fits its device. It trusts an image's headers, so damage is found first. */
+/* CUDA's driver is the judge of whether an image fits its device. An hsaco runs on one architecture and is offered to no
+ * other, since a failed load would overwrite an error that the program has yet to read. Drivers trust an image's
+ * headers, so damage is found first. */
 static int32_t load_image(FarmProgram *program, const Variant *variant) {
   size_t count = 0;
   while (variant->functions[count]) count++;
   if (!count) return FARM_OK;
+  if (variant->kind == HSACO && strcmp(variant->target, program->target))
+    return fail(FARM_NO_DEVICE, "it is for another architecture");
   if (crc32_of(variant->image, variant->image_bytes) != variant->image_crc32)
     return fail(FARM_BAD_KERNEL, "the %s code of %s is damaged", variant->target, program->kernel->name);
   if (!(program->functions = calloc(count, sizeof(void *)))) return fail(FARM_NO_MEMORY, "the host is out of memory");
@@ -359,6 +426,7 @@ static int32_t pick(FarmProgram *program, char *reasons, size_t room) {
   if (status || (status = enter(program, &before))) return append(reasons, room, "\n  %s", last_error), status;
 
   name_architecture(program);
+  int mode = swap_capture_mode(program, RELAXED_CAPTURE);
   status = FARM_NO_DEVICE;
   for (const Variant *variant = kernel->variants; variant < end && status == FARM_NO_DEVICE; variant++) {
     if (!variant->entry || backend_of(variant) != program->backend) continue;
@@ -370,9 +438,10 @@ static int32_t pick(FarmProgram *program, char *reasons, size_t room) {
   if (status == FARM_NO_DEVICE && later) program->variant = later, status = FARM_OK;
   if (status == FARM_NO_DEVICE && program->backend != FARM_CPU) {
     char name[256] = "";
-    program->driver.device_name(name, sizeof name - 1, program->device);
+    cleared(program, program->driver.device_name(name, sizeof name - 1, program->device));
     append(reasons, room, "\n  the device is %s, %s", name, program->target);
   }
+  swap_capture_mode(program, mode);
   leave(program, before);
   return status;
 }
@@ -391,7 +460,8 @@ int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **l
   char reasons[2048] = "", held[1024] = "";
   int32_t status = FARM_NO_DEVICE;
   for (size_t at = 0; at < sizeof order / sizeof *order && status == FARM_NO_DEVICE; at++) {
-    *program = (FarmProgram){.kernel = kernel, .backend = order[at], .compiling = PTHREAD_MUTEX_INITIALIZER};
+    *program = (FarmProgram){.kernel = kernel, .backend = order[at], .compiling = PTHREAD_MUTEX_INITIALIZER,
+                             .recording = PTHREAD_MUTEX_INITIALIZER};
     if (backend == FARM_ANY || backend == order[at]) status = pick(program, reasons, sizeof reasons);
   }
   if (!status) return *loaded = program, FARM_OK;
@@ -402,12 +472,44 @@ int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **l
   return fail(status, "none of the targets of %s runs here. It holds %s%s", kernel->name, held, reasons);
 }
 
+/* Notes where a call's work ends, so that unloading can wait for just that. Waiting for the whole device would break
+ * any graph capture that is open. Gives the driver's result. */
+static int record_end_of_call(FarmProgram *program, void *stream) {
+  const Driver *driver = &program->driver;
+  int is_captured = 0, result = program->module ? driver->capture_status(stream, &is_captured) : 0;
+  if (result || is_captured || !program->module) return cleared(program, result);
+  pthread_mutex_lock(&program->recording);
+  LastCall *last = program->last_calls;
+  int is_per_thread = (uintptr_t)stream == PER_THREAD_STREAM;
+  while (last && (last->stream != stream || (is_per_thread && !pthread_equal(last->thread, pthread_self()))))
+    last = last->next;
+  if (!last && (last = malloc(sizeof *last))) {
+    *last = (LastCall){stream, NULL, pthread_self(), program->last_calls};
+    program->last_calls = last;
+  }
+  if (last && !last->event) result = driver->new_event(&last->event, EVENT_WITHOUT_TIMING);
+  if (last && !result) result = driver->record(last->event, stream);
+  pthread_mutex_unlock(&program->recording);
+  return last && !cleared(program, result) ? 0 : cleared(program, driver->wait(stream));
+}
+
 void farm_unload(FarmProgram *program) {
   int before = 0;
   if (!program) return;
   /* A compiled library stays open: it may have started threads. */
   farm_unload(program->compiled);
-  if (!enter(program, &before)) unload_image(program), leave(program, before);
+  if (!enter(program, &before)) {
+    int mode = swap_capture_mode(program, RELAXED_CAPTURE);
+    for (const LastCall *last = program->last_calls; last; last = last->next) {
+      if (!last->event) continue;
+      cleared(program, program->driver.finish_event(last->event));
+      cleared(program, program->driver.destroy_event(last->event));
+    }
+    unload_image(program);
+    swap_capture_mode(program, mode);
+    leave(program, before);
+  }
+  for (LastCall *last; (last = program->last_calls); free(last)) program->last_calls = last->next;
   free(program);
 }
 
@@ -500,7 +602,7 @@ static int32_t release_blocks(Run *run, unsigned most) {
       run->blocks[kept++] = block;
       continue;
     }
-    int result = has_waited ? 0 : run->program->driver.wait(run->call.stream);
+    int result = has_waited ? 0 : cleared(run->program, run->program->driver.wait(run->call.stream));
     /* After a fault every call fails, and the first error is the one to keep. */
     if (result && !run->status) status = check(run->program, result, "waiting for the stream");
     has_waited = 1;
@@ -635,6 +737,8 @@ static int32_t run_entry(FarmProgram *program, const FarmTensor *arguments, Farm
                                on_launch, on_error,         on_print, on_read,     on_call, on_result};
   noted(&run, program->variant->entry(&callbacks, program->variant->geometries, arguments, results));
   if (!run.status) noted(&run, release_blocks(&run, TEMPORARY));
+  int result = record_end_of_call(program, call->stream);
+  if (result && !run.status) run.status = check(program, result, "marking the end of the call");
   if (run.status) release_blocks(&run, RESULT);
   if (run.blocks != run.first_blocks) free(run.blocks);
   return run.status;

@@ -58,6 +58,7 @@ typedef struct FarmProgram FarmProgram;
 
 /* Picks the best of the kernel's targets for the thread's current GPU, or else the first GPU, or else the CPU. */
 int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **program);
+/* Waits for the program's own queued calls. A graph that captured a call must not be replayed afterwards. */
 void farm_unload(FarmProgram *program);
 
 /* `call` may be NULL. Free each result that is not in `out` with farm_buffer_free; an empty one's data is NULL.

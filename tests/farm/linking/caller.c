@@ -1,4 +1,5 @@
 /* Calls a kernel of libfarm.a with two f32 tensors, in the way that its arguments say, and prints what happens. */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,8 +37,13 @@ int main(int count, char **words) {
   const FarmKernel *kernel = *name == 'a' ? &farm_kernel_add : *name == 'c' ? &farm_kernel_calls
     : *name == 'l' ? &farm_kernel_later : *name == 'n' ? &farm_kernel_narrow : *name == 'u' ? &farm_kernel_update
     : (const FarmKernel *)"something else";
+  /* With OWN_DRIVER, the program uses a HIP runtime itself. It has picked a device, and has an error yet to read. */
+  void *hip = getenv("OWN_DRIVER") ? dlopen(getenv("OWN_DRIVER"), RTLD_NOW) : NULL, *graph;
+#define HIP(name) ((int (*)())dlsym(hip, name))
+  if (hip) HIP("hipSetDevice")(1), HIP("hipSetDevice")(9);
   if (failed(farm_load(kernel, strstr(mode, "cuda") ? FARM_CUDA : FARM_ANY, &program))) return 0;
   printf("target %s\n", farm_target(program));
+  if (hip) printf("last error %d\n", HIP("hipGetLastError")());
 
   float values[2][COUNT] = {{1, 2, 3, 4}, {10, 20, 30, 40}}, got[COUNT] = {0};
   FarmCall call = FARM_CALL_INIT;
@@ -74,6 +80,15 @@ int main(int count, char **words) {
   for (int at = 0; at < 4 && strstr(mode, "threads"); at++) pthread_join(threads[at], NULL);
 
   void *buffers[] = {arguments[0].data, arguments[1].data, own, call.workspace.data};
+  if (hip) {
+    printf("last error %d\n", HIP("hipGetLastError")());
+    /* Destructors run during a capture: one program goes while its launch is queued, and then the buffers go. */
+    FarmProgram *other;
+    if (!status && !failed(farm_load(kernel, FARM_HIP, &other))) failed(farm_run(other, arguments, &result, &call));
+    HIP("hipStreamBeginCapture")((void *)8, 0);
+    if (!status) farm_unload(other);
+  }
   for (int at = 0; at < 4; at++) farm_buffer_free(program, buffers[at]);
   farm_unload(program);
+  if (hip) HIP("hipStreamEndCapture")((void *)8, &graph);
 }

@@ -69,7 +69,7 @@ def call(linked):
         before, inside, after = [*re.split(r"</?run>\n", under(linked / program, *words, **environment)), "", ""][:3]
         if during:
             return inside.splitlines()
-        return re.sub(r"(?m)^(allocate|free|\w+ on \d+)\n", "", before + after).strip()
+        return re.sub(r"(?m)^(allocate|free|unload|context \d|\w+ capture|[\w ]+ on \d+)\n", "", before + after).strip()
 
     return run
 
@@ -134,7 +134,7 @@ def test_a_call_on_the_cpu_gives_its_result_or_its_cause_and_leaks_nothing(call,
 )
 def test_the_best_image_is_picked_and_launched_with_its_own_geometry(call, device, target, threads):
     assert call("add", device=device) == f"target {target}"
-    assert call("add", device=device, during=True) == ["allocate", f"launch 1x{threads} on 7"]
+    assert call("add", device=device, during=True) == ["allocate", f"launch 1x{threads} on 7", "record on 7"]
 
 
 def test_when_no_image_fits_the_cpu_runs_it_or_the_error_lists_what_there_is(call):
@@ -152,13 +152,22 @@ def test_with_a_workspace_and_out_a_call_neither_allocates_nor_waits(call, devic
     def kinds(mode):
         return {line.split()[0] for line in call("update", mode, device=device, during=True) if " on 0" not in line}
 
-    assert kinds("out,workspace") == kinds("first,workspace") == {"upload", "launch"}
-    assert kinds("out") == {"allocate", "upload", "launch", "wait", "free"}
+    assert kinds("out,workspace") == kinds("first,workspace") == {"upload", "launch", "record"}
+    assert kinds("out") == {"allocate", "upload", "launch", "wait", "free", "record"}
 
 
 def test_a_device_out_of_memory_is_an_error_that_leaks_nothing(call):
     said = call("update", device="sm_80", under=leak_checked, MEMORY="300")
     assert re.search(r"error 2: cannot allocate \d+ bytes: allocating failed: out of memory \(2\)$", said)
+
+
+@pytest.mark.parametrize(("devices", "target"), [("gfx942,gfx90a", "gfx90a"), ("gfx90a,gfx942", "gfx942")])
+def test_the_programs_own_hip_runtime_keeps_its_device_its_last_error_and_its_capture(call, linked, devices, target):
+    own = str(shutil.copy(linked / "hip/libamdhip64.so.7", linked / "libamdhip64.so.6"))
+    said = call("add", "out", device=devices, OWN_DRIVER=own)
+    assert said.splitlines() == [f"target {target}", "last error 101", "last error 0"]
+    failure, last_error = call("add", device=devices, OWN_DRIVER=own, MEMORY="40").splitlines()[-2:]
+    assert (failure.endswith("out of memory (2)"), last_error) == (True, "last error 0")
 
 
 def test_a_damaged_image_never_reaches_the_driver(call, linked):
@@ -170,14 +179,14 @@ def test_a_damaged_image_never_reaches_the_driver(call, linked):
 
 def test_a_jit_kernel_compiles_for_the_device_that_it_finds(call):
     assert call("later", "threads") == "target host\nnew 11 22 33 44"
-    assert call("later", device="gfx90a", during=True) == ["allocate", "launch 1x256 on 7"]
+    assert call("later", device="gfx90a", during=True) == ["allocate", "launch 1x256 on 7", "record on 7"]
     assert "`/nowhere` cannot be started: No such file" in call("later", FARM_COMMAND="/nowhere")
     assert "error 7: compiling later for gfx1 failed: error: unknown target" in call("later", device="gfx1")
 
 
 def test_only_a_call_that_is_too_large_is_compiled_again(call):
     assert call("narrow", device="sm_80", FARM_COMMAND="/nowhere") == "target sm_80"
-    assert call("narrow", "huge", device="sm_80", during=True)[-1].startswith("launch")
+    assert call("narrow", "huge", device="sm_80", during=True)[-2].startswith("launch")
     assert "error 7: narrow must be compiled" in call("narrow", "huge", device="sm_80", FARM_COMMAND="/nowhere")
 
 
