@@ -11,6 +11,8 @@ ALIGNMENT = 16
 GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", "!llvm.ptr<3>"
 # In a reduction's loop: gives back its operands, which are the results so far and then a term's values.
 TERM = "farm.term"
+# In its reducer: gives back `true`, except where a schedule combines results whose terms are interleaved.
+IN_ORDER = "farm.in_order"
 # In a matrix product's term: gives back its operands, which are a row's element and a column's.
 FACTORS = "farm.factors"
 # A GPU block computes a square of a matrix product with this side, and has this many threads.

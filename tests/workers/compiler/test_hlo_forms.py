@@ -57,7 +57,7 @@ def test_a_branch_chooses_its_results_shape_and_a_tuple_goes_through_a_call(targ
     assert [program(numbered(2), choice).tolist() for choice in (True, False)] == [[-1, -2, -1, -2], [-1, -2]]
 
 
-def test_a_scatter_skips_each_element_that_falls_outside(target):
+def test_a_scatter_skips_each_window_that_is_even_partly_outside(target):
     rows = "tensor<?x2xf32>"
     source = function(
         [V, "tensor<?x1xi64>", rows],
@@ -69,7 +69,7 @@ def test_a_scatter_skips_each_element_that_falls_outside(target):
         f"  scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}} : ({V}, tensor<?x1xi64>, {rows}) -> {V}",
     )
     starts = np.int64([[-1], [3], [2**63 - 1], [-(2**63)], [0]])
-    assert farm.compile(source, target)(np.zeros(4, np.float32), starts, numbered(5, 2)).tolist() == [11, 10, 0, 3]
+    assert farm.compile(source, target)(np.zeros(4, np.float32), starts, numbered(5, 2)).tolist() == [9, 10, 0, 0]
 
 
 def test_a_loop_keeps_the_largest_unsigned_numbers_on_the_host(target):

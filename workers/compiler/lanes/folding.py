@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from workers.compiler.contexts import back
 from workers.compiler.ir import Op, Value, body_of, ops_in
+from workers.compiler.kernel import IN_ORDER
 from workers.compiler.lanes import vectors
 from workers.compiler.lanes.numbers import Carried, Num, Strips
 from workers.compiler.lanes.widening import NotWidened, Wide, Widener, as_number, is_uniform, term_of
@@ -46,6 +48,7 @@ class _Fold:
         self._op, self._outer, self._team = op, outer, folding.team
         self._term, self._pair = list(mark.operands)[count:], list(mark.results)
         self._combined = list(ops_in(self._block)[-1].operands)
+        self._order_marks = [inner.results[0] for inner in ops_in(self._block) if inner.name == IN_ORDER]
         if not is_uniform(terms := outer.values[op.operands[1]]):
             raise NotWidened
         self._terms, self._strips = as_number(terms), folding.strips
@@ -108,7 +111,7 @@ class _Fold:
     ) -> Carried:
         def add(number: Num, active: Num | None, so_far: Carried) -> Carried:
             values = values_at(number, active)
-            added = self._combine(so_far, values)
+            added = self._combine(so_far, values, is_in_order=True)
             if not (has_begun or self._neutral):
                 added = _picked(number.equals(bounds[0]), values, added)
             if active is None:
@@ -117,14 +120,15 @@ class _Fold:
 
         return strips.run(bounds, self._terms.is_multiple_of(self._across), add, first)
 
-    def _combine(self, left: Carried, right: Carried) -> Carried:
+    def _combine(self, left: Carried, right: Carried, *, is_in_order: bool) -> Carried:
         width = vectors.width_of(left[0])
         inner = self._outer.scope(width) if self._across > 1 else self._outer.scope()
         inner.values.update(zip(self._pair, map(inner.spread, (*left, *right)), strict=True))
+        inner.values.update((mark, back.constant(int(is_in_order), "i1")) for mark in self._order_marks)
         return inner.vectors(self._combined, self._block)
 
     def _merge(self, left: Carried, right: Carried, has_terms: Callable[[], Value]) -> Carried:
-        combined = self._combine(left, right)
+        combined = self._combine(left, right, is_in_order=False)
         return combined if self._neutral else _picked(has_terms(), combined, left)
 
     def _across_lanes(self, values: Carried, start: Num) -> Carried:

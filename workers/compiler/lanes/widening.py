@@ -13,7 +13,7 @@ from typing import Self, TypeAlias
 from workers.compiler.contexts import back
 from workers.compiler.cpu_math import IN_LIBM
 from workers.compiler.ir import Block, Op, Value, body_of, captured_by, ops_in
-from workers.compiler.kernel import FACTORS, TERM
+from workers.compiler.kernel import FACTORS, IN_ORDER, TERM
 from workers.compiler.lanes import vectors
 from workers.compiler.lanes.numbers import Carried, Num, loop, pick
 from workers.compiler.lanes.vectors import vector_of
@@ -171,7 +171,7 @@ class Widener(abc.ABC):
                 return self._branch(op, operands[0])
             case "scf.while":
                 return self._repeat(op, operands)
-            case name if name in (TERM, FACTORS):
+            case name if name in (TERM, IN_ORDER, FACTORS):
                 return operands
         if all(map(is_uniform, operands)):
             return list(self._copy(op, operands).results)

@@ -7,9 +7,10 @@ from typing import Any
 
 from workers.compiler.contexts import front
 from workers.compiler.ir import Block, Op, Type
+from workers.compiler.legalize.reducers import reducer_names
 from workers.compiler.legalize.source_op import Lowering, SourceOp
 from workers.compiler.legalize.tuples import leaves, regroup
-from workers.compiler.ops import table
+from workers.compiler.ops import reducers, table
 from workers.compiler.ops.op import PREFIX
 from workers.compiler.signature import checked_type
 
@@ -40,6 +41,8 @@ def carried_over(
             front.op(
                 PREFIX + "yield", list(leaves(source.inline(block, [regroup(type_, arguments) for type_ in taken])))
             )
+    if copy.name.endswith((".reduce", "reduce_window")):
+        copy.attributes[reducers.NAMES] = front.string(" ".join(reducer_names(blocks[0], source.functions)))
     results = iter(copy.results)
     return [regroup(type_, results) for type_ in types]
 

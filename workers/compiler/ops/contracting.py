@@ -31,9 +31,8 @@ def summed(
     def zero(_: Index) -> Values:
         return [t.number(0, element)]
 
-    return reduce(
-        t, Reduction([ELEMENTS[element].signless], sizes, terms, lambda *at: [term(*at)], zero, add, **traits)
-    )[0]
+    elements = [ELEMENTS[element].signless]
+    return reduce(t, Reduction(elements, sizes, terms, lambda *at: [term(*at)], zero, add, commutes=True, **traits))[0]
 
 
 def times(t: Tensors, element: str, left: Value, right: Value) -> Value:

@@ -74,10 +74,13 @@ def nest(op: TensorOp) -> list[Node]:
 
     frame = [node.element for node in outputs], t.sizes(outputs[0]), product(extents[loop] for loop in gone)
     if len(op.op.regions) == 1:
-        return reduce(t, Reduction(*frame, arguments, initial, step, is_ordered=True))
+        return reduce(t, Reduction(*frame, arguments, initial, step, commutes=False, is_sequential=True))
     fold, is_along_rows = op.function(1), all(own and _loop_of(own[-1]) in gone for own in subscripts[:-count])
 
     def term(index: Index, number: Int) -> Values:
         return step(initial(index), arguments(index, number))
 
-    return reduce(t, Reduction(*frame, term, initial, lambda left, right: fold(*left, *right), is_along_rows))
+    def combine(left: Values, right: Values) -> Values:
+        return fold(*left, *right)
+
+    return reduce(t, Reduction(*frame, term, initial, combine, commutes=True, is_along_rows=is_along_rows))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from workers.compiler.ir import Value
 from workers.compiler.ops.movement import dilated_size, one_shape, undilated
 from workers.compiler.ops.op import Lowering, TensorOp
+from workers.compiler.ops.reducers import Combine, Reducer, reducer_of
 from workers.compiler.specialize import host_flow
 from workers.compiler.specialize.flow import Values, choose, fold
 from workers.compiler.specialize.folds import Folded, RowFold, StoredFold
@@ -18,11 +19,10 @@ from workers.compiler.specialize.tensors import MAX_INLINED_WEIGHT, Tensors
 
 # Up to this length, a running total is one kernel in which each element sums all before it.
 _SHORT_SCAN = 256
-Combine = Callable[[Values, Values], Values]
 
 
 def reduced(
-    t: Tensors, nodes: Sequence[Node], dimensions: Collection[int], initial: Sequence[Node], combine: Combine
+    t: Tensors, nodes: Sequence[Node], dimensions: Collection[int], initial: Sequence[Node], reducer: Reducer
 ) -> list[Node]:
     """Neighbouring dimensions that are both kept or both reduced count as one."""
     sources = [t.inlined(node, 2 * MAX_INLINED_WEIGHT // len(nodes)) for node in nodes]
@@ -41,16 +41,17 @@ def reduced(
         return t.read_all(sources, [next(inner if at in dimensions else outer) for at in range(len(sizes))])
 
     frame = [node.element for node in nodes], loops, product(gone), term, lambda _: [t.read(each) for each in initial]
-    reduction = Reduction(*frame, combine, is_along_rows, is_down_columns=not is_along_rows)
+    reduction = Reduction(*frame, reducer.combine, reducer.commutes, is_along_rows, is_down_columns=not is_along_rows)
     if is_merged:
         return [t.viewed(node, kept) for node in reduce(t, reduction)]
-    if set(dimensions) != {last} or last < len(sizes) - 1 or is_split(t, reduction).truth is True:
+    is_of_rows = set(dimensions) == {last} and last == len(sizes) - 1
+    if not (is_of_rows and reducer.commutes) or is_split(t, reduction).truth is True:
         return reduce(t, reduction)
 
     def emit() -> list[Value]:
         return [t.store(node).buffer for node in reduce(t, reduction)]
 
-    row_fold, shape = RowFold(sources, initial, combine), t.shape(kept)
+    row_fold, shape = RowFold(sources, initial, reducer.combine), t.shape(kept)
     t.row_folds.append(stored := StoredFold.of(row_fold, shape, emit))
     return [
         Folded(node.element, shape, buffer, fold=row_fold, number=number)
@@ -67,17 +68,17 @@ def _is_read_in_order(t: Tensors, node: Node) -> bool:
     )
 
 
-def _operands(op: TensorOp) -> tuple[list[Node], list[Node], Combine]:
+def _operands(op: TensorOp) -> tuple[list[Node], list[Node], Reducer]:
     """The inputs in the types of the body, which may be wider; their initial values; and the body."""
-    t, count, function = op.t, len(op.results), op.function()
+    t, count = op.t, len(op.results)
     typed = list(map(t.converted, op.operands[: 2 * count], op.elements, op.argument_elements()))
     one_shape(op, typed[:count])
-    return typed[:count], [t.inlined(each, 2) for each in typed[count:]], lambda left, right: function(*left, *right)
+    return typed[:count], [t.inlined(each, 2) for each in typed[count:]], reducer_of(op, typed[:count], typed[count:])
 
 
 def _reduce(op: TensorOp) -> list[Node]:
-    nodes, initial, combine = _operands(op)
-    return reduced(op.t, nodes, op.integers("dimensions"), initial, combine)
+    nodes, initial, reducer = _operands(op)
+    return reduced(op.t, nodes, op.integers("dimensions"), initial, reducer)
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,15 @@ class Axis:
         room = padded - dilated_size(self.window, self.window_dilation)
         return ((room >= 0) & (padded > 0)).select(room // self.stride.at_least(1) + 1, 0)
 
+    @property
+    def is_always_inside(self) -> bool:
+        """Whether it is known that no window covers padding, or a hole between dilated elements."""
+        return all(each.is_known and each.size <= 0 for each in (self.low, self.high, self.base_dilation - 1))
+
     def source(self, position: Int, offset: Int) -> tuple[Bit, Int]:
         """Whether that part of that window lies on an element, and on which."""
         place = position * self.stride + offset * self.window_dilation - self.low
-        is_always_inside = all(
-            each.is_known and each.size <= 0 for each in (self.low, self.high, self.base_dilation - 1)
-        )
-        return (Bit(True), place) if is_always_inside else undilated(place, self.size, self.base_dilation)
+        return (Bit(True), place) if self.is_always_inside else undilated(place, self.size, self.base_dilation)
 
 
 def axes_of(op: TensorOp, sizes: Index, window: Index, padding: Index, *names: str) -> list[Axis]:
@@ -134,7 +137,7 @@ def _window_axes(op: TensorOp, sizes: Index) -> list[Axis]:
 
 
 def _reduce_window(op: TensorOp) -> list[Node]:
-    t, (nodes, starts, combine) = op.t, _operands(op)
+    t, (nodes, starts, reducer) = op.t, _operands(op)
     axes, elements = _window_axes(op, t.sizes(nodes[0])), [node.element for node in nodes]
     sizes, window = [axis.positions for axis in axes], [axis.window for axis in axes]
     sources = list(map(t.reread, nodes))
@@ -144,10 +147,14 @@ def _reduce_window(op: TensorOp) -> list[Node]:
 
     def term(index: Index, number: Int) -> Values:
         is_inside, inner = located(axes, index, unflatten(number, window))
-        return choose(is_inside, elements, lambda: t.read_all(sources, inner), initial)
+        return [is_inside.value, *choose(is_inside, elements, lambda: t.read_all(sources, inner), initial)]
 
     def directly() -> list[Node]:
-        return reduce(t, Reduction(elements, sizes, product(window), term, lambda _: initial(), combine))
+        if reducer.absorbs_initial or all(axis.is_always_inside for axis in axes):
+            padded = elements, sizes, product(window), lambda *at: term(*at)[1:], lambda _: initial()
+            return reduce(t, Reduction(*padded, reducer.combine, reducer.commutes))
+        flagged = ["i1", *elements], sizes, product(window), term, lambda _: [Bit(True).value, *initial()]
+        return reduce(t, Reduction(*flagged, _skipping_padding(reducer.combine), reducer.commutes))[1:]
 
     wide = [at for at, axis in enumerate(axes) if not axis.window.is_exactly(1)]
     if len(wide) != 1:
@@ -155,9 +162,20 @@ def _reduce_window(op: TensorOp) -> list[Node]:
     is_scan, is_backward = _is_long_scan(axes, wide[0])
     types = [type_of(t.shape(sizes), element) for element in elements]
     results = host_flow.branch(
-        t, is_scan, types, lambda: _scan(t, sources, wide[0], is_backward, initial, combine), directly
+        t, is_scan, types, lambda: _scan(t, sources, wide[0], is_backward, initial, reducer.combine), directly
     )
     return host_flow.with_sizes(t, results, sizes)
+
+
+def _skipping_padding(combine: Combine) -> Combine:
+    """Leave padding out, as XLA does. Each side starts with a flag that tells whether it holds any element."""
+
+    def combine_flagged(left: Values, right: Values) -> Values:
+        has_left, has_right = Bit(left[0]), Bit(right[0])
+        unless_right_is_empty = map(has_left.pick, combine(left[1:], right[1:]), right[1:])
+        return [(has_left | has_right).value, *map(has_right.pick, unless_right_is_empty, left[1:])]
+
+    return combine_flagged
 
 
 def _is_long_scan(axes: Sequence[Axis], dimension: int) -> tuple[Bit, Bit]:

@@ -56,26 +56,30 @@ def scattered(
     message = f"{op.name}: updates of shape %s and indices of shape %s do not suit %s"
     t.check(message, fits, update_sizes, starts.sizes, sizes)
 
-    # The indices decide where an update goes along the `keyed` dimensions. A place is an index into the rest.
+    # The indices decide where an update goes along the `keyed` dimensions. A place is an index into the rest, with
+    # the windows' own dimensions last, so that overlapping windows are applied in the order of their indices.
     keyed = sorted({*layout.scattered_dims_to_operand_dims, *paired})
-    placing = sorted([*points, *(along[at] for at in keyed if at in along)])
+    placing = [*points, *(along[at] for at in keyed if at in along)]
     keyed_sizes, place_sizes = [sizes[at] for at in keyed], [update_sizes[at] for at in placing]
     count = product(place_sizes)
+    window = [update_sizes[along[at]] if at in along else Int(1) for at in range(len(sizes))]
 
     def index_of(place: Int) -> dict[int, Int]:
         return dict(zip(placing, unflatten(place, place_sizes), strict=True))
 
     def key_of(place: Int) -> Int:
-        """-1 for an update that is out of bounds."""
+        """-1 for all of a window that is even partly out of bounds. XLA skips those, and JAX relies on it."""
         index = index_of(place)
         point = [index[at] for at in points]
         target = {
             at: index[along[at]] if at in along else point[paired[at]] if at in paired else Int(0) for at in keyed
         }
+        is_inside = Bit(True)
         for number, at in enumerate(layout.scattered_dims_to_operand_dims):
-            target[at] += starts.read(point, number)
-        inner = list(target.values())
-        return all_of(map(Int.is_within, inner, keyed_sizes)).select(flatten(inner, keyed_sizes), -1)
+            start = starts.read(point, number)
+            is_inside &= start.is_within(sizes[at] - window[at] + 1)
+            target[at] += start
+        return is_inside.select(flatten(list(target.values()), keyed_sizes), -1)
 
     search = (
         _one_by_one(elements, count, key_of)
@@ -88,8 +92,7 @@ def scattered(
             own = {own: index[at] for at, own in along.items()} | index_of(place)
             return combine(so_far, t.read_all(updates, [own[at] for at in range(len(update_sizes))]))
 
-        reaches = [update_sizes[along[at]] if at in along else Int(1) for at in range(len(sizes))]
-        is_reached = all_of(index[at] < reaches[at] for at in range(len(sizes)) if at not in keyed)
+        is_reached = all_of(index[at] < window[at] for at in range(len(sizes)) if at not in keyed)
         key, before = flatten([index[at] for at in keyed], keyed_sizes), t.read_all(inputs, index)
         return choose(is_reached, elements, lambda: search(key, before, update), lambda: before)
 

@@ -10,6 +10,7 @@ from workers.compiler.legalize.tensorflow import RULES
 from workers.compiler.ops.contracting import contracted
 from workers.compiler.ops.movement import Starts
 from workers.compiler.ops.op import Lowering, TensorOp, accumulator_for
+from workers.compiler.ops.reducers import Reducer
 from workers.compiler.ops.reducing import reduced
 from workers.compiler.ops.scattering import Layout, scattered
 from workers.compiler.ops.tensorflow_checks import axis_within, checked, constants, expect
@@ -47,7 +48,7 @@ def _combining(t: Tensors, name: str, element: str) -> Callable[[Values, Values]
 def _folded(t: Tensors, kind: str, node: Node, element: str, axes: Collection[int]) -> Node:
     name, neutral = _FOLDS[kind]
     initial = t.indexed(node.element, [], [], lambda _: t.scalar(f"no {kind}", neutral, [element]))
-    return reduced(t, [node], axes, [initial], _combining(t, name, element))[0]
+    return reduced(t, [node], axes, [initial], Reducer(_combining(t, name, element), commutes=True))[0]
 
 
 def _reduction(op: TensorOp) -> list[Node]:

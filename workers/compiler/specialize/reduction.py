@@ -2,6 +2,9 @@
 
 Each becomes a kernel with one marked loop, which the back end shares among lanes. What is decided here is what takes
 the host: whether a long one is first cut into parts, and how many GPU threads a launch has for each result.
+
+Lanes take terms in turn, which reorders them. So where the reducer may not commute, one lane takes a whole run of
+neighbouring terms, and a long reduction becomes a tree of such runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +16,7 @@ from workers.compiler.specialize.flow import Values, fold
 from workers.compiler.specialize.folds import LARGEST_TEAM, marked_fold, team_for_row
 from workers.compiler.specialize.graph import Node
 from workers.compiler.specialize.integers import Bit, Index, Int, product
+from workers.compiler.specialize.settings import Splitting
 from workers.compiler.specialize.shapes import type_of
 from workers.compiler.specialize.tensors import Tensors
 
@@ -20,6 +24,10 @@ _TERMS_FOR_A_LANE = 4
 _ENOUGH_THREADS = 4096
 # Down columns, a team's threads read different rows. This leaves each row of a block 128 bytes of neighbours.
 _COLUMN_TEAM, _ENOUGH_COLUMN_THREADS = 32, 2**19
+# Each level of a tree of runs is a kernel to compile, and two leave a 16,384th of the terms or fewer.
+_LEVELS_IN_ORDER = 2
+# So few terms are not even regrouped, which gives XLA's result for a short reducer that is not associative.
+_SHORT_IN_ORDER = 256
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,12 @@ class Reduction:
     term: Callable[[Index, Int], Values]
     initial: Callable[[Index], Values]
     combine: Callable[[Values, Values], Values]
+    # Only then may the terms be reordered.
+    commutes: bool
     # Neighbouring terms are neighbours in memory, so a team reads them together.
     is_along_rows: bool = False
-    # Such a body may be neither associative nor commutative, so one thread takes the terms in order.
-    is_ordered: bool = False
+    # Such a body may not even be associative, so one thread takes all the terms in order.
+    is_sequential: bool = False
     # Neighbouring results read neighbours, and each element once, so memory bounds it.
     is_down_columns: bool = False
     # Its results are a batch, rows and columns, and each term is marked as the product of a row's and a column's.
@@ -48,26 +58,52 @@ def reduce(t: Tensors, reduction: Reduction) -> list[Node]:
     if not t.settings.fuse_fill:
         filled = t.compute(reduction.elements, reduction.sizes, reduction.initial)
         reduction = replace(reduction, initial=lambda index: t.read_all(filled, index))
-    if reduction.is_ordered:
-        return t.compute(reduction.elements, reduction.sizes, lambda index: _in_order(reduction, index))
-    types = [type_of(t.shape(reduction.sizes), element) for element in reduction.elements]
-    results = host_flow.branch(
-        t, is_split(t, reduction), types, lambda: _in_parts(t, reduction), lambda: _whole(t, reduction)
+    if reduction.commutes:
+        return _tree(t, reduction, levels=1)
+    is_sequential = Bit(reduction.is_sequential) | (reduction.terms <= _SHORT_IN_ORDER)
+    return _either(
+        t, is_sequential, reduction, lambda: _sequential(t, reduction), lambda: _tree(t, reduction, _LEVELS_IN_ORDER)
     )
-    return host_flow.with_sizes(t, results, reduction.sizes)
+
+
+def _either(t: Tensors, condition: Bit, reduction: Reduction, *ways: Callable[[], list[Node]]) -> list[Node]:
+    types = [type_of(t.shape(reduction.sizes), element) for element in reduction.elements]
+    return host_flow.with_sizes(t, host_flow.branch(t, condition, types, *ways), reduction.sizes)
+
+
+def _splitting(t: Tensors, reduction: Reduction) -> Splitting:
+    if not reduction.commutes:
+        return t.settings.in_order
+    return t.settings.columns if reduction.is_down_columns else t.settings.rows
 
 
 def is_split(t: Tensors, reduction: Reduction) -> Bit:
-    rule, results = t.settings.columns if reduction.is_down_columns else t.settings.rows, product(reduction.sizes)
+    rule, results = _splitting(t, reduction), product(reduction.sizes)
     is_long = (results < rule.results) & (reduction.terms > rule.terms)
     return is_long & (results * reduction.terms > rule.elements) if rule.elements else is_long
 
 
-def _in_order(reduction: Reduction, index: Index) -> Values:
-    def add(number: Int, so_far: Values) -> Values:
-        return reduction.combine(so_far, reduction.term(index, number))
+def _sequential(t: Tensors, reduction: Reduction) -> list[Node]:
+    def at(index: Index) -> Values:
+        def add(number: Int, so_far: Values) -> Values:
+            return reduction.combine(so_far, reduction.term(index, number))
 
-    return fold(0, reduction.terms, 1, reduction.initial(index), add)
+        return fold(0, reduction.terms, 1, reduction.initial(index), add)
+
+    return t.compute(reduction.elements, reduction.sizes, at)
+
+
+def _tree(t: Tensors, reduction: Reduction, levels: int) -> list[Node]:
+    """Cut a long reduction into parts, up to `levels` times."""
+    if not levels:
+        return _whole(t, reduction)
+    return _either(
+        t,
+        is_split(t, reduction),
+        reduction,
+        lambda: _tree(t, _parts_of(t, reduction), levels - 1),
+        lambda: _whole(t, reduction),
+    )
 
 
 def _whole(t: Tensors, reduction: Reduction) -> list[Node]:
@@ -78,31 +114,40 @@ def _whole(t: Tensors, reduction: Reduction) -> list[Node]:
     return t.compute(reduction.elements, reduction.sizes, at, *_form_of(reduction))
 
 
-def _in_parts(t: Tensors, whole: Reduction) -> list[Node]:
-    """The initial value counts once, so the parts leave it out."""
-    is_down = whole.is_down_columns
-    length = (t.settings.columns if is_down else t.settings.rows).part
+def _parts_of(t: Tensors, whole: Reduction) -> Reduction:
+    """Reduce each run of neighbouring terms, and give what is left to do. The initial value counts once, in that."""
+    is_down, length = whole.is_down_columns, _splitting(t, whole).part
     count = whole.terms.divided_up(length)
 
-    def placed(index: Index, part: Int) -> Index:
-        return [part, *index] if is_down else [*index, part]
+    # Lanes run along the last loop in this form, and parts of unequal lengths cannot share a vector.
+    unit = [] if whole.commutes else [Int(1)]
+
+    def placed(index: Index, part: Int, *unit: Int) -> Index:
+        return [part, *index] if is_down else [*index, part, *unit]
 
     def part(place: Index) -> Values:
-        index, start = (place[1:], place[0] * length) if is_down else (place[:-1], place[-1] * length)
+        rank = len(whole.sizes)
+        index, start = (place[1:], place[0] * length) if is_down else (place[:rank], place[rank] * length)
         terms = Int(length) if (whole.terms % length).is_exactly(0) else (whole.terms - start).at_most(length)
         unused = whole.initial(index)
         return marked_fold(terms, unused, lambda number: whole.term(index, start + number), whole.combine, is_part=True)
 
     form: tuple[Form, int] = ("columns", _COLUMN_TEAM) if is_down else ("rows", LARGEST_TEAM)
-    parts = t.compute(whole.elements, placed(whole.sizes, count), part, *form)
-    rest = replace(whole, terms=count, term=lambda at, number: t.read_all(parts, placed(at, number)))
-    return _whole(t, replace(rest, is_along_rows=not is_down))
+    if not whole.commutes:
+        form = "columns", 1
+    parts = t.compute(whole.elements, placed(whole.sizes, count, *unit), part, *form)
+    rest = replace(
+        whole, terms=count, term=lambda at, number: t.read_all(parts, placed(at, number, *[Int(0)] * len(unit)))
+    )
+    return replace(rest, is_along_rows=not is_down)
 
 
 def _form_of(reduction: Reduction) -> tuple[Form, int]:
     terms, results = reduction.terms, product(reduction.sizes)
     if reduction.is_product:
         return "product", 1
+    if not reduction.commutes:
+        return "columns", 1
     if reduction.is_along_rows:
         return "rows", team_for_row(terms, results)
     # Neighbouring results read neighbouring elements, so teams only make up for there being few.

@@ -24,7 +24,11 @@ class SpecializeSettings:
     # One team cannot fill a GPU.
     rows: Splitting = Splitting(8192, results=256, terms=32768)
     columns: Splitting = Splitting(256, results=2**15, terms=1024)
+    # For a reducer that may not commute, where one thread or lane takes all of a part.
+    in_order: Splitting = Splitting(128, results=2**15, terms=256)
     fuse_fill: bool = True
+    # A sort takes shorter tiles until it has this many.
+    sort_threads: int = 4096
 
 
 def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
@@ -36,4 +40,5 @@ def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
         height = max(options.reduction_2d_tile_sizes[0], 2)
         columns = Splitting(height, results=_ANY, terms=height)
     rows = Splitting(16384, results=16, terms=65536)
-    return SpecializeSettings(options.max_supported_rank, rows, columns, options.fuse_fill)
+    in_order = Splitting(1024, results=16, terms=65536)
+    return SpecializeSettings(options.max_supported_rank, rows, columns, in_order, options.fuse_fill, sort_threads=0)
