@@ -1,0 +1,53 @@
+"""A module's text goes in, and a callable program for each target comes out."""
+
+import functools
+
+import farm
+from farm.kernels import Origin, parse_options, resolve_targets
+from farm.reports import report
+from farm.runtime import Program
+from farm.settings import Settings
+from workers.local_pool import LocalPool
+from workers.messages import Order, Request
+from workers.targets import TARGETS
+from workers.toolchain import toolchain_digest
+
+
+def is_emulated(target):
+    (name,) = resolve_targets(target)
+    return TARGETS[name].kind not in ("cpu", "sim")
+
+
+def compile_for(text, targets, options):
+    """Yield each target's program, or its `CompileError`. A GPU target's program runs under emulation.
+
+    The other targets go straight to a compile process, since no program comes twice and the cache would only add cost.
+    """
+    direct = [target for target in targets if not is_emulated(target)]
+    orders = tuple(_order(target, options) for target in direct)
+    outcomes = _pool().run(Request(source=text.encode(), orders=orders)).outcomes if orders else ()
+    for target in targets:
+        try:
+            if target in direct:
+                yield _program(outcomes[direct.index(target)], text)
+            else:
+                yield farm.compile(text, target, emulate=True, **options)
+        except farm.CompileError as error:
+            yield error
+
+
+def _order(target, options):
+    (name,) = resolve_targets(target)
+    return Order(target=name, options=parse_options(options), toolchain=toolchain_digest(TARGETS[name].kind))
+
+
+def _program(outcome, text):
+    if failure := outcome.failure:
+        error = farm.CompileError if failure.kind == "diagnostic" else farm.CompilerCrashed
+        raise error(report(failure, Origin("<source>", text.encode())))
+    return Program({**outcome.metadata, "key": ""}, outcome.artifacts, cached=False)
+
+
+@functools.cache
+def _pool():
+    return LocalPool(1, Settings.read().limits)

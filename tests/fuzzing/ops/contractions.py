@@ -1,0 +1,65 @@
+"""Matmuls and convolutions."""
+
+from tests.fuzzing.builder import MOST_RANK, require
+from tests.fuzzing.operands import of_type, shaped
+from tests.fuzzing.ops.table import op
+from tests.fuzzing.program import NUMBERS
+
+_MOST_MULTIPLIES = 3_000_000
+_WIDER = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "uint32", "float32": "float64"}
+
+
+def _result_type(b, x, terms):
+    must_widen = x.dtype in ("float16", "bfloat16") and terms > 32
+    return _WIDER.get(x.dtype, x.dtype) if must_widen or b.chance(0.2) else x.dtype
+
+
+@op(7)
+def dot(b, x):
+    """Batch, contracting and free dimensions come in any order, on both sides."""
+    x = of_type(b, x, NUMBERS)
+    axes = b.shuffled(range(x.rank))
+    contracted = axes[: b.choice(0, 1, 1, 1, 1, 1, 1, 1, 2)]
+    batch = b.some(axes[len(contracted) :], 0.5 if x.rank > 2 else 0.1)
+    is_large = b.most(*x.shape) > 1000
+    free = [
+        b.input_size(b.choice(17, 33, 64, 65, 70, 130) if is_large else None) for _ in range(b.choice(0, 1, 1, 1, 2))
+    ]
+    if b.chance(0.2):
+        free = [size for axis, size in enumerate(x.shape) if axis not in (*contracted, *batch)]
+    require(x.rank - len(contracted) + len(free) <= MOST_RANK and b.most(*x.shape, *free) <= _MOST_MULTIPLIES)
+
+    sizes = [*(x.shape[axis] for axis in (*batch, *contracted)), *free]
+    order = b.shuffled(range(len(sizes))) if b.chance(0.6) else list(range(len(sizes)))
+    y = shaped(b, [sizes[each] for each in order], x.dtype)
+    places = [order.index(each) for each in range(len(batch) + len(contracted))]
+    terms = b.most(*(x.shape[axis] for axis in contracted))
+    dtype = _result_type(b, x, terms)
+    (x, y), within = b.exact([x, y], lambda p, q: (p * q).summed(terms), dtype)
+    numbers = (contracted, places[len(batch) :]), (list(batch), places[: len(batch)])
+    if b.chance(0.3):
+        x, y, numbers = y, x, tuple(pair[::-1] for pair in numbers)
+    precision = b.choice(None, None, "high", "highest")
+    b.emit(f"lax.dot_general({x}, {y}, {numbers}, {precision!r}, preferred_element_type={dtype!r})", within)
+
+
+@op(2)
+def convolution(b, x):
+    """The operands are finite, since an infinity times the padding is NaN only if the padding is multiplied."""
+    require(1 <= x.rank <= MOST_RANK and b.least(*x.shape) and b.most(*x.shape) <= 6000)
+    x = b.finite(of_type(b, x, NUMBERS))
+    if x.rank < 3:
+        x = b.emit(f"{x}[{'None, ' * (3 - x.rank)}...]", x.range)
+    spatial = "HW"[: x.rank - 2]
+    layouts = ["".join(b.shuffled(letters + spatial)) for letters in ("NC", "OI", "NC")]
+    features = x.shape[layouts[0].index("C")]
+    groups = b.choice(1, *(each for each in (2, 3, features) if isinstance(features, int) and features % each == 0))
+    sizes = {"O": groups * b.choice(1, 2, 3), "I": features if groups == 1 else features // groups}
+    sizes |= {letter: b.choice(1, 2, 3) for letter in spatial}
+    kernel = b.finite(shaped(b, [sizes[letter] for letter in layouts[1]], x.dtype))
+    terms = b.most(*(sizes[letter] for letter in "I" + spatial))
+    (x, kernel), within = b.exact([x, kernel], lambda p, q: (p * q).summed(terms))
+    strides, *dilations = ([b.choice(1, 1, 1, 2) for _ in spatial] for _ in range(3))
+    padding = [(b.choice(0, 1, 2), b.choice(0, 1, 2)) for _ in spatial]
+    geometry = f"{strides}, {padding}, {dilations[0]}, {dilations[1]}, {tuple(layouts)}, {groups}"
+    b.emit(f"lax.conv_general_dilated({x}, {kernel}, {geometry})", within)
