@@ -82,7 +82,7 @@ def test_what_a_queued_call_uses_is_kept_until_it_has_run_and_no_longer(folder, 
         "a, out, scratch = Foreign(name='argument'), Foreign(name='out'), Foreign(needed // 4, name='workspace')",
         "update(a, y, out=out, workspace=scratch, stream=7)",
         "del a, out, scratch, update",
-        "add(x, y, out=Foreign(), stream=1); show('still queued')",
+        "z = add(x, y, stream=1); show('still queued')",
         "driver.stand_in_catch_up(); add(x, y, out=Foreign())",
     )
     ends = [line for line in asked if line.endswith(("released", "queued", "unload"))]
