@@ -22,6 +22,9 @@ File = Annotated[Path, typer.Argument(dir_okay=False, help="The archive, a ZIP f
 def export_cache(
     file: File,
     manifest: Annotated[Path | None, typer.Option(help="Only what this manifest needs.")] = None,
+    with_sources: Annotated[
+        bool, typer.Option("--with-sources", help="Add the kernels' sources, for `farm explain` and the dashboard.")
+    ] = False,
     targets: flags.Targets = None,
     server: flags.Server = None,
     store: flags.Store = None,
@@ -49,7 +52,7 @@ def export_cache(
             raise UsageError(f"there is no cache in {locations.store}")
     cache = open_cache(locations)
     with public_errors(), contextlib.closing(cache.database):
-        done = export_archive(cache, file, keys)
+        done = export_archive(cache, file, keys, with_sources=with_sources)
     if left_out := len(done.left_out) + unkeyed:
         print(f"Left out {counted(left_out, 'entry', 'entries')}: not in the cache, or damaged.", file=sys.stderr)
     if as_json:

@@ -22,8 +22,10 @@ from farm.errors import UsageError
 from farm.replacing import replacing
 
 
-def export_archive(cache: Cache, path: Path, keys: Collection[str] | None = None) -> Exported:
-    """Of these keys, or of everything. Whatever was at `path` stays until the new archive is whole."""
+def export_archive(
+    cache: Cache, path: Path, keys: Collection[str] | None = None, *, with_sources: bool = False
+) -> Exported:
+    """Writes these keys, or every entry. Whatever was at `path` stays until the new archive is whole."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file")
     with cache.database.reading() as connection:
@@ -32,7 +34,7 @@ def export_archive(cache: Cache, path: Path, keys: Collection[str] | None = None
         for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel)):
             kernels.setdefault(row.key, {})[row.kernel] = row.built_at
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        writer = _Writer(cache, archive)
+        writer = _Writer(cache, archive, with_sources)
         for batch in batches(wanted, BATCH):
             writer.add(batch, kernels)
         if len(contents := writer.contents.model_dump_json().encode()) > MAX_CONTENTS_BYTES:
@@ -43,7 +45,8 @@ def export_archive(cache: Cache, path: Path, keys: Collection[str] | None = None
 
 
 class _Writer:
-    def __init__(self, cache: Cache, archive: zipfile.ZipFile) -> None:
+    def __init__(self, cache: Cache, archive: zipfile.ZipFile, with_sources: bool) -> None:
+        self._with_sources = with_sources
         self._cache = cache
         self._archive = archive
         self._is_whole: dict[str, bool] = {}
@@ -52,7 +55,7 @@ class _Writer:
     def add(self, keys: Collection[str], kernels: dict[str, dict[str, float]]) -> None:
         with self._cache.database.reading() as connection:
             query = select(entry_details.c.key, entry_details.c.source).where(among(entry_details.c.key, keys))
-            sources = dict(connection.execute(query).all())
+            sources = dict(connection.execute(query).all()) if self._with_sources else {}
         source_sizes = self._cache.blob_sizes(set(filter(None, sources.values())))
         for entry in sorted(self._cache.entries(keys), key=lambda entry: entry.key):
             if all(self._add_blob(*blob) for blob in sorted(entry.sizes.items())):

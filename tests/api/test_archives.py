@@ -25,7 +25,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     write_project(folder / "project", {"one": scale_by(1), "two": scale_by(2)}, ["sm_80", "sim"])
     farm_command("build", "project", "-o", "out", "--store", "home", cwd=folder)
-    assert farm_command("cache", "export", "cache.zip", "--store", "home", cwd=folder).returncode == 0
+    assert farm_command("cache", "export", "cache.zip", "--with-sources", "--store", "home", cwd=folder).returncode == 0
     return folder
 
 
@@ -42,7 +42,7 @@ def check(path, **limits):
 def test_an_imported_cache_hits_explains_and_exports_the_same_archive(exported, tmp_path, home):
     assert farm_command("cache", "import", exported / "cache.zip").stdout.startswith("Added 4 entries.")
     assert json.loads(farm_command("cache", "import", exported / "cache.zip", "--json").stdout)["present"] == 4
-    farm_command("cache", "export", tmp_path / "again.zip")
+    farm_command("cache", "export", tmp_path / "again.zip", "--with-sources")
     assert (tmp_path / "again.zip").read_bytes() == (exported / "cache.zip").read_bytes()
     edited = write_project(tmp_path / "edited", {"one": scale_by(5)})
     assert "5.000000e+00" in farm_command("explain", edited).stdout
@@ -50,10 +50,21 @@ def test_an_imported_cache_hits_explains_and_exports_the_same_archive(exported, 
     assert files_under(tmp_path / "out") == files_under(exported / "out")
 
 
+def test_an_archive_holds_no_source_unless_asked_and_still_hits(exported, tmp_path, home):
+    farm_command("cache", "export", plain := tmp_path / "plain.zip", "--store", exported / "home")
+    holds_source = [
+        any(b"stablehlo.multiply" in data for data in members_of(path).values())
+        for path in (plain, exported / "cache.zip")
+    ]
+    assert holds_source == [False, True]
+    farm_command("cache", "import", plain)
+    assert build_counts("build", exported / "project") == (4, 0, 0)
+
+
 def test_an_archive_passes_through_each_store_and_index(exported, cache, tmp_path):
     with contextlib.closing(Archive(exported / "cache.zip", UpkeepSettings())) as archive:
         assert import_archive(cache, archive).added == 4
-    export_archive(cache, tmp_path / "again.zip")
+    export_archive(cache, tmp_path / "again.zip", with_sources=True)
     assert members_of(tmp_path / "again.zip") == members_of(exported / "cache.zip")
 
 
