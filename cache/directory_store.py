@@ -58,6 +58,9 @@ class DirectoryStore:
     def lacks(self, sizes: Mapping[str, int]) -> set[str]:
         return {name for name, size in sizes.items() if _size_of(f"{self.url}/{name}") != size}
 
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        return self.lacks(sizes)
+
     def list(self, folder: str, digit: str) -> Iterator[Listed]:
         for second in "0123456789abcdef":
             prefix = f"{folder}/{digit}{second}"

@@ -106,6 +106,26 @@ class Cache:
             self.reject(digest, is_absent=data is None)
         return data
 
+    def check(self, digest: str) -> None:
+        """Raises as `read` would, without holding the blob in memory."""
+        if not is_intact(self.store, digest):
+            self.forget([digest])
+            raise MissingBlob(f"the blob {digest} is damaged or not in the store")
+
+    def drop_lost(self, keys: Collection[str]) -> None:
+        """Makes misses of those entries whose blobs have left a remote store without the index being told.
+
+        A bucket's lifecycle rule does that, and so does a sweep by another index. It costs a request for each blob, so
+        lookups do not call it, and nor may anyone who has a writer's turn.
+        """
+        with self.database.reading() as connection:
+            rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": FARM}).all()
+        sizes = {digest: size for row in rows for digest, size in row.sizes.items()}
+        # A store that does not answer proves no loss, and whoever reads a blob still checks it.
+        with contextlib.suppress(CacheError):
+            lost = self.store.probe({blob_name(digest): size for digest, size in sizes.items()})
+            self.forget([digest for digest in sizes if blob_name(digest) in lost])
+
     def reject(self, digest: str, *, is_absent: bool) -> NoReturn:
         """For a reader that did not get the blob's bytes."""
         self.forget([digest])

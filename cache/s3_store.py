@@ -11,7 +11,7 @@ from cache.errors import CacheError, DiskFull, Outage
 from cache.store import PIECE_BYTES, Listed
 
 SCHEME = "s3://"
-_PARALLEL_PUTS = 16
+_PARALLEL_REQUESTS = 16
 _MAX_DELETED_AT_ONCE = 1000
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
 _PASSING = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
@@ -25,10 +25,10 @@ class S3Store:
         self._bucket, _, self._prefix = f"{self.url}/".removeprefix(SCHEME).partition("/")
         self._connecting = threading.Lock()
         self._connected: Any = None
-        self._uploaders = ThreadPoolExecutor(_PARALLEL_PUTS, "kernel-farm-s3")
+        self._requests = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kernel-farm-s3")
 
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
-        for _ in self._uploaders.map(self._put, objects, objects.values()):
+        for _ in self._requests.map(self._put, objects, objects.values()):
             pass
 
     def flush(self, names: Collection[str]) -> None:
@@ -51,6 +51,10 @@ class S3Store:
     def lacks(self, sizes: Mapping[str, int]) -> set[str]:
         return set()
 
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        found = self._requests.map(self._size_of, sizes)
+        return {name for name, size in zip(sizes, found, strict=True) if size != sizes[name]}
+
     def list(self, folder: str, digit: str) -> Iterator[Listed]:
         with self._errors("list"):
             paginator = self._client.get_paginator("list_objects_v2")
@@ -69,6 +73,15 @@ class S3Store:
     def _put(self, name: str, contents: bytes | BinaryIO) -> None:
         with self._errors("write to"):
             self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=contents)
+
+    def _size_of(self, name: str) -> int | None:
+        with self._errors("read from"):
+            try:
+                return int(self._client.head_object(Bucket=self._bucket, Key=self._prefix + name)["ContentLength"])
+            except self._client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                    raise
+        return None
 
     def _pieces(self, body: Any) -> Iterator[bytes]:
         with self._errors("read from"):
@@ -114,7 +127,7 @@ def _new_client() -> Any:
         connect_timeout=5,
         read_timeout=30,
         retries={"mode": "standard", "total_max_attempts": 3},
-        max_pool_connections=4 * _PARALLEL_PUTS,
+        max_pool_connections=4 * _PARALLEL_REQUESTS,
         # Every read is checked against its SHA-256, which also tells damage from an outage.
         response_checksum_validation="when_required",
         # "auto" would ask the metadata address too.

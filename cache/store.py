@@ -38,6 +38,9 @@ class Store(Protocol):
     def lacks(self, sizes: Mapping[str, int]) -> set[str]:
         """Those of these objects that are absent or of another size, as far as can be told without a request."""
 
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        """Like `lacks`, but makes whatever requests it takes to be sure."""
+
     def list(self, folder: str, digit: str) -> Iterator[Listed]:
         """A sixteenth of `BLOBS` or `ENTRIES`: what lies under the digests that start with this digit."""
 

@@ -96,6 +96,14 @@ def test_a_hit_whose_blob_is_not_whole_on_s3_is_never_served_and_the_same_build_
     assert sha256((tmp_path / "out/k/sm_80.cubin").read_bytes()) == sha256(on_s3.client.blob(digest)) == digest
 
 
+@pytest.mark.parametrize("left", [None, b"\x7fELF"], ids=["evicted", "truncated"])
+def test_a_job_that_reads_nothing_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s3, left):
+    digest = build_one(on_s3, factor := 12 + bool(left)).artifacts["cubin"]
+    on_s3.store.put({blob_name(digest): left}) if left else on_s3.store.delete([blob_name(digest)])
+    assert [build_one(on_s3, factor).state for _ in range(2)] == ["compiled", "hit"]
+    assert sha256(on_s3.client.blob(digest)) == digest
+
+
 def test_fifty_cold_readers_at_once_all_succeed(on_s3):
     digest, together = build_one(on_s3, 20).artifacts["cubin"], threading.Barrier(50)
 

@@ -32,7 +32,7 @@ def router(cache: Cache, hot: HotBlobs) -> APIRouter:
     @routes.get("/{sha256}", response_class=Response)
     @routes.head("/{sha256}", response_class=Response, name="probe")
     def download(sha256: Sha256, request: Request) -> Response:
-        """An artifact or a source. A damaged one is a 404, or if it is large, is cut short."""
+        """An artifact or a source. A damaged one is a 404."""
         if (size := cache.blob_sizes([sha256]).get(sha256)) is None:
             raise HTTPException(404, f"the blob {sha256} is not in the store")
         response = send_blob(cache, request, Blob(sha256, size), immutable(sha256))

@@ -17,8 +17,8 @@ from cache.store import PIECE_BYTES
 from cache.streams import Spool, verified_pieces
 
 BINARY = "application/octet-stream"
-# A blob up to this size is checked before the answer starts, so damage is a 404. A larger one is cut short instead.
-_CHECKED_FIRST_BYTES = 4 * 2**20
+# A blob up to this size is checked in memory. A larger one is read twice: once to check it, and once to send it.
+_IN_MEMORY_BYTES = 4 * 2**20
 NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
@@ -54,8 +54,10 @@ def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, 
         return Response(media_type=BINARY, headers=headers)
     pieces = verified_pieces(cache, *blob)
     try:
-        if blob.size <= _CHECKED_FIRST_BYTES:
+        if blob.size <= _IN_MEMORY_BYTES:
             return Response(b"".join(pieces), media_type=BINARY, headers=headers)
+        # Once the answer has started it cannot become a miss, and a client may use what it has been sent so far.
+        cache.check(blob.digest)
         return _Stream(next(pieces), pieces, headers)
     except MissingBlob as error:
         raise HTTPException(404, str(error)) from None
@@ -67,6 +69,6 @@ class _Stream(StreamingResponse):
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # An answer that ends before its Content-Length closes the connection, which no client takes for a whole one.
+        # A blob that changes after its check ends short of its Content-Length, which closes the connection.
         with contextlib.closing(self._rest), contextlib.suppress(MissingBlob, CacheError):
             await super().__call__(scope, receive, send)

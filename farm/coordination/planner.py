@@ -40,6 +40,9 @@ class Planner:
             return False
         sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
+        if self._cache.store.is_remote:
+            verdicts = key_shards((row[1:] for rows in by_job.values() for row in rows if row.source in forms), forms)
+            self._cache.drop_lost(keys_of(verdicts))
         # One transaction, so that no task can finish between a shard's miss and its joining the queue.
         with self._cache.database.writing() as connection:
             # Another server may have planned, cancelled or adopted some since they were read.

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
-import httpx
 import pytest
 
 from cache.keys import key_of
@@ -175,9 +174,6 @@ def test_a_damaged_blob_is_never_served_as_good_and_a_put_repairs_it(server, noi
     path = f"{route}/{sha256(data)}"
     assert server.http.put(path, content=data).is_success
     blob_path(server.home, sha256(data)).write_bytes(bytes([data[0] ^ 1]) + data[1:])
-    if size > 4 * MIB:
-        with pytest.raises(httpx.RemoteProtocolError, match="without sending complete message body"):
-            server.http.get(path)
     assert server.http.get(path).status_code == 404
     assert server.http.put(path, content=data).is_success
     assert server.http.get(path).content == data
