@@ -25,7 +25,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData(
     naming_convention={
@@ -161,12 +161,13 @@ diagnostics = Table(
     Column("created_at", Double, nullable=False),
 )
 
-# What each kernel name was last built from, to explain its next miss. It outlives the entry.
+# What each project's kernel of each name was last built from, to explain its next miss. It outlives the entry.
 last_builds = Table(
     "last_builds",
     metadata,
     Column("kernel", Text, primary_key=True),
     Column("target", String(32), primary_key=True),
+    Column("project", Text, primary_key=True),
     Column("key", Digest, nullable=False),
     Column("parts", Json, nullable=False),
     Column("source", Digest),
@@ -204,6 +205,7 @@ jobs = Table(
     Column("kernels", Integer, nullable=False, server_default="1"),
     # Its runs and misses are noted.
     Column("has_history", Boolean, nullable=False, server_default=false()),
+    Column("project", Text, nullable=False, server_default=""),
     CheckConstraint("new + hit + compiled + failed + cancelled <= shards", name="counts"),
     CheckConstraint("(finished_at IS NOT NULL) = (hit + compiled + failed + cancelled = shards)", name="finished"),
     UniqueConstraint("submitter", "idempotency_key"),

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from cache.keys import digest_of
 from farm.errors import ArtifactError, UsageError
 from farm.kernels import check_source_size, parse_options, resolve_targets
+from farm.projects import NO_PROJECT, check_project
 from farm.status import (
     PAGE_SIZE,
     CacheEntry,
@@ -47,8 +48,15 @@ class _Accepted(BaseModel):
 
 
 class Client:
-    def __init__(self, url: str, token: str | None = None, *, retry_seconds: float = 120) -> None:
-        """A request that meets an outage or a full queue is tried again for `retry_seconds`."""
+    def __init__(
+        self, url: str, token: str | None = None, *, retry_seconds: float = 120, project: str = NO_PROJECT
+    ) -> None:
+        """A request that meets an outage or a full queue is tried again for `retry_seconds`.
+
+        Misses are explained by the earlier builds of `project`.
+        """
+        # It goes in the query, which a server from before there were projects ignores.
+        self._in_project = {"project": check_project(project)} if project else {}
         self._transport = Transport(url, token, retry_seconds)
 
     def submit(
@@ -177,13 +185,13 @@ class Client:
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
         return self._transport.ask(
-            _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers
+            _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers, params=self._in_project
         ).id
 
     def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
-        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query)
+        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)
 
     def _upload(self, kernel: Wanted) -> str:
         check_source_size(len(kernel.source), kernel.name)

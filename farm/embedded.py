@@ -6,19 +6,21 @@ from collections.abc import Callable, Sequence
 from cache.keys import digest_of
 from farm.coordination.coordinator import Coordinator
 from farm.coordination.explaining import explain
-from farm.coordination.jobs import ShardSpec, link_specs
+from farm.coordination.jobs import ShardSpec, Submission, link_specs
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
 from farm.kernels import Kernel
 from farm.locations import Locations
 from farm.opening import open_cache, public_errors
+from farm.projects import NO_PROJECT
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.links import Interface
 from workers.local_pool import LocalPool
 
 
 class EmbeddedFarm:
-    def __init__(self, locations: Locations, pool: LocalPool) -> None:
+    def __init__(self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT) -> None:
+        self._project = project
         self.pool = pool
         self.cache = open_cache(locations)
 
@@ -36,7 +38,7 @@ class EmbeddedFarm:
 
     def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
         with public_errors(), contextlib.closing(Forms(self.cache, self.pool)) as forms:
-            return explain(self.cache, forms, specs_of(kernels), _sources_of(kernels))
+            return explain(self.cache, forms, specs_of(kernels), _sources_of(kernels), self._project)
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         """They are in this farm's own cache already."""
@@ -53,7 +55,9 @@ class EmbeddedFarm:
     ) -> JobStatus:
         with public_errors():
             self.cache.add_blobs(kernel.source for kernel in kernels)
-            return Coordinator(self.cache, self.pool, self.pool).run(specs, on_progress)
+            return Coordinator(self.cache, self.pool, self.pool).run(
+                Submission(specs, project=self._project), on_progress
+            )
 
 
 def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:

@@ -26,13 +26,14 @@ from farm.kernels import (
 )
 from farm.partition_folder import PartitionFiles, beside_kernels
 from farm.partitioning import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
+from farm.projects import check_project, default_project
 from farm.toml_positions import KeyPath, position_of
 from workers.messages import Failure, Partitioning
 from workers.options import Options
 from workers.spelling import suggest
 from workers.targets import TARGETS
 
-_TOP_KEYS = ("targets", "options", "kernel")
+_TOP_KEYS = ("project", "targets", "options", "kernel")
 _OPTION_KEYS = (*Options.model_fields, "when")
 _KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
@@ -48,6 +49,7 @@ class _Located(UsageError):
 
 
 class Project(NamedTuple):
+    name: str
     kernels: list[Kernel]
     # What remains of each source that has a `tier`. Its clusters are among the kernels.
     graphs: list[PartitionFiles]
@@ -99,7 +101,9 @@ class _Manifest:
             check_shard_count(sum(len(kernel.shards) for kernel in kernels.values()))
             if not kernels:
                 raise UsageError("no op is in a cluster, so there is nothing to build. `farm partition` says why.")
-        return Project(list(kernels.values()), graphs)
+        with self._at("project"):
+            name = check_project(self._value(("project",), str) or default_project(self._path.parent))
+        return Project(name, list(kernels.values()), graphs)
 
     def _listed(self) -> list[tuple[KeyPath, Kernel, Partitioning | None]]:
         """Each source as the manifest lists it, before any is partitioned."""

@@ -10,6 +10,7 @@ from farm.client import Client, Wanted
 from farm.errors import FarmError, FarmUnavailable
 from farm.kernels import Kernel
 from farm.locations import Locations
+from farm.projects import NO_PROJECT
 from farm.shadowing import own_layers
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.links import Interface
@@ -24,9 +25,16 @@ IMPATIENT_SECONDS = 10
 
 class RemoteFarm(Client):
     def __init__(
-        self, url: str, token: str | None, local: Locations, priority: int = 0, *, is_impatient: bool = False
+        self,
+        url: str,
+        token: str | None,
+        local: Locations,
+        priority: int = 0,
+        *,
+        is_impatient: bool = False,
+        project: str = NO_PROJECT,
     ) -> None:
-        super().__init__(url, token, **({"retry_seconds": IMPATIENT_SECONDS} if is_impatient else {}))
+        super().__init__(url, token, project=project, **({"retry_seconds": IMPATIENT_SECONDS} if is_impatient else {}))
         self._local = local
         self._priority = priority
         self._is_impatient = is_impatient

@@ -42,7 +42,7 @@ def build_manifest(
         raise UsageError("--locked verifies the lock file and --write-lock replaces it: give one of them")
     if lock_file and not (locked or renew):
         raise UsageError("--lock-file needs --locked or --write-lock")
-    kernels, graphs = read_project(manifest, targets or ())
+    project, kernels, graphs = read_project(manifest, targets or ())
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
     if renew:
         LOCK_FILE.check_replaceable(lock_file)
@@ -50,7 +50,9 @@ def build_manifest(
     lock = read_lock(lock_file) if locked or (renew and targets and lock_file.exists()) else None
     if lock and locked:
         lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
-    place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
+    place = Place.of(
+        server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only, project=project
+    )
     status = Build(kernels, place, output, cached_only, check, lock if locked else None, graphs, link).run(
         dump_stages, junit, as_json
     )

@@ -14,6 +14,7 @@ from farm.dumps import show_stages, wants_printing
 from farm.errors import FarmUnavailable
 from farm.kernels import Kernel
 from farm.locations import locate
+from farm.projects import NO_PROJECT
 from farm.reports import printable
 from farm.settings import Settings, cores
 from workers.local_pool import LocalPool
@@ -42,6 +43,7 @@ class Place:
     has_fallback: bool = False
     # The server gives what it has, and this machine compiles the rest.
     is_read_only: bool = False
+    project: str = NO_PROJECT
 
     @classmethod
     def of(cls, server: str | None, store: str | None, db: str | None, jobs: int | None, **more: Any) -> "Place":
@@ -73,7 +75,12 @@ class Place:
 
         settings = self.settings
         with RemoteFarm(
-            settings.server or "", settings.plain_token, locate(settings), self.priority, is_impatient=self.has_fallback
+            settings.server or "",
+            settings.plain_token,
+            locate(settings),
+            self.priority,
+            is_impatient=self.has_fallback,
+            project=self.project,
         ) as remote:
             yield remote
 
@@ -86,7 +93,7 @@ class Place:
                 pool.start()
             from farm.embedded import EmbeddedFarm
 
-            with contextlib.closing(EmbeddedFarm(locations, pool)) as embedded:
+            with contextlib.closing(EmbeddedFarm(locations, pool, self.project)) as embedded:
                 yield embedded
 
 

@@ -10,7 +10,7 @@ from api.cli import flags
 from api.cli.farms import Place
 from api.cli.progress import report_failures
 from api.cli.tables import counted, print_json
-from farm.manifest import read_manifest
+from farm.manifest import read_manifest, read_project
 from farm.reports import printable
 from farm.status import Cause, ExplainedResult, Explanation, Lookup, LookupResult
 
@@ -48,8 +48,8 @@ def explain(
     as_json: flags.Json = False,
 ) -> None:
     """For each miss, say how it differs from that kernel's last build."""
-    kernels = read_manifest(manifest, targets or ())
-    with Place.of(server, store, db, None).open() as farm:
+    project, kernels, _ = read_project(manifest, targets or ())
+    with Place.of(server, store, db, None, project=project).open() as farm:
         found = farm.explain_misses(kernels)
     report_failures(found.results, kernels)
     if as_json:

@@ -4,7 +4,7 @@ import base64
 import functools
 from typing import Annotated, Any, Self
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from cache.entries import Cache
@@ -13,6 +13,7 @@ from farm.coordination.jobs import ShardSpec, link_specs
 from farm.errors import UsageError
 from farm.fields import Digest
 from farm.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
+from farm.projects import check_project
 from workers.links import Interface
 from workers.options import Options
 from workers.spelling import suggest
@@ -30,6 +31,7 @@ def _concrete(names: tuple[str, ...]) -> Any:
 
 
 Targets = Annotated[tuple[str, ...], AfterValidator(_concrete), Field(examples=[["sm_80", "gfx942"]])]
+Project = Annotated[str, AfterValidator(check_project), Query(description="Whose last builds explain a miss.")]
 
 
 class Body(BaseModel):

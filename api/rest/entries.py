@@ -7,11 +7,12 @@ from pydantic import Discriminator, Field, Tag
 from pydantic_core import to_json
 
 from api.rest.blobs import Sha256
-from api.rest.bodies import Body, KernelsBody
+from api.rest.bodies import Body, KernelsBody, Project
 from api.rest.problems import BY_KERNELS, BY_KEYS
 from cache.records import FARM
 from farm.fields import Digest
 from farm.kernels import MAX_SHARDS
+from farm.projects import NO_PROJECT
 from farm.serving.service import Service
 from farm.status import CacheEntry, Explanation, Lookup, LookupResult
 
@@ -61,9 +62,9 @@ def router(service: Service) -> APIRouter:
         return _json({"shards": len(results), "hits": hits, "results": results})
 
     @routes.post("/explain", response_model=Explanation)
-    def explain(body: KernelsBody) -> Response:
+    def explain(body: KernelsBody, project: Project = NO_PROJECT) -> Response:
         """A lookup, and for each miss how its key differs from that of the kernel's last build."""
-        return _json(service.explain(*body.shards(service.cache)))
+        return _json(service.explain(*body.shards(service.cache), project))
 
     @routes.get("/{key}")
     def entry(key: Sha256) -> CacheEntry:

@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from api.rest.access import Asking
-from api.rest.bodies import KernelsBody, LinksBody
+from api.rest.bodies import KernelsBody, LinksBody, Project
 from cache.errors import CacheError
 from farm.coordination.history import list_jobs
 from farm.coordination.jobs import Submission
 from farm.kernels import MAX_SHARDS
+from farm.projects import NO_PROJECT
 from farm.serving.service import Service
 from farm.serving.tokens import NAME_PATTERN
 from farm.status import JOB_ID_PATTERN, PAGE_SIZE, JobList, JobState, JobStatus, JobSummary
@@ -40,16 +41,24 @@ def router(service: Service) -> APIRouter:
     def summarize(id: str) -> JobSummary:
         return JobSummary.model_validate(find(id).model_dump())
 
-    def start(body: KernelsBody, response: Response, submitter: str, idempotency_key: str | None) -> Accepted:
+    def start(
+        body: KernelsBody, response: Response, submitter: str, idempotency_key: str | None, project: str = NO_PROJECT
+    ) -> Accepted:
         specs, sources = body.shards(service.cache)
-        job = service.submit(Submission(specs, submitter, body.priority, idempotency_key), sources)
+        job = service.submit(Submission(specs, submitter, body.priority, idempotency_key, project), sources)
         response.headers["Location"] = f"/v1/jobs/{job}"
         return Accepted(id=job)
 
     @routes.post("/jobs", status_code=202)
-    def submit(body: KernelsBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:
+    def submit(
+        body: KernelsBody,
+        response: Response,
+        caller: Asking,
+        idempotency_key: _Key = None,
+        project: Project = NO_PROJECT,
+    ) -> Accepted:
         """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
-        return start(body, response, caller.name, idempotency_key)
+        return start(body, response, caller.name, idempotency_key, project)
 
     @routes.post("/links", status_code=202)
     def link(body: LinksBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:

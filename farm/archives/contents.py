@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from farm.fields import Digest
 from farm.kernels import check_name
+from farm.projects import check_project
 
 ARCHIVE_FORMAT = 1
 CONTENTS = "archive.json"
@@ -14,14 +15,16 @@ MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
 
 # Seconds since 1970, up to a year that a date can still hold.
 Time = Annotated[float, Field(ge=0, le=1e11)]
+Builds = dict[Annotated[str, AfterValidator(check_name)], Time]
 
 
 class Archived(BaseModel):
     """What `farm explain` needs of an entry, and its record does not hold."""
 
     source: Digest | None = None
-    # The kernels whose last build it is.
-    kernels: dict[Annotated[str, AfterValidator(check_name)], Time] = {}
+    # The kernels whose last build it is: those of no project, and those of each project.
+    kernels: Builds = {}
+    projects: dict[Annotated[str, AfterValidator(check_project)], Builds] = {}
 
 
 class Contents(BaseModel):

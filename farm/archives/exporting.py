@@ -17,8 +17,9 @@ from cache.schema import entries, entry_details, last_builds
 from cache.store import PIECE_BYTES, blob_name, entry_name
 from cache.streams import Spool, verified_pieces
 from cache.upkeep.reindexing import BATCH
-from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Contents, Exported
+from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Builds, Contents, Exported
 from farm.errors import UsageError
+from farm.projects import NO_PROJECT
 from farm.replacing import replacing
 
 
@@ -30,13 +31,13 @@ def export_archive(
         raise UsageError(f"{path} is not a file")
     with cache.database.reading() as connection:
         wanted = sorted(connection.scalars(select(entries.c.key)) if keys is None else set(keys))
-        kernels: dict[str, dict[str, float]] = {}
-        for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel)):
-            kernels.setdefault(row.key, {})[row.kernel] = row.built_at
+        builds: dict[str, dict[str, Builds]] = {}
+        for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel, last_builds.c.project)):
+            builds.setdefault(row.key, {}).setdefault(row.project, {})[row.kernel] = row.built_at
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(cache, archive, with_sources)
         for batch in batches(wanted, BATCH):
-            writer.add(batch, kernels)
+            writer.add(batch, builds)
         if len(contents := writer.contents.model_dump_json().encode()) > MAX_CONTENTS_BYTES:
             raise UsageError("the cache has too many entries for one archive: export a manifest's, with --manifest")
         writer.write(CONTENTS, contents, len(contents))
@@ -52,7 +53,8 @@ class _Writer:
         self._is_whole: dict[str, bool] = {}
         self.contents = Contents(entries={})
 
-    def add(self, keys: Collection[str], kernels: dict[str, dict[str, float]]) -> None:
+    def add(self, keys: Collection[str], builds: dict[str, dict[str, Builds]]) -> None:
+        """`builds` has the last builds by key and project."""
         with self._cache.database.reading() as connection:
             query = select(entry_details.c.key, entry_details.c.source).where(among(entry_details.c.key, keys))
             sources = dict(connection.execute(query).all()) if self._with_sources else {}
@@ -62,7 +64,9 @@ class _Writer:
                 self.write(entry_name(entry.key), record := entry.record(), len(record))
                 source = sources.get(entry.key)
                 has_source = source in source_sizes and self._add_blob(source, source_sizes[source])
-                archived = Archived(source=source if has_source else None, kernels=kernels.get(entry.key, {}))
+                projects = dict(builds.get(entry.key, {}))
+                kernels = projects.pop(NO_PROJECT, {})
+                archived = Archived(source=source if has_source else None, kernels=kernels, projects=projects)
                 self.contents.entries[entry.key] = archived
 
     def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:

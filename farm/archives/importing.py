@@ -12,6 +12,7 @@ from cache.streams import Spool
 from cache.upkeep.reindexing import BATCH
 from farm.archives.contents import Imported
 from farm.archives.reading import Archive
+from farm.projects import NO_PROJECT
 
 # As `farm cache stats` shows them and `purge --worker import` finds them.
 _WORKER = "import:0"
@@ -62,9 +63,11 @@ def _remember_builds(cache: Cache, archive: Archive, entries: Sequence[Entry]) -
     builds = [
         {"kernel": kernel, "target": entry.parts["target"], "key": entry.key, "parts": entry.parts}
         | {"source": archived.source, "options": canonical_json(entry.metadata["options"]), "built_at": built_at}
+        | {"project": project}
         for entry in entries
         for archived in [archive.contents.entries[entry.key]]
-        for kernel, built_at in archived.kernels.items()
+        for project, kernels in {NO_PROJECT: archived.kernels, **archived.projects}.items()
+        for kernel, built_at in kernels.items()
     ]
     tools = {entry.parts["toolchain"]: entry.metadata["toolchain"] for entry in entries}
     with cache.database.writing() as connection:

@@ -12,12 +12,17 @@ from farm.coordination.observer import Observer
 from farm.coordination.queue import Task
 from workers.messages import Report
 
-# When the job ends, its own builds take the place of these last ones.
+# When the job ends, its own builds take the place of these last ones. As in `last_builds_of`, the project's own
+# build outranks one that named no project, whose empty name sorts first.
 _NOTE_MISSES = text("""
     INSERT INTO misses (job, position, new_parts, "key", parts, source, options, built_at)
     SELECT shards.job, shards.position, tasks.parts, last."key", last.parts, last.source, last.options, last.built_at
     FROM shards
-    JOIN last_builds AS last ON last.kernel = shards.kernel AND last.target = shards.target
+    JOIN last_builds AS last ON last.kernel = shards.kernel AND last.target = shards.target AND last.project = (
+        SELECT max(own.project) FROM last_builds AS own
+        WHERE own.kernel = shards.kernel AND own.target = shards.target
+            AND own.project IN ('', (SELECT project FROM jobs WHERE id = :job))
+    )
     JOIN tasks ON tasks."key" = shards."key"
     WHERE shards.job = :job AND shards.turn BETWEEN :first AND :last
     ON CONFLICT DO NOTHING

@@ -1,14 +1,14 @@
 """The one coordinator of embedded commands and of the server. Only its cache and its pools differ."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from cache.entries import Cache
 from cache.upkeep.collection import delete_job
 from farm.coordination.chronicle import Chronicle
 from farm.coordination.dispatcher import Dispatcher
 from farm.coordination.history import job_status
-from farm.coordination.jobs import Jobs, ShardSpec, Submission
+from farm.coordination.jobs import Jobs, Submission
 from farm.coordination.keying import Forms
 from farm.coordination.ledger import Ledger
 from farm.coordination.observer import Observer
@@ -43,16 +43,16 @@ class Coordinator:
         self.planner = Planner(cache, queue, ledger, self.forms, scope, chronicle)
         self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, chronicle))
 
-    def run(self, specs: Sequence[ShardSpec], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+    def run(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
         """Do one job in this thread. Nobody can ask for it later, so it leaves nothing in the index but results."""
-        job = self.jobs.create(Submission(specs))
+        job = self.jobs.create(submission)
         try:
             while self.planner.plan():
                 pass
             while not (status := self._status(job)).is_finished:
                 on_progress(status)
                 self.dispatcher.turn(TURN_SECONDS)
-            return self._status(job, limit=len(specs))
+            return self._status(job, limit=len(submission.specs))
         finally:
             self.forms.close()
             self.dispatcher.stop()

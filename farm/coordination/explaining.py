@@ -16,18 +16,19 @@ from farm.coordination.lookup import key_specs, look_up_keyed
 from farm.differences import ir_diff, option_changes, tool_changes
 from farm.status import Cause, ExplainedResult, Explanation
 
-_NEW = Cause(kind="new", message="no kernel of this name has been built with this cache")
 _EVICTED = Cause(kind="evicted", message="nothing differs: its entry was evicted, purged or damaged")
 _SOURCE_IS_GONE = Cause(kind="ir", message="the program differs, and the earlier source is not here to compare with")
 
 
-def explain(cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Explanation:
+def explain(
+    cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str
+) -> Explanation:
     verdicts = key_specs(forms, specs, sources)
     lookup = look_up_keyed(cache, specs, verdicts)
     results = [ExplainedResult(**vars(result)) for result in lookup.results]
     missed = [each for each in zip(specs, verdicts, results, strict=True) if each[2].state == "miss"]
     with cache.database.reading() as connection:
-        earlier = last_builds_of(connection, {spec.kernel for spec, _, _ in missed})
+        earlier = last_builds_of(connection, {spec.kernel for spec, _, _ in missed}, project)
         comparer = Comparer(cache, forms, sources, known_toolchains(connection))
     for spec, verdict, result in missed:
         if last := earlier.get(spec.kernel, {}).get(spec.target):
@@ -37,8 +38,13 @@ def explain(cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Map
             message = f"it has been built for {', '.join(targets)}, but not for {spec.target}"
             result.causes = [Cause(kind="target", message=message, before=targets, after=spec.target)]
         else:
-            result.causes = [_NEW]
+            message = f"no kernel of this name has been built {in_project(project)}"
+            result.causes = [Cause(kind="new", message=message)]
     return Explanation(shards=lookup.shards, hits=lookup.hits, results=results)
+
+
+def in_project(project: str) -> str:
+    return f"in the project '{project}'" if project else "outside a project"
 
 
 class Comparer:

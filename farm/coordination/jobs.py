@@ -18,6 +18,7 @@ from farm.coordination.ledger import ENDED, ENDINGS, Ledger
 from farm.errors import FarmUnavailable, UsageError
 from farm.kernels import check_shard_count
 from farm.linking.requests import links_for
+from farm.projects import NO_PROJECT
 from workers.links import LINK, Interface, Link
 from workers.options import Options
 from workers.targets import TARGETS
@@ -63,6 +64,7 @@ class Submission:
     submitter: str = "anonymous"
     priority: int = 0
     idempotency_key: str | None = None
+    project: str = NO_PROJECT
 
     def __post_init__(self) -> None:
         check_shard_count(len(self.specs))
@@ -123,7 +125,8 @@ class Jobs:
                 return earlier
             is_embedded = self._max_queued is None
             identity = {"id": job, "scope": self._scope, "is_embedded": is_embedded, "has_history": not is_embedded}
-            request = {name: getattr(submission, name) for name in ("submitter", "priority", "idempotency_key")}
+            copied = ("submitter", "priority", "idempotency_key", "project")
+            request = {name: getattr(submission, name) for name in copied}
             counts = {"kernels": kernels, "shards": count, "new": count, **dict.fromkeys(ENDINGS, 0)}
             times = {"created_at": self._clock(), "served_at": 0, "finished_at": None if count else self._clock()}
             connection.execute(

@@ -1,4 +1,4 @@
-"""What each kernel name was last built from."""
+"""What each project's kernels were last built from."""
 
 from collections.abc import Collection
 from typing import Any, get_args
@@ -7,15 +7,17 @@ from sqlalchemy import Connection, select, text
 
 from cache.bulk import among, insert_rows
 from cache.schema import entry_details, last_builds, toolchains
+from farm.projects import NO_PROJECT
 from workers.targets import Kind
 from workers.toolchain import toolchain_digest, toolchain_of
 
 _RECORD = text("""
-    INSERT INTO last_builds (kernel, target, "key", parts, source, options, built_at)
-    SELECT shards.kernel, shards.target, shards."key", entry_details.parts, shards.source, shards.options, :now
-    FROM shards JOIN entry_details ON entry_details."key" = shards."key"
+    INSERT INTO last_builds (kernel, target, project, "key", parts, source, options, built_at)
+    SELECT shards.kernel, shards.target, jobs.project, shards."key", entry_details.parts, shards.source,
+        shards.options, :now
+    FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"
     WHERE shards.job = :job AND shards.state IN ('hit', 'compiled') AND shards.target <> 'link'
-    ON CONFLICT (kernel, target) DO UPDATE SET "key" = excluded."key", parts = excluded.parts,
+    ON CONFLICT (kernel, target, project) DO UPDATE SET "key" = excluded."key", parts = excluded.parts,
         source = excluded.source, options = excluded.options, built_at = excluded.built_at
 """)
 
@@ -27,12 +29,16 @@ def record_last_builds(connection: Connection, job: str, now: float) -> None:
     insert_rows(connection, toolchains, tools, present="keep")
 
 
-def last_builds_of(connection: Connection, kernels: Collection[str]) -> dict[str, dict[str, Any]]:
-    """By kernel and target. An `entry_source` has the same canonical IR as `source`, and is kept with the entry."""
+def last_builds_of(connection: Connection, kernels: Collection[str], project: str) -> dict[str, dict[str, Any]]:
+    """Gives rows by kernel and target: the project's own, or failing that, one that named no project.
+
+    An `entry_source` has the same canonical IR as `source`, and is kept with the entry.
+    """
     query = (
         select(last_builds, entry_details.c.source.label("entry_source"))
         .outerjoin(entry_details, entry_details.c.key == last_builds.c.key)
-        .where(among(last_builds.c.kernel, kernels))
+        .where(among(last_builds.c.kernel, kernels), last_builds.c.project.in_([project, NO_PROJECT]))
+        .order_by(last_builds.c.project == project)
     )
     found: dict[str, dict[str, Any]] = {}
     for row in connection.execute(query):

@@ -12,7 +12,7 @@ from cache.errors import MissingBlob
 from cache.keys import canonical_json
 from cache.records import FARM
 from cache.schema import entries, entry_details, jobs, last_builds, misses, shards
-from farm.coordination.explaining import Comparer
+from farm.coordination.explaining import Comparer, in_project
 from farm.coordination.jobs import ShardSpec
 from farm.coordination.keying import Forms
 from farm.coordination.last_builds import known_toolchains
@@ -91,9 +91,11 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
     with cache.database.reading() as connection:
         if not (asked := _entry(connection, key)) or asked.namespace != FARM:
             return []
-        named = select(last_builds.c.kernel).where(last_builds.c.key == key)
-        kernel = connection.scalar(named.order_by(last_builds.c.kernel != name, last_builds.c.built_at.desc()).limit(1))
-        others = select(last_builds.c.key).where(last_builds.c.kernel == kernel).order_by(last_builds.c.target)
+        named = select(last_builds.c.kernel, last_builds.c.project).where(last_builds.c.key == key)
+        best = named.order_by(last_builds.c.kernel != name, last_builds.c.built_at.desc())
+        kernel, project = connection.execute(best).first() or (None, None)
+        is_sibling = (last_builds.c.kernel == kernel) & (last_builds.c.project == project)
+        others = select(last_builds.c.key).where(is_sibling).order_by(last_builds.c.target)
         found = [_entry(connection, each) for each in connection.scalars(others).all()] if kernel else [asked]
     return [
         Build(
@@ -128,13 +130,15 @@ def why_it_missed(cache: Cache, forms: Forms, build: Build) -> Miss | None:
     )
     with cache.database.reading() as connection:
         last, toolchains = connection.execute(noted).first(), known_toolchains(connection)
-        has_history = connection.scalar(select(jobs.c.has_history).where(jobs.c.id == build.job))
+        job = connection.execute(select(jobs.c.has_history, jobs.c.project).where(jobs.c.id == build.job)).first()
     if last:
         spec = ShardSpec(build.kernel, build.target, build.source, build.options)
         causes = Comparer(cache, forms, {}, toolchains).causes(last, spec, last.new_parts)
         return Miss(causes, datetime.fromtimestamp(last.built_at, UTC))
-    message = f"no kernel of this name had been built for {build.target} with this cache"
-    return Miss([Cause(kind="new", message=message)]) if has_history and build.state == "compiled" else None
+    if not job or not job.has_history or build.state != "compiled":
+        return None
+    message = f"no kernel of this name had been built for {build.target} {in_project(job.project)}"
+    return Miss([Cause(kind="new", message=message)])
 
 
 def _entry(connection: Connection, key: str) -> Any:

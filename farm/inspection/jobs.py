@@ -13,6 +13,7 @@ from cache.schema import jobs, shards
 from farm.coordination.history import list_jobs, unfinished_jobs
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
+from farm.projects import NO_PROJECT
 from farm.status import JobSummary
 from workers.links import read_settings
 
@@ -25,6 +26,11 @@ def job_titles(database: Database, ids: Collection[str]) -> dict[str, str]:
     with database.reading() as connection:
         rows = connection.execute(select(jobs.c.id, first, jobs.c.kernels - 1).where(among(jobs.c.id, ids)))
         return {job: f"{kernel} and {others:,} more" if others else kernel for job, kernel, others in rows}
+
+
+def project_of(database: Database, job: str) -> str:
+    with database.reading() as connection:
+        return connection.scalar(select(jobs.c.project).where(jobs.c.id == job)) or NO_PROJECT
 
 
 def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:

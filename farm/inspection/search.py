@@ -30,9 +30,11 @@ class Found:
 def search(database: Database, text: str) -> list[Found]:
     """One more than `MAX_RESULTS` means that there are others."""
     cached = select(last_builds.c.key, last_builds.c.kernel).join(entries, entries.c.key == last_builds.c.key)
-    by_name = cached.where(last_builds.c.kernel.icontains(text, autoescape=True))
+    # Several projects may have built the same entry under the same name.
+    columns = (last_builds.c.kernel, last_builds.c.target, last_builds.c.key)
+    by_name = cached.where(last_builds.c.kernel.icontains(text, autoescape=True)).group_by(*columns)
     with database.reading() as connection:
-        named = connection.execute(by_name.order_by(last_builds.c.kernel, last_builds.c.target).limit(MAX_RESULTS + 1))
+        named = connection.execute(by_name.order_by(*columns).limit(MAX_RESULTS + 1))
         wanted: list[tuple[str, str | None]] = list(named.tuples())
         exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in NAMESPACES if namespace != FARM]
         others = sorted(_keys_by_digest(connection, text) | set(exact))

@@ -75,8 +75,8 @@ class Service:
     def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool) -> Lookup:
         return look_up(self.cache, self.lookup_forms, specs, sources, with_metadata)
 
-    def explain(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> Explanation:
-        return explain(self.cache, self.lookup_forms, specs, sources)
+    def explain(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str) -> Explanation:
+        return explain(self.cache, self.lookup_forms, specs, sources, project)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

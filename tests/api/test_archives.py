@@ -44,7 +44,7 @@ def test_an_imported_cache_hits_explains_and_exports_the_same_archive(exported, 
     assert json.loads(farm_command("cache", "import", exported / "cache.zip", "--json").stdout)["present"] == 4
     farm_command("cache", "export", tmp_path / "again.zip", "--with-sources")
     assert (tmp_path / "again.zip").read_bytes() == (exported / "cache.zip").read_bytes()
-    edited = write_project(tmp_path / "edited", {"one": scale_by(5)})
+    edited = write_project(tmp_path / "project", {"one": scale_by(5)})
     assert "5.000000e+00" in farm_command("explain", edited).stdout
     assert build_counts("build", exported / "project", "-o", tmp_path / "out") == (4, 0, 0)
     assert files_under(tmp_path / "out") == files_under(exported / "out")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import farm
 from tests.support import ADD, farm_command, rows, scale_by, tf_op, with_tool_version, write_project
 
 REFORMATTED = "// The same program.\r\n" + ADD.replace("%y0", "%sum").replace("\n", "\r\n\r\n")
@@ -90,9 +91,33 @@ def test_explain_says_so_when_the_earlier_source_is_gone(tmp_path, home):
     assert "earlier source is not here" in farm_command("explain", write_project(project, {"one": scale_by(2)})).stdout
 
 
+def test_explain_never_compares_with_another_projects_kernel_of_the_same_name(tmp_path, cache_home):
+    ours, theirs = (write_project(tmp_path / name / "kernels", {"k": scale_by(80)}) for name in ("ours", "theirs"))
+    for project in (ours, theirs):
+        (project.parent / ".git").mkdir()
+    farm_command("build", ours)
+    write_project(theirs, {"k": scale_by(81)})
+    assert (
+        "no kernel of this name has been built in the project 'theirs/kernels'"
+        in farm_command("explain", theirs).stdout
+    )
+    farm_command("build", theirs)
+    renamed = write_project(tmp_path / "renamed", {"k": scale_by(82)}) / "farm.toml"
+    renamed.write_text('project = "ours/kernels"\n' + renamed.read_text())
+    said = farm_command("explain", renamed).stdout
+    assert ("8.000000e+01" in said, "8.100000e+01" in said) == (True, False)
+
+
 def test_the_client_explains_too(server):
     server.client.wait(server.client.submit([{"name": "by client", "source": scale_by(70)}], "sim"))
     asked = [{"name": "by client", "source": scale_by(70), "options": {"enable_ftz": True}}]
     (result,) = server.client.explain(asked, "sim").results
     assert [cause.message for cause in result.causes] == ["the option enable_ftz was false, and is true"]
     assert result.last_built_at
+    with farm.Client(server.url, project="later") as client:
+        assert client.explain(asked, "sim").results == [result]
+        client.wait(client.submit([{**asked[0], "options": {"index_64bit": True}}], "sim"))
+        assert [cause.name for cause in client.explain(asked, "sim").results[0].causes] == ["enable_ftz", "index_64bit"]
+    assert server.client.explain(asked, "sim").results == [result]
+    body = {"kernels": asked, "targets": ["sim"]}
+    assert server.http.post("/v1/jobs", json=body, params={"project": "a\0"}).status_code in (400, 422)

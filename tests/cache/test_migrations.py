@@ -6,6 +6,7 @@ from sqlalchemy import MetaData, select
 import cache.database
 from cache.schema import as_json
 from farm.coordination.history import job_status
+from farm.coordination.last_builds import last_builds_of
 from farm.inspection.jobs import job_titles
 from tests.caches import hits, write
 
@@ -50,6 +51,9 @@ def first_release(tmp_path, new_index, open_at):
             {**shard, "position": 1, "kernel": "abs", "target": "sm_90"},
             {**shard, "position": 2, "kernel": "neg", "target": "sm_80"},
         ],
+        "last_builds": [
+            {"kernel": "abs", "target": "sm_80", "key": entry.key, "parts": "{}", "options": "{}", "built_at": 1}
+        ],
         "tokens": [{"digest": "d", "name": "ci", "scopes": '["submit"]', "created_at": 1}],
     }
     with old.database.writing() as connection:
@@ -70,4 +74,6 @@ def test_an_index_of_revision_0001_keeps_every_value_and_is_usable(first_release
     assert hits(new, key) == {key}
     assert [each.state for each in job_status(new.database, JOB, limit=9).results] == ["hit", "queued", "queued"]
     assert job_titles(new.database, [JOB]) == {JOB: "abs and 1 more"}
+    with new.database.reading() as connection:
+        assert last_builds_of(connection, ["abs"], "any project")["abs"]["sm_80"].key == key
     assert after["jobs"][0]["has_history"] is False

@@ -13,7 +13,7 @@ from api.dashboard.visits import Visiting, read_form
 from farm.coordination.jobs import Submission
 from farm.inspection.failures import failures_of
 from farm.inspection.grid import Shown, read_grid
-from farm.inspection.jobs import Unbuilt, job_titles, unbuilt_shards
+from farm.inspection.jobs import Unbuilt, job_titles, project_of, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from farm.serving.service import Service
 from farm.status import JobStatus
@@ -68,8 +68,9 @@ def router(service: Service) -> APIRouter:
     @routes.post("/retry/{state}")
     async def retry(request: Request, visit: Visiting, id: JobId, state: Unbuilt) -> Response:
         def submit() -> str:
-            priority = find(id).priority
-            return service.submit(Submission(unbuilt_shards(service.cache, id, state), visit.caller.name, priority), {})
+            priority, project = find(id).priority, project_of(service.cache.database, id)
+            specs = unbuilt_shards(service.cache, id, state)
+            return service.submit(Submission(specs, visit.caller.name, priority, project=project), {})
 
         visit.require("submit")
         await read_form(request, visit)
