@@ -36,13 +36,13 @@ def is_alive(process):
 class Server:
     """It starts from a folder that holds modules named like the product's."""
 
-    def __init__(self, folder, *arguments, under=(), **environment):
+    def __init__(self, folder, *arguments, under=(), command=FARM, **environment):
         self.home = folder / "server"
         for name in ("api", "cache", "workers"):
             (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
         self._log = tempfile.NamedTemporaryFile("a+", dir=folder, suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*map(str, under), FARM, "serve", *map(str, arguments)],
+            [*map(str, under), command, "serve", *map(str, arguments)],
             cwd=folder,
             env={**os.environ, "FARM_HOME": str(self.home), "FARM_PORT": "0", "FARM_WORKERS": "2", **environment},
             stdout=subprocess.PIPE,
@@ -55,7 +55,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, verify=False)
         self.client = farm.Client(self.url)
         started = psutil.Process(self.process.pid)
-        self.own = next(each for each in [started, *started.children()] if each.cmdline()[1] == FARM)
+        self.own = next(each for each in [started, *started.children()] if each.cmdline()[1] == str(command))
 
     def token(self, name, scopes):
         """What `farm token create` does, without a command's start-up."""
