@@ -9,7 +9,7 @@ from typing import get_args
 from workers import fork_server
 from workers.messages import Outcome, Request
 from workers.targets import Kind
-from workers.toolchain import installation_digest, toolchain_digest
+from workers.toolchain import installation_digest, tool_path, toolchain_digest
 
 
 @contextlib.contextmanager
@@ -23,6 +23,7 @@ def _hiding(module: str) -> Iterator[None]:
 # MLIR's bindings import NumPy if they can, for builders that the compiler does not use. It is a sixth of the start.
 with _hiding("numpy"):
     from workers.compiler import pipeline
+    from workers.compiler.libm.binding import replace_libm
     from workers.compiler.parse import may_hold_resources
 
 
@@ -31,6 +32,8 @@ def main(descriptor: str) -> None:
     for kind in get_args(Kind):
         toolchain_digest(kind)
     installation_digest()
+    for library in ("libjax", "libmlir", "libllvm", "libllvmlite"):
+        replace_libm(tool_path(library))
     # Calls are inlined, and shape arithmetic is evaluated, by recursion.
     sys.setrecursionlimit(20_000)
     # Nearly all that a compilation allocates lives until it ends.

@@ -28,7 +28,9 @@ _ERF = (
     (1.0, 0.5019342, 0.11403512, 0.014951183, 0.0011594568, 3.8012608e-05),
 )
 # The first has so few digits that its product with an exponent is exact.
-_LN2 = (0.693359375, math.log(2) - 0.693359375)
+# Written out, since `math.log` would give the build machine's last digit.
+_LOG_OF_TWO = 0.6931471805599453
+_LN2 = (0.693359375, _LOG_OF_TWO - 0.693359375)
 _HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
 # Adding one of these rounds to a whole number, and leaves it in the low bits.
 _ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
@@ -96,7 +98,7 @@ def _power_of_two(exponent: _N) -> _N:
 
 def _reduced(x: _N) -> tuple[_N, _N]:
     """The integer n and the fraction f for which e^x is 2^n (1 + f)."""
-    shifted = x.times_plus(1 / math.log(2), _ROUNDER)
+    shifted = x.times_plus(1 / _LOG_OF_TWO, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.times_plus(-_LN2[1], whole.times_plus(-_LN2[0], x))
     return shifted.recast() - x.like(_ROUNDER).recast(), (rest * rest).times_plus(rest.polynomial(_EXP), rest)
@@ -138,7 +140,7 @@ def _with_log_limits(result: _N, x: _N) -> _N:
 
 
 def _log(x: _N) -> _N:
-    is_tiny = x.test("<", 2.0**-126)
+    is_tiny = x.test("<", math.ldexp(1, -126))
     scaled = x * x.like(1).unless(is_tiny, 2**_FRACTION_BITS)
     return _with_log_limits(_log_of_normal(scaled, x.like(0).unless(is_tiny, -_FRACTION_BITS)), x)
 

@@ -12,6 +12,7 @@ from workers.compiler.device.libraries import library_for
 from workers.compiler.diagnostics import ToolError
 from workers.compiler.elf import check_whole
 from workers.compiler.gpu import DeviceModule, Geometry
+from workers.compiler.libm.binding import replace_libm
 from workers.targets import Target
 from workers.toolchain import tool_path
 
@@ -77,6 +78,7 @@ def _usage(report: str, function: str) -> Usage:
 
 @functools.cache
 def _nvjitlink() -> ctypes.CDLL:
+    replace_libm(tool_path("nvjitlink"))
     return ctypes.CDLL(str(tool_path("nvjitlink")))
 
 

@@ -247,12 +247,21 @@ class Widener(abc.ABC):
             raise NotWidened
         inner = self.scope(1) if self._is_shared(op, operands) else self
 
-        def turn(counter: Num, carried: Carried) -> Carried:
-            return inner.scope().yielded(body_of(op), [counter.value, *map(inner.spread, carried)])
+        def turn(counter: Value, carried: Carried) -> Carried:
+            return inner.scope().yielded(body_of(op), [counter, *map(inner.spread, carried)])
 
-        start, stop, step = map(as_number, operands[:3])
         initial = [inner.vector(each, str(own.type)) for each, own in zip(operands[3:], op.results, strict=True)]
-        return list(map(inner.spread, loop(start, stop, step, turn, initial, None)))
+        if str(op.operands[0].type) == "index" and "unsignedCmp" not in op.attributes:
+            start, stop, step = map(as_number, operands[:3])
+            results = loop(start, stop, step, lambda counter, carried: turn(counter.value, carried), initial, None)
+            return list(map(inner.spread, results))
+        # A loop from the source keeps the type of its counter, and the way that it compares it.
+        types, attributes = [each.type for each in initial], {name: op.attributes[name] for name in op.attributes}
+        twin = back.op("scf.for", [*operands[:3], *initial], types, regions=1, **attributes)
+        counter, *carried = (block := back.block(twin.regions[0], [op.operands[0].type, *types])).arguments
+        with back.at(block):
+            back.op("scf.yield", turn(counter, carried))
+        return list(map(inner.spread, twin.results))
 
     def _repeat(self, op: Op, operands: list[Wide]) -> list[Wide]:
         if not self._is_shared(op, operands):

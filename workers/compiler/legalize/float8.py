@@ -120,7 +120,7 @@ def _decoded(x: Scalar) -> Scalar:
     byte = _byte(x).convert("i32")
     magnitude = byte & _MAGNITUDE
     normal = magnitude.apply("shift_left", mantissa - format_.mantissa) + ((bias - format_.bias) << mantissa)
-    subnormal = magnitude.convert("f32") * 2.0 ** (1 - format_.bias - format_.mantissa)
+    subnormal = magnitude.convert("f32") * math.ldexp(1, 1 - format_.bias - format_.mantissa)
     value = (magnitude < 1 << format_.mantissa).select(subnormal, _bits_as(normal, "f32"))
     value = (magnitude > format_.largest if format_.has_negative_zero else byte.equals(-_SIGN)).select(math.nan, value)
     if format_.overflow != format_.nan:
@@ -141,10 +141,10 @@ def _encoded(x: Scalar, to: Element) -> Scalar:
     rounded = (magnitude + is_odd + (2 ** (dropped - 1) - 1)).apply("shift_right_logical", dropped)
     normal = rounded - ((bias - format_.bias) << format_.mantissa)
     # The last place of this number is the smallest subnormal, so adding it rounds to a count of those.
-    anchor = x.like(2.0 ** (1 - format_.bias + dropped))
+    anchor = x.like(math.ldexp(1, 1 - format_.bias + dropped))
     subnormal = _bits_as(size + anchor, integer) - _bits_as(anchor, integer)
 
-    code = (size < 2.0 ** (1 - format_.bias)).select(subnormal, normal)
+    code = (size < math.ldexp(1, 1 - format_.bias)).select(subnormal, normal)
     code = x.differs(x).select(format_.nan, (code > format_.largest).select(format_.overflow, code))
     is_negative = bits < 0 if format_.has_negative_zero else (bits < 0) & code.differs(0)
     return replace(is_negative.select(code | _SIGN, code).convert("i8"), element=to)

@@ -5,6 +5,7 @@ import math
 
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import Value
+from workers.compiler.libm.functions import roots_of_unity
 from workers.compiler.ops.contracting import summed, times
 from workers.compiler.ops.movement import sliced
 from workers.compiler.ops.op import Lowering, TensorOp
@@ -32,10 +33,7 @@ def _radices(length: int) -> list[int]:
 
 def _roots_of_unity(element: str, length: int, sign: int) -> Node:
     """A table, so that every target multiplies by the same, exact, factors."""
-    angles = (sign * math.tau * step / length for step in range(length))
-    parts = array.array(
-        "f" if element == "complex<f32>" else "d", (f(angle) for angle in angles for f in (math.cos, math.sin))
-    )
+    parts = array.array("f" if element == "complex<f32>" else "d", roots_of_unity(length, sign))
     return Stored(element, (length,), data_buffer(parts.tobytes(), element, (length,)))
 
 
