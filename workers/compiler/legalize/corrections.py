@@ -113,6 +113,8 @@ _RULES: dict[tuple[str, str], Callable[..., Scalar]] = {
     ("chlo.cosh", "c"): _complex_cosh,
     ("stablehlo.sine", "c"): lambda z: _over_i(_complex_sinh(_times_i(z))),
     ("stablehlo.cosine", "c"): lambda z: _complex_cosh(_times_i(z)),
+    # The two types are the same, since a change of width is not elementwise.
+    ("stablehlo.bitcast_convert", "c"): lambda z: z,
     ("stablehlo.cbrt", "c"): _complex_cbrt,
     ("stablehlo.maximum", "c"): lambda x, y: _is_greater(y, x).select(y, x),
     ("stablehlo.minimum", "c"): lambda x, y: _is_greater(x, y).select(y, x),

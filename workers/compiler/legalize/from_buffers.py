@@ -7,6 +7,7 @@ from workers.compiler.contexts import front
 from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.ir import Op, TensorType, Value, body_of, definitions_in, integer_array, symbol_of, walk
 from workers.compiler.legalize import from_linalg
+from workers.compiler.legalize.defined_arithmetic import define_arithmetic
 from workers.compiler.legalize.source_op import Lowering, SourceOp, is_buffer
 from workers.compiler.signature import checked_type
 
@@ -72,13 +73,20 @@ def _launch(source: SourceOp) -> list[Value]:
         "farm.gpu.launch_func",
         [*source.operands[:6], *(source.values[value] for value in distinct)],
         [str(checked_type(value.type, source.op.location)) for value in written],
-        kernel=front.string(kernel.get_asm(use_local_scope=True)),
+        kernel=front.string(_text_of(kernel)),
         arguments=integer_array([distinct.index(value) for value in given[:count]]),
         written=integer_array([distinct.index(value) for value in written]),
         scalars=integer_array([at for at, value in enumerate(distinct) if not is_buffer(value)]),
     )
     source.values.update(zip(written, launch.results, strict=True))
     return []
+
+
+def _text_of(kernel: Op) -> str:
+    # Other targets may still need the source as it is.
+    copy = front.copy_of(kernel)
+    define_arithmetic(copy)
+    return str(copy.get_asm(use_local_scope=True, assume_verified=True))
 
 
 def _is_written(arguments: Sequence[Any]) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import Block, Op, TensorType, Value, body_of, integer_array, is_used, ops_in
+from workers.compiler.legalize.defined_arithmetic import define_arithmetic
 from workers.compiler.legalize.scalar import Scalar
 
 Dims = Sequence[Sequence[int]]
@@ -101,7 +102,10 @@ class Maps:
         for unread in sorted(set(range(len(elements))) - set(reads), reverse=True):
             block.erase_argument(unread)
         front.finish(function, [result])
-        return Function(name, reads, str(result.type))
+        element = str(result.type)
+        if origin.startswith(("arith.", "linalg.")):
+            define_arithmetic(function)
+        return Function(name, reads, element)
 
 
 def _on_values(lower: Callable[..., Scalar], elements: Sequence[str]) -> Callable[..., Value]:

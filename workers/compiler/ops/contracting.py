@@ -8,6 +8,7 @@ from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import Value
 from workers.compiler.kernel import FACTORS
+from workers.compiler.ops.dot_algorithms import by_algorithm
 from workers.compiler.ops.op import Lowering, TensorOp, accumulator_for
 from workers.compiler.ops.reducing import axes_of, located
 from workers.compiler.specialize.flow import Values, choose
@@ -50,7 +51,29 @@ def times(t: Tensors, element: str, left: Value, right: Value) -> Value:
 
 def contracted(op: TensorOp, operands: Sequence[tuple[Node, Labels]], result: Labels) -> Node:
     """Dimensions with one label have one size, and those whose label is not in the result are summed over."""
-    t, element = op.t, accumulator_for(op.results[0].element)
+
+    def dot(nodes: Sequence[Node], elements: Sequence[str], element: str) -> Node:
+        labelled = [(node, labels) for node, (_, labels) in zip(nodes, operands, strict=True)]
+        return _summed_products(op, labelled, elements, result, element)
+
+    if op.name.endswith(".dot_general") and op.has("algorithm"):
+        return by_algorithm(op, dot)
+    element = _full_precision(op)
+    return op.t.converted(dot([node for node, _ in operands], op.elements, element), element, op.results[0].element)
+
+
+def _full_precision(op: TensorOp) -> str:
+    """The type to multiply and add in. It rounds no floating-point operand, which meets any `precision_config`."""
+    element = ELEMENTS[accumulator_for(op.results[0].element)]
+    alike = [ELEMENTS[each] for each in op.elements[:2] if ELEMENTS[each].kind == element.kind and element.kind in "fc"]
+    return max([element, *alike], key=lambda each: each.bits).name
+
+
+def _summed_products(
+    op: TensorOp, operands: Sequence[tuple[Node, Labels]], elements: Sequence[str], result: Labels, element: str
+) -> Node:
+    """`elements` are the operands' types, and `element` is that of the products and their sum."""
+    t = op.t
     sizes: dict[Hashable, Int] = {}
     shapes = [t.sizes(node) for node, _ in operands]
     for shape, (_, labels) in zip(shapes, operands, strict=True):
@@ -68,7 +91,7 @@ def contracted(op: TensorOp, operands: Sequence[tuple[Node, Labels]], result: La
             places.update(zip(group, unflatten(place, [sizes[label] for label in group]), strict=True))
         factors = [
             t.convert(t.read(node, [places[label] for label in labels]), own, element)
-            for node, (_, labels), own in zip(nodes, operands, op.elements, strict=False)
+            for node, (_, labels), own in zip(nodes, operands, elements, strict=False)
         ]
         if groups:
             factors = list(front.op(FACTORS, factors, [each.type for each in factors]).results)
@@ -89,7 +112,7 @@ def contracted(op: TensorOp, operands: Sequence[tuple[Node, Labels]], result: La
         is_along_rows = is_read_once and largest[-1] in gone
         is_down = is_read_once and not is_along_rows
         total = summed(t, element, wanted, terms, term, is_along_rows=is_along_rows, is_down_columns=is_down)
-    return t.converted(total, element, op.results[0].element)
+    return total
 
 
 def _product_groups(operands: Sequence[Labels], result: Labels, sizes: dict[Hashable, Int]) -> list[Labels] | None:
@@ -160,7 +183,7 @@ def _einsum(op: TensorOp) -> list[Node]:
 
 
 def _convolution(op: TensorOp) -> list[Node]:
-    t, numbers, element = op.t, op.numbers("Conv", "dimension_numbers"), accumulator_for(op.results[0].element)
+    t, numbers, element = op.t, op.numbers("Conv", "dimension_numbers"), _full_precision(op)
     image, kernel = map(t.reread, op.operands[:2])
     # Each in the order: batch or output features, features, and then the spatial dimensions.
     orders = [

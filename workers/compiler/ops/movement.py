@@ -1,12 +1,14 @@
 """Ops that move elements: slices, pads, joins and gathers. Each is computed where it is read."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 
 from workers.compiler.contexts import front
 from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import Value
+from workers.compiler.legalize.scalar import Scalar
 from workers.compiler.ops.op import Lowering, TensorOp
 from workers.compiler.specialize.flow import choose
 from workers.compiler.specialize.graph import Node, weight_of
@@ -227,8 +229,8 @@ def _bitcast(op: TensorOp) -> list[Node]:
     """Between widths. The narrow elements of a wide one lie along the last dimension, lowest first."""
     t, node, element = op.t, op.t.inlined(op.operands[0], 2), ELEMENTS[op.results[0].element].signless
     have, want, sizes = ELEMENTS[node.element], ELEMENTS[element], t.sizes(node)
-    if {have.kind, want.kind} & set("bc"):
-        raise op.error("changes the width of booleans or complex numbers", "Convert them to real numbers first.")
+    if "b" in (have.kind, want.kind):
+        raise op.error("changes the width of booleans", "Convert them to integers first.")
     narrow, wide = sorted((have.bits, want.bits))
 
     def bits_at(index: Index) -> Value:
@@ -246,11 +248,31 @@ def _bitcast(op: TensorOp) -> list[Node]:
                 bits = front.value("arith.ori", [bits, shifted("arith.shli", bits_at([*index, place]), place)])
         return front.value("arith.bitcast", [bits], element)
 
+    element_at = functools.partial(_complex_bitcast, t, node) if have.kind == "c" else at
     if have.bits == wide:
-        return [t.indexed(element, [*sizes, Int(wide // narrow)], [node], at)]
+        return [t.indexed(element, [*sizes, Int(wide // narrow)], [node], element_at)]
     t.same(sizes[-1], Int(wide // narrow))
     t.check(f"{op.name}: the last size of %s is not {wide // narrow}", [], sizes)
-    return [t.indexed(element, sizes[:-1], [node] * (wide // narrow), at)]
+    return [t.indexed(element, sizes[:-1], [node] * (wide // narrow), element_at)]
+
+
+def _complex_bitcast(t: Tensors, node: Node, index: Index) -> Value:
+    """An element of the other complex type. Each part of a `complex<f64>` has the bits of one `complex<f32>`."""
+
+    def split(z: Scalar, is_real: Scalar) -> Scalar:
+        bits = is_real.select(z.real, z.imag).apply("bitcast_convert", to="ui64")
+        halves = bits, bits.apply("shift_right_logical", 32)
+        real, imaginary = (each.convert("ui32").apply("bitcast_convert", to="f32") for each in halves)
+        return real.with_imaginary(imaginary)
+
+    def packed(z: Scalar) -> Scalar:
+        low, high = (each.apply("bitcast_convert", to="ui32").convert("ui64") for each in (z.real, z.imag))
+        return (low | high.apply("shift_left", 32)).apply("bitcast_convert", to="f64")
+
+    if node.element == "complex<f64>":
+        return t.scalar("split", split, [node.element, "i1"], t.read(node, index[:-1]), index[-1].equals(0).value)
+    parts = [t.read(node, [*index, Int(place)]) for place in (0, 1)]
+    return t.scalar("packed", lambda x, y: packed(x).with_imaginary(packed(y)), [node.element] * 2, *parts)
 
 
 def _map(op: TensorOp) -> list[Node]:
