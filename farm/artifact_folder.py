@@ -18,6 +18,7 @@ SUFFIXES = {
     "hsaco": "hsaco",
     "ptx": "ptx",
     "sim": "so",
+    "emulation": "emulation.so",
     "library": "so",
     "object": "o",
     "mlir": "mlir",

@@ -90,7 +90,8 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
             raise error(report(result.failure, kernel.origin))
         farm.fetch([result])
         artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
-        return Program(describe(result), artifacts, cached=result.state == "hit")
+        emulate = kernel.shards[result.target].emulate
+        return Program(describe(result), artifacts, cached=result.state == "hit", emulate=emulate)
 
     return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]
 

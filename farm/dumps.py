@@ -34,7 +34,7 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
             except PoolFault as fault:
                 raise FarmUnavailable(str(fault)) from None
             for name, text in dumps.items():
-                is_device_ir = name.endswith(".ll") and not name.endswith("-host.ll")
+                is_device_ir = name.endswith(".ll") and not name.endswith(("-host.ll", "-emulation.ll"))
                 if (options.print_ptx and name.endswith(".ptx")) or (options.print_llvmir and is_device_ir):
                     print(text, file=sys.stderr)
             if folder:

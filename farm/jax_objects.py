@@ -77,7 +77,7 @@ class PytreeProgram(Program):
     """Takes and gives what the JAX function does, with NumPy arrays for leaves."""
 
     def __init__(self, flat: Program, function: JaxFunction) -> None:
-        super().__init__(flat.metadata, flat._artifacts, cached=flat.cached)
+        super().__init__(flat.metadata, flat._artifacts, cached=flat.cached, emulate=flat.emulated)
         self._function = function
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:

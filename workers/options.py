@@ -70,6 +70,7 @@ class Options(CpuOptions):
     jit_i64_indexed_for_large_tensors: bool = False
     specialize: Literal["needed", "shapes", "values"] = "needed"
     max_variants: int = Field(default=16, ge=1, le=4096)
+    emulate: bool = False
     embed_memref_prints: bool = False
     print_ptx: bool = False
     print_llvmir: bool = False
@@ -83,10 +84,14 @@ class Options(CpuOptions):
         """Whether 32-bit code gives way to a 64-bit variant. CPU code always has 64-bit indices."""
         return self.jit_i64_indexed_for_large_tensors and not self.index_64bit and target.kind != "cpu"
 
+    def emulates(self, target: Target) -> bool:
+        """Whether the build also makes code that runs a GPU's on the CPU. Other targets run there as they are."""
+        return self.emulate and target.kind not in ("cpu", "sim")
+
     def keyed(self, target: Target) -> dict[str, Any]:
         """The options that make up a key. A CPU target is its own host."""
         values = self.model_dump(mode="json", exclude=set(UNKEYED))
-        return values | {"host_triple": target.triple or self.host_triple}
+        return values | {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
 
     def device_of(self, target: Target) -> Device:
         assert target.device

@@ -105,6 +105,7 @@ def compile_files(
     codegen_transpose: flags.CodegenTranspose = True,
     approximate_math: flags.ApproximateMath = True,
     multithread: flags.Multithread = True,
+    emulate: flags.Emulate = False,
     embed_memref_prints: flags.EmbedMemrefPrints = False,
     print_ptx: flags.PrintPtx = False,
     print_llvmir: flags.PrintLlvmir = False,

@@ -27,6 +27,7 @@ def run_kernel(
     max_supported_rank: flags.MaxSupportedRank = None,
     enable_ftz: flags.EnableFtz = False,
     index_64bit: flags.Index64Bit = False,
+    emulate: flags.Emulate = False,
     device: flags.Device = None,
     embed_memref_prints: flags.EmbedMemrefPrints = False,
     print_ptx: flags.PrintPtx = False,
@@ -42,7 +43,7 @@ def run_kernel(
 
     arrays = [_read_array(path) for path in inputs or ()]
     if file.is_dir():
-        program = load(file, target)
+        program = load(file, target, emulate=emulate)
     else:
         if len(targets := resolve_targets(target or "host")) != 1:
             raise UsageError("`farm run` takes one target")

@@ -29,10 +29,12 @@ _MOST_REPEATED_BYTES = 2**20
 
 
 class Executable:
-    def __init__(self, description: Description, artifacts: Mapping[str, bytes]) -> None:
+    def __init__(self, description: Description, artifacts: Mapping[str, bytes], is_emulated: bool) -> None:
         """Raises if this machine cannot run it. A GPU's image is loaded for each device as it is needed."""
         self._description = description
-        self._kind: str = description["kind"]
+        # Emulated code has the interface of the simulator's, and runs in its place.
+        self._kind: str = "sim" if is_emulated else description["kind"]
+        self._emulation = description["emulation"] if is_emulated else None
         target, triple, signature = description["target"], description["host_triple"], description["signature"]
         if triple != machine.host_triple():
             raise RunError(f"{target} was built for {triple}, and this is {machine.host_triple()}")
@@ -47,7 +49,7 @@ class Executable:
         library = load_library(artifacts["library" if self._kind == "cpu" else "host"])
         self._entry = _function_in(library, signature["symbol"])
         self._callbacks = native_callbacks(library)
-        self._image = artifacts.get(self._kind, b"")
+        self._image = artifacts.get("emulation" if is_emulated else self._kind, b"")
         self._dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
         self._shapes = [each["shape"] for each in signature["results"]]
         self._donors = {
@@ -103,6 +105,8 @@ class Executable:
         description, image = self._description, load_library(self._image)
         for name in self._shared_memory:
             _function_in(image, f"{name}_thread")
+        if self._emulation:
+            return functools.partial(Simulator, image, self._emulation["warp_size"], self._emulation["shared_memory"])
         warp_size = description["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[description["target"]]
         return functools.partial(Simulator, image, warp_size, self._shared_memory)
 

@@ -12,16 +12,19 @@ from farm.runtime.program import Program
 _PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")
 
 
-def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
-    """Load a kernel's folder: the named target, or else the best one that this machine can run."""
+def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bool = False) -> Program:
+    """Load a kernel's folder: the named target, or else the best one that this machine can run.
+
+    With `emulate`, a GPU target's code runs on the CPU. It must have been built with that option.
+    """
     folder = _kernel_folder(Path(path))
     descriptions = read_descriptions(folder)
     try:
         if target is not None:
-            return _program(folder, _named(descriptions, target.strip().lower(), folder))
+            return _program(folder, _named(descriptions, target.strip().lower(), folder), emulate)
         reasons: dict[str, list[str]] = {}
         for description in sorted(descriptions.values(), key=_rank):
-            program = _program(folder, description)
+            program = _program(folder, description, emulate)
             try:
                 program._check_machine()
             except RunError as error:
@@ -58,5 +61,5 @@ def _rank(description: Description) -> tuple[int, int, int]:
     return _PREFERENCE.index(description["kind"]), -int(re.sub(r"\D", "", target) or 0), -len(target)
 
 
-def _program(folder: Path, description: Description) -> Program:
-    return Program(description, read_artifacts(folder, description), cached=True)
+def _program(folder: Path, description: Description, emulate: bool) -> Program:
+    return Program(description, read_artifacts(folder, description), cached=True, emulate=emulate)

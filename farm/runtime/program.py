@@ -24,7 +24,9 @@ from farm.runtime.variants import Variants
 class Program:
     """Call it with arrays. Nothing is loaded until then, so a GPU program can be built and saved anywhere."""
 
-    def __init__(self, description: Description, artifacts: Mapping[str, bytes], *, cached: bool) -> None:
+    def __init__(
+        self, description: Description, artifacts: Mapping[str, bytes], *, cached: bool, emulate: bool = False
+    ) -> None:
         self.metadata = {name: value for name, value in description.items() if name != "files"}
         self.key: str = description["key"]
         self.target: str = description["target"]
@@ -34,11 +36,14 @@ class Program:
         self._custom_calls: dict[str, Callable[..., Any]] = {}
         self._artifacts = artifacts
         self._kind: str = description["kind"]
+        self.emulated = emulate and self._kind not in ("cpu", "sim")
+        if self.emulated and "emulation" not in artifacts and "jit" not in description:
+            raise ArtifactError(f"{self.target} was built without `emulate`: build it again with --emulate")
         self._inputs, self._outputs = (
             [dtype_named(tensor["dtype"]) for tensor in description["signature"][side]]
             for side in ("arguments", "results")
         )
-        self._variants = Variants(description, artifacts["mlir"]) if "mlir" in artifacts else None
+        self._variants = Variants(description, artifacts["mlir"], self.emulated) if "mlir" in artifacts else None
         # The variants, if they are all the code that it has.
         self._jit = self._variants if "jit" in description else None
         self._repeats = Repeats()
@@ -96,10 +101,10 @@ class Program:
 
     @functools.cached_property
     def _executable(self) -> Executable:
-        return Executable(self.metadata, self._artifacts)
+        return Executable(self.metadata, self._artifacts, self.emulated)
 
     def _call(self, given: Sequence[Any], settings: Settings) -> Any:
-        call = Call(self._kind, settings, self._custom_calls)
+        call = Call("sim" if self.emulated else self._kind, settings, self._custom_calls)
         kept = kept_arguments(self.metadata["signature"], given)
         arguments = list(map(call.argument, range(len(kept)), kept, self._inputs))
         arrays: list[Any] = [argument.tensor for argument in arguments]

@@ -27,7 +27,8 @@ _Facts = tuple[tuple[int, Any], ...]
 
 
 class Variants:
-    def __init__(self, description: Description, source: bytes) -> None:
+    def __init__(self, description: Description, source: bytes, is_emulated: bool) -> None:
+        self._is_emulated = is_emulated
         self._description = description
         self._source = source
         signature, options = description["signature"], description["options"]
@@ -59,7 +60,7 @@ class Variants:
     def target_on(self, ordinal: int | None) -> str:
         """Raises if there is no such device. None stands for the caller's current one."""
         kind, own = self._description["kind"], self._description["target"]
-        if kind in ("cpu", "sim"):
+        if kind in ("cpu", "sim") or self._is_emulated:
             return machine.cpu_targets()[0] if kind == "cpu" else own
         driver = driver_for(kind, ordinal)
         if driver.ordinal not in self._targets:
@@ -149,7 +150,7 @@ class Variants:
         options = {name: each for name, each in self._description["options"].items() if name not in _NOT_INHERITED}
         situation = f"{self._description['signature']['entry']} must be compiled for {target} before it can run"
         try:
-            return farm._compile_for_device(self._source, target, options | changes)
+            return farm._compile_for_device(self._source, target, options | changes | {"emulate": self._is_emulated})
         except ImportError as error:
             advice = "Install kernel-farm with its dependencies, or build the kernel ahead of time"
             raise FarmUnavailable(f"{situation}, and there is no compiler here ({error}). {advice}") from None

@@ -6,6 +6,7 @@ Equal sizes and unit strides need no attribute, because outlining has already le
 from collections.abc import Collection
 
 from workers.compiler.contexts import back
+from workers.compiler.given_kernels import is_user_kernel
 from workers.compiler.gpu import DeviceModule
 from workers.compiler.ir import POINTER, Op, body_of, definitions_in, symbol_of
 from workers.compiler.kernel import ALIGNMENT
@@ -21,11 +22,17 @@ def amend(lowered: DeviceModule, enable_ftz: bool) -> DeviceModule:
 
 
 def annotate_buffers(module: Op, kernels: Collection[str]) -> None:
-    """An output is always a buffer of its own, and inputs, which may be the same buffer, are only read."""
+    """Mark each buffer as aligned and, in the compiler's own kernels, as `noalias`.
+
+    An output is always a buffer of its own, and inputs, which may be the same buffer, are only read. But `noalias`
+    also tells LLVM that no other thread changes the memory, so it moves accesses across barriers. Our kernels' threads
+    pass values only through shared memory. Those of a user's kernel may pass them through any buffer.
+    """
     for function in definitions_in(module, "llvm.func"):
         if symbol_of(function) in kernels:
+            known = f"llvm.align = {ALIGNMENT} : i64" + ("" if is_user_kernel(function) else ", llvm.noalias")
             facts = [
-                f"{{llvm.align = {ALIGNMENT} : i64, llvm.noalias}}" if str(argument.type).startswith(POINTER) else "{}"
+                f"{{{known}}}" if str(argument.type).startswith(POINTER) else "{}"
                 for argument in body_of(function).arguments
             ]
             function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(facts)}]")

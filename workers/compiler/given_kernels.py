@@ -6,27 +6,46 @@ Blocks and threads are numbered as a GPU numbers them, x fastest, so its warps a
 import math
 from collections.abc import Sequence
 
+from workers.compiler.atomics import rewrite_user_atomic
 from workers.compiler.blocks import gpu_index
 from workers.compiler.buffers import as_buffer
 from workers.compiler.contexts import back
+from workers.compiler.diagnostics import Diagnostic
+from workers.compiler.elements import ELEMENTS
 from workers.compiler.ir import POINTER, Op, Value, body_of, ops_in, replace, walk
-from workers.compiler.kernel import GivenKernel, Kernel, Parameter
+from workers.compiler.kernel import ALIGNMENT, GivenKernel, Kernel, Parameter
+from workers.compiler.shuffles import rewrite_user_shuffle
 
+# Marks the function that holds a user's kernel, of which later stages may assume less.
+USER_KERNEL = "farm.user_kernel"
 _POSITIONS = ("gpu.block_dim", "gpu.block_id", "gpu.global_id", "gpu.grid_dim", "gpu.thread_id")
 
 
-def parse_given(given: GivenKernel) -> Op:
+def is_user_kernel(function: Op) -> bool:
+    return USER_KERNEL in function.attributes
+
+
+def parse_given(given: GivenKernel, warp_size: int) -> Op:
     """Gives the module, which keeps its one function alive."""
     module = back.ir.Operation.parse(f"gpu.module @given {{ {given.text} }}", context=back.context).operation
     back.run(module, "arith-expand", "math-extend-to-supported-types{target-type=f32}")
+    for op in list(walk(module)):
+        if op.name == "gpu.shuffle":
+            rewrite_user_shuffle(op, warp_size)
+        elif op.name == "memref.atomic_rmw":
+            rewrite_user_atomic(op)
     return module
 
 
-def shared_memory_of(module: Op, kernel: Kernel) -> list[str]:
+def shared_memory_of(module: Op, kernel: Kernel, limit: int) -> list[str]:
+    """Return the types of the kernel's workgroup memory, which together may take `limit` bytes."""
     assert kernel.given
-    return [
-        str(each.type) for each in list(body_of(ops_in(body_of(module))[0]).arguments)[len(kernel.given.arguments) :]
-    ]
+    types = [each.type for each in list(body_of(ops_in(body_of(module))[0]).arguments)[len(kernel.given.arguments) :]]
+    sizes = [math.prod(each.shape) * ELEMENTS[str(each.element_type)].bytes for each in types]
+    if (total := sum(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)) > limit:
+        message = f"a kernel has {total} bytes of workgroup memory, but the device allows {limit} a block"
+        raise Diagnostic(message, "Use smaller workgroup buffers.")
+    return list(map(str, types))
 
 
 def emit_given(module: Op, kernel: Kernel, parameters: Sequence[Value], max_blocks: int) -> None:

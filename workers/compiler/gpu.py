@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from workers.compiler.blocks import Block, emit_rows, gpu_index, shared_memory_type, shared_pointer
 from workers.compiler.contexts import back
 from workers.compiler.diagnostics import Diagnostic
-from workers.compiler.given_kernels import emit_given, parse_given, shared_memory_of
+from workers.compiler.given_kernels import USER_KERNEL, emit_given, parse_given, shared_memory_of
 from workers.compiler.ir import Op, body_of, integer_array, ops_in, symbol_of
 from workers.compiler.iteration import Iterations, parameter_types
 from workers.compiler.kernel import ALIGNMENT, GLOBAL_POINTER, PRODUCT_THREADS, Kernel, Parameter
@@ -41,6 +41,8 @@ class Schedule:
     device: Device
     # The hardware's own, which no option changes.
     warp_size: int
+    # What the `device` option allows, but never more than the hardware does.
+    static_shared_bytes: int
 
     @property
     def max_elements(self) -> int:
@@ -51,7 +53,8 @@ def schedule_for(target: Target, options: Options) -> Schedule:
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     device = options.device_of(target)
     hardware = device if target.kind == "sim" else Options().device_of(target)
-    return Schedule(tile_size, unroll_factor, options.index_64bit, device, hardware.warp_size)
+    shared_bytes = min(device.shared_memory_per_block, hardware.shared_memory_per_block)
+    return Schedule(tile_size, unroll_factor, options.index_64bit, device, hardware.warp_size, shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def to_gpu(loops: Loops, schedule: Schedule) -> DeviceModule:
 def _plan(kernel: Kernel, bodies: Mapping[str, Op], schedule: Schedule) -> _Plan:
     """A schedule that the device has no room for gives way to a plainer one."""
     device, geometry = schedule.device, _geometry(kernel, schedule)
-    room = device.shared_memory_per_block
+    room = schedule.static_shared_bytes
     if kernel.form != "map":
         body = Body(bodies[kernel.body])
         fits = device.max_threads_per_block >= PRODUCT_THREADS and product_bytes(kernel) <= room
@@ -196,8 +199,8 @@ def _emit(kernel: Kernel, plan: _Plan, bodies: Mapping[str, Op], schedule: Sched
     index_type, geometry = "i64" if schedule.index_64bit else "i32", plan.geometry
     types = parameter_types(kernel, GLOBAL_POINTER, index_type)
     memory = [shared_memory_type(plan.shared_bytes)] if plan.shared_bytes else []
-    if given := kernel.given and parse_given(kernel.given):
-        memory = shared_memory_of(given, kernel)
+    if given := kernel.given and parse_given(kernel.given, schedule.warp_size):
+        memory = shared_memory_of(given, kernel, schedule.static_shared_bytes)
     function = back.op(
         "gpu.func",
         regions=1,
@@ -213,6 +216,7 @@ def _emit(kernel: Kernel, plan: _Plan, bodies: Mapping[str, Op], schedule: Sched
         function.attributes["workgroup_attrib_attrs"] = back.attribute(f"[{{llvm.align = {ALIGNMENT} : i64}}]")
     with back.at(block):
         if given:
+            function.attributes[USER_KERNEL] = back.attribute("unit")
             emit_given(given, kernel, arguments, geometry.max_blocks)
         elif plan.emit:
             nest, thread = Nest(kernel, Body(bodies[kernel.body]), arguments), Num(gpu_index("thread_id", "index"))

@@ -34,10 +34,14 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.processor, machine.features, machine.level, "pic", "default")
 
 
+def data_layout(machine: Machine) -> str:
+    return str(_target_machine(machine).target_data)
+
+
 def parse(text: str, machine: Machine, *libraries: bytes | str) -> Module:
     """A module in a context of its own, so that nothing compiled earlier can change its names."""
     context = binding.create_context()
-    layout = str(_target_machine(machine).target_data)
+    layout = data_layout(machine)
     module, *others = (
         binding.parse_bitcode(part, context) if isinstance(part, bytes) else binding.parse_assembly(part, context)
         for part in (f'target datalayout = "{layout}"\n{text}', *libraries)

@@ -8,11 +8,12 @@ from workers.compiler import llvm
 from workers.compiler.linker import link
 
 _LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1 fabs floor
-    fma fmax fmin fmod ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan tanh
-    trunc""".split()  # noqa: SIM905
-_LIBC = """clock_gettime free getenv getpid malloc memcpy memmove memset sched_getaffinity sched_yield sigfillset
-    strtol""".split()  # noqa: SIM905
+    fma fmax fmin fmod frexp ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan
+    tanh trunc""".split()  # noqa: SIM905
+_LIBC = """calloc clock_gettime free getenv getpid malloc memcpy memmove memset sched_getaffinity sched_yield
+    sigfillset strtol""".split()  # noqa: SIM905
 POOL = "farm_pool_run"
+_SUPPORT = Path(__file__).parent / "support"
 _SYSTEM_LIBRARIES = {
     "libm.so.6": [name + suffix for name in _LIBM for suffix in ("", "f")],
     "libc.so.6": _LIBC,
@@ -23,11 +24,19 @@ _SYSTEM_LIBRARIES = {
 def support_object(name: str, triple: str) -> bytes:
     """One of the libraries in `support/`. Compiled once in a process, so that no kernel pays for it."""
     machine = llvm.Machine.baseline(triple, level=0 if name == "host" else 1)
-    module = llvm.parse((Path(__file__).parent / "support" / f"{name}.ll").read_text("utf-8"), machine)
     if name == "simulator":
-        # Lowers the coroutine intrinsics. The others must not be given the chance to call memcpy.
+        module = llvm.parse(simulator_text("accesses", "races", "warps", "blocks"), machine)
+        # This lowers the coroutine intrinsics. The other libraries must not be given the chance to call memcpy.
         llvm.optimize(module, machine)
+    else:
+        module = llvm.parse((_SUPPORT / f"{name}.ll").read_text("utf-8"), machine)
     return llvm.emit_object(module, machine)
+
+
+@functools.cache
+def simulator_text(*names: str) -> str:
+    """Return some of the simulator's files as one module."""
+    return "\n".join((_SUPPORT / "simulator" / f"{name}.ll").read_text("utf-8") for name in ("records", *names))
 
 
 @functools.cache

@@ -16,8 +16,9 @@ from workers.compiler.intake.formats import is_binary
 from workers.compiler.intake.locations import located_by_callers
 from workers.compiler.intake.platforms import binding_for
 from workers.compiler.parse import canonical_digest, canonical_form, decode, parse
-from workers.compiler.stages import BIND, JIT, PARSE, PIPELINES, Stage
+from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
 from workers.messages import CANONICAL_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
+from workers.options import Options
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest, toolchain_of
 
@@ -71,6 +72,8 @@ class _Build:
     def plan(self, number: int, order: Order) -> dict[str, _Step]:
         target = TARGETS[order.target]
         pipeline = JIT if order.options.is_jit else PIPELINES[target.kind]
+        if order.options.emulates(target) and not order.options.is_jit:
+            pipeline = (*pipeline, EMULATIONS[target.kind])
         stages = [(stage, stage.settings(target, order.options)) for stage in pipeline[1:]]
         parsed = self._result(step := self._parse)
         if not isinstance(parsed, Failure) and (binding := binding_for(parsed, target, order.options.entry)):
@@ -110,6 +113,10 @@ class _Build:
             "workspace_bytes": None if order.options.is_jit else results["loops"].footprint.workspace_bytes,
         }
         artifacts = dict(image.artifacts if image else {})
+        if emulation := results.get("emulation"):
+            artifacts["emulation"] = emulation.library
+            warp_size = Options().device_of(TARGETS[order.target]).warp_size
+            metadata["emulation"] = {"warp_size": warp_size, "shared_memory": emulation.shared_memory}
         if order.options.is_jit:
             metadata["jit"] = results["jit"].describe()
         else:

@@ -72,7 +72,9 @@ def emit_transpose(nest: Nest, block: Block, across: int, turned: Sequence[int])
         def write(lanes: GpuWidener, place: Sequence[Num], row: Num, column: Num) -> None:
             def staged(number: int) -> Wide:
                 type_ = nest.inputs[number].element.stored_as
-                values = [back.value("llvm.load", [slot(number, row, column + lane)], type_) for lane in range(width)]
+                # A lane past the tensor's edge reads what the last busy one does, since its own slot was never written.
+                busy = [Num(at).at_most(lanes.active - 1) if lanes.active else Num(at) for at in range(width)]
+                values = [back.value("llvm.load", [slot(number, row, column + lane)], type_) for lane in busy]
                 return lanes.spread(vectors.join(values))
 
             nest.run(lanes, place, {number: functools.partial(staged, number) for number in turned})

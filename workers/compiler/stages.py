@@ -8,8 +8,9 @@ from workers.compiler.amend import amend
 from workers.compiler.arguments import entry_settings, legalize_entry
 from workers.compiler.cpu import cpu_settings, to_cpu
 from workers.compiler.device import amd, nvidia
+from workers.compiler.device.image import Optimized
 from workers.compiler.device.simulator import to_simulator
-from workers.compiler.device.simulator_image import simulator_image
+from workers.compiler.device.simulator_image import SimulatorLibrary, simulator_image
 from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, DeviceModule, Schedule, schedule_for, to_gpu
 from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
 from workers.compiler.intake.platforms import bind_platform
@@ -52,6 +53,19 @@ def _schedules(target: Target, options: Options) -> tuple[Schedule, Schedule]:
 def _to_gpu(loops: Loops, schedules: tuple[Schedule, Schedule]) -> DeviceModule:
     usual, for_large = schedules
     return to_gpu(loops, for_large if loops.footprint.largest_static > MAX_ELEMENTS_32_BIT else usual)
+
+
+def _emulate_ptx(ptx: nvidia.Ptx, triple: str) -> SimulatorLibrary:
+    # Imported here, so that a build which does not emulate does not pay for the tables.
+    from workers.compiler.emulation.stage import emulate_ptx
+
+    return emulate_ptx(ptx.text, triple)
+
+
+def _emulate_amdgpu(optimized: Optimized, settings: tuple[int, str]) -> SimulatorLibrary:
+    from workers.compiler.emulation.stage import emulate_amdgpu
+
+    return emulate_amdgpu(optimized.module.as_bitcode(), *settings)
 
 
 PARSE = Stage("parse", lambda source, _: parse(source))
@@ -105,4 +119,18 @@ PIPELINES: dict[Kind, tuple[Stage, ...]] = {
         _HOST,
     ),
     "cpu": (*_COMMON, Stage("cpu", to_cpu, cpu_settings, suffix="ll"), Stage("host", host_for_cpu, _host, suffix="ll")),
+}
+
+_PTX_EMULATION = Stage("emulation", _emulate_ptx, lambda _, options: options.host_triple, after="ptx", suffix="ll")
+# With `emulate`, this follows a target's own stages, and changes none of them.
+EMULATIONS: dict[Kind, Stage] = {
+    "cubin": _PTX_EMULATION,
+    "ptx": _PTX_EMULATION,
+    "hsaco": Stage(
+        "emulation",
+        _emulate_amdgpu,
+        lambda target, options: (Options().device_of(target).warp_size, options.host_triple),
+        after="llvm",
+        suffix="ll",
+    ),
 }

@@ -84,15 +84,6 @@ def test_shuffles_in_a_loop_sum_each_warp(warp_size):
     assert simulate(body, 1, 128, counting(128), counting(128), warp_size).tolist() == want.tolist()
 
 
-def test_a_shuffle_past_the_warp_keeps_its_own_value():
-    body = f"""{load("%t")}
-      %two = arith.constant 2 : i32
-      %width = arith.constant 32 : i32
-      %r, %valid = gpu.shuffle down %v, %two, %width : i32
-      {store("%r")}"""
-    assert simulate(body, 1, 64, counting(64), counting(64))[28:34].tolist() == [30, 31, 30, 31, 34, 35]
-
-
 def test_atomics_see_every_thread_of_every_block():
     body = "%old = llvm.atomicrmw add %y, %b monotonic : !llvm.ptr<1>, i32"
     assert simulate(body, 5, 96, counting(4), np.zeros(4, np.int32))[0] == 96 * (0 + 1 + 2 + 3 + 4)

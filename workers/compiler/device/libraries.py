@@ -1,34 +1,24 @@
 """libdevice and OCML, cut down to the functions that a kernel calls.
 
-Parsing a whole library costs more than compiling a kernel. llvmlite cannot read bitcode lazily, so this goes through
-the C interface of the LLVM that MLIR has already loaded.
+Parsing a whole library costs more than compiling a kernel, so its bitcode is read lazily.
 """
 
 import ctypes
 import functools
-from typing import Any
 
 from workers.compiler.diagnostics import ToolError
 from workers.compiler.ir import Op, body_of, ops_in, symbol_of
+from workers.compiler.llvm_c import LINK_ONCE_LINKAGE, ask, bitcode_of, call
 from workers.toolchain import tool_path
-
-_LINK_ONCE_ODR = 3
-_llvm = ctypes.CDLL(str(tool_path("libllvm")))
-
-
-def _call(name: str, *arguments: Any, returns: Any = ctypes.c_size_t) -> Any:
-    function = getattr(_llvm, f"LLVM{name}")
-    function.restype = returns
-    return function(*(ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments))
 
 
 def _make_link_once(module: int) -> None:
     """The linker takes a link-once function only when something asks for it. OCML's are so already."""
-    function = _call("GetFirstFunction", module)
+    function = call.GetFirstFunction(module)
     while function:
-        if not _call("IsDeclaration", function, returns=ctypes.c_int):
-            _call("SetLinkage", function, _LINK_ONCE_ODR)
-        function = _call("GetNextFunction", function)
+        if not ask.IsDeclaration(function):
+            call.SetLinkage(function, LINK_ONCE_LINKAGE)
+        function = call.GetNextFunction(function)
 
 
 def library_for(module: Op, library: str) -> list[bytes]:
@@ -44,25 +34,22 @@ def _contents(library: str) -> bytes:
 
 @functools.lru_cache(maxsize=512)
 def _extract(library: str, names: tuple[str, ...]) -> bytes:
-    context, bitcode = _call("ContextCreate"), _contents(library)
+    context, bitcode = call.ContextCreate(), _contents(library)
     try:
-        buffer = _call("CreateMemoryBufferWithMemoryRange", bitcode, len(bitcode), b"", 0)
+        buffer = call.CreateMemoryBufferWithMemoryRange(bitcode, len(bitcode), b"", 0)
         lazy = ctypes.c_size_t()
-        if _call("GetBitcodeModuleInContext2", context, buffer, ctypes.byref(lazy), returns=ctypes.c_int):
+        if ask.GetBitcodeModuleInContext2(context, buffer, ctypes.byref(lazy)):
             raise ToolError(f"{tool_path(library)} is not readable bitcode")
         if library != "ocml":
             _make_link_once(lazy.value)
-        wanted = _call("ModuleCreateWithNameInContext", b"", context)
-        any_type = _call("FunctionType", _call("VoidTypeInContext", context), 0, 0, 0)
+        wanted = call.ModuleCreateWithNameInContext(b"", context)
+        any_type = call.FunctionType(call.VoidTypeInContext(context), 0, 0, 0)
         for name in names:
-            if not _call("GetNamedFunction", lazy.value, name.encode()):
+            if not call.GetNamedFunction(lazy.value, name.encode()):
                 raise ToolError(f"{library} has no function {name}")
-            _call("AddFunction", wanted, name.encode(), any_type)
-        if _call("LinkModules2", wanted, lazy.value, returns=ctypes.c_int):
+            call.AddFunction(wanted, name.encode(), any_type)
+        if ask.LinkModules2(wanted, lazy.value):
             raise ToolError(f"cannot link {', '.join(names)} from {library}")
-        written = _call("WriteBitcodeToMemoryBuffer", wanted)
-        extracted = ctypes.string_at(_call("GetBufferStart", written), _call("GetBufferSize", written))
-        _call("DisposeMemoryBuffer", written)
-        return extracted
+        return bitcode_of(wanted)
     finally:
-        _call("ContextDispose", context)
+        call.ContextDispose(context)

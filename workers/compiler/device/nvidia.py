@@ -53,7 +53,17 @@ def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
 
 
 def ptx_image(ptx: Ptx, _: None) -> Image:
-    return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, lambda _: Usage()), lambda: ptx.text)
+    bodies = dict(re.findall(r"\.entry (\w+)\((.*?)^}", ptx.text, re.DOTALL | re.MULTILINE))
+    arrays = re.findall(r"\.shared \.align (\d+) \.[a-z](\d+) ([\w$]+)(?:\[(\d+)\])?;", ptx.text)
+
+    def usage(function: str) -> Usage:
+        names, end = set(re.findall(r"[\w$]+", bodies[function])) if arrays else (), 0
+        for alignment, bits, name, count in arrays:
+            if name in names:
+                end += -end % int(alignment) + int(bits) // 8 * int(count or 1)
+        return Usage(shared_memory=end)
+
+    return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, usage), lambda: ptx.text)
 
 
 def cubin_image(ptx: Ptx, processor: str) -> Image:

@@ -1,0 +1,1 @@
+"""Emulation: a real target's final code, translated so that it runs on the simulator with all its checks."""

@@ -1,0 +1,143 @@
+; What a kernel may ask of the simulated GPU. These functions are inlined into every kernel; the rest of this folder
+; is compiled once.
+
+; Once everything is inlined, device/simulator_image.py replaces these with the running thread, a number of its own
+; for each call, and a branch out of the coroutine.
+declare ptr @farm_sim_thread()
+declare i64 @farm_sim_site()
+declare void @farm_sim_leave()
+
+declare hidden i64 @farm_sim_check(ptr, i64, i64, i64, i64, i64)
+declare hidden void @farm_sim_fault(ptr, i64, i64, i64, i64)
+
+define internal ptr @run() alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %run = load ptr, ptr %thread
+  ret ptr %run
+}
+
+define internal i32 @component(ptr %vector, i32 %axis) alwaysinline {
+  %field = getelementptr i64, ptr %vector, i32 %axis
+  %word = load i64, ptr %field
+  %component = trunc i64 %word to i32
+  ret i32 %component
+}
+
+define linkonce_odr i32 @farm_sim_grid_dim(i32 %axis) alwaysinline {
+  %run = call ptr @run()
+  %size = call i32 @component(ptr %run, i32 %axis)
+  ret i32 %size
+}
+
+define linkonce_odr i32 @farm_sim_block_dim(i32 %axis) alwaysinline {
+  %run = call ptr @run()
+  %vector = getelementptr %Launch, ptr %run, i32 0, i32 1
+  %size = call i32 @component(ptr %vector, i32 %axis)
+  ret i32 %size
+}
+
+define linkonce_odr i32 @farm_sim_block_id(i32 %axis) alwaysinline {
+  %run = call ptr @run()
+  %vector = getelementptr %Launch, ptr %run, i32 0, i32 2
+  %id = call i32 @component(ptr %vector, i32 %axis)
+  ret i32 %id
+}
+
+define linkonce_odr i32 @farm_sim_thread_id(i32 %axis) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %vector = getelementptr %Thread, ptr %thread, i32 0, i32 1
+  %id = call i32 @component(ptr %vector, i32 %axis)
+  ret i32 %id
+}
+
+define linkonce_odr i32 @farm_sim_subgroup_size() alwaysinline {
+  %run = call ptr @run()
+  %field = getelementptr %Launch, ptr %run, i32 0, i32 3
+  %size = call i32 @component(ptr %field, i32 0)
+  ret i32 %size
+}
+
+define linkonce_odr i32 @farm_sim_lane_id() alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %field = getelementptr %Thread, ptr %thread, i32 0, i32 2
+  %number = call i32 @component(ptr %field, i32 0)
+  %lanes = call i32 @farm_sim_subgroup_size()
+  %last = sub i32 %lanes, 1
+  %lane = and i32 %number, %last
+  ret i32 %lane
+}
+
+; Returns the address of the kernel's argument with this number.
+define linkonce_odr ptr @farm_sim_argument(i64 %number) alwaysinline {
+  %run = call ptr @run()
+  %field = getelementptr %Launch, ptr %run, i32 0, i32 4
+  %arguments = load ptr, ptr %field
+  %slot = getelementptr ptr, ptr %arguments, i64 %number
+  %argument = load ptr, ptr %slot
+  ret ptr %argument
+}
+
+; Checks an access, and returns the address to make it at. accesses.ll describes the arguments.
+define linkonce_odr i64 @farm_sim_access(i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %kind) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %real = call i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %kind)
+  ret i64 %real
+}
+
+define internal void @wait(i64 %reason, i64 %lanes, i32 %word) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %site = call i64 @farm_sim_site()
+  call void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lanes, i32 %word)
+  %outcome = call i8 @llvm.coro.suspend(token none, i1 false)
+  %is_resumed = icmp eq i8 %outcome, 0
+  br i1 %is_resumed, label %resumed, label %suspended
+suspended:
+  call void @farm_sim_leave()
+  unreachable
+resumed:
+  ret void
+}
+
+declare hidden void @farm_sim_wait(ptr, i64, i64, i64, i32)
+
+define linkonce_odr void @farm_sim_barrier() alwaysinline {
+  call void @wait(i64 1, i64 0, i32 0)
+  ret void
+}
+
+; Offers a word to the other lanes in a mask, and waits for theirs. A mask of 0 means whichever lanes come here
+; together. Returns the lanes that took part. Like a real shuffle, it does not order memory accesses.
+define linkonce_odr i64 @farm_sim_exchange(i32 %word, i64 %lanes) alwaysinline {
+  call void @wait(i64 2, i64 %lanes, i32 %word)
+  %run = call ptr @run()
+  %field = getelementptr %Run, ptr %run, i32 0, i32 9
+  %group = load i64, ptr %field
+  ret i64 %group
+}
+
+; Returns the word that a lane offered in the exchange that this thread has just left. A lane that took no part gives
+; a value that will be noticed, since a GPU leaves it undefined.
+define linkonce_odr i32 @farm_sim_peek(i32 %lane) alwaysinline {
+  %run = call ptr @run()
+  %bounded = and i32 %lane, 63
+  %field = getelementptr %Run, ptr %run, i32 0, i32 8, i32 %bounded
+  %word = load i32, ptr %field
+  ret i32 %word
+}
+
+define linkonce_odr void @farm_sim_warp_barrier(i64 %lanes) alwaysinline {
+  call void @wait(i64 3, i64 %lanes, i32 0)
+  ret void
+}
+
+define linkonce_odr void @farm_sim_exit() alwaysinline {
+  call void @farm_sim_leave()
+  unreachable
+}
+
+define linkonce_odr void @farm_sim_trap() alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  call void @farm_sim_fault(ptr %thread, i64 8, i64 0, i64 0, i64 -1)
+  call void @farm_sim_leave()
+  unreachable
+}

@@ -1,0 +1,60 @@
+; The records of the simulated GPU. Every other file in this folder is read with this one in front of it.
+
+; farm/runtime/simulator.py fills this in. Stored images read it too, so a new field goes at the end.
+%Launch = type {
+  [3 x i64],  ; 0: the grid's size
+  [3 x i64],  ; 1: a block's size
+  [3 x i64],  ; 2: the block that is running
+  i64,        ; 3: lanes in a warp
+  ptr,        ; 4: a pointer to each of the kernel's arguments
+  ptr,        ; 5: shared memory
+  ptr,        ; 6: the start and the end of each buffer
+  i64,        ; 7: the number of buffers
+  ptr,        ; 8: a zeroed Thread for each thread of a block
+  %Fault,     ; 9: the first fault
+  i64         ; 10: bytes of shared memory
+}
+
+; The kinds are 1 out of bounds, 2 misaligned, 3 data race, 4 unwritten shared memory, 5 stale cached read,
+; 6 divergent barrier, 7 divergent shuffle, 8 trap and 9 out of memory.
+%Fault = type {
+  i64,        ; 0: its kind, or 0 if there is none
+  i64,        ; 1: the address
+  i64,        ; 2: the size of the access
+  i64,        ; 3: the thread
+  [3 x i64],  ; 4: its block
+  i64         ; 5: the other thread involved; -1 if it is not known, or -2 if it is in another block
+}
+
+; What the simulator keeps while one launch runs.
+%Run = type {
+  %Launch,     ; 0
+  i64,         ; 1: the clock, which moves on when a block starts and when a barrier opens
+  i64,         ; 2: the clock when this block started
+  i64,         ; 3: the clock when this block last passed a barrier
+  i64,         ; 4: bytes of shadow memory in use
+  %Memory,     ; 5: shared memory
+  ptr,         ; 6: a Memory for each buffer
+  [64 x ptr],  ; 7: the Memory that each pointer argument points into, once it has been looked up
+  [64 x i32],  ; 8: the word that each lane offered in the latest exchange
+  i64          ; 9: the lanes that took part in it
+}
+
+%Memory = type {
+  i64,  ; 0: its first address, as the kernel sees it
+  i64,  ; 1: its size
+  i64,  ; 2: its first address in this process
+  ptr   ; 3: a pointer to the shadow of each 4 KiB page, once anything has been accessed
+}
+
+%Thread = type {
+  ptr,        ; 0: the Run
+  [3 x i64],  ; 1: its position in the block
+  i64,        ; 2: its number in the block
+  i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp
+  i64,        ; 4: where it waits, counting from 1 in the order of the code; 0 if it does not
+  i64,        ; 5: the lanes that it waits for; 0 for whichever come to the same place
+  i32,        ; 6: the word that it offers them
+  ptr,        ; 7: its coroutine frame
+  i64         ; 8: the clock when it last passed a barrier of its warp
+}

@@ -1,0 +1,160 @@
+; Runs a warp's lanes through their exchanges and warp barriers, until each has ended or waits for the block.
+
+define hidden void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lanes, i32 %word) nounwind {
+  %reason_field = getelementptr %Thread, ptr %thread, i32 0, i32 3
+  store i64 %reason, ptr %reason_field
+  %site_field = getelementptr %Thread, ptr %thread, i32 0, i32 4
+  store i64 %site, ptr %site_field
+  %lanes_field = getelementptr %Thread, ptr %thread, i32 0, i32 5
+  store i64 %lanes, ptr %lanes_field
+  %word_field = getelementptr %Thread, ptr %thread, i32 0, i32 6
+  store i32 %word, ptr %word_field
+  ret void
+}
+
+define internal void @resume(ptr %thread) nounwind {
+  call void @farm_sim_wait(ptr %thread, i64 0, i64 0, i64 0, i32 0)
+  %frame_field = getelementptr %Thread, ptr %thread, i32 0, i32 7
+  %frame = load ptr, ptr %frame_field
+  call void @llvm.coro.resume(ptr %frame)
+  ret void
+}
+
+; Moves the clock on, and returns it.
+define internal i64 @tick(ptr %run) nounwind {
+  %field = getelementptr %Run, ptr %run, i32 0, i32 1
+  %before = load i64, ptr %field
+  %now = add i64 %before, 4096
+  store i64 %now, ptr %field
+  ret i64 %now
+}
+
+; Returns the lanes that may go on together with %thread, or 0 if one that it waits for is somewhere else.
+; Nothing waits for a lane that has ended.
+define internal i64 @group_of(ptr %thread, ptr %warp, i64 %count) nounwind noinline {
+entry:
+  %own_site_field = getelementptr %Thread, ptr %thread, i32 0, i32 4
+  %own_site = load i64, ptr %own_site_field
+  br label %each
+each:
+  %lane = phi i64 [ 0, %entry ], [ %next, %each ]
+  %here_so_far = phi i64 [ 0, %entry ], [ %here, %each ]
+  %alive_so_far = phi i64 [ 0, %entry ], [ %alive, %each ]
+  %site_field = getelementptr %Thread, ptr %warp, i64 %lane, i32 4
+  %site = load i64, ptr %site_field
+  %bit = shl i64 1, %lane
+  %is_here = icmp eq i64 %site, %own_site
+  %here_bit = select i1 %is_here, i64 %bit, i64 0
+  %here = or i64 %here_so_far, %here_bit
+  %is_alive = icmp ne i64 %site, 0
+  %alive_bit = select i1 %is_alive, i64 %bit, i64 0
+  %alive = or i64 %alive_so_far, %alive_bit
+  %next = add i64 %lane, 1
+  %has_more = icmp ult i64 %next, %count
+  br i1 %has_more, label %each, label %decide
+decide:
+  %named_field = getelementptr %Thread, ptr %thread, i32 0, i32 5
+  %named = load i64, ptr %named_field
+  %takes_any = icmp eq i64 %named, 0
+  %wanted = select i1 %takes_any, i64 %here, i64 %named
+  %needed = and i64 %wanted, %alive
+  %present = and i64 %needed, %here
+  %is_complete = icmp eq i64 %present, %needed
+  %group = select i1 %is_complete, i64 %needed, i64 0
+  ret i64 %group
+}
+
+; Publishes the words that a group offers, and lets its lanes go on.
+define internal void @release(ptr %warp, i64 %group) nounwind noinline {
+entry:
+  %run = load ptr, ptr %warp
+  %group_field = getelementptr %Run, ptr %run, i32 0, i32 9
+  store i64 %group, ptr %group_field
+  %words = getelementptr %Run, ptr %run, i32 0, i32 8
+  call void @llvm.memset.p0.i64(ptr %words, i8 -37, i64 256, i1 false)
+  %now = call i64 @tick(ptr %run)
+  br label %publish
+publish:
+  %unpublished = phi i64 [ %group, %entry ], [ %still_unpublished, %publish ]
+  %lane = call i64 @llvm.cttz.i64(i64 %unpublished, i1 true)
+  %word_field = getelementptr %Thread, ptr %warp, i64 %lane, i32 6
+  %word = load i32, ptr %word_field
+  %slot = getelementptr i32, ptr %words, i64 %lane
+  store i32 %word, ptr %slot
+  %reason_field = getelementptr %Thread, ptr %warp, i64 %lane, i32 3
+  %reason = load i64, ptr %reason_field
+  %is_barrier = icmp eq i64 %reason, 3
+  %passed_field = getelementptr %Thread, ptr %warp, i64 %lane, i32 8
+  %passed = load i64, ptr %passed_field
+  %latest = select i1 %is_barrier, i64 %now, i64 %passed
+  store i64 %latest, ptr %passed_field
+  %still_unpublished = call i64 @without_lowest(i64 %unpublished)
+  %are_published = icmp eq i64 %still_unpublished, 0
+  br i1 %are_published, label %resume, label %publish
+resume:
+  %waiting = phi i64 [ %group, %publish ], [ %still_waiting, %resume ]
+  %resumed = call i64 @llvm.cttz.i64(i64 %waiting, i1 true)
+  %thread = getelementptr %Thread, ptr %warp, i64 %resumed
+  call void @resume(ptr %thread)
+  %still_waiting = call i64 @without_lowest(i64 %waiting)
+  %are_resumed = icmp eq i64 %still_waiting, 0
+  br i1 %are_resumed, label %done, label %resume
+done:
+  ret void
+}
+
+define internal i64 @without_lowest(i64 %lanes) nounwind {
+  %below = sub i64 %lanes, 1
+  %rest = and i64 %lanes, %below
+  ret i64 %rest
+}
+
+; The group that waits earliest in the code goes first, so that lanes which took different branches meet again where
+; the branches join, as they do on a GPU.
+define internal void @run_warp(ptr %warp, i64 %count) nounwind noinline {
+entry:
+  br label %round
+round:
+  br label %each
+each:
+  %lane = phi i64 [ 0, %round ], [ %next, %advance ]
+  %best_site = phi i64 [ -1, %round ], [ %new_site, %advance ]
+  %best_group = phi i64 [ 0, %round ], [ %new_group, %advance ]
+  %stuck = phi ptr [ null, %round ], [ %new_stuck, %advance ]
+  %thread = getelementptr %Thread, ptr %warp, i64 %lane
+  %reason_field = getelementptr %Thread, ptr %thread, i32 0, i32 3
+  %reason = load i64, ptr %reason_field
+  %site_field = getelementptr %Thread, ptr %thread, i32 0, i32 4
+  %site = load i64, ptr %site_field
+  %waits_for_lanes = icmp uge i64 %reason, 2
+  %is_earlier = icmp ult i64 %site, %best_site
+  %is_candidate = and i1 %waits_for_lanes, %is_earlier
+  br i1 %is_candidate, label %gather, label %advance
+gather:
+  %group = call i64 @group_of(ptr %thread, ptr %warp, i64 %count)
+  %is_complete = icmp ne i64 %group, 0
+  br i1 %is_complete, label %take, label %advance
+take:
+  br label %advance
+advance:
+  %new_site = phi i64 [ %best_site, %each ], [ %best_site, %gather ], [ %site, %take ]
+  %new_group = phi i64 [ %best_group, %each ], [ %best_group, %gather ], [ %group, %take ]
+  %new_stuck = phi ptr [ %stuck, %each ], [ %thread, %gather ], [ %stuck, %take ]
+  %next = add i64 %lane, 1
+  %has_more = icmp ult i64 %next, %count
+  br i1 %has_more, label %each, label %decide
+decide:
+  %can_go = icmp ne i64 %new_group, 0
+  br i1 %can_go, label %go, label %settled
+go:
+  call void @release(ptr %warp, i64 %new_group)
+  br label %round
+settled:
+  %is_stuck = icmp ne ptr %new_stuck, null
+  br i1 %is_stuck, label %fault, label %done
+fault:
+  call void @farm_sim_fault(ptr %new_stuck, i64 7, i64 0, i64 0, i64 -1)
+  br label %done
+done:
+  ret void
+}
