@@ -35,6 +35,7 @@ LONGEST_FIRST = (
     "test_pipelines.py",
     "test_commands.py",
     "test_schema.py",
+    "test_fuzzing.py",
 )
 
 

@@ -41,7 +41,9 @@ def require(condition):
 class Builder:
     def __init__(self, seed):
         self.random = Random(seed)
-        self.is_symbolic = self.chance(0.3)
+        self.is_symbolic = self.chance(0.2)
+        # Each symbol multiplies the cases that the compiler makes kernels for, and so its time.
+        self._most_symbols = self.choice(1, 1, 1, 2, 2, 2, 2, 4)
         self.has_empty_sizes = self.chance(0.15)
         self.has_nans = self.chance(0.25)
         self.most_elements = 6000
@@ -81,7 +83,7 @@ class Builder:
     def input_size(self, size=None):
         """A size for a new input, which in a symbolic program is often a new symbol."""
         size = self.small_size() if size is None else size
-        if not self.is_symbolic or self.chance(0.35):
+        if not self.is_symbolic or len(self._symbols[0]) >= self._most_symbols or self.chance(0.3):
             return size
         sizes = self.shuffled([size, self.choice(self.small_size(), self.small_size(), size + 1)])
         symbol = f"n{len(self._symbols[0])}"

@@ -10,6 +10,7 @@ OP_MODULES = (contractions, control, elementwise, indexing, movement, reductions
 
 _REDUCING = (reductions.reduce, reductions.arg_extreme, reductions.ordered_reduce, reductions.normalize)
 _SCANNING = (reductions.cumulative, reductions.sort, reductions.top_k, indexing.scatter, indexing.gather)
+_FUSING = (elementwise.arithmetic, elementwise.select, elementwise.convert)
 _TILED = (movement.transpose, contractions.dot)
 # Each row has the range of each size, and the ops whose schedules change within it. See docs/schedules.md.
 _LARGE = (
@@ -18,7 +19,10 @@ _LARGE = (
     ([(1, 9), (60, 1100)], (*_REDUCING, *_SCANNING, reductions.softmax)),
     ([(60, 700), (1, 9)], (*_REDUCING, *_SCANNING, *_TILED)),
     # These cross the tiles of transposes and matmuls.
+    ([(30, 140), (30, 140)], (movement.transpose,)),
+    ([(30, 140), (30, 140)], (contractions.dot,)),
     ([(30, 140), (30, 140)], _TILED),
+    ([(60, 140), (15, 40)], (contractions.dot,)),
     ([(30, 140), (30, 140)], (*_TILED, *_REDUCING)),
     ([(2, 4), (15, 70), (15, 70)], (*_TILED, *_REDUCING)),
     ([(15, 70), (2, 4), (15, 70)], (*_TILED, *_REDUCING)),
@@ -41,14 +45,17 @@ _OPTIONS = {
 
 def generate(seed):
     b = Builder(seed)
-    count = b.choice(2, 3, 3, 4, 4, 5, 6)
-    if b.chance(0.25):
+    # An op also adds the statements that make its operands. A symbolic one takes over twice as long to compile.
+    count = b.choice(2, 2, 2, 3, 3, 4) if b.is_symbolic else b.choice(2, 2, 2, 3, 3, 3, 4, 6)
+    if b.chance(0.3):
         _begin_large(b)
         count -= 2
     else:
         _begin_small(b)
     for _ in range(count):
         append_op(b)
+    if len(b.statements) < 2:
+        append_op(b, b.values[-1], _FUSING)
 
     unread = b.unread()
     shared = [each for statement in b.statements for each in statement.results if each not in unread]
@@ -78,6 +85,6 @@ def _begin_large(b):
     shape = [b.input_size(-(-size // 32) * 32 if size > 16 and b.chance(0.3) else size) for size in sizes]
     b.most_elements = max(2 * b.most(*shape), 40_000)
     x = b.input(shape, b.dtype())
-    if b.chance(0.5):
+    if b.chance(0.6):
         append_op(b, x, [elementwise.arithmetic, elementwise.select, movement.strided_slice, movement.transpose])
     append_op(b, b.values[-1], ops)

@@ -5,7 +5,7 @@ from tests.fuzzing.ranges import Range
 
 
 def recent(b):
-    return b.values[-1] if b.chance(0.65) else b.choice(*b.values[-6:])
+    return b.values[-1] if b.chance(0.75) else b.choice(*b.values[-6:])
 
 
 def of_type(b, x, dtypes):

@@ -17,6 +17,16 @@ from tests.fuzzing.generator import generate
 from tests.fuzzing.program import Program, Statement, Value
 from tests.fuzzing.ranges import Range
 
+TARGETS = ("host", "sim")
+
+
+def test_a_minute_of_random_programs_agree_with_xla(capsys):
+    status = command.main(["--seconds", "60", "--targets", ",".join(TARGETS), "--rotate"])
+    printed = capsys.readouterr().out
+    assert status == 0, printed
+    for target in TARGETS:
+        assert re.search(rf"^{target}: [1-9]\d* agreed, 0 differed, 0 refused, 0 crashed$", printed, re.MULTILINE)
+
 
 def test_a_seed_decides_the_program_and_its_arrays():
     assert str(generate(7)) == str(generate(7)) != str(generate(8))

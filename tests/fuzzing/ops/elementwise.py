@@ -102,6 +102,8 @@ def bitcast(b, x):
     dtype = b.choice(*(each for each in INTEGERS if each != x.dtype))
     ratio = np.dtype(dtype).itemsize // np.dtype(x.dtype).itemsize
     require(ratio <= 1 or x.shape[-1:] == (ratio,))
+    # XLA cannot refine the symbolic sizes of a bitcast that changes the width.
+    require(ratio == 1 or all(isinstance(size, int) for size in x.shape))
     b.emit(f"lax.bitcast_convert_type({x}, {dtype!r})")
 
 
