@@ -104,6 +104,9 @@ def test_static_broadcasts_reshapes_transposes_and_iotas(target):
     ("literal", "element", "want"),
     [
         ("[true, false]", "i1", [True, False]),
+        # MLIR prints over 100 elements in hexadecimal.
+        (str([True, False, False] * 41).lower(), "i1", [True, False, False] * 41),
+        (f'"0x{"00FF01" * 41}"', "i1", [False, True, True] * 41),
         ("[(1.0, 2.0), (3.0, -4.0)]", C64, [1 + 2j, 3 - 4j]),
         ("(0.0, 1.0)", C64, [1j, 1j]),
         ("18446744073709551615", "ui64", [2**64 - 1] * 2),

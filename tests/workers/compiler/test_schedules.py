@@ -110,7 +110,7 @@ def test_equal_layers_share_their_device_functions():
     assert len(layers(12)) == len(layers(4))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.complex64])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.complex64, np.bool_])
 def test_a_large_constant_is_stored_once_and_is_in_no_kernel(dtype):
     table = random(50_000, dtype=dtype, below=256)
     source = text_of(lambda at: jnp.asarray(table)[at] + jnp.asarray(table.copy())[at + 1], np.int32([0]))

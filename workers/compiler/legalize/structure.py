@@ -51,7 +51,10 @@ def constant(op: Op) -> Value:
             if data
             else broadcast([zero(type_.element)], [], type_)
         )
-    if match[2].startswith('"0x') and type_.element != "i1" and len(data := bytes.fromhex(match[2][3:-1])) == size:
+    if match[2].startswith('"0x') and len(data := bytes.fromhex(match[2][3:-1])) == size:
+        if type_.element == "i1":
+            # Booleans cannot cross as text: jaxlib prints a byte for each, and upstream MLIR reads a bit for each.
+            data = bytes(map(bool, data))
         return front.value("farm.data", [], str(type_), bytes=front.string(data))
     signless = TensorType(ELEMENTS[type_.element].signless, type_.sizes)
     if value is not None and signless == type_:
