@@ -17,7 +17,7 @@ from tests.fuzzing.generator import generate
 from tests.fuzzing.program import Program, Statement, Value
 from tests.fuzzing.ranges import Range
 
-TARGETS = ("host", "sim")
+TARGETS = ("host", "sim", "sm_80", "sm_90", "gfx942", "gfx1100")
 
 
 def test_a_minute_of_random_programs_agree_with_xla(capsys):
