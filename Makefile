@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-large lint bench gpu-check
+.PHONY: demo test test-large emulate lint bench gpu-check
 
 demo: $(READY)
 	$(BIN)/farm build examples/first -o out/first
@@ -16,8 +16,21 @@ test: $(READY)
 
 test-large: $(READY)
 	tests/install-programs bazel:bazel
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[triton]'
 	$(BIN)/pytest -m large
+
+# Everything that emulation can check. SUITES may name a folder of conformance suites, which has their runner, run.py.
+COMPILER_TESTS := tests/workers/compiler
+IN_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 2
+PROGRAM_TESTS := $(patsubst %,$(COMPILER_TESTS)/test_%.py,hlo hlo_forms linalg order exact_values float8 tensorflow_graphs whole_programs)
+emulate: $(READY)
+	$(IN_PARALLEL) -m exhaustive $(COMPILER_TESTS)
+	$(IN_PARALLEL) $(COMPILER_TESTS)/emulation $(COMPILER_TESTS)/test_simulator.py $(COMPILER_TESTS)/test_user_kernels.py
+	for gpu in sm_80 gfx942; do $(IN_PARALLEL) --emulate $$gpu -k 'not host' $(PROGRAM_TESTS) || exit; done
+	$(BIN)/python -m tests.fuzzing --count 1000 --targets sm_80,sm_90,gfx942,gfx1100 --rotate --jobs 2
+ifdef SUITES
+	for gpu in sm_80 gfx942; do PYTHONPATH=. $(BIN)/python $(SUITES)/run.py $(SUITES)/*.jsonl.xz --target $$gpu \
+	  --engine tests.workers.compiler.emulation.engine:compile || exit; done
+endif
 
 lint: $(READY)
 	$(BIN)/ruff check .

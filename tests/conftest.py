@@ -7,6 +7,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+import farm
 from cache.entries import Cache
 from farm.locations import Locations
 from farm.opening import open_cache
@@ -39,6 +40,10 @@ LONGEST_FIRST = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate", metavar="GPU", help="run what the tests give the simulator under emulation instead")
+
+
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
@@ -57,6 +62,21 @@ def _private_farm(tmp_path_factory):
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
             patch.setenv(name, os.devnull)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _emulated_gpu(request):
+    gpu, plain = request.config.getoption("emulate"), farm.compile
+
+    def compile_emulated(source, target="host", **options):
+        if target in ("sim", "sim64"):
+            target, options = gpu, options | {"emulate": True}
+        return plain(source, target, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if gpu:
+            patch.setattr(farm, "compile", compile_emulated)
         yield
 
 

@@ -1,5 +1,6 @@
 """`farm build` and `farm compile`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from api.cli.building import Build
 from api.cli.farms import Place
 from api.cli.overwriting import LOCK_FILE, clear_report
 from farm.errors import UsageError
-from farm.kernels import check_shard_count, kernel_from_file, resolve_targets
+from farm.kernels import Kernel, check_shard_count, kernel_from_file, resolve_targets
 from farm.manifest import manifest_file, read_project
 from farm.pipelines.lock_file import read_lock, write_lock
 
@@ -32,6 +33,7 @@ def build_manifest(
     read_only: flags.ReadOnly = False,
     fallback: flags.Fallback = None,
     junit: flags.Junit = None,
+    emulate: flags.Emulate = False,
     locked: Annotated[bool, typer.Option("--locked", help="Fail unless the bytes are those in the lock file.")] = False,
     renew: Annotated[bool, typer.Option("--write-lock", help="Write the lock file, if all goes well.")] = False,
     lock_file: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: farm.lock for farm.toml.")] = None,
@@ -43,6 +45,8 @@ def build_manifest(
     if lock_file and not (locked or renew):
         raise UsageError("--lock-file needs --locked or --write-lock")
     project, kernels, graphs = read_project(manifest, targets or ())
+    if emulate:
+        kernels = list(map(_emulated, kernels))
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
     if renew:
         LOCK_FILE.check_replaceable(lock_file)
@@ -62,6 +66,11 @@ def build_manifest(
         write_lock(lock_file, status, lock)
         if not as_json:
             print(f"Wrote {lock_file}.")
+
+
+def _emulated(kernel: Kernel) -> Kernel:
+    shards = {target: options.model_copy(update={"emulate": True}) for target, options in kernel.shards.items()}
+    return dataclasses.replace(kernel, shards=shards)
 
 
 def compile_files(

@@ -7,7 +7,7 @@ from pathlib import Path
 from farm import machine
 from farm.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
 from farm.errors import ArtifactError, RunError
-from farm.runtime.program import Program
+from farm.runtime.program import Program, can_be_emulated
 
 _PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")
 
@@ -23,7 +23,8 @@ def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bo
         if target is not None:
             return _program(folder, _named(descriptions, target.strip().lower(), folder), emulate)
         reasons: dict[str, list[str]] = {}
-        for description in sorted(descriptions.values(), key=_rank):
+        emulable = [each for each in descriptions.values() if emulate and can_be_emulated(each)]
+        for description in sorted(emulable or descriptions.values(), key=_rank):
             program = _program(folder, description, emulate)
             try:
                 program._check_machine()

@@ -37,7 +37,7 @@ class Program:
         self._artifacts = artifacts
         self._kind: str = description["kind"]
         self.emulated = emulate and self._kind not in ("cpu", "sim")
-        if self.emulated and "emulation" not in artifacts and "jit" not in description:
+        if self.emulated and not can_be_emulated(description):
             raise ArtifactError(f"{self.target} was built without `emulate`: build it again with --emulate")
         self._inputs, self._outputs = (
             [dtype_named(tensor["dtype"]) for tensor in description["signature"][side]]
@@ -132,6 +132,10 @@ class Program:
             if not self._variants:
                 raise
         return self._variants.wide()._run(call, arguments, outputs, workspace)
+
+
+def can_be_emulated(description: Description) -> bool:
+    return "emulation" in description or ("jit" in description and description["kind"] not in ("cpu", "sim"))
 
 
 def _handed_back(result: Operand, settings: Settings) -> Any:

@@ -11,7 +11,9 @@ _MONOTONIC, _ACQUIRE_RELEASE = 2, 6
 
 def rewrite_user_atomic(op: Op) -> None:
     """Rewrite a `memref.atomic_rmw` that multiplies. Other kinds stay as they are."""
-    if (kind := str(op).partition("memref.atomic_rmw ")[2].split()[0]) not in ("mulf", "muli"):
+    # The kind is a number whose meaning changes between versions of MLIR, so its name is taken from the op's text.
+    kind = op.get_asm(use_local_scope=True, assume_verified=True).partition("memref.atomic_rmw ")[2].split()[0]
+    if kind not in ("mulf", "muli"):
         return
     factor, buffer, *subscripts = op.operands
     integer = f"i{factor.type.width}"

@@ -1,6 +1,7 @@
 """LLVM, in process: optimizing and code generation for every target."""
 
 import functools
+import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -50,6 +51,8 @@ def parse(text: str, machine: Machine, *libraries: bytes | str) -> Module:
         part.triple, part.data_layout = machine.triple, layout
     for other in others:
         module.link_in(other)
+    # If both were in one cycle of garbage, the context could be destroyed first, and the module's end would crash.
+    weakref.finalize(module, lambda _: None, context)
     return module
 
 

@@ -9,11 +9,13 @@ from elftools.elf.elffile import ELFFile
 
 import farm
 from farm.manifest import read_manifest
-from tests.support import ADD, ROOT, assert_same, farm_command, function, numbered, one_op, tf_op
+from tests.support import ADD, ROOT, assert_close, assert_same, farm_command, function, numbered, one_op, tf_op
 from workers.targets import TARGETS
 
 LIBRARY = {kernel.name: kernel for kernel in read_manifest(ROOT / "examples/tensorflow")}
 EM_CUDA, EM_AMDGPU = 190, 224
+# One of each generation whose final code differs.
+EMULATED = "sm_50 sm_53 sm_60 sm_70 compute_90 compute_120a gfx900 gfx908 gfx950 gfx1030 gfx1201".split()  # noqa: SIM905
 
 
 def assembly(capsys, source, target, **options):
@@ -31,7 +33,11 @@ def amd_assembly(tmp_path, source, *flags):
 
 @pytest.mark.parametrize("name", [name for name, each in TARGETS.items() if each.kind in ("cubin", "ptx", "hsaco")])
 def test_every_gpu_target_gives_an_image_for_itself(name):
-    program = farm.compile(one_op("stablehlo.tanh", ["tensor<?xf16>"], "tensor<?xf16>"), name)
+    source = one_op("stablehlo.tanh", ["tensor<?xf16>"], "tensor<?xf16>")
+    program = farm.compile(source, name, emulate=name in EMULATED)
+    if name in EMULATED:
+        x = np.linspace(-4, 4, 4099).astype("f2")
+        assert_close(program(x), np.tanh(x))
     image, (described,) = program.device_binary, program.metadata["device_functions"]
     if name.startswith("compute_"):
         assert re.search(rf"^\.target sm_{name[8:]}$", image.decode(), re.MULTILINE)
@@ -91,12 +97,13 @@ def test_amd_division_is_exact_and_ftz_sets_the_kernels_mode(tmp_path):
     assert set(re.findall(r"float_denorm_mode_32 (\d)", flushed)) == {"0"}
 
 
+@pytest.mark.parametrize("target", ["host", "sim", "sm_80", "gfx942"])
 def test_ftz_flushes_f32_and_only_f32(target):
     tiny = np.array([1e-20, -1e-20])
     for element, dtype, x, flushes in (("f32", np.float32, tiny, True), ("f64", np.float64, tiny * 1e-140, False)):
         x = x.astype(dtype)
-        assert_same(farm.compile(tf_op("Mul", element), target)(x, abs(x)), x * abs(x))
-        got = farm.compile(tf_op("Mul", element), target, enable_ftz=True)(x, abs(x))
+        assert_same(farm.compile(tf_op("Mul", element), target, emulate=True)(x, abs(x)), x * abs(x))
+        got = farm.compile(tf_op("Mul", element), target, enable_ftz=True, emulate=True)(x, abs(x))
         assert (got == 0).tolist() == [flushes] * 2
         assert np.signbit(got).tolist() == [False, True]
 
@@ -156,8 +163,8 @@ def test_host_code_can_be_for_another_cpu(name, options, tmp_path):
     assert {ELFFile(io.BytesIO(path.read_bytes()))["e_machine"] for path in files} == {"EM_AARCH64"}
 
 
-@pytest.mark.parametrize(("gpu", "instruction"), [("compute_80", b"popc.b"), ("gfx942", b".kd")])
-def test_bits_are_counted_on_a_gpu(gpu, instruction):
+@pytest.mark.parametrize("gpu", ["compute_80", "gfx942"])
+def test_bits_are_counted_on_a_gpu(gpu):
     types = ["tensor<?xi8>", "tensor<?xui64>"]
     lines = [
         line
@@ -167,7 +174,9 @@ def test_bits_are_counted_on_a_gpu(gpu, instruction):
             f"%y{at} = stablehlo.popcnt %z{at} : {type_}",
         )
     ]
-    assert instruction in farm.compile(function(types, types, *lines), gpu).device_binary
+    inputs = [np.array([0, 1, 3, 31, -1]).astype(dtype) for dtype in ("i1", "u8")]
+    narrow, wide = farm.compile(function(types, types, *lines), gpu, emulate=True)(*inputs)
+    assert (narrow.tolist(), wide.tolist()) == ([1, 3, 2, 2, 0], [1, 6, 5, 5, 0])
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942", "sim"])

@@ -1,4 +1,4 @@
-"""The benchmark's kernels on GPUs: their assembly, and their values on the simulator."""
+"""The benchmark's kernels on GPUs: their assembly, and their values on the simulator and under emulation."""
 
 import json
 import re
@@ -64,15 +64,17 @@ def test_every_type_of_element_moves_sixteen_bytes_at_a_time(tmp_path):
     assert [(name, gpu) for name in types for gpu in GPUS if not marks_of(tmp_path, name, gpu) >= WIDE] == []
 
 
-@pytest.mark.parametrize("target", ["sim", "sim64"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", KERNELS)
-def test_the_simulator_finds_them_right(name, target):
+def test_emulation_finds_them_right(name, target):
     """Rows as long as those whose assembly is read, so the schedule is the same; and then ragged ones."""
     kernel = KERNELS[name]
     whole = {"matmul": (128, 128), "column_sum": (2048, 64), "transpose": (64, 96)}.get(name, (5, 8192))
     for shape in (whole, (67, 67) if name == "matmul" else (37, 203)):
         arrays = kernel.arrays(*shape)
-        assert_agree(farm.compile(kernel.source(*shape), target)(*arrays), by_xla(kernel.jitted(), *arrays))
+        assert_agree(
+            farm.compile(kernel.source(*shape), target, emulate=True)(*arrays), by_xla(kernel.jitted(), *arrays)
+        )
 
 
 @pytest.mark.parametrize(

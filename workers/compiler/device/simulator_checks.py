@@ -29,7 +29,7 @@ _ACCESSES = {_LOAD: (0, None), _STORE: (1, 0), _RMW: (0, 1), _CMPXCHG: (0, 1)}
 # Both vendors number their address spaces alike.
 SHARED_SPACE, _CONSTANT_SPACE, _PRIVATE_SPACE = 3, 4, 5
 # These agree with `support/simulator/accesses.ll` and `blocks.ll`.
-_READ, _WRITE, _ATOMIC, _CACHED_READ = range(4)
+_READ, _WRITE, _ATOMIC, _CACHED_READ, _REPEATED_WRITE, _LOOK = range(6)
 _UNKNOWN, _SHARED = -1, -2
 _SHARED_START = 2**20
 # The origin of an address on the thread's stack or in a table of constants, which is not checked.
@@ -60,8 +60,11 @@ def _functions_using(constant: int) -> set[str]:
     }
 
 
-def instrument(module: Module, kernel: int) -> None:
-    """Check the accesses of a kernel into which everything has been inlined, and guard its divisions."""
+def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
+    """Check the accesses of a kernel into which everything has been inlined, and guard its divisions.
+
+    With `repeats_stores`, it is no race for several threads to store one value at one place in shared memory.
+    """
     opcodes = {each: ask.GetInstructionOpcode(each) for each in llvm_c.instructions_of(kernel)}
     pointers = {
         parameter: number
@@ -70,16 +73,16 @@ def instrument(module: Module, kernel: int) -> None:
     }
     own = [*(each for each, opcode in opcodes.items() if opcode == _ALLOCA), *module.variables()]
     origins = _origins(pointers | dict.fromkeys(own, _OWN), opcodes)
-    swapped = {call.GetOperand(each, 0) for each, opcode in opcodes.items() if opcode == _CMPXCHG}
+    swapped = {_place(call.GetOperand(each, 0)) for each, opcode in opcodes.items() if opcode == _CMPXCHG}
     for instruction, opcode in opcodes.items():
         if opcode in _ACCESSES:
-            _check(module, instruction, opcode, origins, swapped)
+            _check(module, instruction, opcode, origins, swapped, repeats_stores)
         elif opcode in (_UDIV, _SDIV, _UREM, _SREM):
             _guard_division(module, instruction, is_signed=opcode in (_SDIV, _SREM))
     for parameter, number in pointers.items():
         if alignment := llvm_c.attribute_of(kernel, number + 1, "align"):
             module.before(next(iter(opcodes)))
-            _checked(module, parameter, number, 0, alignment, _READ)
+            _checked(module, parameter, number, 0, alignment, module.integer(_LOOK))
 
 
 def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, int]:
@@ -97,7 +100,18 @@ def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, 
     return origins
 
 
-def _check(module: Module, access: int, opcode: int, origins: Mapping[int, int], swapped: set[int]) -> None:
+def _place(pointer: int) -> object:
+    """Return something that is equal for two pointers that are made in the same way from the same values."""
+    if call.IsACastInst(pointer):
+        return _place(call.GetOperand(pointer, 0))
+    if call.IsAGetElementPtrInst(pointer):
+        return tuple(_place(call.GetOperand(pointer, each)) for each in range(ask.GetNumOperands(pointer)))
+    return pointer
+
+
+def _check(
+    module: Module, access: int, opcode: int, origins: Mapping[int, int], swapped: set[object], repeats_stores: bool
+) -> None:
     position, value = _ACCESSES[opcode]
     pointer = call.GetOperand(access, position)
     space = ask.GetPointerAddressSpace(call.TypeOf(pointer))
@@ -105,7 +119,7 @@ def _check(module: Module, access: int, opcode: int, origins: Mapping[int, int],
     if origin == _OWN or space in (_CONSTANT_SPACE, _PRIVATE_SPACE):
         return
     # A compare-and-swap loop starts from a plain load, whose value the swap then verifies.
-    if ask.IsAtomic(access) or (opcode == _LOAD and pointer in swapped):
+    if ask.IsAtomic(access) or (opcode == _LOAD and swapped and _place(pointer) in swapped):
         kind = _ATOMIC
     elif opcode == _STORE:
         kind = _WRITE
@@ -114,7 +128,17 @@ def _check(module: Module, access: int, opcode: int, origins: Mapping[int, int],
         kind = _CACHED_READ if call.GetMetadata(access, invariant) else _READ
     size = module.size_of(call.TypeOf(access if value is None else call.GetOperand(access, value)))
     module.before(access)
-    call.SetOperand(access, position, _checked(module, pointer, origin, size, ask.GetAlignment(access), kind))
+    kind_word = module.integer(kind)
+    if repeats_stores and kind == _WRITE and origin == _SHARED:
+        bits = call.IntTypeInContext(module.context, 8 * size)
+        old = call.BuildLoad2(
+            module.builder, bits, _checked(module, pointer, origin, size, 1, module.integer(_LOOK)), b""
+        )
+        call.SetAlignment(old, 1)
+        new = call.BuildBitCast(module.builder, call.GetOperand(access, 0), bits, b"")
+        is_repeat = call.BuildICmp(module.builder, _EQUAL, old, new, b"")
+        kind_word = call.BuildSelect(module.builder, is_repeat, module.integer(_REPEATED_WRITE), kind_word, b"")
+    call.SetOperand(access, position, _checked(module, pointer, origin, size, ask.GetAlignment(access), kind_word))
 
 
 def _checked(module: Module, pointer: int, origin: int, size: int, alignment: int, kind: int) -> int:
@@ -123,7 +147,7 @@ def _checked(module: Module, pointer: int, origin: int, size: int, alignment: in
     if origin == _SHARED:
         # On a GPU these addresses have 32 bits, and arithmetic on them may rely on wrapping round.
         address = call.BuildAnd(module.builder, address, module.integer(2**32 - 1), b"")
-    arguments = [module.integer(origin), address, *map(module.integer, (size, alignment, kind))]
+    arguments = [module.integer(origin), address, module.integer(size), module.integer(alignment), kind]
     real = module.build_call("farm_sim_access", arguments, word)
     return call.BuildIntToPtr(module.builder, real, call.TypeOf(pointer), b"")
 

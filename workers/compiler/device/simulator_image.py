@@ -13,6 +13,7 @@ from workers.compiler import llvm, llvm_c, native
 from workers.compiler.contexts import to_llvm_ir
 from workers.compiler.device.image import Image, Usage, describe
 from workers.compiler.device.simulator_checks import instrument, lay_out_shared_memory
+from workers.compiler.diagnostics import Diagnostic
 from workers.compiler.gpu import DeviceModule
 from workers.compiler.llvm_c import ON_FUNCTION, Module, ask, call
 
@@ -64,12 +65,17 @@ def host_module(source: str | bytes, triple: str) -> Module:
     return Module(source, triple, llvm.data_layout(llvm.Machine.baseline(triple)))
 
 
-def simulator_library(module: Module, kernels: Collection[str], triple: str, *, optimizes: bool) -> SimulatorLibrary:
-    """Build the library. A function that is marked `noinline` stays one, and must not touch memory or wait."""
+def simulator_library(
+    module: Module, kernels: Collection[str], triple: str, *, optimizes: bool = False, repeats_stores: bool = False
+) -> SimulatorLibrary:
+    """Build the library. A function that is marked `noinline` stays one, and must not touch memory or wait.
+
+    A real target's code is not optimized again: that would take longer than running it, and could hide its faults.
+    """
     _inline_into(module, kernels)
     shared_memory = lay_out_shared_memory(module)
     for name in kernels:
-        instrument(module, module.function(name))
+        instrument(module, module.function(name), repeats_stores=repeats_stores)
     module.run("function(lower-atomic)")
 
     entries = [f"{name}_thread" for name in kernels]
@@ -79,7 +85,7 @@ def simulator_library(module: Module, kernels: Collection[str], triple: str, *, 
     _inline_into(module, entries)
     _fill_placeholders(module)
     if not optimizes:
-        module.run("coro-early,cgscc(coro-split),coro-cleanup,globaldce")
+        module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup,globaldce")
 
     machine = llvm.Machine.baseline(triple, level=int(optimizes))
     code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
@@ -98,7 +104,10 @@ def _inline_into(module: Module, outermost: Collection[str]) -> None:
         if llvm_c.attribute_of(function, ON_FUNCTION, "noinline") is None:
             _drop_attributes(function)
             module.add_attribute(function, "alwaysinline")
-    module.run("always-inline,function(sroa,early-cse),globaldce")
+    module.run("always-inline,function(sroa),globaldce")
+    for function in module.functions():
+        if llvm_c.attribute_of(function, ON_FUNCTION, "alwaysinline") is not None:
+            raise Diagnostic(f"emulation does not model recursion in `{llvm_c.name_of(function)}`", "Use a loop.")
 
 
 def _drop_attributes(function: int) -> None:

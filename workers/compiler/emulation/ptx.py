@@ -12,8 +12,8 @@ Only control flow is translated here.
 import itertools
 import re
 import struct
-from collections import ChainMap
-from collections.abc import Sequence
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.emulation import values
@@ -39,6 +39,14 @@ def translate(module: PtxModule) -> str:
     functions = [translator.function(each) for each in module.functions.values()]
     opcodes = [opcode_named(each).definition for each in translator.opcodes]
     return "\n".join([DECLARATIONS, *translator.globals, *functions, *opcodes])
+
+
+def _names_in(scope: Scope) -> Iterator[str]:
+    for item in scope:
+        if isinstance(item, Instruction):
+            yield from re.findall(r"[%$\w]+", " ".join(item.operands))
+        elif isinstance(item, list):
+            yield from _names_in(item)
 
 
 def _literal(text: str, type_: Type) -> Value:
@@ -69,6 +77,7 @@ class _Translator:
         self._labels: ChainMap[str, str] = ChainMap()
         self._jump_tables: dict[str, list[str]] = {}
         self._slots: list[str] = []
+        self._mentions: Counter[str] = Counter()
 
     def function(self, function: Function) -> str:
         """A kernel takes its arguments by value. Any other function takes the addresses of its caller's."""
@@ -87,7 +96,7 @@ class _Translator:
             self._storage = self._storage.parents
             return []
 
-        self._slots = []
+        self._slots, self._mentions = [], Counter(_names_in(function.body))
         types = [
             values.pointer(1) if each.pointee_alignment else unsigned(each.bits) if function.is_kernel else ADDRESS
             for each in formal
@@ -180,19 +189,22 @@ class _Translator:
         values.run(callee, *(self._storage[name].pointer for name in names))
 
     def _compute(self, instruction: Instruction) -> None:
-        opcode, given = opcode_named(instruction.opcode), list(instruction.operands)
-        self.opcodes[instruction.opcode] = None
+        name, given = instruction.opcode, list(instruction.operands)
+        if name.startswith(("ld.global", "ld.shared")) and given[0][0] == "{":
+            used = "".join(str(int(self._mentions[each] > 1 and each != "_")) for each in given[0][1:-1].split(","))
+            name += f".only{used}" * ("0" in used)
+        opcode, self.opcodes[name] = opcode_named(name), None
         targets = given.pop(0).split("|") if opcode.results else []
         targets += [_CARRY_FLAG for each in opcode.results if each is CARRY]
         given += [_CARRY_FLAG for each in opcode.operands if each is CARRY]
         if len(given) != len(opcode.operands):
-            raise NotModelled(f"the PTX instruction `{instruction.opcode}` with {len(instruction.operands)} operands")
+            raise NotModelled(f"the PTX instruction `{name}` with {len(instruction.operands)} operands")
         arguments = list(map(self._read, given, opcode.operands))
         if not opcode.results:
-            values.run(instruction.opcode, *arguments)
+            values.run(name, *arguments)
             return
         types = [each.resized(each.bits) for each in opcode.results]
-        returned = values.call(instruction.opcode, Type("unsigned", 0, values.returned_type(types)), *arguments)
+        returned = values.call(name, Type("unsigned", 0, values.returned_type(types)), *arguments)
         for number, (target, type_) in enumerate(zip(targets, types, strict=False)):
             is_alone = len(types) == 1
             self._write(

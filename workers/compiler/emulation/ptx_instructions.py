@@ -11,6 +11,8 @@ A row has three parts:
 """
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ from workers.compiler.emulation.values import (
     F32,
     F64,
     S32,
+    U16,
     U32,
     U64,
     Type,
@@ -32,6 +35,7 @@ from workers.compiler.emulation.values import (
     emit,
     joined,
     line,
+    pointer,
     run,
     signed,
     unsigned,
@@ -174,9 +178,47 @@ def _high_word(a: Value) -> Value:
     return (a.bits & -(2**32)).bits_as(F64)
 
 
-def _load(address: Value, type_: Type, cached: object = None, ordered: object = None) -> Value:
+def _load(address: Value, type_: Type, cached: object = None, ordered: object = None, alignment: int = 0) -> Value:
     text = f"load atomic {type_.llvm}, {address} monotonic" if ordered else f"load {type_.llvm}, {address}"
-    return emit(type_, f"{text}, align {type_.bits // 8}" + (", !invariant.load !{}" if cached else ""))
+    return emit(type_, f"{text}, align {alignment or type_.bits // 8}" + (", !invariant.load !{}" if cached else ""))
+
+
+def _load_bits(address: Value, t: Type, cached: str | None, ordered: str | None) -> Value:
+    return _load(address, t.resized(t.bits), cached, ordered)
+
+
+def _load_used(address: Value, t: Type, cached: str | None, used: str) -> Value:
+    """Load only the elements of a vector that the code goes on to read, which `used` marks with ones.
+
+    LLVM widens a load of three elements to an aligned one of four, which may reach past the end of a buffer.
+    """
+    element, parts = unsigned(t.bits // len(used)), []
+    for number, mark in enumerate(used):
+        offset = number * element.bits // 8
+        at = emit(address.type, f"getelementptr i8, {address}, i64 {offset}")
+        alignment = math.gcd(offset, t.bits // 8)
+        parts.append(_load(at, element, cached, alignment=alignment) if mark == "1" else constant(element, 0))
+    return joined(parts)
+
+
+def _matrix_places(row_address: Value, count: int, is_transposed: bool) -> list[Value]:
+    """Return where this lane's elements of some 8 by 8 matrices are. Each lane gives the address of one row."""
+    rows, lane = Exchange(emit(U32, f"ptrtoint {row_address} to i32"), constant(U32, -1)), device.lane_id()
+    places = []
+    for matrix, half in itertools.product(range(count), range(2)):
+        row, column = (lane >> 2, (lane & 3) * 2 + half)[:: -1 if is_transposed else 1]
+        places.append(emit(pointer(3), f"inttoptr {rows.word_of(row + 8 * matrix) + column * 2} to {pointer(3).llvm}"))
+    return places
+
+
+def _load_matrices(address: Value, count: str, transposed: str | None) -> Value:
+    return joined([_load(place, U16) for place in _matrix_places(address, int(count), bool(transposed))])
+
+
+def _store_matrices(address: Value, elements: Value, count: str, transposed: str | None) -> None:
+    places = _matrix_places(address, int(count), bool(transposed))
+    for place, element in zip(places, elements.split(len(places)), strict=True):
+        _store(place, element)
 
 
 def _store(address: Value, value: Value, ordered: object = None) -> None:
@@ -335,16 +377,21 @@ INSTRUCTIONS = (
     Row("cvt.pair.FLOAT.f32", "u32 = f32 f32", lambda high, low, t: joined([low.to(t), high.to(t)])),
     Row("cvt.rna.tf32.f32", "u32 = f32", lambda a: where(a.is_nan, 0x7FFFE000, a.bits + 0x1000 & -0x2000)),
     # Memory. A vector is accessed as one wide integer.
-    Row(
-        "ldu?(?P<ordered>.ordered)?(?P<cached>.nc)?.ANY",
-        "bits = address",
-        lambda address, t, cached, ordered: _load(address, t.resized(t.bits), cached, ordered),
-    ),
+    Row("ldu?(?P<ordered>.ordered)?(?P<cached>.nc)?.ANY", "bits = address", _load_bits),
+    Row("ldu?(?P<cached>.nc)?.ANY.only(?P<used>[01]+)", "bits = address", _load_used),
     Row("st(?P<ordered>.ordered)?.ANY", "= address bits", _store),
     Row(f"atom.{_COMBINER}.NUMBER", "bits = address t", lambda p, a, combiner, t: _atomic(p, a, combiner, t).bits),
     Row(f"red.{_COMBINER}.NUMBER", "= address t", _atomic),
     Row("atom.add.pair.FLOAT", "u32 = address u32", _atomic_pair),
     Row("red.add.pair.FLOAT", "= address u32", _atomic_pair),
+    *(
+        Row(f"{name}.sync.aligned.m8n8.x(?P<count>{count})(?P<transposed>.trans)?.b16", types, compute)
+        for count in (1, 2, 4)
+        for name, types, compute in (
+            ("ldmatrix", f"b{32 * count} = address", _load_matrices),
+            ("stmatrix", f"= address b{32 * count}", _store_matrices),
+        )
+    ),
     Row("atom.cas.INT", "t = address t t", _swap),
     # Each access takes effect at once, so a fence has nothing to wait for.
     Row("membar(.gl)?|fence", "=", lambda: None),

@@ -66,7 +66,8 @@ def _modifiers_of(opcode: str) -> _Modifiers:
     if is_pair:
         rest = [re.sub(r"(b?f16)x2", r"\1" if is_packed else r"pair.\1", word) for word in rest]
     if lanes > 1 and name in ("ld", "ldu", "st"):
-        rest[-1] = f"{'s' if rest[-1][0] == 's' else 'b'}{_type_named(rest[-1]).bits * lanes}"
+        at = -2 if rest[-1].startswith("only") else -1
+        rest[at] = f"{'s' if rest[at][0] == 's' else 'b'}{_type_named(rest[at]).bits * lanes}"
     elif lanes > 1:
         rest.append(f"v{lanes}")
     if _ORDERINGS.intersection(words) and name in ("ld", "st"):

@@ -1,4 +1,7 @@
-"""The emulation stage: a target's final code becomes a library with the interface of a simulator image."""
+"""The emulation stage: a target's final code becomes a library with the interface of a simulator image.
+
+`repeats_stores` is for code such as Triton's, in which every lane that holds a value stores it in shared memory.
+"""
 
 from workers.compiler.device.simulator_image import SimulatorLibrary, host_module, simulator_library
 from workers.compiler.emulation import amdgpu
@@ -6,14 +9,14 @@ from workers.compiler.emulation.ptx import translate
 from workers.compiler.emulation.ptx_syntax import parse_ptx
 
 
-def emulate_ptx(text: str, triple: str) -> SimulatorLibrary:
+def emulate_ptx(text: str, triple: str, *, repeats_stores: bool = False) -> SimulatorLibrary:
     parsed = parse_ptx(text)
     kernels = [function.name for function in parsed.functions.values() if function.is_kernel]
     with host_module(translate(parsed), triple) as module:
-        return simulator_library(module, kernels, triple, optimizes=False)
+        return simulator_library(module, kernels, triple, repeats_stores=repeats_stores)
 
 
-def emulate_amdgpu(code: str | bytes, lanes: int, triple: str) -> SimulatorLibrary:
+def emulate_amdgpu(code: str | bytes, lanes: int, triple: str, *, repeats_stores: bool = False) -> SimulatorLibrary:
     """`code` is LLVM IR, as text or bitcode."""
     with host_module(code, triple) as module:
-        return simulator_library(module, amdgpu.prepare(module, lanes), triple, optimizes=False)
+        return simulator_library(module, amdgpu.prepare(module, lanes), triple, repeats_stores=repeats_stores)

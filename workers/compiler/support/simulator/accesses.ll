@@ -6,7 +6,8 @@
 ; Returns the address in this process at which to make an access.
 ; %origin is the number of the pointer argument that %address was derived from, which fixes the buffer that it must
 ; stay in. It is -1 if that is not known, and -2 for shared memory.
-; %kind is 0 for a read, 1 for a write, 2 for an atomic, and 3 for a read through the read-only cache.
+; %kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write that
+; may repeat another thread's, and 5 for a look that leaves no trace.
 ; With no bytes, this only checks the alignment of a pointer.
 define hidden i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %kind) nounwind {
 entry:
@@ -38,7 +39,12 @@ bound:
 align:
   br i1 %is_aligned, label %allow, label %fault
 allow:
+  %is_look = icmp eq i64 %kind, 5
+  br i1 %is_look, label %translate, label %follow
+follow:
   call void @track(ptr %thread, ptr %memory, i64 %offset, i64 %bytes, i64 %kind)
+  br label %translate
+translate:
   %data = extractvalue %Memory %record, 2
   %real = add i64 %data, %offset
   ret i64 %real

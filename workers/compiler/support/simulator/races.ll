@@ -4,7 +4,7 @@
 ; that other threads made the same access with no barrier between, and bit 11 that they were in several warps.
 ; So the verdict does not depend on the order in which the threads happened to run.
 
-; The stamps of a write, a read and an atomic, in the order of the kinds of access.
+; The stamps of a write, a read and an atomic.
 %Cell = type [3 x i64]
 ; A cell stands for 2^n bytes, where n is the first field. It suits the narrowest access that the page has had.
 %Page = type { i64, [0 x %Cell] }
@@ -54,14 +54,17 @@ entry:
   %write = extractvalue %Cell %stamps, 0
   %read = extractvalue %Cell %stamps, 1
   %atomic = extractvalue %Cell %stamps, 2
-  %is_write = icmp eq i64 %kind, 1
+  %is_new_write = icmp eq i64 %kind, 1
+  %is_repeat = icmp eq i64 %kind, 4
+  %is_write = or i1 %is_new_write, %is_repeat
   %is_atomic = icmp eq i64 %kind, 2
   %is_cached = icmp eq i64 %kind, 3
   %modifies = or i1 %is_write, %is_atomic
   %is_plain = xor i1 %is_atomic, true
-  %write_races = call i1 @is_concurrent(ptr %thread, i64 %write, i64 %oldest)
+  %write_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %write, i64 %oldest)
   %read_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %read, i64 %oldest)
   %atomic_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %atomic, i64 %oldest)
+  %write_races = select i1 %is_repeat, i1 false, i1 %write_is_concurrent
   %read_races = and i1 %read_is_concurrent, %modifies
   %atomic_races = and i1 %atomic_is_concurrent, %is_plain
   %either_races = or i1 %read_races, %atomic_races
@@ -96,7 +99,7 @@ stamp:
   %column = select i1 %is_atomic, i64 2, i64 %read_or_write
   %slot = getelementptr i64, ptr %cell, i64 %column
   %old = load i64, ptr %slot
-  %read_or_write_stays = select i1 %is_write, i1 %write_races, i1 %read_is_concurrent
+  %read_or_write_stays = select i1 %is_write, i1 %write_is_concurrent, i1 %read_is_concurrent
   %old_stays = select i1 %is_atomic, i1 %atomic_is_concurrent, i1 %read_or_write_stays
   %own = call i64 @stamp_of(ptr %thread)
   %joined = call i64 @joined_by(ptr %thread, i64 %old)
