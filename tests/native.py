@@ -5,11 +5,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from farm.templates import fill, template_for
-from tests.support import need_program
+from tests.launcher import run_script
+from tests.support import FARM, need_program
 from workers.toolchain import tool_path
 
 SUB = fill(template_for("Sub"), "f32", "f32").decode()
@@ -67,9 +67,6 @@ def nvidia_images(path):
 
 def tf_to_kernel(folder, *flags, source=SUB):
     (folder / "op.mlir").write_text(source)
-    command = [sys.executable, "-c", "import kernel_farm; kernel_farm.tf_to_kernel()"]
-    done = subprocess.run(
-        [*command, "--input=op.mlir", "--output=op.o", *flags], cwd=folder, capture_output=True, text=True
-    )
+    done = run_script([Path(FARM).with_name("tf_to_kernel"), "--input=op.mlir", "--output=op.o", *flags], folder)
     assert "Traceback" not in done.stderr, done.stderr
     return done

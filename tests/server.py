@@ -44,7 +44,7 @@ class Server:
         self.process = subprocess.Popen(
             [*map(str, under), command, "serve", *map(str, arguments)],
             cwd=folder,
-            env={**os.environ, "FARM_HOME": str(self.home), "FARM_PORT": "0", "FARM_WORKERS": "2", **environment},
+            env={**os.environ, "FARM_HOME": str(self.home), "FARM_PORT": "0", "FARM_WORKERS": "1", **environment},
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import sqlite3
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.launcher import run_afresh, run_script
 from tests.services import find_program
 
 ROOT = Path(__file__).parent.parent
@@ -104,14 +104,7 @@ def assert_close(got, want, slack=1):
 
 
 def farm_command(*arguments, cwd=None, under=(), **environment):
-    done = subprocess.run(
-        [*map(str, under), FARM, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    done = (run_afresh if under else run_script)([*under, FARM, *arguments], cwd, **environment)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -135,7 +128,7 @@ def with_tool_version(folder, package, version):
     """The environment of a command that finds this version installed."""
     (described := folder / f"{package}-{version}.dist-info").mkdir(parents=True)
     (described / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT)))}
 
 
 def blob_path(home, digest):

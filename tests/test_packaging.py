@@ -101,9 +101,7 @@ def test_the_wheel_alone_builds_links_and_runs_the_first_example(installed, tmp_
 
 
 def test_the_wheel_alone_serves_a_job_and_its_dashboard(installed, tmp_path):
-    with contextlib.closing(
-        Server(tmp_path, "--workers", "1", command=installed / "bin/farm", PYTHONPATH="")
-    ) as server:
+    with contextlib.closing(Server(tmp_path, command=installed / "bin/farm", PYTHONPATH="")) as server:
         job = server.client.wait(server.client.submit(scalings([1]), "sm_80"))
         pages = [server.http.get(path).status_code for path in (f"/jobs/{job.id}/shards/0", "/static/base.css")]
         assert (job.compiled, pages) == (1, [200, 200])

@@ -20,7 +20,7 @@ SOURCES = {f"unit{number}.c": f"int triple{number}(int x) {{ return 3 * x + {num
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with contextlib.closing(Server(tmp_path_factory.mktemp("clients"), FARM_WORKERS="1")) as running:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("clients"))) as running:
         running.writer, running.reader = running.token("main", "cache-write"), running.token("pulls", "read")
         yield running
 

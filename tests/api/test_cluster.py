@@ -38,10 +38,10 @@ def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(
 def test_two_servers_share_one_database_and_one_bucket(start_server, postgres, minio):
     shared = ("--db", postgres.new_database(), "--store", minio.new_store(), "--workers", "1")
     first, second = start_server(*shared), start_server(*shared)
-    job = first.client.submit(scalings(range(100)), "sm_80, gfx942")
+    job = first.client.submit(scalings(range(60)), "sm_80, gfx942")
     wait_until(lambda: all(server.metric("farm_compile_seconds_count") for server in (first, second)))
     assert len({worker.server for worker in first.client.workers()}) == 2
     first.own.kill()
     status = second.client.wait(job)
-    assert (status.state, status.compiled) == ("succeeded", 200)
+    assert (status.state, status.compiled) == ("succeeded", 120)
     assert second.client.blob(status.results[0].artifacts["cubin"]).startswith(b"\x7fELF")

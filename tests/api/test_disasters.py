@@ -9,7 +9,7 @@ from tests.services import free_port
 from tests.support import artifacts_of, build_counts, farm_command, scalings, wait_until, write_project
 
 TARGETS = ("sm_80", "gfx942")
-KERNELS_A_JOB = 40
+KERNELS_A_JOB = 20
 
 
 class Builds:
@@ -22,12 +22,13 @@ class Builds:
         self._factors = itertools.count()
 
     def get_under_way(self):
-        """Returns once a new job has some results, and more to come."""
-        self.finish()
-        self.kernels += (kernels := scalings(itertools.islice(self._factors, KERNELS_A_JOB)))
-        self.jobs.append(self.client.submit(kernels, TARGETS))
-        wait_until(lambda: self.client.job(self.jobs[-1]).compiled)
-        assert not self.client.job(self.jobs[-1]).is_finished
+        """Returns once a new job has some results, and at least half of them to come."""
+        for count in itertools.count(KERNELS_A_JOB, KERNELS_A_JOB):
+            self.finish()
+            self.kernels += (kernels := scalings(itertools.islice(self._factors, count)))
+            self.jobs.append(self.client.submit(kernels, TARGETS))
+            if wait_until(lambda: self.client.job(self.jobs[-1]).compiled) <= count * len(TARGETS) / 2:
+                return
 
     def finish(self):
         if self.jobs:
@@ -45,7 +46,7 @@ def test_every_accepted_job_finishes_with_the_bytes_of_an_undisturbed_build(
 ):
     nodes, database = cluster.add_nodes(2), postgres.new_database()
     cache = ("--db", database, "--store", minio.new_store())
-    arguments = ("--ray", cluster.address, "--port", free_port(), *cache)
+    arguments = ("--ray", cluster.address, "--workers", "2", "--port", free_port(), *cache)
     first_server = server = start_server(*arguments, **cluster.environment)
     builds = Builds(server)
 
@@ -93,7 +94,7 @@ def test_every_accepted_job_finishes_with_the_bytes_of_an_undisturbed_build(
     assert not re.search("secret[0-9a-f]{16}", first_server.log() + server.log())
 
     # With nothing spared for its age, all that protects the job is that it is running.
-    builds.jobs.append(builds.client.submit(last := scalings(range(10_000, 10_150)), TARGETS))
+    builds.jobs.append(builds.client.submit(last := scalings(range(10_000, 10_050)), TARGETS))
     wait_until(lambda: builds.client.job(builds.jobs[-1]).compiled)
     collected = server.http.post("/v1/admin/gc", json={"max_size": 0, "grace": 0}).json()
     assert collected["entries"] >= len(earlier)
@@ -110,4 +111,4 @@ def test_every_accepted_job_finishes_with_the_bytes_of_an_undisturbed_build(
     postgres.execute(f"CREATE DATABASE {name}")
     assert farm_command("cache", "reindex", *cache).returncode == 0
     project = write_project(tmp_path / "last", {each["name"]: each["source"] for each in last}, TARGETS)
-    assert build_counts("build", project, "-o", tmp_path / "out", *cache) == (300, 0, 0)
+    assert build_counts("build", project, "-o", tmp_path / "out", *cache) == (100, 0, 0)

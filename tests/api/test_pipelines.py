@@ -34,7 +34,7 @@ BLOB_GETS = {"method": "GET", "route": "/v1/blobs/{sha256}"}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with contextlib.closing(Server(tmp_path_factory.mktemp("pipelines"), FARM_WORKERS="1")) as running:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("pipelines"))) as running:
         running.as_writer = {"FARM_SERVER": running.url, "FARM_TOKEN": running.token("main", "submit")}
         running.as_reader = {"FARM_SERVER": running.url, "FARM_TOKEN": running.token("pulls", "read")}
         running.http.headers["Authorization"] = f"Bearer {running.as_reader['FARM_TOKEN']}"

@@ -20,7 +20,7 @@ LIMIT = 20 * MIB
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("protocols")
-    with contextlib.closing(Server(folder, "--max-blob-size", "20MiB", FARM_WORKERS="1")) as running:
+    with contextlib.closing(Server(folder, "--max-blob-size", "20MiB")) as running:
         yield running
 
 

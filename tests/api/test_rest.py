@@ -1,4 +1,5 @@
 import codecs
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ import pytest
 
 import farm
 from tests.graphs import VECTOR, Graph, assert_ranks, ranking
+from tests.server import Server
 from tests.support import (
     ADD,
     CRASHES,
@@ -25,6 +27,12 @@ from tests.support import (
 )
 
 KERNEL = {"name": "k", "source": ADD}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with contextlib.closing(Server(tmp_path_factory.mktemp("served"), "--workers", "2")) as running:
+        yield running
 
 
 def finished(server, body):

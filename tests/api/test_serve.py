@@ -10,18 +10,21 @@ import pytest
 
 from tests.server import is_alive
 from tests.services import free_port
-from tests.support import farm_command, files_under, need_program, scalings, sha256, wait_until
+from tests.support import farm_command, files_under, need_program, rows, scalings, sha256, wait_until
 
 
 def submit(server, count):
     return server.client, server.client.submit(scalings(range(count)), "sm_80, gfx942")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_stopping_in_mid_build_leaves_nothing_behind_and_a_restart_finishes_the_job(start_server, how):
-    server = start_server()
-    client, job = submit(server, 80)
-    wait_until(lambda: client.job(job).compiled)
+def get_under_way(server, jobs):
+    """Adds a job to whatever is unfinished, and returns once the server has compiled some more."""
+    before = server.metric("farm_compile_seconds_count")
+    jobs.append(server.client.submit(scalings(range(first := 100 * len(jobs), first + 24)), "sm_80, gfx942"))
+    wait_until(lambda: server.metric("farm_compile_seconds_count") > before)
+
+
+def stop(server, how):
     family, folder = server.family(), Path(server.named("ray_pool.driver")[0].cwd())
     assert server.named("raylet")
     server.own.send_signal(how)
@@ -31,20 +34,23 @@ def test_stopping_in_mid_build_leaves_nothing_behind_and_a_restart_finishes_the_
         assert server.process.wait(60) == 0
         assert [process for process in family if is_alive(process)] == []
     assert not folder.exists()
-    if how != signal.SIGINT:
-        assert start_server().client.wait(job).compiled == 160
 
 
-def test_a_job_survives_the_loss_of_an_actor_and_of_the_driver(start_server):
-    server = start_server()
-    client, job = submit(server, 150)
+def test_jobs_outlive_each_signal_a_lost_actor_and_a_lost_driver_and_no_process_does(start_server):
+    jobs = []
+    # Killing comes first, so that its leases run out while the other servers work.
+    for how in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
+        get_under_way(server := start_server(), jobs)
+        stop(server, how)
+        assert rows(server.home, "SELECT id FROM jobs WHERE finished_at IS NULL")
+
+    get_under_way(server := start_server(), jobs)
     first_family = server.named("ray")
-    before = wait_until(lambda: client.job(job).compiled)
     server.named("ray::CompileActor")[0].kill()
-    wait_until(lambda: client.job(job).compiled > before + 20)
+    wait_until(lambda: server.metric("farm_setbacks_total", kind="loss"))
+    get_under_way(server, jobs)
     server.named("ray_pool.driver")[0].kill()
-    status = client.wait(job)
-    assert (status.state, status.compiled) == ("succeeded", 300)
+    assert [(each.state, each.compiled) for each in map(server.client.wait, jobs)] == [("succeeded", 48)] * 5
     wait_until(lambda: not any(map(is_alive, first_family)))
 
 

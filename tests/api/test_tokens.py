@@ -26,9 +26,7 @@ REQUESTS = [
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
     """A server that was open when it started, with a token named for each scope."""
-    with contextlib.closing(
-        Server(tmp_path_factory.mktemp("locked"), FARM_WORKERS="1", FARM_LOG_LEVEL="debug")
-    ) as server:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("locked"), FARM_LOG_LEVEL="debug")) as server:
         assert server.http.get("/v1/jobs").status_code == 200
         server.tokens = {name: server.token(name, name) for name in ("read", "submit", "cache-write", "admin")}
         yield server
