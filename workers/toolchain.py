@@ -30,7 +30,11 @@ _DEVICE_LIBRARIES: dict[Kind, str] = {"cubin": "libdevice", "ptx": "libdevice", 
 def tool_path(name: str) -> Path:
     """A file of a pinned wheel, never of a toolkit that happens to be installed."""
     package, path = _FILES[name]
-    return Path(str(importlib.metadata.distribution(package).locate_file(path)))
+    # Metadata without its package's files may come earlier on the path than the package that gets imported.
+    for installed in importlib.metadata.distributions(name=package):
+        if (found := Path(str(installed.locate_file(path)))).exists():
+            return found
+    raise FileNotFoundError(f"{path} is missing: install {package} again")
 
 
 @functools.cache
