@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from cache.bulk import update_rows
 from cache.entries import Provenance, Written
 from cache.records import Entry
@@ -15,6 +17,10 @@ from farm.coordination.queue import Task, TaskQueue
 from workers.options import Options
 
 IMAGE, HOST = b"an image", b"host code"
+# Each store and each database once. test_entries.py tries all four pairs.
+on_usual_pairs = pytest.mark.parametrize(
+    ("store_url", "new_index"), [("folder", "sqlite"), ("s3", "postgresql")], indirect=True
+)
 
 
 class Clock:

@@ -138,5 +138,5 @@ def open_at():
 
 @pytest.fixture
 def cache(store_url, new_index, open_at):
-    """Each store with each database."""
+    """Each store with each database, unless the test is marked `on_usual_pairs`."""
     return open_at(store_url, new_index())

@@ -9,11 +9,14 @@ import time
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm
+import farm.remote
 from farm.kernels import split_list
 from farm.locations import Locations
+from farm.manifest import read_manifest
 from farm.opening import open_database
 from farm.serving.tokens import FRESH_SECONDS, create_token
 from tests.support import FARM
@@ -31,6 +34,21 @@ def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def build_impatiently(url, project):
+    """Builds as `--fallback local` does, but gives up after one second."""
+    deadline = time.monotonic() + 150
+
+    def check_deadline(status):
+        assert time.monotonic() < deadline, "it never gave up"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(farm.remote, "IMPATIENT_SECONDS", 1)
+        with farm.remote.RemoteFarm(
+            url, None, Locations(str(project), project / "unused"), is_impatient=True
+        ) as remote:
+            remote.build(read_manifest(project), check_deadline)
 
 
 class Server:

@@ -4,9 +4,12 @@ import itertools
 import json
 import re
 
-from tests.server import named
+import pytest
+
+import farm
+from tests.server import build_impatiently, named
 from tests.services import free_port
-from tests.support import artifacts_of, build_counts, farm_command, scalings, wait_until, write_project
+from tests.support import ADD, artifacts_of, build_counts, farm_command, scalings, wait_until, write_project
 
 TARGETS = ("sm_80", "gfx942")
 KERNELS_A_JOB = 20
@@ -69,6 +72,9 @@ def test_every_accepted_job_finishes_with_the_bytes_of_an_undisturbed_build(
     assert builds.client.lookup(builds.kernels[:1], TARGETS).hits == 2
     assert builds.client.blob(built.artifacts["cubin"]).startswith(b"\x7fELF")
     assert builds.client.wait(builds.client.submit(builds.kernels[:1], TARGETS)).hits == 2
+    with pytest.raises(farm.FarmUnavailable, match="held up"):
+        build_impatiently(server.url, write_project(tmp_path / "impatient", {"k": ADD}))
+    assert builds.client.jobs(limit=1)[0].state == "cancelled"
     # A new head is a new cluster, so the nodes are restarted, as KubeRay or Compose would.
     nodes[0].kill()
     cluster.start_head()

@@ -5,17 +5,14 @@ import dataclasses
 import json
 import shutil
 import socket
-import time
 from xml.etree import ElementTree
 
 import pytest
 
-import farm.remote
 from farm.errors import FarmUnavailable
 from farm.locations import Locations
-from farm.manifest import read_manifest
 from farm.opening import open_cache
-from tests.server import Server
+from tests.server import Server, build_impatiently
 from tests.services import free_port
 from tests.support import (
     CRASHES,
@@ -205,25 +202,7 @@ def test_a_fallback_builds_here_when_the_server_is_down(tmp_path, home):
     assert build_counts("build", project, "--server", url, "--fallback", "local", "--cached-only") == (1, 0, 0)
 
 
-def test_a_build_with_a_fallback_gives_up_on_a_server_that_hangs_or_cannot_compile(
-    tmp_path, start_server, cluster, monkeypatch
-):
-    monkeypatch.setattr(farm.remote, "IMPATIENT_SECONDS", 1)
-    kernels, local = read_manifest(project_of(tmp_path, 1)), Locations(str(tmp_path), tmp_path / "unused")
-
-    deadline = time.monotonic() + 150
-
-    def check_deadline(status):
-        assert time.monotonic() < deadline, "it never gave up"
-
-    def build_on(url):
-        with farm.remote.RemoteFarm(url, None, local, is_impatient=True) as remote:
-            remote.build(kernels, check_deadline)
-
+def test_a_build_with_a_fallback_gives_up_on_a_server_that_hangs(tmp_path):
+    """test_disasters.py has a server that answers but cannot compile."""
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(FarmUnavailable, match="timed out"):
-        build_on(f"127.0.0.1:{silent.getsockname()[1]}")
-    without_ray = start_server("--ray", cluster.address, **cluster.environment)
-    cluster.head.kill()
-    with pytest.raises(FarmUnavailable, match="held up"):
-        build_on(without_ray.url)
-    assert [job.state for job in without_ray.client.jobs()] == ["cancelled"]
+        build_impatiently(f"127.0.0.1:{silent.getsockname()[1]}", project_of(tmp_path, 1))

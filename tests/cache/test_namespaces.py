@@ -12,8 +12,9 @@ from cache.upkeep.collection import Policy, collect
 from cache.upkeep.purging import purge
 from cache.upkeep.reindexing import reindex
 from cache.upkeep.statistics import statistics
-from tests.caches import hits, publish
+from tests.caches import hits, on_usual_pairs, publish
 
+pytestmark = on_usual_pairs
 LARGE = random.Random(0).randbytes(3 * 2**20)
 
 

@@ -10,8 +10,9 @@ from cache.upkeep.purging import purge
 from cache.upkeep.reindexing import Reindexed, reindex
 from cache.upkeep.statistics import statistics
 from cache.upkeep.verification import verify
-from tests.caches import HOST, IMAGE, Line, hits, index, publish, stored, task, write
+from tests.caches import HOST, IMAGE, Line, hits, index, on_usual_pairs, publish, stored, task, write
 
+pytestmark = on_usual_pairs
 HOUR = 3600
 
 

@@ -6,6 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -122,6 +123,8 @@ def test_any_edit_to_the_program_changes_the_key(key, data, program, target, set
     assert key(source_of(edited), target, settings) != key(source_of(program), target, settings)
 
 
+# Each example already tries every value of every option.
+@hypothesis.settings(max_examples=12)
 @given(programs, targets, options)
 def test_each_option_changes_the_key(key, program, target, settings):
     for name, values in VALUES.items():
