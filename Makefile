@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
 .PHONY: demo test test-large emulate lint bench gpu-check
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/farm build examples/first -o out/first
 	$(BIN)/python examples/first/use.py out/first
 
@@ -55,7 +56,11 @@ gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.kernel_set out/timed
 	$(BIN)/farm pack-check examples/tensorflow --timed out/timed -o out/gpu-check.pyz
 
-$(READY): pyproject.toml
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@

@@ -13,14 +13,10 @@ from workers.compiler.emulation.values import (
     BOOL,
     F64,
     S32,
-    U8,
-    U32,
     U64,
-    Type,
     Value,
     call,
     constant,
-    emit,
     joined,
     pointer,
     run,
@@ -54,14 +50,6 @@ def _segment_of_two_over_pi(a: Value, segment: Value) -> Value:
     return _ldexp((digits >> _TWO_OVER_PI_BITS - 53).to(U64).to(F64), scale)
 
 
-def _frexp(a: Value, part: str) -> Value:
-    both = call("llvm.frexp", Type("unsigned", 0, f"{{{a.type.llvm}, i32}}"), a)
-    is_finite = a.apply("fabs") < float("inf")
-    if part == "mant":
-        return where(is_finite, emit(a.type, f"extractvalue {both}, 0"), a)
-    return where(is_finite, emit(S32, f"extractvalue {both}, 1"), 0)
-
-
 def _median(a: Value, b: Value, c: Value) -> Value:
     has_nan = a.is_nan | b.is_nan | c.is_nan
     return where(has_nan, a.at_most(b).at_most(c), a.at_most(b).at_least(a.at_least(b).at_most(c)))
@@ -70,9 +58,7 @@ def _median(a: Value, b: Value, c: Value) -> Value:
 def _approximation(a: Value, name: str) -> Value:
     """These units are within an ulp of the true value, and in f32 they flush subnormals whatever the mode."""
     wide = (a.flushed if a.type.bits == 32 else a).to(F64)
-    if name in ("sin", "cos"):
-        result = ((wide - wide.apply("floor")) * 6.283185307179586).apply(name)
-    elif name in ("rcp", "rsq"):
+    if name in ("rcp", "rsq"):
         result = wide.like(1) / (wide if name == "rcp" else wide.apply("sqrt"))
     else:
         result = wide.apply({"log": "log2"}.get(name, name))
@@ -105,13 +91,6 @@ def _from_lane(value: Value, source: Value, otherwise: Value | None = None) -> V
 def _first_lane(value: Value) -> Value:
     true = constant(BOOL, 1)
     return _across_lanes(value, lambda exchange: (call("llvm.cttz", U64, exchange.lanes, true), true), value)
-
-
-def _swizzle(value: Value, pattern: Value) -> Value:
-    lane = device.lane_id()
-    in_quad = lane & ~3 | pattern >> (lane & 3) * 2 & 3
-    by_masks = lane & 32 | (lane & pattern & 31 | pattern >> 5 & 31) ^ pattern >> 10 & 31
-    return _from_lane(value, where(pattern >= 0x8000, in_quad, by_masks))
 
 
 def _dpp_source(control: Value, lanes: int) -> tuple[Value, Value]:
@@ -153,16 +132,6 @@ def _permute_rows(old: Value, value: Value, low: Value, high: Value, _: Value, z
     return _from_lane(value, source, where(zeroes, 0, old))
 
 
-def _permute_bytes(high: Value, low: Value, selectors: Value) -> Value:
-    def byte(selector: Value) -> Value:
-        data, selector = joined([low, high]), selector.to(U32)
-        sign = -(data >> (selector & 3) * 16 + 15 & 1)
-        special = where(selector < 12, sign, where(selector.equals(12), data.like(0), -1))
-        return where(selector < 8, data >> (selector & 7) * 8, special).to(U8)
-
-    return joined([byte(each) for each in selectors.split(4)])
-
-
 def _bytewise(name: str) -> Callable[..., None]:
     def apply(destination: Value, source: Value, size: Value, _: Value) -> None:
         source = source.to(pointer(0)) if name == "copy" else source
@@ -200,7 +169,6 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "amdgcn.workitem.id.(?P<axis>x|y|z)": lambda axis: device.position("thread_id", axis),
     "amdgcn.workgroup.id.(?P<axis>x|y|z)": lambda axis: device.position("block_id", axis),
     "amdgcn.mbcnt.(?P<half>lo|hi)": _count_below,
-    "amdgcn.wavefrontsize": lambda lanes: constant(U32, lanes),
     # Barriers. Where one is split in two, it is the wait that holds a thread back.
     "amdgcn.s.barrier(.wait)?": lambda *_: device.barrier(),
     "amdgcn.wave.barrier": lambda: device.warp_barrier(CONVERGED),
@@ -208,18 +176,14 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "trap": lambda: run("farm_sim_trap"),
     # Moves between lanes.
     "amdgcn.ds.bpermute": lambda address, value, lanes: _from_lane(value, address >> 2 & lanes - 1),
-    "amdgcn.ds.swizzle": _swizzle,
     "amdgcn.readlane": lambda value, lane: _from_lane(value, lane & 63),
     "amdgcn.readfirstlane": _first_lane,
     "amdgcn.update.dpp": _dpp,
     "amdgcn.permlane(?P<crosses>x?)16": _permute_rows,
-    "amdgcn.ballot": lambda choice, lanes: Exchange(choice, CONVERGED).lanes_that_offered(1, lanes),
     # Arithmetic.
-    "amdgcn.(?P<name>rcp|rsq|sqrt|log|exp2|sin|cos)": _approximation,
+    "amdgcn.(?P<name>rcp|rsq|sqrt|log|exp2)": _approximation,
     "amdgcn.trig.preop": _segment_of_two_over_pi,
-    "amdgcn.frexp.(?P<part>mant|exp)": _frexp,
     "amdgcn.fmed3": _median,
-    "amdgcn.perm": _permute_bytes,
     # Every AMD GPU fuses these, and OCML's accuracy depends on it. The CPU's back end would not.
     "fmuladd": lambda a, b, c: a.apply("fma", b, c),
     "canonicalize": lambda a: a * 1.0,

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 
 from workers.compiler.emulation import values
 from workers.compiler.emulation.device import DECLARATIONS, NotModelled
-from workers.compiler.emulation.ptx_instructions import SPECIAL_REGISTERS
 from workers.compiler.emulation.ptx_opcodes import ADDRESS, CARRY, opcode_named
 from workers.compiler.emulation.ptx_syntax import Function, Instruction, Label, PtxModule, Scope, Variable
+from workers.compiler.emulation.ptx_threads import SPECIAL_REGISTERS
 from workers.compiler.emulation.values import BOOL, U32, U64, Type, Value, constant, emit, line, unsigned
 
 _ADDRESS = re.compile(r"\[([^]+-]+)\+?(-?\w+)?\]")
@@ -193,6 +193,8 @@ class _Translator:
         if name.startswith(("ld.global", "ld.shared")) and given[0][0] == "{":
             used = "".join(str(int(self._mentions[each] > 1 and each != "_")) for each in given[0][1:-1].split(","))
             name += f".only{used}" * ("0" in used)
+        elif name.startswith(("min.", "max.")) and len(given) == 4:
+            name += ".of3"
         opcode, self.opcodes[name] = opcode_named(name), None
         targets = given.pop(0).split("|") if opcode.results else []
         targets += [_CARRY_FLAG for each in opcode.results if each is CARRY]

@@ -28,6 +28,7 @@ _ROUNDINGS = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}
 _ORDERINGS = {"relaxed", "acquire", "release", "acq_rel", "sc"}
 # Scopes and cache hints make no difference to threads that take turns on one memory.
 _HINTS = re.compile(r"cta|cluster|gpu|sys|volatile|weak|c[agsv]|lu|w[bt]|noftz|L[12]::(evict_\w+|no_allocate|\d+B)")
+_PAIR = re.compile(r"(b?f16|f32|[su]16)x2")
 CARRY = Type("unsigned", 1, "i1")
 ADDRESS = values.pointer(0)
 
@@ -49,14 +50,14 @@ class _Modifiers:
     rounding: int
     flushes: bool
     saturates: bool
-    # Whether the instruction works on both halves of a register that holds two 16-bit floats.
+    # Whether the instruction works on both halves of a register that holds two values.
     is_packed: bool
 
 
 def _modifiers_of(opcode: str) -> _Modifiers:
     name, *words = opcode.split(".")
     is_float = any(word.removesuffix("x2") in _FLOATS for word in words)
-    is_pair = any(word.endswith("16x2") and word.startswith(("f", "bf")) for word in words)
+    is_pair = any(_PAIR.fullmatch(word) for word in words)
     # These take a pair as one word, so their rows deal with the halves.
     is_packed = is_pair and name not in ("atom", "red", "cvt")
     saturates = "sat" in words and is_float and not (name == "cvt" and words[-2][0] in "su")
@@ -64,7 +65,7 @@ def _modifiers_of(opcode: str) -> _Modifiers:
     general = {*_SPACES, *_ROUNDINGS, *_ORDERINGS, "ftz", f"v{lanes}", *["sat"] * saturates}
     rest = [word for word in words if word not in general and not _HINTS.fullmatch(word)]
     if is_pair:
-        rest = [re.sub(r"(b?f16)x2", r"\1" if is_packed else r"pair.\1", word) for word in rest]
+        rest = [_PAIR.sub(r"\1" if is_packed else r"pair.\1", word) for word in rest]
     if lanes > 1 and name in ("ld", "ldu", "st"):
         at = -2 if rest[-1].startswith("only") else -1
         rest[at] = f"{'s' if rest[at][0] == 's' else 'b'}{_type_named(rest[at]).bits * lanes}"
@@ -120,15 +121,18 @@ class _Instance:
         self._results, self._operands = (
             [named.get(word) or _type_named(word) for word in side.split()] for side in row.types.split("=")
         )
+        self._pair = values.unsigned(2 * named["from"].bits)
         # A conversion flushes only f32. Arithmetic flushes its own type.
         self._flushed = (F32 if "source" in matched else t) if modifiers.flushes else None
 
     def opcode(self) -> Opcode:
         results, operands = self._results, self._operands
-        if self._modifiers.rounding != _ROUNDINGS["rn"] and results[0].bits == 16:
+        if self._modifiers.rounding != _ROUNDINGS["rn"] and (results[0].bits == 16 or self._modifiers.is_packed):
             raise NotModelled(f"the PTX instruction `{self._name}`")
         if self._modifiers.is_packed:
-            results, operands = ([each if each == BOOL else U32 for each in side] for side in (results, operands))
+            results, operands = (
+                [each if each == BOOL else self._pair for each in side] for side in (results, operands)
+            )
         registers = [each if each == ADDRESS else values.unsigned(each.bits) for each in operands]
         # Keeping floating-point code out of line makes kernels several times smaller, and so quicker to compile.
         is_float = any(each.is_float for each in (*self._results, *self._operands)) and ADDRESS not in operands
@@ -150,7 +154,8 @@ class _Instance:
     def _on_halves(self, *registers: Value) -> list[Value]:
         halves = [[each] * 2 if each.type == BOOL else each.split(2) for each in registers]
         low, high = (self._on_bits(*own)[0] for own in zip(*halves, strict=True))
-        return [low, high] if low.type == BOOL else [joined([low.to(values.U16), high.to(values.U16)])]
+        half = values.unsigned(self._pair.bits // 2)
+        return [low, high] if low.type == BOOL else [joined([low.to(half), high.to(half)])]
 
     def _on_bits(self, *registers: Value) -> Sequence[Value]:
         computed = self._row.compute(*map(self._read, registers, self._operands), **self._keywords)

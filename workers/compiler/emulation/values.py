@@ -1,7 +1,7 @@
 """The notation that the instruction tables are written in: typed values whose operators emit LLVM IR.
 
-A value knows whether it is signed, unsigned or floating, so `lambda a, b: a // b` is `sdiv` or `udiv` as its operands
-require. A Python number takes the type of the value that it meets.
+A value knows whether it is signed, unsigned or floating, so `lambda a, b: a / b` is `sdiv`, `udiv` or `fdiv` as its
+operands require. A Python number takes the type of the value that it meets.
 """
 
 import struct
@@ -73,7 +73,6 @@ class Value:
     __sub__ = _arithmetic("sub", of_floats="fsub")
     __mul__ = _arithmetic("mul", of_floats="fmul")
     __truediv__ = _arithmetic("udiv", "sdiv", "fdiv")
-    __mod__ = _arithmetic("urem", "srem")
     __and__ = _arithmetic("and")
     __or__ = _arithmetic("or")
     __xor__ = _arithmetic("xor")
