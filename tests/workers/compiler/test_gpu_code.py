@@ -9,13 +9,11 @@ from elftools.elf.elffile import ELFFile
 
 import farm
 from farm.manifest import read_manifest
-from tests.support import ADD, ROOT, assert_close, assert_same, farm_command, function, numbered, one_op, tf_op
+from tests.support import ADD, ROOT, assert_same, farm_command, function, numbered, one_op, tf_op
 from workers.targets import TARGETS
 
 LIBRARY = {kernel.name: kernel for kernel in read_manifest(ROOT / "examples/tensorflow")}
 EM_CUDA, EM_AMDGPU = 190, 224
-# One of each generation whose final code differs.
-EMULATED = "sm_50 sm_53 sm_60 sm_70 compute_90 compute_120a gfx900 gfx908 gfx950 gfx1030 gfx1201".split()  # noqa: SIM905
 
 
 def assembly(capsys, source, target, **options):
@@ -33,11 +31,7 @@ def amd_assembly(tmp_path, source, *flags):
 
 @pytest.mark.parametrize("name", [name for name, each in TARGETS.items() if each.kind in ("cubin", "ptx", "hsaco")])
 def test_every_gpu_target_gives_an_image_for_itself(name):
-    source = one_op("stablehlo.tanh", ["tensor<?xf16>"], "tensor<?xf16>")
-    program = farm.compile(source, name, emulate=name in EMULATED)
-    if name in EMULATED:
-        x = np.linspace(-4, 4, 4099).astype("f2")
-        assert_close(program(x), np.tanh(x))
+    program = farm.compile(one_op("stablehlo.tanh", ["tensor<?xf16>"], "tensor<?xf16>"), name)
     image, (described,) = program.device_binary, program.metadata["device_functions"]
     if name.startswith("compute_"):
         assert re.search(rf"^\.target sm_{name[8:]}$", image.decode(), re.MULTILINE)

@@ -77,6 +77,18 @@ def test_emulation_finds_them_right(name, target):
         )
 
 
+# One of each generation whose final code differs from that of the targets above.
+GENERATIONS = "sm_50 sm_53 compute_60 sm_70 compute_90a compute_100f gfx900 gfx908 gfx1030 gfx1201"
+
+
+@pytest.mark.parametrize("gpu", GENERATIONS.split())
+def test_every_generation_of_gpu_gets_right_code(gpu):
+    def work(x, w):
+        return jax.nn.softmax(x), x.astype("f4").T @ w, w[:, :9].max(1)
+
+    check(work, random(40, 300, dtype=np.float16), random(40, 20), targets=[gpu], emulate=True)
+
+
 @pytest.mark.parametrize(
     ("target", "device"),
     [

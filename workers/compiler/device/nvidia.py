@@ -34,10 +34,12 @@ class Ptx:
 
 
 def machine_for(target: Target) -> llvm.Machine:
-    if target.kind == "ptx":
-        return llvm.Machine(_TRIPLE, target.processor)
     version = int(target.processor.removeprefix("sm_").rstrip("af"))
-    return llvm.Machine(_TRIPLE, f"sm_{next(each for each in _PTX_GENERATIONS if each <= version)}")
+    # Left alone, LLVM writes the oldest PTX that knows the processor, and shuffles need version 6.0.
+    features = "+ptx60" if version < 70 else ""
+    if target.kind == "ptx":
+        return llvm.Machine(_TRIPLE, target.processor, features)
+    return llvm.Machine(_TRIPLE, f"sm_{next(each for each in _PTX_GENERATIONS if each <= version)}", features)
 
 
 def optimize(amended: DeviceModule, settings: tuple[llvm.Machine, bool]) -> Optimized:

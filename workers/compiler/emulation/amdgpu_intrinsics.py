@@ -93,6 +93,16 @@ def _first_lane(value: Value) -> Value:
     return _across_lanes(value, lambda exchange: (call("llvm.cttz", U64, exchange.lanes, true), true), value)
 
 
+def _swizzle(value: Value, pattern: Value) -> Value:
+    """Read a lane of the same 32, by masks, within a quad, or by rotation."""
+    lane, mask, middle = device.lane_id(), pattern & 31, pattern >> 5 & 31
+    by_masks = (lane & mask | middle) ^ pattern >> 10
+    in_quad = lane & ~3 | pattern >> (lane & 3) * 2 & 3
+    rotated = lane & mask | where((pattern >> 10).to(BOOL), lane - middle, lane + middle) & ~mask
+    source = where(pattern < 0x8000, by_masks, where(pattern < 0xC000, in_quad, rotated))
+    return _from_lane(value, lane & 32 | source & 31)
+
+
 def _dpp_source(control: Value, lanes: int) -> tuple[Value, Value]:
     """Return the lane that a data-parallel primitive reads, and whether there is one. A row is 16 lanes."""
     lane, true = device.lane_id(), constant(BOOL, 1)
@@ -176,6 +186,7 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "trap": lambda: run("farm_sim_trap"),
     # Moves between lanes.
     "amdgcn.ds.bpermute": lambda address, value, lanes: _from_lane(value, address >> 2 & lanes - 1),
+    "amdgcn.ds.swizzle": _swizzle,
     "amdgcn.readlane": lambda value, lane: _from_lane(value, lane & 63),
     "amdgcn.readfirstlane": _first_lane,
     "amdgcn.update.dpp": _dpp,

@@ -101,6 +101,14 @@ AMD = {
     dpp(0x134): (LANE + 1) % 64,
     dpp(0x140): LANE ^ 15,
     dpp(0x153): LANE - LANE % 16 + 3,
+    **{
+        f"%r = call i32 @llvm.amdgcn.ds.swizzle(i32 %t, i32 {pattern})": lanes
+        for pattern, lanes in {
+            0x0C5C: (LANE & ~3 | 2) ^ 3,
+            0x801B: LANE ^ 3,
+            0xC420: LANE & 32 | (LANE - 1) % 32,
+        }.items()
+    },
     """%x = uitofp i32 %t to float
     %same = call float @llvm.canonicalize.f32(float %x)
     %middle = call float @llvm.amdgcn.fmed3.f32(float 40.0, float %same, float 8.0)
