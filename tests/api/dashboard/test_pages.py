@@ -117,6 +117,8 @@ def test_scopes_decide_what_is_offered_and_what_is_done(server, visitor):
 
 def test_a_miss_is_explained_by_the_build_before_it_even_after_later_ones(server):
     first = build(server, "edited", scale_by(40))
+    with farm.Client(server.url, server.tokens["bob"], project="bob's") as bob:
+        bobs = [bob.wait(bob.submit([{"name": "edited", "source": scale_by(factor)}], "sm_80")) for factor in (48, 49)]
     second = build(server, "edited", scale_by(41), "sm_80,sm_90", tile_sizes=[64])
     third = build(server, "edited", scale_by(42))
     server.http.post("/v1/admin/purge", json={"keys": [third.results[0].key]}).raise_for_status()
@@ -132,6 +134,7 @@ def test_a_miss_is_explained_by_the_build_before_it_even_after_later_ones(server
     )
     assert "had been built for sm_90" in why(second, 1)
     assert "Nothing differs" in why(fourth)
+    assert re.search(r" - %0 .*4\.80+e\+01.* \+ %0 .*4\.90+e\+01", why(bobs[1]))
     assert why(build(server, "edited", scale_by(42))) == ""
 
 
