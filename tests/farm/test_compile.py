@@ -30,6 +30,7 @@ OTHER_VALUES = {
     "specialize": "shapes",
     "max_variants": 2,
     "embed_memref_prints": True,
+    "emulate": True,
 }
 CPU_VALUES = {
     **dict.fromkeys(("vectorize", "peel", "fuse_fill", "codegen_transpose", "approximate_math", "multithread"), False),

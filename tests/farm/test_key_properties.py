@@ -37,6 +37,7 @@ VALUES = {
     "specialize": [None, "shapes"],
     "max_variants": [None, 2],
     "embed_memref_prints": [False, True],
+    "emulate": [False, True],
     **{name: [True, False] for name in SWITCHES},
     "vector_size": [None, 4],
     "peel": [None, True, False],
@@ -128,8 +129,9 @@ def test_any_edit_to_the_program_changes_the_key(key, data, program, target, set
 @given(programs, targets, options)
 def test_each_option_changes_the_key(key, program, target, settings):
     for name, values in VALUES.items():
-        # A CPU target is its own host.
-        expected = 1 if name == "host_triple" and TARGETS[target].triple else len(values)
+        # A CPU target is its own host, and only a real GPU's code is emulated.
+        is_ignored = {"host_triple": TARGETS[target].triple, "emulate": TARGETS[target].kind in ("cpu", "sim")}
+        expected = 1 if is_ignored.get(name) else len(values)
         assert len({key(source_of(program), target, settings | {name: value}) for value in values}) == expected, name
 
 
