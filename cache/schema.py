@@ -25,7 +25,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = MetaData(
     naming_convention={
@@ -126,6 +126,14 @@ entry_blobs = Table(
     Column("digest", ForeignKey("blobs.digest"), primary_key=True, index=True),
 )
 
+# The kernels that an entry was built or hit for. Unlike `last_builds`, this has links and earlier builds too.
+entry_names = Table(
+    "entry_names",
+    metadata,
+    Column("key", ForeignKey("entries.key", ondelete="CASCADE"), primary_key=True),
+    Column("kernel", Text, primary_key=True),
+)
+
 # Keys that a large lookup asked for, until their entries are marked as used.
 uses = Table(
     "uses",
@@ -206,12 +214,16 @@ jobs = Table(
     # Its runs and misses are noted.
     Column("has_history", Boolean, nullable=False, server_default=false()),
     Column("project", Text, nullable=False, server_default=""),
+    # The job whose shards it tries again. That one may have been pruned since.
+    Column("retry_of", Id),
     CheckConstraint("new + hit + compiled + failed + cancelled <= shards", name="counts"),
     CheckConstraint("(finished_at IS NOT NULL) = (hit + compiled + failed + cancelled = shards)", name="finished"),
     UniqueConstraint("submitter", "idempotency_key"),
     Index(None, "created_at", "id"),
     _index_where("finished_at IS NULL", "scope"),
     _index_where("failed > 0", "created_at"),
+    _index_where("finished_at IS NOT NULL", "finished_at"),
+    _index_where("retry_of IS NOT NULL", "retry_of"),
 )
 
 # What eviction must leave alone for a job.

@@ -77,3 +77,4 @@ def test_an_index_of_revision_0001_keeps_every_value_and_is_usable(first_release
     with new.database.reading() as connection:
         assert last_builds_of(connection, ["abs"], "any project")["abs"]["sm_80"].key == key
     assert after["jobs"][0]["has_history"] is False
+    assert after["entry_names"] == [{"key": key, "kernel": "abs"}]
