@@ -27,6 +27,8 @@ class PostgresDatabase(Database):
             url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query, "client_encoding": "utf8"}),
             # A prepared plan would be for the size that its tables had then.
             connect_args={"prepare_threshold": None},
+            # A writer must see what was committed while it waited for its turn, whatever the server's default is.
+            isolation_level="READ COMMITTED",
             pool_pre_ping=True,
             pool_size=8,
             max_overflow=12,

@@ -1,6 +1,9 @@
 """An object store in an S3 bucket. Its endpoint, region and credentials are boto3's to find."""
 
+import base64
 import contextlib
+import functools
+import hashlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -72,7 +75,9 @@ class S3Store:
 
     def _put(self, name: str, contents: bytes | BinaryIO) -> None:
         with self._errors("write to"):
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=contents)
+            self._client.put_object(
+                Bucket=self._bucket, Key=self._prefix + name, Body=contents, ContentMD5=_md5(contents)
+            )
 
     def _size_of(self, name: str) -> int | None:
         with self._errors("read from"):
@@ -130,7 +135,30 @@ def _new_client() -> Any:
         max_pool_connections=4 * _PARALLEL_REQUESTS,
         # Every read is checked against its SHA-256, which also tells damage from an outage.
         response_checksum_validation="when_required",
+        # Uploads carry Content-MD5 instead. Older MinIO and other stores refuse the trailing checksums of boto3.
+        request_checksum_calculation="when_required",
         # "auto" would ask the metadata address too.
         defaults_mode="standard",
     )
-    return boto3.Session(botocore_session=session).client("s3", config=settings)
+    client = boto3.Session(botocore_session=session).client("s3", config=settings)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _checksum_with_md5)
+    return client
+
+
+def _checksum_with_md5(request: Any, **_: object) -> None:
+    """A batch delete must have a checksum. boto3 sends a CRC, and Content-MD5 is the one that every store knows."""
+    for name in [name for name in request.headers if "checksum" in name.lower() or name.lower() == "content-md5"]:
+        del request.headers[name]
+    request.headers["Content-MD5"] = _md5(request.body)
+
+
+def _md5(contents: bytes | BinaryIO) -> str:
+    hasher = hashlib.md5(usedforsecurity=False)
+    if isinstance(contents, bytes):
+        hasher.update(contents)
+    else:
+        start = contents.tell()
+        for piece in iter(functools.partial(contents.read, PIECE_BYTES), b""):
+            hasher.update(piece)
+        contents.seek(start)
+    return base64.b64encode(hasher.digest()).decode()

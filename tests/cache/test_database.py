@@ -57,7 +57,10 @@ def test_an_index_from_a_later_release_is_refused_and_left_alone(new_index):
             assert connection.scalar(text("SELECT version_num FROM alembic_version")) == "9999"
 
 
-def test_writers_take_turns_and_readers_do_not_wait(database):
+def test_writers_take_turns_and_readers_do_not_wait(new_index, monkeypatch):
+    """Even where PostgreSQL's default would fix a writer's snapshot before its turn comes."""
+    monkeypatch.setenv("PGOPTIONS", r"-c default_transaction_isolation=repeatable\ read")
+
     def count_up(_):
         with database.writing() as connection:
             seen = recall_fact(connection, "count") or 0
@@ -66,10 +69,10 @@ def test_writers_take_turns_and_readers_do_not_wait(database):
             time.sleep(0.002)
             state_fact(connection, "count", seen + 1)
 
-    with ThreadPoolExecutor(4) as threads:
+    with opened(new_index()) as database, ThreadPoolExecutor(4) as threads:
         list(threads.map(count_up, range(40)))
-    with database.reading() as connection:
-        assert recall_fact(connection, "count") == 40
+        with database.reading() as connection:
+            assert recall_fact(connection, "count") == 40
 
 
 def test_a_transaction_that_fails_leaves_nothing(database):

@@ -1,6 +1,7 @@
 """What both stores promise."""
 
 import io
+import re
 
 import pytest
 
@@ -68,3 +69,13 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "blobs").write_text("in the way")
     with pytest.raises(CacheError, match=f"cannot write to the store {tmp_path}"):
         open_store(str(tmp_path)).put({"blobs/ab/one": b""})
+
+
+def test_requests_carry_the_one_checksum_that_every_s3_store_knows(minio):
+    store, sent = open_store(minio.new_store()), []
+    store._client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request.headers))
+    store.put({"blobs/ab/bytes": b"one", "blobs/ab/file": io.BytesIO(b"two")})
+    store.delete(["blobs/ab/bytes"])
+    checksums = [[name.lower() for name in each if re.search("(?i)md5|checksum|trailer", name)] for each in sent]
+    assert checksums == [["content-md5"]] * 3
+    assert (store.get("blobs/ab/bytes"), store.get("blobs/ab/file")) == (None, b"two")
