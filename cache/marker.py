@@ -18,7 +18,7 @@ def store_id(store: Store) -> str | None:
         if fields["format"] > STORE_FORMAT:
             raise CacheError(f"the store {store.url} was written by a later kernel-farm: upgrade")
         return str(fields["id"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise CacheError(f"{MARKER} in the store {store.url} is not kernel-farm's, or is damaged: remove it") from None
 
 

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from farm.errors import ArtifactError
-from farm.replacing import replace_file
+from farm.folders import Changes, update_folder
 
 FOLDER_FORMAT = 1
 METADATA = "metadata.json"
@@ -24,6 +25,7 @@ SUFFIXES = {
     "mlir": "mlir",
 }
 ARTIFACT_NAMES = frozenset({*SUFFIXES, "host"})
+_BINARY_NAME = re.compile(r"(sm_|compute_|gfx|sim|x86-64|aarch64|host)[\w.-]*\.(cubin|hsaco|ptx|so|o)")
 
 # One target's metadata, with its `key` and its `artifacts`: name to SHA-256.
 Description = dict[str, Any]
@@ -44,7 +46,7 @@ def read_descriptions(folder: Path) -> dict[str, Description]:
                 raise ArtifactError(f"{path} names a file outside its folder")
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ArtifactError(f"{path} is damaged, or was not written by kernel-farm") from None
     return targets
 
@@ -69,6 +71,12 @@ def write_folder(
     folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str] = ()
 ) -> None:
     """Write these targets. Others that are there stay only if they are of the same program, so none is ever stale."""
+    update_folder(folder, lambda: _changes(folder, built, fetch, failed))
+
+
+def _changes(
+    folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str]
+) -> Changes:
     earlier: dict[str, Description] = {}
     with contextlib.suppress(ArtifactError):
         earlier = read_descriptions(folder)
@@ -85,20 +93,28 @@ def write_folder(
     old_files, files = _files_of(earlier.values()), _files_of(targets.values())
     old_names = {digest: name for name, digest in old_files.items()}
 
-    # Everything is in hand before anything is replaced, since a file may be needed under a new name.
-    changes = {
+    changes: dict[str, bytes | None] = {
         name: (digest in old_names and intact(old_names[digest], digest)) or fetch(digest)
         for name, digest in files.items()
         if not intact(name, digest)
     }
     if targets and targets != earlier:
         changes[METADATA] = json.dumps({"format": FOLDER_FORMAT, "targets": targets}, indent=1, sort_keys=True).encode()
-    for name, data in changes.items():
-        replace_file(folder / name, data)
     if earlier and not targets:
-        (folder / METADATA).unlink()
-    for name in old_files.keys() - files.keys():
-        (folder / name).unlink(missing_ok=True)
+        changes[METADATA] = None
+    stale = old_files.keys() - files.keys() if earlier else _unlisted_binaries(folder, files, fetch)
+    return changes | dict.fromkeys(stale)
+
+
+def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[str], bytes]) -> set[str]:
+    """In a folder that has lost its metadata, the farm's files are those that have our names and are in the cache."""
+    found = set()
+    for path in folder.glob("*"):
+        if path.name not in wanted and _BINARY_NAME.fullmatch(path.name) and path.is_file():
+            with contextlib.suppress(ArtifactError, KeyError, OSError):
+                fetch(hashlib.sha256(path.read_bytes()).hexdigest())
+                found.add(path.name)
+    return found
 
 
 def _files_of(descriptions: Iterable[Description]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.errors import FarmUnavailable
+from farm.folders import update_folder
 from farm.kernels import Kernel
 from workers.faults import PoolFault
 from workers.local_pool import LocalPool
@@ -42,8 +43,5 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
 
 
 def _write(folder: Path, dumps: dict[str, str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for earlier in folder.glob("[0-9][0-9]-*"):
-        earlier.unlink()
-    for name, text in dumps.items():
-        (folder / name).write_text(text, "utf-8")
+    files = {name: text.encode() for name, text in dumps.items()}
+    update_folder(folder, lambda: {**{earlier.name: None for earlier in folder.glob("[0-9][0-9]-*")}, **files})

@@ -13,8 +13,8 @@ from typing import Any
 from cache.keys import digest_of
 from farm.artifact_folder import write_folder
 from farm.errors import UsageError
+from farm.folders import Changes, differing, update_folder
 from farm.kernels import check_name
-from farm.replacing import replace_file
 from workers.messages import Cluster, Partition
 
 RECORD_FORMAT = 1
@@ -43,20 +43,18 @@ class PartitionFiles:
 
     def write(self, folder: Path, kernels_in_use: Collection[str]) -> None:
         """Call `check_writable` first. Built folders of earlier clusters go too, but for `kernels_in_use`."""
-        earlier, earlier_clusters = _read_record(folder / self.record_name)
-        for name, data in self.files.items():
-            if not (folder / name).exists() or earlier.get(name) != digest_of(data):
-                replace_file(folder / name, data)
-        for name in earlier.keys() - self.files.keys():
-            (folder / name).unlink(missing_ok=True)
+        _, earlier_clusters = _read_record(folder / self.record_name)
+        # These go first, while the record still names them.
         for name in earlier_clusters.difference(kernels_in_use):
-            write_folder(folder / name, {}, lambda digest: b"")
+            write_folder(folder / name, {}, dict[str, bytes]().__getitem__)
             with contextlib.suppress(OSError):
                 (folder / name).rmdir()
-        if self.record is None:
-            (folder / self.record_name).unlink(missing_ok=True)
-        else:
-            replace_file(folder / self.record_name, json.dumps(self.record, indent=1).encode() + b"\n")
+        update_folder(folder, lambda: self._changes(folder))
+
+    def _changes(self, folder: Path) -> Changes:
+        earlier, _ = _read_record(folder / self.record_name)
+        record = None if self.record is None else json.dumps(self.record, indent=1).encode() + b"\n"
+        return differing(folder, {**dict.fromkeys(earlier), **self.files, self.record_name: record})
 
 
 def as_project(name: str, partition: Partition, label: str, targets: Sequence[str]) -> PartitionFiles:

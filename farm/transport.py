@@ -112,7 +112,7 @@ class Transport:
         status, detail = response.status_code, None
         if response.headers.get("content-type") == "application/problem+json":
             response.read()
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 detail = str(response.json()["detail"])
         if status in _PASSING_STATUSES:
             return Passing(detail or self._not_a_farm(status), response.headers.get("retry-after", ""))

@@ -76,7 +76,7 @@ class Backend(RemoteCacheBackend):  # type: ignore[misc]
 
     def _fetch_members(self, group: bytes) -> bool:
         """Files are evicted one by one, and a part of a kernel's group must not pass for a hit."""
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             for name in json.loads(group)["child_paths"]:
                 if (data := self._fetch(name)) is None:
                     return False

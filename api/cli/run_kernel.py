@@ -9,6 +9,7 @@ import typer
 from api.cli import flags
 from api.cli.farms import Place, show_debugging
 from farm.errors import UsageError
+from farm.folders import update_folder
 from farm.kernels import kernel_from_file, resolve_targets
 
 
@@ -55,11 +56,14 @@ def run_kernel(
     signature = program.metadata["signature"]
     dtypes = [dtype_named(argument["dtype"]) for argument in signature["arguments"]]
     results = program(*map(_named_as, kept_arguments(signature, arrays), dtypes))
+    files = {}
     for number, result in enumerate(results if isinstance(results, tuple) else [results]):
         print(f"result {number}: {result.dtype}{list(result.shape)}\n{result}")
         if output:
-            output.mkdir(parents=True, exist_ok=True)
-            np.save(output / f"result_{number}.npy", result.view("V1") if _is_float8(result.dtype) else result)
+            np.save(saved := io.BytesIO(), result.view("V1") if _is_float8(result.dtype) else result)
+            files[f"result_{number}.npy"] = saved.getvalue()
+    if output:
+        update_folder(output, lambda: files)
 
 
 def _is_float8(dtype: Any) -> bool:

@@ -1,6 +1,5 @@
 """The folder that `--link` writes. docs/c.md gives the format."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from importlib.resources import files
@@ -9,8 +8,8 @@ from pathlib import Path
 from cache.keys import digest_of
 from farm.building import Farm, describe
 from farm.errors import UsageError
+from farm.folders import differing, update_folder
 from farm.linking.static_library import Member, static_library
-from farm.replacing import replace_file
 from farm.status import ShardResult
 from workers.links import LINK_FILES, Link
 
@@ -29,7 +28,7 @@ def earlier_files(folder: Path) -> set[str]:
         return {Path(name).name for name in document["files"]}
     except FileNotFoundError:
         return set()
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged, or was not written by kernel-farm: link into another folder") from None
 
 
@@ -51,17 +50,6 @@ def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_
         contents[STATIC_LIBRARY] = static_library(members)
 
     digests = {name: digest_of(data) for name, data in contents.items()}
-    for name in earlier_files(folder) - contents.keys():
-        (folder / name).unlink(missing_ok=True)
     document = {"format": FOLDER_FORMAT, "kernels": kernels, "files": digests}
-    # First, so that an interrupted write leaves no file that a later one would not know of.
-    for name, data in {CONTENTS: json.dumps(document, indent=1, sort_keys=True).encode(), **contents}.items():
-        write_if_changed(folder / name, data)
-
-
-def write_if_changed(path: Path, data: bytes) -> None:
-    """So that `make` has nothing to do after a build that changed nothing."""
-    with contextlib.suppress(OSError):
-        if path.read_bytes() == data:
-            return
-    replace_file(path, data)
+    contents[CONTENTS] = json.dumps(document, indent=1, sort_keys=True).encode()
+    update_folder(folder, lambda: differing(folder, {**dict.fromkeys(earlier_files(folder)), **contents}))

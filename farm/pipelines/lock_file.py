@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from farm.errors import ArtifactError, UsageError
 from farm.kernels import Kernel
@@ -59,12 +59,14 @@ def read_lock(path: Path) -> Lock:
         if document["format"] > LOCK_FORMAT:
             raise UsageError(f"{path} was written by a later kernel-farm: upgrade")
         return Lock.model_validate(document)
+    except UsageError:
+        raise
     except FileNotFoundError:
         raise UsageError(f"there is no lock file {path}: `farm build --write-lock` writes it") from None
     except json.JSONDecodeError as error:
         cause = "it holds a merge conflict" if b"\n<<<<<<<" in text else f"it is not JSON: {error.msg}"
         raise UsageError(f"{path}:{error.lineno}: error [lock]: {cause}. {_REWRITE}") from None
-    except (ValidationError, UnicodeDecodeError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged, or is not a lock file. {_REWRITE}") from None
 
 

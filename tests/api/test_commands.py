@@ -76,8 +76,11 @@ def test_failures_are_reported_at_their_place_while_the_rest_is_built(tmp_path):
 
 def test_a_kernel_that_stops_compiling_leaves_no_stale_binary(tmp_path):
     assert farm_command("build", "-o", "out", cwd=write_project(tmp_path, {"k": ADD})).returncode == 0
+    # Without this list of them, the cache still tells the farm's files from the user's.
+    (tmp_path / "out/k/metadata.json").unlink()
+    (tmp_path / "out/k/sm_75.cubin").write_bytes(b"mine")
     assert farm_command("build", "-o", "out", cwd=write_project(tmp_path, {"k": "nonsense"})).returncode == 1
-    assert files_under(tmp_path / "out") == {}
+    assert files_under(tmp_path / "out") == {"k/sm_75.cubin": b"mine"}
 
 
 def test_an_op_that_refuses_its_type_points_into_the_manifest(tmp_path):

@@ -1,0 +1,219 @@
+"""Changes several files of a folder at once, and leaves its other files alone.
+
+The new state is put together beside the folder, from hard links, and exchanged with it in one system call. The original
+is then brought up to date out of sight and exchanged back, so that a shell or a bind mount inside it stays valid.
+
+A mount point, a network file system and a folder with a large tree in it allow no such exchange. There the files are
+staged inside the folder and renamed one by one, under a journal with which the next writer completes the change.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+# What each file is to hold, with None for one that is to go.
+Changes = Mapping[str, bytes | None]
+
+_WORK, _JOURNAL = ".partial-folder", "journal"
+# Cloning takes a system call for each file, and the folder might be somebody's whole project.
+_MAX_CLONED = 10_000
+_TURN_SECONDS = 60
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
+    """`plan` reads the folder and says what must change. It runs again if another writer gets in between."""
+    real = Path(os.path.realpath(folder))
+    beside, inside = real.parent / f"{_WORK}-{hashlib.sha256(bytes(real)).hexdigest()[:16]}", real / _WORK
+    try:
+        for leftover in filter(os.path.lexists, (inside, beside)):
+            with _working_in(leftover):
+                pass
+        seen, changes = _listing(real), plan()
+        if not changes:
+            return
+
+        def current_changes() -> Changes:
+            current = changes if _listing(real) == seen else plan()
+            if in_the_way := [name for name in current if (real / name).is_dir() and not (real / name).is_symlink()]:
+                raise IsADirectoryError(errno.EISDIR, f"{in_the_way[0]} is a folder")
+            return current
+
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as turn:
+            if _succeeds(lambda: turn.enter_context(_working_in(beside))) and _swap(real, beside, current_changes()):
+                return
+            real.mkdir(exist_ok=True)
+            with _working_in(inside):
+                _stage(inside, current_changes())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
+
+
+def differing(folder: Path, wanted: Changes) -> Changes:
+    """Leaves out what is already so, so that `make` has nothing to do after a build that changed nothing."""
+
+    def is_so(path: Path, data: bytes | None) -> bool:
+        with contextlib.suppress(OSError):
+            return not os.path.lexists(path) if data is None else path.read_bytes() == data
+        return False
+
+    return {name: data for name, data in wanted.items() if not is_so(folder / name, data)}
+
+
+def _listing(folder: Path) -> set[tuple[str, int, int]]:
+    found = set()
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name != _WORK:
+                found.add((entry.name, entry.inode(), entry.stat(follow_symlinks=False).st_mtime_ns))
+    return found
+
+
+def _succeeds(step: Callable[[], object]) -> bool:
+    """Says False if this place does not allow the step. A full disk or a stuck writer would stop any other way too."""
+    try:
+        step()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT):
+            raise
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _working_in(work: Path) -> Iterator[None]:
+    """Gives an empty folder, which is also the lock by which writers take turns."""
+    descriptor = _lock(work)
+    try:
+        _clear(work)
+        try:
+            yield
+        finally:
+            _clear(work)
+            with contextlib.suppress(OSError):
+                work.rmdir()
+    finally:
+        # A process that was forked meanwhile shares the descriptor, so closing it would not be enough.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _lock(work: Path) -> int:
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(FileExistsError):
+            work.mkdir()
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), contextlib.ExitStack() as on_failure:
+            on_failure.callback(os.close, descriptor := os.open(work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                # Some network file systems cannot lock a folder. One writer at a time still works there.
+                if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+            # The last holder removes the folder before it lets go.
+            if os.path.samestat(os.fstat(descriptor), work.stat()):
+                on_failure.pop_all()
+                return descriptor
+        time.sleep(0.01)
+    raise TimeoutError(errno.ETIMEDOUT, f"another process has been writing to it for {_TURN_SECONDS} s")
+
+
+def _clear(work: Path) -> None:
+    """Completes a change that got as far as its journal, and discards any other."""
+    if (journal := work / _JOURNAL).exists():
+        for name in filter(None, journal.read_bytes().split(b"\0")):
+            (work.parent / Path(os.fsdecode(name)).name).unlink(missing_ok=True)
+        for staged in sorted((work / "new").iterdir()):
+            staged.replace(work.parent / staged.name)
+        journal.unlink()
+    shutil.rmtree(work / "new", ignore_errors=True)
+    shutil.rmtree(work / "clone", ignore_errors=True)
+    (work / "removals").unlink(missing_ok=True)
+
+
+def _stage(work: Path, changes: Changes) -> None:
+    _write(work / "new", changes)
+    (work / "removals").write_bytes(b"\0".join(os.fsencode(name) for name in changes if changes[name] is None))
+    (work / "removals").replace(work / _JOURNAL)
+
+
+def _write(folder: Path, changes: Changes, like: Path | None = None) -> None:
+    folder.mkdir()
+    if like:
+        _copy_access(like, folder)
+    for name, data in changes.items():
+        if data is not None:
+            (folder / name).write_bytes(data)
+
+
+def _swap(folder: Path, work: Path, changes: Changes) -> bool:
+    """Says False, having changed nothing, if this folder cannot be exchanged."""
+    new, clone = work / "new", work / "clone"
+    if not folder.exists():
+        _write(new, changes)
+        return _succeeds(lambda: new.rename(folder))
+
+    def prepare() -> None:
+        _write(new, changes, like=folder)
+        _clone(folder, clone, iter(range(_MAX_CLONED)))
+        _apply(changes, new, clone)
+        cloned.update(each.name for each in clone.iterdir())
+        _exchange(clone, folder)
+
+    cloned: set[str] = set()
+    if not _succeeds(prepare):
+        return False
+    # Whatever stops this leaves the clone in the folder's place, and the clone is complete.
+    _apply(changes, new, clone)
+    _exchange(clone, folder)
+    for name in {each.name for each in clone.iterdir()} - cloned:
+        # Somebody else made this file in the moment when the clone stood in.
+        (clone / name).rename(folder / name)
+    return True
+
+
+def _apply(changes: Changes, new: Path, folder: Path) -> None:
+    for name, data in changes.items():
+        (folder / name).unlink(missing_ok=True)
+        if data is not None:
+            os.link(new / name, folder / name)
+
+
+def _clone(folder: Path, clone: Path, allowance: Iterator[int]) -> None:
+    clone.mkdir()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if next(allowance, None) is None:
+                raise OSError(errno.E2BIG, "too many files")
+            if entry.is_dir(follow_symlinks=False):
+                _clone(Path(entry.path), clone / entry.name, allowance)
+            else:
+                os.link(entry.path, clone / entry.name, follow_symlinks=False)
+    _copy_access(folder, clone)
+
+
+def _copy_access(original: Path, copy: Path) -> None:
+    """Copies what decides who may use a folder, and the group and the ACL of the files that are made in it."""
+    status = original.stat()
+    if status.st_dev != copy.stat().st_dev or not os.access(original, os.W_OK):
+        # A mount would move with the original, and a clone that cannot be written could not be removed.
+        raise OSError(errno.EXDEV, "it cannot be cloned")
+    os.chown(copy, status.st_uid, status.st_gid)
+    shutil.copystat(original, copy)
+
+
+def _exchange(first: Path, second: Path) -> None:
+    if not (renameat2 := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
