@@ -258,7 +258,8 @@ def test_the_cache_commands_work_on_the_server(server):
     assert server.client.entry(result.key) is None
 
 
-@pytest.mark.parametrize("targets", ["sm_80,gfx942", pytest.param("sm_90,gfx90a", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("targets", ["sm_80,gfx942", "sm_90,gfx90a"])
 def test_tensorflows_whole_library_builds_for_both_vendors(server, targets):
     library = ("build", ROOT / "examples/tensorflow", "-t", targets, "--server", server.url)
     assert build_counts(*library) == (0, 1204, 0)
