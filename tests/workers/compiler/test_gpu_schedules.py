@@ -122,6 +122,12 @@ def test_tiles_of_any_width_of_element(dtype):
     check(work, random(2, 70, 48, dtype=dtype), random(2, 19, 48, dtype=dtype), targets=["sim"])
 
 
+@pytest.mark.parametrize(("gpu", "dtype"), [("gfx942", np.uint8), ("gfx1100", np.int8)])
+def test_a_sum_of_8_bit_products_down_columns(gpu, dtype):
+    x = random(4, 35, 32, dtype=dtype)
+    check(lambda x, y: (x * y).sum((0, 1), dtype=dtype), x, x[::-1], targets=[gpu], emulate=True)
+
+
 def test_a_donated_argument_is_not_overwritten_while_its_row_is_still_read(target):
     def work(x):
         return x - x.max(-1, keepdims=True)

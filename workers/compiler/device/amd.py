@@ -22,7 +22,8 @@ _BYTES_PER_REGISTER = 4
 
 
 def machine_for(target: Target) -> llvm.Machine:
-    return llvm.Machine(_TRIPLE, target.processor)
+    # LLVM 22 aborts when it tries to make a `v_dot4` of a sum of vectors of 8-bit products.
+    return llvm.Machine(_TRIPLE, target.processor, "-dot7-insts")
 
 
 def optimizing_machine_for(target: Target) -> llvm.Machine:
