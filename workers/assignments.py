@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cache.errors import CacheError, Outage
+from cache.errors import CacheError, DiskFull, Outage
 from cache.keys import digest_of
 from cache.records import Entry
 from cache.store import blob_name, entry_name
@@ -40,7 +40,8 @@ def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply
         store.put(uploads.blobs)
         store.put(uploads.records)
     except CacheError as error:
-        return Report(setback="outage" if isinstance(error, Outage) else "refusal", reason=str(error))
+        is_passing, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)
+        return Report(setback="outage" if is_passing else "refusal", reason=str(error), is_disk_full=is_disk_full)
     except PoolFault as fault:
         return Report(setback="loss", reason=str(fault))
     return Report(results=tuple(results), worker=worker or process_name(), seconds=time.perf_counter() - started)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -10,9 +11,11 @@ import threading
 from workers.descendants import status_field
 from workers.faults import PoolFault
 from workers.launch import python_command
+from workers.stalls import StallWatch
 
 COMPILER = "workers.compile_server"
 _STOP_SECONDS = 2
+_WATCH_MILLISECONDS = 250
 _ENVIRONMENT = {
     # Should anything import NumPy, its threads would spin and would not survive a fork.
     "OPENBLAS_NUM_THREADS": "1",
@@ -34,7 +37,7 @@ def last_words(log: int) -> str:
 
 
 class ForkServer:
-    """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies."""
+    """The handle on a `workers.fork_server` process. It starts on first use, and again if it dies or freezes."""
 
     def __init__(self, compiler: str = COMPILER) -> None:
         """`compiler` is a module whose `main` calls `workers.fork_server.serve`."""
@@ -51,11 +54,13 @@ class ForkServer:
 
     def fork(self, descriptors: list[int]) -> int:
         with self._lock:
-            self._ensure_running()
-            if (child := self._ask(b"fork", descriptors)) is None:
-                raise PoolFault(f"the compiler did not start: {last_words(self._log)}")
-            self._has_forked = True
-            return child
+            # The first try may find a server that has frozen.
+            for _ in range(2):
+                self._ensure_running()
+                if (child := self._ask(b"fork", descriptors)) is not None:
+                    self._has_forked = True
+                    return child
+            raise PoolFault(f"the compiler did not start: {last_words(self._log)}")
 
     def reap(self, child: int) -> int:
         """Kill a child, and give its exit status. Children die with their server."""
@@ -109,7 +114,18 @@ class ForkServer:
     def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
         try:
             socket.send_fds(self._control, [command], descriptors)
+            self._await_answer()
             return int(self._control.recv(64))
         except (OSError, ValueError):
             self._stop()
             return None
+
+    def _await_answer(self) -> None:
+        """There is no deadline, since the first answer comes after the imports, which a busy machine drags out."""
+        assert self._process
+        answers, watch = select.poll(), StallWatch(self._process.pid, with_descendants=False)
+        answers.register(self._control, select.POLLIN)
+        while not answers.poll(_WATCH_MILLISECONDS):
+            if watch.has_stalled():
+                self._process.kill()
+                raise TimeoutError

@@ -25,6 +25,7 @@ def serve(descriptor: str, compile_request: Compile) -> None:
     control = socket.socket(fileno=int(descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     descendants.adopt_orphans()
+    descendants.wake_without_parent()
     with contextlib.suppress(OSError):
         while (message := socket.recv_fds(control, 64, 3))[0]:
             answer = _fork(control, message[1], compile_request) if message[0] == b"fork" else _reap(int(message[0]))

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -13,6 +12,7 @@ from workers.descendants import status_field
 from workers.faults import PoolFault
 from workers.fork_client import ForkServer, last_words, memory_file
 from workers.messages import Failure, Limits, Outcome, Reply, Request
+from workers.stalls import STALL_SECONDS, StallWatch, Timer, limit_transfers
 
 MAX_ORDERS = 64
 PROGRESS_BYTES = 512
@@ -35,6 +35,7 @@ class _Child:
         self._server = server
         self._progress, self._log = memory_file(), memory_file()
         near_end, far_end = socket.socketpair()
+        limit_transfers(near_end, 2 * STALL_SECONDS)
         self._connection = Connection(near_end.detach())
         with far_end:
             try:
@@ -54,6 +55,8 @@ class _Child:
             if exceeded := self._watch(limits):
                 return self._death(request, exceeded)
             reply = Reply.unpack(self._connection.recv_bytes())
+        except (TimeoutError, BlockingIOError):
+            return self._death(request, None, has_frozen=True)
         except (EOFError, OSError):
             return self._death(request, None)
         self._is_fresh = False
@@ -69,24 +72,32 @@ class _Child:
         os.close(self._log)
 
     def _watch(self, limits: Limits) -> tuple[str, str] | None:
-        """Wait for the reply. Gives the limit that was passed first, if any, and the advice for it."""
-        stage, since = b"", time.monotonic()
+        """Wait for the reply. Gives the limit that was passed first, if any, and the advice for it.
+
+        Raises TimeoutError if the process or its linker has frozen, which says nothing of the kernel.
+        """
+        stage, in_stage, watch = b"", Timer(), StallWatch(self._id, with_descendants=True)
         while not self._replies.poll(_WATCH_MILLISECONDS):
             if (current := os.pread(self._progress, PROGRESS_BYTES, 0)) != stage:
-                stage, since = current, time.monotonic()
-            if time.monotonic() - since > limits.seconds:
+                stage = current
+                in_stage.restart()
+            if watch.has_stalled():
+                raise TimeoutError
+            if in_stage.read() - watch.still_seconds > limits.seconds:
                 return f"passed its time limit of {limits.seconds:g} s", _ADVICE.format("FARM_COMPILE_SECONDS")
             if status_field(self._id, "VmRSS") * 1024 > limits.memory_mib * 2**20:
                 return f"passed its memory limit of {limits.memory_mib} MiB", _ADVICE.format("FARM_COMPILE_MEMORY_MIB")
         return None
 
-    def _death(self, request: Request, exceeded: tuple[str, str] | None) -> _Death:
+    def _death(self, request: Request, exceeded: tuple[str, str] | None, has_frozen: bool = False) -> _Death:
         status = self._server.reap(self._id)
         progress, said = os.pread(self._progress, PROGRESS_BYTES, 0), last_words(self._log)
         self._release()
         stage, orders = json.loads(progress) if progress else ("parse", list(range(len(request.orders) or 1)))
         if exceeded:
             what, hint = exceeded
+        elif has_frozen:
+            what, hint = "froze", "Look for whatever suspends processes on this machine."
         elif any(sign in said for sign in ("MemoryError", "bad_alloc", "out of memory")):
             what, hint = "ran out of memory", "Split the kernel."
         else:

@@ -179,6 +179,8 @@ class Report(Message):
     results: tuple[Result, ...] = ()
     setback: SetbackKind | None = None
     reason: str = ""
+    # The refusal is for lack of space, which may pass.
+    is_disk_full: bool = False
     worker: str = ""
     seconds: float = 0
 

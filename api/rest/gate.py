@@ -15,6 +15,7 @@ from api.rest.hot_blobs import HotBlobs
 from api.rest.problems import problem, problem_of
 from cache.errors import CacheError
 from farm.kernels import MAX_SOURCE_BYTES
+from farm.serving.health import Check
 from farm.serving.tokens import Keyring
 from farm.settings import spelled_size
 
@@ -22,6 +23,8 @@ _log = logging.getLogger(__name__)
 _MAX_JOB_BYTES = 256 * 2**20
 _MAX_FORM_BYTES = 16 * 2**10
 _RENEW_AFTER_SECONDS = 0.5
+# How long the health check waits for the tokens, which only decide whether it gives reasons.
+_HEALTH_TOKENS_SECONDS = 2
 _METHODS = ("GET", "HEAD", "PUT", "POST", "DELETE", "PROPFIND", "MKCOL")
 
 
@@ -34,6 +37,7 @@ class Gate:
         self._app = app
         self._pages = pages
         self._keyring = keyring
+        self._tokens_for_health = Check(keyring.refresh, _HEALTH_TOKENS_SECONDS)
         self._metrics = metrics
         self._hot = hot
         self._is_renewing = False
@@ -88,7 +92,10 @@ class Gate:
 
     async def _read_tokens(self, scope: Scope) -> None:
         try:
-            await run_in_threadpool(self._keyring.refresh)
+            if scope["path"] != access.OPEN_PATH:
+                await run_in_threadpool(self._keyring.refresh)
+            elif unread := await self._tokens_for_health.error():
+                raise unread
         except CacheError as error:
             # The health check and the dashboard must get through to say that the index is down.
             if scope["path"] != access.OPEN_PATH and not access.is_page(scope["path"]):

@@ -1,5 +1,6 @@
 """The routes that say how the farm is doing."""
 
+import asyncio
 from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Request, Response
@@ -29,9 +30,10 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
         return WorkerList(toolchain=installation_digest(), workers=service.roster.workers(service.pool.workers))
 
     @routes.get(OPEN_PATH, response_model=Healthy)
-    def health(request: Request, part: Annotated[list[Part] | None, Query()] = None) -> Healthy | Response:
+    async def health(request: Request, part: Annotated[list[Part] | None, Query()] = None) -> Healthy | Response:
         """503 if a part fails. Anybody may ask, but only a token learns why."""
-        problems = {name: service.health.problem(name) for name in part or get_args(Part)}
+        asked = list(dict.fromkeys(part or get_args(Part)))
+        problems = dict(zip(asked, await asyncio.gather(*map(service.health.problem, asked)), strict=True))
         if not (failing := [name for name in problems if problems[name]]):
             return Healthy(parts=dict.fromkeys(problems, "ok"))
         parts = {

@@ -28,6 +28,8 @@ _LEAST_AHEAD, _MOST_AHEAD = 2, 6
 # A call through Ray costs a millisecond, so kernels that take little longer share one.
 _BUNDLE_SECONDS, _LARGEST_BUNDLE = 0.08, 24
 _LONGEST_PAUSE_SECONDS = 4
+# A full store is waited for this long, since eviction or another program may make room. Then its shards fail.
+FULL_STORE_SECONDS = 30
 
 _parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
 
@@ -48,6 +50,7 @@ class Dispatcher:
         # For one source.
         self._usual_seconds = 0.1
         self._outages, self._paused_until = 0, 0.0
+        self._full_since: float | None = None
 
     def wake(self) -> None:
         """There are new tasks."""
@@ -124,12 +127,25 @@ class Dispatcher:
         if not (done := [future for future in self._in_flight if future.done()]):
             return
         now = self._cache.clock()
-        finished = [Finished(*self._in_flight[each], self._reported_at.get(each, now), each.result()) for each in done]
+        finished = [
+            Finished(*self._in_flight[each], self._reported_at.get(each, now), self._excuse(each.result(), now))
+            for each in done
+        ]
         self._recorder.record(finished)
         # Only now: if anything above was interrupted, the next call does it again.
         for future in done:
             del self._in_flight[future]
         self._learn_from(finished)
+
+    def _excuse(self, report: Report, now: float) -> Report:
+        """Count a store that has only just filled up as an outage, which fails no shard."""
+        if any(result.entry for result in report.results):
+            self._full_since = None
+        elif report.is_disk_full:
+            self._full_since = self._full_since or now
+            if now - self._full_since < FULL_STORE_SECONDS:
+                return report.model_copy(update={"setback": "outage"})
+        return report
 
     def _learn_from(self, finished: Sequence[Finished]) -> None:
         for tasks, _, _, report in finished:

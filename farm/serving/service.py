@@ -111,7 +111,12 @@ class Service:
             self._has_new_shards.wait(_POLL_SECONDS)
 
     def _report(self) -> None:
-        self.roster.report(self.pool.workers)
+        try:
+            self.roster.report(self.pool.workers)
+        except CacheError as error:
+            self.health.write_error = error
+            raise
+        self.health.write_error = None
         with self.cache.database.reading() as connection:
             self.backlog = self.jobs.backlog(connection)
         self.pool.show_backlog(self.backlog)

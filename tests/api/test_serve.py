@@ -1,11 +1,13 @@
 """The life of `farm serve` and of its Ray."""
 
 import contextlib
+import itertools
 import re
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.server import is_alive
@@ -36,7 +38,7 @@ def stop(server, how):
     assert not folder.exists()
 
 
-def test_jobs_outlive_each_signal_a_lost_actor_and_a_lost_driver_and_no_process_does(start_server):
+def test_jobs_outlive_each_signal_and_no_process_does(start_server):
     jobs = []
     # Killing comes first, so that its leases run out while the other servers work.
     for how in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
@@ -45,13 +47,34 @@ def test_jobs_outlive_each_signal_a_lost_actor_and_a_lost_driver_and_no_process_
         assert rows(server.home, "SELECT id FROM jobs WHERE finished_at IS NULL")
 
     get_under_way(server := start_server(), jobs)
-    first_family = server.named("ray")
-    server.named("ray::CompileActor")[0].kill()
-    wait_until(lambda: server.metric("farm_setbacks_total", kind="loss"))
-    get_under_way(server, jobs)
-    server.named("ray_pool.driver")[0].kill()
-    assert [(each.state, each.compiled) for each in map(server.client.wait, jobs)] == [("succeeded", 48)] * 5
-    wait_until(lambda: not any(map(is_alive, first_family)))
+    assert [(each.state, each.compiled) for each in map(server.client.wait, jobs)] == [("succeeded", 48)] * 4
+
+
+def test_a_worker_or_a_part_of_ray_that_dies_or_freezes_is_replaced_and_shown_meanwhile(start_server):
+    server, factors = start_server(), itertools.count()
+
+    def ready_workers():
+        return {int(each.name.rpartition(":")[2]) for each in server.client.workers() if each.is_ready}
+
+    (idle,) = ready_workers()
+    psutil.Process(idle).kill()
+    wait_until(lambda: ready_workers() - {idle})
+    assert server.client.workers()[0].losses == 1
+
+    for name, how, says in [
+        ("ray::CompileActor", signal.SIGSTOP, "did not answer"),
+        ("raylet/raylet", signal.SIGKILL, "cannot use Ray"),
+        ("raylet/raylet", signal.SIGSTOP, "cannot use Ray"),
+        ("ray_pool.driver", signal.SIGSTOP, "cannot use Ray"),
+    ]:
+        (victim,) = server.named(name)
+        family = [victim, *victim.children(recursive=True)]
+        victim.send_signal(how)
+        job = server.client.submit(scalings([next(factors)]), "sm_80")
+        wait_until(lambda says=says: says in server.http.get("/healthz").text)
+        wait_until(lambda job=job: server.client.job(job).state == "succeeded" and ready_workers())
+        wait_until(lambda family=family: not any(map(is_alive, family)))
+        assert server.http.get("/healthz").status_code == 200
 
 
 def test_the_server_keeps_its_budget_and_its_queues_limit_by_itself(start_server):
@@ -86,6 +109,8 @@ def test_a_full_disk_gives_a_clear_error_and_no_bad_entry(start_server, tmp_path
     ballast.write_bytes(bytes(2**21 - 150_000))
 
     client, job = submit(server, 8)
+    # It is waited out at first, and only a disk that stays full fails shards.
+    wait_until(lambda: server.metric("farm_setbacks_total", kind="outage"))
     full = client.wait(job)
     assert (full.state, full.compiled > 0) == ("failed", True)
     assert all("No space left on device" in each.error for each in full.results if each.state == "failed")

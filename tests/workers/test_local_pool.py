@@ -55,18 +55,18 @@ def test_a_kernel_that_eats_memory_is_stopped_at_the_limit(pool):
     assert failures(pool, ADD, "sm_80") == [None]
 
 
-def test_a_process_that_something_else_killed_is_not_the_kernels_fault(pool):
-    compile_process(pool).kill()
-    assert failures(pool, ADD, "sm_80") == [None]
-    compile_process(pool).parent().kill()
-    assert failures(pool, ADD, "sm_80") == [None]
-
-
-def test_a_dead_linker_is_replaced(pool):
+@pytest.mark.parametrize("pool", [Limits(seconds=20)], indirect=True)
+@pytest.mark.parametrize("strike", [psutil.Process.kill, psutil.Process.suspend])
+def test_a_process_that_something_else_killed_or_froze_is_not_the_kernels_fault(pool, strike, monkeypatch):
+    monkeypatch.setattr("workers.stalls.STALL_SECONDS", 1)
     assert failures(pool, ADD, "gfx942") == [None]
     for linker in compile_process(pool).children(recursive=True):
-        linker.kill()
+        strike(linker)
     assert failures(pool, ADD, "gfx942") == [None]
+    # With the fork server struck too, nobody is left to end the compile process or to make another.
+    for process in (worker := compile_process(pool), worker.parent()):
+        strike(process)
+    assert failures(pool, ADD, "sm_80") == [None]
 
 
 def test_closing_ends_every_process_even_in_the_middle_of_work(pool):

@@ -17,6 +17,9 @@ class CompileActor:
         """Every release answers this alike, so that one can refuse another."""
         return {"name": process_name(), "toolchain": installation(), "protocol": VERSION}
 
+    def ping(self) -> None:
+        """Answered on a second thread, so a worker that compiles answers and one that has frozen does not."""
+
     def warm_up(self, packed_options: bytes, uses_store: bool) -> tuple[str | None, int]:
         """Gives the id of the store as this machine sees it, and the compile process's memory."""
         options = RayOptions.unpack(packed_options)

@@ -13,7 +13,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from workers.faults import PoolFault
-from workers.ray_pool.protocol import RayOptions
+from workers.ray_pool.protocol import Census, RayOptions
+from workers.stalls import STALL_SECONDS, Timer, is_stopped
 
 # Requests and replies pass through it, and a source may have 64 MiB.
 _OBJECT_STORE_BYTES = 512 * 2**20
@@ -27,8 +28,34 @@ _AGENT_PORTS = (
 )
 
 
-def connect(options: RayOptions, folder: Path) -> Callable[[], None]:
-    """Gives the function that leaves again."""
+class OwnNode:
+    """The node that the driver started and sits on. Ray restarts no part of it, and no call works without it."""
+
+    def __init__(self, node: Node, leave: Callable[[], None]) -> None:
+        self.leave = leave
+        self._id = node.node_id
+        self._processes = {
+            name: started[0].process for name in ("raylet", "gcs_server") if (started := node.all_processes.get(name))
+        }
+        self._stopped_for = Timer()
+
+    def check_processes(self) -> None:
+        """Raise if one has ended or frozen. Ray's own health checks take up to a minute to say so."""
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                raise PoolFault(f"its {name} ended")
+        if not (stopped := [name for name, process in self._processes.items() if is_stopped(process.pid)]):
+            self._stopped_for.restart()
+        elif self._stopped_for.read() > STALL_SECONDS:
+            raise PoolFault(f"its {stopped[0]} has frozen")
+
+    def check_membership(self, census: Census) -> None:
+        """Raise if the head has given the node up, for it never takes one back."""
+        if not any(node.id == self._id and node.is_alive for node in census.nodes):
+            raise PoolFault("its head has lost the server's node")
+
+
+def connect(options: RayOptions, folder: Path) -> OwnNode:
     if options.address:
         return _join(options.address, folder)
     omit_helpers()
@@ -42,7 +69,7 @@ def connect(options: RayOptions, folder: Path) -> Callable[[], None]:
         _node_ip_address="127.0.0.1",
         _temp_dir=str(folder),
     )
-    return lambda: ray.shutdown()
+    return OwnNode(ray._private.worker.global_worker.node, ray.shutdown)
 
 
 def omit_helpers() -> None:
@@ -76,7 +103,7 @@ class _PatientNode(Node):  # type: ignore[misc]
                 )
 
 
-def _join(address: str, folder: Path) -> Callable[[], None]:
+def _join(address: str, folder: Path) -> OwnNode:
     """A driver must sit on a node. So it starts one with no CPUs, which `ray start` cannot do without a DNS probe."""
     host, _, port = address.rpartition(":")
     try:
@@ -105,4 +132,4 @@ def _join(address: str, folder: Path) -> Callable[[], None]:
         ray.shutdown()
         node.kill_all_processes(check_alive=False, allow_graceful=True)
 
-    return leave
+    return OwnNode(node, leave)

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -27,6 +26,7 @@ _LEAVE_SECONDS = 5
 def main(descriptor: str, described_options: str) -> None:
     os.set_inheritable(int(descriptor), False)
     descendants.adopt_orphans()
+    descendants.wake_without_parent()
     _Driver(Connection(int(descriptor)), RayOptions.model_validate_json(described_options)).run()
 
 
@@ -43,22 +43,24 @@ class _Driver:
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            leave = cluster.connect(self._options, Path.home())
+            node = cluster.connect(self._options, Path.home())
             # Ray has installed a handler of its own.
             signal.signal(signal.SIGTERM, lambda *_: self._is_dismissed.set())
-            self._follow_until_dismissed(leave)
+            self._follow_until_dismissed(node)
         except BaseException as error:
             traceback.print_exc()
             self._send(ERROR, " ".join(str(error).split())[:500] or type(error).__name__)
         _end()
 
-    def _follow_until_dismissed(self, leave: Callable[[], None]) -> None:
+    def _follow_until_dismissed(self, node: cluster.OwnNode) -> None:
         while not self._is_dismissed.is_set():
-            self._send(CENSUS, self._crew.follow().pack())
+            node.check_processes()
+            node.check_membership(census := self._crew.follow())
+            self._send(CENSUS, census.pack())
             self._is_dismissed.wait(_ROUND_SECONDS)
         if self._options.address:
             self._crew.request(0)
-        leave()
+        node.leave()
 
     def _listen(self) -> NoReturn:
         with contextlib.suppress(EOFError, OSError):

@@ -18,8 +18,10 @@ import msgpack
 from workers.faults import PoolFault
 from workers.launch import ROOT, python_command
 from workers.ray_pool.protocol import ERROR, RayOptions
+from workers.stalls import is_stopped, limit_transfers
 
 _STOP_SECONDS = 15
+_TRANSFER_SECONDS = 30
 # Ray puts sockets under its folder, and a socket's path has little more than 100 characters.
 _MAX_TEMPORARY_ROOT = 24
 
@@ -55,6 +57,7 @@ class DriverProcess:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         }
         self._socket, far_end = socket.socketpair()
+        limit_transfers(self._socket, _TRANSFER_SECONDS)
         self._connection = Connection(os.dup(self._socket.fileno()))
         self._sending = threading.Lock()
         with far_end, (self._home / "driver.log").open("wb") as log:
@@ -72,13 +75,21 @@ class DriverProcess:
 
     def send(self, *frame: object) -> None:
         """If the driver is gone, `receive` says so."""
-        with self._sending, contextlib.suppress(OSError):
-            self._connection.send_bytes(msgpack.packb(frame))
+        with self._sending:
+            try:
+                self._connection.send_bytes(msgpack.packb(frame))
+            except OSError:
+                # Part of the frame may have gone out, so nothing can follow it.
+                self.dismiss()
 
-    def receive(self, seconds: float) -> list[Any]:
+    @property
+    def is_stopped(self) -> bool:
+        return is_stopped(self._process.pid)
+
+    def receive(self, seconds: float) -> list[Any] | None:
         try:
             if not self._connection.poll(seconds):
-                raise PoolFault("its head does not answer")
+                return None
             frame: list[Any] = msgpack.unpackb(self._connection.recv_bytes())
         except (EOFError, OSError):
             raise PoolFault(f"its driver ended. {self._last_words()}".strip()) from None
@@ -93,6 +104,8 @@ class DriverProcess:
 
     def stop(self) -> None:
         self.dismiss()
+        # Only the driver knows all of Ray's processes, so one that is stopped has to run again to end them.
+        self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_STOP_SECONDS)
         # Whatever Ray left behind is in the group that the driver led.

@@ -11,6 +11,7 @@ from workers.messages import Assignment, Report
 from workers.pool import Node, Worker
 from workers.ray_pool.driver_process import DriverProcess
 from workers.ray_pool.protocol import ASSIGN, BACKLOG, REPORT, Census, RayOptions
+from workers.stalls import STALL_SECONDS, Timer
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 60
@@ -119,14 +120,23 @@ class RayPool:
             future.set_result(Report(setback="outage", reason=reason))
 
     def _receive(self, seconds: float) -> None:
-        kind, *fields = self._driver.receive(seconds)
-        if kind == REPORT:
-            self._waiting.pop(fields[0]).set_result(Report.unpack(fields[1]))
-            return
+        """Take reports up to the next census. They can go on arriving from workers whose head has long gone."""
+        waited = Timer()
+        while waited.read() < seconds:
+            if not (frame := self._driver.receive(1)):
+                if waited.read() > STALL_SECONDS and self._driver.is_stopped:
+                    raise PoolFault("its driver has frozen")
+                continue
+            if frame[0] != REPORT:
+                self._take_census(Census.unpack(frame[1]))
+                return
+            self._waiting.pop(frame[1]).set_result(Report.unpack(frame[2]))
+        raise PoolFault("its head does not answer")
+
+    def _take_census(self, census: Census) -> None:
         known = {(worker.node, worker.problem) for worker in self.workers}
         if self._outage:
             _log.info("%s is back", self._name)
-        census = Census.unpack(fields[0])
         self._outage, self.nodes, self.workers = None, census.nodes, census.workers
         for node, problem in {(worker.node, worker.problem) for worker in self.workers if worker.problem} - known:
             _log.warning("a worker cannot be used", extra={"node": node, "reason": problem})

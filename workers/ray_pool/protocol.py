@@ -5,7 +5,7 @@ from workers.messages import Limits, Message
 from workers.pool import Node, Worker
 
 # Raise it when any message changes. A worker of another version is refused.
-VERSION = 3
+VERSION = 4
 # Frames are msgpack lists that start with one of these.
 ASSIGN, BACKLOG = "assign", "backlog"
 REPORT, CENSUS, ERROR = "report", "census", "error"

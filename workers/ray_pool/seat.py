@@ -18,12 +18,15 @@ from workers.messages import Assignment, Reply, Report, Request
 from workers.pool import Worker
 from workers.ray_pool.actor import CompileActor
 from workers.ray_pool.protocol import VERSION, RayOptions
+from workers.stalls import Timer
 from workers.toolchain import installation
 
 _START_SECONDS = 60
+# A worker is pinged this often, busy or idle, and is given up if it leaves a ping unanswered for this long.
+_PING_SECONDS, _SILENCE_SECONDS = 2, 10
 # Before another try. A refused node may be upgraded where it stands.
 _PAUSES = {"resting": 0, "failed": 3, "refused": 60}
-_ACTOR = ray.remote(num_cpus=1)(CompileActor)
+_ACTOR = ray.remote(num_cpus=1, max_concurrency=2)(CompileActor)
 
 # Numbered assignments come in through a queue that all seats share, and reports go out through a function.
 Work = SimpleQueue[tuple[int, bytes]]
@@ -32,6 +35,10 @@ Answer = Callable[[int, bytes], None]
 
 class _Refused(Exception):
     pass
+
+
+class _Silent(Exception):
+    """The actor, its node or the network between has frozen. Ray itself would wait for ever."""
 
 
 class Seat:
@@ -99,7 +106,7 @@ class Seat:
         if introduction["protocol"] != VERSION:
             raise _Refused("it has another release of kernel-farm than the server")
         warming = self._actor.warm_up.remote(self._options.pack(), self._uses_store)
-        store, memory = ray.get(warming, timeout=_START_SECONDS)
+        store, memory = self._result_of(warming)
         if store != self._options.store_id:
             raise _Refused(f"it finds another store at {self._options.store}: check its AWS_ENDPOINT_URL")
         self._update(name=introduction["name"], state="idle", problem=None, memory=memory)
@@ -108,9 +115,11 @@ class Seat:
         last_busy = time.monotonic()
         while not self._is_gone:
             try:
-                number, assignment = self._work.get(timeout=1)
+                number, assignment = self._work.get(timeout=_PING_SECONDS)
             except Empty:
                 if self._options.address and time.monotonic() - last_busy > self._options.idle_seconds:
+                    return
+                if not self._is_still_there():
                     return
                 continue
             self._assignment = assignment
@@ -118,9 +127,10 @@ class Seat:
             try:
                 packed = self._carry_out(assignment)
             except Exception as error:
-                packed = Report(
-                    setback="loss", reason=f"the worker {self.worker.name} was lost: {_last_line(error)}"
-                ).pack()
+                reason = f"the worker {self.worker.name} was lost: {_last_line(error)}"
+                self._answer(number, Report(setback="loss", reason=reason).pack())
+                self._note_loss(error)
+                return
             self._answer(number, packed)
             # Not validated here: the server does that.
             report = msgpack.unpackb(packed)
@@ -129,6 +139,35 @@ class Seat:
                 return
             self._count(report["results"])
             last_busy = time.monotonic()
+
+    def _is_still_there(self) -> bool:
+        try:
+            self._ping()
+        except (_Silent, ray.exceptions.RayError) as error:
+            self._note_loss(error)
+            return False
+        return True
+
+    def _note_loss(self, error: Exception) -> None:
+        """A dead worker is simply replaced. Silence may be its whole node's, so that shows until a worker answers."""
+        self._update(losses=self.worker.losses + 1)
+        if isinstance(error, _Silent):
+            raise error
+
+    def _result_of(self, call: Any) -> Any:
+        """Wait for a call, for as long as the actor shows signs of life."""
+        while True:
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                return ray.get(call, timeout=_PING_SECONDS)
+            self._ping()
+
+    def _ping(self) -> None:
+        ping, waited = self._actor.ping.remote(), Timer()
+        while waited.read() < _SILENCE_SECONDS:
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                ray.get(ping, timeout=1)
+                return
+        raise _Silent(f"it did not answer for {_SILENCE_SECONDS} s")
 
     def _count(self, results: list[dict[str, Any]]) -> None:
         failures = [result["failure"]["kind"] for result in results if result["failure"]]
@@ -141,10 +180,10 @@ class Seat:
 
     def _carry_out(self, assignment: bytes) -> bytes:
         if self._uses_store:
-            return bytes(ray.get(self._actor.carry_out.remote(assignment)))
+            return bytes(self._result_of(self._actor.carry_out.remote(assignment)))
 
         def compile_request(request: Request) -> Reply:
-            return Reply.unpack(ray.get(self._actor.compile.remote(request.pack())))
+            return Reply.unpack(self._result_of(self._actor.compile.remote(request.pack())))
 
         return carry_out(Assignment.unpack(assignment), compile_request, self.worker.name).pack()
 
