@@ -58,7 +58,7 @@ class Server:
         self.home = folder / "server"
         for name in ("api", "cache", "workers"):
             (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-        self._log = tempfile.NamedTemporaryFile("a+", dir=folder, suffix=".log")  # noqa: SIM115
+        self._log = tempfile.NamedTemporaryFile("a+", dir=folder, suffix=".log", delete=False)  # noqa: SIM115
         self.process = subprocess.Popen(
             [*map(str, under), command, "serve", *map(str, arguments)],
             cwd=folder,

@@ -141,7 +141,11 @@ class Minio(Service):
             **self.settings,
         }
         command = [find_program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"]
-        return subprocess.Popen(command, env=environment, **options)
+        return subprocess.Popen([*self.wrapper(), *command], env=environment, **options)
+
+    def wrapper(self):
+        """The command that it runs under."""
+        return []
 
     def is_ready(self):
         import httpx

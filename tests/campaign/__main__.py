@@ -1,0 +1,5 @@
+import sys
+
+from tests.campaign.command import main
+
+sys.exit(main())
