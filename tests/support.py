@@ -111,7 +111,9 @@ def farm_command(*arguments, cwd=None, under=(), **environment):
 
 def build_counts(*arguments, **options):
     """(hits, compiled, failed) of a command that builds."""
-    outcome = json.loads(farm_command(*arguments, "--json", **options).stdout)
+    done = farm_command(*arguments, "--json", **options)
+    assert done.stdout, (done.returncode, done.stderr)
+    outcome = json.loads(done.stdout)
     assert outcome["shards"] == outcome["hits"] + outcome["compiled"] + outcome["failed"]
     return outcome["hits"], outcome["compiled"], outcome["failed"]
 

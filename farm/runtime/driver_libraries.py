@@ -31,4 +31,4 @@ def _first_of(vendor: str, names: list[str]) -> ctypes.CDLL:
     for name in names:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name)
-    raise RunError(f"no {vendor} driver is installed ({names[0]} cannot be loaded). The target `sim` needs no GPU")
+    raise RunError(f"no {vendor} driver is installed ({names[0]} cannot be loaded). `emulate` and `sim` need no GPU")

@@ -62,7 +62,7 @@ def test_one_kernel_of_each_op():
 
 @pytest.mark.exhaustive
 def test_every_kernel_for_every_target_as_ray_workers_build_it(tmp_path):
-    with contextlib.closing(Server(tmp_path)) as server:
+    with contextlib.closing(Server(tmp_path, FARM_WORKERS="2")) as server:
         for gpu in GPUS:
             build = ("build", ROOT / "examples/tensorflow", "-t", gpu, "--server", server.url)
             assert build_counts(*build, "-o", tmp_path / "emulated", "--emulate") == (0, 602, 0)
