@@ -1,14 +1,22 @@
 """Which blobs a Bazel ActionResult names. Only those fields of the Remote Execution API are declared."""
 
+import re
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from cache.keys import DIGEST_PATTERN, digest_of
 from cache.namespaces import Blob
 
+# A real output takes at least 70 bytes, so no real message within the limit on bytes has this many.
+MAX_ITEMS = 500_000
+_EMPTY = Blob(digest_of(b""), 0)
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {"string": _Field.TYPE_STRING, "int64": _Field.TYPE_INT64}
+_SCALARS = {"string": _Field.TYPE_STRING, "int64": _Field.TYPE_INT64, "bytes": _Field.TYPE_BYTES}
 # Each field's number and type. A list is a repeated field.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Digest": {"hash": (1, "string"), "size_bytes": (2, "int64")},
@@ -20,8 +28,13 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "ActionResult": {
         "output_files": (2, ["File"]),
         "output_directories": (3, ["OutputDirectory"]),
+        "stdout_raw": (5, "bytes"),
         "stdout_digest": (6, "Digest"),
+        "stderr_raw": (7, "bytes"),
         "stderr_digest": (8, "Digest"),
+        "output_file_symlinks": (10, ["bytes"]),
+        "output_directory_symlinks": (11, ["bytes"]),
+        "output_symlinks": (12, ["bytes"]),
     },
 }
 
@@ -48,23 +61,59 @@ _CLASSES = _message_classes()
 
 def named_by_result(data: bytes) -> tuple[set[Blob], set[Blob]]:
     """Its files with its two output streams, and its trees."""
-    result = _parse("ActionResult", data)
-    files = [*(file.digest for file in result.output_files), result.stdout_digest, result.stderr_digest]
+    result = _parse("ActionResult", data, depth=1)
+    streams = [stream for stream in (result.stdout_digest, result.stderr_digest) if stream.ListFields()]
+    if not streams and all(field.name.endswith("_digest") for field, _ in result.ListFields()):
+        raise Malformed("the ActionResult names no output, so a hit on it would deliver nothing")
+    files = [*(file.digest for file in result.output_files), *streams]
     return _blobs(files), _blobs([directory.tree_digest for directory in result.output_directories])
 
 
 def named_by_tree(data: bytes) -> set[Blob]:
-    tree = _parse("Tree", data)
+    tree = _parse("Tree", data, depth=2)
     return _blobs([file.digest for directory in (tree.root, *tree.children) for file in directory.files])
 
 
-def _parse(name: str, data: bytes) -> Any:
+def _parse(name: str, data: bytes, depth: int) -> Any:
+    """Its lists lie within `depth` levels. Their items are counted first: two bytes of one can take a hundred."""
     try:
+        # Each item takes two bytes or more.
+        if len(data) > 2 * MAX_ITEMS and any(islice(_fields(memoryview(data), depth), MAX_ITEMS, None)):
+            raise Malformed(f"the {name} has more than the limit of {MAX_ITEMS:,} items")
         return _CLASSES[name].FromString(data)
-    except DecodeError:
+    except (DecodeError, IndexError, KeyError):
         raise Malformed(f"the body is not a protobuf of Bazel's type {name}") from None
 
 
+def _fields(data: memoryview, depth: int) -> Iterator[bool]:
+    """Yields once for each field on the wire, without building any."""
+    position = 0
+    while position < len(data):
+        tag, position = _varint(data, position)
+        if tag & 7 == _VARINT:
+            _, position = _varint(data, position)
+        elif tag & 7 == _DELIMITED:
+            size, start = _varint(data, position)
+            position = start + size
+            if depth > 1:
+                yield from _fields(data[start:position], depth - 1)
+        else:
+            position += _FIXED_BYTES[tag & 7]
+        yield True
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for count in range(10):
+        value |= (data[position + count] & 127) << 7 * count
+        if data[position + count] < 128:
+            return value, position + count + 1
+    raise DecodeError
+
+
 def _blobs(digests: list[Any]) -> set[Blob]:
-    """An absent field has no size, and neither has the empty blob, which every cache holds by definition."""
-    return {Blob(digest.hash, digest.size_bytes) for digest in digests if digest.size_bytes}
+    """All but the empty blob, which every cache holds by definition."""
+    blobs = {Blob(digest.hash, digest.size_bytes) for digest in digests} - {_EMPTY}
+    if not all(blob.size > 0 and re.fullmatch(DIGEST_PATTERN, blob.digest) for blob in blobs):
+        raise Malformed("an output of the ActionResult lacks a SHA-256 and a size by which it could be fetched")
+    return blobs

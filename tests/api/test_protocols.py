@@ -10,6 +10,10 @@ from xml.etree import ElementTree
 import pytest
 
 from cache.keys import key_of
+from cache.namespaces import Namespace
+from cache.streams import Spool
+from farm.locations import Locations
+from farm.opening import open_cache
 from tests.server import Server
 from tests.support import blob_path, farm_command, files_under, scalings, sha256, wait_until
 
@@ -126,7 +130,11 @@ def test_a_bazel_result_is_a_hit_only_while_all_that_it_names_is_there(server, n
     assert server.http.head(path).status_code == 404
 
 
-def test_bazel_always_finds_the_empty_blob(server):
+def test_bazel_always_finds_the_empty_blob_but_no_empty_result_that_an_earlier_release_stored(server):
+    locations = Locations(str(server.home), server.home / "index.sqlite")
+    with contextlib.closing((cache := open_cache(locations)).database), contextlib.closing(Spool(cache.store)) as empty:
+        Namespace(cache, "bazel").put(f"ac/{'e' * 64}", empty)
+    assert server.http.get(f"/bazel/ac/{'e' * 64}").status_code == 404
     answer = server.http.get(f"/bazel/cas/{sha256(b'')}")
     assert (answer.status_code, answer.content) == (200, b"")
 
@@ -138,6 +146,11 @@ def test_bad_uploads_are_refused_and_leave_nothing_behind(server, noise):
         (f"/bazel/cas/{name}", large, 400, sha256(large)),
         (f"/v1/blobs/{name}", large, 400, sha256(large)),
         (f"/bazel/ac/{name}", b"\xff\xff", 400, "ActionResult"),
+        (f"/bazel/ac/{name}", b"", 400, "names no output"),
+        (f"/bazel/ac/{name}", field(9, field(1, b"only a worker's name")), 400, "names no output"),
+        (f"/bazel/ac/{name}", field(2, field(1, b"only a path")), 400, "lacks a SHA-256"),
+        (f"/bazel/ac/{name}", field(3, field(1, b"only a path")), 400, "lacks a SHA-256"),
+        (f"/bazel/ac/{name}", field(2, b"") * 500_001, 400, "500,000 items"),
         (f"/bazel/cas/{name.upper()}", b"other", 400, "lower-case"),
         ("/bazel/elsewhere", b"", 400, "ac/ or cas/"),
         ("/ccache/", b"x", 400, "give a name"),
