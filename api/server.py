@@ -1,9 +1,11 @@
 """Puts a server together, runs it, and takes it apart."""
 
+import asyncio
 import contextlib
 import gc
 import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 
@@ -11,6 +13,7 @@ from api.logs import configure_logs
 from api.metrics import Metrics
 from api.rest.app import create_app
 from api.rest.connection import connection_class
+from api.rest.crowd import Crowd, raise_descriptor_limit
 from cache.marker import store_id
 from farm.errors import UsageError
 from farm.locations import locate
@@ -26,6 +29,7 @@ from workers.ray_pool.protocol import RayOptions
 
 # With two, a source that hangs the parser holds up nobody else.
 _PARSERS = 2
+_BACKLOG = 4096
 _MAX_CLUSTER_WORKERS = 1024
 
 
@@ -33,6 +37,7 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
     configure_logs(settings)
     with contextlib.suppress(KeyboardInterrupt), public_errors(), contextlib.ExitStack() as running:
         _stop_on_signals()
+        crowd = Crowd(raise_descriptor_limit())
         cache = open_cache(locate(settings), is_durable=True)
         keyring = Keyring(cache.database)
         if not is_loopback(settings.host) and keyring.is_empty:
@@ -56,8 +61,8 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         running.enter_context(service.running())
 
         config = uvicorn.Config(
-            gate := create_app(service, keyring, metrics),
-            http=connection_class(gate),
+            gate := create_app(service, keyring, metrics, crowd.max_streams),
+            http=connection_class(gate, crowd),
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -71,13 +76,28 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         gc.set_threshold(50_000)
         address = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(f"Serving at http://{address}:{listener.getsockname()[1]} with {pool.size} Ray workers", flush=True)
-        _Server(config, service).run([listener])
+        _Server(config, service, crowd, listener).run(sockets=[])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, crowd: Crowd, listener: socket.socket) -> None:
         super().__init__(config)
         self._service = service
+        self._crowd = crowd
+        self._listener = listener
+
+    async def main_loop(self) -> None:
+        def connection() -> asyncio.Protocol:
+            protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+            return protocol(self.config, self.server_state, self.lifespan.state)
+
+        async with asyncio.TaskGroup() as group:
+            accepting = group.create_task(self._crowd.accept(self._listener, connection))
+            timing_out = group.create_task(self._crowd.time_out())
+            await super().main_loop()
+            accepting.cancel()
+            timing_out.cancel()
+        self._listener.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Event streams end on this, and uvicorn is about to wait for them.
@@ -99,10 +119,14 @@ def _stop_on_signals() -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     # Accepted connections inherit this. Without it, each answer's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Or the kernel would buffer megabytes for each stalled download, and a slow reader would look stalled.
+    with contextlib.suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**18)
     return listener

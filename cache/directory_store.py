@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cache.errors import error_for
-from cache.store import PIECE_BYTES, Listed
+from cache.store import PIECE_BYTES, READ_BYTES, Listed
 
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
@@ -77,7 +77,7 @@ class DirectoryStore:
 
     def _pieces(self, file: BinaryIO) -> Iterator[bytes]:
         with self._errors("read from"):
-            yield from iter(functools.partial(file.read, PIECE_BYTES), b"")
+            yield from iter(functools.partial(file.read, READ_BYTES), b"")
 
     @contextlib.contextmanager
     def _errors(self, doing: str) -> Iterator[None]:

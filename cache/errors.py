@@ -21,6 +21,9 @@ class DiskFull(CacheError):
 
 
 def error_for(error: OSError) -> type[CacheError]:
+    # A process or a machine that is short of descriptors or memory says nothing about the store, and it passes.
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN):
+        return Outage
     return DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else CacheError
 
 

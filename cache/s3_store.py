@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from cache.errors import CacheError, DiskFull, Outage
-from cache.store import PIECE_BYTES, Listed
+from cache.store import PIECE_BYTES, READ_BYTES, Listed
 
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
@@ -90,7 +90,7 @@ class S3Store:
 
     def _pieces(self, body: Any) -> Iterator[bytes]:
         with self._errors("read from"):
-            yield from body.iter_chunks(PIECE_BYTES)
+            yield from body.iter_chunks(READ_BYTES)
 
     @property
     def _client(self) -> Any:

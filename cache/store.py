@@ -7,6 +7,8 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 BLOBS, ENTRIES = "blobs", "entries"
 PIECE_BYTES = 2**20
+# `open` gives pieces of this size. A server holds one for each download, however long its client takes.
+READ_BYTES = 2**18
 
 
 class Listed(NamedTuple):

@@ -53,15 +53,16 @@ class Spool:
 
 def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
     """The last piece waits until the whole has been checked, so nobody ever gets `size` bytes of a damaged blob."""
-    hasher, received, held = hashlib.sha256(), 0, b""
+    hasher, received, last = hashlib.sha256(), 0, b""
     with cache.store.open(blob_name(digest)) as pieces:
         for piece in pieces or ():
             hasher.update(piece)
             if (received := received + len(piece)) > size:
                 break
-            if held:
-                yield held
-            held = piece
+            if received < size:
+                yield piece
+            else:
+                last = piece
     if pieces is None or (received, hasher.hexdigest()) != (size, digest):
         cache.reject(digest, is_absent=pieces is None)
-    yield held
+    yield last

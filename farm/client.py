@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from farm.transport import Answer, Passing, Transport
 from workers.links import Interface
 from workers.options import UNKEYED, Options
 
+_log = logging.getLogger(__name__)
 # Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
 _INLINE_BYTES, _INLINE_TOTAL_BYTES = 64 * 2**10, 16 * 2**20
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
@@ -45,6 +47,7 @@ class Wanted(NamedTuple):
 
 class _Accepted(BaseModel):
     id: str
+    priority: int | None = None
 
 
 class Client:
@@ -184,9 +187,12 @@ class Client:
         # With a key, a submission whose answer was lost can be sent again.
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
-        return self._transport.ask(
+        accepted = self._transport.ask(
             _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers, params=self._in_project
-        ).id
+        )
+        if accepted.priority not in (None, priority):
+            _log.warning("The job runs at priority %s: a higher one takes the scope 'priority'.", accepted.priority)
+        return accepted.id
 
     def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""

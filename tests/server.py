@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import tempfile
 import time
@@ -81,6 +82,15 @@ class Server:
             secret = create_token(database, name, split_list([scopes]))
         time.sleep(FRESH_SECONDS)
         return secret
+
+    def connect(self, request=""):
+        """A connection that has sent this, and reads little until it is asked to."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        connection.settimeout(100)
+        connection.connect((self.http.base_url.host, self.http.base_url.port))
+        connection.sendall(request.encode())
+        return connection
 
     def family(self):
         return self.own.children(recursive=True)

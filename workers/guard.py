@@ -1,5 +1,6 @@
 """Runs the compiler in a child process with a deadline and a memory cap. MLIR and LLVM abort, hang and eat memory."""
 
+import contextlib
 import json
 import os
 import select
@@ -33,16 +34,20 @@ class _Death:
 class _Child:
     def __init__(self, server: ForkServer) -> None:
         self._server = server
-        self._progress, self._log = memory_file(), memory_file()
-        near_end, far_end = socket.socketpair()
-        limit_transfers(near_end, 2 * STALL_SECONDS)
-        self._connection = Connection(near_end.detach())
-        with far_end:
-            try:
-                self._id = server.fork([far_end.fileno(), self._progress, self._log])
-            except PoolFault:
-                self._release()
-                raise
+        try:
+            with contextlib.ExitStack() as unless_forked:
+                unless_forked.callback(os.close, progress := memory_file())
+                unless_forked.callback(os.close, log := memory_file())
+                near_end, far_end = socket.socketpair()
+                limit_transfers(near_end, 2 * STALL_SECONDS)
+                self._connection = unless_forked.enter_context(Connection(near_end.detach()))
+                with far_end:
+                    self._id = server.fork([far_end.fileno(), progress, log])
+                unless_forked.pop_all()
+        except OSError as error:
+            # Being short of descriptors or memory is no fault of the source.
+            raise PoolFault(f"the compiler did not start: {error.strerror}") from None
+        self._progress, self._log = progress, log
         self._is_fresh = True
         self._replies = select.poll()
         self._replies.register(self._connection, select.POLLIN)

@@ -21,7 +21,9 @@ Server = Annotated[str | None, typer.Option(help="Use this farm, not this machin
 Store = Annotated[str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX. Default: FARM_STORE, or FARM_HOME.")]
 Db = Annotated[str | None, typer.Option(help="sqlite:///PATH or postgresql://…. Default: FARM_DB, or a local file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
-Priority = Annotated[int, typer.Option(min=-100, max=100, help="On a server, higher runs first.")]
+Priority = Annotated[
+    int, typer.Option(min=-100, max=100, help="On a server, higher runs first. Above 0 takes the scope 'priority'.")
+]
 
 CachedOnly = Annotated[bool, typer.Option("--cached-only", help="Compile nothing, and fail on any miss.")]
 Check = Annotated[bool, typer.Option("--check", help="Compile everything again here, and compare the bytes.")]

@@ -25,7 +25,8 @@ Name = Annotated[str, typer.Argument(help="Jobs are listed, and workers are shar
 def create(
     name: Name,
     scopes: Annotated[
-        list[str], typer.Option("--scope", "--scopes", "-s", help="read, submit, cache-write or admin. All may read.")
+        list[str],
+        typer.Option("--scope", "--scopes", "-s", help="read, submit, priority, cache-write or admin. All may read."),
     ],
     store: flags.Store = None,
     db: flags.Db = None,

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from api.rest.bodies import Body
+from api.rest.bodies import Body, at_most
+from api.rest.json_bodies import BoundedRoute
 from cache.removal import Removed
 from cache.upkeep.collection import Collected
 from cache.upkeep.reindexing import Reindexed
@@ -20,20 +21,20 @@ from farm.upkeep import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, Lo
 class CollectBody(Body):
     """Each defaults to the server's own setting."""
 
-    max_size: Size | None = None
-    grace: Duration | None = None
-    keep_jobs: Duration | None = None
+    max_size: Annotated[Size | None, at_most(100)] = None
+    grace: Annotated[Duration | None, at_most(100)] = None
+    keep_jobs: Annotated[Duration | None, at_most(100)] = None
 
 
 class PurgeBody(Body):
-    keys: list[Digest] = Field([], max_length=100_000)
+    keys: list[Digest] = Field([], max_length=100_000, fail_fast=True)
     workers: list[Annotated[str, Field(pattern=WORKER_PATTERN)]] = Field([], max_length=100)
     toolchains: list[Annotated[str, Field(pattern=TOOLCHAIN_PATTERN)]] = Field([], max_length=100)
     namespaces: list[Annotated[str, Field(pattern=NAMESPACE_PATTERN)]] = Field([], max_length=100)
 
 
 def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1/admin")
+    routes = APIRouter(prefix="/v1/admin", route_class=BoundedRoute)
     upkeep = LocalUpkeep(service.cache, service.settings)
 
     @routes.get("/stats")

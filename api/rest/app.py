@@ -8,14 +8,17 @@ from api.dashboard.app import create_dashboard
 from api.metrics import Metrics
 from api.protocols import bazel, plain, webdav
 from api.rest import access, admin, blobs, entries, jobs, monitoring, problems
+from api.rest.downloads import Downloads
+from api.rest.events import Events
 from api.rest.gate import Gate
 from api.rest.hot_blobs import HotBlobs
+from api.rest.json_bodies import BodyRoom
 from cache.namespaces import Namespace
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 
 
-def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> Gate:
+def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams: int) -> Gate:
     # FastAPI's documentation pages load their scripts from another host. /openapi.json remains.
     app = FastAPI(
         title="kernel-farm",
@@ -26,7 +29,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> Gate:
     )
     problems.install(app)
     cache, hot = service.cache, HotBlobs(service.cache)
-    app.include_router(jobs.router(service))
+    app.include_router(jobs.router(service, Events(service, max_streams)))
     app.include_router(entries.router(service))
     app.include_router(blobs.router(cache, hot))
     app.include_router(admin.router(service))
@@ -36,4 +39,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics) -> Gate:
     app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
     app.include_router(plain.router(Namespace(cache, "triton"), metrics))
     access.document(app)
-    return Gate(app, create_dashboard(service, keyring), keyring, metrics, hot, service.settings.max_blob_size)
+    pages = create_dashboard(service, keyring)
+    app.state.body_room = BodyRoom()
+    app.state.downloads = pages.state.downloads = Downloads(cache)
+    return Gate(app, pages, keyring, metrics, hot, service.settings.max_blob_size)

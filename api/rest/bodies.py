@@ -2,10 +2,11 @@
 
 import base64
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from fastapi import HTTPException, Query
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from cache.entries import Cache
 from cache.keys import digest_of
@@ -19,6 +20,52 @@ from workers.options import Options
 from workers.spelling import suggest
 from workers.targets import find_target
 
+# There are about a hundred targets, so these leave room for repeats.
+_MAX_TARGETS, _MAX_TARGETS_CHARACTERS = 1024, 16_384
+_MAX_OPTIONS, _MAX_OPTION_LENGTH = 64, 1024
+# These options say something of each argument, and a whole model has thousands.
+_PER_ARGUMENT_OPTIONS = ("argument_shapes", "argument_values")
+_MAX_ARGUMENTS, _MAX_ARGUMENTS_CHARACTERS = 65_536, 2**20
+
+
+def _check_length(value: Any, limit: int, what: str = "it") -> Any:
+    if isinstance(value, str | list | dict) and len(value) > limit:
+        unit = "characters" if isinstance(value, str) else "items"
+        raise ValueError(f"{what} has {len(value):,} {unit}, and the limit is {limit:,}")
+    return value
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Bounds a list, a mapping or a string before anything in it is looked at."""
+    return BeforeValidator(lambda value: _check_length(value, limit))
+
+
+def _bounded_options(options: Any) -> Any:
+    for name, value in options.items() if isinstance(_check_length(options, _MAX_OPTIONS), dict) else ():
+        limit = _MAX_OPTION_LENGTH
+        if name in _PER_ARGUMENT_OPTIONS:
+            limit = _MAX_ARGUMENTS_CHARACTERS if isinstance(value, str) else _MAX_ARGUMENTS
+        _check_length(value, limit, what := f"the option {name[:80]!a}")
+        if isinstance(value, list | dict):
+            _check_nested(value, what)
+    return options
+
+
+def _check_nested(value: list[Any] | dict[str, Any], what: str, depth: int = 1) -> None:
+    for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        _check_length(item, _MAX_OPTION_LENGTH, f"an item of {what}")
+        if isinstance(item, list | dict):
+            if depth > 1:
+                raise ValueError(f"{what} is nested too deeply")
+            _check_nested(item, what, depth + 1)
+
+
+def target_names(given: Sequence[str]) -> list[str]:
+    """Each string may name several targets, so their length is bounded before they are split."""
+    if sum(map(len, given)) > _MAX_TARGETS_CHARACTERS:
+        raise UsageError(f"the targets have more than the limit of {_MAX_TARGETS_CHARACTERS:,} characters")
+    return split_list(given)
+
 
 @functools.lru_cache(maxsize=256)
 def _shared(value: Any) -> Any:
@@ -27,10 +74,15 @@ def _shared(value: Any) -> Any:
 
 
 def _concrete(names: tuple[str, ...]) -> Any:
-    return _shared(tuple(dict.fromkeys(find_target(name).name for name in split_list(names))))
+    return _shared(tuple(dict.fromkeys(find_target(name).name for name in target_names(names))))
 
 
-Targets = Annotated[tuple[str, ...], AfterValidator(_concrete), Field(examples=[["sm_80", "gfx942"]])]
+Targets = Annotated[
+    tuple[str, ...],
+    Field(max_length=_MAX_TARGETS, fail_fast=True, examples=[["sm_80", "gfx942"]]),
+    at_most(_MAX_TARGETS),
+    AfterValidator(_concrete),
+]
 Project = Annotated[str, AfterValidator(check_project), Query(description="Whose last builds explain a miss.")]
 
 
@@ -41,16 +93,16 @@ class Body(BaseModel):
     @classmethod
     def _suggest_keys(cls, given: Any) -> Any:
         for key in given.keys() - cls.__pydantic_fields__.keys() if isinstance(given, dict) else ():
-            raise ValueError(f"unknown key {key[:80]!a}. {suggest(key, cls.model_fields)}".strip())
+            raise ValueError(f"unknown key {key[:80]!a}. {suggest(key[:200], cls.model_fields)}".strip())
         return given
 
 
 class KernelBody(Body):
-    name: Annotated[str, AfterValidator(check_name)]
+    name: Annotated[str, at_most(1024), AfterValidator(check_name)]
     source: str | None = None
     source_base64: str | None = Field(None, description="For bytes that are not text.")
     source_digest: Digest | None = None
-    options: Annotated[Options, AfterValidator(_shared)] = Options()
+    options: Annotated[Options, BeforeValidator(_bounded_options), AfterValidator(_shared)] = Options()
     targets: Targets = Field((), description="In place of the job's.")
 
     @model_validator(mode="after")
@@ -60,13 +112,16 @@ class KernelBody(Body):
         return self
 
     def contents(self) -> bytes:
+        too_large = f"the source of '{self.name}' is larger than the limit of 64 MiB"
+        if max(len(self.source or ""), len(self.source_base64 or "") * 3 // 4 - 2) > MAX_SOURCE_BYTES:
+            raise HTTPException(413, too_large)
         try:
             data = base64.b64decode(self.source_base64 or "", validate=True)
         except ValueError as error:
             raise UsageError(f"the source of '{self.name}' is not base64: {error}") from None
         data = data or (self.source or "").encode(errors="surrogatepass")
         if len(data) > MAX_SOURCE_BYTES:
-            raise HTTPException(413, f"the source of '{self.name}' is larger than the limit of 64 MiB")
+            raise HTTPException(413, too_large)
         return data
 
 
@@ -81,9 +136,11 @@ class KernelsBody(Body):
         json_schema_extra={"examples": [{"kernels": [{"name": "tanh", "source": EXAMPLE}], "targets": ["sm_80"]}]}
     )
 
-    kernels: list[KernelBody] = Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True)
+    kernels: Annotated[
+        list[KernelBody], Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True), at_most(MAX_SHARDS)
+    ]
     targets: Targets = ()
-    priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
+    priority: int = Field(0, ge=-100, le=100, description="Higher runs first. Above 0 takes the scope `priority`.")
 
     def shards(self, cache: Cache) -> tuple[list[ShardSpec], dict[str, bytes]]:
         """With the sources that came along, by digest."""

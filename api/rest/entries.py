@@ -7,7 +7,8 @@ from pydantic import Discriminator, Field, Tag
 from pydantic_core import to_json
 
 from api.rest.blobs import Sha256
-from api.rest.bodies import Body, KernelsBody, Project
+from api.rest.bodies import Body, KernelsBody, Project, at_most
+from api.rest.json_bodies import BoundedRoute
 from api.rest.problems import BY_KERNELS, BY_KEYS
 from cache.records import FARM
 from farm.fields import Digest
@@ -20,11 +21,11 @@ _MISS = LookupResult(state="miss").model_dump()
 
 
 class KeysBody(Body):
-    keys: list[Digest] = Field(max_length=MAX_SHARDS, fail_fast=True)
+    keys: Annotated[list[Digest], Field(max_length=MAX_SHARDS, fail_fast=True), at_most(MAX_SHARDS)]
 
 
 def _form_of(body: Any) -> str:
-    return BY_KEYS if isinstance(body, dict) and "keys" in body else BY_KERNELS
+    return BY_KEYS if isinstance(body, KeysBody) or (isinstance(body, dict) and "keys" in body) else BY_KERNELS
 
 
 LookupBody = Annotated[
@@ -37,7 +38,7 @@ def _json(answer: object) -> Response:
 
 
 def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1/cache")
+    routes = APIRouter(prefix="/v1/cache", route_class=BoundedRoute)
 
     def count(hits: int, asked: int) -> None:
         service.tally.looked_up(FARM, hits, asked - hits)

@@ -1,37 +1,35 @@
 """The job routes."""
 
-import asyncio
-import contextlib
 import re
-from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
-from fastapi.sse import EventSourceResponse
-from pydantic import BaseModel
-from starlette.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
 
 from api.rest.access import Asking
 from api.rest.bodies import KernelsBody, LinksBody, Project
-from cache.errors import CacheError
+from api.rest.events import Events
+from api.rest.json_bodies import BoundedRoute
 from farm.coordination.history import list_jobs
 from farm.coordination.jobs import Submission
 from farm.kernels import MAX_SHARDS
 from farm.projects import NO_PROJECT
 from farm.serving.service import Service
-from farm.serving.tokens import NAME_PATTERN
+from farm.serving.tokens import NAME_PATTERN, Caller
 from farm.status import JOB_ID_PATTERN, PAGE_SIZE, JobList, JobState, JobStatus, JobSummary
 
-_EVENT_SECONDS = 0.25
+_EVENT = {"type": "object", "properties": {"data": {"contentSchema": {"$ref": "#/components/schemas/JobSummary"}}}}
+_EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"itemSchema": _EVENT}}}}
 _Key = Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$")]
 
 
 class Accepted(BaseModel):
     id: str
+    priority: int = Field(description="What the job was given: at most 0 without the scope `priority`.")
 
 
-def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1")
+def router(service: Service, streams: Events) -> APIRouter:
+    routes = APIRouter(prefix="/v1", route_class=BoundedRoute)
 
     def find(id: str, offset: int = 0, limit: int = 0) -> JobStatus:
         if not re.fullmatch(JOB_ID_PATTERN, id) or (found := service.status(id, offset, limit)) is None:
@@ -42,12 +40,13 @@ def router(service: Service) -> APIRouter:
         return JobSummary.model_validate(find(id).model_dump())
 
     def start(
-        body: KernelsBody, response: Response, submitter: str, idempotency_key: str | None, project: str = NO_PROJECT
+        body: KernelsBody, response: Response, caller: Caller, idempotency_key: str | None, project: str = NO_PROJECT
     ) -> Accepted:
         specs, sources = body.shards(service.cache)
-        job = service.submit(Submission(specs, submitter, body.priority, idempotency_key, project), sources)
+        priority = caller.granted_priority(body.priority)
+        job = service.submit(Submission(specs, caller.name, priority, idempotency_key, project), sources)
         response.headers["Location"] = f"/v1/jobs/{job}"
-        return Accepted(id=job)
+        return Accepted(id=job, priority=priority)
 
     @routes.post("/jobs", status_code=202)
     def submit(
@@ -58,12 +57,12 @@ def router(service: Service) -> APIRouter:
         project: Project = NO_PROJECT,
     ) -> Accepted:
         """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
-        return start(body, response, caller.name, idempotency_key, project)
+        return start(body, response, caller, idempotency_key, project)
 
     @routes.post("/links", status_code=202)
     def link(body: LinksBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:
         """Start a job that links each kernel's targets into one object. Its results have the target `link`."""
-        return start(body, response, caller.name, idempotency_key)
+        return start(body, response, caller, idempotency_key)
 
     @routes.get("/jobs")
     def jobs(
@@ -84,15 +83,10 @@ def router(service: Service) -> APIRouter:
         """A job's state and counts, and a page of its results."""
         return find(id, offset, limit)
 
-    @routes.get("/jobs/{id}/events", response_class=EventSourceResponse)
-    async def events(job: Annotated[JobSummary, Depends(summarize)]) -> AsyncIterator[JobSummary]:
+    @routes.get("/jobs/{id}/events", response_class=Response, responses=_EVENTS)
+    async def events(job: Annotated[JobSummary, Depends(summarize)]) -> Response:
         """The job's state and counts: now, and each time that they change, until it has finished."""
-        yield job
-        while not job.is_finished and not service.stopping.is_set():
-            await asyncio.sleep(_EVENT_SECONDS)
-            with contextlib.suppress(CacheError):
-                if (latest := await run_in_threadpool(summarize, job.id)) != job:
-                    yield (job := latest)
+        return streams.stream(job)
 
     @routes.delete("/jobs/{id}")
     def cancel(job: Annotated[JobSummary, Depends(summarize)], caller: Asking) -> JobSummary:

@@ -20,7 +20,7 @@ from workers.faults import PoolFault
 MEDIA_TYPE = "application/problem+json"
 # They pick a body's form, and are no part of it.
 UNION_TAGS = BY_KEYS, BY_KERNELS = "by keys", "by kernels"
-_RETRY_AFTER = {"Retry-After": "2"}
+RETRY_AFTER = {"Retry-After": "2"}
 
 
 class Problem(BaseModel):
@@ -44,7 +44,11 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, 
 
 def problem_of(fault: Exception) -> JSONResponse:
     """For a fault of the farm."""
-    return problem(507, str(fault)) if isinstance(fault, DiskFull) else problem(503, str(fault), _RETRY_AFTER)
+    return problem(507, str(fault)) if isinstance(fault, DiskFull) else problem(503, str(fault), RETRY_AFTER)
+
+
+def busy(reason: str) -> JSONResponse:
+    return problem(503, f"{reason}: try again", RETRY_AFTER)
 
 
 def install(app: FastAPI) -> None:
@@ -58,7 +62,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(QueueFull)
     def full(_: Request, error: QueueFull) -> JSONResponse:
-        return problem(429, str(error), _RETRY_AFTER)
+        return problem(429, str(error), RETRY_AFTER)
 
     @app.exception_handler(CacheError)
     @app.exception_handler(PoolFault)
@@ -68,11 +72,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
-        if first["type"] == "json_invalid":
-            return problem(400, f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}")
-        if isinstance(first.get("input"), bytes):
-            return problem(415, "send the body with Content-Type: application/json")
-        path = [str(part) for part in first["loc"][1:] if part not in UNION_TAGS] or ["the body"]
+        path = [str(part)[:100] for part in first["loc"][1:] if part not in UNION_TAGS] or ["the body"]
         if "options" in path[:-1]:
             split = path.index("options")
             described = describe_option_error(tuple(path[split + 1 :]), first["type"], first["msg"])

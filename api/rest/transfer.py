@@ -1,24 +1,20 @@
 """Bodies of any size, between a connection and the cache."""
 
 import contextlib
-import itertools
-from collections.abc import AsyncIterator, Generator, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from fastapi import HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
+from api.rest.downloads import Download
 from cache.entries import Cache
-from cache.errors import CacheError, MissingBlob
+from cache.errors import MissingBlob
 from cache.namespaces import Blob
-from cache.store import PIECE_BYTES
+from cache.store import PIECE_BYTES, READ_BYTES
 from cache.streams import Spool, verified_pieces
 
 BINARY = "application/octet-stream"
-# A blob up to this size is checked in memory. A larger one is read twice: once to check it, and once to send it.
-_IN_MEMORY_BYTES = 4 * 2**20
 NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
@@ -52,23 +48,9 @@ def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, 
     headers["Content-Length"] = str(blob.size)
     if request.method == "HEAD":
         return Response(media_type=BINARY, headers=headers)
-    pieces = verified_pieces(cache, *blob)
+    if blob.size > READ_BYTES:
+        return Download(request.app.state.downloads, blob, BINARY, headers)
     try:
-        if blob.size <= _IN_MEMORY_BYTES:
-            return Response(b"".join(pieces), media_type=BINARY, headers=headers)
-        # Once the answer has started it cannot become a miss, and a client may use what it has been sent so far.
-        cache.check(blob.digest)
-        return _Stream(next(pieces), pieces, headers)
+        return Response(b"".join(verified_pieces(cache, *blob)), media_type=BINARY, headers=headers)
     except MissingBlob as error:
         raise HTTPException(404, str(error)) from None
-
-
-class _Stream(StreamingResponse):
-    def __init__(self, first: bytes, rest: Generator[bytes], headers: Mapping[str, str]) -> None:
-        super().__init__(itertools.chain([first], rest), media_type=BINARY, headers=headers)
-        self._rest = rest
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A blob that changes after its check ends short of its Content-Length, which closes the connection.
-        with contextlib.closing(self._rest), contextlib.suppress(MissingBlob, CacheError):
-            await super().__call__(scope, receive, send)

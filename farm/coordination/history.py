@@ -1,9 +1,11 @@
 """Reads how jobs stand."""
 
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import case, select, tuple_
 
+from cache.bulk import among
 from cache.database import Database
 from cache.schema import entries, entry_details, jobs, shards
 from farm.reports import summary
@@ -40,6 +42,11 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
         results = [_result(row) for row in connection.execute(page)] if limit else []
     next_offset = offset + limit if offset + limit < found.shards else None
     return JobStatus(**found._asdict(), results=results, next_offset=next_offset)
+
+
+def job_summaries(database: Database, ids: Collection[str]) -> list[JobSummary]:
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(_SUMMARY.where(among(jobs.c.id, ids)))]
 
 
 def list_jobs(

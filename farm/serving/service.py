@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from cache.entries import Cache
 from cache.errors import CacheError
 from cache.store import blob_name
 from farm.coordination.coordinator import TURN_SECONDS, Coordinator
 from farm.coordination.explaining import explain
-from farm.coordination.history import job_status
+from farm.coordination.history import job_status, job_summaries
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
@@ -19,7 +19,7 @@ from farm.serving.health import Health
 from farm.serving.janitor import Janitor
 from farm.serving.roster import Roster
 from farm.settings import ServerSettings
-from farm.status import Explanation, JobStatus, Lookup
+from farm.status import Explanation, JobStatus, JobSummary, Lookup
 from workers.faults import PoolFault
 from workers.local_pool import LocalPool
 from workers.ray_pool.pool import RayPool
@@ -68,9 +68,20 @@ class Service:
 
     def status(self, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
         status = job_status(self.cache.database, job, offset, limit)
-        if status and not status.is_finished and not self.roster.has_ready_workers:
-            status.delay = self.pool.problem or status.delay
+        if status:
+            self._add_delay(status)
         return status
+
+    def summaries(self, jobs: Collection[str]) -> list[JobSummary]:
+        """Those of these jobs that exist, from one query."""
+        found = job_summaries(self.cache.database, jobs)
+        for job in found:
+            self._add_delay(job)
+        return found
+
+    def _add_delay(self, job: JobSummary) -> None:
+        if not job.is_finished and not self.roster.has_ready_workers:
+            job.delay = self.pool.problem or job.delay
 
     def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool) -> Lookup:
         return look_up(self.cache, self.lookup_forms, specs, sources, with_metadata)

@@ -16,7 +16,7 @@ from cache.schema import tokens
 from farm.errors import UsageError
 from workers.spelling import suggest
 
-SCOPES = ("read", "submit", "cache-write", "admin")
+SCOPES = ("read", "submit", "priority", "cache-write", "admin")
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"
 # How long a server goes by what it last read.
 FRESH_SECONDS = 1
@@ -30,6 +30,10 @@ class Caller:
     def may(self, scope: str) -> bool:
         """Any token may read, since no other right is of use without it."""
         return scope == "read" or scope in self.scopes or "admin" in self.scopes
+
+    def granted_priority(self, wanted: int) -> int:
+        """A job above the default holds up everybody else's. Without the right to that, it still runs, in its turn."""
+        return wanted if self.may("priority") else min(wanted, 0)
 
     def may_cancel(self, submitter: str) -> bool:
         return self.may("submit" if submitter == self.name else "admin")

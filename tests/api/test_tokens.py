@@ -84,6 +84,17 @@ def test_a_job_is_cancelled_by_its_submitter_or_an_admin_and_a_revoked_token_doe
     assert (done.returncode, "FARM_TOKEN" in done.stderr) == (2, True)
 
 
+def test_a_priority_above_the_default_takes_its_scope(locked, caplog):
+    def granted(token, priority):
+        with farm.Client(locked.url, token) as client:
+            jobs = [start(scalings([1]), "sm_80", priority=priority) for start in (client.submit, client.submit_links)]
+            return {client.cancel(job).priority for job in jobs}
+
+    assert (granted(locked.tokens["submit"], 100), granted(locked.tokens["submit"], -5)) == ({0}, {-5})
+    assert "takes the scope 'priority'" in caplog.text
+    assert granted(locked.tokens["admin"], 100) == granted(locked.token("release", "submit, priority"), 100) == {100}
+
+
 def test_no_token_is_stored_listed_or_logged(locked):
     listed = farm_command("token", "list", "--store", locked.home).stdout
     everything = b"".join([*files_under(locked.home).values(), listed.encode(), locked.log().encode()])

@@ -68,7 +68,7 @@ def router(service: Service) -> APIRouter:
     @routes.post("/retry/{state}")
     async def retry(request: Request, visit: Visiting, id: JobId, state: Unbuilt) -> Response:
         def submit() -> str:
-            priority, project = find(id).priority, project_of(service.cache.database, id)
+            priority, project = visit.caller.granted_priority(find(id).priority), project_of(service.cache.database, id)
             specs = unbuilt_shards(service.cache, id, state)
             return service.submit(Submission(specs, visit.caller.name, priority, project=project), {})
 

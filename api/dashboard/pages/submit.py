@@ -10,11 +10,11 @@ from starlette.datastructures import FormData, UploadFile
 
 from api.dashboard.rendering import render
 from api.dashboard.visits import MAX_FILES, Visit, Visiting, read_form, text_of
-from api.rest.bodies import EXAMPLE
+from api.rest.bodies import EXAMPLE, target_names
 from cache.keys import digest_of
 from farm.coordination.jobs import QueueFull, ShardSpec, Submission
 from farm.errors import UsageError
-from farm.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, split_list, stem_of
+from farm.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
 from farm.serving.service import Service
 from workers.targets import UnknownTarget, find_target
 
@@ -90,7 +90,7 @@ def _targets(form: FormData) -> list[str]:
     named = [each for each in (*form.getlist("targets"), form.get("other_targets")) if isinstance(each, str)]
     if not (
         targets := list(
-            dict.fromkeys(find_target(_BY_PRODUCT.get(name.upper(), name)).name for name in split_list(named))
+            dict.fromkeys(find_target(_BY_PRODUCT.get(name.upper(), name)).name for name in target_names(named))
         )
     ):
         raise UsageError("pick at least one target")
