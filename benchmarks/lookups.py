@@ -82,10 +82,10 @@ def rate(http: httpx.Client, numbers: list[int]) -> float:
 
 
 def marking_rate(http: httpx.Client, database: Database) -> float:
-    apply_uses_in_turns(database)
+    apply_uses_in_turns(database, database.clock())
     rate(http, random.Random(1).sample(range(SIZES[-1]), BATCH))
     started = time.perf_counter()
-    apply_uses_in_turns(database)
+    apply_uses_in_turns(database, database.clock())
     return BATCH / (time.perf_counter() - started)
 
 

@@ -1,12 +1,13 @@
 """A build, whichever farm does it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
+from farm.holding import holding
 from farm.kernels import Kernel, check_name
 from farm.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.links import Interface
@@ -31,6 +32,9 @@ class Farm(Protocol):
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         """Their blobs are about to be read."""
 
+    def set_hold(self, hold: str, keys: Collection[str]) -> None:
+        """Keeps these entries from eviction for a minute, if it can. With no keys, ends the hold of this id."""
+
     def blob(self, digest: str) -> bytes:
         """Raises `ArtifactError` for a damaged blob, after which the entries that hold it are misses."""
 
@@ -38,20 +42,23 @@ class Farm(Protocol):
 def build_and_deliver(
     farm: Farm, build: Callable[[], JobStatus], deliver: Callable[[JobStatus], Delivered]
 ) -> tuple[JobStatus, Delivered]:
-    """`deliver` reads the results' blobs. If one turns out damaged, what needs it is compiled again."""
+    """`deliver` reads the results' blobs. If one turns out damaged or evicted, what needs it is compiled again."""
     status = build()
     if any(result.failure and result.failure.stage == SOURCE_FETCH for result in status.results):
         # The farm knows by now that it has lost these sources, so they are sent again.
         status = build()
+    keys = {result.key for result in status.results if result.key}
     try:
-        return status, deliver(status)
+        with holding(farm.set_hold, keys, at_once=False):
+            return status, deliver(status)
     except ArtifactError:
         # Find all the damage at once.
         for digest in {digest for result in status.results for digest in result.artifacts.values()}:
             with contextlib.suppress(ArtifactError):
                 farm.blob(digest)
-    status = build()
-    return status, deliver(status)
+    with holding(farm.set_hold, keys, at_once=True):
+        status = build()
+        return status, deliver(status)
 
 
 def describe(result: ShardResult) -> Description:

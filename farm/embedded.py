@@ -1,9 +1,11 @@
 """The farm inside one command or program, with compile processes of its own."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from cache.errors import CacheError
 from cache.keys import digest_of
+from cache.uses import set_hold
 from farm.coordination.coordinator import Coordinator
 from farm.coordination.explaining import explain
 from farm.coordination.jobs import ShardSpec, Submission, link_specs
@@ -42,6 +44,10 @@ class EmbeddedFarm:
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         """They are in this farm's own cache already."""
+
+    def set_hold(self, hold: str, keys: Collection[str]) -> None:
+        with contextlib.suppress(CacheError):
+            set_hold(self.cache.database, hold, keys, self.cache.clock())
 
     def blob(self, digest: str) -> bytes:
         with public_errors():

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from farm.client import Client, Wanted
@@ -79,6 +79,14 @@ class RemoteFarm(Client):
 
             self._downloads = self._downloads or Downloads(self._local, super().blob)
         self._downloads.fetch(results)
+
+    def set_hold(self, hold: str, keys: Collection[str]) -> None:
+        # It is tried once: a build whose hold is lost compiles again whatever is evicted.
+        holding = self._transport.stream(
+            "PUT", f"/v1/holds/{hold}", json={"keys": list(keys)}, timeout=IMPATIENT_SECONDS
+        )
+        with contextlib.suppress(FarmError), holding as response:
+            response.read()
 
     def blob(self, digest: str) -> bytes:
         return self._downloads.blob(digest) if self._downloads else super().blob(digest)

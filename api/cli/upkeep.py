@@ -65,7 +65,7 @@ def gc(
         return
     print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {spelled_size(done.size)}.")
     if max_size and done.size > settings.max_size:
-        print("That is over the budget: the rest was used within --grace, or a job still needs it.")
+        print("That is over the budget: the rest was used within --grace, or a build still needs it.")
 
 
 @app.command()

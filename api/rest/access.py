@@ -31,9 +31,17 @@ def needed_scope(method: str, path: str) -> str:
     """Decided before the body is read. Whatever is not named here takes the most."""
     if method in _READING_METHODS or path in ("/v1/cache/lookup", "/v1/cache/explain"):
         return "read"
+    # A hold does no more than repeated lookups would.
+    if path.startswith("/v1/holds/"):
+        return "read"
     if path.startswith(TOOL_PATHS):
         return "cache-write"
     return "submit" if path.startswith(("/v1/jobs", "/v1/links", "/v1/blobs/")) else "admin"
+
+
+def is_delivery(method: str, path: str) -> bool:
+    """Whether a successful answer names results that the client may go on to fetch, or sends one."""
+    return path == "/v1/cache/lookup" or (method == "GET" and path.startswith(("/v1/blobs/", "/files/", *TOOL_PATHS)))
 
 
 def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:

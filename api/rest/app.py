@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from api.dashboard.app import create_dashboard
 from api.metrics import Metrics
 from api.protocols import bazel, plain, webdav
-from api.rest import access, admin, blobs, entries, jobs, monitoring, problems
+from api.rest import access, admin, blobs, entries, holds, jobs, monitoring, problems
 from api.rest.downloads import Downloads
 from api.rest.events import Events
 from api.rest.gate import Gate
@@ -32,6 +32,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     app.include_router(jobs.router(service, Events(service, max_streams)))
     app.include_router(entries.router(service))
     app.include_router(blobs.router(cache, hot))
+    app.include_router(holds.router(cache))
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
     app.include_router(bazel.router(Namespace(cache, "bazel"), hot, metrics))
@@ -42,4 +43,4 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     pages = create_dashboard(service, keyring)
     app.state.body_room = BodyRoom()
     app.state.downloads = pages.state.downloads = Downloads(cache)
-    return Gate(app, pages, keyring, metrics, hot, service.settings.max_blob_size)
+    return Gate(app, pages, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)

@@ -15,6 +15,7 @@ from api.rest.hot_blobs import HotBlobs
 from api.rest.problems import problem, problem_of
 from cache.errors import CacheError
 from farm.kernels import MAX_SOURCE_BYTES
+from farm.serving.deliveries import Deliveries
 from farm.serving.health import Check
 from farm.serving.tokens import Keyring
 from farm.settings import spelled_size
@@ -32,7 +33,14 @@ class Gate:
     """Plain ASGI: Starlette's own middleware classes cost most of a small request's time."""
 
     def __init__(
-        self, app: ASGIApp, pages: ASGIApp, keyring: Keyring, metrics: Metrics, hot: HotBlobs, max_blob_size: int
+        self,
+        app: ASGIApp,
+        pages: ASGIApp,
+        keyring: Keyring,
+        metrics: Metrics,
+        hot: HotBlobs,
+        deliveries: Deliveries,
+        max_blob_size: int,
     ) -> None:
         self._app = app
         self._pages = pages
@@ -40,6 +48,7 @@ class Gate:
         self._tokens_for_health = Check(keyring.refresh, _HEALTH_TOKENS_SECONDS)
         self._metrics = metrics
         self._hot = hot
+        self._deliveries = deliveries
         self._is_renewing = False
         self._max_blob_size = max_blob_size
 
@@ -48,9 +57,15 @@ class Gate:
             await self._app(scope, receive, send)
             return
 
+        is_delivery = False
+
         async def counting(message: Message) -> None:
+            nonlocal is_delivery
             if message["type"] == "http.response.start":
                 self._count(scope, getattr(scope.get("route"), "path", ""), message["status"])
+                is_delivery = message["status"] == 200 and access.is_delivery(scope["method"], scope["path"])
+            if is_delivery:
+                self._deliveries.note()
             await send(message)
 
         headers = dict(scope["headers"])
@@ -79,6 +94,7 @@ class Gate:
         except HTTPException:
             return None
         self._count({"method": "GET", "caller": caller}, hot.route, 200)
+        self._deliveries.note()
         return hot.message
 
     def _renew(self) -> None:
@@ -106,7 +122,7 @@ class Gate:
         if access.is_page(scope["path"]):
             is_upload = scope["path"] == "/submit"
             return (MAX_SOURCE_BYTES + 2**20, "an upload") if is_upload else (_MAX_FORM_BYTES, "a form")
-        if scope["method"] != "PUT":
+        if scope["method"] != "PUT" or scope["path"].startswith("/v1/holds/"):
             return _MAX_JOB_BYTES, "a request"
         if scope["path"].startswith(access.TOOL_PATHS) or self._max_blob_size < MAX_SOURCE_BYTES:
             return self._max_blob_size, "a blob"

@@ -81,6 +81,9 @@ def router(service: Service, streams: Events) -> APIRouter:
         limit: Annotated[int, Query(ge=0, le=PAGE_SIZE)] = PAGE_SIZE,
     ) -> JobStatus:
         """A job's state and counts, and a page of its results."""
+        # A first page may be a mere poll, but whoever reads on is collecting the results.
+        if offset:
+            service.deliveries.note()
         return find(id, offset, limit)
 
     @routes.get("/jobs/{id}/events", response_class=Response, responses=_EVENTS)

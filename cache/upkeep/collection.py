@@ -24,7 +24,7 @@ from cache.schema import (
 )
 from cache.store import entry_name
 from cache.upkeep.reindexing import BATCH, DIGITS, Reindexing, starts_with
-from cache.uses import apply_uses, apply_uses_in_turns
+from cache.uses import apply_uses, apply_uses_in_turns, held_keys
 
 # Longer than anything takes to be written and indexed.
 _DAY = 24 * 3600
@@ -51,7 +51,7 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
     now, total = cache.clock(), Collected()
     cutoff = now - policy.grace
     total.jobs = _prune_jobs(cache, now - policy.keep_jobs, now - max(policy.keep_jobs, _DAY))
-    apply_uses_in_turns(cache.database)
+    apply_uses_in_turns(cache.database, now)
     if sweep:
         _prune_notes(cache, now - max(policy.keep_jobs, _DAY))
         _sweep(cache, cutoff, total)
@@ -152,7 +152,9 @@ def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> b
     is_evictable = (entries.c.last_used_at < cutoff) & ~is_wanted
     oldest = select(entries.c.key, entries.c.sizes, entries.c.record_size).where(is_evictable)
     with cache.database.reading() as connection:
-        rows = connection.execute(oldest.order_by(entries.c.last_used_at).limit(_CANDIDATES_AT_ONCE)).all()
+        held = held_keys(connection, cache.clock())
+        found = connection.execute(oldest.order_by(entries.c.last_used_at).limit(_CANDIDATES_AT_ONCE + len(held)))
+        rows = [row for row in found if row.key not in held]
     candidates = iter(rows)
     while total.size > budget:
         # Shared blobs stay, so an entry may free less than this, and the loop goes round again.
@@ -166,8 +168,9 @@ def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> b
             break
         freed_before = total.bytes
         with cache.removing(total) as removal:
-            apply_uses(removal.connection)
-            released = removal.entries(among(entries.c.key, keys) & is_evictable)
+            apply_uses(removal.connection, before=(now := cache.clock()))
+            unheld = set(keys) - held_keys(removal.connection, now)
+            released = removal.entries(among(entries.c.key, unheld) & is_evictable)
             removal.blobs(among(blobs.c.digest, released) & is_orphan(cutoff))
         total.size -= total.bytes - freed_before
     return bool(rows)

@@ -5,6 +5,7 @@ import logging
 from cache.entries import Cache
 from cache.facts import recall_fact, state_fact
 from farm.coordination.observer import Observer
+from farm.serving.deliveries import Deliveries
 from farm.settings import ServerSettings
 from farm.upkeep import LocalUpkeep
 
@@ -12,10 +13,11 @@ _log = logging.getLogger(__name__)
 
 
 class Janitor:
-    def __init__(self, cache: Cache, settings: ServerSettings, observer: Observer) -> None:
+    def __init__(self, cache: Cache, settings: ServerSettings, observer: Observer, deliveries: Deliveries) -> None:
         self._cache = cache
         self._settings = settings
         self._observer = observer
+        self._deliveries = deliveries
         self._checked_at = cache.clock()
 
     def work_if_due(self) -> None:
@@ -25,7 +27,9 @@ class Janitor:
         if not self._take_turn("collected_at", self._settings.gc_interval):
             return
         sweep = self._take_turn("swept_at", self._settings.sweep_interval)
-        outcome = LocalUpkeep(self._cache, self._settings).gc({}, sweep=sweep)
+        least = self._deliveries.least_grace()
+        times = {"grace": max(self._settings.grace, least), "keep_jobs": max(self._settings.keep_jobs, least)}
+        outcome = LocalUpkeep(self._cache, self._settings).gc(times, sweep=sweep)
         self._observer.collected(outcome, outcome.size)
         if outcome.bytes or outcome.jobs:
             _log.info("garbage was collected", extra=vars(outcome))

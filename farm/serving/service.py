@@ -15,6 +15,7 @@ from farm.coordination.jobs import ShardSpec, Submission
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
 from farm.serving.activity import Tally
+from farm.serving.deliveries import Deliveries
 from farm.serving.health import Health
 from farm.serving.janitor import Janitor
 from farm.serving.roster import Roster
@@ -46,7 +47,8 @@ class Service:
         self.jobs = self._coordinator.jobs
         self.roster = Roster(cache, self.jobs, scope)
         self.health = Health(cache, pool)
-        self._janitor = Janitor(cache, settings, tally)
+        self.deliveries = Deliveries(cache, settings.grace)
+        self._janitor = Janitor(cache, settings, tally, self.deliveries)
         self._has_new_shards = threading.Event()
         self.stopping = threading.Event()
         # Unfinished shards, as of a moment ago.
@@ -132,6 +134,7 @@ class Service:
             self.backlog = self.jobs.backlog(connection)
         self.pool.show_backlog(self.backlog)
         self.tally.store(self.cache, self.backlog)
+        self.deliveries.share()
 
     def _repeat(self, name: str, step: Callable[[], None], pause: float = 0) -> threading.Thread:
         """A full disk or an outage may pass, and the jobs are still there when it does."""

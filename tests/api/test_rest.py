@@ -9,6 +9,13 @@ import pytest
 
 import farm
 from api.rest.crowd import raise_descriptor_limit
+from cache.upkeep.collection import Policy, collect
+from farm.building import build_and_deliver
+from farm.embedded import EmbeddedFarm
+from farm.locations import Locations
+from farm.manifest import read_manifest
+from farm.opening import open_cache
+from farm.remote import RemoteFarm
 from tests.graphs import VECTOR, Graph, assert_ranks, ranking
 from tests.server import Server
 from tests.support import (
@@ -28,6 +35,8 @@ from tests.support import (
     write_project,
 )
 from workers.descendants import status_field
+from workers.local_pool import LocalPool
+from workers.messages import Limits
 
 KERNEL = {"name": "k", "source": ADD}
 GET = "GET {} HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -338,6 +347,29 @@ def test_tensorflows_whole_library_builds_for_both_vendors(server, targets):
     library = ("build", ROOT / "examples/tensorflow", "-t", targets, "--server", server.url)
     assert build_counts(*library) == (0, 1204, 0)
     assert build_counts(*library) == (1204, 0, 0)
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_eviction_without_grace_spares_what_a_build_is_reading_and_no_longer(server, tmp_path, is_served):
+    kernels = read_manifest(write_project(tmp_path / "project", {"k": scale_by(6100)}, ["sm_80"]))
+    local = Locations(str(tmp_path), tmp_path / "index.sqlite")
+
+    def evict():
+        return collect(cache, Policy(max_size=0, grace=0, keep_jobs=3600), sweep=False).entries
+
+    def deliver(status):
+        evict()
+        return [builder.blob(digest) for digest in status.results[0].artifacts.values()]
+
+    with contextlib.ExitStack() as opened:
+        pool = opened.enter_context(contextlib.closing(LocalPool(1, Limits())))
+        builder = RemoteFarm(server.url, None, local) if is_served else EmbeddedFarm(local, pool)
+        cache = open_cache(Locations(str(server.home), server.home / "index.sqlite") if is_served else local)
+        opened.callback(builder.close)
+        opened.callback(cache.database.close)
+        status, blobs = build_and_deliver(builder, lambda: builder.build(kernels, lambda status: None), deliver)
+        assert set(map(sha256, blobs)) == set(status.results[0].artifacts.values())
+        wait_until(evict, seconds=50)
 
 
 def test_the_client_and_farm_compile_use_the_server(server, monkeypatch, home):

@@ -10,6 +10,11 @@ from cache.upkeep.purging import purge
 from cache.upkeep.reindexing import Reindexed, reindex
 from cache.upkeep.statistics import statistics
 from cache.upkeep.verification import verify
+from cache.uses import set_hold
+from farm.coordination.observer import Observer
+from farm.serving.deliveries import Deliveries
+from farm.serving.janitor import Janitor
+from farm.settings import ServerSettings
 from tests.caches import HOST, IMAGE, Line, hits, index, on_usual_pairs, publish, stored, task, write
 
 pytestmark = on_usual_pairs
@@ -55,6 +60,24 @@ def test_a_jobs_sources_and_results_stay_until_the_grace_after_its_end(cache):
     cache.clock.ahead += 2 * HOUR
     assert (gc(cache, max_size=0).size, stored(cache), line.status(job).state) == (0, set(), "succeeded")
     assert (gc(cache, keep_jobs=HOUR).jobs, line.status(job)) == (1, None)
+
+
+def test_a_servers_eviction_spares_what_is_held_or_being_fetched_until_that_has_stopped(cache):
+    settings = ServerSettings(max_size=0, grace=0, gc_interval=0)
+    fetching, janitor = Deliveries(cache, 0), Janitor(cache, settings, Observer(), Deliveries(cache, 0))
+
+    def entries_after(seconds):
+        cache.clock.ahead += seconds
+        janitor.work_if_due()
+        return statistics(cache).entries
+
+    publish(cache, b"fetched from another server")
+    for _ in range(8):
+        fetching.note()
+        fetching.share()
+        assert entries_after(12) == 1
+    set_hold(cache.database, "a" * 32, [publish(cache, b"held by a build that is killed")], cache.clock())
+    assert (entries_after(35), entries_after(HOUR)) == (1, 0)
 
 
 def test_a_killed_commands_job_is_pruned_but_a_servers_is_never(cache):
