@@ -50,6 +50,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.lookups
+	$(BIN)/python -m benchmarks.crowd
 	$(BIN)/python -m benchmarks.dashboard
 
 gpu-check: $(READY)
