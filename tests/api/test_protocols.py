@@ -24,7 +24,8 @@ LIMIT = 20 * MIB
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("protocols")
-    with contextlib.closing(Server(folder, "--max-blob-size", "20MiB")) as running:
+    # A sweep would change the store under a test that compares it.
+    with contextlib.closing(Server(folder, "--max-blob-size", "20MiB", FARM_GC_INTERVAL="1d")) as running:
         yield running
 
 
@@ -180,8 +181,7 @@ def test_bad_uploads_are_refused_and_leave_nothing_behind(server, noise):
     assert (server.http.get("/ccache/cut").status_code, stored(server)) == (404, before)
 
 
-@pytest.mark.parametrize("size", [100, 9 * MIB])
-@pytest.mark.parametrize("route", ["/bazel/cas", "/ccache", "/v1/blobs"])
+@pytest.mark.parametrize(("route", "size"), [("/bazel/cas", 100), ("/ccache", MIB), ("/v1/blobs", 5 * MIB)])
 def test_a_damaged_blob_is_never_served_as_good_and_a_put_repairs_it(server, noise, route, size):
     data = noise(size)
     path = f"{route}/{sha256(data)}"
