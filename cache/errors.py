@@ -16,15 +16,25 @@ class Outage(CacheError):
     """It does not answer, which may pass."""
 
 
-class DiskFull(CacheError):
+class Unwritable(CacheError):
+    """It cannot be written, though it may still be read."""
+
+
+class DiskFull(Unwritable):
     pass
+
+
+class Locked(Outage, Unwritable):
+    """Another process holds SQLite's lock, and does not let go."""
 
 
 def error_for(error: OSError) -> type[CacheError]:
     # A process or a machine that is short of descriptors or memory says nothing about the store, and it passes.
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN):
         return Outage
-    return DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else CacheError
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull
+    return Unwritable if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG) else CacheError
 
 
 class MissingBlob(Exception):

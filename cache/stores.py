@@ -5,16 +5,19 @@ import os
 from pathlib import Path
 
 from cache.directory_store import DirectoryStore
+from cache.overlay_store import SEPARATOR, OverlayStore
 from cache.s3_store import SCHEME, S3Store
 from cache.store import Store
 
 
 def open_store(url: str) -> Store:
-    """`s3://bucket/prefix`, or a folder's absolute path. Nothing is contacted yet."""
+    """`s3://bucket/prefix`, a folder's absolute path, or an overlay's own `url`. Nothing is contacted yet."""
     return _open_in(os.getpid(), url)
 
 
 @functools.lru_cache(maxsize=8)
 def _open_in(process: int, url: str) -> Store:
     """A client takes 135 ms to make, and its connections and threads do not survive a fork."""
+    if SEPARATOR in url:
+        return OverlayStore(*map(open_store, url.split(SEPARATOR)))
     return S3Store(url) if url.startswith(SCHEME) else DirectoryStore(Path(url))

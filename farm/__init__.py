@@ -17,6 +17,7 @@ from farm.errors import (
     RunError,
     UsageError,
 )
+from farm.shadowing import own_layers as _own_layers
 
 if TYPE_CHECKING:
     from farm.client import Client
@@ -50,8 +51,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'farm' has no attribute '{name}'")
-    from farm.shadowing import own_layers
-
-    with own_layers():
+    with _own_layers():
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]

@@ -18,7 +18,16 @@ from farm.runtime.device import Array
 from farm.runtime.dtypes import dtype_named
 
 _PACKAGE = Path(__file__).parent
-_RUNTIME_FILES = ["__init__.py", "artifact_folder.py", "errors.py", "folders.py", "machine.py", "runtime/*.py"]
+_RUNTIME_FILES = [
+    "__init__.py",
+    "artifact_folder.py",
+    "errors.py",
+    "folders.py",
+    "forks.py",
+    "machine.py",
+    "shadowing.py",
+    "runtime/*.py",
+]
 # For unranked arguments in turn: several blocks and a tail, scalars, nothing, and two kinds of broadcast.
 _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
     [(9287,)],

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from farm.building import Farm, build_and_deliver, describe
 from farm.dumps import show_stages, wants_printing
 from farm.embedded import EmbeddedFarm
 from farm.errors import CompileError, CompilerCrashed, UsageError
+from farm.forks import IMPORTING, hold_across_forks
 from farm.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
 from farm.locations import Locations, locate
 from farm.reports import report
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from jax.export import Exported
     from jax.stages import Lowered
 
-_opening = threading.Lock()
+# Fork handlers run newest first. The cache's handler stops all transactions, which the holder of this lock may need.
+hold_across_forks(lambda: IMPORTING)
 
 
 def compile(
@@ -63,9 +64,10 @@ def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
     if len(targets) != 1:
         raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
 
-    kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
-    settings = Settings.read()
-    farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
+    with IMPORTING:
+        kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
+        settings = Settings.read()
+        farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
     if wants_printing([kernel]):
         show_stages(_embedded(settings).pool, [kernel])
     try:
@@ -97,7 +99,7 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
 
 
 def _embedded(settings: Settings) -> EmbeddedFarm:
-    with _opening:
+    with IMPORTING:
         return _embedded_for(os.getpid(), locate(settings), settings.limits)
 
 

@@ -12,9 +12,8 @@ from cache.errors import CacheError, MissingBlob
 from cache.keys import key_of
 from cache.records import Entry
 from farm.coordination.keys import parts_in
-from farm.errors import FarmUnavailable
 from farm.locations import Locations
-from farm.opening import open_cache
+from farm.opening import BUILD_PATIENCE_SECONDS, connect_cache
 from farm.status import LookupResult, ShardResult
 
 _log = logging.getLogger(__name__)
@@ -33,8 +32,8 @@ class Downloads:
         self._cache: Cache | None = None
         self._giving_up = threading.Lock()
         try:
-            self._cache = open_cache(local)
-        except FarmUnavailable as error:
+            self._cache = connect_cache(local, patience=BUILD_PATIENCE_SECONDS)
+        except CacheError as error:
             _log.warning("Downloads are not kept: %s", error)
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:

@@ -1,5 +1,6 @@
 """Where a cache lies, from `--store`, `--db` and FARM_HOME. No message repeats a URL, which may hold a secret."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass, field
@@ -22,8 +23,18 @@ class Locations:
     index: Path | str = field(repr=False)
 
 
+def anchored(path: Path) -> Path:
+    """Makes a path absolute. A relative one stays where it first was, however the working folder changes later."""
+    return _absolute(path.expanduser())
+
+
+@functools.cache
+def _absolute(path: Path) -> Path:
+    return path.absolute()
+
+
 def locate(settings: Settings) -> Locations:
-    home = settings.home.expanduser().absolute()
+    home = anchored(settings.home)
     store = _locate_store(settings.store.strip()) if settings.store else str(home)
     if settings.db:
         return Locations(store, _locate_index(settings.db.get_secret_value().strip()))
@@ -41,7 +52,7 @@ def _locate_store(given: str) -> str:
         return "s3://" + "/".join(filter(None, rest.split("/")))
     if is_url and scheme != "file":
         raise UsageError(f"--store: {_scheme_of(given)} is not supported. Give a folder, or s3://BUCKET/PREFIX.")
-    return str(Path(unquote(urlsplit(given).path) if is_url else given).expanduser().absolute())
+    return str(anchored(Path(unquote(urlsplit(given).path) if is_url else given)))
 
 
 def _locate_index(given: str) -> Path | str:
@@ -51,7 +62,7 @@ def _locate_index(given: str) -> Path | str:
     if re.search(r"://|:.*@|password=", path) or path in ("", ":memory:"):
         forms = f"{_SQLITE}PATH or postgresql://USER:PASSWORD@HOST/NAME"
         raise UsageError(f"--db: {_scheme_of(given)} is not supported. Write {forms}.")
-    return Path(path).expanduser().absolute()
+    return anchored(Path(path))
 
 
 def _scheme_of(url: str) -> str:

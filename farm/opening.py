@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from cache.database import Database
+from cache.database import LOCK_SECONDS, Database
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob
 from cache.pairing import pair
@@ -14,6 +14,9 @@ from cache.stores import open_store
 from farm.errors import ArtifactError, FarmUnavailable
 from farm.locations import Locations
 from workers.faults import PoolFault
+
+# A build can do without writing to a local cache, so it waits only this long for a writer that has stopped.
+BUILD_PATIENCE_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -28,15 +31,27 @@ def public_errors() -> Iterator[None]:
 
 def open_database(locations: Locations, *, is_durable: bool = False) -> Database:
     with public_errors():
-        if isinstance(locations.index, Path):
-            return SqliteDatabase(locations.index, is_durable=is_durable)
-        return PostgresDatabase(locations.index)
+        return _connect_database(locations, is_durable, LOCK_SECONDS)
 
 
 def open_cache(locations: Locations, *, is_durable: bool = False, pair_anew: bool = False) -> Cache:
-    database = open_database(locations, is_durable=is_durable)
-    with public_errors(), contextlib.ExitStack() as on_error:
+    with public_errors():
+        return connect_cache(locations, is_durable=is_durable, pair_anew=pair_anew)
+
+
+def connect_cache(
+    locations: Locations, *, is_durable: bool = False, pair_anew: bool = False, patience: float = LOCK_SECONDS
+) -> Cache:
+    """Like `open_cache`, for a caller that tells the kinds of `CacheError` apart."""
+    database = _connect_database(locations, is_durable, patience)
+    with contextlib.ExitStack() as on_error:
         on_error.callback(database.close)
         pair(store := open_store(locations.store), database, anew=pair_anew)
         on_error.pop_all()
     return Cache(store, database)
+
+
+def _connect_database(locations: Locations, is_durable: bool, patience: float) -> Database:
+    if isinstance(locations.index, Path):
+        return SqliteDatabase(locations.index, is_durable=is_durable, patience=patience)
+    return PostgresDatabase(locations.index)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from farm.errors import CompileError, CompilerCrashed, FarmUnavailable
 from farm.kernels import BadOption, Kernel, Origin, check_name, describe_option_error
+from farm.locations import anchored
 from farm.partition_memory import PartitionMemory
 from farm.reports import report
 from farm.settings import Settings
@@ -46,7 +47,7 @@ class Partitioner:
 
     def partition(self, name: str, source: bytes, settings: Partitioning) -> Partition | Failure:
         request = Request(source=source, partitioning=settings.model_copy(update={"name": name}))
-        memory = PartitionMemory(self._settings.home.expanduser())
+        memory = PartitionMemory(anchored(self._settings.home))
         if remembered := memory.recall(request):
             return remembered
         try:

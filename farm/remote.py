@@ -74,9 +74,9 @@ class RemoteFarm(Client):
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         # The local cache takes longer to load than a warm build that writes no files takes to run.
-        with self._opening, own_layers():
+        with own_layers():
             from farm.downloads import Downloads
-
+        with self._opening:
             self._downloads = self._downloads or Downloads(self._local, super().blob)
         self._downloads.fetch(results)
 

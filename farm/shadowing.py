@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from farm.forks import IMPORTING
+
 _ROOT = Path(__file__).parent.parent
 _LAYERS = ("cache", "workers")
 # Our modules of those names, while the user's stand in their place.
@@ -29,6 +31,12 @@ def own_layers() -> Iterator[None]:
 
     So the modules that are imported under it must import all that they need of the two packages at once.
     """
+    with IMPORTING, _unshadowed():
+        yield
+
+
+@contextlib.contextmanager
+def _unshadowed() -> Iterator[None]:
     shadowed = [name for name in _LAYERS if _is_foreign(name)]
     if not shadowed:
         yield

@@ -33,7 +33,8 @@ def export_cache(
 ) -> None:
     """Write the cache into one archive. Exits with 1 if anything had to be left out."""
     from farm.archives.exporting import export_archive
-    from farm.opening import open_cache, public_errors
+    from farm.index_copies import inspect_cache
+    from farm.opening import public_errors
 
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
@@ -50,9 +51,8 @@ def export_cache(
         locations = _locate_without_server(place.settings)
         if "://" not in locations.store and not Path(locations.store).is_dir():
             raise UsageError(f"there is no cache in {locations.store}")
-    cache = open_cache(locations)
-    with public_errors(), contextlib.closing(cache.database):
-        done = export_archive(cache, file, keys, with_sources=with_sources)
+    with public_errors():
+        done = inspect_cache(locations, lambda cache: export_archive(cache, file, keys, with_sources=with_sources))
     if left_out := len(done.left_out) + unkeyed:
         print(f"Left out {counted(left_out, 'entry', 'entries')}: not in the cache, or damaged.", file=sys.stderr)
     if as_json:

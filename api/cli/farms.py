@@ -1,6 +1,7 @@
 """The farm that a command's flags name."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ class Place:
     def _embedded(self) -> Iterator[Farm]:
         locations = locate(self.settings)
         with self.pool() as pool:
-            if isinstance(locations.index, Path) and not locations.index.is_file():
+            if isinstance(locations.index, Path) and not os.access(locations.index, os.F_OK):
                 # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
                 pool.start()
             from farm.embedded import EmbeddedFarm

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -14,13 +14,15 @@ from cache.keys import DIGEST_PATTERN
 from cache.records import NAMESPACES
 from farm.errors import UsageError
 from farm.kernels import split_list
-from farm.locations import locate
+from farm.locations import Locations, locate
 from farm.settings import UpkeepSettings, spelled_size
 
 if TYPE_CHECKING:
+    from cache.entries import Cache
     from cache.removal import Removed
     from farm.upkeep import LocalUpkeep, RemoteUpkeep
 
+Outcome = TypeVar("Outcome")
 app = typer.Typer(help="Look after a cache. All of these are safe while builds run.", no_args_is_help=True)
 
 
@@ -29,8 +31,10 @@ def stats(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Show what the cache holds, and which toolchains and workers made it."""
-    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
-        found = upkeep.stats()
+    from farm.index_copies import inspect_cache
+
+    settings = read_settings(UpkeepSettings, server=server, store=store, db=db)
+    found = _even_if_unwritable(settings, inspect_cache, lambda upkeep: upkeep.stats())
     if as_json:
         print_json(found)
         return
@@ -56,10 +60,12 @@ def gc(
     as_json: flags.Json = False,
 ) -> None:
     """Prune old jobs, sweep orphans, and evict the least recently used entries beyond the budget."""
+    from farm.index_copies import make_room
+
     given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
     settings = read_settings(UpkeepSettings, server=server, store=store, db=db, **given)
-    with _upkeep(settings) as upkeep:
-        done = upkeep.gc({name: getattr(settings, name) for name, value in given.items() if value})
+    overrides = {name: getattr(settings, name) for name, value in given.items() if value}
+    done = _even_if_unwritable(settings, make_room, lambda upkeep: upkeep.gc(overrides))
     if as_json:
         print_json(done)
         return
@@ -142,6 +148,20 @@ def _upkeep(settings: UpkeepSettings, pair_anew: bool = False) -> Iterator["Loca
     cache = open_cache(locate(settings), pair_anew=pair_anew)
     with public_errors(), contextlib.closing(cache.database):
         yield LocalUpkeep(cache, settings)
+
+
+def _even_if_unwritable(
+    settings: UpkeepSettings,
+    run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
+    work: Callable[["LocalUpkeep | RemoteUpkeep"], Outcome],
+) -> Outcome:
+    from farm.opening import public_errors
+    from farm.upkeep import LocalUpkeep, RemoteUpkeep
+
+    if settings.server:
+        return work(RemoteUpkeep(settings.server, settings.plain_token))
+    with public_errors():
+        return run(locate(settings), lambda cache: work(LocalUpkeep(cache, settings)))
 
 
 def _checked(values: list[str], pattern: str, rule: str) -> list[str]:

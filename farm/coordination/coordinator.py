@@ -1,9 +1,11 @@
 """The one coordinator of embedded commands and of the server. Only its cache and its pools differ."""
 
+import contextlib
 import uuid
 from collections.abc import Callable
 
 from cache.entries import Cache
+from cache.errors import Unwritable
 from cache.upkeep.collection import delete_job
 from farm.coordination.chronicle import Chronicle
 from farm.coordination.dispatcher import Dispatcher
@@ -55,9 +57,11 @@ class Coordinator:
             return self._status(job, limit=len(submission.specs))
         finally:
             self.forms.close()
-            self.dispatcher.stop()
-            with self._cache.database.writing() as connection:
-                delete_job(connection, job)
+            # A job that is left behind is pruned later, and its leases expire.
+            with contextlib.suppress(Unwritable):
+                self.dispatcher.stop()
+                with self._cache.database.writing() as connection:
+                    delete_job(connection, job)
 
     def _status(self, job: str, limit: int = 0) -> JobStatus:
         status = job_status(self._cache.database, job, limit=limit)

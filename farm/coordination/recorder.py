@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cache.entries import Cache, Provenance, Written
+from cache.errors import Unwritable
 from cache.memos import DIAGNOSTICS
 from farm.coordination.chronicle import Chronicle, Finished
 from farm.coordination.keys import diagnostic_key
@@ -58,7 +59,8 @@ class Recorder:
         news = _Sorted()
         for each in finished:
             if not self._is_patient and each.report.setback:
-                raise PoolFault(each.report.reason)
+                is_unwritable = each.report.setback == "refusal" and not self._cache.store.is_remote
+                raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
             news.add(each.tasks, each.claimed_at, each.report)
         if lost := {task.source for task, failure in news.verdicts if failure.stage == SOURCE_FETCH}:
             self._cache.forget(lost)

@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from farm.building import Farm
 from farm.differences import tool_changes
 from farm.embedded import EmbeddedFarm
 from farm.kernels import Kernel
 from farm.locations import Locations
+from farm.scratch import Scratch
 from farm.status import JobStatus, ShardResult
 from workers.local_pool import LocalPool
 from workers.messages import Failure
@@ -32,8 +31,8 @@ def check_by_recompiling(
         for kernel in kernels
     ]
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(EmbeddedFarm(Locations(scratch, Path(scratch, "index.sqlite")), pool)) as empty,
+        contextlib.closing(Scratch()) as scratch,
+        contextlib.closing(EmbeddedFarm(Locations(str(scratch.path), scratch.path / "index.sqlite"), pool)) as empty,
     ):
         fresh = empty.build(again, on_progress)
     for result in fresh.results:

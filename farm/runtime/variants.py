@@ -1,6 +1,8 @@
 """Compiles a kernel's IR while its program runs, and holds the variants that result."""
 
+import os
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +48,10 @@ class Variants:
         self._targets: dict[int, str] = {}
         # The one that was used last comes last.
         self._held: dict[Hashable, Program] = {}
+        self._make_locks()
+        _LIVING.add(self)
+
+    def _make_locks(self) -> None:
         self._holding, self._compiling = threading.Lock(), threading.Lock()
 
     @property
@@ -156,3 +162,13 @@ class Variants:
             raise FarmUnavailable(f"{situation}, and there is no compiler here ({error}). {advice}") from None
         except FarmUnavailable as error:
             raise FarmUnavailable(f"{situation}, and no compiler or farm can be used: {error}") from None
+
+
+def _unlock_all() -> None:
+    """A thread that was compiling a variant does not exist in a forked child, and would never let go."""
+    for variants in _LIVING:
+        variants._make_locks()
+
+
+_LIVING: weakref.WeakSet[Variants] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)

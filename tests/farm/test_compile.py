@@ -164,16 +164,36 @@ def test_a_script_beside_its_own_cache_and_workers_modules_keeps_them(tmp_path, 
     assert (done.stdout, done.stderr) == ("3.0 client\nTrue True True set()\n", "")
 
 
-def test_a_forked_process_compiles_without_disturbing_its_parent(home):
-    script = (
-        "import multiprocessing, farm\n"
-        "from tests.support import numbered, scale_by\n"
-        "def last(factor): return float(farm.compile(scale_by(factor))(numbered(64))[-1])\n"
-        "before = last(1)\n"
-        "with multiprocessing.get_context('fork').Pool(2) as pool: print(before, *pool.map(last, [2, 3]), last(4))\n"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert (done.stdout, done.stderr) == ("64.0 128.0 192.0 256.0\n", "")
+FORKS_IN_MID_WRITE = """
+import multiprocessing, os, threading, farm
+from sqlalchemy import Engine, event
+from tests.support import numbered, scale_by
+
+def last(factor):
+    program = farm.compile(scale_by(factor))
+    return float(program(numbered(64))[-1]), program.cached
+
+is_writing, is_forking = threading.Event(), threading.Event()
+last(1)
+os.register_at_fork(before=is_forking.set)
+
+@event.listens_for(Engine, "commit")
+def linger(connection):
+    if connection.connection.in_transaction and not is_forking.is_set():
+        is_writing.set()
+        is_forking.wait()
+        threading.Event().wait(0.2)
+
+threading.Thread(target=last, args=[1]).start()
+is_writing.wait()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.apply(last, [2]), *last(2), *last(3))
+"""
+
+
+def test_a_process_that_is_forked_while_a_thread_compiles_shares_the_cache_with_its_parent(home):
+    done = subprocess.run([sys.executable, "-c", FORKS_IN_MID_WRITE], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("128.0 False 128.0 True 192.0 False\n", "")
 
 
 def test_ctrl_c_ends_a_script_without_waiting_for_the_kernel(home):

@@ -1,0 +1,108 @@
+"""A local cache that cannot be written still serves its hits, and the misses are compiled."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+
+import pytest
+
+import farm
+from tests.support import (
+    FARM,
+    blob_path,
+    build_counts,
+    farm_command,
+    files_under,
+    need_program,
+    scale_by,
+    sha256,
+    write_project,
+)
+
+# Root ignores file modes unless it gives that right up.
+PLAIN_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"] if os.geteuid() == 0 else []
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A project of one kernel, built by a user who shares files with a group."""
+    folder = write_project(tmp_path_factory.mktemp("built"), {"old": scale_by(1)})
+    (folder / "farm.toml").write_text('project = "copied"\n' + (folder / "farm.toml").read_text())
+    sharing = ["sh", "-c", 'umask 002 && exec "$@"', "sh"]
+    build_counts("build", "-o", "out", cwd=folder, under=sharing, FARM_HOME=str(folder / "home"))
+    return folder
+
+
+@pytest.fixture
+def project(built, tmp_path, home):
+    """A copy of it, with its cache in `home`."""
+    return shutil.copytree(built, tmp_path, dirs_exist_ok=True)
+
+
+def test_every_file_of_a_cache_follows_the_umask(built):
+    assert {oct(path.stat().st_mode & 0o666) for path in (built / "home").rglob("*")} == {"0o664"}
+
+
+@pytest.mark.parametrize("protected", [".", "blobs"])
+def test_a_read_only_cache_serves_its_hits_and_is_left_as_it_is(project, home, protected):
+    cubin = (project / "out/old/sm_80.cubin").read_bytes()
+    for path in (home / protected, *(home / protected).rglob("*")):
+        path.chmod(path.stat().st_mode & ~0o222)
+    before, scratch = files_under(home / "blobs"), project / "scratch"
+    scratch.mkdir()
+    plainly = {"cwd": write_project(project, {"new": scale_by(2)}), "under": PLAIN_USER, "TMPDIR": str(scratch)}
+    done = farm_command("build", "-o", "again", **plainly)
+    assert ("1 cached, 1 compiled" in done.stdout, "are not kept" in done.stderr) == (True, True), done.stderr
+    assert (project / "again/old/sm_80.cubin").read_bytes() == cubin
+    assert (files_under(home / "blobs"), list(scratch.iterdir())) == (before, [])
+
+
+def test_a_read_only_cache_explains_and_its_damage_is_compiled_again(project, home):
+    cubin = (project / "out/old/sm_80.cubin").read_bytes()
+    blob_path(home, sha256(cubin)).write_bytes(bytes(len(cubin)))
+    (home / "index.sqlite").chmod(0o444)
+    plainly = {"cwd": project, "under": PLAIN_USER}
+    assert "but not for sim" in farm_command("explain", "-t", "sim", **plainly).stdout
+    assert farm_command("cache", "stats", **plainly).stdout.startswith("1 entry")
+    assert build_counts("build", "-o", "again", **plainly) == (0, 1, 0)
+    assert files_under(project / "again") == files_under(project / "out")
+    # SQLite's own files would belong to this user, and shut the index's owner out.
+    assert not list(home.glob("index.sqlite-*"))
+
+
+def test_a_full_disk_serves_hits_and_gc_makes_room(project):
+    if subprocess.run([need_program("unshare"), "-rm", "true"]).returncode:
+        pytest.skip("this user cannot mount a small disk")
+    script = """
+        mkdir disk && mount -t tmpfs -o size=2m none disk && cp -r home disk/ || exit
+        cat /dev/zero > disk/filler
+        export FARM_HOME=disk/home TMPDIR="$PWD/disk"
+        "$0" build --json && "$0" cache gc --json --max-size 0 --grace 0 && find disk/home/blobs -type f
+    """
+    write_project(project, {"new": scale_by(2)})
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script, FARM], cwd=project, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    build, collected = map(json.loads, done.stdout.split("\n", 1))
+    assert (build["hits"], build["compiled"], collected["entries"], collected["size"]) == (1, 1, 1, 0)
+
+
+def test_a_suspended_writer_stops_no_build(project, home):
+    with (
+        contextlib.closing(sqlite3.connect(home / "index.sqlite", isolation_level=None)) as writer,
+        (home / "index.sqlite.lock").open() as opening,
+    ):
+        writer.execute("BEGIN IMMEDIATE")
+        fcntl.flock(opening, fcntl.LOCK_EX)
+        done = farm_command("build", cwd=project)
+    assert ("1 cached" in done.stdout, done.stderr) == (True, "")
+
+
+def test_a_relative_home_stays_where_the_program_first_found_it(project, monkeypatch):
+    monkeypatch.setenv("FARM_HOME", f"../{project.name}/home")
+    for folder in (project, project / "out"):
+        monkeypatch.chdir(folder)
+        assert farm.compile(scale_by(1), "sm_80").cached
