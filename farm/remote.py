@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from farm.client import Client, Wanted
 from farm.errors import FarmError, FarmUnavailable
+from farm.impatient_transport import ImpatientTransport
 from farm.kernels import Kernel
 from farm.locations import Locations
 from farm.projects import NO_PROJECT
@@ -19,8 +20,10 @@ from workers.options import Options
 if TYPE_CHECKING:
     from farm.downloads import Downloads
 
-# How long a build that has a fallback waits for a server that is silent, has gone away or is held up.
+# How long a build that has a fallback waits for a server that is silent, has gone away, is held up or has no workers.
 IMPATIENT_SECONDS = 10
+# It asks after the workers once its job has stood still for this long.
+_WORKERS_SECONDS = 0.5
 
 
 class RemoteFarm(Client):
@@ -34,7 +37,10 @@ class RemoteFarm(Client):
         is_impatient: bool = False,
         project: str = NO_PROJECT,
     ) -> None:
-        super().__init__(url, token, project=project, **({"retry_seconds": IMPATIENT_SECONDS} if is_impatient else {}))
+        super().__init__(url, token, project=project)
+        if is_impatient:
+            self._transport.close()
+            self._transport = ImpatientTransport(url, token, IMPATIENT_SECONDS)
         self._local = local
         self._priority = priority
         self._is_impatient = is_impatient
@@ -51,17 +57,22 @@ class RemoteFarm(Client):
         return self._follow(self._submit(_wanted(kernels), self._priority, link=interface), on_progress)
 
     def _follow(self, job: str, on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        moved_at = time.monotonic()
+        moved_at, unfinished = time.monotonic(), None
 
         def watch(status: JobStatus) -> None:
-            nonlocal moved_at
+            nonlocal moved_at, unfinished
             on_progress(status)
-            if not status.delay:
+            if not self._is_impatient:
+                return
+            if status.unfinished != unfinished:
+                moved_at, unfinished = time.monotonic(), status.unfinished
+            # A slow kernel, or a place in line behind other jobs, is worth waiting for while there are workers.
+            elif time.monotonic() - moved_at > _WORKERS_SECONDS and not status.delay and self._has_workers():
                 moved_at = time.monotonic()
-            elif self._is_impatient and time.monotonic() - moved_at > IMPATIENT_SECONDS:
+            elif time.monotonic() - moved_at > IMPATIENT_SECONDS:
                 with contextlib.suppress(FarmError):
                     self.cancel(job)
-                raise FarmUnavailable(f"the farm is held up: {status.delay}")
+                raise FarmUnavailable(f"the farm is held up: {status.delay or 'it has no workers'}")
 
         return self.wait(job, watch)
 
@@ -97,9 +108,11 @@ class RemoteFarm(Client):
             self._downloads.close()
 
     def _check_health(self) -> None:
-        """A large request may rightly take minutes, so it takes a small one to find a server that has hung."""
-        if self._is_impatient:
-            self._transport.request("GET", "/healthz", params={"part": "index"}, timeout=IMPATIENT_SECONDS)
+        if isinstance(self._transport, ImpatientTransport):
+            self._transport.check_health()
+
+    def _has_workers(self) -> bool:
+        return any(worker.state in ("idle", "busy") for worker in self.workers())
 
 
 def _wanted(kernels: Sequence[Kernel]) -> Iterator[Wanted]:

@@ -38,14 +38,14 @@ def is_alive(process):
 
 
 def build_impatiently(url, project):
-    """Builds as `--fallback local` does, but gives up after one second."""
+    """Builds as `--fallback local` does, but gives up after three seconds."""
     deadline = time.monotonic() + 150
 
     def check_deadline(status):
         assert time.monotonic() < deadline, "it never gave up"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(farm.remote, "IMPATIENT_SECONDS", 1)
+        patch.setattr(farm.remote, "IMPATIENT_SECONDS", 3)
         with farm.remote.RemoteFarm(
             url, None, Locations(str(project), project / "unused"), is_impatient=True
         ) as remote:

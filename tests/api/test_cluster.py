@@ -2,7 +2,11 @@
 
 import shutil
 
-from tests.support import ROOT, scalings, wait_until
+import pytest
+
+import farm
+from tests.server import build_impatiently
+from tests.support import ADD, ROOT, scalings, wait_until, write_project
 
 
 def states(server):
@@ -12,6 +16,10 @@ def states(server):
 def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(cluster, start_server, tmp_path):
     server = start_server("--ray", cluster.address, "--workers", "8", FARM_WORKER_IDLE="3s", **cluster.environment)
     client = server.client
+    with pytest.raises(farm.FarmUnavailable, match=r"no workers|timed out"):
+        build_impatiently(server.url, write_project(tmp_path / "impatient", {"k": ADD}))
+    for abandoned in client.jobs():
+        client.cancel(abandoned.id)
     job = client.submit(scalings(range(6)), "sm_80, gfx942")
     assert (states(server), server.http.get("/healthz").status_code) == ({}, 200)
     wait_until(lambda: cluster.requested_cpus() == 3)

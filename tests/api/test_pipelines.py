@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import socket
+import threading
 from xml.etree import ElementTree
 
 import pytest
 
 from farm.errors import FarmUnavailable
 from farm.locations import Locations
+from farm.manifest import read_manifest
 from farm.opening import open_cache
-from tests.server import Server, build_impatiently
+from farm.remote import RemoteFarm
+from tests.server import Server
 from tests.services import free_port
 from tests.support import (
     CRASHES,
@@ -202,7 +204,23 @@ def test_a_fallback_builds_here_when_the_server_is_down(tmp_path, home):
     assert build_counts("build", project, "--server", url, "--fallback", "local", "--cached-only") == (1, 0, 0)
 
 
-def test_a_build_with_a_fallback_gives_up_on_a_server_that_hangs(tmp_path):
-    """test_disasters.py has a server that answers but cannot compile."""
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(FarmUnavailable, match="timed out"):
-        build_impatiently(f"127.0.0.1:{silent.getsockname()[1]}", project_of(tmp_path, 1))
+def test_a_build_with_a_fallback_gives_up_on_a_frozen_server_at_any_step(tmp_path, server, monkeypatch):
+    """test_disasters.py has a server that answers but cannot compile, and test_cluster.py one without workers."""
+    monkeypatch.setattr("farm.remote.IMPATIENT_SECONDS", 0.3)
+    kernels, local = read_manifest(project_of(tmp_path, 1)), Locations(str(tmp_path), tmp_path / "unused")
+    server.own.suspend()
+    # A client that is still waiting by then gets an answer, and so fails this test.
+    (thaw := threading.Timer(60, server.own.resume)).start()
+    try:
+        for step in (
+            lambda remote: remote.build(kernels, print),
+            lambda remote: remote.link(kernels, "farm", print),
+            lambda remote: remote.wait("0" * 32),
+            lambda remote: remote.blob("0" * 64),
+        ):
+            remote = RemoteFarm(server.url, None, local, is_impatient=True)
+            with remote, pytest.raises(FarmUnavailable, match="timed out"):
+                step(remote)
+    finally:
+        thaw.cancel()
+        server.own.resume()
