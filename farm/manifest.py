@@ -28,6 +28,7 @@ from farm.partition_folder import PartitionFiles, beside_kernels
 from farm.partitioning import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
 from farm.projects import check_project, default_project
 from farm.toml_positions import KeyPath, position_of
+from farm.toml_text import first_excess
 from workers.messages import Failure, Partitioning
 from workers.options import Options
 from workers.spelling import suggest
@@ -37,6 +38,7 @@ _TOP_KEYS = ("project", "targets", "options", "kernel")
 _OPTION_KEYS = (*Options.model_fields, "when")
 _KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
+_MAX_PATTERN_LENGTH, _MAX_PATTERN_PARTS, _MAX_RECURSIONS = 4096, 100, 3
 
 # Options, and the target or type that they are for, if not all.
 Layer = tuple[str | None, Mapping[str, Any]]
@@ -75,6 +77,9 @@ class _Manifest:
         self._bytes = read_source(path)
         try:
             self._text = self._bytes.decode("utf-8-sig")
+            if excess := first_excess(self._text):
+                line, column, problem = excess
+                raise UsageError(f"{path}:{line}:{column}: error [manifest]: {problem}. Shorten it.")
             self._document = tomllib.loads(self._text)
         except UnicodeDecodeError:
             raise UsageError(f"{path}: error [manifest]: the file is not UTF-8 text. Save it as UTF-8.") from None
@@ -226,6 +231,7 @@ class _Manifest:
             if not source.isprintable():
                 raise UsageError(f"{source!r} holds a control character. Write paths with / between folders.")
             source = source.replace("\\", "/")
+            _check_pattern(source)
             patterns = (glob.escape(source), source)
             for matches in (glob.glob(pattern, root_dir=folder, recursive=True) for pattern in patterns):  # noqa: PTH207
                 if files := [folder / match for match in sorted(matches) if (folder / match).is_file()]:
@@ -272,6 +278,15 @@ def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tup
         raise error_for(found, graph.origin)
     # It fails again as a kernel, where it is reported like any other and the rest is still built.
     return [graph], beside_kernels(graph.name, None)
+
+
+def _check_pattern(source: str) -> None:
+    """Refuses a glob that would take exponential time, by visiting the same folders again and again."""
+    parts = source.split("/")
+    if len(source) > _MAX_PATTERN_LENGTH or len(parts) > _MAX_PATTERN_PARTS:
+        raise UsageError(f"a `source` has at most {_MAX_PATTERN_LENGTH:,} characters and {_MAX_PATTERN_PARTS} folders")
+    if parts.count("**") > _MAX_RECURSIONS or re.search(r"[*?].*/\.\./.*[*?]", source):
+        raise UsageError(f"a `source` has at most {_MAX_RECURSIONS} of `**`, and no `..` between wildcards")
 
 
 def _toml_advice(text: str) -> str:

@@ -1,11 +1,12 @@
 """Where a value stands in a TOML file. `tomllib` keeps no positions, so it is asked about prefixes of the file."""
 
 import bisect
-import contextlib
 import re
 import tomllib
 from collections.abc import Sequence
 from typing import Any
+
+from farm.toml_text import statement_ends
 
 KeyPath = Sequence[str | int]
 
@@ -17,14 +18,9 @@ def position_of(text: str, path: KeyPath) -> tuple[int, int]:
     while not _has(document, path):
         path = path[:-1]
 
-    def appears_by(count: int) -> bool:
-        """Whether the statement that holds line `count`, or an earlier one, defines the path."""
-        for end in range(count, len(lines) + 1):
-            with contextlib.suppress(tomllib.TOMLDecodeError):
-                return _has(tomllib.loads("\n".join(lines[:end]) + "\n"), path)
-        return True
-
-    index = bisect.bisect_left(range(1, len(lines) + 1), True, key=appears_by)
+    cuts = [0, *statement_ends(text)]
+    first_with = bisect.bisect_left(cuts, True, lo=1, key=lambda cut: _has(tomllib.loads(text[:cut]), path))
+    index = text.count("\n", 0, cuts[first_with - 1])
     key = re.search(rf"(?<![\w-]){re.escape(str(path[-1]))}(?![\w-])", lines[index]) if path else None
     return index + 1, key.start() + 1 if key and isinstance(path[-1], str) else 1
 

@@ -2,14 +2,11 @@
 
 import functools
 import json
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import typer
 
 from api.cli.farms import Place, show_debugging
 from api.cli.linking import check_linkable, link_built
@@ -22,8 +19,6 @@ from farm.partition_folder import PartitionFiles
 from farm.pipelines.cached_only import build_from_cache
 from farm.pipelines.lock_file import Lock
 from farm.status import JobStatus
-
-_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -65,9 +60,9 @@ class Build:
                 status, _ = build_and_deliver(farm, lambda: build(self.kernels, on_progress), deliver)
                 report_failures(status.results, self.kernels)
                 return status, link_built(farm, self.kernels, status, self.link, on_progress) if self.link else None
-        except KeyboardInterrupt:
-            print("Interrupted. What had finished is in the cache.", file=sys.stderr)
-            raise typer.Exit(_INTERRUPTED) from None
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("What had finished is in the cache.")
+            raise
 
     def run(self, dumps: Path | None, junit: Path | None, as_json: bool) -> JobStatus:
         if self.link and self.is_cached_only:

@@ -63,6 +63,7 @@ def test_failures_are_reported_at_their_place_while_the_rest_is_built(tmp_path):
         "typo": tf_op("Sigmod", arity=1),
         "same_typo": "\n\n" + tf_op("Sigmod", arity=1),
         "deep": CRASHES,
+        "bytes": tf_op("A\\FF", arity=1),
     }
     done = farm_command("build", "-t", "SM_80, gfx942", "-o", "out", cwd=write_project(tmp_path, sources))
     assert done.returncode == 1
@@ -70,7 +71,8 @@ def test_failures_are_reported_at_their_place_while_the_rest_is_built(tmp_path):
     assert "same_typo.mlir:4:9: error [legalize]" in done.stderr
     assert "deep.mlir: error [parse]: the compiler was killed by SIGSEGV" in done.stderr
     assert "(typo for sm_80, gfx942)" in done.stderr
-    assert "6 failed" in done.stdout
+    assert 'bytes.mlir:2:9: error [parse]: the name "tf.A\\FF" is not UTF-8 text' in done.stderr
+    assert "8 failed" in done.stdout
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["good"]
 
 
@@ -228,6 +230,18 @@ def test_an_interrupted_build_keeps_what_had_finished(tmp_path, home, how, code)
     assert build.returncode == code
     hits, compiled, failed = build_counts("build", cwd=tmp_path)
     assert (hits >= finished, compiled > 0, failed) == (True, True, 0)
+
+
+@pytest.mark.parametrize("module", ["platformdirs", "typer"])
+def test_ctrl_c_during_start_up_gets_a_message(tmp_path, module):
+    """The interrupt lands in one of these imports: in the first plainly, and in the second in a finalizer."""
+    interrupt = "signal.raise_signal(signal.SIGINT)"
+    in_finalizer = f"weakref.finalize(set(), lambda: {interrupt})"
+    (tmp_path / f"{module}.py").write_text(
+        f"import signal, weakref; {in_finalizer if module == 'typer' else interrupt}"
+    )
+    done = farm_command("targets", PYTHONPATH=os.pathsep.join(map(str, (tmp_path, ROOT))))
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, home):

@@ -68,6 +68,7 @@ def test_targets_from_the_command_line_replace_all_others(read):
     "respell",
     [
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: f"# it's {'1' * 200}\nproject = '''{'a.' * 20}b'''\n{text}",
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("sm_80", "SM_80").replace("when.gfx", "when.GFX").replace('"f16"', '"F16"'),
         lambda text: text.replace('["sm_80", "gfx942"]', '"sm_80, gfx942"'),
@@ -108,6 +109,12 @@ def test_a_template_is_filled_in_tensorflows_order(read):
         ('op = "Less"', 'op = "Less"\noutput_types = ["i1", "i1", "i1"]', "14:1", "3 output types for 2 types"),
         ("unroll_factors = [4]", 'name = "one"', "9:1", "two kernels are named 'one'"),
         ("unroll_factors = [4]", 'name = "../../up"', "9:1", "cannot name a kernel"),
+        pytest.param("tile_sizes", "a . 'b'." * 2000 + "c", "4:1", "more than 16 parts", id="dotted key"),
+        pytest.param("256", "1" * 5000, "4:15", "longer than 100", id="decimal"),
+        pytest.param("256", "0x" + "f" * 5000, "4:15", "longer than 100", id="hexadecimal"),
+        pytest.param('"f32",', '"f23", # ]\n' * 5000, "14:1", "unknown type", id="long list"),
+        pytest.param("kernels/*", "*/" * 2000, "8:1", "100 folders", id="deep glob"),
+        ("kernels/*", "*/../*/../*", "8:1", "no `..` between wildcards"),
         ('targets = ["sm_80", "gfx942"]', "", "7:1", "has no targets"),
     ],
 )

@@ -14,6 +14,12 @@ from workers.compiler.intake.older_mhlo import parse_text
 from workers.compiler.intake.shardings import drop_shardings, require_one_device
 from workers.compiler.ir import Op, definitions_in
 
+# A comment, or a string with what shows it to be the name of a symbol, of a custom call's target or of an op.
+_QUOTED = (
+    r'//.*|(?P<before>@|\b(?:sym_name|call_target_name)\s*=\s*)?"(?P<name>(?:[^"\\\n]++|\\.)*+)"?'
+    r"(?P<operands>\s*\(\s*[%)])?"
+)
+
 
 def may_hold_resources(source: bytes) -> bool:
     """A context renames a resource that it has seen before, so a process that met one must not parse again."""
@@ -57,10 +63,29 @@ def _read(source: bytes) -> Op:
         export.convention.check(module)
         return module
     text = decode(source)
+    _check_names(text)
     try:
         return parse_text(text)
     except front.ir.MLIRError as error:
         raise _syntax_error(error, text) from None
+
+
+def _check_names(text: str) -> None:
+    """MLIR lets a quoted name hold any bytes, and its bindings abort on one that is not UTF-8."""
+    if not re.search(r"\\[89a-fA-F][0-9a-fA-F]", text):
+        return
+    for token in re.finditer(_QUOTED, text):
+        if token["name"] and (token["before"] or token["operands"]):
+            try:
+                re.sub(rb"\\(?:([0-9a-fA-F]{2})|.)", _unescaped, token["name"].encode()).decode()
+            except UnicodeDecodeError:
+                start = token.start("name") - 1
+                at = position_in_source(text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start))
+                raise Diagnostic(f'the name "{token["name"]}" is not UTF-8 text', "Correct its escapes.", at) from None
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    return bytes.fromhex(escape[1].decode()) if escape[1] else b"?"
 
 
 def canonical_form(module: Op) -> bytes:
