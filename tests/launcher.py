@@ -34,7 +34,7 @@ def run_script(command, cwd=None, **environment):
         return run_afresh(command, cwd, **environment)
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
         request = [
-            command,
+            list(map(str, command)),
             Path(cwd or ".").absolute(),
             {**os.environ, **environment},
             [os.devnull, out.name, errors.name],
