@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tests.fuzzing.builder import MOST_RANK, require
 from tests.fuzzing.operands import index_type, indices, shaped
 from tests.fuzzing.ops.movement import window
@@ -21,7 +23,7 @@ class _Slices:
     numbers: str
 
 
-def _slices(b, x):
+def _slices(b, x, needs_wide_indices=False):
     require(x.rank and b.most(*x.shape) <= 100_000)
     filled = b.shuffled([axis for axis, size in enumerate(x.shape) if b.least(size)])
     indexed = filled[: b.choice(1, 1, 2, 3)]
@@ -36,7 +38,10 @@ def _slices(b, x):
     counts = [(None, b.input_size(b.choice(None, None, None, 40, 70))) for _ in range(b.choice(0, 1, 1, 1, 2))]
     batch = b.shuffled(counts + [(axis, x.shape[axis]) for axis in batched])
     owners, shape = [axis for axis, _ in batch], [size for _, size in batch]
-    starts = indices(b, (*shape, len(indexed)), x.shape[indexed[0]], index_type(b))
+    dtype = index_type(b)
+    if needs_wide_indices and max(map(b.most, x.shape)) > np.iinfo(dtype).max:
+        dtype = "int32"
+    starts = indices(b, (*shape, len(indexed)), x.shape[indexed[0]], dtype)
     offsets = [size for axis, size in enumerate(sizes) if axis not in (*batched, *collapsed)]
     require(len(shape) + len(offsets) <= MOST_RANK)
     places = sorted(b.random.sample(range(len(shape) + len(offsets)), len(offsets)))
@@ -57,7 +62,8 @@ def gather(b, x):
 
 @op(5)
 def scatter(b, x):
-    slices = _slices(b, x)
+    # XLA keeps a dimension's size in the type of the indices. If that overflows, it drops updates that are in range.
+    slices = _slices(b, x, needs_wide_indices=True)
     updates = shaped(b, slices.shape, x.dtype)
     names = ["", "", "_max", "_min"] + ["_add", "_add", "_sub"] * (x.dtype not in BOOLEANS)
     name, within = b.choice(*names, *["_mul"] * (x.dtype in INTEGERS)), x.range | updates.range

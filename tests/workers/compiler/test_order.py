@@ -5,7 +5,7 @@ import pytest
 
 import farm
 from tests.support import assert_same, function
-from tests.workers.compiler.xla import check, jax, random
+from tests.workers.compiler.xla import check, jax, random, text_of
 
 jnp, lax = jax.numpy, jax.lax
 
@@ -118,3 +118,11 @@ def test_a_sort_gives_a_permutation_whatever_its_comparison(target):
             assert_same(values, np.take_along_axis(x, sources, 1))
         assert results[1][0].tolist() == np.argsort(x[0], kind="stable").tolist()
         assert results[2][0].tolist() == np.sort(x[0])[::-1].tolist()
+
+
+def test_a_scatters_indices_may_be_too_narrow_for_its_dimension(target):
+    """XLA drops these updates, since the bound overflows the indices' type. StableHLO says that they are made."""
+    numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
+    arrays = np.zeros(140, "f4"), np.array([[0], [127], [-1]], "i1"), np.ones(3, "f4")
+    source = text_of(lambda *operands: jax.lax.scatter_add(*operands, numbers, mode="drop"), *arrays)
+    assert np.flatnonzero(farm.compile(source, target)(*arrays)).tolist() == [0, 127]
