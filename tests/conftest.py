@@ -25,7 +25,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These take a minute or more. Begun late, one would keep a single core busy while the rest of the run waits.
 LONGEST_FIRST = (
-    "test_disasters.py",
+    "test_campaign.py",
     "test_tensorflow_ops.py",
     "test_serve.py",
     "test_whole_programs.py",

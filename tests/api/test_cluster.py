@@ -13,6 +13,10 @@ def states(server):
     return {worker.node: worker.state for worker in server.client.workers()}
 
 
+def failing_parts(server):
+    return {part for part, state in server.http.get("/healthz").json()["parts"].items() if state != "ok"}
+
+
 def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(cluster, start_server, tmp_path):
     server = start_server("--ray", cluster.address, "--workers", "8", FARM_WORKER_IDLE="3s", **cluster.environment)
     client = server.client
@@ -42,6 +46,16 @@ def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(
     assert client.wait(client.submit(scalings([6]), "sm_80")).compiled == 1
     wait_until(lambda: states(server).keys() == {good.id})
 
+    # Without Ray, all that needs no compiler still works.
+    cluster.head.kill()
+    wait_until(lambda: failing_parts(server) == {"workers"})
+    assert client.lookup(scalings([0]), "sm_80").hits == 1
+    (hit,) = client.wait(client.submit(scalings([0]), "sm_80")).results
+    assert client.blob(hit.artifacts["cubin"]).startswith(b"\x7fELF")
+    with pytest.raises(farm.FarmUnavailable, match="held up"):
+        build_impatiently(server.url, write_project(tmp_path / "impatient", {"k": ADD}))
+    assert client.jobs(limit=1)[0].state == "cancelled"
+
 
 def test_two_servers_share_one_database_and_one_bucket(start_server, postgres, minio):
     shared = ("--db", postgres.new_database(), "--store", minio.new_store(), "--workers", "1")
@@ -50,6 +64,9 @@ def test_two_servers_share_one_database_and_one_bucket(start_server, postgres, m
     wait_until(lambda: all(server.metric("farm_compile_seconds_count") for server in (first, second)))
     assert len({worker.server for worker in first.client.workers()}) == 2
     first.own.kill()
+    with minio.stopped():
+        wait_until(lambda: (status := second.client.job(job)).is_finished or "store" in (status.delay or ""))
+        wait_until(lambda: failing_parts(second) == {"store"})
     status = second.client.wait(job)
     assert (status.state, status.compiled) == ("succeeded", 120)
     assert second.client.blob(status.results[0].artifacts["cubin"]).startswith(b"\x7fELF")

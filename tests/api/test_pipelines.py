@@ -205,7 +205,7 @@ def test_a_fallback_builds_here_when_the_server_is_down(tmp_path, home):
 
 
 def test_a_build_with_a_fallback_gives_up_on_a_frozen_server_at_any_step(tmp_path, server, monkeypatch):
-    """test_disasters.py has a server that answers but cannot compile, and test_cluster.py one without workers."""
+    """test_cluster.py has a server that answers but cannot compile, and one without workers."""
     monkeypatch.setattr("farm.remote.IMPATIENT_SECONDS", 0.3)
     kernels, local = read_manifest(project_of(tmp_path, 1)), Locations(str(tmp_path), tmp_path / "unused")
     server.own.suspend()

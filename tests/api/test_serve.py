@@ -74,7 +74,7 @@ def test_a_worker_or_a_part_of_ray_that_dies_or_freezes_is_replaced_and_shown_me
         wait_until(lambda says=says: says in server.http.get("/healthz").text)
         wait_until(lambda job=job: server.client.job(job).state == "succeeded" and ready_workers())
         wait_until(lambda family=family: not any(map(is_alive, family)))
-        assert server.http.get("/healthz").status_code == 200
+        wait_until(lambda: server.http.get("/healthz").is_success)
 
 
 def test_the_server_keeps_its_budget_and_its_queues_limit_by_itself(start_server):

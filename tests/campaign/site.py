@@ -82,13 +82,18 @@ class Site:
             return named(self.server.own.children(), "ray_pool.driver")
         return []
 
+    def serving_since(self):
+        return self._server_started_at if self.server.process.poll() is None else time.monotonic()
+
     def server_log(self):
         return "".join(path.read_text() for path in sorted(self.folder.glob("*.log"), key=os.path.getmtime))
 
     def _start_server(self):
         database = self.database.replace(f":{self.postgres.port}/", f":{self.links['index'].port}/")
         arguments = ("--ray", self.cluster.address, "--port", self._port, "--db", database, "--store", self.store)
-        return Server(self.folder, *arguments, FARM_WORKERS="64", **self.cluster.environment, **self._relayed)
+        server = Server(self.folder, *arguments, FARM_WORKERS="64", **self.cluster.environment, **self._relayed)
+        self._server_started_at = time.monotonic()
+        return server
 
     def _keep(self, restart):
         while not self._closing.wait(0.3):

@@ -74,7 +74,9 @@ class Witness:
     def calm_since(self, *parts):
         if any(self._disturbances[part] for part in parts):
             return time.monotonic()
-        return max(self._disturbed_at[part] for part in parts)
+        # A server that was killed is disturbed until the next one serves.
+        serving_since = self._site.serving_since() if "server" in parts else 0
+        return max(serving_since, *(self._disturbed_at[part] for part in parts))
 
     def await_alarm(self, part, is_down=lambda: True):
         """Wait until /healthz says that this part fails, has had its time to, or the farm has mended the part."""

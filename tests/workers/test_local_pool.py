@@ -55,7 +55,6 @@ def test_a_kernel_that_eats_memory_is_stopped_at_the_limit(pool):
     assert failures(pool, ADD, "sm_80") == [None]
 
 
-@pytest.mark.parametrize("pool", [Limits(seconds=20)], indirect=True)
 @pytest.mark.parametrize("strike", [psutil.Process.kill, psutil.Process.suspend])
 def test_a_process_that_something_else_killed_or_froze_is_not_the_kernels_fault(pool, strike, monkeypatch):
     monkeypatch.setattr("workers.stalls.STALL_SECONDS", 1)
