@@ -118,6 +118,10 @@ class DriverProcess:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def _last_words(self) -> str:
+        """A driver that was killed had no time for any, and its log's last line would mislead."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._process.wait(1) == -signal.SIGKILL:
+                return "It was killed by SIGKILL."
         with contextlib.suppress(OSError, IndexError):
             return (self._home / "driver.log").read_text(errors="replace").strip().splitlines()[-1][:300]
         return ""
