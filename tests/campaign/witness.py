@@ -17,7 +17,7 @@ NOTICE_SECONDS = 40
 RECOVERY_SECONDS = 120
 _ANSWER_SECONDS = 30
 _PAUSE_SECONDS = 0.5
-_READY_WORKER = re.compile(r'</span>:(\d+)</span>\s*</th>\s*<td data-label="State"><span class="badge (?:idle|busy)"')
+_READY_WORKER = re.compile(r'</span>:(\d+)</span>.*</th>\s*<td data-label="State"><span class="badge (?:idle|busy)"')
 _COUNTS = re.compile(r"<strong>[^<]*?([\d,]+) to go\s*</strong>")
 # What has to work for a part to work.
 _DEPENDS_ON = {"index": {"index"}, "store": {"store"}, "workers": {"workers", "store"}}
