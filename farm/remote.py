@@ -96,7 +96,8 @@ class RemoteFarm(Client):
         holding = self._transport.stream(
             "PUT", f"/v1/holds/{hold}", json={"keys": list(keys)}, timeout=IMPATIENT_SECONDS
         )
-        with contextlib.suppress(FarmError), holding as response:
+        # The RuntimeError is httpx's, for a client that was closed while a slow server kept this thread waiting.
+        with contextlib.suppress(FarmError, RuntimeError), holding as response:
             response.read()
 
     def blob(self, digest: str) -> bytes:

@@ -66,7 +66,8 @@ class Crowd:
 
     def take_file(self, member: Member) -> bool:
         """False if there is no room. A few places stay free, so that a health check can still connect."""
-        if member not in self._with_file and not self._make_room(self._descriptors // 32 + 1):
+        # A request cannot wait for a silent connection's time to run out, so it takes even a new one's place.
+        if member not in self._with_file and not self._make_room(self._descriptors // 32 + 1, _FULL_PAUSE_SECONDS):
             return False
         self._with_file.add(member)
         return True
@@ -93,7 +94,7 @@ class Crowd:
             except OSError:
                 await asyncio.sleep(_FULL_PAUSE_SECONDS)
                 continue
-            while not self._make_room(1):
+            while not self._make_room(1, _CROWDED_FIRST_REQUEST_SECONDS):
                 await asyncio.sleep(_FULL_PAUSE_SECONDS)
             with contextlib.suppress(OSError):
                 await loop.connect_accepted_socket(protocol, accepted)
@@ -120,17 +121,17 @@ class Crowd:
             self._waiting[member] = wait, now
         return False
 
-    def _make_room(self, count: int) -> bool:
+    def _make_room(self, count: int, silent_seconds: float) -> bool:
         while len(self._members) + len(self._with_file) + count > self._descriptors:
-            if not (member := self._longest_waiting()):
+            if not (member := self._longest_waiting(silent_seconds)):
                 return False
             self._drop(member)
         return True
 
-    def _longest_waiting(self) -> Member | None:
+    def _longest_waiting(self, silent_seconds: float) -> Member | None:
         now = _now()
         for member, since in self._silent.items():
-            if now - since > _CROWDED_FIRST_REQUEST_SECONDS:
+            if now - since > silent_seconds:
                 return member
             break
         while self._waiting:
