@@ -109,7 +109,7 @@ def _parse(body: bytearray) -> Any:
     if len(body) > MAX_VALUES and _count_values(body) > MAX_VALUES:
         raise HTTPException(422, f"the body has more than the limit of {MAX_VALUES:,} JSON values: split it")
     try:
-        text = body.decode("utf-8-sig", "surrogatepass")
+        text = body.decode(errors="surrogatepass").removeprefix("\ufeff")
         body.clear()
         # A hook in Python also lets other threads run while a large body is parsed.
         return json.loads(text, object_hook=_bounded_mapping)

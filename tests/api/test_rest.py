@@ -186,11 +186,13 @@ def test_whatever_is_too_long_is_refused_before_its_items_are_checked(server):
 
 
 def test_a_job_waits_while_the_server_has_no_file_descriptors(server):
-    kernels = [{"name": "k", "source_digest": sha256(source := scale_by(7000).encode())}]
+    source = scale_by(7000).encode()
+    body = {"kernels": [{"name": "k", "source_digest": sha256(source)}], "targets": ["sm_80"]}
     server.http.put(f"/v1/blobs/{sha256(source)}", content=source)
     resource.prlimit(server.own.pid, resource.RLIMIT_NOFILE, (4, 1024))
     try:
-        job = server.http.post("/v1/jobs", json={"kernels": kernels, "targets": ["sm_80"]}).json()["id"]
+        # A request that needs a new connection to the index gets a 503.
+        job = wait_until(lambda: server.http.post("/v1/jobs", json=body).json().get("id"))
         wait_until(lambda: any(map(server.http.get(f"/v1/jobs/{job}").json().get, ("delay", "finished_at"))))
     finally:
         resource.prlimit(server.own.pid, resource.RLIMIT_NOFILE, (1024, 1024))
