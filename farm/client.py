@@ -89,7 +89,7 @@ class Client:
         """The job as it stands, with all of its results."""
         status = self._page(job, 0, PAGE_SIZE)
         while status.next_offset is not None:
-            page = self._page(job, status.next_offset, PAGE_SIZE)
+            page = self._page(status.id, status.next_offset, PAGE_SIZE)
             status.results += page.results
             status.next_offset = page.next_offset
         return status

@@ -9,7 +9,8 @@ from workers.messages import Failure
 from workers.pool import Worker
 
 PAGE_SIZE = 1000
-JOB_ID_PATTERN = r"^[0-9a-f]{32}$"
+# A job's id has 32 digits, and the start of one stands for it.
+JOB_ID_PATTERN = r"^[0-9a-fA-F]{4,32}$"
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 

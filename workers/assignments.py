@@ -22,6 +22,19 @@ def process_name() -> str:
 
 
 def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str = "") -> Report:
+    retried_crashes = 0
+
+    def counting(request: Request) -> Reply:
+        nonlocal retried_crashes
+        reply = compile_request(request)
+        retried_crashes += reply.retried_crashes
+        return reply
+
+    report = _carry_out(assignment, counting, worker)
+    return report.model_copy(update={"retried_crashes": retried_crashes})
+
+
+def _carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str) -> Report:
     started = time.perf_counter()
     store = open_store(assignment.store)
     uploads, results = _Uploads(), []

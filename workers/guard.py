@@ -126,21 +126,23 @@ class GuardedCompiler:
         """A crash fails the orders that needed the stage in which it happened. The others are built afresh."""
         assert len(request.orders) <= MAX_ORDERS
         outcomes: dict[int, Outcome] = {}
-        reply = Reply(outcomes=())
+        reply, retried = Reply(outcomes=()), 0
         while remaining := [number for number in range(len(request.orders) or 1) if number not in outcomes]:
             orders = tuple(order for number, order in enumerate(request.orders) if number in remaining)
             part = request.model_copy(update={"orders": orders})
             answer = self._ask(part)
             if isinstance(answer, _Death) and answer.is_doubtful:
+                retried += len(answer.orders)
                 answer = self._ask(part)
-            if isinstance(answer, Reply) and not outcomes:
+            if isinstance(answer, Reply) and not outcomes and not retried:
                 return answer
             if isinstance(answer, _Death):
                 outcomes.update((remaining[order], answer.outcome) for order in answer.orders)
             else:
                 reply = answer
                 outcomes.update(zip(remaining, reply.outcomes, strict=True))
-        return reply.model_copy(update={"outcomes": tuple(outcomes[number] for number in sorted(outcomes))})
+        in_order = tuple(outcomes[number] for number in sorted(outcomes))
+        return reply.model_copy(update={"outcomes": in_order, "retried_crashes": retried})
 
     def close(self) -> None:
         if self._child:

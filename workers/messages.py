@@ -11,8 +11,8 @@ from workers.options import Options
 
 # The stages of failures that come before the compiler's own.
 TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
-# The one dump of a request without orders.
-CANONICAL_FORM = "canonical.mlir"
+# The dumps of a request without orders: the form that keys are made from, and the one that people read.
+CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
 
 
 class Message(BaseModel):
@@ -136,6 +136,8 @@ class Reply(Message):
     peak_memory: int = 0
     # The process will take no further request.
     retiring: bool = False
+    # Orders on which a compile process died and which the guard tried again, so that no outcome tells of it.
+    retried_crashes: int = 0
 
 
 class Errand(Message):
@@ -183,6 +185,8 @@ class Report(Message):
     is_disk_full: bool = False
     worker: str = ""
     seconds: float = 0
+    # The sum over its replies.
+    retried_crashes: int = 0
 
 
 class Limits(Message):

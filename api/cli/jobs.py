@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def list_jobs(
-    job: Annotated[str | None, typer.Argument(help="Show this job, with its failures.")] = None,
+    job: Annotated[str | None, typer.Argument(help="Show the job whose id starts so, with its failures.")] = None,
     state: Annotated[JobState | None, typer.Option(help="Only jobs in this state.")] = None,
     submitter: Annotated[str | None, typer.Option(help="Only the jobs of the token with this name.")] = None,
     limit: Annotated[int, typer.Option(min=1)] = 20,
@@ -39,7 +39,7 @@ def list_jobs(
 
 
 def cancel(
-    jobs: Annotated[list[str], typer.Argument(help="Ids, as `farm jobs` shows them.")], server: flags.Server = None
+    jobs: Annotated[list[str], typer.Argument(help="Ids, or the first digits of each.")], server: flags.Server = None
 ) -> None:
     """Cancel jobs. What has finished stays in the cache."""
     with _client(server) as client:

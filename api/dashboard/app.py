@@ -10,9 +10,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from api.dashboard.pages import build, cache, job, jobs, overview, sign_in, stages, submit, workers
+from api.dashboard.printing import Printer
 from api.dashboard.rendering import STATIC, link, render
 from api.dashboard.visits import Stranger, Visiting
 from cache.errors import CacheError
+from farm.coordination.history import AmbiguousJob
 from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
 from farm.serving.service import Service
@@ -32,8 +34,11 @@ class _VersionedFiles(StaticFiles):
 def create_dashboard(service: Service, keyring: Keyring) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.database = service.cache.database
-    for page in (overview, workers, jobs, job, build, stages, cache, submit):
+    for page in (overview, workers, jobs, job, build, cache):
         app.include_router(page.router(service))
+    printer = Printer(service.parser)
+    app.include_router(stages.router(service, printer))
+    app.include_router(submit.router(service, printer))
     app.include_router(sign_in.router(service.cache.database, keyring))
     app.mount("/static", _VersionedFiles(directory=STATIC))
 
@@ -77,6 +82,10 @@ def _install_error_pages(app: FastAPI) -> None:
         if where == "path":
             return error_page(request, 404, "there is no such page")
         return error_page(request, 400, f"the address has a bad value for '{name}': {message}")
+
+    @app.exception_handler(AmbiguousJob)
+    def ambiguous(request: Request, error: AmbiguousJob) -> Response:
+        return render(request, "ambiguous.html", status=409, candidates=error.candidates)
 
     @app.exception_handler(UsageError)
     @app.exception_handler(QueueFull)

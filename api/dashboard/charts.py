@@ -29,13 +29,19 @@ PeriodName = Annotated[Literal["15m", "1h", "24h", "7d", "30d"], Query()]
 _LEAST_HEIGHT = 1.5
 
 
+class Bar(NamedTuple):
+    place: int
+    start: str
+    figures: str
+
+
 @dataclass(frozen=True)
 class Chart:
     length: int
     top_label: str
-    # An SVG path for each series, and a tip for each bar that has any.
+    # An SVG path for each series, and the figures of each bar that has any.
     paths: dict[str, str]
-    tips: dict[int, str]
+    bars: list[Bar]
 
 
 def bar_chart(
@@ -57,8 +63,9 @@ def bar_chart(
                 bars.append(f"M{place + 0.1:.1f} {levels[place]:.1f}h.8v{height:.1f}h-.8z")
         paths[series] = "".join(bars)
     starts = (datetime.fromtimestamp(history.start + place * history.interval, UTC) for place in range(history.length))
-    tips = {place: f"{at:%b %d, %H:%M:%S} UTC: {describe(place)}" for place, at in enumerate(starts) if totals[place]}
-    return Chart(history.length, spell(top) if tips else "", paths, tips)
+    form = "%H:%M:%S" if history.interval < 60 else "%b %d, %H:%M"
+    told = [Bar(place, at.strftime(form), describe(place)) for place, at in enumerate(starts) if totals[place]]
+    return Chart(history.length, spell(top) if told else "", paths, told)
 
 
 def hit_rate_chart(history: History, hits: Sequence[float], misses: Sequence[float]) -> Chart:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from typing import Any
 
 from api.rest.bodies import EXAMPLE
 from farm.inspection.builds import Build
@@ -15,22 +16,24 @@ def first_job(url: str) -> str:
     )
 
 
-def reproduction(build: Build, source: str, url: str, *, needs_token: bool) -> str:
+def reproduction(build: Build, source: str, url: str, *, needs_token: bool, suffix: str = "mlir") -> str:
     """The file's name has the digest in it, so that it takes the place of none of the user's."""
-    file = f"{re.sub(r'[^A-Za-z0-9_]+', '_', build.kernel)[:40]}-{source[:8]}.mlir"
+    file = f"{re.sub(r'[^A-Za-z0-9_]+', '_', build.kernel)[:40]}-{source[:8]}.{suffix}"
     token = ' -H "Authorization: Bearer $FARM_TOKEN"' * needs_token
     command = ["farm", "compile", file, "-t", build.target, *option_flags(build), "--dump-stages", "stages"]
     return f"curl -fsS{token} -o {file} {shlex.quote(f'{url}/v1/blobs/{source}')} &&\n{shlex.join(command)}"
 
 
-def option_flags(build: Build) -> list[str]:
-    """For the options that are not at their defaults."""
+def changed_options(build: Build) -> dict[str, Any]:
+    """Those that are not at their defaults."""
     assert isinstance(build.options, Options)
-    target, flags = TARGETS[build.target], []
-    defaults = Options().keyed(target)
-    for name, value in build.options.keyed(target).items():
-        if value == defaults[name]:
-            continue
+    defaults = Options().keyed(target := TARGETS[build.target])
+    return {name: value for name, value in build.options.keyed(target).items() if value != defaults[name]}
+
+
+def option_flags(build: Build) -> list[str]:
+    flags = []
+    for name, value in changed_options(build).items():
         if isinstance(value, dict):
             value = [f"{field}={figure}" for field, figure in value.items() if figure is not None]
         listed = ",".join(map(str, value)) if isinstance(value, list) else value

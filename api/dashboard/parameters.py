@@ -2,14 +2,25 @@
 
 from typing import Annotated
 
-from fastapi import Path, Query
+from fastapi import Depends, HTTPException, Path, Query, Request
 from pydantic import AfterValidator
 
+from api.dashboard.visits import Visiting
+from farm.coordination.history import whole_job_id
 from farm.kernels import MAX_SHARDS
 from farm.reports import printable
-from farm.status import JOB_ID_PATTERN
 
-JobId = Annotated[str, Path(pattern=JOB_ID_PATTERN)]
+NO_JOB = "there is no such job. It may have been pruned for its age"
+
+
+def _whole_id(request: Request, _: Visiting, id: str) -> str:
+    if not (whole := whole_job_id(request.app.state.database, id)):
+        raise HTTPException(404, NO_JOB)
+    return whole
+
+
+# The address may have only the start of it.
+JobId = Annotated[str, Depends(_whole_id)]
 Position = Annotated[int, Path(ge=0, le=MAX_SHARDS)]
 # What somebody typed or pasted into a search box.
 Sought = Annotated[str, Query(max_length=1024), AfterValidator(lambda text: printable(text.strip()))]

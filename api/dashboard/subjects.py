@@ -34,8 +34,8 @@ class Subject:
 def finders(cache: Cache) -> dict[str, Callable[..., Subject]]:
     """A dependency for each path."""
 
-    def shard(_: Visiting, id: JobId, position: Position) -> Subject:
-        if not (family := builds_in_job(cache, id, position)):
+    def shard(_: Visiting, job: JobId, position: Position) -> Subject:
+        if not (family := builds_in_job(cache, job, position)):
             raise HTTPException(404, "there is no such shard. Its job may have been pruned for its age")
         return Subject(next(each for each in family if each.position == position), family)
 

@@ -23,6 +23,9 @@ SIGNS = {
 
 
 def number(value: float) -> str:
+    """Only nothing is 0."""
+    if 0 < value < 0.01:
+        return "<0.01"
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 1 if value >= 1 else 2):g}"
 
 
@@ -34,10 +37,14 @@ def percent(share: float | None) -> str:
     """Only all is 100%, and only none is 0%."""
     if share is None:
         return NOTHING
+    if share > 1:
+        return f"{share:,.0%}" if share >= 1.01 else ">100%"
     return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else "<1%" if share < 0.01 else ">99%"
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.0001:
+        return "<0.1 ms"
     if 0 < seconds < 0.9995:
         return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
     if seconds < 59.5:

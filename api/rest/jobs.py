@@ -1,6 +1,5 @@
 """The job routes."""
 
-import re
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
@@ -32,7 +31,7 @@ def router(service: Service, streams: Events) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=BoundedRoute)
 
     def find(id: str, offset: int = 0, limit: int = 0) -> JobStatus:
-        if not re.fullmatch(JOB_ID_PATTERN, id) or (found := service.status(id, offset, limit)) is None:
+        if (found := service.status(id, offset, limit)) is None:
             raise HTTPException(404, f"there is no job {id[:80]!a}")
         return found
 

@@ -12,7 +12,7 @@ from farm.coordination.observer import Observer
 from farm.coordination.queue import Task
 from workers.messages import Report
 
-# When the job ends, its own builds take the place of these last ones. As in `last_builds_of`, the project's own
+# The job's own builds will take the place of these last ones. As in `last_builds_of`, the project's own
 # build outranks one that named no project, whose empty name sorts first.
 _NOTE_MISSES = text("""
     INSERT INTO misses (job, position, new_parts, "key", parts, source, options, built_at)

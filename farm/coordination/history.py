@@ -1,5 +1,6 @@
 """Reads how jobs stand."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -8,8 +9,9 @@ from sqlalchemy import case, select, tuple_
 from cache.bulk import among
 from cache.database import Database
 from cache.schema import entries, entry_details, jobs, shards
+from farm.errors import UsageError
 from farm.reports import summary
-from farm.status import JobList, JobState, JobStatus, JobSummary, ShardResult
+from farm.status import JOB_ID_PATTERN, JobList, JobState, JobStatus, JobSummary, ShardResult
 from workers.messages import Failure
 
 _STATE = case(
@@ -24,6 +26,28 @@ _SUMMARY = select(
     jobs.c.hit.label("hits"),
     *(jobs.c[name] for name in JobSummary.model_fields if name not in ("state", "hits")),
 )
+_LISTED_CANDIDATES = 5
+
+
+class AmbiguousJob(UsageError):
+    def __init__(self, start: str, found: list[str]) -> None:
+        self.candidates = found[:_LISTED_CANDIDATES]
+        listed = ", ".join(self.candidates) + " and others" * (len(found) > _LISTED_CANDIDATES)
+        super().__init__(f"the job id '{start}' is ambiguous: give more digits. It is the start of {listed}")
+
+
+def whole_job_id(database: Database, given: str) -> str | None:
+    """Expand the start of a job's id. A whole id comes back without a query, whether or not there is such a job."""
+    if not re.fullmatch(JOB_ID_PATTERN, given):
+        return None
+    if len(start := given.lower()) == 32:
+        return start
+    query = select(jobs.c.id).where(jobs.c.id >= start, jobs.c.id < f"{start}g", ~jobs.c.is_embedded)
+    with database.reading() as connection:
+        found = list(connection.scalars(query.order_by(jobs.c.id).limit(_LISTED_CANDIDATES + 1)))
+    if len(found) > 1:
+        raise AmbiguousJob(start, found)
+    return found[0] if found else None
 
 
 def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
@@ -63,6 +87,7 @@ def list_jobs(
     if submitter:
         query = query.where(jobs.c.submitter == submitter)
     if before:
+        before = whole_job_id(database, before) or before
         created_at = select(jobs.c.created_at).where(jobs.c.id == before).correlate(None).scalar_subquery()
         query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < tuple_(created_at, before))
     with database.reading() as connection:
@@ -75,6 +100,20 @@ def unfinished_jobs(database: Database) -> list[JobSummary]:
     with database.reading() as connection:
         rows = connection.execute(_SUMMARY.where(jobs.c.finished_at.is_(None), ~jobs.c.is_embedded))
         return sorted((JobSummary(**row._asdict()) for row in rows), key=lambda job: (-job.priority, job.created_at))
+
+
+def last_finished_jobs(database: Database, limit: int) -> list[JobSummary]:
+    """By when they ended, however long ago they started."""
+    query = _SUMMARY.where(jobs.c.finished_at.is_not(None), ~jobs.c.is_embedded).order_by(jobs.c.finished_at.desc())
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
+
+
+def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
+    """Newest first."""
+    query = _SUMMARY.where(jobs.c.retry_of == job).order_by(jobs.c.created_at.desc())
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
 
 
 def _result(row: Any) -> ShardResult:

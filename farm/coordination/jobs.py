@@ -65,6 +65,7 @@ class Submission:
     priority: int = 0
     idempotency_key: str | None = None
     project: str = NO_PROJECT
+    retry_of: str | None = None
 
     def __post_init__(self) -> None:
         check_shard_count(len(self.specs))
@@ -125,7 +126,7 @@ class Jobs:
                 return earlier
             is_embedded = self._max_queued is None
             identity = {"id": job, "scope": self._scope, "is_embedded": is_embedded, "has_history": not is_embedded}
-            copied = ("submitter", "priority", "idempotency_key", "project")
+            copied = ("submitter", "priority", "idempotency_key", "project", "retry_of")
             request = {name: getattr(submission, name) for name in copied}
             counts = {"kernels": kernels, "shards": count, "new": count, **dict.fromkeys(ENDINGS, 0)}
             times = {"created_at": self._clock(), "served_at": 0, "finished_at": None if count else self._clock()}

@@ -1,30 +1,52 @@
 """What each project's kernels were last built from."""
 
-from collections.abc import Collection
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any, get_args
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, bindparam, select, text
 
-from cache.bulk import among, insert_rows
+from cache.bulk import among, batches, insert_rows
 from cache.schema import entry_details, last_builds, toolchains
 from farm.projects import NO_PROJECT
 from workers.targets import Kind
 from workers.toolchain import toolchain_digest, toolchain_of
 
-_RECORD = text("""
+_BUILT = """
+    FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"
+    WHERE shards.job = :job AND shards.position IN :positions
+"""
+_RECORD = f"""
     INSERT INTO last_builds (kernel, target, project, "key", parts, source, options, built_at)
     SELECT shards.kernel, shards.target, jobs.project, shards."key", entry_details.parts, shards.source,
         shards.options, :now
-    FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"
-    WHERE shards.job = :job AND shards.state IN ('hit', 'compiled') AND shards.target <> 'link'
+    {_BUILT} AND shards.target <> 'link'
     ON CONFLICT (kernel, target, project) DO UPDATE SET "key" = excluded."key", parts = excluded.parts,
         source = excluded.source, options = excluded.options, built_at = excluded.built_at
-""")
+"""
+_NAME = (
+    f"""INSERT INTO entry_names ("key", kernel) SELECT shards."key", shards.kernel {_BUILT} ON CONFLICT DO NOTHING"""
+)
+_STATEMENTS = [text(each).bindparams(bindparam("positions", expanding=True)) for each in (_RECORD, _NAME)]
+_POSITIONS_AT_ONCE = 1024
 
 
-def record_last_builds(connection: Connection, job: str, now: float) -> None:
-    """A shard that failed leaves the last good build as it is: that is the one to compare with."""
-    connection.execute(_RECORD, {"job": job, "now": now})
+def record_last_builds(connection: Connection, built: Iterable[tuple[str, int]], now: float) -> None:
+    """Note shards, each by its job and position, that have just hit or compiled.
+
+    This does not wait for their jobs to end, since another job may miss on the same kernel meanwhile. A shard that
+    failed leaves the last good build as it is: that is the one to compare with.
+    """
+    by_job = defaultdict(list)
+    for job, position in built:
+        by_job[job].append(position)
+    for job, positions in by_job.items():
+        for some, statement in itertools.product(batches(positions, _POSITIONS_AT_ONCE), _STATEMENTS):
+            connection.execute(statement, {"job": job, "positions": some, "now": now})
+
+
+def record_toolchains(connection: Connection) -> None:
     tools = [{"digest": digest, "tools": tools} for digest, tools in _installed().items()]
     insert_rows(connection, toolchains, tools, present="keep")
 

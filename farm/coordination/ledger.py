@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from sqlalchemy import Connection, bindparam, case, update
 
 from cache.schema import jobs
-from farm.coordination.last_builds import record_last_builds
+from farm.coordination.last_builds import record_toolchains
 from farm.coordination.observer import Observer
 
 _log = logging.getLogger(__name__)
@@ -47,5 +47,5 @@ class Ledger:
             ended = sum(changes[state] for state in ENDINGS)
             counts = connection.execute(_COUNT_OFF, {"job": job, "ended": ended, "now": self._clock(), **values}).one()
             if counts.finished_at is not None:
-                record_last_builds(connection, job, counts.finished_at)
+                record_toolchains(connection)
                 _log.info("a job finished", extra={"job": job, **counts._asdict()})

@@ -12,6 +12,7 @@ from cache.schema import jobs, shards
 from farm.coordination.chronicle import Chronicle
 from farm.coordination.keying import Form, Forms, judge, key_shards, keys_of
 from farm.coordination.keys import member_parts
+from farm.coordination.last_builds import record_last_builds
 from farm.coordination.ledger import Ledger
 from farm.coordination.queue import Task, TaskQueue
 from workers.links import LINK, Link
@@ -90,6 +91,8 @@ class Planner:
                 )
         self._queue.add(connection, new_tasks, self._needs(connection, new_tasks))
         update_rows(connection, shards, changes)
+        hits = [(job, change["position"]) for change in changes if change["state"] == "hit"]
+        record_last_builds(connection, hits, self._cache.clock())
         if self._chronicle:
             self._chronicle.note_hits(connection, [each["key"] for each in changes if each["state"] == "hit"])
             if new_tasks:

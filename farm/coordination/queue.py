@@ -14,6 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exi
 from cache.bulk import among, insert_rows, update_rows
 from cache.schema import jobs, shards, task_needs, tasks
 from farm.coordination.fair_share import Contender, share_out
+from farm.coordination.last_builds import record_last_builds
 from farm.coordination.ledger import Ledger
 from workers.guard import MAX_ORDERS
 from workers.messages import Failure, SetbackKind
@@ -116,6 +117,7 @@ class TaskQueue:
         owners = {task.key: task.leased_for for task in done}
         waiters = self._waiters(connection, owners)
         self._end(connection, [(row, "compiled" if owners[row.key] == row.job else "hit", None) for row in waiters])
+        record_last_builds(connection, [(row.job, row.position) for row in waiters], self._clock())
         connection.execute(delete(tasks).where(among(tasks.c.key, owners)))
         return [row.key for row in waiters if owners[row.key] != row.job]
 

@@ -5,24 +5,26 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Text, select, type_coerce, union
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.keys import canonical_json
 from cache.records import FARM
-from cache.schema import entries, entry_details, jobs, last_builds, misses, shards
+from cache.schema import entries, entry_details, entry_names, jobs, last_builds, misses, shards
 from farm.coordination.explaining import Comparer, in_project
 from farm.coordination.jobs import ShardSpec
 from farm.coordination.keying import Forms
 from farm.coordination.last_builds import known_toolchains
 from farm.inspection.grid import CellState, cell_state, running_positions
 from farm.status import Cause
-from workers.links import Link, read_settings
+from workers.links import LINK, Link, read_settings
 from workers.messages import Failure
 from workers.options import Options
 from workers.targets import TARGETS
 
+# An entry that came from an archive has a last build and no other record of its name.
+NAME_TABLES = (entry_names, last_builds)
 _ENTRY = select(entry_details, entries.c.namespace, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at).join(
     entries
 )
@@ -87,19 +89,19 @@ def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
 
 
 def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
-    """The compile result with this key, if there is one, among the last builds of one name: this one, if it has it."""
+    """The compile result with this key, if there is one, among the other targets of its program.
+
+    Those are the ones that were built under one of its names: `name`, if it has that one.
+    """
     with cache.database.reading() as connection:
         if not (asked := _entry(connection, key)) or asked.namespace != FARM:
             return []
-        named = select(last_builds.c.kernel, last_builds.c.project).where(last_builds.c.key == key)
-        best = named.order_by(last_builds.c.kernel != name, last_builds.c.built_at.desc())
-        kernel, project = connection.execute(best).first() or (None, None)
-        is_sibling = (last_builds.c.kernel == kernel) & (last_builds.c.project == project)
-        others = select(last_builds.c.key).where(is_sibling).order_by(last_builds.c.target)
-        found = [_entry(connection, each) for each in connection.scalars(others).all()] if kernel else [asked]
+        names = union(*(select(each.c.kernel).where(each.c.key == key) for each in NAME_TABLES)).subquery().c
+        kernel = connection.scalar(select(names.kernel).order_by(names.kernel != name, names.kernel).limit(1))
+        found = _siblings(connection, asked, kernel) if kernel and asked.parts["target"] != LINK else [asked]
     return [
         Build(
-            kernel or key[:12],
+            kernel or asked.metadata.get("symbol") or key[:12],
             each.parts["target"],
             read_settings(each.parts["target"], canonical_json(each.metadata["options"])),
             "hit",
@@ -108,7 +110,6 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
             each,
         )
         for each in found
-        if each and each.parts["ir"] == asked.parts["ir"]
     ]
 
 
@@ -139,6 +140,16 @@ def why_it_missed(cache: Cache, forms: Forms, build: Build) -> Miss | None:
         return None
     message = f"no kernel of this name had been built for {build.target} {in_project(job.project)}"
     return Miss([Cause(kind="new", message=message)])
+
+
+def _siblings(connection: Connection, asked: Any, kernel: str) -> list[Any]:
+    """Where a target has several builds of the program, give the one that was cached nearest in time to `asked`."""
+    named = union(*(select(each.c.key).where(each.c.kernel == kernel) for each in NAME_TABLES))
+    is_alike = type_coerce(entry_details.c.parts, Text).contains(asked.parts["ir"])
+    rows = connection.execute(_ENTRY.where(entries.c.key.in_(named), is_alike)).all()
+    farthest_first = sorted(rows, key=lambda row: -abs(row.created_at - asked.created_at))
+    by_target = {row.parts["target"]: row for row in (*farthest_first, asked)}
+    return [by_target[target] for target in sorted(by_target) if target != LINK]
 
 
 def _entry(connection: Connection, key: str) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, case, func, select, text
 
 from cache.database import Database
 from cache.schema import jobs, shards
@@ -11,6 +11,8 @@ from workers.messages import Failure
 
 # Enough for a full list in all but the oddest job.
 _SHARDS_PER_FAILURE = 16
+# One kernel that fails in job after job should not push the others off the list.
+_JOBS_PER_FAILURE = 4
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,18 @@ def failures_of(database: Database, job: str, limit: int) -> list[Failed]:
 
 
 def recent_failures(database: Database, limit: int) -> list[tuple[Failed, datetime]]:
-    """With the time of each one's job. A kernel that fails alike in several jobs is told for the latest."""
-    latest = select(jobs.c.id, jobs.c.created_at).where(text("failed > 0"), ~jobs.c.is_embedded)
+    """With the time at which each one's job was last active, so that a long job's failures count as recent.
+
+    A kernel that fails alike in several jobs is told for the latest.
+    """
+    last_turn = case((jobs.c.served_at > jobs.c.created_at, jobs.c.served_at), else_=jobs.c.created_at)
+    active_at = func.coalesce(jobs.c.finished_at, last_turn)
+    latest = select(jobs.c.id, active_at).where(text("failed > 0"), ~jobs.c.is_embedded)
     found: dict[tuple[str, str], tuple[Failed, datetime]] = {}
     with database.reading() as connection:
-        for job, created_at in connection.execute(latest.order_by(jobs.c.created_at.desc()).limit(limit)).all():
+        for job, at in connection.execute(latest.order_by(active_at.desc()).limit(limit * _JOBS_PER_FAILURE)).all():
             for each in _failures_of(connection, job, limit) if len(found) < limit else ():
-                found.setdefault((each.kernel, each.failure.message), (each, datetime.fromtimestamp(created_at, UTC)))
+                found.setdefault((each.kernel, each.failure.message), (each, datetime.fromtimestamp(at, UTC)))
     return list(found.values())[:limit]
 
 

@@ -10,7 +10,7 @@ from cache.bulk import among
 from cache.database import Database
 from cache.entries import Cache
 from cache.schema import jobs, shards
-from farm.coordination.history import list_jobs, unfinished_jobs
+from farm.coordination.history import job_status, last_finished_jobs, unfinished_jobs
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
 from farm.projects import NO_PROJECT
@@ -33,6 +33,13 @@ def project_of(database: Database, job: str) -> str:
         return connection.scalar(select(jobs.c.project).where(jobs.c.id == job)) or NO_PROJECT
 
 
+def retried_job(database: Database, job: str) -> JobSummary | None:
+    """The job that this one is a retry of, if that is still kept."""
+    with database.reading() as connection:
+        earlier = connection.scalar(select(jobs.c.retry_of).where(jobs.c.id == job))
+    return job_status(database, earlier) if earlier else None
+
+
 def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
     """For a new job. One that has finished never changes, since its clients have gone by its outcome."""
     query = select(shards.c.kernel, shards.c.target, shards.c.source, shards.c.options)
@@ -48,8 +55,8 @@ def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
     return specs
 
 
-def running_and_latest(database: Database, limit: int) -> tuple[list[JobSummary], list[JobSummary]]:
+def running_and_finished(database: Database, limit: int) -> tuple[list[JobSummary], list[JobSummary]]:
     """A job that ends between the two readings counts as finished only."""
-    running, latest = unfinished_jobs(database), list_jobs(database, limit).jobs
-    ended = {job.id for job in latest if job.is_finished}
-    return [job for job in running if job.id not in ended], latest
+    running, finished = unfinished_jobs(database), last_finished_jobs(database, limit)
+    ended = {job.id for job in finished}
+    return [job for job in running if job.id not in ended], finished

@@ -1,20 +1,30 @@
-"""Finds entries by a kernel's name, by the start of any digest of theirs, or by the name that another tool gave."""
+"""Lists a namespace's entries, or finds some by a kernel's name, a digest, or the name that another tool gave."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import Connection, Select, Text, func, literal, select, type_coerce, union
 
 from cache.bulk import among
 from cache.database import Database
 from cache.keys import key_of
 from cache.namespaces import parts_of_name
 from cache.records import FARM, NAMESPACES
-from cache.schema import entries, entry_blobs, entry_details, last_builds
+from cache.schema import entries, entry_blobs, entry_details, entry_names
+from farm.inspection.builds import NAME_TABLES
+from workers.links import LINK, LINK_FILES
 
-MAX_RESULTS = 200
+PAGE_ENTRIES = 200
 MIN_DIGITS = 6
+# A digest may come with a path or `sha256:` before it, and Bazel prints a size after it.
+_DIGEST = re.compile(rf"(?:.*?[/:])??(?:([0-9a-f]{{64}})/\d+|([0-9a-f]{{{MIN_DIGITS},64}}|[0-9a-z]{{30,}}))")
+# A link's symbol, and each of its files.
+_LINKED = [re.compile(re.escape(each).replace(r"\{\}", r"(\w+)")) for each in (*LINK_FILES.values(), "farm_{}")]
+_ENTRIES = select(entries, entry_details.c.parts, entry_details.c.created_at).select_from(entries.join(entry_details))
+_NO_NAME = literal("", Text).label("kernel")
 
 
 @dataclass(frozen=True)
@@ -24,50 +34,82 @@ class Found:
     name: str | None
     target: str | None
     size: int
+    created_at: datetime
     last_used_at: datetime
+    # The kernel has been built from something else since.
+    is_earlier: bool
 
 
-def search(database: Database, text: str) -> list[Found]:
-    """One more than `MAX_RESULTS` means that there are others."""
-    cached = select(last_builds.c.key, last_builds.c.kernel).join(entries, entries.c.key == last_builds.c.key)
-    # Several projects may have built the same entry under the same name.
-    columns = (last_builds.c.kernel, last_builds.c.target, last_builds.c.key)
-    by_name = cached.where(last_builds.c.kernel.icontains(text, autoescape=True)).group_by(*columns)
+@dataclass(frozen=True)
+class Results:
+    entries: list[Found]
+    has_more: bool
+
+
+def search(database: Database, text: str, namespace: str = "", page: int = 1) -> Results:
+    """Pages count from 1. Matches come by name, newest first. Without `text`, the last used come first."""
+    if text:
+        matches = union(*_by_name(text), *_by_digest(text)).subquery()
+        query = _ENTRIES.join(matches, matches.c.key == entries.c.key).add_columns(matches.c.kernel)
+        query = query.order_by(matches.c.kernel, entry_details.c.created_at.desc(), entries.c.key)
+    else:
+        query = _ENTRIES.add_columns(_NO_NAME).order_by(entries.c.last_used_at.desc(), entries.c.key)
+    if namespace:
+        query = query.where(entries.c.namespace == namespace)
     with database.reading() as connection:
-        named = connection.execute(by_name.order_by(*columns).limit(MAX_RESULTS + 1))
-        wanted: list[tuple[str, str | None]] = list(named.tuples())
-        exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in NAMESPACES if namespace != FARM]
-        others = sorted(_keys_by_digest(connection, text) | set(exact))
-        query = select(entries, entry_details.c.parts).join(entry_details)
-        rows = {row.key: row for row in connection.execute(query.where(among(entries.c.key, [*others, *dict(wanted)])))}
-        if others := [key for key in others if key in rows and key not in dict(wanted)]:
-            names = dict(connection.execute(cached.where(among(last_builds.c.key, others))).all())
-            wanted = [(key, names.get(key)) for key in others] + wanted
-    return [
-        Found(
-            key,
+        rows = connection.execute(query.offset((page - 1) * PAGE_ENTRIES).limit(PAGE_ENTRIES + 1)).all()
+        keys = {row.key for row in rows if row.namespace == FARM}
+        named, latest = (_names_in(connection, table, keys) for table in NAME_TABLES)
+    # An entry that was found by a digest goes by a name that still leads to it, if it has one.
+    names = dict(sorted(named) + sorted(latest))
+    found = {}
+    for row in rows[:PAGE_ENTRIES]:
+        kernel, target = row.kernel or names.get(row.key), row.parts.get("target")
+        found[row.key, kernel] = Found(
+            row.key,
             row.namespace,
-            name or row.parts.get("name"),
-            row.parts.get("target"),
+            kernel or row.parts.get("name"),
+            target,
             sum(row.sizes.values()),
+            datetime.fromtimestamp(row.created_at, UTC),
             datetime.fromtimestamp(row.last_used_at, UTC),
+            is_earlier=bool(kernel) and target != LINK and (row.key, kernel) not in latest,
         )
-        for key, name in wanted[: MAX_RESULTS + 1]
-        if (row := rows.get(key))
+    return Results(list(found.values()), len(rows) > PAGE_ENTRIES)
+
+
+def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[tuple[str, str]]:
+    query = select(table.c.key, table.c.kernel).where(among(table.c.key, keys))
+    return set(connection.execute(query).tuples()) if keys else set()
+
+
+def _by_name(text: str) -> list[Select[Any]]:
+    """Each query gives keys, and the kernel's name that matched or an empty one. So do those of `_by_digest`."""
+    queries = [
+        select(table.c.key, table.c.kernel).where(table.c.kernel.icontains(text, autoescape=True))
+        for table in NAME_TABLES
     ]
+    if linked := next(filter(None, (pattern.fullmatch(text) for pattern in _LINKED)), None):
+        # An identifier has an underscore for any other sign in the kernel's name, which is just what LIKE makes of one.
+        is_link = type_coerce(entry_details.c.parts, Text).contains(f'"{LINK}"')
+        links = select(entry_names).join(entry_details, entry_details.c.key == entry_names.c.key)
+        queries.append(links.where(entry_names.c.kernel.ilike(linked[1]), is_link))
+    exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in NAMESPACES if namespace != FARM]
+    return [*queries, select(entries.c.key, _NO_NAME).where(among(entries.c.key, exact))]
 
 
-def _keys_by_digest(connection: Connection, text: str) -> set[str]:
-    if not (match := re.fullmatch(rf"(?:sha256:)?([0-9a-f]{{{MIN_DIGITS},64}})", text.lower())):
-        return set()
-
-    def starting(key: ColumnElement[str], digest: ColumnElement[str]) -> set[str]:
-        return set(
-            connection.scalars(select(key).where(digest >= match[1], digest < f"{match[1]}g").limit(MAX_RESULTS + 1))
-        )
-
-    return (
-        starting(entries.c.key, entries.c.key)
-        | starting(entry_blobs.c.key, entry_blobs.c.digest)
-        | starting(entry_details.c.key, entry_details.c.source)
-    )
+def _by_digest(text: str) -> list[Select[Any]]:
+    if not (match := _DIGEST.fullmatch(text.lower())):
+        return []
+    digits = match[1] or match[2]
+    # Tools put folders before their own digests, and some make folders of the first digits.
+    tools_name = func.replace(type_coerce(entry_details.c.parts, Text), "/", "", type_=Text)
+    in_name = select(entries.c.key, _NO_NAME).join(entry_details).where(entries.c.namespace != FARM)
+    digests = [(entries, "key"), (entry_blobs, "digest"), (entry_details, "source")]
+    return [
+        in_name.where(tools_name.icontains(digits)),
+        *(
+            select(table.c.key, _NO_NAME).where(table.c[column] >= digits, table.c[column] < f"{digits}g")
+            for table, column in digests
+        ),
+    ]

@@ -43,6 +43,8 @@ class Timeline:
     lanes: list[Lane]
     left_out: int
     slowest: list[Stretch]
+    # Otherwise each stretch is one run.
+    is_joined: bool
 
 
 def read_timeline(database: Database, job: JobSummary) -> Timeline:
@@ -65,7 +67,9 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
         else:
             lane.stretches.append(new)
     busiest = sorted(lanes.values(), key=lambda lane: -lane.busy_seconds)[:MAX_LANES]
-    return Timeline(seconds, sorted(busiest, key=lambda lane: lane.worker), len(lanes) - len(busiest), slowest)
+    return Timeline(
+        seconds, sorted(busiest, key=lambda lane: lane.worker), len(lanes) - len(busiest), slowest, is_joined
+    )
 
 
 def _longest(job: str, origin: float) -> Select[Any]:

@@ -10,7 +10,7 @@ from cache.errors import CacheError
 from cache.store import blob_name
 from farm.coordination.coordinator import TURN_SECONDS, Coordinator
 from farm.coordination.explaining import explain
-from farm.coordination.history import job_status, job_summaries
+from farm.coordination.history import job_status, job_summaries, whole_job_id
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
@@ -69,7 +69,9 @@ class Service:
         return job
 
     def status(self, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
-        status = job_status(self.cache.database, job, offset, limit)
+        """`job` is an id or the start of one."""
+        whole = whole_job_id(self.cache.database, job)
+        status = job_status(self.cache.database, whole, offset, limit) if whole else None
         if status:
             self._add_delay(status)
         return status

@@ -14,13 +14,14 @@ SESSION_SECONDS = 7 * 86400
 _MAX_SESSIONS = 256
 
 
-def start_session(database: Database, token: bytes) -> str:
-    """For a token that is known to be good. Gives the session's secret."""
+def start_session(database: Database, token: bytes, replaced: str = "") -> str:
+    """For a token that is known to be good. Gives the session's secret, and ends the one that the browser held."""
     secret, owner = secrets.token_hex(32), digest_of(token)
     latest = select(sessions.c.digest).where(sessions.c.token == owner).order_by(sessions.c.expires_at.desc())
     is_surplus = sessions.c.digest.in_(latest.offset(_MAX_SESSIONS - 1).correlate(None))
     with database.writing() as connection:
         now = database.clock()
+        connection.execute(delete(sessions).where(sessions.c.digest == digest_of(replaced.encode())))
         connection.execute(delete(sessions).where((sessions.c.expires_at < now) | is_surplus))
         row = {"digest": digest_of(secret.encode()), "token": owner, "expires_at": now + SESSION_SECONDS}
         connection.execute(insert(sessions).values(row))

@@ -17,7 +17,7 @@ from workers.compiler.intake.locations import located_by_callers
 from workers.compiler.intake.platforms import binding_for
 from workers.compiler.parse import canonical_digest, canonical_form, decode, parse
 from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
-from workers.messages import CANONICAL_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
+from workers.messages import CANONICAL_FORM, READABLE_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
 from workers.options import Options
 from workers.targets import TARGETS
 from workers.toolchain import toolchain_digest, toolchain_of
@@ -43,8 +43,8 @@ def run(request: Request, announce: Announce = lambda stage, orders: None) -> li
     if not request.orders:
         announce(PARSE.name, [0])
         try:
-            form = canonical_form(parse(request.source))
-            dumps = {CANONICAL_FORM: form.decode()} if request.dump_stages else {}
+            form = canonical_form(module := parse(request.source))
+            dumps = {CANONICAL_FORM: form.decode(), READABLE_FORM: str(module)} if request.dump_stages else {}
             return [Outcome(ir_digest=digest_of(form), dumps=dumps)]
         except Exception as error:
             return [Outcome(failure=_failure(error, PARSE.name, request.source, parse))]

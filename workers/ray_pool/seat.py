@@ -137,7 +137,7 @@ class Seat:
             if report["setback"] == "loss":
                 self._update(losses=self.worker.losses + 1)
                 return
-            self._count(report["results"])
+            self._count(report["results"], report["retried_crashes"])
             last_busy = time.monotonic()
 
     def _is_still_there(self) -> bool:
@@ -169,12 +169,12 @@ class Seat:
                 return
         raise _Silent(f"it did not answer for {_SILENCE_SECONDS} s")
 
-    def _count(self, results: list[dict[str, Any]]) -> None:
+    def _count(self, results: list[dict[str, Any]], retried_crashes: int) -> None:
         failures = [result["failure"]["kind"] for result in results if result["failure"]]
         self._update(
             state="idle",
             compiled=self.worker.compiled + len(results) - len(failures),
-            crashes=self.worker.crashes + failures.count("crash"),
+            crashes=self.worker.crashes + failures.count("crash") + retried_crashes,
             memory=(results and results[-1]["peak_memory"]) or self.worker.memory,
         )
 

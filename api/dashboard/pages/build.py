@@ -3,12 +3,13 @@
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
+from fastapi.responses import RedirectResponse
 
 from api.dashboard import commands
 from api.dashboard.highlighting import excerpt, is_text, listing
 from api.dashboard.parameters import Sought
-from api.dashboard.rendering import render
+from api.dashboard.rendering import link, render
 from api.dashboard.subjects import ENTRY, NO_ENTRY, SHARD, Subject, finders
 from api.dashboard.visits import Visit, Visiting, own_url
 from api.rest.blobs import Sha256
@@ -17,6 +18,8 @@ from cache.namespaces import Blob
 from cache.records import FARM
 from farm.artifact_folder import SUFFIXES
 from farm.inspection.builds import Build, entry_row, source_of, why_it_missed
+from farm.inspection.search import MIN_DIGITS
+from farm.inspection.sources import suffix_of
 from farm.inspection.stages import FINAL_CODE
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
@@ -25,6 +28,7 @@ from workers.occupancy import estimate_occupancy
 from workers.targets import TARGETS
 
 _MAX_FUNCTIONS = 50
+_KeyOrStart = Annotated[str, Path(pattern=rf"^[0-9a-f]{{{MIN_DIGITS},64}}$")]
 
 
 class File(NamedTuple):
@@ -61,7 +65,11 @@ def router(service: Service) -> APIRouter:
             excerpt=excerpt(source[1], failure.line, failure.column or 1)
             if source and is_text(source[1]) and failure and failure.line
             else None,
-            command=source and commands.reproduction(build, source[0], own_url(request), needs_token=needs_token),
+            command=source
+            and commands.reproduction(
+                build, source[0], own_url(request), needs_token=needs_token, suffix=suffix_of(source[1])
+            ),
+            edit_link=build.job and source and visit.caller.may("submit") and f"{subject.link()}/edit",
             flags=commands.option_flags(build),
             miss=why_it_missed(cache, service.lookup_forms, build) if has_missed else None,
             listing=listing,
@@ -76,7 +84,9 @@ def router(service: Service) -> APIRouter:
         return show(request, visit, subject)
 
     @routes.get(ENTRY)
-    def entry(request: Request, visit: Visiting, key: Sha256, kernel: Sought = "") -> Response:
+    def entry(request: Request, visit: Visiting, key: _KeyOrStart, kernel: Sought = "") -> Response:
+        if len(key) < 64:
+            return RedirectResponse(link("/cache", q=key), 303)
         if not (row := entry_row(cache, key)):
             raise HTTPException(404, NO_ENTRY)
         if row.namespace == FARM:
@@ -103,12 +113,12 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
         )
         for name, digest in (build.entry.artifacts if build.entry else {}).items()
     ]
-    return files + ([File(f"{build.kernel}.mlir", source[0], len(source[1]))] if source else [])
+    return files + ([File(f"{build.kernel}.{suffix_of(source[1])}", source[0], len(source[1]))] if source else [])
 
 
-def _linked_files(link: Link, entry: Any) -> list[File]:
+def _linked_files(linked: Link, entry: Any) -> list[File]:
     return [
-        File(LINK_FILES[name].format(link.identifier or "kernel"), digest, entry.sizes[digest])
+        File(LINK_FILES[name].format(linked.identifier or "kernel"), digest, entry.sizes[digest])
         for name, digest in entry.artifacts.items()
     ]
 

@@ -2,9 +2,10 @@
 
 import threading
 from dataclasses import dataclass
+from typing import Annotated
 
 import cachetools
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from api.dashboard.charts import PERIODS, Chart, PeriodName, hit_rate_chart
 from api.dashboard.parameters import Sought
@@ -12,7 +13,7 @@ from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting
 from cache.records import FARM, NAMESPACES
 from cache.upkeep.statistics import Usage, usage
-from farm.inspection.search import MAX_RESULTS, MIN_DIGITS, search
+from farm.inspection.search import MIN_DIGITS, search
 from farm.serving.activity import History, lookup_series, read_history
 from farm.serving.service import Service
 
@@ -41,20 +42,28 @@ def router(service: Service) -> APIRouter:
         return usage(service.cache)
 
     @routes.get("/cache")
-    def cache(request: Request, _: Visiting, period: PeriodName = "24h", q: Sought = "") -> Response:
+    def cache(
+        request: Request,
+        _: Visiting,
+        period: PeriodName = "24h",
+        q: Sought = "",
+        namespace: Annotated[str, Query(pattern=f"^({'|'.join(NAMESPACES)})?$")] = "",
+        page: Annotated[int, Query(ge=1, le=10**6)] = 1,
+    ) -> Response:
         history = read_history(service.cache, PERIODS[period].interval, PERIODS[period].length)
-        used, found = recent_usage(), search(service.cache.database, q) if q else []
+        used, found = recent_usage(), search(service.cache.database, q, namespace, page) if q or namespace else None
         return render(
             request,
             "cache.html",
-            is_live=not q,
+            is_live=not found,
             used=used,
             budget=service.settings.max_size,
             period=period,
             rows=_rows(history, used),
             q=q,
-            found=found[:MAX_RESULTS],
-            has_more=len(found) > MAX_RESULTS,
+            namespace=namespace,
+            page=page,
+            found=found,
             min_digits=MIN_DIGITS,
         )
 

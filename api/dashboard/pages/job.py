@@ -7,18 +7,19 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 from api.dashboard.grid_markup import block_markup
-from api.dashboard.parameters import JobId, Sought
+from api.dashboard.parameters import NO_JOB, JobId, Sought
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting, read_form
+from farm.coordination.history import retries_of
 from farm.coordination.jobs import Submission
 from farm.inspection.failures import failures_of
 from farm.inspection.grid import Shown, read_grid
-from farm.inspection.jobs import Unbuilt, job_titles, project_of, unbuilt_shards
+from farm.inspection.jobs import Unbuilt, job_titles, project_of, retried_job, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from farm.serving.service import Service
 from farm.status import JobStatus
 
-_LISTED_FAILURES = 5
+_LISTED_FAILURES, _LISTED_RETRIES = 5, 10
 
 
 def router(service: Service) -> APIRouter:
@@ -26,51 +27,54 @@ def router(service: Service) -> APIRouter:
 
     def find(id: str) -> JobStatus:
         if not (job := service.status(id)):
-            raise HTTPException(404, "there is no such job. It may have been pruned for its age")
+            raise HTTPException(404, NO_JOB)
         return job
 
     @routes.get("")
     def show(
         request: Request,
         _: Visiting,
-        id: JobId,
+        job_id: JobId,
         page: Annotated[int, Query(ge=1)] = 1,
         state: Shown | Literal[""] = "",
         kernel: Sought = "",
     ) -> Response:
-        job = find(id)
+        job = find(job_id)
         grid = read_grid(database, job, page, state or None, kernel)
+        retried, retries = retried_job(database, job_id), retries_of(database, job_id, _LISTED_RETRIES)
         return render(
             request,
             "job.html",
-            is_live=not job.is_finished,
+            is_live=not all(each.is_finished for each in (job, retried, *retries) if each),
+            retried=retried,
+            retries=retries,
             job=job,
-            title=job_titles(database, [id]).get(id),
+            title=job_titles(database, [job_id]).get(job_id),
             grid=grid,
-            blocks=[block_markup(id, block) for block in grid.blocks],
+            blocks=[block_markup(job_id, block) for block in grid.blocks],
             state=state,
             kernel=kernel,
-            failures=failures_of(database, id, _LISTED_FAILURES) if job.failed else [],
+            failures=failures_of(database, job_id, _LISTED_FAILURES) if job.failed else [],
             timeline=read_timeline(database, job),
             now=database.clock(),
         )
 
     @routes.post("/cancel")
-    async def cancel(request: Request, visit: Visiting, id: JobId) -> Response:
+    async def cancel(request: Request, visit: Visiting, job_id: JobId) -> Response:
         visit.require("submit")
         await read_form(request, visit)
-        job = await run_in_threadpool(find, id)
+        job = await run_in_threadpool(find, job_id)
         if not visit.caller.may_cancel(job.submitter):
             raise HTTPException(403, f"the job is {job.submitter}'s: cancelling it takes the scope 'admin'")
-        await run_in_threadpool(service.jobs.cancel, id)
-        return RedirectResponse(f"/jobs/{id}", 303)
+        await run_in_threadpool(service.jobs.cancel, job_id)
+        return RedirectResponse(f"/jobs/{job_id}", 303)
 
     @routes.post("/retry/{state}")
-    async def retry(request: Request, visit: Visiting, id: JobId, state: Unbuilt) -> Response:
+    async def retry(request: Request, visit: Visiting, job_id: JobId, state: Unbuilt) -> Response:
         def submit() -> str:
-            priority, project = visit.caller.granted_priority(find(id).priority), project_of(service.cache.database, id)
-            specs = unbuilt_shards(service.cache, id, state)
-            return service.submit(Submission(specs, visit.caller.name, priority, project=project), {})
+            priority, project = visit.caller.granted_priority(find(job_id).priority), project_of(database, job_id)
+            specs = unbuilt_shards(service.cache, job_id, state)
+            return service.submit(Submission(specs, visit.caller.name, priority, project=project, retry_of=job_id), {})
 
         visit.require("submit")
         await read_form(request, visit)

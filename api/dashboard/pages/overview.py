@@ -1,5 +1,6 @@
 """How the farm is doing."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
@@ -9,12 +10,13 @@ from api.dashboard.charts import PERIODS, Chart, PeriodName, bar_chart, hit_rate
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting, own_url
 from farm.inspection.failures import recent_failures
-from farm.inspection.jobs import job_titles, running_and_latest
+from farm.inspection.jobs import job_titles, running_and_finished
 from farm.serving.activity import QUEUED, SAVED, History, read_history
 from farm.serving.service import Service
 
 _LISTED = 6
 _ENDINGS = ("compiled", "hit", "failed")
+_SECONDS_IN = {"s": 1, "min": 60, "h": 3600, "day": 86400}
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,20 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/")
     def overview(request: Request, _: Visiting, period: PeriodName = "15m") -> Response:
-        running, latest = running_and_latest(database, 2 * _LISTED)
-        finished = [job for job in latest if job.is_finished][:_LISTED]
+        running, finished = running_and_finished(database, _LISTED)
         history = read_history(service.cache, PERIODS[period].interval, PERIODS[period].length)
         queued = sum(job.unfinished for job in running)
         return render(
             request,
             "overview.html",
             is_live=True,
-            first_job=None if latest else commands.first_job(own_url(request)),
+            first_job=None if running or finished else commands.first_job(own_url(request)),
             problem=service.pool.problem,
             period=period,
             figures=[_throughput(service, history), _hit_rate(history), _queue(history, queued), _saved(history)],
             has_history=history.total(*_ENDINGS) > 0,
             running=running[:_LISTED],
-            more_running=len(running[_LISTED:]),
+            unlisted=Counter(job.state for job in running[_LISTED:]),
             finished=finished,
             titles=job_titles(database, [job.id for job in (*running[:_LISTED], *finished)]),
             failures=recent_failures(database, _LISTED),
@@ -58,10 +59,13 @@ def router(service: Service) -> APIRouter:
 def _throughput(service: Service, history: History) -> Figure:
     recent = read_history(service.cache, 10, 2)
     rate = recent.total(*_ENDINGS) / (service.cache.clock() - recent.start)
+    # A bar of a long period averages over hours, so the scale takes the shortest unit in which its peak reaches 1.
+    peak = max(history.added(*_ENDINGS))
+    unit = next((name for name, seconds in _SECONDS_IN.items() if peak * seconds >= history.interval), "s")
     chart = bar_chart(
         history,
-        {state: [count / history.interval for count in history[state]] for state in _ENDINGS},
-        lambda top: f"{wording.number(top)}/s",
+        {state: [count * _SECONDS_IN[unit] / history.interval for count in history[state]] for state in _ENDINGS},
+        lambda top: f"{wording.number(top)}/{unit}",
         lambda at: ", ".join(f"{history[state][at]:,.0f} {state}" for state in _ENDINGS),
     )
     note = f"{wording.counted(history.total(*_ENDINGS), 'shard')} in this period"

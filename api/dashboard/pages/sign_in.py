@@ -2,7 +2,7 @@
 
 import re
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
@@ -32,7 +32,7 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
         response = RedirectResponse(next, 303)
         response.set_cookie(
             COOKIE,
-            await run_in_threadpool(start_session, database, token),
+            await run_in_threadpool(start_session, database, token, request.cookies.get(COOKIE, "")),
             max_age=SESSION_SECONDS,
             httponly=True,
             # With Strict, a link to a job from a CI log would arrive signed out.
@@ -43,7 +43,10 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
 
     @routes.post("/sign-out")
     async def sign_out(request: Request, visit: Visiting) -> Response:
-        await read_form(request, visit)
+        # A tab from before the last sign-in has that session's value, and must still end the browser's present one.
+        # The checks of a form's origin keep other sites from doing so.
+        if not text_of(await read_form(request, None), "form_token"):
+            raise HTTPException(403, "the form is from another site")
         await run_in_threadpool(end_session, database, visit.session or "")
         response = RedirectResponse("/sign-in", 303)
         response.delete_cookie(COOKIE)

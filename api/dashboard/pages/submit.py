@@ -1,21 +1,31 @@
-"""Starting a job from pasted or uploaded kernels."""
+"""Starting a job from pasted or uploaded kernels, or from an earlier shard once it is edited."""
 
+import json
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
+from api.dashboard.commands import changed_options
+from api.dashboard.printing import Printer
 from api.dashboard.rendering import render
+from api.dashboard.subjects import SHARD, Subject, finders
 from api.dashboard.visits import MAX_FILES, Visit, Visiting, read_form, text_of
 from api.rest.bodies import EXAMPLE, target_names
 from cache.keys import digest_of
+from farm.coordination.history import whole_job_id
 from farm.coordination.jobs import QueueFull, ShardSpec, Submission
 from farm.errors import UsageError
+from farm.inspection.builds import source_of
+from farm.inspection.jobs import project_of
+from farm.inspection.sources import binary_form
 from farm.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
+from farm.projects import NO_PROJECT
 from farm.serving.service import Service
+from workers.options import Options
 from workers.targets import UnknownTarget, find_target
 
 _OFFERED = {
@@ -25,29 +35,43 @@ _OFFERED = {
 }
 _BY_PRODUCT = {product.upper(): target for targets in _OFFERED.values() for target, product in targets.items()}
 _OPTIONS = ("entry", "tile_sizes", "unroll_factors", "max_supported_rank", "enable_ftz", "index_64bit")
+# A browser takes seconds over each key in a longer text.
+_MAX_EDITED_CHARACTERS = 2**21
+_MAX_OPTIONS_CHARACTERS = 2**16
 
 
-def router(service: Service) -> APIRouter:
-    routes = APIRouter()
+def router(service: Service, printer: Printer) -> APIRouter:
+    routes, database = APIRouter(), service.cache.database
 
-    def page(request: Request, form: FormData, error: str | None = None, status: int = 200) -> Response:
-        typed = {name: text_of(form, name) for name in ("name", "source", "other_targets", *_OPTIONS)}
+    def page(request: Request, form: FormData, error: str | None = None, status: int = 200, note: str = "") -> Response:
+        fields = ("name", "source", "other_targets", "other_options", "retry_of", *_OPTIONS)
+        typed = {name: text_of(form, name) for name in fields}
         limits = {"max_bytes": MAX_SOURCE_BYTES, "max_files": MAX_FILES}
         shown: dict[str, Any] = {"typed": typed, "chosen": form.getlist("targets"), "offered": _OFFERED, **limits}
-        has_options = any(typed[name] for name in _OPTIONS)
+        has_options = any(typed[name] for name in (*_OPTIONS, "other_options"))
         return render(
-            request, "submit.html", status=status, error=error, example=EXAMPLE, has_options=has_options, **shown
+            request,
+            "submit.html",
+            status=status,
+            error=error,
+            note=note,
+            example=EXAMPLE,
+            has_options=has_options,
+            **shown,
         )
 
     def accept(request: Request, visit: Visit, form: FormData) -> Response:
         try:
             kernels, targets = _kernels(form), _targets(form)
-            options = parse_options({name: value for name in _OPTIONS if (value := text_of(form, name).strip())})
+            options = _options(form)
             specs, sources = [], {}
             for name, source in kernels:
                 sources[digest := digest_of(source)] = source
                 specs += [ShardSpec(name, target, digest, options) for target in targets]
-            job = service.submit(Submission(specs, visit.caller.name), sources)
+            # In the earlier job's project, so that a miss is explained by that project's builds.
+            earlier = whole_job_id(database, text_of(form, "retry_of"))
+            project = project_of(database, earlier) if earlier else NO_PROJECT
+            job = service.submit(Submission(specs, visit.caller.name, project=project, retry_of=earlier), sources)
         except (UsageError, UnknownTarget, QueueFull) as error:
             return page(request, form, str(error), 429 if isinstance(error, QueueFull) else 422)
         return RedirectResponse(f"/jobs/{job}", 303)
@@ -55,6 +79,20 @@ def router(service: Service) -> APIRouter:
     @routes.get("/submit")
     def blank(request: Request, _: Visiting) -> Response:
         return page(request, FormData([("targets", "sm_80"), ("targets", "gfx942")]))
+
+    @routes.get(SHARD + "/edit")
+    async def edit(request: Request, subject: Annotated[Subject, Depends(finders(service.cache)[SHARD])]) -> Response:
+        if not isinstance(subject.build.options, Options):
+            raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
+        found = await run_in_threadpool(source_of, service.cache, subject.build)
+        text, note = await printer.source(found[1]) if found else None, ""
+        if not found or text is None:
+            note = "its source is no longer in the cache, or cannot be read: paste or upload another"
+        elif len(text) > _MAX_EDITED_CHARACTERS:
+            text, note = "", "its source is too long to edit here: upload the edited file"
+        elif form := binary_form(found[1]):
+            note = f"it was submitted as {form.name}. This is the same program as text"
+        return await run_in_threadpool(page, request, _filled_in(subject, text or ""), note=note)
 
     @routes.post("/submit")
     async def submit(request: Request, visit: Visiting) -> Response:
@@ -66,6 +104,36 @@ def router(service: Service) -> APIRouter:
             await form.close()
 
     return routes
+
+
+def _filled_in(subject: Subject, source: str) -> FormData:
+    """The form for a shard, and for its kernel's other targets that have the same source, options and outcome."""
+    build, options = subject.build, changed_options(subject.build)
+    targets = [
+        each.target
+        for each in subject.family
+        if (each.source, each.state) == (build.source, build.state) and changed_options(each) == options
+    ]
+    fields = {"name": build.kernel, "source": source, "retry_of": build.job or ""}
+    for name in options.keys() & _OPTIONS:
+        value = options.pop(name)
+        fields[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if "device" in options:
+        options["device"] = {name: value for name, value in options["device"].items() if value is not None}
+    fields["other_options"] = json.dumps(options) if options else ""
+    fields["other_targets"] = ", ".join(target for target in targets if target not in _BY_PRODUCT.values())
+    return FormData([*fields.items(), *(("targets", target) for target in targets)])
+
+
+def _options(form: FormData) -> Options:
+    text = text_of(form, "other_options").strip() or "{}"
+    try:
+        others = json.loads(text) if len(text) <= _MAX_OPTIONS_CHARACTERS else None
+    except (ValueError, RecursionError):
+        others = None
+    if not isinstance(others, dict):
+        raise UsageError('other options are a JSON object of up to 64 KiB, such as `{"emulate": true}`')
+    return parse_options(others | {name: value for name in _OPTIONS if (value := text_of(form, name).strip())})
 
 
 def _kernels(form: FormData) -> list[tuple[str, bytes]]:

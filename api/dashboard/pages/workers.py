@@ -25,6 +25,7 @@ def router(service: Service) -> APIRouter:
             is_live=True,
             machines=machines(service.cache.database, service.pool.nodes, everyone),
             states=Counter(worker.state for worker in everyone),
+            has_several_servers=len({worker.server for worker in everyone}) > 1,
             problem=service.pool.problem,
             memory_limit=service.settings.compile_memory_mib * 2**20,
             toolchain=installation_digest(),

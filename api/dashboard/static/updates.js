@@ -19,7 +19,9 @@ function showTimes(root) {
     const at = new Date(time.dateTime);
     const minutes = Math.floor((Date.now() - at) / 60000);
     const [count, unit] = minutes < 60 ? [minutes, "minute"] : minutes < 2880 ? [minutes / 60, "hour"] : [minutes / 1440, "day"];
-    const text = minutes < 1 ? "just now" : AGO.format(-Math.floor(count), unit);
+    const ago = minutes < 1 ? "just now" : AGO.format(-Math.floor(count), unit);
+    // Lists are brief. The page that a row leads to has the exact time, for those without a mouse.
+    const text = time.closest(".facts, [data-exact]") ? `${at.toLocaleString()} (${ago})` : ago;
     if (time.textContent !== text) {
       time.textContent = text;
       time.title = at.toLocaleString();
@@ -33,7 +35,7 @@ function morph(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  if (old.isEqualNode(fresh)) return;
+  if (old.isEqualNode(fresh) || old.matches("[data-error]")) return;
   for (const { name } of [...old.attributes]) {
     if (!fresh.hasAttribute(name) && !LEFT_ALONE.has(name)) old.removeAttribute(name);
   }

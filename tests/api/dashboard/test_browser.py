@@ -3,19 +3,18 @@
 import contextlib
 import os
 import re
-import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import CHROMIUM, chromium
+from tests.api.dashboard.steps import downloaded, forgive, held_up, job_in, sign_in, submit
 from tests.server import Server
 from tests.services import free_port
-from tests.support import ADD, FARM, farm_command, function, need_program, scale_by, scalings, sha256
+from tests.support import ADD, FARM, farm_command, function, rows, scale_by, scalings, sha256, wait_until
 
-expect.set_options(timeout=60_000)
 SCRIPT = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
 UNKNOWN_OP = function(
     ["tensor<4xf32>"], ["tensor<4xf32>"], "// first", '%y0 = "tf.Nonsense"(%x0) : (tensor<4xf32>) -> tensor<4xf32>'
@@ -29,22 +28,12 @@ class Farm:
         self._arguments = folder, "--port", free_port(), "--workers", 1
         self.start()
 
-    def start(self):
-        self.server = Server(*self._arguments)
+    def start(self, *arguments):
+        self.server = Server(*self._arguments, *arguments)
         self.client, self.url = self.server.client, self.server.url
 
     def close(self):
         self.server.close()
-
-    @contextlib.contextmanager
-    def held_up(self):
-        """Its worker takes a shard, and does not finish it."""
-        (actor,) = self.server.named("ray::CompileActor")
-        actor.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            actor.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture(scope="module")
@@ -53,31 +42,9 @@ def farm(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module")
-def browser():
-    need_program(CHROMIUM)
-    with chromium() as running:
-        yield running
-
-
 @pytest.fixture
-def page(browser, farm):
-    """The test fails on any error in its console that it has not taken out of `errors`, or any request elsewhere."""
-    with contextlib.closing(browser.new_context(base_url=farm.url)) as context:
-        context.set_default_timeout(60_000)
-        page, requested = context.new_page(), []
-        page.errors = []
-        page.on("console", lambda message: page.errors.extend([message.text] * (message.type in ("error", "warning"))))
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("request", lambda request: requested.append(request.url))
-        yield page
-        assert page.errors == []
-        assert all(url.startswith(f"{farm.url}/") for url in requested)
-
-
-def forgive(page, pattern):
-    """Chromium logs each request that fails or is refused."""
-    page.errors[:] = [error for error in page.errors if not re.search(pattern, error)]
+def page(open_page, farm):
+    return open_page(farm.url)
 
 
 def shell(command, folder):
@@ -87,12 +54,8 @@ def shell(command, folder):
     )
 
 
-def submit(page, name, source):
-    page.goto("/submit")
-    page.get_by_label("Source").fill(source)
-    page.get_by_label("Name").fill(name)
-    page.get_by_role("button", name="Start the job").click()
-    page.wait_for_url("/jobs/*")
+def build(farm, name, source, targets="sm_80", **options):
+    return farm.client.wait(farm.client.submit([{"name": name, "source": source, "options": options}], targets))
 
 
 def test_an_empty_farm_shows_a_command_that_fills_it(page, tmp_path):
@@ -104,25 +67,24 @@ def test_an_empty_farm_shows_a_command_that_fills_it(page, tmp_path):
 
 
 def test_a_pasted_kernel_is_watched_to_its_end_and_its_cubin_downloaded(page, farm):
-    with farm.held_up():
+    with held_up(farm.server):
         submit(page, "twice", scale_by(2))
         page.evaluate("window.neverReloaded = true")
         expect(page.locator(".grid a.running")).to_have_count(2)
-        workers = farm.server.http.get("/workers").text
+        (actor,) = farm.server.named("ray::CompileActor")
+        actor.suspend()
+    wait_until(lambda: ">twice</a>" in farm.server.http.get("/workers").text)
+    actor.resume()
     expect(page.locator("#state")).to_contain_text("succeeded")
     expect(page.locator(".grid a")).to_have_text(["✓", "✓"])
     expect(page.locator(".timeline rect title").first).to_contain_text("twice")
-    assert page.evaluate("window.neverReloaded") and ">twice</a>" in workers
+    assert page.evaluate("window.neverReloaded")
 
-    (built, _) = farm.client.job(page.url.rpartition("/")[2]).results
+    (built, _) = farm.client.job(job_in(page)).results
     page.locator(".grid a").first.click()
-    with page.expect_download() as download:
-        page.get_by_role("link", name="twice.sm_80.cubin").click()
-    assert download.value.suggested_filename == "twice.sm_80.cubin"
-    assert sha256(Path(download.value.path()).read_bytes()) == built.artifacts["cubin"]
-    with page.expect_download() as download:
-        page.get_by_role("link", name="twice.mlir").click()
-    assert Path(download.value.path()).read_bytes() == scale_by(2).encode()
+    assert sha256(downloaded(page, "twice.sm_80.cubin")) == built.artifacts["cubin"]
+    assert downloaded(page, "twice.mlir") == scale_by(2).encode()
+    assert built.artifacts["cubin"] in page.locator("main").inner_text()
     registers = page.get_by_role("row").filter(has_text="Registers").get_by_role("cell")
     expect(registers.first).to_have_text(str(built.metadata["device_functions"][0]["registers"]))
     expect(registers).to_have_count(2)
@@ -143,8 +105,23 @@ def test_a_failure_shows_its_line_and_a_command_that_fails_alike(page, tmp_path)
     expect(page.get_by_role("heading", name="After parse")).to_be_visible()
 
 
-def test_a_job_is_cancelled_and_then_retried(page, farm):
-    with farm.held_up():
+def test_a_failed_shard_is_edited_and_keeps_its_targets_and_options(page, farm):
+    options = {"tile_sizes": [64], "unroll_factors": ["16B"], "enable_ftz": True, "device": {"cores": 4}}
+    failed = build(farm, "mended", f"// </textarea>\n{ADD.replace('AddV2', 'Nonsense')}", "sm_80,sm_87", **options)
+    page.goto(f"/jobs/{failed.id}/shards/0")
+    page.get_by_role("link", name="Edit and submit again").click()
+    source = page.get_by_label("Source")
+    assert source.input_value().startswith("// </textarea>\nfunc")
+    source.fill(edited := source.input_value().replace("Nonsense", "AddV2"))
+    page.get_by_role("button", name="Start the job").click()
+    expect(page.locator("#state")).to_contain_text("succeeded")
+    expect(page.locator(".related")).to_contain_text(f"A retry of{failed.id[:8]}")
+    mended, alike = farm.client.job(job_in(page)), build(farm, "mended", edited, "sm_80,sm_87", **options)
+    assert [(each.kernel, each.key) for each in mended.results] == [(each.kernel, each.key) for each in alike.results]
+
+
+def test_a_job_is_cancelled_and_then_retried_and_each_links_to_the_other(page, farm):
+    with held_up(farm.server):
         job = farm.client.submit([*scalings(range(10, 13)), {"name": "broken", "source": "nonsense"}], "sm_80")
         page.goto(f"/jobs/{job}")
         expect(page.locator(".grid a.failed")).to_have_count(1)
@@ -152,10 +129,125 @@ def test_a_job_is_cancelled_and_then_retried(page, farm):
         expect(page.locator("#state")).to_contain_text("cancelled")
     page.get_by_role("button", name="Retry 3 cancelled shards").click()
     expect(page.locator("#state")).to_contain_text("succeeded")
-    page.goto(f"/jobs/{job}")
+    retry = job_in(page)
+    page.get_by_role("link", name=job[:8]).click()
+    expect(page.get_by_role("link", name=retry[:8])).to_have_attribute("href", f"/jobs/{retry}")
     page.get_by_role("button", name="Retry 1 failed shard").click()
     expect(page.get_by_role("heading", level=1)).to_have_text(re.compile(r"^broken\s+✕ failed"))
     assert farm.client.job(job).cancelled == 3
+
+
+def test_a_short_id_works_everywhere_unless_it_is_ambiguous(page, farm):
+    job = build(farm, "twice", scale_by(2))
+    page.goto("/jobs")
+    short, on_server = page.locator(".job code").first.inner_text(), ("--server", farm.url)
+    for path in (f"/jobs/{short}", f"/jobs/{short.upper()}/shards/0"):
+        page.goto(path)
+        assert "twice" in page.get_by_role("heading", level=1).inner_text()
+    page.goto(f"/cache/{job.results[0].key[:12]}")
+    expect(page.locator("#results")).to_contain_text("1 entry")
+    assert [each.id for each in (farm.client.job(short), *farm.client.events(short))] == [job.id] * 2
+    assert farm.server.http.get(f"/v1/jobs?before={short}").json()["jobs"][0]["id"] == farm.client.jobs()[1].id
+    assert f"{job.id} had already succeeded" in farm_command("cancel", short, *on_server).stdout
+
+    twin, counts = short + "0" * 24, "shards, new, hit, compiled, failed, cancelled"
+    copied = f"scope, is_embedded, submitter, priority, {counts}, created_at, served_at, finished_at"
+    rows(farm.server.home, f"INSERT INTO jobs (id, {copied}) SELECT '{twin}', {copied} FROM jobs WHERE id = '{job.id}'")
+    refused, status = farm_command("jobs", short, *on_server), page.goto(f"/jobs/{short}").status
+    rows(farm.server.home, f"DELETE FROM jobs WHERE id = '{twin}'")
+    assert (status, refused.returncode) == (409, 2)
+    assert re.search(f"is ambiguous.* {twin}, {job.id}", refused.stderr)
+    page.get_by_role("link", name=job.id).click()
+    expect(page.locator("#state")).to_contain_text("succeeded")
+    forgive(page, "409")
+
+
+def test_a_long_job_explains_misses_while_it_runs_and_is_on_the_overview_once_it_ends(page, farm):
+    with held_up(farm.server):
+        long = farm.client.submit([{"name": "early", "source": scale_by(2)}, *scalings([70])], "sm_80")
+        wait_until(lambda: farm.client.job(long).hits)
+        edited = farm.client.submit([{"name": "early", "source": scale_by(71)}], "sm_80")
+        wait_until(lambda: farm.client.job(edited).results[0].key)
+        for _ in range(6):
+            build(farm, "twice", scale_by(2))
+    for job in (long, edited):
+        farm.client.wait(job)
+    page.goto("/")
+    by_end = sorted(farm.client.jobs(), key=lambda job: job.finished_at, reverse=True)
+    listed = page.locator("[data-region=finished] code").all_inner_texts()
+    page.goto(f"/jobs/{edited}/shards/0")
+    why = page.locator(".card", has_text="Why it missed").inner_text()
+    assert (listed, "The program differs" in why) == ([job.id[:8] for job in by_end[:6]], True), why
+
+
+def test_a_crash_counts_though_the_next_try_succeeds(page, farm):
+    (actor,) = farm.server.named("ray::CompileActor")
+    (compiler,) = (process for fork_server in actor.children() for process in fork_server.children())
+    compiler.suspend()
+    job = farm.client.submit(scalings([72]), "sm_80")
+    wait_until(lambda: farm.client.workers()[0].building or farm.client.job(job).is_finished)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        compiler.kill()
+    assert farm.client.wait(job).compiled == 1
+    page.goto("/workers")
+    expect(page.locator("[data-label=Crashes]")).to_have_text("1")
+
+
+def test_a_long_periods_chart_has_a_scale_and_figures_that_the_keyboard_reaches(page):
+    for period in ("7d", "30d"):
+        page.goto(f"/?period={period}")
+        throughput = page.locator(".figure", has_text="Throughput")
+        assert re.fullmatch(r"[1-9]\d*/(min|h|day)", throughput.locator(".axis span").first.inner_text())
+    page.get_by_role("link", name="30d").focus()
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(throughput.get_by_role("cell").first).to_have_text(re.compile(r"^\d+ compiled, \d+ hit, \d+ failed$"))
+
+
+def test_a_jax_export_shows_as_mlir_and_is_edited_as_that(page, farm):
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    shape = jax.ShapeDtypeStruct((4,), "float32")
+    source = jax.export.export(jax.jit(lambda unused, x: -x), platforms=["cuda"])(shape, shape).serialize()
+    job = build(farm, "exported", source)
+    page.goto(f"/jobs/{job.id}/shards/0/stages/source")
+    assert "stablehlo.negate %" in page.locator(".code").inner_text()
+    page.get_by_role("link", name="exported").click()
+    assert downloaded(page, "exported.jaxexport") == source
+    page.goto(f"{page.url}/edit")
+    page.get_by_role("button", name="Start the job").click()
+    expect(page.locator(".grid a")).to_have_text(["●"])
+    page.goto(f"/jobs/{build(farm, 'cut', source[:200]).id}/shards/0/stages/source")
+    expect(page.locator("main")).to_contain_text("cannot be read")
+
+
+def test_a_namespace_is_listed_and_search_finds_digests_links_and_earlier_builds(page, farm):
+    def found(text):
+        page.goto("/cache")
+        page.get_by_label("Kernel name or digest").fill(text)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        return [" ".join(each.split()) for each in page.locator("#results tbody th").all_inner_texts()]
+
+    action = sha256(b"an action")
+    # The result of an action that printed "hi".
+    farm.server.http.put(f"/bazel/team/ac/{action}", content=b"\x2a\x02hi").raise_for_status()
+    for text in (action, action[:8].upper(), f"{action}/142"):
+        assert found(text) == [f"team/ac/{action}"], text
+    page.get_by_role("link", name="bazel", exact=True).click()
+    expect(page.locator("#results h2")).to_have_text("1 entry in bazel")
+
+    first, _ = (build(farm, "old-timer", scale_by(factor)) for factor in (2, 70))
+    assert sorted(found("old-timer")) == ["old-timer", "old-timer earlier build"]
+    page.get_by_role("row").filter(has_text="earlier build").get_by_role("link").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("old-timer sm_80")
+    assert first.results[0].key in page.url
+
+    farm.client.wait(farm.client.submit_links([{"name": "old-timer", "source": scale_by(70)}], "sm_80"))
+    assert (len(found("old-timer")), found("libfarm_old_timer.so")) == (3, ["old-timer"])
+    page.get_by_role("link", name="old-timer").click()
+    assert downloaded(page, "libfarm_old_timer.so").startswith(b"\x7fELF")
 
 
 def test_a_refused_form_keeps_its_text_and_files(page, farm):
@@ -173,7 +265,7 @@ def test_a_refused_form_keeps_its_text_and_files(page, farm):
     page.get_by_label("Others").fill(" SM_80, ")
     page.get_by_label("Others").press("Enter")
     expect(page.locator("#state")).to_contain_text("succeeded")
-    pasted, one, other = farm.client.job(page.url.rpartition("/")[2]).results
+    pasted, one, other = farm.client.job(job_in(page)).results
     assert ([pasted.kernel, one.kernel, other.kernel], one.key) == (["kernel", "bom", "größe 1"], other.key)
 
 
@@ -200,15 +292,16 @@ def test_markup_in_names_sources_and_diagnostics_stays_text_and_every_page_fits_
         f"/cache/{job.results[0].key}",
     ]
     page.set_viewport_size({"width": 390, "height": 800})
-    for path in [*paths, "/workers", "/submit"]:
+    for path in [*paths, "/workers", f"{shard}/2/edit", "/cache?namespace=bazel"]:
         page.goto(path)
+        page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
         assert "<script>" in page.locator("main").inner_text() or path not in paths, path
         assert page.locator("main :is(script, img)").count() == 0, path
         assert page.evaluate("[window.ran ?? 0, document.documentElement.scrollWidth]") == [0, 390], path
 
 
 def test_the_keyboard_reaches_a_shard_and_updates_keep_its_place(page, farm):
-    with farm.held_up():
+    with held_up(farm.server):
         page.goto(f"/jobs/{farm.client.submit(scalings(range(30, 33)), 'sm_80,sm_90')}")
         for key in ("Tab", "Enter", "Tab", "Tab"):
             page.keyboard.press(key)
@@ -225,7 +318,7 @@ def test_a_lost_connection_is_shown_and_recovers_with_the_history_intact(page, f
     page.goto("/?period=1h")
     farm.close()
     expect(page.locator("#connection")).to_contain_text("connection to the farm is lost")
-    farm.start()
+    farm.start("--max-size", "50KB")
     expect(page.locator("#connection")).to_be_empty()
     farm.client.wait(farm.client.submit([{"name": "after the restart", "source": scale_by(2)}], "sm_80"))
     expect(page.get_by_role("link", name="after the restart")).to_be_visible()
@@ -233,6 +326,11 @@ def test_a_lost_connection_is_shown_and_recovers_with_the_history_intact(page, f
     expect(page.get_by_text(f"{ended} shards in this period")).to_be_visible()
     expect(page.locator(".figure", has_text="time saved").locator(".value")).not_to_have_text("0 s")
     forgive(page, "net::ERR_")
+
+
+def test_a_cache_far_over_its_budget_says_how_far(page, farm):
+    page.goto("/cache")
+    assert re.search(r"\d[\d,]{2,}% of the budget", page.locator("[data-region=size]").inner_text())
 
 
 def test_a_token_signs_in_until_it_is_revoked(page, farm):
@@ -257,4 +355,26 @@ def test_a_token_signs_in_until_it_is_revoked(page, farm):
     page.request.post("/sign-in", form={"token": farm.server.token("bob", "submit")})
     page.get_by_role("button", name="Start the job").click()
     expect(page.locator("main")).to_contain_text("2 shards · bob")
+    forgive(page, "401|403")
+
+
+def test_signing_in_again_ends_the_old_session_and_an_older_tab_still_works(page, farm):
+    def is_live(cookie):
+        return farm.server.http.get("/pulse", headers={"Cookie": f"farm_session={cookie['value']}"}).is_success
+
+    token, newer = farm.server.token("cy", "submit"), page.context.new_page()
+    sign_in(page, token)
+    cookies = page.context.cookies()
+    submit(page, "odd", UNKNOWN_OP)
+    expect(page.locator("#state")).to_contain_text("failed")
+    sign_in(newer, token)
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator(".related")).to_contain_text("A retry of")
+    page.goto("/submit")
+    sign_in(newer, token)
+    cookies += page.context.cookies()
+    assert list(map(is_live, cookies)) == [False, True]
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
+    assert not is_live(cookies[1])
     forgive(page, "401|403")

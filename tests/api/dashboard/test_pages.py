@@ -1,4 +1,4 @@
-"""The dashboard by plain HTTP, with tokens, on PostgreSQL."""
+"""The dashboard with tokens, on PostgreSQL and MinIO, mostly by plain HTTP."""
 
 import contextlib
 import html
@@ -6,8 +6,10 @@ import re
 
 import httpx
 import pytest
+from playwright.sync_api import expect
 
 import farm
+from tests.api.dashboard.steps import downloaded, forgive, held_up, job_in, sign_in, submit
 from tests.server import Server
 from tests.support import CRASHES, chain, farm_command, scale_by, scalings, sha256, wait_until
 
@@ -15,12 +17,13 @@ HTML = {"Accept": "text/html"}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, postgres):
-    database = postgres.new_database()
-    started = Server(tmp_path_factory.mktemp("served"), "--db", database, "--workers", 1, FARM_COMPILE_MEMORY_MIB="500")
+def server(tmp_path_factory, postgres, minio):
+    places = "--db", (index := postgres.new_database()), "--store", minio.new_store()
+    started = Server(tmp_path_factory.mktemp("served"), *places, "--workers", 1, FARM_COMPILE_MEMORY_MIB="500")
     with contextlib.closing(started) as running:
+        running.index = index
         running.tokens = {
-            name: farm_command("token", "create", name, "--scope", scope, "--db", database).stdout.strip()
+            name: farm_command("token", "create", name, "--scope", scope, *places).stdout.strip()
             for name, scope in {"reader": "read", "ada": "submit", "bob": "submit", "root": "admin"}.items()
         }
         running.http.headers["Authorization"] = f"Bearer {running.tokens['root']}"
@@ -104,10 +107,11 @@ def test_a_form_from_another_site_does_nothing(server, visitor):
 
 
 def test_scopes_decide_what_is_offered_and_what_is_done(server, visitor):
-    job = server.ada.submit(scalings(range(1000, 3000)), "sm_80")
     visitors = {name: visitor(name) for name in ("reader", "bob", "ada", "root")}
-    offered = [name for name, http in visitors.items() if "Cancel job" in http.get(f"/jobs/{job}").text]
-    answers = [http.post(f"/jobs/{job}/cancel", data=http.form).status_code for http in visitors.values()]
+    with held_up(server, server.index):
+        job = server.ada.submit(scalings([1000]), "sm_80")
+        offered = [name for name, http in visitors.items() if "Cancel job" in http.get(f"/jobs/{job}").text]
+        answers = [http.post(f"/jobs/{job}/cancel", data=http.form).status_code for http in visitors.values()]
     assert (offered, answers, server.ada.job(job).state) == (["ada", "root"], [403, 403, 303, 303], "cancelled")
     reader = visitors["reader"]
     assert "Retry" not in words(reader.get(f"/jobs/{job}")) and "may only read" in words(reader.get("/submit"))
@@ -236,6 +240,7 @@ def test_an_open_page_is_sent_only_what_has_changed(server):
         ({"targets": []}, "Pick at least one target."),
         ({"other_targets": "host"}, "differs between machines"),
         ({"name": "a/b"}, "cannot name a kernel"),
+        ({"other_options": "[" * 50_000}, "Other options are a JSON object"),
         ({"tile_sizes": "lots"}, "Option tile_sizes : 'lots' is not a whole number"),
     ],
 )
@@ -251,6 +256,7 @@ def test_bad_addresses_and_bodies_get_a_page_that_says_so(server):
     absent = ["/jobs/x", f"/jobs/{'0' * 32}", f"/jobs/{job}/shards/1", f"/jobs/{job}/shards/{10**30}", "/static/x"]
     absent += [f"/jobs/{job}/shards/0/stages/x", f"/cache/{'0' * 64}", f"/files/{'0' * 64}/x"]
     bad = ["/?period=1y", "/jobs?state=x", "/jobs?before=%00", f"/jobs/{job}?page=0", "/cache?q=" + "x" * 2000]
+    bad += ["/cache?namespace=%00", f"/cache?q=k&page={10**30}"]
     for path in absent + bad:
         answer = server.http.get(path)
         assert (answer.status_code, 'id="reason"' in answer.text) == (404 if path in absent else 400, True), path
@@ -262,9 +268,40 @@ def test_bad_addresses_and_bodies_get_a_page_that_says_so(server):
     assert server.http.post("/sign-in", data={"token": "x" * 20_000}).status_code == 413
 
 
-def test_an_outage_of_the_index_is_a_page_that_tells_a_stranger_nothing(server, postgres, visitor):
-    stranger = visitor()
-    with postgres.stopped():
-        answer = wait_until(lambda: (found := stranger.get("/")).status_code == 503 and found)
-    assert "The index cannot be used. This page keeps trying." in words(answer)
-    wait_until(lambda: server.http.get("/").status_code == 200)
+def test_a_browser_submits_cancels_retries_and_downloads_through_outages(server, postgres, minio, open_page, visitor):
+    def click(tab, name):
+        tab.get_by_role("button", name=name).click()
+
+    sign_in(page := open_page(server.url), server.tokens["ada"])
+    other_tab, stranger = page.context.new_page(), visitor()
+    other_tab.goto("/submit")
+    other_tab.get_by_label("Source").fill(scale_by(81))
+    with contextlib.ExitStack() as outage:
+        with held_up(server, server.index):
+            submit(page, "sturdy", scale_by(80))
+            expect(page.locator(".grid a.running")).to_have_count(2)
+            outage.enter_context(minio.stopped())
+        job = job_in(page)
+        click(other_tab, "Start the job")
+        expect(other_tab.get_by_role("alert")).to_contain_text("s3://")
+        expect(page.locator("main")).to_contain_text("The farm is held up")
+        with postgres.stopped():
+            click(page, "Cancel job")
+            expect(page.get_by_role("alert")).to_contain_text("index")
+            expect(page.locator("#connection")).to_contain_text("out of date")
+            answer = wait_until(lambda: (found := stranger.get("/")).status_code == 503 and found)
+            assert "The index cannot be used. This page keeps trying." in words(answer)
+        expect(page.locator("#connection")).to_be_empty()
+        click(page, "Cancel job")
+        click(page, "Retry 2 cancelled shards")
+        expect(page.locator(".related")).to_contain_text(f"A retry of{job[:8]}")
+    click(other_tab, "Start the job")
+    for tab in (page, other_tab):
+        expect(tab.locator("#state")).to_contain_text("succeeded")
+    (built, _) = server.ada.job(job_in(page)).results
+    page.locator(".grid a").first.click()
+    expect(page.get_by_role("heading", name="Downloads")).to_be_visible()
+    with minio.stopped():
+        assert downloaded(page, "sturdy.sm_80.cubin") is None
+    assert sha256(downloaded(page, "sturdy.sm_80.cubin")) == built.artifacts["cubin"]
+    forgive(page, "503")

@@ -39,6 +39,8 @@ def test_a_duration_is_rounded_once(seconds, told):
 
 def test_one_miss_in_thousands_is_not_a_hit_rate_of_100():
     assert [wording.percent(share) for share in (0, 0.001, 0.5, 0.999, 1)] == ["0%", "<1%", "50%", ">99%", "100%"]
+    assert [wording.percent(share) for share in (1.001, 3.64)] == [">100%", "364%"]
+    assert (wording.number(0.001), wording.duration(1e-5)) == ("<0.01", "<0.1 ms")
 
 
 @pytest.mark.parametrize("suffix", ["mlir", "ll", "ptx", "s", "diff", "txt"])

@@ -12,7 +12,7 @@ from farm.errors import UsageError
 from farm.inspection import grid, jobs
 from farm.inspection.failures import recent_failures
 from farm.inspection.grid import read_grid
-from farm.inspection.jobs import running_and_latest, unbuilt_shards
+from farm.inspection.jobs import running_and_finished, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from tests.caches import Line, task
 from workers.messages import Failure
@@ -78,8 +78,8 @@ def test_a_job_that_ends_while_jobs_are_read_is_not_also_running(line, monkeypat
         return found
 
     monkeypatch.setattr(jobs, "unfinished_jobs", read_then_end)
-    running, latest = running_and_latest(line.cache.database, 5)
-    assert ([job.id for job in running], [job.id for job in latest if job.is_finished]) == ([waiting], [ending])
+    running, finished = running_and_finished(line.cache.database, 5)
+    assert ([job.id for job in running], [job.id for job in finished]) == ([waiting], [ending])
 
 
 def test_a_kernel_that_keeps_failing_is_one_recent_failure(line):

@@ -1,0 +1,34 @@
+"""A source as text, whichever form it was submitted in."""
+
+import codecs
+from dataclasses import dataclass
+
+from workers.compiler.intake.formats import is_bytecode, is_jax_export
+from workers.local_pool import LocalPool
+from workers.messages import READABLE_FORM, Request
+
+
+@dataclass(frozen=True)
+class BinaryForm:
+    name: str
+    suffix: str
+
+
+def binary_form(source: bytes) -> BinaryForm | None:
+    """None for text."""
+    if is_bytecode(source):
+        return BinaryForm("MLIR bytecode", "mlirbc")
+    return BinaryForm("a serialized jax.export", "jaxexport") if is_jax_export(source) else None
+
+
+def suffix_of(source: bytes) -> str:
+    return form.suffix if (form := binary_form(source)) else "mlir"
+
+
+def source_text(pool: LocalPool, source: bytes) -> str | None:
+    """A binary source is printed as MLIR that has the same key, in a compile process. None if it does not parse."""
+    if binary_form(source):
+        (outcome,) = pool.run(Request(source=source, dump_stages=True)).outcomes
+        return outcome.dumps.get(READABLE_FORM)
+    is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return source.decode("utf-16" if is_wide else "utf-8-sig", "replace")
