@@ -128,7 +128,8 @@ def test_arith_gives_xlas_values_where_it_leaves_them_undefined(target):
         assert_same(got, np.nan_to_num(np.float64(floats)).clip(low, high).astype(np.int64).astype(got.dtype))
 
 
-def test_so_does_the_arithmetic_of_a_user_kernel():
+@pytest.mark.parametrize("gpu", ["sim", "sm_80", "gfx942"])
+def test_so_does_the_arithmetic_of_a_user_kernel(gpu):
     row, table = "memref<81xi64>", f"memref<{len(UNDEFINED)}x81xi64>"
     lines = "".join(
         f"""%r{at} = arith.{name} %a, %b : index  %w{at} = arith.index_cast %r{at} : index to i64
@@ -148,4 +149,4 @@ def test_so_does_the_arithmetic_of_a_user_kernel():
           args(%x : {row}, %y : {row}, %out : {table})
         return }} }}"""
     x, y, want = edge_cases(64)
-    assert farm.compile(source, "sim")(x, y, np.zeros_like(want)).tolist() == want
+    assert farm.compile(source, gpu, emulate=True)(x, y, np.zeros_like(want)).tolist() == want

@@ -135,3 +135,16 @@ def test_a_donated_argument_is_not_overwritten_while_its_row_is_still_read(targe
     x = random(40, 700)
     program = farm.compile(jax.jit(work, donate_argnums=0).lower(x).as_text(), target)
     assert_same(program(x.copy(), donate=True), work(x))
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_what_back_ends_get_wrong_or_widen(gpu):
+    """A shift count past 32 bits, a load of an odd number of halves, and a bfloat that a loop carries."""
+
+    def work(x, count, halves, start, places, updates):
+        shifts = jax.lax.shift_left(x, count), jax.lax.shift_right_logical(x, count)
+        return *shifts, jnp.broadcast_to(halves, (2, 5)), start.clip(-2, 2).at[places].add(updates)
+
+    counts = np.array([1, 63, 64, 2**32, 2**32 + 1, -(2**63), 5], np.int64)
+    scatter = np.ones(1, DTYPES["bf16"]), np.zeros(35, np.uint8), np.ones(35, DTYPES["bf16"])
+    check(work, np.full(7, 12), counts, random(5, dtype=np.float16), *scatter, targets=[gpu], emulate=True)

@@ -134,6 +134,19 @@ def test_a_faulty_store_is_not_made_even_where_another_buffer_follows():
     assert memory.tolist() == [7] * 32 + [0] * 32
 
 
+def test_a_choice_between_an_argument_and_a_loaded_address_may_be_in_either_buffer():
+    choose = "ld.global.u64 %rd1, [%rd0+8]; setp.eq.u32 %p, %r0, 0; selp.b64 %rd2, %rd0, %rd1, %p;"
+    other = np.zeros(4, "i8")
+    first = np.array([0, other.ctypes.data])
+    kernel = Emulated(
+        PTX.format(stride=0, access=f".reg .pred %p; {choose} st.global.u64 [%rd2], 7;").replace(
+            " x)", " x, .param .u64 y)"
+        )
+    )
+    kernel.launch("k", 1, 2, first, other)
+    assert (first[0], other[0]) == (7, 7)
+
+
 def test_a_false_claim_of_alignment_is_reported():
     kernel = Emulated(PTX.format(stride=4, access="st.global.u64 [%rd2], 7;"))
     with pytest.raises(farm.RunError, match=r"8 bytes .* not aligned as the kernel claims \(thread 1 "):

@@ -22,6 +22,11 @@ _TRIPLE = "nvptx64-nvidia-cuda"
 _PTX_GENERATIONS = (80, 70, 60, 53, 50)
 _FLUSH_TO_ZERO = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
 _PTX_INPUT = 2
+# Each matches a logical shift of 64 bits by a count that is not a constant.
+_WIDE_SHIFT_IN_PTX = re.compile(r"\bsh[lr]\.[bu]64\s[^;]*%r\d+;")
+_WIDE_SHIFT = re.compile(
+    r"^(?P<start>  \S+ = (?:shl|lshr)(?: \w+)*? (?P<type>i64|<\d+ x i64>) .*, )(?P<count>%[\w.]+)", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,24 @@ def optimize(amended: DeviceModule, settings: tuple[llvm.Machine, bool]) -> Opti
 
 
 def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
-    return Ptx(llvm.emit_assembly(optimized.module, machine), optimized.functions)
+    text = llvm.emit_assembly(optimized.module, machine)
+    if _WIDE_SHIFT_IN_PTX.search(text):
+        text = llvm.emit_assembly(llvm.parse(_mask_wide_shifts(str(optimized.module)), machine), machine)
+    return Ptx(text, optimized.functions)
+
+
+def _mask_wide_shifts(code: str) -> str:
+    """Mask the count of each 64-bit shift, which changes nothing that LLVM defines but hides it from a faulty combine.
+
+    LLVM 22 turns `count < 64 ? x << count : 0` into PTX's clamping shift, which reads only 32 bits of the count. So a
+    count of 2^32 + 1 would shift by 1. This must follow the optimizer, which would take the mask out again.
+    """
+
+    def masked(shift: re.Match[str]) -> str:
+        name, mask = f"%masked.{shift.start()}", "63" if shift["type"] == "i64" else "splat (i64 63)"
+        return f"  {name} = and {shift['type']} {shift['count']}, {mask}\n{shift['start']}{name}"
+
+    return _WIDE_SHIFT.sub(masked, code)
 
 
 def ptx_image(ptx: Ptx, _: None) -> Image:

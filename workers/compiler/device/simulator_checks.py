@@ -30,6 +30,7 @@ _ACCESSES = {_LOAD: (0, None), _STORE: (1, 0), _RMW: (0, 1), _CMPXCHG: (0, 1)}
 SHARED_SPACE, _CONSTANT_SPACE, _PRIVATE_SPACE = 3, 4, 5
 # These agree with `support/simulator/accesses.ll` and `blocks.ll`.
 _READ, _WRITE, _ATOMIC, _CACHED_READ, _REPEATED_WRITE, _LOOK = range(6)
+_TO_END_OF_WORD = 24
 _UNKNOWN, _SHARED = -1, -2
 _SHARED_START = 2**20
 # The origin of an address on the thread's stack or in a table of constants, which is not checked.
@@ -88,7 +89,24 @@ def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
 def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, int]:
     """Return the origin of each value that is computed from a root, so that an overrun into another buffer shows."""
     origins = dict(roots)
-    pending = list(roots)
+    _propagate(origins, list(roots), opcodes)
+    # A choice between an argument and an address that came from elsewhere, such as from memory, could be in any buffer.
+    mixed = [
+        value
+        for value, origin in origins.items()
+        if origin >= 0
+        and opcodes.get(value) in (_PHI, _SELECT)
+        and any(
+            call.IsAInstruction(choice := call.GetOperand(value, position)) and choice not in origins
+            for position in range(opcodes[value] == _SELECT, ask.GetNumOperands(value))
+        )
+    ]
+    origins.update(dict.fromkeys(mixed, _UNKNOWN))
+    _propagate(origins, mixed, opcodes)
+    return origins
+
+
+def _propagate(origins: dict[int, int], pending: list[int], opcodes: Mapping[int, int]) -> None:
     while pending:
         value = pending.pop()
         for user in llvm_c.users_of(value):
@@ -97,7 +115,6 @@ def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, 
                 if origins.get(user) != merged:
                     origins[user] = merged
                     pending.append(user)
-    return origins
 
 
 def _place(pointer: int) -> object:
@@ -107,6 +124,10 @@ def _place(pointer: int) -> object:
     if call.IsAGetElementPtrInst(pointer):
         return tuple(_place(call.GetOperand(pointer, each)) for each in range(ask.GetNumOperands(pointer)))
     return pointer
+
+
+def _is_marked(module: Module, access: int, name: str) -> bool:
+    return bool(call.GetMetadata(access, ask.GetMDKindIDInContext(module.context, name.encode(), len(name))))
 
 
 def _check(
@@ -124,11 +145,12 @@ def _check(
     elif opcode == _STORE:
         kind = _WRITE
     else:
-        invariant = ask.GetMDKindIDInContext(module.context, b"invariant.load", len("invariant.load"))
-        kind = _CACHED_READ if call.GetMetadata(access, invariant) else _READ
+        kind = _CACHED_READ if _is_marked(module, access, "invariant.load") else _READ
     size = module.size_of(call.TypeOf(access if value is None else call.GetOperand(access, value)))
     module.before(access)
-    kind_word = module.integer(kind)
+    # A back end makes a narrow atomic into one on the word around it, and pads a narrow load to whole words.
+    overhangs = size >= 4 and (kind == _ATOMIC or _is_marked(module, access, "farm.padded"))
+    kind_word = module.integer(kind + _TO_END_OF_WORD * overhangs)
     if repeats_stores and kind == _WRITE and origin == _SHARED:
         bits = call.IntTypeInContext(module.context, 8 * size)
         old = call.BuildLoad2(

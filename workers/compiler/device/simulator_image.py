@@ -87,7 +87,8 @@ def simulator_library(
     if not optimizes:
         module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup,globaldce")
 
-    machine = llvm.Machine.baseline(triple, level=int(optimizes))
+    # At level 0, the x86 back end loses a bfloat that passes from one block to another.
+    machine = llvm.Machine.baseline(triple, level=1)
     code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
     if optimizes:
         llvm.optimize(code, machine)

@@ -31,7 +31,11 @@ WARP_SIZE = 32
 
 def _load(address: Value, type_: Type, cached: object = None, ordered: object = None, alignment: int = 0) -> Value:
     text = f"load atomic {type_.llvm}, {address} monotonic" if ordered else f"load {type_.llvm}, {address}"
-    return emit(type_, f"{text}, align {alignment or type_.bits // 8}" + (", !invariant.load !{}" if cached else ""))
+    return emit(
+        type_,
+        f"{text}, align {alignment or type_.bits // 8}, !farm.padded !{{}}"
+        + (", !invariant.load !{}" if cached else ""),
+    )
 
 
 def load_bits(address: Value, t: Type, cached: str | None, ordered: str | None) -> Value:

@@ -6,11 +6,13 @@
 ; Returns the address in this process at which to make an access.
 ; %origin is the number of the pointer argument that %address was derived from, which fixes the buffer that it must
 ; stay in. It is -1 if that is not known, and -2 for shared memory.
-; %kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write that
-; may repeat another thread's, and 5 for a look that leaves no trace.
+; The kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write that
+; may repeat another thread's, and 5 for a look that leaves no trace. With 24 added, the access may reach the end of
+; the 4-byte word that holds the buffer's last byte.
 ; With no bytes, this only checks the alignment of a pointer.
-define hidden i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %kind) nounwind {
+define hidden i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %flagged_kind) nounwind {
 entry:
+  %kind = and i64 %flagged_kind, 7
   %is_claim = icmp eq i64 %bytes, 0
   %mask = sub i64 %alignment, 1
   %excess = and i64 %address, %mask
@@ -28,13 +30,12 @@ bound:
   %start = extractvalue %Memory %record, 0
   %size = extractvalue %Memory %record, 1
   %offset = sub i64 %address, %start
-  ; An atomic on one or two bytes is compiled to one on the word around them, which may reach past the last element.
-  %is_atomic = icmp eq i64 %kind, 2
-  %is_word = icmp eq i64 %bytes, 4
-  %may_overhang = and i1 %is_atomic, %is_word
-  %needed = select i1 %may_overhang, i64 1, i64 %bytes
-  %reach = call i64 @llvm.uadd.sat.i64(i64 %offset, i64 %needed)
-  %is_inside = icmp ule i64 %reach, %size
+  %rounding = lshr i64 %flagged_kind, 3
+  %padded = add i64 %size, %rounding
+  %rounding_mask = xor i64 %rounding, -1
+  %limit = and i64 %padded, %rounding_mask
+  %reach = call i64 @llvm.uadd.sat.i64(i64 %offset, i64 %bytes)
+  %is_inside = icmp ule i64 %reach, %limit
   br i1 %is_inside, label %align, label %fault
 align:
   br i1 %is_aligned, label %allow, label %fault
