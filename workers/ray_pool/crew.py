@@ -19,6 +19,7 @@ from workers.ray_pool.seat import Answer, Seat, Work
 _SHARDS_PER_WORKER = 4
 # A cluster holds one request, which another server may have overwritten or withdrawn.
 _REQUEST_AGAIN_SECONDS = 10
+_DISMISSAL_SECONDS = 3
 
 
 class Crew:
@@ -49,6 +50,14 @@ class Crew:
         if cpus != self._requested or (cpus and time.monotonic() - self._requested_at > _REQUEST_AGAIN_SECONDS):
             request_resources(num_cpus=cpus)
             self._requested, self._requested_at = cpus, time.monotonic()
+
+    def dismiss(self) -> None:
+        """Wait for the seats' threads to end. Ray kills a process that calls it after it has been shut down."""
+        for seat in self._seats.values():
+            seat.dismiss()
+        deadline = time.monotonic() + _DISMISSAL_SECONDS
+        while any(seat.is_taken for seat in self._seats.values()) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _follow_nodes(self, nodes: Sequence[Node]) -> None:
         hosts = {(node.id, number): node.host for node in nodes if node.is_alive for number in range(node.cpus)}

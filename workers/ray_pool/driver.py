@@ -60,6 +60,7 @@ class _Driver:
             self._is_dismissed.wait(_ROUND_SECONDS)
         if self._options.address:
             self._crew.request(0)
+        self._crew.dismiss()
         node.leave()
 
     def _listen(self) -> NoReturn:

@@ -31,6 +31,8 @@ SILENCE = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Otherwise a call that comes after the shutdown starts a new Ray, with its default settings.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
 }
 
 

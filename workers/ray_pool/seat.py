@@ -31,6 +31,7 @@ _ACTOR = ray.remote(num_cpus=1, max_concurrency=2)(CompileActor)
 # Numbered assignments come in through a queue that all seats share, and reports go out through a function.
 Work = SimpleQueue[tuple[int, bytes]]
 Answer = Callable[[int, bytes], None]
+_NO_WORK = (-1, b"")
 
 
 class _Refused(Exception):
@@ -72,6 +73,13 @@ class Seat:
     def remove(self) -> None:
         """Its node has left."""
         self._is_gone = True
+
+    def dismiss(self) -> None:
+        """End the seat's thread at once, whether it waits for its actor or for work."""
+        self._is_gone = True
+        self._work.put(_NO_WORK)
+        with contextlib.suppress(Exception):
+            ray.kill(self._actor)
 
     def _update(self, **changes: Any) -> None:
         self.worker = self.worker.model_copy(update=changes)
@@ -122,6 +130,8 @@ class Seat:
                 if not self._is_still_there():
                     return
                 continue
+            if (number, assignment) == _NO_WORK:
+                return
             self._assignment = assignment
             self._update(state="busy")
             try:
