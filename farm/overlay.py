@@ -71,7 +71,8 @@ class Overlay:
     def _adopt(self, keys: Collection[str]) -> None:
         found, now = [], self.cache.clock()
         for key in keys:
-            with contextlib.suppress(BadRecord):
+            # A record that cannot be read is a miss, as a missing one is.
+            with contextlib.suppress(BadRecord, CacheError):
                 record = self.cache.store.get(entry_name(key)) or b""
                 found.append(Written(Entry.from_record(record), len(record), now))
         with self.cache.database.writing() as connection:

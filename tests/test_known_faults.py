@@ -131,6 +131,6 @@ def test_a_time_out_or_a_store_that_refuses_is_not_cached(tmp_path, home):
     assert build_counts("build", cwd=tmp_path, FARM_COMPILE_SECONDS="0.001") == (0, 0, 1)
     (home / "entries").write_text("in the way")
     refused = farm_command("build", cwd=tmp_path)
-    assert (refused.returncode, "cannot write to the store" in refused.stderr) == (3, True)
+    assert (refused.returncode, "not kept: cannot write to the store" in refused.stderr) == (0, True)
     (home / "entries").unlink()
     assert (rows(home, "SELECT * FROM diagnostics"), build_counts("build", cwd=tmp_path)) == ([], (0, 1, 0))

@@ -31,7 +31,7 @@ def test_a_large_blob_streams_in_and_out_and_outlives_the_index(cache, open_at, 
     reindex(anew := open_at(cache.store.url, new_index()))
     assert (Namespace(anew, "ccache").get("a/b"), Namespace(anew, "sccache").get("a/b")) == (blob, None)
     pieces = list(verified_pieces(anew, *blob))
-    assert (b"".join(pieces), max(map(len, pieces))) == (LARGE, 2**20)
+    assert (b"".join(pieces), max(map(len, pieces))) == (LARGE, 256 * 2**10)
 
 
 @pytest.mark.parametrize("damaged", [LARGE[:-1], LARGE[::-1], LARGE[::-1] + LARGE], ids=["short", "changed", "long"])
