@@ -57,19 +57,23 @@ def optimize(amended: DeviceModule, settings: tuple[llvm.Machine, bool]) -> Opti
 
 def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
     text = llvm.emit_assembly(optimized.module, machine)
-    if _WIDE_SHIFT_IN_PTX.search(text):
-        text = llvm.emit_assembly(llvm.parse(_mask_wide_shifts(str(optimized.module)), machine), machine)
+    if _WIDE_SHIFT_IN_PTX.search(text) and (masked := _mask_wide_shifts(code := str(optimized.module))) != code:
+        text = llvm.emit_assembly(llvm.parse(masked, machine), machine)
     return Ptx(text, optimized.functions)
 
 
 def _mask_wide_shifts(code: str) -> str:
-    """Mask the count of each 64-bit shift, which changes nothing that LLVM defines but hides it from a faulty combine.
+    """Mask each 64-bit shift's count that is also compared, which hides it from a faulty combine and changes no value.
 
     LLVM 22 turns `count < 64 ? x << count : 0` into PTX's clamping shift, which reads only 32 bits of the count. So a
     count of 2^32 + 1 would shift by 1. This must follow the optimizer, which would take the mask out again.
     """
 
+    compared = set(re.findall(r"= icmp [^%\n]*(%[\w.]+)", code))
+
     def masked(shift: re.Match[str]) -> str:
+        if shift["count"] not in compared:
+            return shift[0]
         name, mask = f"%masked.{shift.start()}", "63" if shift["type"] == "i64" else "splat (i64 63)"
         return f"  {name} = and {shift['type']} {shift['count']}, {mask}\n{shift['start']}{name}"
 
