@@ -68,7 +68,7 @@ class Run:
             self.complain(f"the job hangs: no shard has ended for {_HANG_SECONDS} s: {self.witness.status}")
             return
         if len(self.struck) < len(faults):
-            self.say(f"the build ended before {len(faults) - len(self.struck)} of the faults: give it more shards")
+            self.complain(f"the build ended before {len(faults) - len(self.struck)} of the faults: give it more shards")
         for thread in self._striking:
             thread.join()
         self._check_outcome()
