@@ -22,15 +22,15 @@ test-large: $(READY)
 # Everything that emulation can check. SUITES may name a folder of conformance suites, which has their runner, run.py.
 COMPILER_TESTS := tests/workers/compiler
 IN_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 2
-PROGRAM_TESTS := $(patsubst %,$(COMPILER_TESTS)/test_%.py,hlo hlo_forms linalg order exact_values float8 tensorflow_graphs whole_programs)
+PROGRAM_TESTS := $(patsubst %,$(COMPILER_TESTS)/frontend/test_%.py,hlo hlo_forms linalg order exact_values float8 tensorflow_graphs whole_programs)
 emulate: $(READY)
 	$(IN_PARALLEL) -m exhaustive $(COMPILER_TESTS)
-	$(IN_PARALLEL) $(COMPILER_TESTS)/emulation $(COMPILER_TESTS)/test_simulator.py $(COMPILER_TESTS)/test_user_kernels.py
+	$(IN_PARALLEL) $(COMPILER_TESTS)/backends/emulation $(COMPILER_TESTS)/backends/test_simulator.py $(COMPILER_TESTS)/schedules/test_user_kernels.py
 	for gpu in sm_80 gfx942; do $(IN_PARALLEL) --emulate $$gpu -k 'not host' $(PROGRAM_TESTS) || exit; done
 	$(BIN)/python -m tests.fuzzing --count 1000 --targets sm_80,sm_90,gfx942,gfx1100 --rotate --jobs 2
 ifdef SUITES
 	for gpu in sm_80 gfx942; do PYTHONPATH=. $(BIN)/python $(SUITES)/run.py $(SUITES)/*.jsonl.xz --target $$gpu \
-	  --engine tests.workers.compiler.emulation.engine:compile || exit; done
+	  --engine tests.workers.compiler.backends.emulation.engine:compile || exit; done
 endif
 
 lint: $(READY)

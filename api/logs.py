@@ -5,7 +5,7 @@ import sys
 
 import structlog
 
-from farm.settings import ServerSettings
+from farm.spec.settings import ServerSettings
 
 
 def configure_logs(settings: ServerSettings) -> None:

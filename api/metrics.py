@@ -7,11 +7,11 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from cache.removal import Removed
-from farm.coordination.ledger import ENDINGS
+from farm.coordination.job_counts import ENDINGS
 from farm.serving.activity import Tally
 from farm.serving.service import Service
-from workers.messages import SetbackKind
-from workers.pool import WorkerState
+from workers.pools.pool import WorkerState
+from workers.spec.messages import SetbackKind
 
 _COMPILE_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 

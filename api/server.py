@@ -14,18 +14,18 @@ from api.metrics import Metrics
 from api.rest.app import create_app
 from api.rest.connection import connection_class
 from api.rest.crowd import Crowd, raise_descriptor_limit
-from cache.marker import store_id
+from cache.stores.marker import store_id
+from farm.client.transport import is_loopback
+from farm.coordination.opening import open_cache, public_errors
 from farm.errors import UsageError
-from farm.locations import locate
-from farm.opening import open_cache, public_errors
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
-from farm.settings import ServerSettings, cores
-from farm.transport import is_loopback
-from workers.fork_client import COMPILER, ForkServer
-from workers.local_pool import LocalPool
-from workers.ray_pool.pool import RayPool
-from workers.ray_pool.protocol import RayOptions
+from farm.spec.locations import locate
+from farm.spec.settings import ServerSettings, cores
+from workers.pools.local import LocalPool
+from workers.pools.ray.pool import RayPool
+from workers.pools.ray.protocol import RayOptions
+from workers.sandbox.fork_client import COMPILER, ForkServer
 
 # With two, a source that hangs the parser holds up nobody else.
 _PARSERS = 2

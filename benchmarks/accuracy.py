@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.measuring import verdict
 from farm import machine
-from tests.workers.compiler.test_approximations import FUNCTIONS, compiled, worst_error
+from tests.workers.compiler.backends.test_approximations import FUNCTIONS, compiled, worst_error
 
 AT_ONCE = 2**16
 

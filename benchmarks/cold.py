@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measuring import CORES, TARGETS, timed_build, verdict
-from workers.toolchain import tool_path
+from workers.spec.toolchain import tool_path
 
 FLOATS, INTEGERS = ("f16", "f32", "f64"), ("i8", "i32", "i64")
 OPS = [

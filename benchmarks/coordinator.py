@@ -14,9 +14,9 @@ import psutil
 
 from benchmarks import stand_in
 from benchmarks.measuring import CORES, TARGETS, server, verdict
-from tests.services import Minio, Postgres
 from tests.support import scalings
-from workers.descendants import status_field
+from tests.support.services import Minio, Postgres
+from workers.sandbox.descendants import status_field
 
 
 @dataclass
@@ -45,7 +45,7 @@ def cpu_seconds(farm: int, others: dict[str, int]) -> Counter[str]:
                     "server"
                     if process.pid == farm
                     else "driver"
-                    if "ray_pool.driver" in "".join(process.cmdline())
+                    if "pools.ray.driver" in "".join(process.cmdline())
                     else "the rest"
                 )
                 used[own if part == "farm" else part] += sum(process.cpu_times()[:4])

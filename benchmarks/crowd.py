@@ -20,7 +20,7 @@ import httpx
 from api.rest.crowd import raise_descriptor_limit
 from benchmarks.measuring import CORES, TARGETS, server, verdict
 from tests.support import scalings
-from workers.descendants import status_field
+from workers.sandbox.descendants import status_field
 
 STREAMS, DOWNLOADS, SILENT = 500, 200, 2000
 SHARDS, LOOKUP_KEYS = 20_000, 100

@@ -17,8 +17,8 @@ from playwright.sync_api import Browser, Page
 from benchmarks import stand_in
 from benchmarks.library import EXAMPLE
 from benchmarks.measuring import CORES, TARGETS, server, timed_build, verdict
-from tests.browser import chromium
 from tests.support import function, scalings
+from tests.support.browser import chromium
 
 ROUNDS, BUILDS, WINDOW_SECONDS = 7, 3, 5
 SCREEN = {"width": 1440, "height": 900}

@@ -16,17 +16,17 @@ import orjson
 import psycopg
 
 from benchmarks.measuring import CORES, TARGETS, server, verdict
-from cache.bulk import batches, insert_rows
-from cache.database import Database
 from cache.entries import Cache
+from cache.index.bulk import batches, insert_rows
+from cache.index.database import Database
+from cache.index.schema import entries
+from cache.index.uses import apply_uses_in_turns
 from cache.keys import digest_of
 from cache.records import FARM
-from cache.schema import entries
-from cache.store import BLOBS, blob_name
-from cache.uses import apply_uses_in_turns
-from farm.locations import Locations
-from farm.opening import open_cache, open_database
-from tests.services import Minio, Postgres
+from cache.stores.store import BLOBS, blob_name
+from farm.coordination.opening import open_cache, open_database
+from farm.spec.locations import Locations
+from tests.support.services import Minio, Postgres
 
 SIZES, BATCH, ROUNDS = (100_000, 1_000_000), 10_000, 9
 BLOB_BYTES = 5000

@@ -17,8 +17,8 @@ import httpx
 
 from benchmarks.library import EXAMPLE
 from benchmarks.measuring import BIN, CORES, environment, server, verdict
-from tests.services import Minio, find_program, free_port
-from workers.descendants import status_field
+from tests.support.services import Minio, find_program, free_port
+from workers.sandbox.descendants import status_field
 
 BLOBS, BLOB_BYTES = 100, 5000
 CONNECTIONS, SECONDS, ROUNDS = 32, 5, 3

@@ -3,10 +3,10 @@
 import hashlib
 import sys
 
-from workers import fork_server
-from workers.messages import Outcome, Request
-from workers.targets import TARGETS
-from workers.toolchain import toolchain_of
+from workers.sandbox import fork_server
+from workers.spec.messages import Outcome, Request
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_of
 
 STAGES = "parse legalize specialize linalg loops gpu lowlevel amend llvm ptx device host".split()  # noqa: SIM905
 IMAGE_BYTES, HOST_BYTES = 6400, 8000
@@ -42,6 +42,6 @@ COMMAND = (sys.executable, "-m", __spec__.name)
 
 if __name__ == "__main__":
     from api.server import run_server
-    from farm.settings import ServerSettings
+    from farm.spec.settings import ServerSettings
 
     run_server(ServerSettings.read(), compiler=__spec__.name)

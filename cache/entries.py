@@ -9,15 +9,15 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
-from cache.bulk import among, among_parameter, as_parameter, batches, insert_rows
-from cache.database import Database
 from cache.errors import CacheError, MissingBlob, Outage
+from cache.index.bulk import among, among_parameter, as_parameter, batches, insert_rows
+from cache.index.database import Database
+from cache.index.schema import blobs, entries, entry_blobs, entry_details
+from cache.index.uses import MIN_KEYS_TO_NOTE, USE_RESOLUTION_SECONDS, note_uses
 from cache.keys import digest_of
 from cache.records import FARM, Entry
 from cache.removal import Removal, Removed, removal_times, removing
-from cache.schema import blobs, entries, entry_blobs, entry_details
-from cache.store import Store, blob_name, entry_name, is_intact
-from cache.uses import MIN_KEYS_TO_NOTE, USE_RESOLUTION_SECONDS, note_uses
+from cache.stores.store import Store, blob_name, entry_name, is_intact
 
 _BLOBS_AT_ONCE = 2000
 _WRITE_ATTEMPTS = 5

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from cache.entries import Cache
 from cache.keys import key_of
+from cache.maintenance.purging import purge
 from cache.records import Entry
 from cache.streams import Spool
-from cache.upkeep.purging import purge
 
 BODY = "body"
 _LOCKS = 64

@@ -2,12 +2,12 @@
 
 from sqlalchemy import select
 
-from cache.database import Database
 from cache.errors import CacheError
-from cache.facts import recall_fact, state_fact
-from cache.marker import mark, store_id
-from cache.schema import blobs
-from cache.store import Store
+from cache.index.database import Database
+from cache.index.facts import recall_fact, state_fact
+from cache.index.schema import blobs
+from cache.stores.marker import mark, store_id
+from cache.stores.store import Store
 
 _FACT = "store"
 

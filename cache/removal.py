@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, select
 
-from cache.bulk import among, insert_rows
-from cache.database import Database
-from cache.schema import blobs, entries, entry_blobs, entry_details, removals
-from cache.store import Store, blob_name, entry_name
+from cache.index.bulk import among, insert_rows
+from cache.index.database import Database
+from cache.index.schema import blobs, entries, entry_blobs, entry_details, removals
+from cache.stores.store import Store, blob_name, entry_name
 
 # How long a note holds if its writer dies before it has finished deleting.
 _DELETING_SECONDS = 300

@@ -8,7 +8,7 @@ from typing import BinaryIO, cast
 
 from cache.entries import Cache
 from cache.errors import error_for
-from cache.store import PIECE_BYTES, Store, blob_name
+from cache.stores.store import PIECE_BYTES, Store, blob_name
 
 
 class Spool:

@@ -20,9 +20,9 @@ from farm.errors import (
 from farm.shadowing import own_layers as _own_layers
 
 if TYPE_CHECKING:
-    from farm.client import Client
-    from farm.compiling import _compile_for_device as _compile_for_device
-    from farm.compiling import compile
+    from farm.build.compiling import _compile_for_device as _compile_for_device
+    from farm.build.compiling import compile
+    from farm.client.client import Client
     from farm.runtime import DeviceArray, Program, load
 
 __all__ = [
@@ -42,8 +42,8 @@ __all__ = [
     "load",
 ]
 _HOMES = {
-    "Client": "farm.client",
-    **dict.fromkeys(["compile", "_compile_for_device"], "farm.compiling"),
+    "Client": "farm.client.client",
+    **dict.fromkeys(["compile", "_compile_for_device"], "farm.build.compiling"),
     **dict.fromkeys(["DeviceArray", "Program", "load"], "farm.runtime"),
 }
 

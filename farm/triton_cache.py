@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from triton.runtime.cache import RemoteCacheBackend
 
+from farm.client.transport import Transport
 from farm.errors import AccessDenied, FarmError, UsageError
-from farm.transport import Transport
 
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 10

@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, settings
 
 import farm
 from cache.entries import Cache
-from farm.locations import Locations
-from farm.opening import open_cache
-from tests.caches import Clock
-from tests.services import Minio, Postgres
+from farm.coordination.opening import open_cache
+from farm.spec.locations import Locations
 from tests.support import need_program
+from tests.support.caches import Clock
+from tests.support.services import Minio, Postgres
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -33,7 +33,7 @@ LONGEST_FIRST = (
     "test_pages.py",
     "test_cluster.py",
     "test_rest.py",
-    "test_pipelines.py",
+    "test_ci.py",
     "test_commands.py",
     "test_schema.py",
     "test_fuzzing.py",

@@ -14,10 +14,10 @@ import typer
 import yaml
 
 from api.cli.main import app
-from farm.locations import locate
-from farm.settings import ServerSettings
+from farm.spec.locations import locate
+from farm.spec.settings import ServerSettings
 from tests.support import ROOT
-from workers.ray_pool.driver_process import SILENCE
+from workers.pools.ray.driver_process import SILENCE
 
 INFRA = ROOT / "infra"
 COMPOSE = yaml.safe_load((INFRA / "compose.yaml").read_text())

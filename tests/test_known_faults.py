@@ -17,13 +17,12 @@ import httpx
 import pytest
 
 import farm
-from cache.store import blob_name
-from cache.stores import open_store
-from farm.building import build_and_deliver
-from farm.embedded import EmbeddedFarm
-from farm.locations import Locations
-from farm.manifest import read_manifest
-from tests.server import Server
+from cache.stores.store import blob_name
+from cache.stores.urls import open_store
+from farm.build.building import build_and_deliver
+from farm.build.embedded import EmbeddedFarm
+from farm.project.manifest import read_manifest
+from farm.spec.locations import Locations
 from tests.support import (
     ADD,
     build_counts,
@@ -36,8 +35,9 @@ from tests.support import (
     sha256,
     write_project,
 )
-from workers.local_pool import LocalPool
-from workers.messages import Limits
+from tests.support.server import Server
+from workers.pools.local import LocalPool
+from workers.spec.messages import Limits
 
 
 @pytest.fixture(scope="module")

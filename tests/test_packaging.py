@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.native import output_of
-from tests.server import Server
 from tests.support import ROOT, scalings
+from tests.support.native import output_of
+from tests.support.server import Server
 
 DEVELOPMENT = Path(sysconfig.get_path("purelib"))
 # Only a user who has one of these reaches the code that imports it.

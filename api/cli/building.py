@@ -12,13 +12,13 @@ from api.cli.farms import Place, show_debugging
 from api.cli.linking import check_linkable, link_built
 from api.cli.progress import counts, progress_bar, report_failures
 from api.cli.tables import counted
-from farm.building import Farm, build_and_deliver, write_outputs
+from farm.build.building import Farm, build_and_deliver, write_outputs
+from farm.ci.cached_only import build_from_cache
+from farm.ci.lock_file import Lock
 from farm.errors import UsageError
-from farm.kernels import Kernel
-from farm.partition_folder import PartitionFiles
-from farm.pipelines.cached_only import build_from_cache
-from farm.pipelines.lock_file import Lock
-from farm.status import JobStatus
+from farm.project.partition_folder import PartitionFiles
+from farm.spec.kernels import Kernel
+from farm.spec.status import JobStatus
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Build:
         def deliver(status: JobStatus) -> None:
             # First, so that no file is written for a shard that fails either check.
             if self.is_checked:
-                from farm.pipelines.recompiling import check_by_recompiling
+                from farm.ci.recompiling import check_by_recompiling
 
                 with self.place.pool() as pool:
                     check_by_recompiling(farm, self.kernels, status, pool, on_progress)
@@ -76,7 +76,7 @@ class Build:
         if links and status.state == "succeeded":
             status.state = links.state
         if junit:
-            from farm.pipelines.junit import write_junit
+            from farm.ci.junit import write_junit
 
             write_junit(junit, status, seconds)
         print(_as_json(status, links, seconds) if as_json else self._summary(status, links, seconds))

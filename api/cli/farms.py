@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from api.cli.head_start import take_started
-from farm.building import Farm
-from farm.differences import tool_changes
-from farm.dumps import show_stages, wants_printing
+from farm.build.building import Farm
+from farm.build.dumps import show_stages, wants_printing
 from farm.errors import FarmUnavailable
-from farm.kernels import Kernel
-from farm.locations import locate
-from farm.projects import NO_PROJECT
-from farm.reports import printable
-from farm.settings import Settings, cores
-from workers.local_pool import LocalPool
-from workers.targets import find_target
-from workers.toolchain import toolchain_of
+from farm.inspection.differences import tool_changes
+from farm.spec.kernels import Kernel
+from farm.spec.locations import locate
+from farm.spec.projects import NO_PROJECT
+from farm.spec.reports import printable
+from farm.spec.settings import Settings, cores
+from workers.pools.local import LocalPool
+from workers.spec.targets import find_target
+from workers.spec.toolchain import toolchain_of
 
 Kind = TypeVar("Kind", bound=Settings)
 Outcome = TypeVar("Outcome")
@@ -72,7 +72,7 @@ class Place:
 
     @contextlib.contextmanager
     def _remote(self) -> Iterator[Farm]:
-        from farm.remote import RemoteFarm
+        from farm.client.remote import RemoteFarm
 
         settings = self.settings
         with RemoteFarm(
@@ -92,7 +92,7 @@ class Place:
             if isinstance(locations.index, Path) and not os.access(locations.index, os.F_OK):
                 # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
                 pool.start()
-            from farm.embedded import EmbeddedFarm
+            from farm.build.embedded import EmbeddedFarm
 
             with contextlib.closing(EmbeddedFarm(locations, pool, self.project)) as embedded:
                 yield embedded

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from farm.errors import UsageError
-from farm.kernels import parse_options
-from workers.options import Options
+from farm.spec.kernels import parse_options
+from workers.spec.options import Options
 
 Manifest = Annotated[Path, typer.Argument(help="The manifest, or its folder.")]
 Targets = Annotated[list[str] | None, typer.Option("--targets", "--target", "-t", help="Such as sm_80,gfx942.")]

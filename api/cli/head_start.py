@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from workers.fork_client import ForkServer
+from workers.sandbox.fork_client import ForkServer
 
 _started: list[ForkServer] = []
 

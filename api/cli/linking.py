@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from api.cli.progress import report_failures
-from farm.building import Farm, build_and_deliver
-from farm.kernels import Kernel
+from farm.build.building import Farm, build_and_deliver
 from farm.linking.folder import earlier_files, write_links
 from farm.linking.requests import links_for
-from farm.status import JobStatus
+from farm.spec.kernels import Kernel
+from farm.spec.status import JobStatus
 
 
 def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli import (
+from api.cli.commands import (
     archives,
     build,
     jit,
@@ -17,8 +17,8 @@ from api.cli import (
     serve,
     targets,
     tokens,
-    upkeep,
 )
+from api.cli.commands import maintenance as upkeep
 from api.cli.errors import exiting_on_errors
 
 app = typer.Typer(

@@ -4,10 +4,10 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from farm.kernels import Kernel
-from farm.reports import printable, report
-from farm.status import JobStatus, JobSummary, LookupResult, ShardResult
-from workers.messages import Failure
+from farm.spec.kernels import Kernel
+from farm.spec.reports import printable, report
+from farm.spec.status import JobStatus, JobSummary, LookupResult, ShardResult
+from workers.spec.messages import Failure
 
 _MAX_REPORTS = 20
 

@@ -8,13 +8,13 @@ from typing import Any
 from api.cli.errors import exiting_on_errors
 from api.cli.farms import Place, show_debugging
 from farm.errors import UsageError
-from farm.kernels import Kernel, kernel_from_file, parse_options, resolve_targets
+from farm.files.replacing import replace_file
 from farm.linking.requests import links_for
 from farm.linking.single import linked_artifact
-from farm.replacing import replace_file
-from workers.links import Interface
-from workers.options import Options
-from workers.targets import AARCH64, TARGETS
+from farm.spec.kernels import Kernel, kernel_from_file, parse_options, resolve_targets
+from workers.spec.links import Interface
+from workers.spec.options import Options
+from workers.spec.targets import AARCH64, TARGETS
 
 _SWITCHES = {
     "cpu_codegen": "Make code for the CPU.",

@@ -14,12 +14,12 @@ from api.dashboard.printing import Printer
 from api.dashboard.rendering import STATIC, link, render
 from api.dashboard.visits import Stranger, Visiting
 from cache.errors import CacheError
-from farm.coordination.history import AmbiguousJob
+from farm.coordination.job_status import AmbiguousJob
 from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
-from workers.faults import PoolFault
+from workers.spec.faults import PoolFault
 
 
 class _VersionedFiles(StaticFiles):

@@ -6,8 +6,8 @@ from typing import Any
 
 from api.rest.bodies import EXAMPLE
 from farm.inspection.builds import Build
-from workers.options import Options
-from workers.targets import TARGETS
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
 
 
 def first_job(url: str) -> str:

@@ -11,7 +11,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexer import RegexLexer
 from pygments.lexers import DiffLexer, LlvmLexer, TextLexer
 
-from farm.reports import printable
+from farm.spec.reports import printable
 
 # Highlighting holds the interpreter's lock, and a browser slows down too.
 MAX_LINES, _MAX_CHARACTERS, _MAX_LINE_LENGTH = 5000, 400_000, 1000

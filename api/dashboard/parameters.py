@@ -6,9 +6,9 @@ from fastapi import Depends, HTTPException, Path, Query, Request
 from pydantic import AfterValidator
 
 from api.dashboard.visits import Visiting
-from farm.coordination.history import whole_job_id
-from farm.kernels import MAX_SHARDS
-from farm.reports import printable
+from farm.coordination.job_status import whole_job_id
+from farm.spec.kernels import MAX_SHARDS
+from farm.spec.reports import printable
 
 NO_JOB = "there is no such job. It may have been pruned for its age"
 

@@ -9,8 +9,8 @@ from starlette.concurrency import run_in_threadpool
 
 from farm.inspection.sources import binary_form, source_text
 from farm.inspection.stages import StageMaker, Stages
-from workers.local_pool import LocalPool
-from workers.options import Options
+from workers.pools.local import LocalPool
+from workers.spec.options import Options
 
 _MAX_WAITING = 8
 _Made = TypeVar("_Made")

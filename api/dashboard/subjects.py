@@ -9,7 +9,7 @@ from fastapi import HTTPException
 from api.dashboard.parameters import JobId, Position, Sought
 from api.dashboard.rendering import link
 from api.dashboard.visits import Visiting
-from api.rest.blobs import Sha256
+from api.rest.routes.blobs import Sha256
 from cache.entries import Cache
 from farm.inspection.builds import Build, builds_in_cache, builds_in_job
 

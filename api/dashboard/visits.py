@@ -9,9 +9,9 @@ from fastapi import Depends, HTTPException, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 
-from farm.kernels import MAX_SOURCE_BYTES
 from farm.serving.sessions import find_session
 from farm.serving.tokens import Caller
+from farm.spec.kernels import MAX_SOURCE_BYTES
 
 COOKIE = "farm_session"
 MAX_FILES = 1000

@@ -7,8 +7,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from farm.reports import printable
-from farm.settings import spelled_size
+from farm.spec.reports import printable
+from farm.spec.settings import spelled_size
 
 NOTHING = "\N{EN DASH}"
 # So that no state is told by colour alone.

@@ -11,8 +11,8 @@ from fastapi import Depends, FastAPI, Request
 from starlette.exceptions import HTTPException
 
 from cache.records import FARM, NAMESPACES
+from farm.client.transport import is_loopback
 from farm.serving.tokens import ANYBODY, Caller, Keyring
-from farm.transport import is_loopback
 
 OPEN_PATH = "/healthz"
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernel-farm", Bearer realm="kernel-farm"'}

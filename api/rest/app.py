@@ -7,12 +7,13 @@ from fastapi import FastAPI
 from api.dashboard.app import create_dashboard
 from api.metrics import Metrics
 from api.protocols import bazel, plain, webdav
-from api.rest import access, admin, blobs, entries, holds, jobs, monitoring, problems
+from api.rest import access, problems
 from api.rest.downloads import Downloads
-from api.rest.events import Events
 from api.rest.gate import Gate
 from api.rest.hot_blobs import HotBlobs
 from api.rest.json_bodies import BodyRoom
+from api.rest.routes import admin, blobs, entries, holds, jobs, monitoring
+from api.rest.routes.events import Events
 from cache.namespaces import Namespace
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring

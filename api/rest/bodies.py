@@ -12,13 +12,13 @@ from cache.entries import Cache
 from cache.keys import digest_of
 from farm.coordination.jobs import ShardSpec, link_specs
 from farm.errors import UsageError
-from farm.fields import Digest
-from farm.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
-from farm.projects import check_project
-from workers.links import Interface
-from workers.options import Options
-from workers.spelling import suggest
-from workers.targets import find_target
+from farm.spec.fields import Digest
+from farm.spec.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
+from farm.spec.projects import check_project
+from workers.spec.links import Interface
+from workers.spec.options import Options
+from workers.spec.spelling import suggest
+from workers.spec.targets import find_target
 
 # There are about a hundred targets, so these leave room for repeats.
 _MAX_TARGETS, _MAX_TARGETS_CHARACTERS = 1024, 16_384

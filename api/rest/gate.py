@@ -14,11 +14,11 @@ from api.rest import access
 from api.rest.hot_blobs import HotBlobs
 from api.rest.problems import problem, problem_of
 from cache.errors import CacheError
-from farm.kernels import MAX_SOURCE_BYTES
 from farm.serving.deliveries import Deliveries
 from farm.serving.health import Check
 from farm.serving.tokens import Keyring
-from farm.settings import spelled_size
+from farm.spec.kernels import MAX_SOURCE_BYTES
+from farm.spec.settings import spelled_size
 
 _log = logging.getLogger(__name__)
 _MAX_JOB_BYTES = 256 * 2**20

@@ -14,8 +14,8 @@ from cache.errors import CacheError, DiskFull
 from cache.keys import DIGEST_PATTERN
 from farm.coordination.jobs import QueueFull
 from farm.errors import UsageError
-from farm.kernels import describe_option_error
-from workers.faults import PoolFault
+from farm.spec.kernels import describe_option_error
+from workers.spec.faults import PoolFault
 
 MEDIA_TYPE = "application/problem+json"
 # They pick a body's form, and are no part of it.

@@ -11,7 +11,7 @@ from api.rest.downloads import Download
 from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.namespaces import Blob
-from cache.store import PIECE_BYTES, READ_BYTES
+from cache.stores.store import PIECE_BYTES, READ_BYTES
 from cache.streams import Spool, verified_pieces
 
 BINARY = "application/octet-stream"

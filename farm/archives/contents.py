@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from farm.fields import Digest
-from farm.kernels import check_name
-from farm.projects import check_project
+from farm.spec.fields import Digest
+from farm.spec.kernels import check_name
+from farm.spec.projects import check_project
 
 ARCHIVE_FORMAT = 1
 CONTENTS = "archive.json"

@@ -10,17 +10,17 @@ from typing import BinaryIO
 
 from sqlalchemy import select
 
-from cache.bulk import among, batches
 from cache.entries import Cache
 from cache.errors import MissingBlob
-from cache.schema import entries, entry_details, last_builds
-from cache.store import PIECE_BYTES, blob_name, entry_name
+from cache.index.bulk import among, batches
+from cache.index.schema import entries, entry_details, last_builds
+from cache.maintenance.reindexing import BATCH
+from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from cache.streams import Spool, verified_pieces
-from cache.upkeep.reindexing import BATCH
 from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Builds, Contents, Exported
 from farm.errors import UsageError
-from farm.projects import NO_PROJECT
-from farm.replacing import replacing
+from farm.files.replacing import replacing
+from farm.spec.projects import NO_PROJECT
 
 
 def export_archive(

@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from cache.bulk import batches, insert_rows
 from cache.entries import Cache, Provenance
+from cache.index.bulk import batches, insert_rows
+from cache.index.schema import last_builds, toolchains
 from cache.keys import canonical_json
+from cache.maintenance.reindexing import BATCH
 from cache.records import FARM, NAMESPACES, Entry
-from cache.schema import last_builds, toolchains
 from cache.streams import Spool
-from cache.upkeep.reindexing import BATCH
 from farm.archives.contents import Imported
 from farm.archives.reading import Archive
-from farm.projects import NO_PROJECT
+from farm.spec.projects import NO_PROJECT
 
 # As `farm cache stats` shows them and `purge --worker import` finds them.
 _WORKER = "import:0"

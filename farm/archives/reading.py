@@ -17,14 +17,14 @@ from pydantic import ValidationError
 from cache.keys import DIGEST_PATTERN
 from cache.namespaces import BODY
 from cache.records import FARM, NAMESPACES, BadRecord, Entry
-from cache.store import PIECE_BYTES, blob_name, entry_name
+from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
 from farm.artifact_folder import ARTIFACT_NAMES
 from farm.coordination.keys import parts_in
 from farm.errors import UsageError
-from farm.settings import UpkeepSettings, spelled_size
-from workers.links import LINK, LINK_FILES
-from workers.targets import TARGETS
+from farm.spec.settings import UpkeepSettings, spelled_size
+from workers.spec.links import LINK, LINK_FILES
+from workers.spec.targets import TARGETS
 
 _DAMAGE = (
     zipfile.BadZipFile,

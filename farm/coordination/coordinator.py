@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 from cache.entries import Cache
 from cache.errors import Unwritable
-from cache.upkeep.collection import delete_job
-from farm.coordination.chronicle import Chronicle
+from cache.maintenance.collection import delete_job
 from farm.coordination.dispatcher import Dispatcher
-from farm.coordination.history import job_status
+from farm.coordination.job_counts import Ledger
+from farm.coordination.job_history import Chronicle
+from farm.coordination.job_status import job_status
 from farm.coordination.jobs import Jobs, Submission
 from farm.coordination.keying import Forms
-from farm.coordination.ledger import Ledger
 from farm.coordination.observer import Observer
 from farm.coordination.planner import Planner
 from farm.coordination.queue import TaskQueue
 from farm.coordination.recorder import Recorder
-from farm.status import JobStatus
-from workers.local_pool import LocalPool
-from workers.pool import Pool
+from farm.spec.status import JobStatus
+from workers.pools.local import LocalPool
+from workers.pools.pool import Pool
 
 TURN_SECONDS = 0.25
 

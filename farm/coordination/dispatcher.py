@@ -9,18 +9,18 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from weakref import WeakKeyDictionary
 
-from cache.bulk import batches
 from cache.entries import Cache
+from cache.index.bulk import batches
 from cache.keys import key_of
-from farm.coordination.chronicle import Finished
+from farm.coordination.job_history import Finished
 from farm.coordination.keys import member_parts
 from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_TURN, Task, TaskQueue, back_off
 from farm.coordination.recorder import Recorder
-from workers.guard import MAX_ORDERS
-from workers.links import LINK, Link
-from workers.messages import Assignment, Errand, Order, Report
-from workers.options import Options
-from workers.pool import Pool
+from workers.pools.pool import Pool
+from workers.sandbox.guard import MAX_ORDERS
+from workers.spec.links import LINK, Link
+from workers.spec.messages import Assignment, Errand, Order, Report
+from workers.spec.options import Options
 
 # The work that each worker is handed ahead. More makes larger transactions, and less lets an urgent job in sooner.
 _AHEAD_SECONDS = 0.6

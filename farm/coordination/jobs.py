@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from cache.bulk import batches, insert_rows
 from cache.entries import Cache
+from cache.index.bulk import batches, insert_rows
+from cache.index.schema import job_sources, jobs, misses, shards
 from cache.keys import canonical_json
-from cache.schema import job_sources, jobs, misses, shards
-from cache.upkeep.collection import drop_unwanted_tasks
-from farm.coordination.ledger import ENDED, ENDINGS, Ledger
+from cache.maintenance.collection import drop_unwanted_tasks
+from farm.coordination.job_counts import ENDED, ENDINGS, Ledger
 from farm.errors import FarmUnavailable, UsageError
-from farm.kernels import check_shard_count
 from farm.linking.requests import links_for
-from farm.projects import NO_PROJECT
-from workers.links import LINK, Interface, Link
-from workers.options import Options
-from workers.targets import TARGETS
+from farm.spec.kernels import check_shard_count
+from farm.spec.projects import NO_PROJECT
+from workers.spec.links import LINK, Interface, Link
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
 
 _ROWS_AT_ONCE = 2000
 

@@ -10,12 +10,12 @@ from sqlalchemy import Connection
 
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob, Outage
+from cache.index.memos import CANONICAL_FORMS, DIAGNOSTICS
 from cache.keys import key_of
-from cache.memos import CANONICAL_FORMS, DIAGNOSTICS
 from farm.coordination.keys import canonical_form_key, diagnostic_key, parts_of
 from farm.coordination.queue import GIVE_UP_AFTER
-from workers.local_pool import LocalPool
-from workers.messages import CANONICAL_FORM, Failure, Request, lost_source
+from workers.pools.local import LocalPool
+from workers.spec.messages import CANONICAL_FORM, Failure, Request, lost_source
 
 # The digest of a source's canonical IR, or why it has none.
 Form = str | Failure

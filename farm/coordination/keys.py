@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cache.keys import canonical_json, digest_of, key_of
-from workers.links import LINK, Link
-from workers.targets import TARGETS
-from workers.toolchain import installation_digest, parser_digest, toolchain_digest
+from workers.spec.links import LINK, Link
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import installation_digest, parser_digest, toolchain_digest
 
 
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:

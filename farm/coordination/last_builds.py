@@ -7,11 +7,11 @@ from typing import Any, get_args
 
 from sqlalchemy import Connection, bindparam, select, text
 
-from cache.bulk import among, batches, insert_rows
-from cache.schema import entry_details, last_builds, toolchains
-from farm.projects import NO_PROJECT
-from workers.targets import Kind
-from workers.toolchain import toolchain_digest, toolchain_of
+from cache.index.bulk import among, batches, insert_rows
+from cache.index.schema import entry_details, last_builds, toolchains
+from farm.spec.projects import NO_PROJECT
+from workers.spec.targets import Kind
+from workers.spec.toolchain import toolchain_digest, toolchain_of
 
 _BUILT = """
     FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"

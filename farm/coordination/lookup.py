@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from cache.entries import Cache
 from farm.coordination.jobs import ShardSpec
 from farm.coordination.keying import Forms, Verdict, judge, key_shards, keys_of
-from farm.reports import summary
-from farm.status import Lookup, LookupResult
+from farm.spec.reports import summary
+from farm.spec.status import Lookup, LookupResult
 
 
 def look_up(

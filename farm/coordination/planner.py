@@ -5,17 +5,17 @@ from typing import Any
 
 from sqlalchemy import Connection, select, update
 
-from cache.bulk import among, update_rows
 from cache.entries import Cache
+from cache.index.bulk import among, update_rows
+from cache.index.schema import jobs, shards
 from cache.keys import key_of
-from cache.schema import jobs, shards
-from farm.coordination.chronicle import Chronicle
+from farm.coordination.job_counts import Ledger
+from farm.coordination.job_history import Chronicle
 from farm.coordination.keying import Form, Forms, judge, key_shards, keys_of
 from farm.coordination.keys import member_parts
 from farm.coordination.last_builds import record_last_builds
-from farm.coordination.ledger import Ledger
 from farm.coordination.queue import Task, TaskQueue
-from workers.links import LINK, Link
+from workers.spec.links import LINK, Link
 
 # Shards and jobs to a round. A large job starts compiling before it is all keyed, and holds up no small one.
 _SHARDS, _JOBS = 1024, 32

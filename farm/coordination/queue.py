@@ -11,13 +11,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exists, func, select, update
 
-from cache.bulk import among, insert_rows, update_rows
-from cache.schema import jobs, shards, task_needs, tasks
+from cache.index.bulk import among, insert_rows, update_rows
+from cache.index.schema import jobs, shards, task_needs, tasks
 from farm.coordination.fair_share import Contender, share_out
+from farm.coordination.job_counts import Ledger
 from farm.coordination.last_builds import record_last_builds
-from farm.coordination.ledger import Ledger
-from workers.guard import MAX_ORDERS
-from workers.messages import Failure, SetbackKind
+from workers.sandbox.guard import MAX_ORDERS
+from workers.spec.messages import Failure, SetbackKind
 
 # A holder renews its leases long before this. One that was killed delays the others by no more.
 LEASE_SECONDS = 10

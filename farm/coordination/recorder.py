@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from cache.entries import Cache, Provenance, Written
 from cache.errors import Unwritable
-from cache.memos import DIAGNOSTICS
-from farm.coordination.chronicle import Chronicle, Finished
+from cache.index.memos import DIAGNOSTICS
+from farm.coordination.job_history import Chronicle, Finished
 from farm.coordination.keys import diagnostic_key
 from farm.coordination.observer import Observer
 from farm.coordination.queue import Task, TaskQueue
-from workers.faults import PoolFault
-from workers.messages import SOURCE_FETCH, Failure, Report, SetbackKind
+from workers.spec.faults import PoolFault
+from workers.spec.messages import SOURCE_FETCH, Failure, Report, SetbackKind
 
 _log = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ from sqlalchemy import Connection, Text, select, type_coerce, union
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
+from cache.index.schema import entries, entry_details, entry_names, jobs, last_builds, misses, shards
 from cache.keys import canonical_json
 from cache.records import FARM
-from cache.schema import entries, entry_details, entry_names, jobs, last_builds, misses, shards
-from farm.coordination.explaining import Comparer, in_project
 from farm.coordination.jobs import ShardSpec
 from farm.coordination.keying import Forms
 from farm.coordination.last_builds import known_toolchains
+from farm.inspection.explaining import Comparer, in_project
 from farm.inspection.grid import CellState, cell_state, running_positions
-from farm.status import Cause
-from workers.links import LINK, Link, read_settings
-from workers.messages import Failure
-from workers.options import Options
-from workers.targets import TARGETS
+from farm.spec.status import Cause
+from workers.spec.links import LINK, Link, read_settings
+from workers.spec.messages import Failure
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
 
 # An entry that came from an archive has a last build and no other record of its name.
 NAME_TABLES = (entry_names, last_builds)

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, case, func, select, text
 
-from cache.database import Database
-from cache.schema import jobs, shards
-from workers.messages import Failure
+from cache.index.database import Database
+from cache.index.schema import jobs, shards
+from workers.spec.messages import Failure
 
 # Enough for a full list in all but the oddest job.
 _SHARDS_PER_FAILURE = 16

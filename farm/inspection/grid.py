@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from cache.bulk import batches
-from cache.database import Database
-from cache.schema import shards, tasks
-from farm.status import JobSummary
-from workers.targets import TARGETS
+from cache.index.bulk import batches
+from cache.index.database import Database
+from cache.index.schema import shards, tasks
+from farm.spec.status import JobSummary
+from workers.spec.targets import TARGETS
 
 PAGE_SHARDS = 2500
 _BLOCK_KERNELS = 16

@@ -6,16 +6,16 @@ from typing import Literal
 
 from sqlalchemy import select
 
-from cache.bulk import among
-from cache.database import Database
 from cache.entries import Cache
-from cache.schema import jobs, shards
-from farm.coordination.history import job_status, last_finished_jobs, unfinished_jobs
+from cache.index.bulk import among
+from cache.index.database import Database
+from cache.index.schema import jobs, shards
+from farm.coordination.job_status import job_status, last_finished_jobs, unfinished_jobs
 from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
-from farm.projects import NO_PROJECT
-from farm.status import JobSummary
-from workers.links import read_settings
+from farm.spec.projects import NO_PROJECT
+from farm.spec.status import JobSummary
+from workers.spec.links import read_settings
 
 Unbuilt = Literal["failed", "cancelled"]
 

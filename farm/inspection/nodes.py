@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from cache.bulk import among
-from cache.database import Database
-from cache.schema import shards
-from farm.status import WorkerStatus
-from workers.pool import Node
+from cache.index.bulk import among
+from cache.index.database import Database
+from cache.index.schema import shards
+from farm.spec.status import WorkerStatus
+from workers.pools.pool import Node
 
 
 @dataclass(frozen=True)

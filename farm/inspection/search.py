@@ -8,14 +8,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, Text, func, literal, select, type_coerce, union
 
-from cache.bulk import among
-from cache.database import Database
+from cache.index.bulk import among
+from cache.index.database import Database
+from cache.index.schema import entries, entry_blobs, entry_details, entry_names
 from cache.keys import key_of
 from cache.namespaces import parts_of_name
 from cache.records import FARM, NAMESPACES
-from cache.schema import entries, entry_blobs, entry_details, entry_names
 from farm.inspection.builds import NAME_TABLES
-from workers.links import LINK, LINK_FILES
+from workers.spec.links import LINK, LINK_FILES
 
 PAGE_ENTRIES = 200
 MIN_DIGITS = 6

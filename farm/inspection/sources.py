@@ -3,9 +3,9 @@
 import codecs
 from dataclasses import dataclass
 
-from workers.compiler.intake.formats import is_bytecode, is_jax_export
-from workers.local_pool import LocalPool
-from workers.messages import READABLE_FORM, Request
+from workers.compiler.frontend.parse.formats import is_bytecode, is_jax_export
+from workers.pools.local import LocalPool
+from workers.spec.messages import READABLE_FORM, Request
 
 
 @dataclass(frozen=True)

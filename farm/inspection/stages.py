@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from workers.local_pool import LocalPool
-from workers.messages import Failure, Order, Request
-from workers.options import Options
-from workers.targets import TARGETS, Kind
-from workers.toolchain import toolchain_digest
+from workers.pools.local import LocalPool
+from workers.spec.messages import Failure, Order, Request
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS, Kind
+from workers.spec.toolchain import toolchain_digest
 
 _KEPT_CHARACTERS = 64 * 2**20
 # For each kind of target, the stage whose dump is nearest to what runs, and what that is.

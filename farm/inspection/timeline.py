@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import Integer, Select, cast, func, select
 
-from cache.database import Database
-from cache.schema import runs, shards
-from farm.status import JobSummary
+from cache.index.database import Database
+from cache.index.schema import runs, shards
+from farm.spec.status import JobSummary
 
 MAX_LANES = 64
 # Up to this many runs are told one by one. More are joined wherever no gap could be seen between them.

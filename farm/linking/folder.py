@@ -6,12 +6,12 @@ from importlib.resources import files
 from pathlib import Path
 
 from cache.keys import digest_of
-from farm.building import Farm, describe
+from farm.build.building import Farm, describe
 from farm.errors import UsageError
-from farm.folders import differing, update_folder
+from farm.files.folders import differing, update_folder
 from farm.linking.static_library import Member, static_library
-from farm.status import ShardResult
-from workers.links import LINK_FILES, Link
+from farm.spec.status import ShardResult
+from workers.spec.links import LINK_FILES, Link
 
 FOLDER_FORMAT = 1
 CONTENTS, STATIC_LIBRARY = "link.json", "libfarm.a"

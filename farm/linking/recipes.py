@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from farm.errors import ArtifactError
-from farm.kernels import Kernel, Origin, parse_options, resolve_targets
-from workers.targets import TARGETS, nearest_target
+from farm.spec.kernels import Kernel, Origin, parse_options, resolve_targets
+from workers.spec.targets import TARGETS, nearest_target
 
 # The C runtime looks for farm_kernel_jit.
 _NAME = "jit"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pydantic import ValidationError
 
 from farm.errors import UsageError
-from workers.links import Interface, Link
-from workers.options import Options
-from workers.targets import TARGETS
+from workers.spec.links import Interface, Link
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
 
 
 def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: Interface) -> dict[str, Link]:

@@ -1,11 +1,11 @@
 """One kernel, built and linked, for a caller that wants one file."""
 
-from farm.building import Farm, build_and_deliver
+from farm.build.building import Farm, build_and_deliver
 from farm.errors import CompileError, CompilerCrashed
-from farm.kernels import Kernel
-from farm.reports import report
-from farm.status import JobStatus
-from workers.links import Interface
+from farm.spec.kernels import Kernel
+from farm.spec.reports import report
+from farm.spec.status import JobStatus
+from workers.spec.links import Interface
 
 
 def linked_artifact(farm: Farm, kernel: Kernel, interface: Interface, artifact: str) -> bytes:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from farm.errors import ArgumentError, FarmError
-from farm.runtime import dlpack
-from farm.runtime.device import Array, Launch, Tensor
-from farm.runtime.device_array import DeviceArray
-from farm.runtime.drivers import driver_for, driver_type
+from farm.runtime.devices import dlpack
+from farm.runtime.devices.device import Array, Launch, Tensor
+from farm.runtime.devices.device_array import DeviceArray
+from farm.runtime.devices.drivers import driver_for, driver_type
 
 # The kinds of dtype that a Python number may become: its own and wider ones. bfloat16's is V.
 _TAKES_NUMBER = {bool: "biufVc", int: "iufVc", float: "fVc", complex: "c"}

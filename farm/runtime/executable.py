@@ -12,15 +12,15 @@ from farm.artifact_folder import Description
 from farm.errors import ArtifactError, RunError
 from farm.runtime import abi
 from farm.runtime.call import Call, Operand
-from farm.runtime.cpu import Cpu
-from farm.runtime.device import Device, Tensor
-from farm.runtime.drivers import driver_for
+from farm.runtime.devices.cpu import Cpu
+from farm.runtime.devices.device import Device, Tensor
+from farm.runtime.devices.drivers import driver_for
+from farm.runtime.devices.gpu import Gpu, LoadedImage
+from farm.runtime.devices.simulator import Simulator
 from farm.runtime.dtypes import dtype_named
-from farm.runtime.gpu import Gpu, LoadedImage
 from farm.runtime.libraries import load_library
 from farm.runtime.repeats import Repeat, native_callbacks
 from farm.runtime.run import Run
-from farm.runtime.simulator import Simulator
 from farm.runtime.storage import Storage
 
 _SIMULATED_WARP_SIZES = {"sim": 32, "sim64": 64}

@@ -12,8 +12,8 @@ import numpy as np
 from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
 from farm.runtime.call import PLAIN, Call, Operand, Settings, kept_arguments
-from farm.runtime.device import Launch, Tensor
-from farm.runtime.dlpack import HostTensor
+from farm.runtime.devices.device import Launch, Tensor
+from farm.runtime.devices.dlpack import HostTensor
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.executable import Executable
 from farm.runtime.repeats import Repeat, Repeats

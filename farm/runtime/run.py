@@ -13,7 +13,7 @@ import numpy as np
 from farm.errors import ArgumentError, RunError
 from farm.runtime import abi
 from farm.runtime.call import Call
-from farm.runtime.device import Array, Device, Launch, Tensor
+from farm.runtime.devices.device import Array, Device, Launch, Tensor
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.storage import Storage
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from farm.errors import ArgumentError
 from farm.runtime.call import Operand
-from farm.runtime.device import Device, Tensor
-from farm.runtime.device_array import DeviceArray
+from farm.runtime.devices.device import Device, Tensor
+from farm.runtime.devices.device_array import DeviceArray
 from farm.runtime.workspace import Workspace, whole_blocks
 
 

@@ -11,8 +11,8 @@ from farm import machine
 from farm.artifact_folder import Description
 from farm.errors import ArgumentError, ArtifactError, FarmUnavailable
 from farm.runtime.call import value_of
-from farm.runtime.device import Tensor
-from farm.runtime.drivers import driver_for
+from farm.runtime.devices.device import Tensor
+from farm.runtime.devices.drivers import driver_for
 
 if TYPE_CHECKING:
     from farm.runtime.program import Program

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import delete, func, select
 
-from cache.bulk import insert_rows
 from cache.entries import Cache
-from cache.schema import activity
+from cache.index.bulk import insert_rows
+from cache.index.schema import activity
 from farm.coordination.observer import Observer
 
 # Besides these, a series for each way that a shard ends, and for the hits and the misses of each namespace.

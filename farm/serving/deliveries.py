@@ -5,8 +5,8 @@ downloads began counts as being fetched.
 """
 
 from cache.entries import Cache
-from cache.facts import recall_fact, state_fact
-from cache.uses import USE_RESOLUTION_SECONDS
+from cache.index.facts import recall_fact, state_fact
+from cache.index.uses import USE_RESOLUTION_SECONDS
 
 # A client has this long to notice that its job has ended.
 _LEAST_GRACE_SECONDS = 10

@@ -9,8 +9,8 @@ from typing import Literal
 
 from cache.entries import Cache
 from cache.errors import CacheError
-from cache.facts import recall_fact
-from workers.ray_pool.pool import RayPool
+from cache.index.facts import recall_fact
+from workers.pools.ray.pool import RayPool
 
 Part = Literal["index", "store", "workers"]
 _PROBE = "health-probe"

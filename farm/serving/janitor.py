@@ -3,11 +3,11 @@
 import logging
 
 from cache.entries import Cache
-from cache.facts import recall_fact, state_fact
+from cache.index.facts import recall_fact, state_fact
+from farm.client.maintenance import LocalUpkeep
 from farm.coordination.observer import Observer
 from farm.serving.deliveries import Deliveries
-from farm.settings import ServerSettings
-from farm.upkeep import LocalUpkeep
+from farm.spec.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 

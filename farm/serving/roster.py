@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from sqlalchemy import delete, select
 
-from cache.bulk import insert_rows
 from cache.entries import Cache
-from cache.schema import jobs, servers
+from cache.index.bulk import insert_rows
+from cache.index.schema import jobs, servers
 from farm.coordination.jobs import Jobs
-from farm.status import WorkerStatus
-from workers.assignments import process_name
-from workers.pool import Worker
+from farm.spec.status import WorkerStatus
+from workers.pools.assignments import process_name
+from workers.pools.pool import Worker
 
 _log = logging.getLogger(__name__)
 # A server that has not reported for this long is taken to be gone.

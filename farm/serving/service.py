@@ -7,24 +7,24 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from cache.entries import Cache
 from cache.errors import CacheError
-from cache.store import blob_name
+from cache.stores.store import blob_name
 from farm.coordination.coordinator import TURN_SECONDS, Coordinator
-from farm.coordination.explaining import explain
-from farm.coordination.history import job_status, job_summaries, whole_job_id
+from farm.coordination.job_status import job_status, job_summaries, whole_job_id
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.coordination.keying import Forms
 from farm.coordination.lookup import look_up
+from farm.inspection.explaining import explain
 from farm.serving.activity import Tally
 from farm.serving.deliveries import Deliveries
 from farm.serving.health import Health
 from farm.serving.janitor import Janitor
 from farm.serving.roster import Roster
-from farm.settings import ServerSettings
-from farm.status import Explanation, JobStatus, JobSummary, Lookup
-from workers.faults import PoolFault
-from workers.local_pool import LocalPool
-from workers.ray_pool.pool import RayPool
-from workers.toolchain import installation_digest
+from farm.spec.settings import ServerSettings
+from farm.spec.status import Explanation, JobStatus, JobSummary, Lookup
+from workers.pools.local import LocalPool
+from workers.pools.ray.pool import RayPool
+from workers.spec.faults import PoolFault
+from workers.spec.toolchain import installation_digest
 
 _log = logging.getLogger(__name__)
 # How soon a server notices what another has accepted.

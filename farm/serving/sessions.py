@@ -4,9 +4,9 @@ import secrets
 
 from sqlalchemy import delete, insert, select
 
-from cache.database import Database
+from cache.index.database import Database
+from cache.index.schema import sessions, tokens
 from cache.keys import digest_of
-from cache.schema import sessions, tokens
 from farm.serving.tokens import Caller
 
 SESSION_SECONDS = 7 * 86400

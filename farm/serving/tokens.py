@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 
 from sqlalchemy import insert, select, update
 
-from cache.database import Database
+from cache.index.database import Database
+from cache.index.schema import tokens
 from cache.keys import digest_of
-from cache.schema import tokens
 from farm.errors import UsageError
-from workers.spelling import suggest
+from workers.spec.spelling import suggest
 
 SCOPES = ("read", "submit", "priority", "cache-write", "admin")
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"

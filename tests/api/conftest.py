@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.ray_cluster import RayCluster
-from tests.server import Server
+from tests.support.ray_cluster import RayCluster
+from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import farm
-from tests.server import build_impatiently
 from tests.support import ADD, ROOT, scalings, wait_until, write_project
+from tests.support.server import build_impatiently
 
 
 def states(server):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.services import free_port
 from tests.support import ADD, farm_command, need_program, scalings, write_project
+from tests.support.services import free_port
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.server import is_alive
-from tests.services import free_port
 from tests.support import farm_command, files_under, need_program, rows, scalings, sha256, wait_until
+from tests.support.server import is_alive
+from tests.support.services import free_port
 
 
 def submit(server, count):
@@ -27,7 +27,7 @@ def get_under_way(server, jobs):
 
 
 def stop(server, how):
-    family, folder = server.family(), Path(server.named("ray_pool.driver")[0].cwd())
+    family, folder = server.family(), Path(server.named("pools.ray.driver")[0].cwd())
     assert server.named("raylet")
     server.own.send_signal(how)
     if how == signal.SIGKILL:
@@ -65,7 +65,7 @@ def test_a_worker_or_a_part_of_ray_that_dies_or_freezes_is_replaced_and_shown_me
         ("ray::CompileActor", signal.SIGSTOP, "did not answer"),
         ("raylet/raylet", signal.SIGKILL, "cannot use Ray"),
         ("raylet/raylet", signal.SIGSTOP, "cannot use Ray"),
-        ("ray_pool.driver", signal.SIGSTOP, "cannot use Ray"),
+        ("pools.ray.driver", signal.SIGSTOP, "cannot use Ray"),
     ]:
         (victim,) = server.named(name)
         family = [victim, *victim.children(recursive=True)]

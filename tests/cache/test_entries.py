@@ -6,10 +6,10 @@ import pytest
 
 from cache.errors import MissingBlob
 from cache.keys import digest_of
-from cache.marker import MARKER
-from cache.store import blob_name, entry_name
+from cache.stores.marker import MARKER
+from cache.stores.store import blob_name, entry_name
 from farm.errors import FarmUnavailable
-from tests.caches import HOST, IMAGE, hits, index, publish, write
+from tests.support.caches import HOST, IMAGE, hits, index, publish, write
 
 
 def test_an_entry_is_a_hit_only_once_it_is_indexed(cache):

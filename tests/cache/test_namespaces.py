@@ -5,14 +5,14 @@ import pytest
 
 from cache.errors import MissingBlob
 from cache.keys import digest_of
+from cache.maintenance.collection import Policy, collect
+from cache.maintenance.purging import purge
+from cache.maintenance.reindexing import reindex
+from cache.maintenance.statistics import statistics
 from cache.namespaces import Blob, Namespace
-from cache.store import blob_name
+from cache.stores.store import blob_name
 from cache.streams import Spool, verified_pieces
-from cache.upkeep.collection import Policy, collect
-from cache.upkeep.purging import purge
-from cache.upkeep.reindexing import reindex
-from cache.upkeep.statistics import statistics
-from tests.caches import hits, on_usual_pairs, publish
+from tests.support.caches import hits, on_usual_pairs, publish
 
 pytestmark = on_usual_pairs
 LARGE = random.Random(0).randbytes(3 * 2**20)

@@ -14,7 +14,7 @@ from tests.campaign.faults import KINDS, plan
 from tests.campaign.run import Run
 from tests.campaign.site import Site
 from tests.campaign.workload import Workload
-from workers import descendants
+from workers.sandbox import descendants
 
 
 def main():

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.server import is_alive
 from tests.support import FARM
+from tests.support.server import is_alive
 
 _LASTING_SHARE = 0.2
 # Longer than a lease, and than a worker may be silent.

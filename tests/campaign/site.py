@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from tests.campaign.link import Link
-from tests.ray_cluster import RayCluster
-from tests.server import Server, is_alive, named
-from tests.services import Minio, Postgres, free_port
+from tests.support.ray_cluster import RayCluster
+from tests.support.server import Server, is_alive, named
+from tests.support.services import Minio, Postgres, free_port
 
 _DISK_BYTES, _DISK_BYTES_PER_SHARD = 256 * 2**20, 40_000
 
@@ -79,7 +79,7 @@ class Site:
 
     def drivers(self):
         with contextlib.suppress(psutil.Error):
-            return named(self.server.own.children(), "ray_pool.driver")
+            return named(self.server.own.children(), "pools.ray.driver")
         return []
 
     def serving_since(self):

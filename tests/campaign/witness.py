@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from tests.server import is_alive
+from tests.support.server import is_alive
 
 # The docs promise about 15 s. These leave room for a busy machine, and count only time in which the server answers.
 NOTICE_SECONDS = 40

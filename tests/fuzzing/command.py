@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from farm.errors import UsageError
-from farm.kernels import resolve_targets, split_list
+from farm.spec.kernels import resolve_targets, split_list
 from tests.fuzzing.checker import Checker
 from tests.fuzzing.comparison import REFERENCE, Verdict
 from tests.fuzzing.compiling import is_emulated

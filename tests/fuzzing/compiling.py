@@ -3,14 +3,14 @@
 import functools
 
 import farm
-from farm.kernels import Origin, parse_options, resolve_targets
-from farm.reports import report
 from farm.runtime import Program
-from farm.settings import Settings
-from workers.local_pool import LocalPool
-from workers.messages import Order, Request
-from workers.targets import TARGETS
-from workers.toolchain import toolchain_digest
+from farm.spec.kernels import Origin, parse_options, resolve_targets
+from farm.spec.reports import report
+from farm.spec.settings import Settings
+from workers.pools.local import LocalPool
+from workers.spec.messages import Order, Request
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_digest
 
 
 def is_emulated(target):

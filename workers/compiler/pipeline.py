@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from cache.keys import digest_of
-from workers.compiler.diagnostics import Diagnostic, ToolError, blank_locations
-from workers.compiler.host import HostCode
-from workers.compiler.intake.convention import describe_dropped
-from workers.compiler.intake.formats import is_binary
-from workers.compiler.intake.locations import located_by_callers
-from workers.compiler.intake.platforms import binding_for
-from workers.compiler.parse import canonical_digest, canonical_form, decode, parse
+from workers.compiler.frontend.parse.convention import describe_dropped
+from workers.compiler.frontend.parse.formats import is_binary
+from workers.compiler.frontend.parse.locations import located_by_callers
+from workers.compiler.frontend.parse.platforms import binding_for
+from workers.compiler.frontend.parse.stage import canonical_digest, canonical_form, decode, parse
+from workers.compiler.host.stage import HostCode
+from workers.compiler.ir.diagnostics import Diagnostic, ToolError, blank_locations
 from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
-from workers.messages import CANONICAL_FORM, READABLE_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
-from workers.options import Options
-from workers.targets import TARGETS
-from workers.toolchain import toolchain_digest, toolchain_of
+from workers.spec.messages import CANONICAL_FORM, READABLE_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_digest, toolchain_of
 
 METADATA_FORMAT = 1
 _REPORT = "This is a fault of the compiler. Please report it, with the source."

@@ -4,25 +4,26 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.amend import amend
-from workers.compiler.arguments import entry_settings, legalize_entry
-from workers.compiler.cpu import cpu_settings, to_cpu
-from workers.compiler.device import amd, nvidia
-from workers.compiler.device.image import Optimized
-from workers.compiler.device.simulator import to_simulator
-from workers.compiler.device.simulator_image import SimulatorLibrary, simulator_image
-from workers.compiler.gpu import MAX_ELEMENTS_32_BIT, DeviceModule, Schedule, schedule_for, to_gpu
-from workers.compiler.host import HostSettings, host_for_cpu, host_for_device
-from workers.compiler.intake.platforms import bind_platform
-from workers.compiler.linalg import to_linalg
-from workers.compiler.loops import Loops, to_loops
-from workers.compiler.lowlevel import to_nvvm, to_rocdl
-from workers.compiler.needs import find_needs
-from workers.compiler.parse import parse
-from workers.compiler.signature import MAX_ELEMENTS
-from workers.compiler.specialize.stage import specialize, specialize_settings
-from workers.options import Options
-from workers.targets import Kind, Target
+from workers.compiler.backends.amd import codegen as amd
+from workers.compiler.backends.amend import amend
+from workers.compiler.backends.cpu import cpu_settings, to_cpu
+from workers.compiler.backends.image import Optimized
+from workers.compiler.backends.lowlevel import to_nvvm, to_rocdl
+from workers.compiler.backends.nvidia import codegen as nvidia
+from workers.compiler.backends.simulator.image import SimulatorLibrary, simulator_image
+from workers.compiler.backends.simulator.lowering import to_simulator
+from workers.compiler.frontend.arguments import entry_settings, legalize_entry
+from workers.compiler.frontend.jit import find_needs
+from workers.compiler.frontend.linalg import to_linalg
+from workers.compiler.frontend.parse.platforms import bind_platform
+from workers.compiler.frontend.parse.stage import parse
+from workers.compiler.frontend.specialize import specialize, specialize_settings
+from workers.compiler.host.stage import HostSettings, host_for_cpu, host_for_device
+from workers.compiler.ir.signature import MAX_ELEMENTS
+from workers.compiler.memory.stage import Loops, to_loops
+from workers.compiler.schedules.gpu.stage import MAX_ELEMENTS_32_BIT, DeviceModule, Schedule, schedule_for, to_gpu
+from workers.spec.options import Options
+from workers.spec.targets import Kind, Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +58,13 @@ def _to_gpu(loops: Loops, schedules: tuple[Schedule, Schedule]) -> DeviceModule:
 
 def _emulate_ptx(ptx: nvidia.Ptx, triple: str) -> SimulatorLibrary:
     # Imported here, so that a build which does not emulate does not pay for the tables.
-    from workers.compiler.emulation.stage import emulate_ptx
+    from workers.compiler.backends.emulation.stage import emulate_ptx
 
     return emulate_ptx(ptx.text, triple)
 
 
 def _emulate_amdgpu(optimized: Optimized, settings: tuple[int, str]) -> SimulatorLibrary:
-    from workers.compiler.emulation.stage import emulate_amdgpu
+    from workers.compiler.backends.emulation.stage import emulate_amdgpu
 
     return emulate_amdgpu(optimized.module.as_bitcode(), *settings)
 

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from workers.compiler.diagnostics import ToolError
-from workers.toolchain import tool_path
+from workers.compiler.ir.diagnostics import ToolError
+from workers.spec.toolchain import tool_path
 
 _FATBIN_HEADER_BYTES = 16
 # An entry's kind and version, the size of its header, and the size of its image.

@@ -4,8 +4,8 @@ import zlib
 from typing import Any
 
 from cache.keys import canonical_json
-from workers.compiler import native
-from workers.compiler.elements import ELEMENTS
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.tools import native
 from workers.linking.parts import KINDS, Parts, Variant
 
 KERNEL_MAGIC = int.from_bytes(b"FARMKERN", "little")

@@ -1,13 +1,13 @@
 """One link, in a compile process."""
 
-from workers.compiler.diagnostics import Diagnostic, ToolError
+from workers.compiler.ir.diagnostics import Diagnostic, ToolError
 from workers.compiler.pipeline import Announce
 from workers.linking.farm_interface import link_for_farm
 from workers.linking.parts import Parts
 from workers.linking.tensorflow_interface import link_for_tensorflow
-from workers.links import LINK
-from workers.messages import TOOLCHAIN_CHECK, Failure, Linking, Outcome
-from workers.toolchain import installation, installation_digest
+from workers.spec.links import LINK
+from workers.spec.messages import TOOLCHAIN_CHECK, Failure, Linking, Outcome
+from workers.spec.toolchain import installation, installation_digest
 
 METADATA_FORMAT = 1
 

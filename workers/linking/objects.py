@@ -3,11 +3,11 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from workers.compiler import llvm
-from workers.compiler.diagnostics import ToolError
-from workers.compiler.elf import check_whole
-from workers.compiler.linker import link
-from workers.toolchain import tool_path
+from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools import llvm
+from workers.compiler.tools.elf import check_whole
+from workers.compiler.tools.lld import link
+from workers.spec.toolchain import tool_path
 
 # The kernels of a program share one pool of threads.
 _SHARED_SYMBOLS = "farm_pool*"

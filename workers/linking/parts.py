@@ -8,10 +8,10 @@ from typing import Any
 from workers.compiler import pipeline
 from workers.linking.containers import Container, fatbin, offload_bundle
 from workers.linking.objects import Glue, joined
-from workers.links import Link
-from workers.messages import Order, Outcome
-from workers.options import Options
-from workers.targets import TARGETS, Target
+from workers.spec.links import Link
+from workers.spec.messages import Order, Outcome
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS, Target
 
 # In the order in which a runtime tries them.
 KINDS = ("cubin", "hsaco", "ptx", "cpu")

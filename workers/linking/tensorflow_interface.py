@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from workers.compiler.contexts import front
-from workers.compiler.diagnostics import Diagnostic
-from workers.compiler.parse import parse
-from workers.compiler.signature import find_entry, functions_in
+from workers.compiler.frontend.parse.stage import parse
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.signature import find_entry, functions_in
 from workers.linking.farm_interface import ELEMENT_BYTES
 from workers.linking.parts import Parts, Variant
-from workers.options import Amount
+from workers.spec.options import Amount
 
 _RUNTIME = Path(__file__).with_name("tensorflow.ll")
 # What a host program does with each callback that TensorFlow has nothing for. On a CPU, only the last is missing.

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from workers.compiler.elements import ELEMENTS
-from workers.compiler.policies import Need, Policy
-from workers.messages import Reason
+from workers.compiler.frontend.tiers import Need, Policy
+from workers.compiler.ir.elements import ELEMENTS
 from workers.partitioning.graph import CONSTANT, MAX_SUNK_ELEMENTS, Node, Tensor, place_of
 from workers.partitioning.screening import Exclusion
+from workers.spec.messages import Reason
 
 _REASONS: dict[Need, Reason] = {Need.RANK: "rank", Need.SHAPE: "shape", Need.VALUE: "value"}
 

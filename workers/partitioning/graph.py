@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from workers.compiler.diagnostics import Diagnostic, position_of
-from workers.compiler.ir import Block, Op, TensorType, Type, Value, captured_by, defining_op, ops_in, walk
-from workers.compiler.policies import PURE_OPS
-from workers.compiler.signature import checked_type
+from workers.compiler.frontend.tiers import PURE_OPS
+from workers.compiler.ir.core import Block, Op, TensorType, Type, Value, captured_by, defining_op, ops_in, walk
+from workers.compiler.ir.diagnostics import Diagnostic, position_of
+from workers.compiler.ir.signature import checked_type
 from workers.partitioning import islands
 
 MAX_SUNK_ELEMENTS = 16

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from workers.compiler.contexts import front
-from workers.compiler.ir import Op, Type, Value, is_used, ops_in
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Op, Type, Value, is_used, ops_in
 
 GRAPH, ISLAND, CONTROL = "tf_executor.graph", "tf_executor.island", "!tf_executor.control"
 

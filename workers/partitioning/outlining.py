@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workers.compiler.contexts import front
-from workers.compiler.ir import Op, body_of
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Op, body_of
 from workers.partitioning.graph import Node, Tensor
 
 # The function's name is part of a key. With one name for all, equal clusters are compiled once.

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Callable
 
-from workers.compiler.contexts import front
-from workers.compiler.diagnostics import Diagnostic, blank_locations, position_in_source
-from workers.compiler.intake.formats import is_binary
-from workers.compiler.ir import Block, Op, body_of, is_used, ops_in, symbol_of
-from workers.compiler.parse import decode, parse
-from workers.compiler.signature import functions_in
-from workers.messages import Cluster, Failure, GraphOp, LeftOut, Outcome, Partition, Partitioning
+from workers.compiler.frontend.parse.formats import is_binary
+from workers.compiler.frontend.parse.stage import decode, parse
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Block, Op, body_of, is_used, ops_in, symbol_of
+from workers.compiler.ir.diagnostics import Diagnostic, blank_locations, position_in_source
+from workers.compiler.ir.signature import functions_in
 from workers.partitioning import islands
 from workers.partitioning.graph import Node, place_of, read_block
 from workers.partitioning.outlining import outline
@@ -18,6 +17,7 @@ from workers.partitioning.rewriting import Call, rewrite, running_order
 from workers.partitioning.screening import Exclusion
 from workers.partitioning.selection import select
 from workers.partitioning.verification import Verifier
+from workers.spec.messages import Cluster, Failure, GraphOp, LeftOut, Outcome, Partition, Partitioning
 
 _GENERIC_FORM = "Print the graph in the generic form, as `tf-opt --mlir-print-op-generic` does."
 

@@ -5,8 +5,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workers.compiler.contexts import front
-from workers.compiler.ir import Block, Op, Type, Value, ops_in
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Block, Op, Type, Value, ops_in
 from workers.partitioning import islands
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import Outline

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from workers.compiler.policies import (
+from workers.compiler.frontend.tiers import (
     BIAS_ADD_WITH_CHANNELS_FIRST,
     INCLUDED,
     POLICIES,
     SQUEEZE_OF_EVERY_UNIT_SIZE,
     Policy,
 )
-from workers.messages import Reason, Tier
 from workers.partitioning import islands
 from workers.partitioning.graph import CONSTANT, MAX_SUNK_ELEMENTS, Node
+from workers.spec.messages import Reason, Tier
 
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")
 _FUSIONS = ('["BiasAdd"]', *(f'["BiasAdd", "{activation}"]' for activation in _ACTIVATIONS))

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from workers.compiler.policies import Policy
-from workers.messages import Partitioning
+from workers.compiler.frontend.tiers import Policy
 from workers.partitioning.clustering import Group, find_groups
 from workers.partitioning.constraints import explain, informants, unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.screening import Exclusion, screen
 from workers.partitioning.verification import Verifier
+from workers.spec.messages import Partitioning
 
 
 def select(

@@ -4,15 +4,15 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from workers.compiler.diagnostics import Diagnostic
-from workers.compiler.policies import Policy
+from workers.compiler.frontend.tiers import Policy
+from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.stages import PIPELINES
-from workers.options import Options
 from workers.partitioning.constraints import unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import outline
 from workers.partitioning.screening import Exclusion
-from workers.targets import TARGETS
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
 
 _SHARED_STAGES = [stage for stage in PIPELINES["cpu"] if stage in PIPELINES["ptx"]]
 

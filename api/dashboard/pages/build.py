@@ -12,7 +12,7 @@ from api.dashboard.parameters import Sought
 from api.dashboard.rendering import link, render
 from api.dashboard.subjects import ENTRY, NO_ENTRY, SHARD, Subject, finders
 from api.dashboard.visits import Visit, Visiting, own_url
-from api.rest.blobs import Sha256
+from api.rest.routes.blobs import Sha256
 from api.rest.transfer import send_blob
 from cache.namespaces import Blob
 from cache.records import FARM
@@ -23,9 +23,9 @@ from farm.inspection.sources import suffix_of
 from farm.inspection.stages import FINAL_CODE
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
-from workers.links import LINK_FILES, Link
-from workers.occupancy import estimate_occupancy
-from workers.targets import TARGETS
+from workers.spec.links import LINK_FILES, Link
+from workers.spec.occupancy import estimate_occupancy
+from workers.spec.targets import TARGETS
 
 _MAX_FUNCTIONS = 50
 _KeyOrStart = Annotated[str, Path(pattern=rf"^[0-9a-f]{{{MIN_DIGITS},64}}$")]

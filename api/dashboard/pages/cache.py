@@ -11,8 +11,8 @@ from api.dashboard.charts import PERIODS, Chart, PeriodName, hit_rate_chart
 from api.dashboard.parameters import Sought
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting
+from cache.maintenance.statistics import Usage, usage
 from cache.records import FARM, NAMESPACES
-from cache.upkeep.statistics import Usage, usage
 from farm.inspection.search import MIN_DIGITS, search
 from farm.serving.activity import History, lookup_series, read_history
 from farm.serving.service import Service

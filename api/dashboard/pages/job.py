@@ -10,14 +10,14 @@ from api.dashboard.grid_markup import block_markup
 from api.dashboard.parameters import NO_JOB, JobId, Sought
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting, read_form
-from farm.coordination.history import retries_of
+from farm.coordination.job_status import retries_of
 from farm.coordination.jobs import Submission
 from farm.inspection.failures import failures_of
 from farm.inspection.grid import Shown, read_grid
 from farm.inspection.jobs import Unbuilt, job_titles, project_of, retried_job, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from farm.serving.service import Service
-from farm.status import JobStatus
+from farm.spec.status import JobStatus
 
 _LISTED_FAILURES, _LISTED_RETRIES = 5, 10
 

@@ -8,10 +8,10 @@ from api.dashboard import commands
 from api.dashboard.parameters import Sought
 from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting, own_url
-from farm.coordination.history import list_jobs
+from farm.coordination.job_status import list_jobs
 from farm.inspection.jobs import job_titles
 from farm.serving.service import Service
-from farm.status import JOB_ID_PATTERN, JobState
+from farm.spec.status import JOB_ID_PATTERN, JobState
 
 _PAGE_JOBS = 50
 

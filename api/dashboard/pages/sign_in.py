@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 
 from api.dashboard.rendering import render
 from api.dashboard.visits import COOKIE, Visiting, own_url, read_form, text_of
-from cache.database import Database
+from cache.index.database import Database
 from farm.serving.sessions import SESSION_SECONDS, end_session, start_session
 from farm.serving.tokens import Keyring
 

@@ -15,9 +15,9 @@ from farm.inspection.builds import source_of
 from farm.inspection.sources import BinaryForm, binary_form
 from farm.inspection.stages import FINAL_CODE, Dump, Stages
 from farm.serving.service import Service
-from workers.options import Options
-from workers.targets import TARGETS
-from workers.toolchain import toolchain_digest
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_digest
 
 
 def router(service: Service, printer: Printer) -> APIRouter:

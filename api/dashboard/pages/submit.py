@@ -16,17 +16,17 @@ from api.dashboard.subjects import SHARD, Subject, finders
 from api.dashboard.visits import MAX_FILES, Visit, Visiting, read_form, text_of
 from api.rest.bodies import EXAMPLE, target_names
 from cache.keys import digest_of
-from farm.coordination.history import whole_job_id
+from farm.coordination.job_status import whole_job_id
 from farm.coordination.jobs import QueueFull, ShardSpec, Submission
 from farm.errors import UsageError
 from farm.inspection.builds import source_of
 from farm.inspection.jobs import project_of
 from farm.inspection.sources import binary_form
-from farm.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
-from farm.projects import NO_PROJECT
 from farm.serving.service import Service
-from workers.options import Options
-from workers.targets import UnknownTarget, find_target
+from farm.spec.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
+from farm.spec.projects import NO_PROJECT
+from workers.spec.options import Options
+from workers.spec.targets import UnknownTarget, find_target
 
 _OFFERED = {
     "NVIDIA": {"sm_75": "T4", "sm_80": "A100", "sm_86": "A10", "sm_89": "L4", "sm_90": "H100", "sm_100": "B200"},

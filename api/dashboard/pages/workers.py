@@ -9,8 +9,8 @@ from api.dashboard.rendering import render
 from api.dashboard.visits import Visiting
 from farm.inspection.nodes import machines
 from farm.serving.service import Service
-from workers.targets import Kind
-from workers.toolchain import installation, installation_digest, toolchain_digest
+from workers.spec.targets import Kind
+from workers.spec.toolchain import installation, installation_digest, toolchain_digest
 
 
 def router(service: Service) -> APIRouter:

@@ -3,8 +3,8 @@ import contextlib
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import CHROMIUM, chromium
 from tests.support import need_program
+from tests.support.browser import CHROMIUM, chromium
 
 expect.set_options(timeout=60_000)
 

@@ -4,8 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
-from farm.locations import Locations
-from farm.opening import open_database
+from farm.coordination.opening import open_database
+from farm.spec.locations import Locations
 
 # For each database, what leases every new task to another server, and what stops doing so.
 _LEASING = {

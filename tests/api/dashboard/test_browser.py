@@ -11,9 +11,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.dashboard.steps import downloaded, forgive, held_up, job_in, sign_in, submit
-from tests.server import Server
-from tests.services import free_port
 from tests.support import ADD, FARM, farm_command, function, rows, scale_by, scalings, sha256, wait_until
+from tests.support.server import Server
+from tests.support.services import free_port
 
 SCRIPT = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
 UNKNOWN_OP = function(

@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 
 import farm
 from tests.api.dashboard.steps import downloaded, forgive, held_up, job_in, sign_in, submit
-from tests.server import Server
 from tests.support import CRASHES, chain, farm_command, scale_by, scalings, sha256, wait_until
+from tests.support.server import Server
 
 HTML = {"Accept": "text/html"}
 

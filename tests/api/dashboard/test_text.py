@@ -9,11 +9,11 @@ import typer.main
 from hypothesis import given
 from hypothesis import strategies as st
 
-from api.cli.build import compile_files
+from api.cli.commands.build import compile_files
 from api.cli.flags import options_from
 from api.dashboard import commands, highlighting, wording
 from farm.inspection.builds import Build
-from workers.options import Options
+from workers.spec.options import Options
 
 
 def plain(markup):

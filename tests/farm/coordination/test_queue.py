@@ -5,14 +5,14 @@ from collections import Counter
 import pytest
 
 from farm.coordination.dispatcher import group_tasks
-from farm.coordination.history import list_jobs
+from farm.coordination.job_status import list_jobs
 from farm.coordination.jobs import QueueFull, ShardSpec, Submission
 from farm.coordination.queue import LEASE_SECONDS, Task
 from farm.errors import UsageError
 from farm.serving.roster import GONE_SECONDS, Roster
-from tests.caches import Line, keys, task
-from workers.messages import Failure
-from workers.options import Options
+from tests.support.caches import Line, keys, task
+from workers.spec.messages import Failure
+from workers.spec.options import Options
 
 FAULT = Failure(kind="fault", stage="", message="bad luck")
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from cache.bulk import insert_rows
-from cache.schema import runs
-from cache.upkeep.collection import Policy, collect
+from cache.index.bulk import insert_rows
+from cache.index.schema import runs
+from cache.maintenance.collection import Policy, collect
 from farm.coordination.jobs import ShardSpec, Submission
 from farm.errors import UsageError
 from farm.inspection import grid, jobs
@@ -14,9 +14,9 @@ from farm.inspection.failures import recent_failures
 from farm.inspection.grid import read_grid
 from farm.inspection.jobs import running_and_finished, unbuilt_shards
 from farm.inspection.timeline import read_timeline
-from tests.caches import Line, task
-from workers.messages import Failure
-from workers.options import Options
+from tests.support.caches import Line, task
+from workers.spec.messages import Failure
+from workers.spec.options import Options
 
 TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942", "sim"]
 WRONG = Failure(kind="diagnostic", stage="parse", message="wrong")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.native import cc, leak_checked, llvm_tool, nvidia_images, output_of, stand_in_drivers, symbols
 from tests.support import (
     ADD,
     FARM,
@@ -22,6 +21,7 @@ from tests.support import (
     sha256,
     write_project,
 )
+from tests.support.native import cc, leak_checked, llvm_tool, nvidia_images, output_of, stand_in_drivers, symbols
 
 HERE = Path(__file__).parent
 CALLS = function([FOUR] * 2, [FOUR], f"%y0 = stablehlo.custom_call @twice(%x1) : ({FOUR}) -> {FOUR}")

@@ -10,7 +10,7 @@ from ctypes import byref, c_void_p
 import numpy as np
 
 import farm
-from farm.runtime import dlpack
+from farm.runtime.devices import dlpack
 
 IS_HIP = os.environ["DEVICE"].startswith("gfx")
 driver = ctypes.CDLL(os.environ.get("OWN_DRIVER") or ("libamdhip64.so.7" if IS_HIP else "libcuda.so.1"))

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import farm
-from tests.native import output_of, stand_in_drivers
 from tests.support import ADD, FOUR, ROOT, UPDATE
+from tests.support.native import output_of, stand_in_drivers
 
 SCRIPT = """
 from tests.farm.runtime.gpu_user import *
@@ -176,7 +176,7 @@ def test_a_jit_kernel_compiles_for_the_device_that_it_finds(folder):
 
 @on_both
 def test_a_kernel_is_timed_by_replaying_a_graph_of_nothing_but_its_launches(folder, device):
-    lines = ["from farm.runtime.stopwatch import stopwatch_for", "v = np.ones(4, np.float32)"]
+    lines = ["from farm.measuring.stopwatch import stopwatch_for", "v = np.ones(4, np.float32)"]
     asked = run(folder, device, *lines, "assert stopwatch_for(update).kernel(update, [v, v], [v]) > 0")
     captured = asked[asked.index("begin capture") + 1 : asked.index("end capture")]
     assert {(line.split()[0], line.split()[-1]) for line in captured} == {("upload", "5"), ("launch", "5")}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import farm
-from tests.native import output_of
 from tests.support import ADD, assert_same, function, numbered, one_op, tf_op
+from tests.support.native import output_of
 
 TRANSPOSE = one_op("tf.Transpose", ["tensor<*xf32>", "tensor<?xi32>"], "tensor<*xf32>")
 SUM = one_op("tf.Sum", ["tensor<?x?xf32>", "tensor<i32>"], "tensor<?xf32>")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import farm
-from tests.native import output_of
+from tests.support.native import output_of
 from tests.workers.compiler.xla import jax, random, text_of
 
 SCRIPT = """

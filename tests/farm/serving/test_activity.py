@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import func, select
 
 from cache.errors import Outage
-from cache.schema import activity
+from cache.index.schema import activity
 from farm.serving.activity import QUEUED, Tally, read_history
 
 

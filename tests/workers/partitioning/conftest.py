@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from farm.partitioning import Partitioner
-from workers.messages import Partitioning
+from farm.project.partitioning import Partitioner
+from workers.spec.messages import Partitioning
 
 
 @pytest.fixture(scope="session")

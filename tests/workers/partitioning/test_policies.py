@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import farm
-from tests.graphs import MATRIX, UNRANKED, VECTOR, Graph, interpret
 from tests.support import CRASHES, assert_close, numbered
+from tests.support.graphs import MATRIX, UNRANKED, VECTOR, Graph, interpret
 
 RESOURCE = "tensor<!tf_type.resource<tensor<?xf32>>>"
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import farm
-from tests.graphs import Graph, interpret
 from tests.support import assert_same
+from tests.support.graphs import Graph, interpret
 
 TYPE = "tensor<?xi32>"
 ARITIES = {"Neg": 1, "Abs": 1, "Identity": 1, "AddV2": 2, "Sub": 2, "Mul": 2, "Maximum": 2}

@@ -1,6 +1,6 @@
 ; The records of the simulated GPU. Every other file in this folder is read with this one in front of it.
 
-; farm/runtime/simulator.py fills this in. Stored images read it too, so a new field goes at the end.
+; farm/runtime/devices/simulator.py fills this in. Stored images read it too, so a new field goes at the end.
 %Launch = type {
   [3 x i64],  ; 0: the grid's size
   [3 x i64],  ; 1: a block's size

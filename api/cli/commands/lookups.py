@@ -1,0 +1,86 @@
+"""`farm lookup` and `farm explain`."""
+
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+import typer
+
+from api.cli import flags
+from api.cli.farms import Place
+from api.cli.progress import report_failures
+from api.cli.tables import counted, print_json
+from farm.project.manifest import read_manifest, read_project
+from farm.spec.reports import printable
+from farm.spec.status import Cause, ExplainedResult, Explanation, Lookup, LookupResult
+
+_MAX_LISTED, _MAX_LISTED_ALIKE = 50, 10
+
+
+def lookup(
+    manifest: flags.Manifest = Path("farm.toml"),
+    targets: flags.Targets = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Say what a build would find in the cache, and compile nothing. Exits with 1 unless all is there."""
+    kernels = read_manifest(manifest, targets or ())
+    with Place.of(server, store, db, None).open() as farm:
+        found = farm.look_up(kernels)
+    report_failures(found.results, kernels)
+    if as_json:
+        print_json(found)
+    else:
+        for line in _listed([result for result in found.results if result.state == "miss"], _MAX_LISTED):
+            print(f"miss: {line}")
+        print(_summary(found))
+    raise typer.Exit(0 if found.hits == found.shards else 1)
+
+
+def explain(
+    manifest: flags.Manifest = Path("farm.toml"),
+    targets: flags.Targets = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """For each miss, say how it differs from that kernel's last build."""
+    project, kernels, _ = read_project(manifest, targets or ())
+    with Place.of(server, store, db, None, project=project).open() as farm:
+        found = farm.explain_misses(kernels)
+    report_failures(found.results, kernels)
+    if as_json:
+        print_json(found)
+        return
+    # After an upgrade, thousands of shards have the same story.
+    alike: dict[str, list[ExplainedResult]] = {}
+    for result in found.results:
+        if result.state == "miss":
+            alike.setdefault("\n".join(map(_told, result.causes)), []).append(result)
+    for story, results in alike.items():
+        print(*_listed(results, _MAX_LISTED_ALIKE), printable(textwrap.indent(story, "  ")), "", sep="\n")
+    print(_summary(found))
+
+
+def _told(cause: Cause) -> str:
+    return f"{cause.message}:\n{textwrap.indent(cause.diff, '  ')}" if cause.diff else cause.message
+
+
+def _listed(results: Iterable[LookupResult], limit: int) -> list[str]:
+    targets: dict[str | None, list[str]] = {}
+    for result in results:
+        targets.setdefault(result.kernel, []).append(result.target or "")
+    lines = [printable(f"{kernel} for {', '.join(own)}") for kernel, own in targets.items()]
+    if len(lines) > limit:
+        return [*lines[:limit], f"and {counted(len(lines) - limit, 'more kernel')}: --json lists them all"]
+    return lines
+
+
+def _summary(found: Lookup | Explanation) -> str:
+    failing = sum(result.state == "failed" for result in found.results)
+    to_compile = found.shards - found.hits - failing
+    known = f", {failing:,} known to fail" if failing else ""
+    return f"{counted(found.shards, 'shard')}: {found.hits:,} cached, {to_compile:,} to compile{known}."

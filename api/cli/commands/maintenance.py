@@ -1,0 +1,176 @@
+"""`farm cache stats`, `gc`, `verify`, `reindex` and `purge`."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from api.cli import flags
+from api.cli.farms import read_settings
+from api.cli.tables import counted, print_json, print_table
+from cache.keys import DIGEST_PATTERN
+from cache.records import NAMESPACES
+from farm.errors import UsageError
+from farm.spec.kernels import split_list
+from farm.spec.locations import Locations, locate
+from farm.spec.settings import UpkeepSettings, spelled_size
+
+if TYPE_CHECKING:
+    from cache.entries import Cache
+    from cache.removal import Removed
+    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
+
+Outcome = TypeVar("Outcome")
+app = typer.Typer(help="Look after a cache. All of these are safe while builds run.", no_args_is_help=True)
+
+
+@app.command()
+def stats(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Show what the cache holds, and which toolchains and workers made it."""
+    from farm.build.index_copies import inspect_cache
+
+    settings = read_settings(UpkeepSettings, server=server, store=store, db=db)
+    found = _even_if_unwritable(settings, inspect_cache, lambda upkeep: upkeep.stats())
+    if as_json:
+        print_json(found)
+        return
+    held = (
+        f"{counted(found.entries, 'entry', 'entries')}, {counted(found.blobs, 'blob')} and {counted(found.jobs, 'job')}"
+    )
+    print(f"{held} in {spelled_size(found.size)}")
+    groups = {"namespace": found.namespaces, "toolchain": found.toolchains, "worker": found.workers}
+    for heading, counts in groups.items():
+        if counts:
+            print()
+            print_table((heading, "entries"), counts.items())
+
+
+@app.command()
+def gc(
+    max_size: flags.MaxSize = None,
+    grace: flags.Grace = None,
+    keep_jobs: flags.KeepJobs = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Prune old jobs, sweep orphans, and evict the least recently used entries beyond the budget."""
+    from farm.build.index_copies import make_room
+
+    given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
+    settings = read_settings(UpkeepSettings, server=server, store=store, db=db, **given)
+    overrides = {name: getattr(settings, name) for name, value in given.items() if value}
+    done = _even_if_unwritable(settings, make_room, lambda upkeep: upkeep.gc(overrides))
+    if as_json:
+        print_json(done)
+        return
+    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {spelled_size(done.size)}.")
+    if max_size and done.size > settings.max_size:
+        print("That is over the budget: the rest was used within --grace, or a build still needs it.")
+
+
+@app.command()
+def verify(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Read everything, and drop what is damaged. Exits with 1 if anything was."""
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+        done = upkeep.verify()
+    if as_json:
+        print_json(done)
+    else:
+        for digest in done.bad_blobs:
+            print(f"missing or damaged: the blob {digest}")
+        for key in done.bad_records:
+            print(f"written again: the record of {key}")
+        checked = f"Checked {counted(done.blobs, 'blob')} and {counted(done.entries, 'entry', 'entries')}."
+        dropped = f"Dropped {counted(done.dropped_entries, 'entry', 'entries')}, which the next build makes again."
+        print(checked, dropped if done.bad_blobs else "All are whole.")
+    raise typer.Exit(1 if done.bad_blobs or done.bad_records else 0)
+
+
+@app.command()
+def reindex(
+    server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
+) -> None:
+    """Bring the index in line with the store, such as after the database was lost."""
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db), pair_anew=True) as upkeep:
+        done = upkeep.reindex()
+    if as_json:
+        print_json(done)
+    else:
+        unusable = f" {counted(done.unusable, 'object')} could not be used: gc removes them." if done.unusable else ""
+        added = counted(done.added, "entry", "entries")
+        print(f"Indexed {added}, and dropped {done.dropped:,} whose blobs are gone.{unusable}")
+
+
+@app.command()
+def purge(
+    key: Annotated[list[str] | None, typer.Option(help="An entry's key.")] = None,
+    worker: Annotated[list[str] | None, typer.Option(help="All that this HOST, or HOST:PID, compiled.")] = None,
+    toolchain: Annotated[list[str] | None, typer.Option(help="All from this digest, or its first 8 digits.")] = None,
+    namespace: Annotated[list[str] | None, typer.Option(help="All of one tool's, such as ccache.")] = None,
+    server: flags.Server = None,
+    store: flags.Store = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Remove the entries that match any of these. `farm cache stats` names the workers and toolchains."""
+    from farm.client.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN
+
+    keys = _checked(split_list(map(str.lower, key or ())), DIGEST_PATTERN, "--key takes 64 hexadecimal digits")
+    workers = _checked(split_list(worker or ()), WORKER_PATTERN, "--worker takes HOST or HOST:PID")
+    digits = split_list(map(str.lower, toolchain or ()))
+    toolchains = _checked(digits, TOOLCHAIN_PATTERN, "--toolchain takes 8 to 64 hexadecimal digits")
+    tools = split_list(map(str.lower, namespace or ()))
+    namespaces = _checked(tools, NAMESPACE_PATTERN, f"--namespace takes {', '.join(NAMESPACES)}")
+    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+        done = upkeep.purge(keys=keys, workers=workers, toolchains=toolchains, namespaces=namespaces)
+    if as_json:
+        print_json(done)
+    else:
+        print(_removed(done))
+
+
+@contextlib.contextmanager
+def _upkeep(settings: UpkeepSettings, pair_anew: bool = False) -> Iterator["LocalUpkeep | RemoteUpkeep"]:
+    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
+    from farm.coordination.opening import open_cache, public_errors
+
+    if settings.server:
+        yield RemoteUpkeep(settings.server, settings.plain_token)
+        return
+    cache = open_cache(locate(settings), pair_anew=pair_anew)
+    with public_errors(), contextlib.closing(cache.database):
+        yield LocalUpkeep(cache, settings)
+
+
+def _even_if_unwritable(
+    settings: UpkeepSettings,
+    run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
+    work: Callable[["LocalUpkeep | RemoteUpkeep"], Outcome],
+) -> Outcome:
+    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
+    from farm.coordination.opening import public_errors
+
+    if settings.server:
+        return work(RemoteUpkeep(settings.server, settings.plain_token))
+    with public_errors():
+        return run(locate(settings), lambda cache: work(LocalUpkeep(cache, settings)))
+
+
+def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
+    for value in values:
+        if not re.fullmatch(pattern, value):
+            raise UsageError(f"{rule}, not {value[:80]!r}")
+    return values
+
+
+def _removed(done: "Removed") -> str:
+    what = f"{counted(done.entries, 'entry', 'entries')} and {counted(done.blobs, 'blob')}"
+    return f"Removed {what}: {spelled_size(done.bytes)}."

@@ -1,0 +1,65 @@
+"""The routes behind `farm cache … --server`. Each answers when its work is done."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from api.rest.bodies import Body, at_most
+from api.rest.json_bodies import BoundedRoute
+from cache.maintenance.collection import Collected
+from cache.maintenance.reindexing import Reindexed
+from cache.maintenance.statistics import Statistics
+from cache.maintenance.verification import Verified
+from cache.removal import Removed
+from farm.client.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep
+from farm.serving.service import Service
+from farm.spec.fields import Digest
+from farm.spec.settings import Duration, Size
+
+
+class CollectBody(Body):
+    """Each defaults to the server's own setting."""
+
+    max_size: Annotated[Size | None, at_most(100)] = None
+    grace: Annotated[Duration | None, at_most(100)] = None
+    keep_jobs: Annotated[Duration | None, at_most(100)] = None
+
+
+class PurgeBody(Body):
+    keys: list[Digest] = Field([], max_length=100_000, fail_fast=True)
+    workers: list[Annotated[str, Field(pattern=WORKER_PATTERN)]] = Field([], max_length=100)
+    toolchains: list[Annotated[str, Field(pattern=TOOLCHAIN_PATTERN)]] = Field([], max_length=100)
+    namespaces: list[Annotated[str, Field(pattern=NAMESPACE_PATTERN)]] = Field([], max_length=100)
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1/admin", route_class=BoundedRoute)
+    upkeep = LocalUpkeep(service.cache, service.settings)
+
+    @routes.get("/stats")
+    def stats() -> Statistics:
+        """What the cache holds."""
+        return upkeep.stats()
+
+    @routes.post("/gc")
+    def gc(body: CollectBody) -> Collected:
+        """Prune old jobs, sweep orphans, and evict down to the budget."""
+        return upkeep.gc(body.model_dump(exclude_none=True))
+
+    @routes.post("/verify")
+    def verify() -> Verified:
+        """Read everything, and drop what is damaged."""
+        return upkeep.verify()
+
+    @routes.post("/reindex")
+    def reindex() -> Reindexed:
+        """Bring the index in line with the store."""
+        return upkeep.reindex()
+
+    @routes.post("/purge")
+    def purge(body: PurgeBody) -> Removed:
+        """Remove the entries that match any of these."""
+        return upkeep.purge(**body.model_dump())
+
+    return routes

@@ -1,0 +1,41 @@
+"""The blob routes."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Path, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from api.rest.hot_blobs import HotBlobs
+from api.rest.transfer import immutable, received, send_blob
+from cache.entries import Cache
+from cache.keys import DIGEST_PATTERN
+from cache.namespaces import Blob
+from cache.stores.store import blob_name
+from cache.streams import Spool
+
+Sha256 = Annotated[str, Path(pattern=DIGEST_PATTERN)]
+
+
+def router(cache: Cache, hot: HotBlobs) -> APIRouter:
+    routes = APIRouter(prefix="/v1/blobs")
+
+    def keep(source: Spool) -> None:
+        if cache.add_digested({source.digest: (source.contents(), source.size)}):
+            cache.store.flush([blob_name(source.digest)])
+
+    @routes.put("/{sha256}", status_code=201, response_class=Response)
+    async def upload(sha256: Sha256, request: Request) -> None:
+        """Send a source ahead of the jobs that name it by `source_digest`."""
+        async with received(cache, request, sha256) as source:
+            await run_in_threadpool(keep, source)
+
+    @routes.get("/{sha256}", response_class=Response)
+    @routes.head("/{sha256}", response_class=Response, name="probe")
+    def download(sha256: Sha256, request: Request) -> Response:
+        """An artifact or a source. A damaged one is a 404."""
+        if (size := cache.blob_sizes([sha256]).get(sha256)) is None:
+            raise HTTPException(404, f"the blob {sha256} is not in the store")
+        response = send_blob(cache, request, Blob(sha256, size), immutable(sha256))
+        return hot.note(request, response, sha256, cache.blob_sizes)
+
+    return routes

@@ -1,0 +1,100 @@
+"""Event streams. However many there are, and of however many jobs, one query in each round serves them all."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+
+from fastapi import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
+
+from api.rest.problems import busy
+from cache.errors import CacheError
+from cache.index.bulk import batches
+from farm.serving.service import Service
+from farm.spec.status import JobSummary
+
+_ROUND_SECONDS = 0.25
+# Rounds come less often when there are many streams, so that sending events takes a bounded share of the server.
+_EVENTS_A_SECOND = 400
+# Other requests get a turn after each this many events.
+_EVENTS_AT_ONCE = 8
+# A comment keeps a proxy from closing a quiet stream, and finds a client that has vanished.
+_PING_SECONDS, _PING = 15, b": ping\n\n"
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+@dataclass(eq=False)
+class _Watcher:
+    """It keeps only the latest event, so a client that reads slowly skips some and costs no memory."""
+
+    job: str
+    event: bytes
+    is_over: bool
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Events:
+    def __init__(self, service: Service, max_streams: int) -> None:
+        self._service = service
+        self._max_streams = max_streams
+        self._watchers: set[_Watcher] = set()
+        self._polling: asyncio.Task[None] | None = None
+
+    def stream(self, job: JobSummary) -> Response:
+        if len(self._watchers) >= self._max_streams and not job.is_finished:
+            return busy(f"the server has its limit of {self._max_streams:,} event streams")
+        return EventSourceResponse(self._follow(job), headers=_HEADERS)
+
+    async def _follow(self, job: JobSummary) -> AsyncIterator[bytes]:
+        self._watchers.add(watcher := _Watcher(job.id, _event_of(job), job.is_finished))
+        if not self._polling or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        try:
+            yield (sent := watcher.event)
+            while sent != watcher.event or not watcher.is_over:
+                await watcher.has_news.wait()
+                watcher.has_news.clear()
+                yield _PING if sent == watcher.event else (sent := watcher.event)
+        finally:
+            self._watchers.discard(watcher)
+
+    async def _poll(self) -> None:
+        loop = asyncio.get_running_loop()
+        pinged_at = loop.time()
+        try:
+            while self._watchers and not self._service.stopping.is_set():
+                await asyncio.sleep(_ROUND_SECONDS)
+                # A watcher that joins during the query may already know better than its answer.
+                watchers = list(self._watchers)
+                if is_ping_due := loop.time() - pinged_at > _PING_SECONDS:
+                    pinged_at = loop.time()
+                await self._round(watchers, is_ping_due)
+        finally:
+            for watcher in self._watchers:
+                watcher.is_over = True
+                watcher.has_news.set()
+
+    async def _round(self, watchers: Sequence[_Watcher], is_ping_due: bool) -> None:
+        latest = None
+        with contextlib.suppress(CacheError):
+            jobs = await asyncio.to_thread(self._service.summaries, {watcher.job for watcher in watchers})
+            latest = {job.id: (_event_of(job), job.is_finished) for job in jobs}
+        changed = []
+        for watcher in watchers:
+            known = watcher.event, watcher.is_over
+            # A job that has been pruned has nothing more to tell.
+            news = known if latest is None else latest.get(watcher.job, (watcher.event, True))
+            if is_ping_due or news != known:
+                changed.append((watcher, news))
+        for number, batch in enumerate(batches(changed, _EVENTS_AT_ONCE)):
+            if self._service.stopping.is_set():
+                return
+            for watcher, (watcher.event, watcher.is_over) in batch:
+                watcher.has_news.set()
+            is_in_allowance = (number + 1) * _EVENTS_AT_ONCE <= _EVENTS_A_SECOND * _ROUND_SECONDS
+            await asyncio.sleep(0 if is_in_allowance else _EVENTS_AT_ONCE / _EVENTS_A_SECOND)
+
+
+def _event_of(job: JobSummary) -> bytes:
+    return format_sse_event(data_str=job.model_dump_json())

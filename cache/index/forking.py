@@ -1,0 +1,65 @@
+"""Keeps SQLite's connections from crossing a fork.
+
+SQLite keeps a file's locks in the process's memory. A child would inherit the record of locks that it does not hold,
+and of transactions that no thread of its own will ever end. So a fork waits for those in progress and closes
+every connection, and both processes open new ones as they need them.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from weakref import WeakSet
+
+from sqlalchemy import Engine
+
+from cache.index.database import LOCK_SECONDS
+
+
+class ForkGuard:
+    def __init__(self) -> None:
+        self._engines: WeakSet[Engine] = WeakSet()
+        self._reset()
+        os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._reset)
+
+    def watch(self, engine: Engine) -> None:
+        with self._changed:
+            self._engines.add(engine)
+
+    @contextlib.contextmanager
+    def no_fork(self) -> Iterator[None]:
+        thread, users = threading.get_ident(), self._users
+        with self._changed:
+            while self._forks and thread not in users:
+                self._changed.wait()
+            users.append(thread)
+        try:
+            yield
+        finally:
+            with self._changed:
+                users.remove(thread)
+                if self._forks:
+                    self._changed.notify_all()
+
+    def _close(self) -> None:
+        self._changed.acquire()
+        self._forks += 1
+        self._changed.wait_for(lambda: set(self._users) <= {threading.get_ident()}, 2 * LOCK_SECONDS)
+        for engine in list(self._engines):
+            engine.dispose()
+
+    def _reopen(self) -> None:
+        # A fork that was under way when this module was imported has closed nothing.
+        if self._forks:
+            self._forks -= 1
+            self._changed.notify_all()
+            self._changed.release()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        # A thread appears once for each transaction that it has open.
+        self._users: list[int] = []
+        self._forks = 0
+
+
+FORK_GUARD = ForkGuard()

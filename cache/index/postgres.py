@@ -1,0 +1,71 @@
+"""The index in PostgreSQL."""
+
+import time
+from typing import Any
+
+from sqlalchemy import URL, Connection, create_engine, event, exc, make_url
+
+from cache.errors import CacheError, DiskFull, Outage
+from cache.index.database import LOCK_SECONDS, Database
+
+_WRITERS_LOCK = int.from_bytes(b"farm", "big")
+_DISK_FULL = "53100"
+_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "10", "application_name": "farm"}
+_SESSION = {
+    "lock_timeout": f"{LOCK_SECONDS}s",
+    # A writer that froze, or whose machine vanished, loses its turn.
+    "idle_in_transaction_session_timeout": "30s",
+    # Every statement is written for an index, and the queue's tables outgrow their statistics within a second.
+    **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"),
+}
+
+
+class PostgresDatabase(Database):
+    def __init__(self, address: str) -> None:
+        url = _read_url(address)
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query, "client_encoding": "utf8"}),
+            # A prepared plan would be for the size that its tables had then.
+            connect_args={"prepare_threshold": None},
+            # A writer must see what was committed while it waited for its turn, whatever the server's default is.
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            pool_size=8,
+            max_overflow=12,
+        )
+        super().__init__(engine, f"postgresql://{url.host or ''}:{url.port or 5432}/{url.database or ''}")
+        self._clock_offset = 0.0
+        event.listen(engine, "connect", self._configure)
+        if not self._is_current():
+            self._upgrade()
+
+    def clock(self) -> float:
+        return time.time() + self._clock_offset
+
+    def _configure(self, connection: Any, _: object) -> None:
+        connection.execute("; ".join(f"SET {name} = '{value}'" for name, value in _SESSION.items()))
+        self._set_clock(connection.execute("SELECT extract(epoch FROM clock_timestamp())").fetchone()[0])
+        connection.commit()
+
+    def _take_turn(self, connection: Connection) -> None:
+        waiting = f"SELECT extract(epoch FROM clock_timestamp()) FROM pg_advisory_xact_lock({_WRITERS_LOCK})"
+        self._set_clock(connection.exec_driver_sql(waiting).scalar_one())
+
+    def _set_clock(self, now: Any) -> None:
+        self._clock_offset = float(now) - time.time()
+
+    def _kind_of(self, error: BaseException) -> type[CacheError]:
+        return DiskFull if getattr(error, "sqlstate", None) == _DISK_FULL else Outage
+
+
+def _read_url(address: str) -> URL:
+    """Unescaped, part of a password would pass for the host or the port, and appear in messages."""
+    try:
+        url = make_url(address)
+        if "@" not in f"{url.host}{url.database}":
+            return url
+    except (exc.ArgumentError, ValueError):
+        pass
+    raise CacheError(
+        "the index's URL must look like postgresql://USER:PASSWORD@HOST:PORT/NAME, with %40 for an @ in it"
+    )

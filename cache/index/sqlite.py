@@ -1,0 +1,150 @@
+"""The index in SQLite."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, exc
+
+from cache.errors import CacheError, DiskFull, Locked, Unwritable, error_for
+from cache.index.database import LOCK_SECONDS, Database
+from cache.index.forking import FORK_GUARD
+
+_KINDS: dict[int, type[CacheError]] = {
+    **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE), DiskFull),
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL), Locked),
+    **dict.fromkeys((sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR), Unwritable),
+}
+
+
+class _Sqlite(Database):
+    def __init__(self, engine: Engine, path: Path) -> None:
+        super().__init__(engine, str(path))
+        self._path = path.absolute()
+        FORK_GUARD.watch(engine)
+
+    def close(self) -> None:
+        with FORK_GUARD.no_fork():
+            super().close()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with FORK_GUARD.no_fork(), super()._connection() as connection:
+            yield connection
+
+    def _kind_of(self, error: BaseException) -> type[CacheError]:
+        code = getattr(error, "sqlite_errorcode", 0)
+        # The low byte of an extended result code is its primary code.
+        return _KINDS.get(code) or _KINDS.get(code & 0xFF, CacheError)
+
+
+class SqliteDatabase(_Sqlite):
+    def __init__(self, path: Path, *, is_durable: bool = False, patience: float = LOCK_SECONDS) -> None:
+        """Unless it `is_durable`, a power cut may lose the last commits, though it damages nothing.
+
+        It raises `Locked` once the holder of the lock has written nothing for `patience` seconds.
+        """
+        url = URL.create("sqlite", database=str(path.absolute()))
+        options = {"timeout": patience, "isolation_level": None}
+        # One for each of a server's threads: opening one means reading the schema again.
+        super().__init__(create_engine(url, connect_args=options, pool_size=48, max_overflow=-1), path)
+        self._patience = patience
+
+        @event.listens_for(self._engine, "connect")
+        def configure(connection: sqlite3.Connection, _: object) -> None:
+            connection.execute("PRAGMA foreign_keys = ON")
+            connection.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            try:
+                self._prepare(path)
+            except OSError as error:
+                raise error_for(error)(f"cannot open the index {path}: {error.strerror}") from error
+            on_error.pop_all()
+
+    def _prepare(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not os.access(path, os.W_OK, effective_ids=True):
+            # SQLite would open it for reading, and leave log files of this user's that shut the index's owner out.
+            raise Unwritable(f"cannot open the index {path}: it is read-only")
+        if path.exists() and path.stat().st_size and self._is_current():
+            return
+        with FORK_GUARD.no_fork(), self._creating():
+            if not path.exists():
+                # SQLite's own mode for a new file is 644, whatever the umask allows. Its log files copy this one's.
+                path.touch()
+            if not self._is_current():
+                with self.reading() as connection:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                self._upgrade()
+
+    @contextlib.contextmanager
+    def _creating(self) -> Iterator[None]:
+        """SQLite does not wait for another process when it changes its journal mode, so this lock does."""
+        with Path(f"{self._path}.lock").open("a") as lock:
+            last_write, deadline = self._last_write(), time.monotonic() + self._patience
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if last_write != (last_write := self._last_write()):
+                    deadline = time.monotonic() + self._patience
+                if time.monotonic() > deadline:
+                    raise Locked(f"cannot open the index {self.name}: another process has locked it")
+                time.sleep(0.01)
+            yield
+
+    def _take_turn(self, connection: Connection) -> None:
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:
+            last_write = self._last_write()
+            try:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            except exc.OperationalError as error:
+                is_busy = self._kind_of(error.orig or error) is Locked
+                if not is_busy or self._last_write() == last_write or time.monotonic() > deadline:
+                    raise
+            else:
+                return
+
+    def _last_write(self) -> int | None:
+        """Tells a writer that is at work from one that is suspended. Even one long transaction spills into the log."""
+        try:
+            return Path(f"{self._path}-wal").stat().st_mtime_ns
+        except OSError:
+            return None
+
+
+class SqliteReader(_Sqlite):
+    """Reads an index without making a file or waiting for a lock. It may miss recent commits."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(create_engine("sqlite://", creator=self._connect, poolclass=NullPool), path)
+
+    def copy_to(self, path: Path) -> None:
+        with self.reading() as connection:
+            original = connection.connection.driver_connection
+            assert original
+            try:
+                with contextlib.closing(sqlite3.connect(path)) as copy:
+                    original.backup(copy)
+            except sqlite3.Error as error:
+                raise self._kind_of(error)(f"cannot copy the index {self.name} to {path}: {error}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = self._path.as_uri()
+        if all(os.access(f"{self._path}-{log}", os.R_OK) for log in ("wal", "shm")):
+            with contextlib.suppress(sqlite3.Error), contextlib.ExitStack() as on_error:
+                on_error.callback((connection := sqlite3.connect(f"{uri}?mode=ro", timeout=0, uri=True)).close)
+                connection.execute("PRAGMA schema_version").fetchall()
+                on_error.pop_all()
+                return connection
+        return sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True)
+
+    def _take_turn(self, connection: Connection) -> None:
+        raise Unwritable(f"cannot write to the index {self.name}: it is read-only")

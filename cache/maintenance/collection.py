@@ -1,0 +1,176 @@
+"""Garbage collection: old jobs, orphans, and the least recently used entries beyond a budget."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, select
+
+from cache.entries import Cache
+from cache.index.bulk import among, batches
+from cache.index.schema import (
+    blobs,
+    canonical_forms,
+    diagnostics,
+    entries,
+    entry_blobs,
+    entry_details,
+    job_sources,
+    jobs,
+    last_builds,
+    removals,
+    shards,
+    task_needs,
+    tasks,
+)
+from cache.index.uses import apply_uses, apply_uses_in_turns, held_keys
+from cache.maintenance.reindexing import BATCH, DIGITS, Reindexing, starts_with
+from cache.removal import Removed
+from cache.stores.store import entry_name
+
+# Longer than anything takes to be written and indexed.
+_DAY = 24 * 3600
+_CANDIDATES_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_size: int
+    # Whatever was written or used within this many seconds stays, even over the budget.
+    grace: float
+    keep_jobs: float
+
+
+@dataclass
+class Collected(Removed):
+    jobs: int = 0
+    # What the cache holds now.
+    size: int = 0
+
+
+def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
+    """Orphans are found only by a `sweep`, which lists the whole store."""
+    now, total = cache.clock(), Collected()
+    cutoff = now - policy.grace
+    total.jobs = _prune_jobs(cache, now - policy.keep_jobs, now - max(policy.keep_jobs, _DAY))
+    apply_uses_in_turns(cache.database, now)
+    if sweep:
+        _prune_notes(cache, now - max(policy.keep_jobs, _DAY))
+        _sweep(cache, cutoff, total)
+    with cache.database.reading() as connection:
+        total.size = total_size(connection)
+    while total.size > policy.max_size and _evict_some(cache, policy.max_size, cutoff, total):
+        pass
+    if sweep and total.size > policy.max_size:
+        freed_before = total.bytes
+        _remove_blobs(cache, is_orphan(cutoff), total)
+        total.size -= total.bytes - freed_before
+    return total
+
+
+def total_size(connection: Connection) -> int:
+    return sum(int(connection.scalar(select(func.sum(size))) or 0) for size in (blobs.c.size, entries.c.record_size))
+
+
+def is_orphan(cutoff: float) -> ColumnElement[bool]:
+    """Of a blob."""
+    return (
+        (blobs.c.last_used_at < cutoff)
+        & ~exists().where(entry_blobs.c.digest == blobs.c.digest)
+        & ~exists().where(entry_details.c.source == blobs.c.digest)
+        & ~exists().where(job_sources.c.digest == blobs.c.digest, _is_live(job_sources.c.job, cutoff))
+    )
+
+
+def _is_live(job: ColumnElement[str], cutoff: float) -> ColumnElement[bool]:
+    """A job's results are fetched when it ends, however long ago its first hits were."""
+    ended = select(func.coalesce(jobs.c.finished_at, cutoff)).where(jobs.c.id == job).correlate_except(jobs)
+    return ended.scalar_subquery() >= cutoff
+
+
+def _prune_jobs(cache: Cache, finished_before: float, abandoned_before: float) -> int:
+    is_abandoned = jobs.c.is_embedded & (jobs.c.created_at < abandoned_before) & (jobs.c.served_at < abandoned_before)
+    with cache.database.reading() as connection:
+        old = connection.scalars(select(jobs.c.id).where((jobs.c.finished_at < finished_before) | is_abandoned)).all()
+    # One at a time, since each may have 100,000 shards and other writers are waiting.
+    for job in old:
+        with cache.database.writing() as connection:
+            delete_job(connection, job)
+    return len(old)
+
+
+def delete_job(connection: Connection, job: str) -> None:
+    waited_for = select(shards.c.key).where(shards.c.job == job, shards.c.turn.is_not(None))
+    keys = set(connection.scalars(waited_for))
+    connection.execute(delete(jobs).where(jobs.c.id == job))
+    drop_unwanted_tasks(connection, keys)
+
+
+def drop_unwanted_tasks(connection: Connection, keys: set[str]) -> None:
+    """Those of these that nothing waits on any more."""
+    is_awaited = exists().where(shards.c.key == tasks.c.key, shards.c.state == "queued")
+    is_needed = exists().where(task_needs.c.needed == tasks.c.key)
+    if keys:
+        connection.execute(delete(tasks).where(among(tasks.c.key, keys), ~is_awaited, ~is_needed))
+
+
+def _prune_notes(cache: Cache, before: float) -> None:
+    with cache.database.writing() as connection:
+        connection.execute(delete(removals).where(removals.c.until < before))
+        for memo in (canonical_forms, diagnostics):
+            connection.execute(delete(memo).where(memo.c.created_at < before))
+        is_evicted = ~exists().where(entries.c.key == last_builds.c.key)
+        connection.execute(delete(last_builds).where(last_builds.c.built_at < before, is_evicted))
+
+
+def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
+    # First, or a new index would take every entry in the store for an orphan.
+    reindexing = Reindexing(cache)
+    reindexing.run()
+    for litter in batches((listed for listed in reindexing.litter if listed.modified < cutoff), BATCH):
+        with cache.removing(total) as removal:
+            keys = {listed.name.rpartition("/")[2].removesuffix(".json") for listed in litter}
+            rebuilt = removal.connection.scalars(select(entries.c.key).where(among(entries.c.key, keys)))
+            removal.names += {listed.name for listed in litter} - set(map(entry_name, rebuilt))
+    # While there is room, a failure can be shown against its source, and tried again, for as long as its job is kept.
+    is_unbuilt = select(jobs.c.failed + jobs.c.cancelled > 0).where(jobs.c.id == job_sources.c.job).scalar_subquery()
+    _remove_blobs(cache, is_orphan(cutoff) & ~exists().where(job_sources.c.digest == blobs.c.digest, is_unbuilt), total)
+
+
+def _remove_blobs(cache: Cache, condition: ColumnElement[bool], total: Collected) -> None:
+    for digit in DIGITS:
+        with cache.database.reading() as connection:
+            found = connection.scalars(
+                select(blobs.c.digest).where(starts_with(blobs.c.digest, digit), condition)
+            ).all()
+        for batch in batches(found, BATCH):
+            with cache.removing(total) as removal:
+                removal.blobs(among(blobs.c.digest, batch) & condition)
+
+
+def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> bool:
+    """False if everything that is left must stay."""
+    is_wanted = exists().where(shards.c.key == entries.c.key, _is_live(shards.c.job, cutoff))
+    is_evictable = (entries.c.last_used_at < cutoff) & ~is_wanted
+    oldest = select(entries.c.key, entries.c.sizes, entries.c.record_size).where(is_evictable)
+    with cache.database.reading() as connection:
+        held = held_keys(connection, cache.clock())
+        found = connection.execute(oldest.order_by(entries.c.last_used_at).limit(_CANDIDATES_AT_ONCE + len(held)))
+        rows = [row for row in found if row.key not in held]
+    candidates = iter(rows)
+    while total.size > budget:
+        # Shared blobs stay, so an entry may free less than this, and the loop goes round again.
+        keys, excess = [], total.size - budget
+        for row in candidates:
+            keys.append(row.key)
+            excess -= row.record_size + sum(row.sizes.values())
+            if excess <= 0 or len(keys) == BATCH:
+                break
+        if not keys:
+            break
+        freed_before = total.bytes
+        with cache.removing(total) as removal:
+            apply_uses(removal.connection, before=(now := cache.clock()))
+            unheld = set(keys) - held_keys(removal.connection, now)
+            released = removal.entries(among(entries.c.key, unheld) & is_evictable)
+            removal.blobs(among(blobs.c.digest, released) & is_orphan(cutoff))
+        total.size -= total.bytes - freed_before
+    return bool(rows)

@@ -1,0 +1,44 @@
+"""Removes entries that must not be served, however recently they were used."""
+
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, delete, false, or_, select
+
+from cache.entries import Cache
+from cache.index.bulk import among, batches
+from cache.index.schema import blobs, diagnostics, entries, entry_details
+from cache.maintenance.collection import is_orphan
+from cache.maintenance.reindexing import BATCH
+from cache.records import FARM
+from cache.removal import Removed
+from cache.stores.store import entry_name
+
+
+def purge(
+    cache: Cache,
+    keys: Collection[str] = (),
+    workers: Collection[str] = (),
+    toolchains: Collection[str] = (),
+    namespaces: Collection[str] = (),
+) -> Removed:
+    """A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest."""
+    total, worker = Removed(), entry_details.c.worker
+    matches: list[ColumnElement[bool]] = [
+        *([among(entry_details.c.key, keys)] if keys else []),
+        *((worker == name) | worker.startswith(f"{name}:", autoescape=True) for name in workers),
+        *(entry_details.c.toolchain.startswith(digits, autoescape=True) for digits in toolchains),
+        *(entries.c.namespace == name for name in namespaces),
+    ]
+    with cache.database.reading() as connection:
+        chosen = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
+    for batch in batches(chosen, BATCH):
+        # Records first: one that outlived its rows would be indexed again by the next sweep.
+        cache.store.delete([entry_name(key) for key in batch])
+        with cache.removing(total) as removal:
+            released = removal.entries(among(entries.c.key, batch))
+            removal.blobs(among(blobs.c.digest, released) & is_orphan(cache.clock()))
+    if workers or toolchains or FARM in namespaces:
+        # They are not filed by who gave them, and are cheap to get again.
+        with cache.database.writing() as connection:
+            connection.execute(delete(diagnostics))
+    return total

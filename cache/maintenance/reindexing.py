@@ -1,0 +1,117 @@
+"""Brings the index in line with the store, which holds all that a hit needs."""
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from sqlalchemy import ColumnElement, select
+
+from cache.entries import Cache, Written
+from cache.index.bulk import among, batches, insert_rows
+from cache.index.schema import blobs, entries
+from cache.records import BadRecord, Entry
+from cache.removal import Removed, removal_times
+from cache.stores.directory import PARTIAL
+from cache.stores.store import BLOBS, ENTRIES, Listed, blob_name, entry_name
+
+BATCH = 1000
+READERS = 16
+DIGITS = "0123456789abcdef"
+
+
+@dataclass
+class Reindexed:
+    added: int = 0
+    # Entries whose blobs have left the store.
+    dropped: int = 0
+    # Records that are damaged or lack a blob, and files that a killed writer left.
+    unusable: int = 0
+
+
+@dataclass
+class Reindexing:
+    cache: Cache
+    outcome: Reindexed = field(default_factory=Reindexed)
+    litter: list[Listed] = field(default_factory=list)
+
+    def run(self) -> Reindexed:
+        """A sixteenth at a time, which bounds its memory. All blobs come first, since any record may need any."""
+        started = self.cache.clock()
+        for digit in DIGITS:
+            self._index_blobs(digit, started)
+        with ThreadPoolExecutor(READERS) as readers:
+            for digit in DIGITS:
+                self._index_records(digit, started, readers)
+        self.outcome.unusable = len(self.litter)
+        return self.outcome
+
+    def _list(self, folder: str, digit: str) -> dict[str, Listed]:
+        """By digest. Whatever else lies there is somebody else's."""
+        name_of = blob_name if folder == BLOBS else entry_name
+        found = {}
+        for listed in self.cache.store.list(folder, digit):
+            if (digest := re.search(r"[0-9a-f]{64}", listed.name)) and name_of(digest[0]) == listed.name:
+                found[digest[0]] = listed
+            elif f"/{PARTIAL}" in listed.name:
+                self.litter.append(listed)
+        return found
+
+    def _index_blobs(self, digit: str, started: float) -> None:
+        # Before the listing, so that each of these was in the store when the listing began.
+        with self.cache.database.reading() as connection:
+            query = select(blobs.c.digest, blobs.c.size).where(starts_with(blobs.c.digest, digit))
+            indexed = dict(connection.execute(query).all())
+        listed = self._list(BLOBS, digit)
+        lost = Removed()
+        gone = (digest for digest, size in indexed.items() if digest not in listed or listed[digest].size != size)
+        for batch in batches(gone, BATCH):
+            with self.cache.removing(lost) as removal:
+                removal.blobs_and_their_entries(batch)
+        self.outcome.dropped += lost.entries
+        for batch in batches(listed.keys() - indexed.keys(), BATCH):
+            with self.cache.database.writing() as connection:
+                removed = removal_times(connection, [blob_name(digest) for digest in batch])
+                rows = [
+                    {"digest": digest, "size": listed[digest].size, "last_used_at": listed[digest].modified}
+                    for digest in batch
+                    if removed.get(blob_name(digest), -math.inf) < started
+                ]
+                insert_rows(connection, blobs, rows, present="keep")
+
+    def _index_records(self, digit: str, started: float, readers: ThreadPoolExecutor) -> None:
+        listed = self._list(ENTRIES, digit)
+        with self.cache.database.reading() as connection:
+            indexed = set(connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))))
+        # Oldest first: a batch counts as last used when its newest record was written.
+        for keys in batches(sorted(listed.keys() - indexed, key=lambda key: listed[key].modified), BATCH):
+            found = [entry for entry in readers.map(self._read, keys) if entry]
+            with self.cache.database.writing() as connection:
+                needed = among(blobs.c.digest, {digest for entry in found for digest in entry.sizes})
+                sizes = dict(connection.execute(select(blobs.c.digest, blobs.c.size).where(needed)).all())
+                # A build may have indexed it since, and knows more about it.
+                newer = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, keys))))
+                whole = [
+                    Written(entry, listed[entry.key].size, started)
+                    for entry in found
+                    if entry.key not in newer and entry.sizes.items() <= sizes.items()
+                ]
+                added = self.cache.index(connection, whole, used_at=listed[keys[-1]].modified)
+            self.outcome.added += len(added)
+            self.litter += [listed[key] for key in set(keys) - added - newer]
+
+    def _read(self, key: str) -> Entry | None:
+        try:
+            entry = Entry.from_record(self.cache.store.get(entry_name(key)) or b"")
+        except BadRecord:
+            return None
+        return entry if entry.key == key else None
+
+
+def starts_with(column: ColumnElement[str], digits: str) -> ColumnElement[bool]:
+    """For a column of digests."""
+    return (column >= digits) & (column < f"{digits}g")
+
+
+def reindex(cache: Cache) -> Reindexed:
+    return Reindexing(cache).run()

@@ -1,0 +1,61 @@
+"""Reads everything that the index names, and mends what is wrong."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+
+from cache.entries import Cache
+from cache.index.bulk import among, batches
+from cache.index.schema import blobs, entries
+from cache.maintenance.reindexing import BATCH, DIGITS, READERS, starts_with
+from cache.removal import Removed
+from cache.stores.store import entry_name, is_intact
+
+
+@dataclass
+class Verified:
+    blobs: int = 0
+    entries: int = 0
+    # Missing or damaged. They are removed, with the entries that held them.
+    bad_blobs: list[str] = field(default_factory=list)
+    dropped_entries: int = 0
+    # Written again from the index.
+    bad_records: list[str] = field(default_factory=list)
+
+
+def verify(cache: Cache) -> Verified:
+    outcome = Verified()
+    with ThreadPoolExecutor(READERS) as readers:
+        for check in (_check_blobs, _check_records):
+            for digit in DIGITS:
+                check(cache, digit, readers, outcome)
+    return outcome
+
+
+def _check_blobs(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome: Verified) -> None:
+    with cache.database.reading() as connection:
+        digests = connection.scalars(select(blobs.c.digest).where(starts_with(blobs.c.digest, digit))).all()
+    outcome.blobs += len(digests)
+    for batch in batches(digests, BATCH):
+        verdicts = readers.map(functools.partial(is_intact, cache.store), batch)
+        if suspects := [digest for digest, is_good in zip(batch, verdicts, strict=True) if not is_good]:
+            dropped = Removed()
+            with cache.removing(dropped) as removal:
+                # One that was evicted meanwhile is no damage.
+                bad = removal.connection.scalars(select(blobs.c.digest).where(among(blobs.c.digest, suspects))).all()
+                removal.blobs_and_their_entries(bad)
+            outcome.bad_blobs += bad
+            outcome.dropped_entries += dropped.entries
+
+
+def _check_records(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome: Verified) -> None:
+    with cache.database.reading() as connection:
+        keys = connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))).all()
+    outcome.entries += len(keys)
+    for batch in batches(keys, BATCH):
+        stored = dict(zip(batch, readers.map(cache.store.get, map(entry_name, batch)), strict=True))
+        bad = {entry.key: record for entry in cache.entries(batch) if (record := entry.record()) != stored[entry.key]}
+        cache.store.put({entry_name(key): record for key, record in bad.items()})
+        outcome.bad_records += bad

@@ -1,0 +1,132 @@
+"""An object store in a folder. Paths are plain text: a build makes thousands, and pathlib triples their cost."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from cache.errors import error_for
+from cache.stores.store import PIECE_BYTES, READ_BYTES, Listed
+
+PARTIAL = ".partial-"
+# Past this many files, syncing the whole file system is the quicker way.
+_MAX_SYNCED_ALONE = 32
+
+
+class DirectoryStore:
+    """Only what is flushed is synced to disk: every read is checked against its digest, so a torn file is a miss."""
+
+    is_remote = False
+
+    def __init__(self, root: Path) -> None:
+        self.url = str(root)
+
+    def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        with self._errors("write to"):
+            for name, contents in objects.items():
+                _write_atomically(f"{self.url}/{name}", contents)
+
+    def flush(self, names: Collection[str]) -> None:
+        with self._errors("write to"):
+            if len(names) > _MAX_SYNCED_ALONE:
+                with _descriptor(self.url) as root:
+                    if ctypes.CDLL(None, use_errno=True).syncfs(root):
+                        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+                return
+            for path in {part for name in names for part in (Path(name), *Path(name).parents)}:
+                with contextlib.suppress(FileNotFoundError), _descriptor(f"{self.url}/{path}") as descriptor:
+                    os.fsync(descriptor)
+
+    def get(self, name: str) -> bytes | None:
+        with self._errors("read from"):
+            return _read(f"{self.url}/{name}")
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
+        with contextlib.ExitStack() as opened:
+            pieces = None
+            with self._errors("read from"), contextlib.suppress(FileNotFoundError):
+                pieces = self._pieces(opened.enter_context(open(f"{self.url}/{name}", "rb", buffering=0)))
+            yield pieces
+
+    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
+        return {name for name, size in sizes.items() if _size_of(f"{self.url}/{name}") != size}
+
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        return self.lacks(sizes)
+
+    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+        for second in "0123456789abcdef":
+            prefix = f"{folder}/{digit}{second}"
+            with self._errors("read from"), contextlib.suppress(FileNotFoundError):
+                for name in os.listdir(f"{self.url}/{prefix}"):
+                    with contextlib.suppress(FileNotFoundError):
+                        status = os.stat(f"{self.url}/{prefix}/{name}")
+                        yield Listed(f"{prefix}/{name}", status.st_size, status.st_mtime)
+
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            with self._errors("delete from"), contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self.url}/{name}")
+
+    def _pieces(self, file: BinaryIO) -> Iterator[bytes]:
+        with self._errors("read from"):
+            yield from iter(functools.partial(file.read, READ_BYTES), b"")
+
+    @contextlib.contextmanager
+    def _errors(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise error_for(error)(f"cannot {doing} the store {self.url}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _descriptor(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: str) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
+def _size_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return None
+
+
+def _write_atomically(path: str, contents: bytes | BinaryIO) -> None:
+    """Compares first: an object is often there already, but one that is damaged must be replaced."""
+    if isinstance(contents, bytes) and os.access(path, os.F_OK) and _read(path) == contents:
+        return
+    folder = path.rpartition("/")[0]
+    if not os.access(folder, os.F_OK):
+        os.makedirs(folder, exist_ok=True)
+    partial = f"{folder}/{PARTIAL}{secrets.token_hex(8)}"
+    try:
+        with open(partial, "wb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
+            if isinstance(contents, bytes):
+                file.write(contents)
+            else:
+                shutil.copyfileobj(contents, file, PIECE_BYTES)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise

@@ -1,0 +1,51 @@
+"""A folder laid over a store that cannot be written. Reads see both, and changes go to the folder alone."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import BinaryIO
+
+from cache.errors import Unwritable
+from cache.stores.store import Listed, Store
+
+# It joins the two URLs, and no path or key can hold it.
+SEPARATOR = "\0"
+
+
+class OverlayStore:
+    def __init__(self, upper: Store, lower: Store) -> None:
+        self.url = f"{upper.url}{SEPARATOR}{lower.url}"
+        self.is_remote = lower.is_remote
+        self._upper = upper
+        self._lower = lower
+
+    def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        self._upper.put(objects)
+
+    def flush(self, names: Collection[str]) -> None:
+        self._upper.flush(names)
+
+    def get(self, name: str) -> bytes | None:
+        with self.open(name) as pieces:
+            return None if pieces is None else b"".join(pieces)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
+        with contextlib.ExitStack() as opened:
+            if (pieces := opened.enter_context(self._upper.open(name))) is None:
+                # Another user's file that this one may not even read is a miss.
+                with contextlib.suppress(Unwritable):
+                    pieces = opened.enter_context(self._lower.open(name))
+            yield pieces
+
+    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
+        return self._upper.lacks({name: sizes[name] for name in self._lower.lacks(sizes)})
+
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        return self._lower.probe({name: sizes[name] for name in self._upper.probe(sizes)})
+
+    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+        """Only what `delete` could remove."""
+        return self._upper.list(folder, digit)
+
+    def delete(self, names: Collection[str]) -> None:
+        self._upper.delete(names)

@@ -1,0 +1,164 @@
+"""An object store in an S3 bucket. Its endpoint, region and credentials are boto3's to find."""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+from cache.errors import CacheError, DiskFull, Outage
+from cache.stores.store import PIECE_BYTES, READ_BYTES, Listed
+
+SCHEME = "s3://"
+_PARALLEL_REQUESTS = 16
+_MAX_DELETED_AT_ONCE = 1000
+_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
+_PASSING = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
+
+
+class S3Store:
+    is_remote = True
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._bucket, _, self._prefix = f"{self.url}/".removeprefix(SCHEME).partition("/")
+        self._connecting = threading.Lock()
+        self._connected: Any = None
+        self._requests = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kernel-farm-s3")
+
+    def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        for _ in self._requests.map(self._put, objects, objects.values()):
+            pass
+
+    def flush(self, names: Collection[str]) -> None:
+        """An object is durable once its PUT is answered."""
+
+    def get(self, name: str) -> bytes | None:
+        with self.open(name) as pieces:
+            return None if pieces is None else b"".join(pieces)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
+        with contextlib.ExitStack() as opened:
+            pieces = None
+            with self._errors("read from"), contextlib.suppress(self._client.exceptions.NoSuchKey):
+                body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"]
+                opened.callback(body.close)
+                pieces = self._pieces(body)
+            yield pieces
+
+    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
+        return set()
+
+    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+        found = self._requests.map(self._size_of, sizes)
+        return {name for name, size in zip(sizes, found, strict=True) if size != sizes[name]}
+
+    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+        with self._errors("list"):
+            paginator = self._client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/{digit}"):
+                for each in page.get("Contents", ()):
+                    yield Listed(each["Key"].removeprefix(self._prefix), each["Size"], each["LastModified"].timestamp())
+
+    def delete(self, names: Collection[str]) -> None:
+        keys = [{"Key": self._prefix + name} for name in names]
+        for start in range(0, len(keys), _MAX_DELETED_AT_ONCE):
+            with self._errors("delete from"):
+                some = {"Objects": keys[start : start + _MAX_DELETED_AT_ONCE], "Quiet": True}
+                for refusal in self._client.delete_objects(Bucket=self._bucket, Delete=some).get("Errors", ()):
+                    raise CacheError(f"cannot delete from the store {self.url}: {refusal['Message']}")
+
+    def _put(self, name: str, contents: bytes | BinaryIO) -> None:
+        with self._errors("write to"):
+            self._client.put_object(
+                Bucket=self._bucket, Key=self._prefix + name, Body=contents, ContentMD5=_md5(contents)
+            )
+
+    def _size_of(self, name: str) -> int | None:
+        with self._errors("read from"):
+            try:
+                return int(self._client.head_object(Bucket=self._bucket, Key=self._prefix + name)["ContentLength"])
+            except self._client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                    raise
+        return None
+
+    def _pieces(self, body: Any) -> Iterator[bytes]:
+        with self._errors("read from"):
+            yield from body.iter_chunks(READ_BYTES)
+
+    @property
+    def _client(self) -> Any:
+        with self._connecting:
+            self._connected = self._connected or _new_client()
+            return self._connected
+
+    @contextlib.contextmanager
+    def _errors(self, doing: str) -> Iterator[None]:
+        from botocore import exceptions
+
+        failed = f"cannot {doing} the store {self.url}"
+        try:
+            yield
+        except exceptions.ClientError as error:
+            code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+            is_passing = status >= 500 or status == 429 or code in _PASSING
+            kind = DiskFull if code in _FULL else Outage if is_passing else CacheError
+            raise kind(f"{failed}: {error.response['Error'].get('Message')} ({code})") from None
+        except exceptions.NoCredentialsError:
+            advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_EC2_METADATA_DISABLED=false on EC2"
+            raise CacheError(f"{failed}: there are no credentials: {advice}") from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
+            raise Outage(f"{failed}: {error}") from None
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise CacheError(f"{failed}: {error}") from None
+
+
+def _new_client() -> Any:
+    import boto3
+    import botocore.config
+    import botocore.session
+
+    session = botocore.session.get_session()
+    # Left to itself, boto3 asks a cloud metadata address for credentials. Here that takes the user's say-so.
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+        session.get_component("credential_provider").remove("iam-role")
+    settings = botocore.config.Config(
+        connect_timeout=5,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": 3},
+        max_pool_connections=4 * _PARALLEL_REQUESTS,
+        # Every read is checked against its SHA-256, which also tells damage from an outage.
+        response_checksum_validation="when_required",
+        # Uploads carry Content-MD5 instead. Older MinIO and other stores refuse the trailing checksums of boto3.
+        request_checksum_calculation="when_required",
+        # "auto" would ask the metadata address too.
+        defaults_mode="standard",
+    )
+    client = boto3.Session(botocore_session=session).client("s3", config=settings)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _checksum_with_md5)
+    return client
+
+
+def _checksum_with_md5(request: Any, **_: object) -> None:
+    """A batch delete must have a checksum. boto3 sends a CRC, and Content-MD5 is the one that every store knows."""
+    for name in [name for name in request.headers if "checksum" in name.lower() or name.lower() == "content-md5"]:
+        del request.headers[name]
+    request.headers["Content-MD5"] = _md5(request.body)
+
+
+def _md5(contents: bytes | BinaryIO) -> str:
+    hasher = hashlib.md5(usedforsecurity=False)
+    if isinstance(contents, bytes):
+        hasher.update(contents)
+    else:
+        start = contents.tell()
+        for piece in iter(functools.partial(contents.read, PIECE_BYTES), b""):
+            hasher.update(piece)
+        contents.seek(start)
+    return base64.b64encode(hasher.digest()).decode()

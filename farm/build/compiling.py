@@ -1,0 +1,123 @@
+"""`farm.compile`."""
+
+import functools
+import os
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from farm.build.building import Farm, build_and_deliver, describe
+from farm.build.dumps import show_stages, wants_printing
+from farm.build.embedded import EmbeddedFarm
+from farm.errors import CompileError, CompilerCrashed, UsageError
+from farm.forks import IMPORTING, hold_across_forks
+from farm.runtime import Program
+from farm.shadowing import own_layers
+from farm.spec.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
+from farm.spec.locations import Locations, locate
+from farm.spec.reports import report
+from farm.spec.settings import Settings, cores
+from farm.spec.status import JobStatus
+from workers.pools.local import LocalPool
+from workers.spec.messages import Limits
+from workers.spec.targets import nearest_target
+
+if TYPE_CHECKING:
+    from jax.export import Exported
+    from jax.stages import Lowered
+
+# Fork handlers run newest first. The cache's handler stops all transactions, which the holder of this lock may need.
+hold_across_forks(lambda: IMPORTING)
+
+
+def compile(
+    source: "str | bytes | bytearray | os.PathLike[str] | Lowered | Exported", target: str = "host", **options: Any
+) -> Program:
+    """Compile MLIR, given as text, bytes, a `Path` or one of JAX's objects, or fetch it from the cache."""
+    if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
+        with own_layers():
+            from farm.frontends.jax_objects import JaxFunction, PytreeProgram
+        function = JaxFunction.of(source)
+        check_source_size(len(function.source), function.name)
+        return PytreeProgram(_compile(Origin(f"<{function.name}>", function.source), target, options), function)
+    if isinstance(source, os.PathLike):
+        origin = Origin(os.fspath(source), read_source(Path(source)))
+    elif isinstance(source, str | bytes | bytearray):
+        origin = Origin("<source>", source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source))
+        check_source_size(len(origin.text), "the source")
+    else:
+        raise UsageError(
+            f"the source is a {type(source).__name__}: give MLIR text, bytes or a Path, or JAX's Lowered or Exported"
+        )
+    if isinstance(source, str) and "\n" not in source and source.endswith((".mlir", ".mlirbc", ".jaxexport")):
+        raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
+    return _compile(origin, target, options)
+
+
+def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
+    """For the runtime's JIT."""
+    return _compile(Origin("<the kernel's IR>", source), nearest_target(architecture), options)
+
+
+def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
+    targets = resolve_targets(target)
+    if len(targets) != 1:
+        raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
+
+    with IMPORTING:
+        kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
+        settings = Settings.read()
+        farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
+    if wants_printing([kernel]):
+        show_stages(_embedded(settings).pool, [kernel])
+    try:
+        return compile_kernel(farm, kernel)
+    except KeyboardInterrupt:
+        if isinstance(farm, EmbeddedFarm):
+            # Or the interpreter's exit would wait for the kernel to finish.
+            _embedded_for.cache_clear()
+            farm.pool.close()
+        raise
+
+
+def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
+    """For a kernel with one target."""
+
+    def deliver(status: JobStatus) -> Program:
+        (result,) = status.results
+        if result.state == "cancelled":
+            raise CompileError(f"the job {status.id} was cancelled on the server")
+        if result.failure:
+            error = CompilerCrashed if result.failure.kind == "crash" else CompileError
+            raise error(report(result.failure, kernel.origin))
+        farm.fetch([result])
+        artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
+        emulate = kernel.shards[result.target].emulate
+        return Program(describe(result), artifacts, cached=result.state == "hit", emulate=emulate)
+
+    return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]
+
+
+def _embedded(settings: Settings) -> EmbeddedFarm:
+    with IMPORTING:
+        return _embedded_for(os.getpid(), locate(settings), settings.limits)
+
+
+@functools.lru_cache(maxsize=1)
+def _embedded_for(process: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
+    """Kept, so that its compile process stays warm. A forked process, or a change of settings, gets a new one."""
+    farm = EmbeddedFarm(locations, LocalPool(cores(), limits))
+    weakref.finalize(farm, _close, process, farm.pool)
+    return farm
+
+
+def _close(process: int, pool: LocalPool) -> None:
+    if process == os.getpid():
+        pool.close()
+
+
+@functools.lru_cache(maxsize=1)
+def _remote(process: int, settings: Settings, local: Locations) -> Farm:
+    with own_layers():
+        from farm.client.remote import RemoteFarm
+    return RemoteFarm(settings.server or "", settings.plain_token, local)

@@ -1,0 +1,47 @@
+"""Stage dumps, `print_ptx` and `print_llvmir`. They compile again on this machine, so they work on a hit too."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from farm.errors import FarmUnavailable
+from farm.files.folders import update_folder
+from farm.spec.kernels import Kernel
+from workers.pools.local import LocalPool
+from workers.spec.faults import PoolFault
+from workers.spec.messages import Order, Request
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_digest
+
+
+def wants_printing(kernels: Sequence[Kernel]) -> bool:
+    return any(options.print_ptx or options.print_llvmir for kernel in kernels for options in kernel.shards.values())
+
+
+def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None = None) -> None:
+    """Print what the options ask for to standard error, and write every stage under `folder`."""
+    for kernel in kernels:
+        for target, options in kernel.shards.items():
+            if not (folder or options.print_ptx or options.print_llvmir):
+                continue
+            order = Order(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
+            try:
+                dumps = (
+                    pool.submit(Request(source=kernel.source, orders=(order,), dump_stages=True))
+                    .result()
+                    .outcomes[0]
+                    .dumps
+                )
+            except PoolFault as fault:
+                raise FarmUnavailable(str(fault)) from None
+            for name, text in dumps.items():
+                is_device_ir = name.endswith(".ll") and not name.endswith(("-host.ll", "-emulation.ll"))
+                if (options.print_ptx and name.endswith(".ptx")) or (options.print_llvmir and is_device_ir):
+                    print(text, file=sys.stderr)
+            if folder:
+                _write(folder / kernel.name / target, dumps)
+
+
+def _write(folder: Path, dumps: dict[str, str]) -> None:
+    files = {name: text.encode() for name, text in dumps.items()}
+    update_folder(folder, lambda: {**{earlier.name: None for earlier in folder.glob("[0-9][0-9]-*")}, **files})

@@ -1,0 +1,167 @@
+"""The farm inside one command or program, with compile processes of its own."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from cache.entries import Cache
+from cache.errors import CacheError, Locked, MissingBlob, Unwritable
+from cache.index.uses import set_hold
+from cache.keys import digest_of
+from farm.build.overlay import Overlay
+from farm.coordination.coordinator import Coordinator
+from farm.coordination.jobs import ShardSpec, Submission, link_specs
+from farm.coordination.keying import Forms
+from farm.coordination.lookup import look_up
+from farm.coordination.opening import BUILD_PATIENCE_SECONDS, connect_cache, public_errors
+from farm.inspection.explaining import explain
+from farm.spec.kernels import Kernel
+from farm.spec.locations import Locations
+from farm.spec.projects import NO_PROJECT
+from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from workers.pools.local import LocalPool
+from workers.spec.links import Interface
+
+Answer = TypeVar("Answer")
+_log = logging.getLogger(__name__)
+# A long-running program tries its cache again after this, since a full disk or a held lock may have passed.
+_RETRY_SECONDS = 30
+
+
+class EmbeddedFarm:
+    """While a cache with a SQLite index cannot be written, the work is done in an overlay, which serves its hits."""
+
+    def __init__(self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT) -> None:
+        self._locations = locations
+        self._project = project
+        self.pool = pool
+        self._cache: Cache | None = None
+        self._overlay: Overlay | None = None
+        self._opening = threading.Lock()
+        # Why the cache cannot be written, as of the last attempt.
+        self._obstacle: Unwritable | None = None
+        self._retry_at = 0.0
+        self._has_warned = False
+        with public_errors():
+            self._try_cache(lambda cache: None)
+
+    def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        return self._run(kernels, specs_of(kernels), on_progress)
+
+    def link(
+        self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        return self._run(kernels, link_specs(specs_of(kernels), interface), on_progress)
+
+    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
+        specs = specs_of(kernels)
+
+        def ask(cache: Cache) -> Lookup:
+            with contextlib.closing(Forms(cache, self.pool)) as forms:
+                return look_up(cache, forms, specs, _sources_of(kernels), with_metadata)
+
+        with public_errors():
+            return self._try_cache(ask) or ask(self._overlay_for(kernels, specs))
+
+    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
+        specs = specs_of(kernels)
+
+        def ask(cache: Cache) -> Explanation:
+            with contextlib.closing(Forms(cache, self.pool)) as forms:
+                return explain(cache, forms, specs, _sources_of(kernels), self._project)
+
+        with public_errors():
+            return self._try_cache(ask) or ask(self._overlay_for(kernels, specs))
+
+    def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
+        """They are in this farm's own cache already."""
+
+    def set_hold(self, hold: str, keys: Collection[str]) -> None:
+        with contextlib.suppress(CacheError):
+            self._try_cache(lambda cache: set_hold(cache.database, hold, keys, cache.clock()))
+
+    def blob(self, digest: str) -> bytes:
+        with public_errors():
+            try:
+                cache = self._overlay.cache if self._overlay else self._cache
+                assert cache
+                return cache.read(digest)
+            except MissingBlob:
+                if self._overlay:
+                    self._try_cache(lambda cache: cache.forget([digest]))
+                raise
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.database.close()
+        if self._overlay:
+            self._overlay.close()
+
+    def _run(
+        self, kernels: Sequence[Kernel], specs: Sequence[ShardSpec], on_progress: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        submission = Submission(specs, project=self._project)
+
+        def run(cache: Cache) -> JobStatus:
+            cache.add_blobs(kernel.source for kernel in kernels)
+            return Coordinator(cache, self.pool, self.pool).run(submission, on_progress)
+
+        with public_errors():
+            if not (status := self._try_cache(run)):
+                status = run(overlay := self._overlay_for(kernels, specs))
+                if compiled := {each.key for each in status.results if each.key and each.state == "compiled"}:
+                    self._keep(overlay, compiled)
+            return status
+
+    def _try_cache(self, work: Callable[[Cache], Answer]) -> Answer | None:
+        """Gives None if the cache cannot be written, or could not be a moment ago."""
+        if time.monotonic() < self._retry_at:
+            return None
+        try:
+            with self._opening:
+                self._cache = self._cache or connect_cache(self._locations, patience=BUILD_PATIENCE_SECONDS)
+            return work(self._cache)
+        except Unwritable as error:
+            if not isinstance(self._locations.index, Path):
+                raise
+            # A new one, since the traceback of this one holds the whole job.
+            self._obstacle, self._retry_at = type(error)(str(error)), time.monotonic() + _RETRY_SECONDS
+            return None
+
+    def _overlay_for(self, kernels: Sequence[Kernel], specs: Sequence[ShardSpec]) -> Cache:
+        with self._opening:
+            try:
+                self._overlay = self._overlay or Overlay(self._locations.store, Path(self._locations.index), self.pool)
+            except CacheError as error:
+                raise CacheError(f"{self._obstacle}, and no temporary cache can be made: {error}") from None
+        self._overlay.prepare(specs, _sources_of(kernels))
+        return self._overlay.cache
+
+    def _keep(self, overlay: Cache, keys: set[str]) -> None:
+        """Moves new results into the cache if its lock has come free meanwhile, or else says that they are lost."""
+        if isinstance(self._obstacle, Locked) and self._cache:
+            with contextlib.suppress(CacheError, MissingBlob):
+                for entry in overlay.entries(keys):
+                    self._cache.add_entries([entry], {digest: overlay.read(digest) for digest in entry.sizes})
+                self._retry_at = 0
+                return
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("New results are not kept: %s", self._obstacle)
+
+
+def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
+    return {digest_of(kernel.source): kernel.source for kernel in kernels}
+
+
+def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:
+    digests = [digest_of(kernel.source) for kernel in kernels]
+    return [
+        ShardSpec(kernel.name, target, digest, options)
+        for kernel, digest in zip(kernels, digests, strict=True)
+        for target, options in kernel.shards.items()
+    ]

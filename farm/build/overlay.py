@@ -1,0 +1,79 @@
+"""A temporary cache in front of a local one that cannot be written.
+
+A build writes to the index even when it only hits, so it runs against an index of its own. Before each build, that
+index learns of the entries that the build could hit, from their records in the store. No blob is copied.
+"""
+
+import contextlib
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from sqlalchemy import select
+
+from cache.entries import Cache, Written
+from cache.errors import CacheError
+from cache.index.bulk import among, batches, insert_rows
+from cache.index.schema import canonical_forms, last_builds, toolchains
+from cache.index.sqlite import SqliteDatabase, SqliteReader
+from cache.records import BadRecord, Entry
+from cache.stores.overlay import OverlayStore
+from cache.stores.store import entry_name
+from cache.stores.urls import open_store
+from farm.coordination.jobs import ShardSpec
+from farm.coordination.keying import Forms, keys_of
+from farm.coordination.keys import canonical_form_key
+from farm.coordination.lookup import key_specs
+from farm.files.scratch import Scratch
+from workers.pools.local import LocalPool
+
+_ENTRIES_AT_ONCE = 1000
+
+
+class Overlay:
+    def __init__(self, store: str, index: Path, parser: LocalPool) -> None:
+        self._scratch = Scratch()
+        self._parser = parser
+        self._original = SqliteReader(index)
+        both = OverlayStore(open_store(str(self._scratch.path)), open_store(store))
+        self.cache = Cache(both, SqliteDatabase(self._scratch.path / "index.sqlite"))
+        # Each record is taken once, so that an entry whose blob turns out damaged stays a miss.
+        self._adopted: set[str] = set()
+        self._adopting = threading.Lock()
+
+    def prepare(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> None:
+        """Makes hits of those shards that the original cache holds."""
+        # Without the original index, the sources are parsed again and `explain` knows of no earlier build.
+        with contextlib.suppress(CacheError):
+            self._copy_rows(specs)
+        with contextlib.closing(Forms(self.cache, self._parser)) as forms:
+            keys = keys_of(key_specs(forms, specs, sources))
+        with self._adopting:
+            for batch in batches(keys - self._adopted, _ENTRIES_AT_ONCE):
+                self._adopt(batch)
+
+    def close(self) -> None:
+        self.cache.database.close()
+        self._scratch.close()
+
+    def _copy_rows(self, specs: Sequence[ShardSpec]) -> None:
+        forms = map(canonical_form_key, {spec.source for spec in specs})
+        for table, query in {
+            canonical_forms: select(canonical_forms).where(among(canonical_forms.c.source_key, forms)),
+            last_builds: select(last_builds).where(among(last_builds.c.kernel, {spec.kernel for spec in specs})),
+            toolchains: select(toolchains),
+        }.items():
+            with self._original.reading() as connection:
+                rows = [row._asdict() for row in connection.execute(query)]
+            with self.cache.database.writing() as connection:
+                insert_rows(connection, table, rows, present="keep")
+
+    def _adopt(self, keys: Collection[str]) -> None:
+        found, now = [], self.cache.clock()
+        for key in keys:
+            # A record that cannot be read is a miss, as a missing one is.
+            with contextlib.suppress(BadRecord, CacheError):
+                record = self.cache.store.get(entry_name(key)) or b""
+                found.append(Written(Entry.from_record(record), len(record), now))
+        with self.cache.database.writing() as connection:
+            self._adopted |= self.cache.index(connection, found)

@@ -1,0 +1,38 @@
+"""A build that is only a lookup. It starts no job, so a token that may only read is enough."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from farm.build.building import Farm
+from farm.spec.kernels import Kernel
+from farm.spec.status import JobStatus, ShardResult
+from workers.spec.messages import Failure
+
+_MISS = Failure(kind="miss", stage="lookup", message="it is not in the cache", hint="`farm explain` says why.")
+
+
+def build_from_cache(farm: Farm, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+    started = datetime.now(UTC)
+    results = [
+        ShardResult.model_validate(vars(found) | ({} if found.metadata else _failed(found.failure or _MISS)))
+        for found in farm.look_up(kernels, with_metadata=True).results
+    ]
+    hits = sum(result.is_built for result in results)
+    return JobStatus(
+        id="",
+        state="succeeded" if hits == len(results) else "failed",
+        shards=len(results),
+        hits=hits,
+        compiled=0,
+        failed=len(results) - hits,
+        cancelled=0,
+        submitter="",
+        priority=0,
+        created_at=started,
+        finished_at=datetime.now(UTC),
+        results=results,
+    )
+
+
+def _failed(failure: Failure) -> dict[str, object]:
+    return {"state": "failed", "failure": failure, "artifacts": {}}

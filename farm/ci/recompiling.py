@@ -1,0 +1,60 @@
+"""Checks a build by compiling it again, here and with an empty cache."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from farm.build.building import Farm
+from farm.build.embedded import EmbeddedFarm
+from farm.files.scratch import Scratch
+from farm.inspection.differences import tool_changes
+from farm.spec.kernels import Kernel
+from farm.spec.locations import Locations
+from farm.spec.status import JobStatus, ShardResult
+from workers.pools.local import LocalPool
+from workers.spec.messages import Failure
+
+
+def check_by_recompiling(
+    farm: Farm, kernels: Sequence[Kernel], status: JobStatus, pool: LocalPool, on_progress: Callable[[JobStatus], None]
+) -> None:
+    """Fails each shard that comes out otherwise."""
+    built = {(result.kernel, result.target): result for result in status.results if result.is_built}
+    # Reading checks the bytes against their digests, so from here on a digest stands for the bytes.
+    farm.fetch(list(built.values()))
+    for digest in {digest for result in built.values() for digest in result.artifacts.values()}:
+        farm.blob(digest)
+    again = [
+        dataclasses.replace(
+            kernel, shards={target: each for target, each in kernel.shards.items() if (kernel.name, target) in built}
+        )
+        for kernel in kernels
+    ]
+    with (
+        contextlib.closing(Scratch()) as scratch,
+        contextlib.closing(EmbeddedFarm(Locations(str(scratch.path), scratch.path / "index.sqlite"), pool)) as empty,
+    ):
+        fresh = empty.build(again, on_progress)
+    for result in fresh.results:
+        if failure := _mismatch(cached := built[result.kernel, result.target], result):
+            status.fail(cached, failure)
+
+
+def _mismatch(cached: ShardResult, fresh: ShardResult) -> Failure | None:
+    if fresh.failure or not fresh.metadata:
+        reason = fresh.failure.message if fresh.failure else fresh.state
+        return _failure(f"it did not compile a second time: {reason}", "Build it without a cache to see more.")
+    if changes := tool_changes((cached.metadata or {}).get("toolchain", {}), fresh.metadata["toolchain"]):
+        differences = "; ".join(change.message for change in changes)
+        return _failure(f"it cannot be checked with other tools: {differences}", "Install the server's release here.")
+    names = sorted(cached.artifacts.keys() | fresh.artifacts.keys())
+    differing = [name for name in names if cached.artifacts.get(name) != fresh.artifacts.get(name)]
+    differing += [name for name in ("key", "metadata") if getattr(cached, name) != getattr(fresh, name)]
+    if differing:
+        message = f"compiling it again gives another {' and '.join(differing)} than the cache holds"
+        return _failure(message, f"Remove it with `farm cache purge --key {cached.key}`, and find out who wrote it.")
+    return None
+
+
+def _failure(message: str, hint: str) -> Failure:
+    return Failure(kind="mismatch", stage="check", message=message, hint=hint)

@@ -1,0 +1,238 @@
+"""The client of a farm's REST interface."""
+
+import base64
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from cache.keys import digest_of
+from farm.client.transport import Answer, Passing, Transport
+from farm.errors import ArtifactError, UsageError
+from farm.spec.kernels import check_source_size, parse_options, resolve_targets
+from farm.spec.projects import NO_PROJECT, check_project
+from farm.spec.status import (
+    PAGE_SIZE,
+    CacheEntry,
+    Explanation,
+    JobList,
+    JobState,
+    JobStatus,
+    JobSummary,
+    Lookup,
+    WorkerList,
+    WorkerStatus,
+)
+from workers.spec.links import Interface
+from workers.spec.options import UNKEYED, Options
+
+_log = logging.getLogger(__name__)
+# Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
+_INLINE_BYTES, _INLINE_TOTAL_BYTES = 64 * 2**10, 16 * 2**20
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
+
+
+class Wanted(NamedTuple):
+    name: str
+    source: bytes
+    options: Options
+    targets: Sequence[str]
+
+
+class _Accepted(BaseModel):
+    id: str
+    priority: int | None = None
+
+
+class Client:
+    def __init__(
+        self, url: str, token: str | None = None, *, retry_seconds: float = 120, project: str = NO_PROJECT
+    ) -> None:
+        """A request that meets an outage or a full queue is tried again for `retry_seconds`.
+
+        Misses are explained by the earlier builds of `project`.
+        """
+        # It goes in the query, which a server from before there were projects ignores.
+        self._in_project = {"project": check_project(project)} if project else {}
+        self._transport = Transport(url, token, retry_seconds)
+
+    def submit(
+        self,
+        kernels: Iterable[Mapping[str, Any]],
+        targets: str | Iterable[str] = (),
+        *,
+        priority: int = 0,
+        idempotency_key: str | None = None,
+    ) -> str:
+        """Start a job, and give its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
+        return self._submit(_wanted(kernels, targets), priority, idempotency_key)
+
+    def submit_links(
+        self,
+        kernels: Iterable[Mapping[str, Any]],
+        targets: str | Iterable[str] = (),
+        *,
+        interface: Interface = "farm",
+        priority: int = 0,
+        idempotency_key: str | None = None,
+    ) -> str:
+        """Like `submit`, for a job with one result for each kernel: its targets, linked."""
+        return self._submit(_wanted(kernels, targets), priority, idempotency_key, interface)
+
+    def job(self, job: str) -> JobStatus:
+        """The job as it stands, with all of its results."""
+        status = self._page(job, 0, PAGE_SIZE)
+        while status.next_offset is not None:
+            page = self._page(status.id, status.next_offset, PAGE_SIZE)
+            status.results += page.results
+            status.next_offset = page.next_offset
+        return status
+
+    def wait(self, job: str, on_progress: Callable[[JobStatus], None] = lambda status: None) -> JobStatus:
+        """The job once it has finished. `on_progress` gets its counts meanwhile."""
+        pause = _FIRST_POLL_SECONDS
+        while not (status := self._page(job, 0, 0)).is_finished:
+            on_progress(status)
+            time.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+        return self.job(job)
+
+    def events(self, job: str) -> Iterator[JobSummary]:
+        """The job's counts as they change, up to and including its end."""
+        while True:
+            # This waits for a server that is restarting, and raises if it stays away.
+            self._page(job, 0, 0)
+            with contextlib.suppress(Passing), self._transport.stream("GET", f"{_path_of(job)}/events") as response:
+                for line in response.iter_lines():
+                    if line.startswith("data:"):
+                        yield (summary := self._transport.parse(JobSummary, line.removeprefix("data:")))
+                        if summary.is_finished:
+                            return
+            time.sleep(_LONGEST_POLL_SECONDS)
+
+    def jobs(
+        self, *, state: JobState | None = None, submitter: str | None = None, limit: int = 100
+    ) -> list[JobSummary]:
+        """Newest first."""
+        found: list[JobSummary] = []
+        filters = {name: value for name, value in (("state", state), ("submitter", submitter)) if value}
+        while len(found) < limit:
+            page = self._transport.ask(
+                JobList, "GET", "/v1/jobs", params={**filters, "limit": min(limit - len(found), PAGE_SIZE)}
+            )
+            found += page.jobs
+            if not page.next_before:
+                break
+            filters["before"] = page.next_before
+        return found
+
+    def cancel(self, job: str) -> JobSummary:
+        """What has finished stays, and a job that has finished is left as it is."""
+        return self._transport.ask(JobSummary, "DELETE", _path_of(job))
+
+    def lookup(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Lookup:
+        """What `submit` would find in the cache."""
+        return self._ask_about(Lookup, "lookup", _wanted(kernels, targets))
+
+    def explain(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Explanation:
+        """A lookup in which each miss has its `causes`."""
+        return self._ask_about(Explanation, "explain", _wanted(kernels, targets))
+
+    def lookup_keys(self, keys: Iterable[str]) -> Lookup:
+        return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json={"keys": list(keys)})
+
+    def entry(self, key: str) -> CacheEntry | None:
+        response = self._transport.request("GET", f"/v1/cache/{quote(key, safe='')}", allow=404)
+        return None if response.status_code == 404 else self._transport.parse(CacheEntry, response.content)
+
+    def blob(self, digest: str) -> bytes:
+        """An artifact, checked against its digest."""
+        response = self._transport.request("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404)
+        if response.status_code == 404 or digest_of(response.content) != digest:
+            raise ArtifactError(f"the blob {digest} is missing or damaged on {self._transport.name}")
+        return response.content
+
+    def workers(self) -> list[WorkerStatus]:
+        return self._transport.ask(WorkerList, "GET", "/v1/workers").workers
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _submit(
+        self,
+        kernels: Iterable[Wanted],
+        priority: int,
+        idempotency_key: str | None = None,
+        link: Interface | None = None,
+    ) -> str:
+        if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
+            raise UsageError("an idempotency key is printable ASCII")
+        described, inlined = [], 0
+        for kernel in kernels:
+            is_small = len(kernel.source) <= _INLINE_BYTES and inlined < _INLINE_TOTAL_BYTES
+            inlined += len(kernel.source) * is_small
+            described.append(_describe(kernel, None if is_small else self._upload(kernel)))
+        # With a key, a submission whose answer was lost can be sent again.
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
+        accepted = self._transport.ask(
+            _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers, params=self._in_project
+        )
+        if accepted.priority not in (None, priority):
+            _log.warning("The job runs at priority %s: a higher one takes the scope 'priority'.", accepted.priority)
+        return accepted.id
+
+    def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
+        """Every source goes in the body: a token that may only read cannot upload one."""
+        body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
+        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)
+
+    def _upload(self, kernel: Wanted) -> str:
+        check_source_size(len(kernel.source), kernel.name)
+        path = f"/v1/blobs/{(digest := digest_of(kernel.source))}"
+        if self._transport.request("HEAD", path, allow=404).status_code == 404:
+            self._transport.request("PUT", path, content=kernel.source)
+        return digest
+
+    def _page(self, job: str, offset: int, limit: int) -> JobStatus:
+        return self._transport.ask(JobStatus, "GET", _path_of(job), params={"offset": offset, "limit": limit})
+
+
+def _path_of(job: str) -> str:
+    if not job.isalnum():
+        raise UsageError(f"there is no job {job[:80]!a}")
+    return f"/v1/jobs/{quote(job)}"
+
+
+def _wanted(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[Wanted]:
+    common = resolve_targets(targets)
+    for kernel in kernels:
+        if not {"name", "source"} <= kernel.keys() <= {"name", "source", "options", "targets"}:
+            raise UsageError(f"a kernel has a name, a source, and perhaps options and targets, not {list(kernel)}")
+        source = kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"]
+        own_targets = resolve_targets(kernel.get("targets", ()))
+        yield Wanted(kernel["name"], source, parse_options(kernel.get("options", {})), own_targets or common)
+
+
+def _describe(kernel: Wanted, uploaded_as: str | None) -> dict[str, Any]:
+    check_source_size(len(kernel.source), kernel.name)
+    if uploaded_as:
+        given = {"source_digest": uploaded_as}
+    elif kernel.source.isascii():
+        given = {"source": kernel.source.decode()}
+    else:
+        given = {"source_base64": base64.b64encode(kernel.source).decode()}
+    options = kernel.options.model_dump(mode="json", exclude_defaults=True, exclude=set(UNKEYED))
+    return {"name": kernel.name, **given, "options": options, "targets": list(kernel.targets)}

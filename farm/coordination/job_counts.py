@@ -1,0 +1,51 @@
+"""Keeps each job's counts in step with its shards."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from sqlalchemy import Connection, bindparam, case, update
+
+from cache.index.schema import jobs
+from farm.coordination.last_builds import record_toolchains
+from farm.coordination.observer import Observer
+
+_log = logging.getLogger(__name__)
+ENDINGS = ("hit", "compiled", "failed", "cancelled")
+ENDED = jobs.c.hit + jobs.c.compiled + jobs.c.failed + jobs.c.cancelled
+_COUNT_OFF = (
+    update(jobs)
+    .where(jobs.c.id == bindparam("job"))
+    .values(
+        {state: jobs.c[state] + bindparam(f"more_{state}") for state in ("new", *ENDINGS)}
+        | {
+            "finished_at": case(
+                (ENDED + bindparam("ended") == jobs.c.shards, bindparam("now", type_=jobs.c.created_at.type))
+            )
+        }
+        | {"delay": None}
+    )
+    .returning(jobs.c.finished_at, jobs.c.shards, *(jobs.c[state] for state in ENDINGS))
+)
+
+
+class Ledger:
+    def __init__(self, clock: Callable[[], float], observer: Observer) -> None:
+        self._clock = clock
+        self._observer = observer
+
+    def move(self, connection: Connection, before: str, moves: Iterable[tuple[str, str]]) -> None:
+        """Shards have left the state `before`. Each move is a job and the state that one of its shards is in now."""
+        by_job: dict[str, Counter[str]] = defaultdict(Counter)
+        for (job, state), count in Counter(moves).items():
+            by_job[job][state] += count
+            by_job[job][before] -= count
+            if state in ENDINGS:
+                self._observer.shards_ended(state, count)
+        for job, changes in by_job.items():
+            values = {f"more_{state}": changes[state] for state in ("new", *ENDINGS)}
+            ended = sum(changes[state] for state in ENDINGS)
+            counts = connection.execute(_COUNT_OFF, {"job": job, "ended": ended, "now": self._clock(), **values}).one()
+            if counts.finished_at is not None:
+                record_toolchains(connection)
+                _log.info("a job finished", extra={"job": job, **counts._asdict()})

@@ -1,0 +1,75 @@
+"""What a server notes as a job goes by, because it cannot be worked out later: runs, misses and time saved."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select, text
+
+from cache.index.bulk import among, insert_rows
+from cache.index.schema import entry_details, runs, shards
+from farm.coordination.observer import Observer
+from farm.coordination.queue import Task
+from workers.spec.messages import Report
+
+# The job's own builds will take the place of these last ones. As in `last_builds_of`, the project's own
+# build outranks one that named no project, whose empty name sorts first.
+_NOTE_MISSES = text("""
+    INSERT INTO misses (job, position, new_parts, "key", parts, source, options, built_at)
+    SELECT shards.job, shards.position, tasks.parts, last."key", last.parts, last.source, last.options, last.built_at
+    FROM shards
+    JOIN last_builds AS last ON last.kernel = shards.kernel AND last.target = shards.target AND last.project = (
+        SELECT max(own.project) FROM last_builds AS own
+        WHERE own.kernel = shards.kernel AND own.target = shards.target
+            AND own.project IN ('', (SELECT project FROM jobs WHERE id = :job))
+    )
+    JOIN tasks ON tasks."key" = shards."key"
+    WHERE shards.job = :job AND shards.turn BETWEEN :first AND :last
+    ON CONFLICT DO NOTHING
+""")
+
+
+class Finished(NamedTuple):
+    tasks: Sequence[Task]
+    claimed_at: float
+    # By the index's clock, as the other is. A worker's own may be anything.
+    reported_at: float
+    report: Report
+
+
+class Chronicle:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def note_misses(self, connection: Connection, job: str, first: int, last: int) -> None:
+        """For the shards between two positions that have just joined the queue."""
+        connection.execute(_NOTE_MISSES, {"job": job, "first": first, "last": last})
+
+    def note_hits(self, connection: Connection, keys: Sequence[str]) -> None:
+        """A key for each shard."""
+        if keys:
+            query = select(entry_details.c.key, entry_details.c.seconds).where(among(entry_details.c.key, keys))
+            costs = dict(connection.execute(query).all())
+            self._observer.time_saved(sum(costs.get(key) or 0 for key in keys))
+
+    def note_runs(self, connection: Connection, finished: Sequence[Finished]) -> None:
+        """Before their shards end: a run is noted under the first shard that still waits on it."""
+        found = {}
+        for tasks, _, reported_at, report in finished:
+            clock = reported_at - report.seconds
+            pairs = zip(tasks, report.results, strict=False)
+            for (job, _), group in itertools.groupby(pairs, lambda pair: (pair[0].leased_for, pair[0].source)):
+                own, results = zip(*group, strict=True)
+                seconds = sum(result.seconds for result in results)
+                outcome = {"shards": len(own), "has_failed": any(result.failure for result in results)}
+                found[job, own[0].key] = {"started_at": clock, "seconds": seconds, "worker": report.worker, **outcome}
+                clock += seconds
+        waiting = select(shards.c.job, shards.c.key, shards.c.position).where(
+            among(shards.c.key, [key for _, key in found]), shards.c.state == "queued"
+        )
+        rows = [
+            {"job": job, "position": position, **found.pop((job, key))}
+            for job, key, position in connection.execute(waiting)
+            if (job, key) in found
+        ]
+        insert_rows(connection, runs, rows, present="keep")

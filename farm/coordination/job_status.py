@@ -1,0 +1,128 @@
+"""Reads how jobs stand."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import case, select, tuple_
+
+from cache.index.bulk import among
+from cache.index.database import Database
+from cache.index.schema import entries, entry_details, jobs, shards
+from farm.errors import UsageError
+from farm.spec.reports import summary
+from farm.spec.status import JOB_ID_PATTERN, JobList, JobState, JobStatus, JobSummary, ShardResult
+from workers.spec.messages import Failure
+
+_STATE = case(
+    (jobs.c.finished_at.is_(None) & (jobs.c.served_at == 0) & (jobs.c.hit + jobs.c.failed == 0), "queued"),
+    (jobs.c.finished_at.is_(None), "running"),
+    (jobs.c.cancelled > 0, "cancelled"),
+    (jobs.c.failed > 0, "failed"),
+    else_="succeeded",
+)
+_SUMMARY = select(
+    _STATE.label("state"),
+    jobs.c.hit.label("hits"),
+    *(jobs.c[name] for name in JobSummary.model_fields if name not in ("state", "hits")),
+)
+_LISTED_CANDIDATES = 5
+
+
+class AmbiguousJob(UsageError):
+    def __init__(self, start: str, found: list[str]) -> None:
+        self.candidates = found[:_LISTED_CANDIDATES]
+        listed = ", ".join(self.candidates) + " and others" * (len(found) > _LISTED_CANDIDATES)
+        super().__init__(f"the job id '{start}' is ambiguous: give more digits. It is the start of {listed}")
+
+
+def whole_job_id(database: Database, given: str) -> str | None:
+    """Expand the start of a job's id. A whole id comes back without a query, whether or not there is such a job."""
+    if not re.fullmatch(JOB_ID_PATTERN, given):
+        return None
+    if len(start := given.lower()) == 32:
+        return start
+    query = select(jobs.c.id).where(jobs.c.id >= start, jobs.c.id < f"{start}g", ~jobs.c.is_embedded)
+    with database.reading() as connection:
+        found = list(connection.scalars(query.order_by(jobs.c.id).limit(_LISTED_CANDIDATES + 1)))
+    if len(found) > 1:
+        raise AmbiguousJob(start, found)
+    return found[0] if found else None
+
+
+def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
+    page = (
+        select(shards.c.kernel, shards.c.target, shards.c.state, shards.c.key, shards.c.failure)
+        .add_columns(entries.c.artifacts, entry_details.c.metadata)
+        .outerjoin(entries, entries.c.key == shards.c.key)
+        .outerjoin(entry_details, entry_details.c.key == shards.c.key)
+        .where(shards.c.job == job, shards.c.position >= offset, shards.c.position < offset + limit)
+        .order_by(shards.c.position)
+    )
+    with database.reading() as connection:
+        # The counts first: once they say that it has finished, no result can be behind them.
+        if not (found := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
+            return None
+        results = [_result(row) for row in connection.execute(page)] if limit else []
+    next_offset = offset + limit if offset + limit < found.shards else None
+    return JobStatus(**found._asdict(), results=results, next_offset=next_offset)
+
+
+def job_summaries(database: Database, ids: Collection[str]) -> list[JobSummary]:
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(_SUMMARY.where(among(jobs.c.id, ids)))]
+
+
+def list_jobs(
+    database: Database,
+    limit: int,
+    state: JobState | None = None,
+    submitter: str | None = None,
+    before: str | None = None,
+) -> JobList:
+    """Newest first. Embedded commands' jobs are their own affair."""
+    query = _SUMMARY.where(~jobs.c.is_embedded).order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit + 1)
+    if state:
+        query = query.where(_STATE.in_([state]))
+    if submitter:
+        query = query.where(jobs.c.submitter == submitter)
+    if before:
+        before = whole_job_id(database, before) or before
+        created_at = select(jobs.c.created_at).where(jobs.c.id == before).correlate(None).scalar_subquery()
+        query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < tuple_(created_at, before))
+    with database.reading() as connection:
+        found = [JobSummary(**row._asdict()) for row in connection.execute(query)]
+    return JobList(jobs=found[:limit], next_before=found[limit - 1].id if len(found) > limit else None)
+
+
+def unfinished_jobs(database: Database) -> list[JobSummary]:
+    """In about the order in which they are served."""
+    with database.reading() as connection:
+        rows = connection.execute(_SUMMARY.where(jobs.c.finished_at.is_(None), ~jobs.c.is_embedded))
+        return sorted((JobSummary(**row._asdict()) for row in rows), key=lambda job: (-job.priority, job.created_at))
+
+
+def last_finished_jobs(database: Database, limit: int) -> list[JobSummary]:
+    """By when they ended, however long ago they started."""
+    query = _SUMMARY.where(jobs.c.finished_at.is_not(None), ~jobs.c.is_embedded).order_by(jobs.c.finished_at.desc())
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
+
+
+def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
+    """Newest first."""
+    query = _SUMMARY.where(jobs.c.retry_of == job).order_by(jobs.c.created_at.desc())
+    with database.reading() as connection:
+        return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
+
+
+def _result(row: Any) -> ShardResult:
+    kernel, target, state, key, stored, artifacts, metadata = row
+    if state in ("hit", "compiled"):
+        return ShardResult(
+            kernel=kernel, target=target, state=state, key=key, artifacts=artifacts or {}, metadata=metadata
+        )
+    failure = Failure.model_validate(stored) if stored else None
+    error = summary(failure, kernel) if failure else None
+    shown: Any = "queued" if state == "new" else state
+    return ShardResult(kernel=kernel, target=target, state=shown, key=key, failure=failure, error=error)

@@ -1,0 +1,91 @@
+"""How two builds differ, in words."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cache.keys import DIGEST_PATTERN, digest_of
+from farm.spec.status import Cause
+
+_CONTEXT = 2
+# difflib takes quadratic time.
+_MAX_COMPARED_LINES = 2000
+_MAX_SHOWN_LINES, _MAX_LINE_LENGTH = 200, 240
+
+
+def option_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Cause]:
+    return [
+        Cause(
+            kind="option",
+            name=name,
+            before=old,
+            after=new,
+            message=f"the option {name} was {_value(old)}, and is {_value(new)}",
+        )
+        for name, old, new in _changes(_flat(before), _flat(after))
+    ]
+
+
+def tool_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Cause]:
+    return [
+        Cause(
+            kind="tool",
+            name=name,
+            before=old,
+            after=new,
+            message=f"the tool {name} was {_version(old)}, and is {_version(new)}",
+        )
+        for name, old, new in _changes(before, after)
+    ]
+
+
+def ir_diff(before: str, after: str) -> str:
+    """In unified form, and cut to what a person would read."""
+    old, new = before.split("\n"), after.split("\n")
+    start = max(_shared_lines(old, new) - _CONTEXT, 0)
+    same_at_end = max(_shared_lines(old[start:][::-1], new[start:][::-1]) - 2 * _CONTEXT, 0)
+    old, new = (side[start : len(side) - same_at_end] for side in (old, new))
+    end = _MAX_COMPARED_LINES
+    lines = list(difflib.unified_diff(old[:end], new[:end], "last build", "now", n=_CONTEXT, lineterm=""))
+
+    def placed(header: str) -> str:
+        return re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + start), header)
+
+    shown = [placed(line) if line.startswith("@@") else _shortened(line) for line in lines[:_MAX_SHOWN_LINES]]
+    is_cut = len(lines) > _MAX_SHOWN_LINES or old[end:] != new[end:]
+    return "\n".join(shown + ["… and more"] * is_cut)
+
+
+def _shared_lines(old: list[str], new: list[str]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((number for number, (one, other) in pairs if one != other), min(len(old), len(new)))
+
+
+def _shortened(line: str) -> str:
+    """The digest tells apart two large constants that start alike."""
+    if len(line) <= _MAX_LINE_LENGTH:
+        return line
+    return f"{line[:_MAX_LINE_LENGTH]}… ({len(line) - 1:,} characters, SHA-256 {digest_of(line[1:].encode())[:12]})"
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            yield name, before.get(name), after.get(name)
+
+
+def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
+    tables = {name: value for name, value in options.items() if isinstance(value, dict)}
+    inner = {f"{name}.{field}": value for name, table in tables.items() for field, value in table.items()}
+    return {name: value for name, value in options.items() if name not in tables} | inner
+
+
+def _value(value: Any) -> str:
+    return "unset" if value in (None, []) else json.dumps(value)
+
+
+def _version(version: str | None) -> str:
+    """A tool without a version goes by the digest of its contents."""
+    return "unused" if version is None else version[:12] if re.fullmatch(DIGEST_PATTERN, str(version)) else version

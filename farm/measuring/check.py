@@ -1,0 +1,91 @@
+"""Runs a packed GPU check: `python check.pyz`. `farm pack-check` puts this file into the archive."""
+
+import argparse
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from farm.errors import FarmError
+from farm.measuring.check_timing import Timings
+from farm.runtime.devices.device import Array
+from farm.runtime.dtypes import dtype_named
+from farm.runtime.loading import load
+
+# Device libraries and libm differ in their last digits, and formulas built on them magnify that.
+_TOLERANCES = {
+    "float16": 8e-3,
+    "bfloat16": 4e-2,
+    "float32": 2e-4,
+    "float64": 1e-9,
+    "complex64": 2e-4,
+    "complex128": 1e-9,
+}
+# One step of the coarsest format.
+_FLOAT8_TOLERANCE = 0.25
+_SAMPLES = 10_007
+
+
+def sample_of(result: Array) -> Array:
+    """Elements from all over it, with the first and the last."""
+    return result.reshape(-1)[np.linspace(0, result.size - 1, min(result.size, _SAMPLES)).astype(np.int64)]
+
+
+def difference(got: Array, want: Array) -> str | None:
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
+    agrees = got == want
+    if tolerance := _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name):
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        agrees = np.isclose(got.astype(wide), want.astype(wide), rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+    if not (wrong := np.flatnonzero(~agrees)).size:
+        return None
+    return f"{wrong.size} of {want.size} differ; element {wrong[0]} is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
+
+
+def _check(folder: Path, target: str | None, timings: Timings | None) -> tuple[str, str | None]:
+    """The target that ran, and the first thing that was wrong. Only a kernel that is right is timed."""
+
+    def array(spec: dict[str, Any]) -> Array:
+        """A large one is stored as the run that it repeats."""
+        stored = np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"])
+        return np.resize(stored, spec["shape"])
+
+    values, program = (folder / "values.bin").read_bytes(), load(folder, target)
+    for case in json.loads((folder / "cases.json").read_text()):
+        results = program(*(inputs := list(map(array, case["inputs"]))))
+        results = results if isinstance(results, tuple) else (results,)
+        for got, want in zip(results, case["expected"], strict=True):
+            if found := difference(sample_of(got) if timings else got, array(want)):
+                return program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}"
+        if timings:
+            timings.add(folder.name, program, inputs, results)
+    return program.target, None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the packed kernels and compare them with their expected values.")
+    parser.add_argument("--target", help="the default is the best one for this machine")
+    target = parser.parse_args().target
+    passed, failed, ran = 0, 0, set()
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(sys.argv[0]) as archive, np.errstate(all="ignore"):
+        archive.extractall(scratch)
+        timings = Timings(Path(scratch))
+        for folder in (*sorted(Path(scratch).glob("kernels/*")), *sorted(Path(scratch).glob("timed/*"))):
+            try:
+                used, problem = _check(folder, target, timings if folder.parent.name == "timed" else None)
+                ran.add(used)
+            except FarmError as error:
+                problem = str(error)
+            if problem:
+                print(f"{folder.name}: {problem}")
+            passed, failed = passed + (not problem), failed + bool(problem)
+            if failed >= 5 and not ran:
+                break
+    timings.show()
+    print(f"{', '.join(sorted(ran)) or 'nothing ran'}: {passed} passed, {failed} failed")
+    sys.exit(1 if failed or not passed else 0)

@@ -1,0 +1,148 @@
+"""Packs built kernels, inputs and expected values into one archive that runs without the compiler."""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from farm.errors import ArgumentError, UsageError
+from farm.measuring.check import sample_of
+from farm.measuring.check_timing import PEERS
+from farm.runtime import Program
+from farm.runtime.devices.device import Array
+from farm.runtime.dtypes import dtype_named
+
+_PACKAGE = Path(__file__).parent.parent
+_RUNTIME_FILES = [
+    "__init__.py",
+    "artifact_folder.py",
+    "errors.py",
+    "files/__init__.py",
+    "files/folders.py",
+    "forks.py",
+    "machine.py",
+    "shadowing.py",
+    "measuring/__init__.py",
+    "measuring/check.py",
+    "measuring/check_timing.py",
+    "measuring/stopwatch.py",
+    "runtime/**/*.py",
+]
+# For unranked arguments in turn: several blocks and a tail, scalars, nothing, and two kinds of broadcast.
+_UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
+    [(9287,)],
+    [()],
+    [(0, 3)],
+    [(), (4, 5)],
+    [(67, 3), ()],
+    [(3, 1, 5), (4, 1)],
+    [(2, 1, 2, 1, 2), (2, 1, 3, 1)],
+]
+_DYNAMIC_SIZES = (67, 1, 0)
+# Inputs repeat with this period, which is prime to any block size, and lets the archive compress.
+_PERIOD, _LONG_PERIOD = 37, 4099
+_SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
+
+
+@dataclass(frozen=True)
+class Built:
+    # Has a folder for each kernel.
+    folder: Path
+    # Their CPU code, which gives the expected values.
+    references: Mapping[str, Program]
+
+
+def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path | None = None) -> list[str]:
+    """Gives the kernels that were left out because they took none of the shapes tried."""
+    left_out = []
+    parts = {"kernels": (checked, _cases), **({"timed": (timed, _timed_case)} if timed else {})}
+    with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("__main__.py", "from farm.measuring.check import main\n\nmain()\n")
+        for path in sorted(path for pattern in _RUNTIME_FILES for path in _PACKAGE.glob(pattern)):
+            archive.write(path, path.relative_to(_PACKAGE.parent))
+        if peers and peers.exists():
+            archive.write(peers, PEERS)
+        for part, (built, cases_for) in parts.items():
+            for name, reference in built.references.items():
+                if not (cases := list(cases_for(reference, values := _Values()))):
+                    left_out.append(name)
+                    continue
+                archive.writestr(f"{part}/{name}/cases.json", json.dumps(cases))
+                archive.writestr(f"{part}/{name}/values.bin", bytes(values))
+                for path in sorted((built.folder / name).iterdir()):
+                    archive.write(path, f"{part}/{name}/{path.name}")
+    return left_out
+
+
+def check_timeable(name: str, reference: Program) -> None:
+    if reference.metadata.get("workspace_bytes") is None:
+        raise UsageError(f"{name} cannot be timed: that takes static shapes, and no control flow by values")
+
+
+class _Values(bytearray):
+    def add(self, array: Array, shape: Sequence[int] | None = None) -> dict[str, Any]:
+        """With a `shape`, the array repeats to fill it."""
+        spec = {"dtype": array.dtype.name, "shape": array.shape if shape is None else shape, "count": array.size}
+        spec["offset"] = len(self)
+        self.extend(array.tobytes())
+        return spec
+
+
+def _results_of(reference: Program, inputs: Sequence[Array]) -> Sequence[Array]:
+    results = reference(*inputs)
+    return results if isinstance(results, tuple) else [results]
+
+
+def _cases(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
+    for inputs in _inputs_for(reference.metadata["signature"]["arguments"]):
+        with contextlib.suppress(ArgumentError):
+            expected = _results_of(reference, inputs)
+            yield {"inputs": [*map(values.add, inputs)], "expected": [*map(values.add, expected)]}
+
+
+def _timed_case(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
+    """Its tensors are too large to pack whole."""
+    random, arguments = np.random.default_rng(0), reference.metadata["signature"]["arguments"]
+    runs = [(_ordinary(random, dtype_named(each["dtype"]), _LONG_PERIOD), each["shape"]) for each in arguments]
+    expected = _results_of(reference, [np.resize(*run) for run in runs])
+    yield {"inputs": [values.add(*run) for run in runs], "expected": [values.add(sample_of(each)) for each in expected]}
+
+
+def _inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
+    random = np.random.default_rng(0)
+    dtypes = [dtype_named(argument["dtype"]) for argument in arguments]
+    tried = []
+    for number, unranked in enumerate(_UNRANKED_SHAPES):
+        dynamic = _DYNAMIC_SIZES[number % len(_DYNAMIC_SIZES)]
+        shapes = [
+            unranked[position % len(unranked)]
+            if each["shape"] is None
+            else tuple(dynamic if size is None else size for size in each["shape"])
+            for position, each in enumerate(arguments)
+        ]
+        if shapes not in tried:
+            tried.append(shapes)
+            yield [_repeated(_ordinary(random, dtype), shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+    yield [
+        _repeated(np.repeat(np.array(_SPECIALS).astype(dtype), len(_SPECIALS) ** (position % 2)), shape)
+        if dtype.kind in "fV"
+        else _repeated(_ordinary(random, dtype), shape)
+        for position, (dtype, shape) in enumerate(zip(dtypes, tried[0], strict=True))
+    ]
+
+
+def _ordinary(random: np.random.Generator, dtype: np.dtype[Any], count: int = _PERIOD) -> Array:
+    if dtype.kind in "biu":
+        low, high = {"b": (0, 2), "i": (-50, 50), "u": (0, 100)}[dtype.kind]
+        return random.integers(low, high, count).astype(dtype)
+    real, imaginary = random.uniform(-2, 4, (2, count))
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+
+
+def _repeated(values: Array, shape: tuple[int, ...]) -> Array:
+    return values[np.arange(int(np.prod(shape))) % len(values)].reshape(shape)

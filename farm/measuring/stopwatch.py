@@ -1,0 +1,124 @@
+"""Times a kernel where it runs, beside a plain copy and PyTorch. The packed GPU check uses it."""
+
+import contextlib
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_int, c_uint, c_ulonglong, c_void_p
+from typing import Any
+
+import numpy as np
+
+from farm.runtime.devices.device_array import DeviceArray
+from farm.runtime.devices.dlpack import HostTensor, array_at
+from farm.runtime.devices.drivers import Driver, driver_for, driver_type
+from farm.runtime.devices.lifetimes import Allocation, lifetimes_of
+from farm.runtime.dtypes import Array, address_of
+from farm.runtime.program import Program
+
+_ROUNDS, _CALLS_IN_A_GRAPH = 9, 20
+_NON_BLOCKING, _RELAXED_CAPTURE = c_uint(1), c_int(2)
+
+
+def _median_seconds(run: Callable[[], object]) -> float:
+    """The first round warms up."""
+    rounds = []
+    for _ in range(1 + _ROUNDS):
+        started = time.perf_counter()
+        run()
+        rounds.append(time.perf_counter() - started)
+    return statistics.median(rounds[1:])
+
+
+class Stopwatch:
+    """For code that runs on the host. Times are in seconds."""
+
+    TORCH_DEVICE = "cpu"
+
+    def kernel(self, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> float:
+        out = tuple(map(np.empty_like, results))
+        return _median_seconds(lambda: program(*inputs, out=out))
+
+    def copy(self, size: int) -> float:
+        source, destination = np.ones((2, size), np.uint8)
+        return _median_seconds(lambda: np.copyto(destination, source))
+
+    def peer(self, function: Callable[..., Any], inputs: Sequence[Array]) -> float:
+        """Of a function of PyTorch's tensors."""
+        torch = importlib.import_module("torch")
+        tensors = [torch.from_dlpack(HostTensor(each)).to(self.TORCH_DEVICE) for each in inputs]
+        return self._of_torch(torch, lambda: function(*tensors))
+
+    def _of_torch(self, torch: Any, call: Callable[[], object]) -> float:
+        return _median_seconds(call)
+
+
+class _GpuStopwatch(Stopwatch):
+    """Replays a graph of calls, so that the host's time to launch them does not count."""
+
+    TORCH_DEVICE = "cuda"
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def kernel(self, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> float:
+        arguments, out = list(map(self._uploaded, inputs)), tuple(map(self._uploaded, results))
+        workspace = self._uploaded(np.zeros(program.metadata["workspace_bytes"] or 1, np.uint8))
+        return self._replayed(lambda stream: program(*arguments, out=out, workspace=workspace, stream=stream))
+
+    def copy(self, size: int) -> float:
+        source, destination = (self._uploaded(np.ones(size, np.uint8)) for _ in range(2))
+        return self._replayed(lambda on: self._driver.call("copy", destination.address, source.address, size, on))
+
+    def _of_torch(self, torch: Any, call: Callable[[], object]) -> float:
+        # It compiles and picks its algorithms in the first calls, which cannot be captured.
+        for _ in range(3):
+            call()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(_CALLS_IN_A_GRAPH):
+                call()
+        return _median_seconds(lambda: (graph.replay(), torch.cuda.synchronize())) / _CALLS_IN_A_GRAPH
+
+    def _uploaded(self, array: Array) -> DeviceArray:
+        driver, address, contents = self._driver, c_void_p(), np.ascontiguousarray(array)
+        with driver.current():
+            lifetimes_of(driver).reclaim()
+            driver.call("allocate", byref(address), max(array.nbytes, 1))
+            assert address.value
+            layout = array_at(address.value, array.dtype, array.shape, Allocation(driver, address.value))
+            driver.call("upload", address, address_of(contents), array.nbytes, 0)
+            driver.call("synchronize")
+        return DeviceArray(driver, layout)
+
+    @contextlib.contextmanager
+    def _handle(self, *destroy: str) -> Iterator[c_void_p]:
+        handle = c_void_p()
+        yield handle
+        self._driver.call_either(destroy, handle)
+
+    def _replayed(self, enqueue: Callable[[int | None], object]) -> float:
+        call = self._driver.call_either
+        with (
+            self._driver.current(),
+            self._handle("cuStreamDestroy_v2", "hipStreamDestroy") as stream,
+            self._handle("cuGraphDestroy", "hipGraphDestroy") as graph,
+            self._handle("cuGraphExecDestroy", "hipGraphExecDestroy") as ready,
+        ):
+            call(("cuStreamCreate", "hipStreamCreateWithFlags"), byref(stream), _NON_BLOCKING)
+            call(("cuStreamBeginCapture_v2", "hipStreamBeginCapture"), stream, _RELAXED_CAPTURE)
+            for _ in range(_CALLS_IN_A_GRAPH):
+                enqueue(stream.value)
+            call(("cuStreamEndCapture", "hipStreamEndCapture"), stream, byref(graph))
+            call(("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags"), byref(ready), graph, c_ulonglong(0))
+
+            def replay() -> None:
+                call(("cuGraphLaunch", "hipGraphLaunch"), ready, stream)
+                self._driver.call("finish_stream", stream)
+
+            return _median_seconds(replay) / _CALLS_IN_A_GRAPH
+
+
+def stopwatch_for(program: Program) -> Stopwatch:
+    kind = program.metadata["kind"]
+    return _GpuStopwatch(driver_for(kind)) if driver_type(kind) else Stopwatch()

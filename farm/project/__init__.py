@@ -1,0 +1,1 @@
+"""Reads a user's project: its manifest, its templates and its partitioned graphs."""

@@ -1,0 +1,314 @@
+"""farm.toml."""
+
+import contextlib
+import functools
+import glob
+import re
+import tomllib
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from farm.errors import UsageError
+from farm.project import templates
+from farm.project.partition_folder import PartitionFiles, beside_kernels
+from farm.project.partitioning import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
+from farm.project.toml_positions import KeyPath, position_of
+from farm.project.toml_text import first_excess
+from farm.spec.kernels import (
+    BadOption,
+    Kernel,
+    Origin,
+    check_name,
+    check_shard_count,
+    parse_options,
+    read_source,
+    resolve_targets,
+    split_list,
+    stem_of,
+)
+from farm.spec.projects import check_project, default_project
+from workers.spec.messages import Failure, Partitioning
+from workers.spec.options import Options
+from workers.spec.spelling import suggest
+from workers.spec.targets import TARGETS
+
+_TOP_KEYS = ("project", "targets", "options", "kernel")
+_OPTION_KEYS = (*Options.model_fields, "when")
+_KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
+_KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
+_MAX_PATTERN_LENGTH, _MAX_PATTERN_PARTS, _MAX_RECURSIONS = 4096, 100, 3
+
+# Options, and the target or type that they are for, if not all.
+Layer = tuple[str | None, Mapping[str, Any]]
+# An input type and an output type, or None for a source that is no template.
+Types = tuple[str, str] | None
+
+
+class _Located(UsageError):
+    pass
+
+
+class Project(NamedTuple):
+    name: str
+    kernels: list[Kernel]
+    # What remains of each source that has a `tier`. Its clusters are among the kernels.
+    graphs: list[PartitionFiles]
+
+
+def read_project(path: Path, targets: Sequence[str] = ()) -> Project:
+    """`targets`, if given, stand in for all of the manifest's own."""
+    return _Manifest(manifest_file(path), resolve_targets(targets)).project()
+
+
+def read_manifest(path: Path, targets: Sequence[str] = ()) -> list[Kernel]:
+    return read_project(path, targets).kernels
+
+
+def manifest_file(path: Path) -> Path:
+    return path / "farm.toml" if path.is_dir() else path
+
+
+class _Manifest:
+    def __init__(self, path: Path, targets: list[str]) -> None:
+        self._path = path
+        self._forced_targets = targets
+        self._bytes = read_source(path)
+        try:
+            self._text = self._bytes.decode("utf-8-sig")
+            if excess := first_excess(self._text):
+                line, column, problem = excess
+                raise UsageError(f"{path}:{line}:{column}: error [manifest]: {problem}. Shorten it.")
+            self._document = tomllib.loads(self._text)
+        except UnicodeDecodeError:
+            raise UsageError(f"{path}: error [manifest]: the file is not UTF-8 text. Save it as UTF-8.") from None
+        except RecursionError:
+            raise UsageError(f"{path}: error [manifest]: its values are nested too deeply") from None
+        except tomllib.TOMLDecodeError as error:
+            problem, _, where = str(error).rpartition(" (at ")
+            place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
+            raise UsageError(f"{path}:{place}: error [manifest]: {problem}. {_toml_advice(self._text)}") from None
+        self._read = functools.cache(read_source)
+
+    def project(self) -> Project:
+        kernels: dict[str, Kernel] = {}
+        graphs: list[PartitionFiles] = []
+        with contextlib.closing(Partitioner()) as partitioner:
+            for at, listed, partitioning in self._listed():
+                parts = [listed]
+                if partitioning:
+                    parts, graph = _cut(listed, partitioning, partitioner)
+                    graphs.append(graph)
+                for kernel in parts:
+                    self._add(kernels, kernel, at)
+        with self._at("kernel"):
+            check_shard_count(sum(len(kernel.shards) for kernel in kernels.values()))
+            if not kernels:
+                raise UsageError("no op is in a cluster, so there is nothing to build. `farm partition` says why.")
+        with self._at("project"):
+            name = check_project(self._value(("project",), str) or default_project(self._path.parent))
+        return Project(name, list(kernels.values()), graphs)
+
+    def _listed(self) -> list[tuple[KeyPath, Kernel, Partitioning | None]]:
+        """Each source as the manifest lists it, before any is partitioned."""
+        self._check_keys(self._document, (), _TOP_KEYS)
+        defaults = self._value(("options",), dict) or {}
+        self._check_keys(defaults, ("options",), _OPTION_KEYS)
+        common, targets = self._layers(("options",)), self._targets(())
+        with self._at("kernel"):
+            tables = self._document.get("kernel")
+            if not tables or not isinstance(tables, list):
+                raise UsageError("the manifest lists no kernel. Add a [[kernel]] table, with double brackets.")
+
+        # Everything is counted before any source is read, so that a job over the limit is refused at once.
+        plans, shards = [], 0
+        for number in range(len(tables)):
+            at = ("kernel", number)
+            self._check_keys(self._value(at, dict), at, _KERNEL_KEYS)
+            with self._at(*at):
+                own_targets = self._targets(at) or targets
+                if not own_targets:
+                    raise UsageError('this kernel has no targets. Add `targets = ["sm_80"]` or give -t.')
+                op, files = self._op_or_files(at)
+                types = self._types(at, op, files)
+                check_shard_count(shards := shards + len(files or [op]) * len(types) * len(own_targets))
+            plans.append((at, op, files, types, own_targets))
+
+        kernels: dict[str, Kernel] = {}
+        listed: list[tuple[KeyPath, Kernel, Partitioning | None]] = []
+        for at, op, files, types, own_targets in plans:
+            layers, partitioning = [*common, *self._layers(at)], self._partitioning(at, op)
+            for pair in types:
+                options = {target: _options_for(layers, target, pair) for target in own_targets}
+                for file in files if op is None else (None,):
+                    with self._at(*at, "name"):
+                        kernel = self._kernel(at, op, file, pair, options)
+                    self._add(kernels, kernel, at)
+                    listed.append((at, kernel, partitioning))
+        return listed
+
+    def _add(self, kernels: dict[str, Kernel], kernel: Kernel, at: KeyPath) -> None:
+        if kernels.setdefault(kernel.name, kernel) is not kernel:
+            with self._at(*at, "name"):
+                raise UsageError(f"two kernels are named '{kernel.name}'. Give one its own `name`.")
+
+    def _partitioning(self, at: KeyPath, op: str | None) -> Partitioning | None:
+        table = self._value(at, dict)
+        given = {key: table[key] for key in ("tier", *SIZE_KEYS) if key in table}
+        if not given:
+            return None
+        with self._at(*at, first := next(iter(given))):
+            if self._value((*at, "tier"), str) is None:
+                raise UsageError(f'`{first}` needs a `tier`. Add `tier = "all"`.')
+            if op:
+                raise UsageError("`tier` partitions a `source`, and an `op` has nothing to partition")
+        with self._at(*at):
+            return parse_partitioning(given)
+
+    @contextlib.contextmanager
+    def _at(self, *path: str | int) -> Iterator[None]:
+        """Give a usage error the position of this key."""
+        try:
+            yield
+        except _Located:
+            raise
+        except UsageError as error:
+            line, column = position_of(self._text, (*path, *(error.path if isinstance(error, BadOption) else ())))
+            raise _Located(f"{self._path}:{line}:{column}: error [manifest]: {error}") from None
+
+    def _value(self, path: KeyPath, *kinds: type) -> Any:
+        value: Any = self._document
+        for step in path:
+            value = value[step] if isinstance(step, int) else value.get(step)
+            if value is None:
+                return None
+        if not isinstance(value, kinds):
+            with self._at(*path):
+                name = next(step for step in reversed(path) if isinstance(step, str))
+                raise UsageError(f"`{name}` must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+        return value
+
+    def _names(self, path: KeyPath) -> list[str]:
+        value = self._value(path, list, str) or []
+        return split_list(
+            value if isinstance(value, str) else [self._value((*path, at), str) for at in range(len(value))]
+        )
+
+    def _check_keys(self, table: Mapping[str, Any], path: KeyPath, known: Sequence[str]) -> None:
+        for key in table:
+            if key not in known:
+                with self._at(*path, key):
+                    advice = suggest(key, known, f"The keys here are {', '.join(known)}.")
+                    raise UsageError(f"unknown key '{key}'. {advice}")
+
+    def _targets(self, path: KeyPath) -> list[str]:
+        with self._at(*path, "targets"):
+            own = resolve_targets(self._names((*path, "targets")))
+        return self._forced_targets or own
+
+    def _layers(self, path: KeyPath) -> list[Layer]:
+        table = self._value(path, dict) or {}
+        layers: list[Layer] = [(None, {key: table[key] for key in table if key in Options.model_fields})]
+        with self._at(*path):
+            parse_options(layers[0][1])
+        for condition in self._value((*path, "when"), dict) or {}:
+            values = self._value((*path, "when", condition), dict)
+            with self._at(*path, "when", condition):
+                parse_options(values)
+                layers.append((_condition(condition), values))
+        return layers
+
+    def _op_or_files(self, at: KeyPath) -> tuple[str | None, list[Path]]:
+        op, source = (self._value((*at, key), str) for key in ("op", "source"))
+        if (op is None) == (source is None):
+            raise UsageError("a kernel needs either `source` or `op`")
+        if op is not None:
+            with self._at(*at, "op"):
+                return templates.find_op(op), []
+        folder = self._path.parent
+        with self._at(*at, "source"):
+            if not source.isprintable():
+                raise UsageError(f"{source!r} holds a control character. Write paths with / between folders.")
+            source = source.replace("\\", "/")
+            _check_pattern(source)
+            patterns = (glob.escape(source), source)
+            for matches in (glob.glob(pattern, root_dir=folder, recursive=True) for pattern in patterns):  # noqa: PTH207
+                if files := [folder / match for match in sorted(matches) if (folder / match).is_file()]:
+                    return None, files
+            raise UsageError(f"no file matches '{source}'. Paths are relative to the manifest's folder.")
+
+    def _types(self, at: KeyPath, op: str | None, files: Sequence[Path]) -> Sequence[Types]:
+        with self._at(*at, "types"):
+            inputs = [templates.find_type(name) for name in self._names((*at, "types"))]
+            if not inputs and (op or any(file.suffix == ".tmpl" for file in files)):
+                raise UsageError('an `op` or a template needs its types. Add `types = ["f32"]`.')
+        with self._at(*at, "output_types"):
+            outputs = [templates.find_type(name) for name in self._names((*at, "output_types"))]
+            if not outputs:
+                outputs = [templates.output_type_of(op, each) if op else each for each in inputs]
+            if len(outputs) == 1 and inputs:
+                outputs *= len(inputs)
+            if len(outputs) != len(inputs):
+                raise UsageError(f"{len(outputs)} output types for {len(inputs)} types. Give one, or one for each.")
+        return list(zip(inputs, outputs, strict=True)) or [None]
+
+    def _kernel(
+        self, at: KeyPath, op: str | None, file: Path | None, types: Types, options: dict[str, Options]
+    ) -> Kernel:
+        if file:
+            source, stem = self._read(file), stem_of(file)
+            origin = Origin(str(file), source)
+            if types:
+                origin = Origin(str(file), source, functools.partial(templates.locate_in_template, source, *types))
+        else:
+            assert op
+            source, stem = templates.template_for(op), templates.snake_case(op)
+            origin = Origin(str(self._path), self._bytes, lambda *_: position_of(self._text, (*at, "op")))
+        given = self._value((*at, "name"), str)
+        name = check_name("_".join([stem if given is None else given, *(types or ())]))
+        return Kernel(name, templates.fill(source, *types) if types else source, options, origin)
+
+
+def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tuple[list[Kernel], PartitionFiles]:
+    found = partitioner.partition(graph.name, graph.source, settings)
+    if not isinstance(found, Failure):
+        return kernels_of(graph, found), beside_kernels(graph.name, found)
+    if found.stage != "parse":
+        raise error_for(found, graph.origin)
+    # It fails again as a kernel, where it is reported like any other and the rest is still built.
+    return [graph], beside_kernels(graph.name, None)
+
+
+def _check_pattern(source: str) -> None:
+    """Refuses a glob that would take exponential time, by visiting the same folders again and again."""
+    parts = source.split("/")
+    if len(source) > _MAX_PATTERN_LENGTH or len(parts) > _MAX_PATTERN_PARTS:
+        raise UsageError(f"a `source` has at most {_MAX_PATTERN_LENGTH:,} characters and {_MAX_PATTERN_PARTS} folders")
+    if parts.count("**") > _MAX_RECURSIONS or re.search(r"[*?].*/\.\./.*[*?]", source):
+        raise UsageError(f"a `source` has at most {_MAX_RECURSIONS} of `**`, and no `..` between wildcards")
+
+
+def _toml_advice(text: str) -> str:
+    """Name what an editor does not show."""
+    if hidden := re.search(r"\r(?!\n)|[\xa0\u200b\u2018\u2019\u201c\u201d]", text):
+        return f"The file holds a {unicodedata.name(hidden[0], 'lone carriage return').lower()}: retype it."
+    return "Correct the TOML here."
+
+
+def _condition(name: str) -> str:
+    with contextlib.suppress(UsageError):
+        return templates.find_type(name)
+    with contextlib.suppress(UsageError, ValueError):
+        (target,) = resolve_targets(name)
+        return target
+    advice = suggest(name, [*TARGETS, "host", *templates.TYPES], "`farm targets` lists the targets.")
+    raise UsageError(f"`when` takes a target or a type, and '{name}' is neither. {advice}")
+
+
+def _options_for(layers: Sequence[Layer], target: str, types: Types) -> Options:
+    values: dict[str, Any] = {}
+    for condition, layer in layers:
+        if condition in (None, target, types and types[0]):
+            values |= {**layer, "device": values.get("device", {}) | layer.get("device", {})}
+    return parse_options(values)

@@ -1,0 +1,86 @@
+"""Kernels made from a TensorFlow op or template and a pair of types."""
+
+import re
+
+from farm.errors import UsageError
+from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.ir.elements import ELEMENTS
+from workers.spec.spelling import suggest
+
+# A manifest's name for each type, and TensorFlow's.
+TYPES = {
+    "i1": "DT_BOOL",
+    **{f"i{bits}": f"DT_INT{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"DT_UINT{bits}" for bits in (8, 16, 32, 64)},
+    "f16": "DT_HALF",
+    "bf16": "DT_BFLOAT16",
+    "f32": "DT_FLOAT",
+    "f64": "DT_DOUBLE",
+    "c64": "DT_COMPLEX64",
+    "c128": "DT_COMPLEX128",
+}
+_COMPLEX = {"c64": "complex<f32>", "c128": "complex<f64>"}
+_SHORT = {element: short for short, element in _COMPLEX.items()}
+_OTHER_SPELLINGS = {
+    **_SHORT,
+    **{each.dtype: _SHORT.get(name, name) for name, each in ELEMENTS.items() if name != "index"},
+}
+
+
+def find_type(name: str) -> str:
+    spelling = _OTHER_SPELLINGS.get(name.lower(), name.lower())
+    if spelling not in TYPES:
+        raise UsageError(f"unknown type '{name}'. {suggest(name, TYPES, 'The types are ' + ', '.join(TYPES) + '.')}")
+    return spelling
+
+
+def find_op(name: str) -> str:
+    if (op := name.strip().removeprefix("tf.")) not in RULES:
+        raise UsageError(f"unknown op '{name}'. {suggest(op, RULES, 'Give an elementwise TensorFlow op.')}")
+    return op
+
+
+def output_type_of(op: str, type_: str) -> str:
+    element = RULES[op].result_for(_COMPLEX.get(type_, type_))
+    return _SHORT.get(element, element if element in TYPES else type_)
+
+
+def snake_case(op: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op).lower()
+
+
+def template_for(op: str) -> bytes:
+    rule = RULES[op]
+    types = ["tensor<*xi1>"] * rule.has_condition + ["tensor<*xelem_type>"] * (rule.arity - rule.has_condition)
+    names = [f"%x{number}" for number in range(rule.arity)]
+    parameters = ", ".join(f"{name}: {type_}" for name, type_ in zip(names, types, strict=True))
+    return (
+        f"func.func @{op}_platform_elem_type_output_type({parameters}) -> tensor<*xoutput_type>\n"
+        "    attributes {tf_entry, llvm.emit_c_interface} {\n"
+        f'  %y = "tf.{op}"({", ".join(names)}) : ({", ".join(types)}) -> tensor<*xoutput_type>\n'
+        "  return %y : tensor<*xoutput_type>\n"
+        "}\n"
+    ).encode()
+
+
+def fill(template: bytes, type_: str, output_type: str) -> bytes:
+    element = ELEMENTS[_COMPLEX.get(type_, type_)]
+    # In TensorFlow's order: each name with an underscore goes before the name that it contains.
+    for word, value in (
+        ("platform", "GPU"),
+        ("_elem_type", f"_{TYPES[type_]}"),
+        ("elem_type", element.name),
+        ("_output_type", f"_{TYPES[output_type]}"),
+        ("output_type", _COMPLEX.get(output_type, output_type)),
+        ("scalar_type", element.stored_as if element.kind == "c" else element.name),
+    ):
+        template = template.replace(word.encode(), value.encode())
+    return template
+
+
+def locate_in_template(template: bytes, type_: str, output_type: str, line: int, column: int) -> tuple[int, int]:
+    """Filling keeps lines but moves columns."""
+    text = b"".join(template.removeprefix(b"\xef\xbb\xbf").split(b"\n")[line - 1 : line])[:2000]
+    before = fill(text, type_, output_type)[: column - 1]
+    ends = (end for end in range(len(text), -1, -1) if before.startswith(fill(text[:end], type_, output_type)))
+    return line, next(ends) + 1

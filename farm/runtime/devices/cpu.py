@@ -1,0 +1,72 @@
+"""The CPU as a device: its buffers are NumPy arrays, so arguments and results are not copied."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from farm.errors import RunError
+from farm.runtime.abi import ALIGNMENT
+from farm.runtime.devices.device import Array, Launch, Tensor
+from farm.runtime.devices.dlpack import array_at
+from farm.runtime.dtypes import address_of
+
+_CACHE_LINE = 64
+
+
+class Cpu:
+    def __init__(self) -> None:
+        self.buffers: dict[int, Array] = {}
+
+    def adopt(self, tensor: Tensor) -> int | None:
+        assert isinstance(tensor, np.ndarray)
+        if not tensor.flags.c_contiguous or (address := address_of(tensor)) % ALIGNMENT:
+            return None
+        # Two arguments may be views from one address. The longer bounds both.
+        if address not in self.buffers or self.buffers[address].nbytes < tensor.nbytes:
+            self.buffers[address] = tensor.reshape(-1).view(np.uint8)
+        return address
+
+    def lend(self, address: int, size: int) -> None:
+        self.buffers[address] = array_at(address, np.dtype(np.uint8), (size,), None)
+
+    def upload(self, tensor: Tensor, address: int | None = None) -> int:
+        if address is None and (adopted := self.adopt(tensor)) is not None:
+            return adopted
+        address = address or self.allocate(tensor.nbytes)
+        self.hand_over(address, tensor.dtype, tensor.shape)[...] = tensor
+        return address
+
+    def download(self, address: int, size: int) -> Array:
+        return self.buffers[address][:size]
+
+    def hand_over(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.ndarray(shape, dtype, self.buffers[address]) if address else np.empty(shape, dtype)
+
+    def write(self, tensor: Tensor, address: int) -> None:
+        assert isinstance(tensor, np.ndarray)
+        tensor[...] = self.hand_over(address, tensor.dtype, tensor.shape)
+
+    def read(self, destination: int, source: int, size: int) -> None:
+        ctypes.memmove(destination, source, size)
+
+    def allocate(self, size: int) -> int:
+        padded = np.empty(size + _CACHE_LINE, np.uint8)
+        start = -(first := address_of(padded)) % _CACHE_LINE
+        self.buffers[first + start] = padded[start : start + size]
+        return first + start
+
+    def free(self, address: int) -> None:
+        del self.buffers[address]
+
+    def copy(self, destination: int, source: int, size: int, from_host: bool) -> None:
+        ctypes.memmove(destination, source, size)
+
+    def launch(self, launch: Launch, arguments: int) -> None:
+        raise RunError("a CPU program asked for a launch")
+
+    def wait(self) -> None:
+        """Nothing is ever left running."""
+
+    def close(self) -> None:
+        self.buffers.clear()

@@ -1,0 +1,107 @@
+"""Keeps alive what a GPU's queued work still uses, and gives back to the driver what Python has dropped.
+
+A finalizer can run in the middle of a graph capture, on any thread, and no call tells whether one is going on. So
+finalizers never call the driver. They leave their handles here, for a later call whose stream is not being captured.
+"""
+
+import functools
+import threading
+import weakref
+from collections import deque
+from ctypes import byref, c_void_p
+from typing import NamedTuple
+
+from farm.runtime.devices.drivers import Driver
+
+
+class Event:
+    """The point in a stream at which a call's work is done. Make it with the device current."""
+
+    def __init__(self, driver: Driver, stream: int) -> None:
+        self.stream = stream
+        self.handle = c_void_p()
+        driver.call("new_event", byref(self.handle), driver.EVENT_WITHOUT_TIMING)
+        weakref.finalize(self, lifetimes_of(driver).dropped_events.append, self.handle)
+        driver.call("record", self.handle, stream)
+
+
+class Allocation:
+    """Owns device memory, which is freed some time after nothing refers to it."""
+
+    def __init__(self, driver: Driver, address: int) -> None:
+        lifetimes_of(driver).release_after(self, "free", c_void_p(address))
+
+
+class _Queued(NamedTuple):
+    done: Event
+    uses: object
+
+
+class _Dropped(NamedTuple):
+    role: str
+    handle: c_void_p
+    uses: object
+
+
+class Lifetimes:
+    """Serves one device. `poll` and `reclaim` need it to be current."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._lock = threading.Lock()
+        self._queued: dict[int, deque[_Queued]] = {}
+        self._in_graphs: dict[int, object] = {}
+        # Finalizers append to these two without the lock, which their own thread may be holding.
+        self.dropped_events: deque[c_void_p] = deque()
+        self._dropped: deque[_Dropped] = deque()
+
+    def release_after(self, owner: object, role: str, handle: c_void_p, uses: object = None) -> None:
+        """Once `owner` is gone, `reclaim` passes the handle to the driver's function `role`. `uses` lives till then."""
+        weakref.finalize(owner, self._dropped.append, _Dropped(role, handle, uses))
+
+    def keep_until(self, done: Event, uses: object) -> None:
+        with self._lock:
+            self._queued.setdefault(done.stream, deque()).append(_Queued(done, uses))
+
+    def keep_for_graph(self, *uses: object) -> None:
+        """Keeps these until the process ends, since a captured graph may be replayed at any time."""
+        self._in_graphs.update((id(each), each) for each in uses)
+
+    def poll(self) -> None:
+        """Lets go of what finished work was using. It waits for nothing."""
+        if not self._queued and not self.dropped_events:
+            return
+        with self._driver.beside_captures():
+            # The lock is free again by the time that this list goes, which runs other libraries' deleters.
+            self._take_finished()
+            with self._lock:
+                while self.dropped_events:
+                    self._driver.release("destroy_event", self.dropped_events.popleft())
+
+    def reclaim(self) -> None:
+        """Also frees dropped memory and modules. That waits for the device, and so for whoever still reads them."""
+        self.poll()
+        if self._dropped:
+            with self._driver.beside_captures(), self._lock:
+                while self._dropped:
+                    dropped = self._dropped.popleft()
+                    self._driver.release(dropped.role, dropped.handle)
+
+    def _take_finished(self) -> list[_Queued]:
+        finished = []
+        with self._lock:
+            for stream, queue in list(self._queued.items()):
+                while queue and self._driver.has_happened(queue[0].done.handle):
+                    finished.append(queue.popleft())
+                if not queue:
+                    del self._queued[stream]
+        return finished
+
+
+_creating = threading.Lock()
+_lifetimes = functools.cache(Lifetimes)
+
+
+def lifetimes_of(driver: Driver) -> Lifetimes:
+    with _creating:
+        return _lifetimes(driver)

@@ -1,0 +1,118 @@
+"""A kernel as a client asks for it, and the checks that every way in shares."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import ValidationError
+
+from farm import machine
+from farm.errors import UsageError
+from workers.spec.options import DeviceOverrides, Options
+from workers.spec.spelling import suggest
+from workers.spec.targets import UnknownTarget, find_target
+
+MAX_SOURCE_BYTES = 64 * 2**20
+MAX_SHARDS = 100_000
+_MAX_NAME_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that the user wrote, for messages."""
+
+    label: str
+    text: bytes
+    # From a line and column of the compiled source to those of this file, where the two differ.
+    locate: Callable[[int, int], tuple[int, int]] = lambda line, column: (line, column)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: bytes
+    # The options for each of its targets.
+    shards: Mapping[str, Options]
+    origin: Origin
+
+
+class BadOption(UsageError):
+    def __init__(self, message: str, path: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def parse_options(values: Mapping[str, Any]) -> Options:
+    """Host code is for this machine unless `host_triple` says otherwise."""
+    try:
+        return Options.model_validate({"host_triple": machine.host_triple(), **values})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = tuple(part for part in problem["loc"] if isinstance(part, str))
+        raise BadOption(describe_option_error(path, problem["type"], problem["msg"]), path) from None
+
+
+def describe_option_error(path: tuple[str, ...], kind: str, message: str) -> str:
+    name = ".".join(path)[:100]
+    if kind != "extra_forbidden":
+        return f"option `{name}`: {message.removeprefix('Value error, ')}"
+    known = (DeviceOverrides if len(path) > 1 else Options).model_fields
+    return f"unknown option '{name}'. {suggest(path[-1], known, 'The options are ' + ', '.join(known) + '.')}"
+
+
+def split_list(items: str | Iterable[str]) -> list[str]:
+    """Names as people type them: a list, or text with commas or spaces between."""
+    return (items if isinstance(items, str) else " ".join(items)).replace(",", " ").split()
+
+
+def resolve_targets(names: str | Iterable[str]) -> list[str]:
+    """Concrete names without repeats, with `host` resolved for this machine."""
+    try:
+        found = [
+            machine.cpu_targets()[0] if name.lower() == "host" else find_target(name).name for name in split_list(names)
+        ]
+    except UnknownTarget as error:
+        raise UsageError(str(error)) from None
+    return list(dict.fromkeys(found))
+
+
+def check_name(name: str) -> str:
+    """A kernel's name is also the name of its folder."""
+    if name in ("", ".", "..") or re.search(r"[/\\]", name) or not name.isprintable():
+        raise UsageError(f"{name[:80]!r} cannot name a kernel: use printable text without / or \\, other than . and ..")
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise UsageError(f"the kernel name '{name[:40]}…' is longer than {_MAX_NAME_BYTES} bytes")
+    return name
+
+
+def check_source_size(size: int, label: str) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise UsageError(f"{label} is larger than the limit of 64 MiB for a source: pass large constants as arguments")
+
+
+def check_shard_count(count: int) -> None:
+    if count > MAX_SHARDS:
+        raise UsageError(f"the job has at least {count:,} shards, and the limit is {MAX_SHARDS:,}: split it")
+
+
+def read_source(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            check_source_size(path.stat().st_size, str(path))
+            # A pipe has no size to ask for.
+            source = file.read() if path.is_file() else file.read(MAX_SOURCE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    check_source_size(len(source), str(path))
+    return source
+
+
+def stem_of(path: PurePath) -> str:
+    return Path(path.name.removesuffix(".tmpl")).stem
+
+
+def kernel_from_file(path: Path, targets: Iterable[str], options: Options) -> Kernel:
+    source = read_source(path)
+    return Kernel(check_name(stem_of(path)), source, dict.fromkeys(targets, options), Origin(str(path), source))

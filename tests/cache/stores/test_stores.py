@@ -1,0 +1,81 @@
+"""What both stores promise."""
+
+import io
+import re
+
+import pytest
+
+from cache.errors import CacheError, Outage
+from cache.stores.store import BLOBS, PIECE_BYTES
+from cache.stores.urls import open_store
+
+
+@pytest.fixture
+def store(store_url):
+    return open_store(store_url)
+
+
+def test_an_object_is_read_back_replaced_and_deleted(store):
+    assert store.get("blobs/ab/one") is None
+    store.put({"blobs/ab/one": b"first", "blobs/ab/empty": b""})
+    store.put({"blobs/ab/one": b"other"})
+    store.flush(["blobs/ab/one"])
+    assert (store.get("blobs/ab/one"), store.get("blobs/ab/empty")) == (b"other", b"")
+    store.delete(["blobs/ab/one", "blobs/ab/never"])
+    assert store.get("blobs/ab/one") is None
+
+
+def test_a_large_object_goes_in_as_a_file_and_comes_out_in_pieces(store):
+    data = bytes(range(256)) * (3 * PIECE_BYTES // 256) + b"tail"
+    store.put({"blobs/ab/large": io.BytesIO(data)})
+    with store.open("blobs/ab/large") as pieces, store.open("blobs/ab/never") as nothing:
+        read = list(pieces)
+    assert (b"".join(read), max(map(len, read)) <= PIECE_BYTES, nothing) == (data, True, None)
+
+
+def test_listing_and_deleting_go_past_a_thousand(store):
+    names = {f"blobs/a{number % 16:x}/{number}" for number in range(1010)}
+    store.put(dict.fromkeys([*names, "blobs/b0/other", "entries/a0/other"], b"abc"))
+    store.flush(names)
+    assert {(each.name, each.size) for each in store.list(BLOBS, "a")} == {(name, 3) for name in names}
+    store.delete(names)
+    assert (list(store.list(BLOBS, "a")), store.get("blobs/b0/other")) == ([], b"abc")
+
+
+def test_a_prefix_is_a_store_of_its_own(minio):
+    url = minio.new_store()
+    open_store(url).put({"blobs/ab/one": b"ours"})
+    assert (open_store(f"{url}es").get("blobs/ab/one"), list(open_store(url.rpartition("/")[0]).list(BLOBS, "a"))) == (
+        None,
+        [],
+    )
+
+
+def test_a_missing_bucket_is_no_miss(minio):
+    with pytest.raises(CacheError, match=r"s3://no-such-bucket: .*NoSuchBucket") as raised:
+        open_store("s3://no-such-bucket").get("blobs/ab/one")
+    assert not isinstance(raised.value, Outage)
+
+
+def test_a_store_that_is_down_is_an_outage_that_passes(minio):
+    store = open_store(minio.new_store())
+    store.put({"blobs/ab/one": b"kept"})
+    with minio.stopped(), pytest.raises(Outage, match="Could not connect"):
+        store.get("blobs/ab/one")
+    assert store.get("blobs/ab/one") == b"kept"
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "blobs").write_text("in the way")
+    with pytest.raises(CacheError, match=f"cannot write to the store {tmp_path}"):
+        open_store(str(tmp_path)).put({"blobs/ab/one": b""})
+
+
+def test_requests_carry_the_one_checksum_that_every_s3_store_knows(minio):
+    store, sent = open_store(minio.new_store()), []
+    store._client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request.headers))
+    store.put({"blobs/ab/bytes": b"one", "blobs/ab/file": io.BytesIO(b"two")})
+    store.delete(["blobs/ab/bytes"])
+    checksums = [[name.lower() for name in each if re.search("(?i)md5|checksum|trailer", name)] for each in sent]
+    assert checksums == [["content-md5"]] * 3
+    assert (store.get("blobs/ab/bytes"), store.get("blobs/ab/file")) == (None, b"two")

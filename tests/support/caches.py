@@ -1,0 +1,112 @@
+"""Fills caches and looks into them, with no compiler."""
+
+import time
+
+import pytest
+
+from cache.entries import Provenance, Written
+from cache.index.bulk import update_rows
+from cache.index.schema import shards
+from cache.records import Entry
+from cache.stores.store import BLOBS, ENTRIES, blob_name, entry_name
+from farm.coordination.job_counts import Ledger
+from farm.coordination.job_status import job_status
+from farm.coordination.jobs import Jobs, ShardSpec, Submission
+from farm.coordination.observer import Observer
+from farm.coordination.queue import Task, TaskQueue
+from workers.spec.options import Options
+
+IMAGE, HOST = b"an image", b"host code"
+# Each store and each database once. test_entries.py tries all four pairs.
+on_usual_pairs = pytest.mark.parametrize(
+    ("store_url", "new_index"), [("folder", "sqlite"), ("s3", "postgresql")], indirect=True
+)
+
+
+class Clock:
+    """It runs, as the stores' own times do, and can be put ahead."""
+
+    def __init__(self):
+        self.ahead = 0
+
+    def __call__(self):
+        return time.time() + self.ahead
+
+
+def write(cache, image=IMAGE, host=HOST, toolchain="0" * 64, **provenance):
+    """What a worker does. The image makes the key."""
+    since = cache.clock()
+    entry = Entry.of(
+        {"ir": image[:40].decode(), "toolchain": toolchain}, {"cubin": image, "host": host}, {"registers": 8}
+    )
+    cache.store.put({blob_name(entry.artifacts["cubin"]): image, blob_name(entry.artifacts["host"]): host})
+    cache.store.put({entry_name(entry.key): entry.record()})
+    return Written(entry, len(entry.record()), since, Provenance(**provenance))
+
+
+def index(cache, *written):
+    with cache.database.writing() as connection:
+        return cache.index(connection, written)
+
+
+def publish(cache, *arguments, **options):
+    (key,) = index(cache, write(cache, *arguments, **options))
+    return key
+
+
+def hits(cache, *keys):
+    """A build and a lookup must agree."""
+    with cache.database.writing() as connection:
+        found = cache.hits(connection, keys)
+    assert found == cache.find(keys).keys()
+    return found
+
+
+def stored(cache):
+    return {
+        each.name
+        for folder in (BLOBS, ENTRIES)
+        for digit in "0123456789abcdef"
+        for each in cache.store.list(folder, digit)
+    }
+
+
+class Line:
+    """One coordinator's jobs and queue."""
+
+    def __init__(self, cache, scope="ours", max_queued=1000):
+        self.cache = cache
+        self.ledger = Ledger(cache.clock, Observer())
+        self.jobs = Jobs(cache, self.ledger, scope, max_queued)
+        self.queue = TaskQueue(scope, cache.clock, self.ledger)
+
+    def do(self, method, *arguments, **options):
+        with self.cache.database.writing() as connection:
+            return method(connection, *arguments, **options)
+
+    def submit(self, *tasks, needs=(), **request):
+        """A job that is planned already, with a shard waiting on each task."""
+        specs = [ShardSpec(f"k{number}", "sm_80", each.source, Options()) for number, each in enumerate(tasks)]
+        job = self.jobs.create(Submission(specs, **request))
+        keyed = [
+            {"job": job, "position": at, "turn": at, "state": "queued", "key": each.key}
+            for at, each in enumerate(tasks)
+        ]
+        self.do(update_rows, shards, keyed)
+        self.do(self.ledger.move, "new", [(job, "queued")] * len(tasks))
+        self.do(self.queue.add, tasks, needs)
+        return job
+
+    def claim(self, count=100):
+        return self.do(self.queue.claim, count)
+
+    def status(self, job):
+        return job_status(self.cache.database, job, limit=1000)
+
+
+def task(key, source=None, target="sm_80"):
+    return Task(key, source or f"source of {key}", target, "{}", {})
+
+
+def keys(tasks):
+    return [each.key for each in tasks]

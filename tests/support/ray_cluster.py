@@ -1,0 +1,118 @@
+"""A real Ray cluster on loopback, each of whose nodes can be killed. As a program, it is one node."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from tests.support import ROOT
+from tests.support.services import free_port
+from workers.pools.ray.driver_process import SILENCE, private_home
+
+
+class Node:
+    def __init__(self, parameters, environment):
+        self.home = private_home()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", __file__, json.dumps({**parameters, "temp_dir": str(self.home)})],
+            cwd=self.home,
+            env={**os.environ, **SILENCE, "HOME": str(self.home), "PYTHONPATH": str(ROOT), **environment},
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def wait(self):
+        with self.process.stdout:
+            self.id = self.process.stdout.readline().strip()
+        assert self.id, "the node did not start"
+        return self
+
+    def family(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def kill(self):
+        if self.process.poll() is None:
+            family = self.family()
+            os.killpg(self.process.pid, signal.SIGKILL)
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+
+class RayCluster:
+    def __init__(self):
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": f"secret{secrets.token_hex(16)}"}
+        self.nodes = []
+        self.start_head()
+
+    def start_head(self):
+        quick = {
+            "health_check_initial_delay_ms": 0,
+            "health_check_period_ms": 1000,
+            "health_check_failure_threshold": 3,
+        }
+        self.head = self._start({"gcs_server_port": self.port, "num_cpus": 0, "_system_config": quick}).wait()
+
+    def add_nodes(self, count=1, **environment):
+        """Each has one CPU."""
+        started = [self._start({"gcs_address": self.address, "num_cpus": 1}, **environment) for _ in range(count)]
+        return [node.wait() for node in started]
+
+    def requested_cpus(self):
+        """What the autoscaler reads."""
+        asking = subprocess.run(
+            [sys.executable, "-P", __file__, "--requests", self.address],
+            env={**os.environ, **SILENCE, **self.environment, "HOME": str(self.head.home), "PYTHONPATH": str(ROOT)},
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        return int(asking.stdout)
+
+    def close(self):
+        for node in self.nodes:
+            node.kill()
+
+    def _start(self, parameters, **environment):
+        self.nodes.append(Node(parameters, {**self.environment, **environment}))
+        return self.nodes[-1]
+
+
+def be_a_node(given):
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    from workers.pools.ray.cluster import omit_helpers
+
+    omit_helpers()
+    ports = dict.fromkeys(("node_manager_port", "dashboard_agent_listen_port", "min_worker_port", "max_worker_port"), 0)
+    parameters = RayParams(node_ip_address="127.0.0.1", num_gpus=0, object_store_memory=150 * 2**20, **ports, **given)
+    print(Node(parameters, head="gcs_address" not in given).node_id, flush=True)
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+
+
+def print_requests(address):
+    from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+    from ray._raylet import GcsClient
+
+    stored = GcsClient(address=address).internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL, None)
+    print(sum(bundle["CPU"] for bundle in json.loads(stored or "[]")))
+
+
+if __name__ == "__main__":
+    print_requests(sys.argv[2]) if sys.argv[1] == "--requests" else be_a_node(json.loads(sys.argv[1]))

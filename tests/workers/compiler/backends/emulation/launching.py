@@ -1,0 +1,28 @@
+"""Launches kernels that other compilers made, with no host program around them."""
+
+import ctypes
+
+import numpy as np
+
+from farm import machine
+from farm.runtime.devices.device import Launch
+from farm.runtime.devices.simulator import Simulator
+from farm.runtime.libraries import load_library
+from workers.compiler.backends.emulation.stage import emulate_amdgpu, emulate_ptx
+
+
+class Emulated:
+    """PTX, or with `lanes`, AMD's LLVM IR."""
+
+    def __init__(self, code, lanes=None, **settings):
+        triple = machine.host_triple()
+        self.built = emulate_amdgpu(code, lanes, triple, **settings) if lanes else emulate_ptx(code, triple, **settings)
+        self._library, self._lanes = load_library(self.built.library), lanes or 32
+
+    def launch(self, name, grid, block, *arguments, dynamic_shared=0):
+        """An array is passed by its address and changed in place. A NumPy scalar is passed by value."""
+        device = Simulator(self._library, self._lanes, {name: self.built.shared_memory[name] + dynamic_shared})
+        words = [np.array([np.int64(device.adopt(each)) if each.ndim else each]) for each in arguments]
+        pointers = (ctypes.c_void_p * len(words))(*(each.ctypes.data for each in words))
+        grid, block = ((*np.atleast_1d(each).tolist(), 1, 1)[:3] for each in (grid, block))
+        device.launch(Launch(name, grid, block), ctypes.addressof(pointers))

@@ -1,0 +1,1 @@
+"""The AMD backend: ROCDL, LLVM and lld make an hsaco."""

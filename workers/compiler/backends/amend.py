@@ -1,0 +1,38 @@
+"""The amend stage: what the host program guarantees goes onto the kernels' arguments.
+
+Equal sizes and unit strides need no attribute, because outlining has already left them out of the arguments.
+"""
+
+from collections.abc import Collection
+
+from workers.compiler.ir.contexts import back
+from workers.compiler.ir.core import POINTER, Op, body_of, definitions_in, symbol_of
+from workers.compiler.kernels.kernel import ALIGNMENT
+from workers.compiler.schedules.gpu.stage import DeviceModule
+from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
+
+
+def amend(lowered: DeviceModule, enable_ftz: bool) -> DeviceModule:
+    amended = lowered.copy()
+    annotate_buffers(amended.inner, {function.name for function in amended.functions})
+    if enable_ftz:
+        for function in definitions_in(amended.inner, "llvm.func"):
+            function.attributes["denormal_fp_math_f32"] = back.string("preserve-sign,preserve-sign")
+    return amended
+
+
+def annotate_buffers(module: Op, kernels: Collection[str]) -> None:
+    """Mark each buffer as aligned and, in the compiler's own kernels, as `noalias`.
+
+    An output is always a buffer of its own, and inputs, which may be the same buffer, are only read. But `noalias`
+    also tells LLVM that no other thread changes the memory, so it moves accesses across barriers. Our kernels' threads
+    pass values only through shared memory. Those of a user's kernel may pass them through any buffer.
+    """
+    for function in definitions_in(module, "llvm.func"):
+        if symbol_of(function) in kernels:
+            known = f"llvm.align = {ALIGNMENT} : i64" + ("" if is_user_kernel(function) else ", llvm.noalias")
+            facts = [
+                f"{{{known}}}" if str(argument.type).startswith(POINTER) else "{}"
+                for argument in body_of(function).arguments
+            ]
+            function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(facts)}]")

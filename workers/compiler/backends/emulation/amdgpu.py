@@ -1,0 +1,112 @@
+"""Prepares AMD's optimized LLVM IR for the simulator, by giving each of its intrinsics a definition."""
+
+import inspect
+import re
+from collections.abc import Callable
+
+from workers.compiler.backends.emulation import values
+from workers.compiler.backends.emulation.amdgpu_intrinsics import BYTEWISE_LOOPS, INTRINSICS
+from workers.compiler.backends.emulation.device import DECLARATIONS, NotModelled
+from workers.compiler.backends.emulation.values import BF16, F16, F32, F64, Type, Value
+from workers.compiler.tools import llvm_c
+from workers.compiler.tools.llvm_c import ON_FUNCTION, Module, ask, call
+
+_KERNEL_CALLING_CONVENTION = 91
+_FLOATS = {each.llvm: each for each in (F16, BF16, F32, F64)}
+_OVERLOADS = re.compile(r"(\.(v\d+)?([ifp]\d+|bf16))+$")
+# These take a pointer and do nothing with what it points to.
+_MARKERS = ("lifetime.", "invariant.", "ptrmask")
+_FLUSH_MODE = b"denormal-fp-math-f32"
+# LLVM's numbers for fadd, fsub, fmul, fdiv, fptrunc, fpext and fcmp.
+_FLOAT_OPCODES = {9, 11, 13, 16, 37, 38, 43}
+# These only move bits, or do their own flushing.
+_NOT_FLUSHED = ("llvm.fabs", "llvm.copysign", "llvm.is.fpclass", "llvm.amdgcn")
+
+
+def prepare(module: Module, lanes: int) -> list[str]:
+    """Rewrite the module in place for waves of this many lanes, and return the names of its kernels."""
+    call.StripModuleDebugInfo(module.address)
+    defined = [each for each in module.functions() if not ask.IsDeclaration(each)]
+    kernels = [llvm_c.name_of(each) for each in defined if ask.GetFunctionCallConv(each) == _KERNEL_CALLING_CONVENTION]
+    flushing = [each for each in defined if _flushes(each)]
+    # Rows, and flushing, deal with one element at a time.
+    module.run("function(scalarize-masked-mem-intrin,scalarizer)")
+    for function in defined:
+        call.RemoveEnumAttributeAtIndex(function, ON_FUNCTION, llvm_c.attribute_kind("noinline"))
+        _refuse_assembly(function)
+    for function in flushing:
+        _flush_subnormals(module, function)
+    declared = [each for each in module.functions() if ask.IsDeclaration(each) and call.GetFirstUse(each)]
+    definitions = [_definition(each, lanes) for each in declared if llvm_c.name_of(each) != "farm_flush"]
+    flush = values.define("farm_flush", [F32], lambda a: [a.flushed], "noinline")
+    module.link("\n".join([DECLARATIONS, BYTEWISE_LOOPS, flush, *definitions]))
+    return kernels
+
+
+def _refuse_assembly(function: int) -> None:
+    for instruction in llvm_c.instructions_of(function):
+        if call.IsACallInst(instruction) and call.IsAInlineAsm(callee := call.GetCalledValue(instruction)):
+            raise NotModelled(f"the inline assembly `{llvm_c.text_of(callee)[:120]}`")
+
+
+def _type_of(type_: int) -> Type:
+    name = llvm_c.type_name(type_)
+    if name.startswith("ptr"):
+        return values.pointer(ask.GetPointerAddressSpace(type_))
+    return values.unsigned(int(name[1:])) if name[1:].isdigit() else _FLOATS.get(name, Type("unsigned", 0, name))
+
+
+def _definition(function: int, lanes: int) -> str:
+    """Return the definition of a function that the module calls, or nothing if the CPU's back end has one."""
+    name = llvm_c.name_of(function)
+    stem = _OVERLOADS.sub("", name.removeprefix("llvm."))
+    parameters = [_type_of(call.TypeOf(each)) for each in llvm_c.parameters_of(function)]
+    result = _type_of(call.GetReturnType(call.GlobalGetValueType(function)))
+    is_scalar = all(each.bits or each.llvm == "void" for each in (result, *parameters))
+    for pattern, compute in INTRINSICS.items() if name.startswith("llvm.") and is_scalar else ():
+        if match := re.fullmatch(pattern.replace(".", r"\."), stem):
+            keywords = match.groupdict() | (
+                {"lanes": lanes} if "lanes" in inspect.signature(compute).parameters else {}
+            )
+            # Under its own name, LLVM would not let it have a body.
+            llvm_c.rename(function, f"emulated {name}")
+            return values.define(f"emulated {name}", parameters, _body(compute, keywords, result))
+    touches_memory = any(each.kind == "pointer" for each in parameters) and not stem.startswith(_MARKERS)
+    if not name.startswith("llvm.") or stem.startswith(("amdgcn.", "readcycle")) or touches_memory:
+        raise NotModelled(f"`{name}`")
+    return ""
+
+
+def _body(
+    compute: Callable[..., Value | None], keywords: dict[str, object], result: Type
+) -> Callable[..., list[Value]]:
+    def body(*arguments: Value) -> list[Value]:
+        computed = compute(*arguments, **keywords)
+        return [computed.to(result)] if computed else []
+
+    return body
+
+
+def _flushes(function: int) -> bool:
+    return bool(call.GetStringAttributeAtIndex(function, ON_FUNCTION, _FLUSH_MODE, len(_FLUSH_MODE)))
+
+
+def _is_float_arithmetic(instruction: int) -> bool:
+    callee = llvm_c.name_of(call.GetCalledValue(instruction)) if call.IsACallInst(instruction) else ""
+    is_intrinsic = callee.startswith("llvm.") and not callee.startswith(_NOT_FLUSHED)
+    return is_intrinsic or ask.GetInstructionOpcode(instruction) in _FLOAT_OPCODES
+
+
+def _flush_subnormals(module: Module, function: int) -> None:
+    """Flush the f32 operands and result of each op. The CPU's own flush mode would reach f64 as well."""
+    f32 = call.FloatTypeInContext(module.context)
+    for instruction in filter(_is_float_arithmetic, llvm_c.instructions_of(function)):
+        module.before(instruction)
+        for position in range(ask.GetNumOperands(instruction)):
+            if call.TypeOf(operand := call.GetOperand(instruction, position)) == f32:
+                call.SetOperand(instruction, position, module.build_call("farm_flush", [operand], f32))
+        if call.TypeOf(instruction) == f32:
+            module.before(call.GetNextInstruction(instruction))
+            flushed = module.build_call("farm_flush", [instruction], f32)
+            call.ReplaceAllUsesWith(instruction, flushed)
+            call.SetOperand(flushed, 0, instruction)

@@ -1,0 +1,1 @@
+"""The NVIDIA backend: NVVM and LLVM make PTX, and nvJitLink makes a cubin of it."""

@@ -1,0 +1,1 @@
+"""The simulator backend: GPU kernels become a CPU library that checks every access."""

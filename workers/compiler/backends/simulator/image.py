@@ -1,0 +1,162 @@
+"""Turns GPU kernels in LLVM IR into a library that runs them on the simulator.
+
+The kernels may be the simulator's own, or a real target's under emulation. They reach the GPU only through the
+functions of `support/simulator/device.ll`. Each is inlined into a coroutine, NAME_thread, that the scheduler starts
+once for each thread. Switching coroutines costs a hundredth of what switching stacks does.
+"""
+
+import ctypes
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from workers.compiler.backends.image import Image, Usage, describe
+from workers.compiler.backends.simulator.checks import instrument, lay_out_shared_memory
+from workers.compiler.ir.contexts import to_llvm_ir
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.schedules.gpu.stage import DeviceModule
+from workers.compiler.tools import llvm, llvm_c, native
+from workers.compiler.tools.llvm_c import ON_FUNCTION, Module, ask, call
+
+_COROUTINE = """
+declare void @"{name}"({types})
+
+define void @"{name}_thread"(ptr %thread) presplitcoroutine nounwind {{
+  %id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)
+  %size = call i64 @llvm.coro.size.i64()
+  %frame = call ptr @farm_sim_frame(ptr %thread, i64 %size)
+  %has_failed = icmp eq ptr %frame, null
+  br i1 %has_failed, label %refuse, label %start
+refuse:
+  ret void
+start:
+  %handle = call ptr @llvm.coro.begin(token %id, ptr %frame)
+{loads}
+  call void @"{name}"({arguments})
+  br label %leave
+leave:
+  call void @llvm.coro.end(ptr %handle, i1 false, token none)
+  ret void
+}}
+"""
+_ARGUMENT = """  %at{number} = call ptr @farm_sim_argument(i64 {number})
+  %argument{number} = load {type}, ptr %at{number}, align 1"""
+
+
+@dataclass(frozen=True)
+class SimulatorLibrary:
+    library: bytes
+    # Each kernel's bytes of static shared memory.
+    shared_memory: dict[str, int]
+    code: llvm.Module
+
+    def __str__(self) -> str:
+        return str(self.code)
+
+
+def simulator_image(amended: DeviceModule, triple: str) -> Image:
+    """The simulator's device stage."""
+    with host_module(to_llvm_ir(amended.module), triple) as module:
+        built = simulator_library(module, [each.name for each in amended.functions], triple, optimizes=True)
+    functions = describe(amended.functions, lambda name: Usage(shared_memory=built.shared_memory[name]))
+    return Image({"sim": built.library}, functions, built.__str__)
+
+
+def host_module(source: str | bytes, triple: str) -> Module:
+    return Module(source, triple, llvm.data_layout(llvm.Machine.baseline(triple)))
+
+
+def simulator_library(
+    module: Module, kernels: Collection[str], triple: str, *, optimizes: bool = False, repeats_stores: bool = False
+) -> SimulatorLibrary:
+    """Build the library. A function that is marked `noinline` stays one, and must not touch memory or wait.
+
+    A real target's code is not optimized again: that would take longer than running it, and could hide its faults.
+    """
+    _inline_into(module, kernels)
+    shared_memory = lay_out_shared_memory(module)
+    for name in kernels:
+        instrument(module, module.function(name), repeats_stores=repeats_stores)
+    module.run("function(lower-atomic)")
+
+    entries = [f"{name}_thread" for name in kernels]
+    coroutines = (_coroutine(module.function(name)) for name in kernels)
+    declarations = "declare hidden ptr @farm_sim_frame(ptr, i64)"
+    module.link("\n".join([native.simulator_text("device"), declarations, *coroutines]))
+    _inline_into(module, entries)
+    _fill_placeholders(module)
+    if not optimizes:
+        module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup,globaldce")
+
+    # At level 0, the x86 back end loses a bfloat that passes from one block to another.
+    machine = llvm.Machine.baseline(triple, level=1)
+    code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
+    if optimizes:
+        llvm.optimize(code, machine)
+    objects = [llvm.emit_object(code, machine), native.support_object("simulator", triple)]
+    library = native.shared_library(objects, triple, computes=True)
+    return SimulatorLibrary(library, {name: shared_memory[name] for name in kernels}, code)
+
+
+def _inline_into(module: Module, outermost: Collection[str]) -> None:
+    for function in module.functions():
+        if ask.IsDeclaration(function) or llvm_c.name_of(function) in outermost:
+            continue
+        call.SetLinkage(function, llvm_c.INTERNAL_LINKAGE)
+        if llvm_c.attribute_of(function, ON_FUNCTION, "noinline") is None:
+            _drop_attributes(function)
+            module.add_attribute(function, "alwaysinline")
+    module.run("always-inline,function(sroa),globaldce")
+    for function in module.functions():
+        if llvm_c.attribute_of(function, ON_FUNCTION, "alwaysinline") is not None:
+            raise Diagnostic(f"emulation does not model recursion in `{llvm_c.name_of(function)}`", "Use a loop.")
+
+
+def _drop_attributes(function: int) -> None:
+    """Drop what a function claims of itself and its parameters, with which LLVM could remove the checks of it."""
+    call.SetFunctionCallConv(function, 0)
+    for index in (ON_FUNCTION, *range(ask.CountParams(function) + 1)):
+        attributes = (ctypes.c_size_t * ask.GetAttributeCountAtIndex(function, index))()
+        call.GetAttributesAtIndex(function, index, attributes)
+        for attribute in attributes:
+            if ask.IsStringAttribute(attribute):
+                length = ctypes.c_uint()
+                key = call.GetStringAttributeKind(attribute, ctypes.byref(length))
+                call.RemoveStringAttributeAtIndex(function, index, key, length.value)
+            else:
+                call.RemoveEnumAttributeAtIndex(function, index, ask.GetEnumAttributeKind(attribute))
+
+
+def _coroutine(kernel: int) -> str:
+    """Return a function that unpacks the launch's arguments, as a driver would, and calls the kernel."""
+    _drop_attributes(kernel)
+    types = [llvm_c.type_name(call.TypeOf(each)) for each in llvm_c.parameters_of(kernel)]
+    return _COROUTINE.format(
+        name=llvm_c.name_of(kernel),
+        types=", ".join(types),
+        loads="\n".join(_ARGUMENT.format(number=number, type=type_) for number, type_ in enumerate(types)),
+        arguments=", ".join(f"{type_} %argument{number}" for number, type_ in enumerate(types)),
+    )
+
+
+def _fill_placeholders(module: Module) -> None:
+    """Replace the calls that stand, in `device.ll`, for what only the coroutine has."""
+
+    def calls_of(name: str) -> list[int]:
+        declared = module.function(name)
+        return llvm_c.users_of(declared) if declared else []
+
+    def replace(placeholder: int, value: int) -> None:
+        call.ReplaceAllUsesWith(placeholder, value)
+        call.InstructionEraseFromParent(placeholder)
+
+    for placeholder in calls_of("farm_sim_thread"):
+        replace(placeholder, call.GetFirstParam(llvm_c.function_of(placeholder)))
+    sites = set(calls_of("farm_sim_site"))
+    in_order = [each for function in module.functions() for each in llvm_c.instructions_of(function) if each in sites]
+    for number, placeholder in enumerate(in_order, 1):
+        replace(placeholder, module.integer(number))
+    ends = {llvm_c.function_of(each): call.GetInstructionParent(each) for each in calls_of("llvm.coro.end")}
+    for placeholder in calls_of("farm_sim_leave"):
+        call.InstructionEraseFromParent(call.GetNextInstruction(placeholder))
+        call.BuildBr(module.before(placeholder), ends[llvm_c.function_of(placeholder)])
+        call.InstructionEraseFromParent(placeholder)

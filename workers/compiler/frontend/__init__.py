@@ -1,0 +1,1 @@
+"""The compiler's front end: from a source in any input dialect to a graph of tensors with known ranks."""

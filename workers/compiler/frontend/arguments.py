@@ -1,0 +1,129 @@
+"""What is known of the entry's arguments beyond their types: which are donated, and what the options fix.
+
+Both are settled on the legalized function, whose arguments are plain tensors whatever the source's were.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from workers.compiler.frontend.legalize import structure
+from workers.compiler.frontend.legalize.stage import Program, legalize
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Op, TensorType, Value, body_of, ops_in
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.signature import Fixed, Signature, checked_type, functions_in, static_count
+from workers.spec.options import Options
+from workers.spec.per_argument import Numbers, Sizes, shapes_in, values_in
+from workers.spec.targets import Target
+
+_ALIASING = "tf.aliasing_output"
+_SHAPES, _VALUES = "argument_shapes", "argument_values"
+
+
+@dataclass(frozen=True)
+class EntrySettings:
+    name: str | None
+    shapes: str
+    values: str
+
+
+def entry_settings(_: Target, options: Options) -> EntrySettings:
+    return EntrySettings(options.entry, options.argument_shapes, options.argument_values)
+
+
+def legalize_entry(source: Op, settings: EntrySettings) -> Program:
+    program = legalize(source, settings.name)
+    signature = program.signature
+    donated = _donations(functions_in(source)[signature.name], signature)
+    shapes, values = shapes_in(settings.shapes), values_in(settings.values)
+    if shapes or values:
+        signature = _fix(program.function, signature, shapes, values)
+    kept = [position for position in range(len(program.signature.arguments)) if position not in values]
+    donations = tuple((number, donated[position]) for number, position in enumerate(kept) if position in donated)
+    return replace(program, signature=replace(signature, donations=donations))
+
+
+def _donations(entry: Op, signature: Signature) -> dict[int, int]:
+    """From arguments to results. A donation is a permission, so one that no call could use is left out."""
+    declared = entry.attributes["function_type"].value
+    has_tuples = any(isinstance(type_, front.ir.TupleType) for type_ in (*declared.inputs, *declared.results))
+    if has_tuples or "arg_attrs" not in entry.attributes:
+        return {}
+    found: dict[int, int] = {}
+    for position, attributes in enumerate(entry.attributes["arg_attrs"]):
+        if _ALIASING in attributes and isinstance(attributes[_ALIASING], front.ir.IntegerAttr):
+            result = attributes[_ALIASING].value
+            if 0 <= result < len(signature.results) and _may_hold(
+                signature.arguments[position], signature.results[result]
+            ):
+                found.setdefault(result, position)
+    return {position: result for result, position in found.items()}
+
+
+def _may_hold(argument: TensorType, result: TensorType) -> bool:
+    counts = {static_count(argument), static_count(result)} - {None}
+    return argument.element == result.element and len(counts) <= 1
+
+
+def _fix(function: Op, signature: Signature, shapes: Mapping[int, Sizes], values: Mapping[int, Numbers]) -> Signature:
+    """An argument with a shape gets that type. One with a value becomes a constant, and leaves the signature."""
+    block, types = body_of(function), dict(enumerate(signature.arguments))
+    fixed = []
+    with front.at(ops_in(block)[0]), front.located(function.location):
+        for option, positions in ((_SHAPES, shapes), (_VALUES, values)):
+            if beyond := [position for position in positions if position not in types]:
+                problem = f"there is no argument {beyond[0]}: the kernel takes {len(types)}"
+                raise _error(option, problem, "Count arguments from 0.")
+        for position, sizes in shapes.items():
+            types[position] = _narrowed(_SHAPES, position, types[position], sizes)
+            _stand_in(block.arguments[position], block.arguments[position]).set_type(front.type(str(types[position])))
+        for position, numbers in sorted(values.items()):
+            type_ = _narrowed(
+                _VALUES, position, types.pop(position), () if isinstance(numbers, int) else (len(numbers),)
+            )
+            _stand_in(block.arguments[position], _constant(position, type_, numbers))
+            fixed.append(Fixed(position, type_.element, numbers))
+    for position in sorted(values, reverse=True):
+        block.erase_argument(position)
+    inputs = [argument.type for argument in block.arguments]
+    function.attributes["function_type"] = front.function_type(
+        inputs, function.attributes["function_type"].value.results
+    )
+    return replace(signature, arguments=tuple(types.values()), fixed=tuple(fixed))
+
+
+def _stand_in(argument: Value, value: Value) -> Value:
+    """Users keep the type that they had. The next stage follows the sizes through."""
+    cast = front.op("farm.cast", [value], [argument.type])
+    argument.replace_all_uses_except(cast.results[0], cast)
+    return value
+
+
+def _narrowed(option: str, position: int, type_: TensorType, sizes: Sizes) -> TensorType:
+    declared = (None,) * len(sizes) if type_.sizes is None else type_.sizes
+    pairs = list(zip(declared, sizes, strict=False))
+    if len(declared) != len(sizes) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        problem = f"argument {position} is a {type_}, and cannot be a {TensorType(type_.element, sizes)}"
+        raise _error(option, problem, "Give it a shape that fits its type.")
+    narrowed = TensorType(type_.element, tuple(own if given is None else given for own, given in pairs))
+    return checked_type(front.type(str(narrowed)), front.location)
+
+
+def _constant(position: int, type_: TensorType, numbers: Numbers) -> Value:
+    element = ELEMENTS[type_.element]
+    if element.kind not in "biu":
+        raise _error(_VALUES, f"argument {position} holds {type_.element}", "Only integers and booleans can be fixed.")
+    low = -(2 ** (element.bits - 1)) if element.kind == "i" else 0
+    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    if not all(low <= number < low + 2**element.bits for number in listed):
+        raise _error(_VALUES, f"argument {position} holds {type_.element}, and {listed} does not fit", "Correct it.")
+    literal = numbers if isinstance(numbers, int) else listed or ""
+    holder = front.op("farm.fixed", value=f"dense<{literal}> : {type_}")
+    constant = structure.constant(holder)
+    holder.erase()
+    return constant
+
+
+def _error(option: str, problem: str, hint: str) -> Diagnostic:
+    return Diagnostic(f"option `{option}`: {problem}", hint, front.location)

@@ -1,0 +1,143 @@
+"""Ops of StableHLO, MHLO and CHLO."""
+
+from typing import Any
+
+from workers.compiler.frontend.legalize import structure
+from workers.compiler.frontend.legalize.custom_calls import custom_call
+from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
+from workers.compiler.frontend.legalize.tensor_ops import carried_over
+from workers.compiler.frontend.scalar.float8 import spelled_as_stored
+from workers.compiler.frontend.scalar.maps import Dims
+from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import TensorType, Value
+from workers.compiler.ir.elements import ELEMENTS
+
+_STABLEHLO = """abs add and atan2 bitcast_convert cbrt ceil clamp compare complex convert cosine count_leading_zeros
+    divide exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply
+    negate not or popcnt power real reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select
+    shift_left shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh xor""".split()  # noqa: SIM905
+_CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
+    lgamma next_after polygamma sinh square tan zeta""".split()  # noqa: SIM905
+_CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
+# From each elementwise op to the one that is applied to an element.
+SCALAR_OPS = {
+    **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
+    **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},
+    **{f"{prefix}{name}": f"stablehlo.{name}" for name in _STABLEHLO for prefix in ("stablehlo.", "mhlo.")},
+    **{f"chlo.broadcast_{name}": f"stablehlo.{name}" for name in _STABLEHLO},
+}
+
+
+def _enum(attribute: Any) -> str:
+    """The case of an enum attribute, which each of the three dialects has its own copy of."""
+    return str(attribute).removesuffix(">").split()[-1]
+
+
+def _elementwise(source: SourceOp) -> list[Value]:
+    name, result = SCALAR_OPS[source.name], source.result
+    elements = [TensorType.of(operand.type).element for operand in source.operands]
+    if name == "stablehlo.bitcast_convert" and ELEMENTS[elements[0]].bits != ELEMENTS[result.element].bits:
+        return carried_over(source)
+    kept = ("exponent_bits", "mantissa_bits", "comparison_direction", "compare_type")
+    attributes = {key: source.attribute(key) for key in kept if key in source.op.attributes}
+
+    def lower(first: Scalar, *others: Scalar) -> Scalar:
+        if name == "stablehlo.compare":
+            total_order = _enum(attributes.get("compare_type")) == "TOTALORDER"
+            return first.compare(_enum(attributes["comparison_direction"]), others[0], total_order)
+        return first.apply(name, *others, to=result.element, **attributes)
+
+    broadcasts = source.name.startswith("chlo.broadcast_")
+    variant = tuple(attributes.items())
+    dims = _explicit_broadcast(source)
+    return [
+        source.maps.of_scalars(source.name, variant, lower, source.operands, result, broadcasts=broadcasts, dims=dims)
+    ]
+
+
+def _explicit_broadcast(source: SourceOp) -> Dims | None:
+    """CHLO's `broadcast_dimensions` places the operand of lower rank."""
+    if source.attribute("broadcast_dimensions") is None or not (placed := source.integers("broadcast_dimensions")):
+        return None
+    ranks = [structure.rank_of(operand) for operand in source.operands]
+    if placed != sorted(set(placed) & set(range(max(ranks)))) or len(placed) != min(ranks):
+        raise source.error(
+            f"has broadcast_dimensions {placed}", "Name one rising dimension for each of the lower rank."
+        )
+    return [range(rank) if rank == max(ranks) else placed for rank in ranks]
+
+
+def _convert(source: SourceOp, value: Value) -> Value:
+    """An index as the op's own result type."""
+    result = source.result
+
+    def build(index: Value) -> Value:
+        return Scalar.wrap(front.resize(index, "i64"), ELEMENTS["i64"]).convert(result.element).unwrap()
+
+    return source.maps.of_values("stablehlo.convert", None, build, [value], result)
+
+
+def _constant_like(source: SourceOp) -> list[Value]:
+    result, value = source.result, source.attribute("value")
+
+    def build(_: Value) -> Value:
+        element, number = ELEMENTS[result.element], spelled_as_stored(str(value).partition(" : ")[0], result.element)
+        # A complex one reads `#complex.number<:f32 1.0, 2.0>`.
+        return front.number(
+            number.partition(" ")[2].removesuffix(">") if element.kind == "c" else number, element.signless
+        )
+
+    return [source.maps.of_values(source.name, value, build, source.operands, result)]
+
+
+def _leading_broadcast(source: SourceOp) -> list[Value]:
+    added = len(source.integers("broadcast_sizes"))
+    return [structure.broadcast(source.operands, range(added, len(source.result.sizes or ())), source.result)]
+
+
+def _iota(source: SourceOp) -> list[Value]:
+    type_ = TensorType("index", source.result.sizes)
+    dimension = source.attribute("iota_dimension")
+    return [_convert(source, front.value("farm.iota", source.operands, str(type_), dimension=dimension))]
+
+
+def _constant(source: SourceOp) -> list[Value]:
+    return [structure.constant(source.op)]
+
+
+def _broadcast(source: SourceOp) -> list[Value]:
+    return [structure.broadcast(source.operands, source.integers("broadcast_dimensions"), source.result)]
+
+
+def _reshape(source: SourceOp) -> list[Value]:
+    if source.result.sizes is None or None in source.result.sizes:
+        raise source.error("has a result whose shape is not static", "Use `dynamic_reshape`.")
+    return [front.value("farm.reshape", source.operands, str(source.result))]
+
+
+def _dimension_size(source: SourceOp) -> list[Value]:
+    return [_convert(source, structure.size_of(source.operands[0], source.attribute("dimension").value))]
+
+
+_IN_BOTH: dict[str, Lowering] = {
+    "broadcast": _leading_broadcast,
+    "broadcast_in_dim": _broadcast,
+    "constant": _constant,
+    "custom_call": custom_call,
+    "dynamic_broadcast_in_dim": _broadcast,
+    "dynamic_iota": _iota,
+    "get_dimension_size": _dimension_size,
+    "get_tuple_element": lambda source: [source.operands[0][source.attribute("index").value]],
+    "iota": _iota,
+    "optimization_barrier": lambda source: source.operands,
+    "reshape": _reshape,
+    "tuple": lambda source: [tuple(source.operands)],
+}
+LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(filter(front.context.is_registered_operation, SCALAR_OPS), _elementwise),
+    **{f"{dialect}.{name}": lowering for name, lowering in _IN_BOTH.items() for dialect in ("stablehlo", "mhlo")},
+    "chlo.constant": _constant,
+    "chlo.constant_like": _constant_like,
+    "mhlo.copy": lambda source: source.operands,
+}

@@ -1,0 +1,87 @@
+"""Ops of the TensorFlow dialect. No verifier knows them, so their operands and attributes are checked here."""
+
+from typing import Any
+
+from workers.compiler.frontend.legalize import structure
+from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
+from workers.compiler.frontend.scalar.maps import Dims
+from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.tensorflow import RULES, Rule
+from workers.compiler.ir.core import TensorType, Value
+from workers.compiler.ir.elements import ELEMENTS
+
+
+def _constant(source: SourceOp) -> list[Value]:
+    value = structure.constant(source.op)
+    if (element := TensorType.of(value.type).element) != source.result.element:
+        raise source.error(f"holds {element}, not {source.result.element}", "Correct the result's type.")
+    return [value]
+
+
+def _elementwise(source: SourceOp) -> list[Value]:
+    rule = RULES[source.name.removeprefix("tf.")]
+    _check_types(source, rule)
+    result = source.result
+    attributes = _attributes(source, rule)
+
+    def lower(*operands: Scalar) -> Scalar:
+        widened = [operand.widened() if rule.widen else operand for operand in operands]
+        return rule.lower(*widened, **attributes).convert(result.element)
+
+    variant = repr(attributes)
+    dims = _dims(source)
+    return [
+        source.maps.of_scalars(
+            source.name, variant, lower, source.operands, result, broadcasts=rule.broadcasts, dims=dims
+        )
+    ]
+
+
+def _check_types(source: SourceOp, rule: Rule) -> None:
+    elements = [TensorType.of(operand.type).element for operand in source.op.operands]
+    if len(elements) != rule.arity:
+        raise source.error(f"has {len(elements)} operands", f"Give it {rule.arity}.")
+    if rule.has_condition and (condition := elements.pop(0)) != "i1":
+        raise source.error(f"has a condition of {condition}", "Make its first operand a tensor of i1.")
+    if len(set(elements)) > 1:
+        raise source.error(f"mixes {' and '.join(elements)}", "Cast the operands to one type with `tf.Cast`.")
+    supported = [
+        name
+        for name, element in ELEMENTS.items()
+        if element.kind in rule.kinds and name != "index" and rule.result_for(name) in ELEMENTS
+    ]
+    if elements[0] not in supported:
+        raise source.error(f"does not take {elements[0]}", f"Cast to one of {', '.join(supported)}.")
+    declared = source.result.element
+    expected = declared if rule.result == "declared" and declared != "index" else rule.result_for(elements[0])
+    if declared != expected:
+        raise source.error(f"of {elements[0]} gives {expected}, not {declared}", "Correct the result's type.")
+
+
+def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name in rule.attributes:
+        if name == "to":
+            found[name] = source.result.element
+        elif (attribute := source.attribute(name)) is not None:
+            found[name] = getattr(attribute, "value", None)
+            if not isinstance(found[name], int | float):
+                raise source.error(f"has `{name} = {attribute}`", "Give a number or a boolean.")
+    return found
+
+
+def _dims(source: SourceOp) -> Dims | None:
+    """The two ops that line an operand up with something other than the last dimensions."""
+    first, *others = source.operands
+    if source.name == "tf.BiasAdd" and str(source.attribute("data_format")).startswith('"NC'):
+        if structure.rank_of(first) < 2 or structure.rank_of(others[0]) != 1:
+            raise source.error("has operands of the wrong ranks", "Give a value of rank 2 or more, and a vector.")
+        return [range(structure.rank_of(first)), [1]]
+    if source.name == "tf.Select":
+        condition, then, otherwise = (TensorType.of(operand.type).sizes for operand in source.operands)
+        if condition and then and otherwise and len(condition) == 1 and len(then) == len(otherwise):
+            return [[0], range(len(then)), range(len(then))]
+    return None
+
+
+LOWERINGS: dict[str, Lowering] = {"tf.Const": _constant, **{f"tf.{name}": _elementwise for name in RULES}}

@@ -1,0 +1,1 @@
+"""The lowerings of TensorFlow's ops that are not elementwise."""

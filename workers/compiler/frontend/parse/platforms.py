@@ -1,0 +1,142 @@
+"""The bind stage. A module that JAX made for several platforms takes a hidden first argument, which picks one."""
+
+from dataclasses import dataclass
+
+from workers.compiler.frontend.parse.convention import MAIN, Convention, takes_platform_index
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import (
+    Block,
+    Op,
+    TensorType,
+    Value,
+    body_of,
+    defining_op,
+    integers,
+    ops_in,
+    replace,
+    symbol_of,
+)
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.signature import functions_in
+from workers.spec.targets import Target
+
+_CUDA, _ROCM = ("cuda", "gpu"), ("rocm", "gpu")
+# JAX's names for each kind of target, the best first. A simulator stands in for either maker.
+_PLATFORMS = {"cpu": ("cpu",), "cubin": _CUDA, "ptx": _CUDA, "hsaco": _ROCM}
+_SIMULATED = {"sim": (*_CUDA, *_ROCM), "sim64": (*_ROCM, *_CUDA)}
+_CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+_INDEX_TYPES = (TensorType("i32"), TensorType("i64"))
+
+
+@dataclass(frozen=True)
+class Binding:
+    index: int = 0
+    # The target's platform, if the program needs to know it and was not made for it.
+    missing: str | None = None
+
+
+def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None:
+    """None where there is nothing to bind. Targets that the program cannot tell apart get equal bindings."""
+    platforms = Convention.of(module).platforms
+    if not platforms or (entry or MAIN).removeprefix("@") != MAIN:
+        return None
+    functions = functions_in(module)
+    if not takes_platform_index(functions[MAIN]):
+        return None
+    if not _reads_index(functions[MAIN], functions, set()):
+        return Binding()
+    names = _SIMULATED.get(target.name) or _PLATFORMS[target.kind]
+    return next((Binding(platforms.index(name)) for name in names if name in platforms), Binding(missing=names[0]))
+
+
+def bind_platform(source: Op, binding: Binding) -> Op:
+    """The branches of other platforms go too: they may hold calls that this one would refuse."""
+    module = front.copy_of(source)
+    functions = functions_in(module)
+    main = functions[MAIN]
+    if binding.missing:
+        made_for = ", ".join(Convention.of(module).platforms)
+        message = f"the program depends on its platform, and was exported for {made_for}, not {binding.missing}"
+        raise Diagnostic(message, f"Export it with '{binding.missing}' among its `platforms`.", main.location)
+    if TensorType.of(body_of(main).arguments[0].type) not in _INDEX_TYPES:
+        raise Diagnostic("the platform index is not a scalar", "Make it a tensor<i32>.", main.location)
+    _Folder(functions).bind(main, binding.index)
+    body_of(main).erase_argument(0)
+    declared = main.attributes["function_type"].value
+    main.attributes["function_type"] = front.function_type(list(declared.inputs)[1:], declared.results)
+    main.attributes["arg_attrs"] = front.ir.ArrayAttr.get(list(main.attributes["arg_attrs"])[1:], front.context)
+    return module
+
+
+def _indexed_callee(op: Op, functions: dict[str, Op]) -> Op | None:
+    callee = functions.get(op.attributes[_CALLS[op.name]].value) if op.name in _CALLS else None
+    return callee if callee and takes_platform_index(callee) else None
+
+
+def _reads_index(function: Op, functions: dict[str, Op], seen: set[str]) -> bool:
+    """Whether it does more with the index than hand it on."""
+    if symbol_of(function) in seen:
+        return False
+    seen.add(symbol_of(function))
+    for use in body_of(function).arguments[0].uses:
+        callee = _indexed_callee(use.owner.operation, functions)
+        if not callee or use.operand_number or _reads_index(callee, functions, seen):
+            return True
+    return False
+
+
+class _Folder:
+    """One export may call another that has its own order of platforms, so a callee is copied for each index."""
+
+    def __init__(self, functions: dict[str, Op]) -> None:
+        self._functions = functions
+        self._copied: set[str] = set()
+
+    def bind(self, function: Op, index: int) -> None:
+        block = body_of(function)
+        argument = block.arguments[0]
+        with front.at(ops_in(block)[0]), front.located(function.location):
+            constant = front.value("stablehlo.constant", [], argument.type, value=f"dense<{index}> : {argument.type}")
+        argument.replace_all_uses_with(constant)
+        self._fold(block)
+
+    def _fold(self, block: Block) -> None:
+        for op in ops_in(block):
+            callee = _indexed_callee(op, self._functions)
+            index = _known_index(op.operands[0]) if callee or op.name == "stablehlo.case" else None
+            if index is None:
+                for inner in [inner for region in op.regions for inner in region.blocks]:
+                    self._fold(inner)
+            elif callee:
+                op.attributes[_CALLS[op.name]] = front.ir.FlatSymbolRefAttr.get(
+                    self._copy(callee, index), front.context
+                )
+            else:
+                self._keep_branch(op, index if 0 <= index < len(op.regions) else len(op.regions) - 1)
+
+    def _keep_branch(self, case: Op, number: int) -> None:
+        self._fold(branch := case.regions[number].blocks[0])
+        *ops, terminator = ops_in(branch)
+        for op in ops:
+            op.move_before(case)
+        replace(case, list(terminator.operands))
+
+    def _copy(self, function: Op, index: int) -> str:
+        name = f"{symbol_of(function)} on platform {index}"
+        if name not in self._copied:
+            self._copied.add(name)
+            with front.at(function):
+                copy = front.clone(function)
+            copy.attributes["sym_name"] = front.string(name)
+            self.bind(copy, index)
+        return name
+
+
+def _known_index(value: Value) -> int | None:
+    op = defining_op(value)
+    if op is None or TensorType.of(value.type) not in _INDEX_TYPES:
+        return None
+    if op.name == "stablehlo.constant" and isinstance(op.attributes["value"], front.ir.DenseIntElementsAttr):
+        return integers(op.attributes["value"])[0]
+    number = _known_index(op.operands[0]) if op.name == "stablehlo.convert" else None
+    return number if number is not None and abs(number) < 2**31 else None

@@ -1,0 +1,108 @@
+"""A kernel runs on one device. Shardings over one device say nothing and are dropped; any other is refused."""
+
+import math
+import re
+from typing import Any
+
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Op, body_of, ops_in, replace, walk
+from workers.compiler.ir.diagnostics import Diagnostic
+
+_ATTRIBUTES = ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding")
+_DECLARATIONS = ("sdy.mesh", "sdy.sharding_group")
+_IDENTITIES = ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.data_flow_edge")
+_WRAPPERS = ("sdy.manual_computation", "sdy.named_computation")
+_IDENTITY_CALLS = (
+    *("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint", "annotate_device_placement"),
+    *("xla.sdy.FuncResultSharding", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"),
+)
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
+# Each op that asks which device this is, and the module's attribute that counts them.
+_DEVICE_NUMBERS = {"partition_id": "mhlo.num_partitions", "replica_id": "mhlo.num_replicas"}
+# Bytecode keeps names as they are, so looking for these spares most sources the walk.
+_MENTIONS = [word.encode() for word in ("sdy", "mhlo.sharding", *_IDENTITY_CALLS, *_COLLECTIVES, *_DEVICE_NUMBERS)]
+_DEVICE_LISTS = re.compile(r"mesh<\[([^\]]*)\]|devices=\[([^\]]*)\]")
+
+
+def require_one_device(count: int, what: str, location: Any = None) -> None:
+    if count > 1:
+        hint = "A kernel runs on one device: lower the function without shardings, or compile the part for one device."
+        raise Diagnostic(f"{what} spans {count} devices", hint, location)
+
+
+def drop_shardings(module: Op, source: bytes) -> None:
+    if any(word in source for word in _MENTIONS):
+        # Children first, since a wrapper's body is moved out of it.
+        for op in reversed(list(walk(module))):
+            _drop_from(op, module)
+    for name in _DEVICE_NUMBERS.values():
+        if name in module.attributes and isinstance(module.attributes[name], front.ir.IntegerAttr):
+            require_one_device(module.attributes[name].value, f"the module, by its `{name}`,", module.location)
+
+
+def _drop_from(op: Op, module: Op) -> None:
+    for name in _ATTRIBUTES:
+        if name in op.attributes:
+            _check(op.attributes[name], op)
+            del op.attributes[name]
+    if op.name == "func.func":
+        _drop_from_signature(op)
+    elif op.name in (*_DECLARATIONS, *_IDENTITIES, *_WRAPPERS):
+        for name in op.attributes:
+            _check(op.attributes[name], op)
+        if op.name in _WRAPPERS:
+            _unwrap(op)
+        else:
+            replace(op, [] if op.name in _DECLARATIONS else list(op.operands))
+    elif op.name.endswith("hlo.custom_call") and op.attributes["call_target_name"].value in _IDENTITY_CALLS:
+        _require_whole(op, op.operands, op.results)
+        replace(op, list(op.operands))
+    elif (name := op.name.removeprefix("stablehlo.")) in _COLLECTIVES and _is_alone(op):
+        replace(op, list(op.operands))
+    elif op.name != name and name in _DEVICE_NUMBERS and _DEVICE_NUMBERS[name] in module.attributes:
+        with front.at(op), front.located(op.location):
+            replace(op, [front.value("stablehlo.constant", [], "tensor<ui32>", value="dense<0> : tensor<ui32>")])
+
+
+def _is_alone(collective: Op) -> bool:
+    keeps_types = [each.type for each in collective.operands] == [each.type for each in collective.results]
+    groups = collective.attributes["replica_groups"] if collective.name.startswith("stablehlo.") else None
+    return keeps_types and str(groups) == "dense<0> : tensor<1x1xi64>"
+
+
+def _drop_from_signature(function: Op) -> None:
+    for side in ("arg_attrs", "res_attrs"):
+        if side not in function.attributes:
+            continue
+        remaining = []
+        for dictionary in function.attributes[side]:
+            named = {each.name: each.attr for each in dictionary}
+            for name in named.keys() & _ATTRIBUTES:
+                _check(named.pop(name), function)
+            remaining.append(front.ir.DictAttr.get(named, front.context))
+        function.attributes[side] = front.ir.ArrayAttr.get(remaining, front.context)
+
+
+def _unwrap(wrapper: Op) -> None:
+    block = body_of(wrapper)
+    _require_whole(wrapper, wrapper.operands, block.arguments)
+    for argument, operand in zip(block.arguments, wrapper.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    *ops, terminator = ops_in(block)
+    _require_whole(wrapper, terminator.operands, wrapper.results)
+    for op in ops:
+        op.move_before(wrapper)
+    replace(wrapper, list(terminator.operands))
+
+
+def _require_whole(op: Op, before: Any, after: Any) -> None:
+    if [value.type for value in before] != [value.type for value in after]:
+        hint = "A kernel runs on one device: lower the function without shardings."
+        raise Diagnostic(f"'{op.name}' splits a tensor between devices", hint, op.location)
+
+
+def _check(attribute: Any, op: Op) -> None:
+    """Shardy writes `mesh<["x"=2, "y"=4]>`, and XLA `devices=[2,4]`."""
+    for axes, tiles in _DEVICE_LISTS.findall(str(attribute)):
+        sizes = re.findall(r'"=(\d+)', axes) + re.findall(r"\d+", tiles)
+        require_one_device(math.prod(map(int, sizes)), "this mesh" if axes else "this sharding", op.location)

@@ -1,0 +1,1 @@
+"""What elementwise ops compute for one element, as scalar StableHLO."""

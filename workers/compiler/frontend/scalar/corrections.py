@@ -1,0 +1,125 @@
+"""StableHLO and CHLO ops whose stock lowering is wrong, missing or less exact than a device library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Value
+from workers.compiler.ir.elements import Element
+
+if TYPE_CHECKING:
+    from workers.compiler.frontend.scalar.scalar import Scalar
+
+# CHLO expands these into polynomials; libdevice, OCML and libm have them, to more digits.
+_IN_DEVICE_LIBRARIES = ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "erfc", "sinh"]
+# Their expansions round at every step, which 16 bits cannot afford.
+_COMPUTED_IN_F32 = {
+    *(f"chlo.{name}" for name in _IN_DEVICE_LIBRARIES),
+    *(f"chlo.{name}" for name in ("bessel_i1e", "digamma", "erf_inv", "lgamma", "polygamma", "tan", "zeta")),
+    *(f"stablehlo.{name}" for name in ("atan2", "cbrt", "cosine", "exponential", "exponential_minus_one", "log")),
+    *(f"stablehlo.{name}" for name in ("log_plus_one", "logistic", "power", "remainder", "rsqrt", "sine", "sqrt")),
+    *(f"stablehlo.{name}" for name in ("tan", "tanh")),
+}
+
+
+def corrected(name: str, operands: Sequence[Scalar], result: Element) -> Scalar | None:
+    """The op's value, or None where the stock lowering is right."""
+    first, *others = operands
+    if name == "stablehlo.convert":
+        is_narrowing = first.element.kind in "fc" and result.kind in "iu"
+        return _saturating_convert(first.real.widened(), result) if is_narrowing else None
+    if first.element.is_half and name in _COMPUTED_IN_F32:
+        return first.widened().apply(name, *(other.widened() for other in others)).convert(result.name)
+    rule = _RULES.get((name, first.element.kind))
+    return rule(*operands) if rule else None
+
+
+def _saturating_convert(x: Scalar, to: Element) -> Scalar:
+    """Out of range, a plain conversion is undefined. This clamps, and takes NaN to 0, as XLA does."""
+    low, high = (0, 2**to.bits) if to.kind == "u" else (-(2 ** (to.bits - 1)), 2 ** (to.bits - 1))
+    converted = x.stock("stablehlo.convert", to=to.name)
+    return x.differs(x).select(0, (x >= high).select(high - 1, (x <= low).select(low, converted)))
+
+
+def _square_and_multiply(base: Value, exponent: Value) -> Value:
+    type_ = base.type
+    one = front.constant(1, type_)
+    loop = front.op("scf.while", [one, base, exponent], [type_] * 3, regions=2)
+    test, step = (front.block(region, [type_] * 3) for region in loop.regions)
+    with front.at(test):
+        front.op("scf.condition", [front.compare("ne", test.arguments[2], 0), *test.arguments])
+    with front.at(step):
+        product, square, bits = step.arguments
+        factor = front.value("arith.select", [front.resize(bits, "i1"), square, one])
+        updates = [("arith.muli", product, factor), ("arith.muli", square, square), ("arith.shrui", bits, one)]
+        front.op("scf.yield", [front.value(name, operands) for name, *operands in updates])
+    return loop.results[0]
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """The stock lowering reads only six bits of the exponent."""
+    power = base.native(_square_and_multiply, exponent)
+    if base.element.kind == "u":
+        return power
+    # The loop reads a negative exponent as a large one of the same parity, which is right for 1 and -1.
+    return ((exponent < 0) & abs(base).differs(1)).select(0, power)
+
+
+def _is_greater(x: Scalar, y: Scalar) -> Scalar:
+    return (x.real > y.real) | (x.real.equals(y.real) & (x.imag > y.imag))
+
+
+def _product(x: Scalar, y: Scalar) -> Scalar:
+    """An exact zero stays zero beside an overflowed cosh or sinh."""
+    return x.equals(0).select(x * y.apply("sign"), x * y)
+
+
+def _complex_sinh(z: Scalar) -> Scalar:
+    """The stock forms subtract exponentials, and lose every digit near the axes."""
+    real = z.imag.apply("cosine") * z.real.apply("chlo.sinh")
+    return real.with_imaginary(_product(z.imag.apply("sine"), z.real.apply("chlo.cosh")))
+
+
+def _complex_cosh(z: Scalar) -> Scalar:
+    real = z.imag.apply("cosine") * z.real.apply("chlo.cosh")
+    return real.with_imaginary(_product(z.imag.apply("sine"), z.real.apply("chlo.sinh")))
+
+
+def _times_i(z: Scalar) -> Scalar:
+    return (-z.imag).with_imaginary(z.real)
+
+
+def _over_i(z: Scalar) -> Scalar:
+    return z.imag.with_imaginary(-z.real)
+
+
+def _complex_cbrt(z: Scalar) -> Scalar:
+    radius, angle = abs(z).apply("cbrt"), z.imag.apply("atan2", z.real) / 3
+    return (radius * angle.apply("cosine")).with_imaginary(radius * angle.apply("sine"))
+
+
+def _library_call(name: str) -> Callable[[Scalar], Scalar]:
+    return lambda x: x.native(lambda value: front.value(f"math.{name}", [value]))
+
+
+_RULES: dict[tuple[str, str], Callable[..., Scalar]] = {
+    **{(f"chlo.{name}", "f"): _library_call(name) for name in _IN_DEVICE_LIBRARIES},
+    ("chlo.is_inf", "f"): lambda x: abs(x).equals(math.inf),
+    ("chlo.tan", "c"): lambda z: z.apply("tan"),
+    ("chlo.sinh", "c"): _complex_sinh,
+    ("chlo.cosh", "c"): _complex_cosh,
+    ("stablehlo.sine", "c"): lambda z: _over_i(_complex_sinh(_times_i(z))),
+    ("stablehlo.cosine", "c"): lambda z: _complex_cosh(_times_i(z)),
+    # The two types are the same, since a change of width is not elementwise.
+    ("stablehlo.bitcast_convert", "c"): lambda z: z,
+    ("stablehlo.cbrt", "c"): _complex_cbrt,
+    ("stablehlo.maximum", "c"): lambda x, y: _is_greater(y, x).select(y, x),
+    ("stablehlo.minimum", "c"): lambda x, y: _is_greater(x, y).select(y, x),
+    ("stablehlo.clamp", "c"): lambda low, x, high: x.apply("maximum", low).apply("minimum", high),
+    ("stablehlo.add", "b"): lambda x, y: x | y,
+    ("stablehlo.power", "i"): _integer_power,
+    ("stablehlo.power", "u"): _integer_power,
+}

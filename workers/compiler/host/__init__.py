@@ -1,0 +1,1 @@
+"""Host code, which checks shapes, allocates buffers and launches kernels."""

@@ -1,0 +1,244 @@
+"""The host stage: native code that checks shapes, allocates and launches, behind the interface in docs/artifacts.md."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.compiler.backends.cpu import CpuCode
+from workers.compiler.frontend.graph.host_calls import STATE_WORDS, TEXT, HostCalls, declare_support
+from workers.compiler.frontend.legalize.stage import Program
+from workers.compiler.ir.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
+from workers.compiler.ir.contexts import back, to_llvm_ir
+from workers.compiler.ir.core import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
+from workers.compiler.ir.cpu_math import TO_LLVM
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.signature import MAX_ELEMENTS, MAX_RANK
+from workers.compiler.kernels.kernel import Kernel
+from workers.compiler.memory.results import DELIVER
+from workers.compiler.memory.stage import Loops
+from workers.compiler.tools import llvm, native
+
+_HOST_TO_DEVICE, _DEVICE_TO_DEVICE = 0, 1
+_BAD_ARGUMENT, _TOO_LARGE = 1, 4
+_REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
+# Of a FarmTensor.
+_TENSOR_WORDS = 2 + MAX_RANK
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    triple: str
+    max_elements: int
+    prints: bool
+    # The caller has a 64-bit variant to turn to.
+    widens: bool = False
+
+
+@dataclass(frozen=True)
+class HostCode:
+    module: llvm.Module
+    artifacts: dict[str, bytes]
+    # What the artifacts were linked from.
+    objects: list[bytes]
+
+    def __str__(self) -> str:
+        return str(self.module)
+
+
+def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
+    module, objects = _compile(loops, settings, on_cpu=False)
+    return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
+
+
+def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
+    module, objects = _compile(cpu.loops, settings, on_cpu=True)
+    objects.append(cpu.object_file)
+    callbacks = native.support_object("cpu_callbacks", settings.triple)
+    library = native.shared_library([*objects, callbacks], settings.triple, computes=True)
+    return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
+
+
+def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.Module, list[bytes]]:
+    if settings.widens and loops.footprint.largest_static > settings.max_elements:
+        # No call could use 32-bit code, so this is the 64-bit variant already.
+        settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, widens=False)
+    program = dataclasses.replace(loops.host, module=back.copy_of(loops.host.module))
+    _Rewriter(program, loops.kernels, settings, on_cpu).run()
+    back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
+    # This code runs once for each call, and optimizing it would cost more than all of its kernels do.
+    machine = llvm.Machine.baseline(settings.triple, level=0)
+    module = llvm.parse(to_llvm_ir(program.module), machine)
+    data = [_data_object(_data_name(program, number), each, machine) for number, each in enumerate(program.data)]
+    return module, [llvm.emit_object(module, machine), *data, native.support_object("host", settings.triple)]
+
+
+def _data_name(program: Program, number: int) -> str:
+    return f"{program.signature.stem}_data_{number}"
+
+
+def _data_object(name: str, data: bytes, machine: llvm.Machine) -> bytes:
+    escaped = "\\" + data.hex("\\")
+    return llvm.emit_object(llvm.parse(f'@{name} = hidden constant [{len(data)} x i8] c"{escaped}"', machine), machine)
+
+
+class _Rewriter:
+    """Gives the program its C signature, and sends everything that it asks of the outside to the support library."""
+
+    def __init__(self, program: Program, kernels: Sequence[Kernel], settings: HostSettings, on_cpu: bool) -> None:
+        self._program = program
+        self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
+        self._settings = settings
+        self._on_cpu = on_cpu
+        self._texts: dict[str, str] = {}
+        self._function = program.function
+        with back.at(ops_in(body_of(self._function))[0]):
+            self._host = HostCalls(back, back.stack_words(STATE_WORDS))
+
+    def run(self) -> None:
+        module, function = self._program.module, self._function
+        with back.at(body_of(module)):
+            declare_support(back, frozenset(symbol_of(op) for op in ops_in(body_of(module))))
+            for number in range(len(self._program.data)):
+                name, linkage = back.string(_data_name(self._program, number)), "#llvm.linkage<external>"
+                back.op(
+                    "llvm.mlir.global", regions=1, sym_name=name, global_type="i8", linkage=linkage, dso_local="unit"
+                )
+        self._take_arguments()
+        for op in list(walk(function)):
+            if op.name in _REWRITTEN:
+                with back.at(op):
+                    self._rewrite(op)
+        self._give_results()
+        for op in walk(function):
+            if op.name == "llvm.alloca" and op.parent != function:
+                self._hoist(op)
+            elif op.name == "farm.data":
+                with back.at(op):
+                    address = back.value(
+                        "llvm.mlir.addressof",
+                        [],
+                        POINTER,
+                        global_name=f"@{_data_name(self._program, op.attributes['bytes'].value)}",
+                    )
+                    replace(op, [as_buffer(address, op.results[0].type, [])])
+            elif op.name == "func.call" and op.attributes["callee"].value == TEXT:
+                with back.at(op):
+                    replace(op, [self._text(op.attributes["text"].value)])
+        function.attributes["sym_name"] = back.string(self._program.signature.symbol)
+
+    def _take_arguments(self) -> None:
+        block, host = body_of(self._function), self._host
+        state, *buffers = block.arguments
+        interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
+        state.replace_all_uses_with(host.state)
+        with back.at(ops_in(block)[2]):
+            host.call(
+                "begin", *interface, self._settings.max_elements, _TOO_LARGE if self._settings.widens else _BAD_ARGUMENT
+            )
+            for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
+                data, shape = host.call("argument", number), host.call("argument_shape", number)
+                if type_.sizes is None:
+                    sizes = [host.pure("element_count", shape)]
+                else:
+                    sizes = [back.load_word(shape, 1 + at) for at, size in enumerate(type_.sizes) if size is None]
+                buffer.replace_all_uses_with(as_buffer(data, buffer.type, sizes))
+                if self._settings.prints:
+                    dtype = ELEMENTS[type_.element].dtype
+                    host.call("print", f"argument {number}", dtype, data, host.pure("element_count", shape))
+        for _ in (state, *buffers):
+            block.erase_argument(0)
+
+    def _give_results(self) -> None:
+        terminator = ops_in(body_of(self._function))[-1]
+        with back.at(terminator):
+            for number, result in enumerate(terminator.operands):
+                self._host.call("set_result", number, pointer_to(result))
+            status = back.resize(self._host.call("end", len(terminator.operands)), "i32")
+        terminator.erase()
+        back.finish(self._function, [status])
+
+    def _rewrite(self, op: Op) -> None:
+        host = self._host
+        if op.name == "memref.alloc":
+            buffer, dynamic = op.results[0], iter(op.operands)
+            count = self._product([next(dynamic) if size < 0 else size for size in buffer.type.shape])
+            if RESULT in op.attributes:
+                data = host.call("result", op.attributes[RESULT].value, count, element_of(buffer).bytes)
+            else:
+                data = host.call("allocate", count, element_of(buffer).bytes)
+            replace(op, [as_buffer(data, buffer.type, op.operands)])
+        elif op.name == DELIVER:
+            sizes = sizes_of(buffer := op.operands[0])
+            number, count = op.attributes[RESULT].value, self._product(sizes)
+            data = host.call("deliver", number, pointer_to(buffer), count, element_of(buffer).bytes)
+            replace(op, [as_buffer(data, buffer.type, [size for size in sizes if not isinstance(size, int)])])
+        elif op.name == "memref.dealloc":
+            host.call("free", pointer_to(op.operands[0]))
+            op.erase()
+        elif op.name == "memref.copy":
+            self._copy(*op.operands)
+            op.erase()
+        elif op.name == "farm.read":
+            buffer, position = op.operands
+            size = element_of(buffer).bytes
+            address = back.offset(pointer_to(buffer), back.resize(position, "i64"), f"!llvm.array<{size} x i8>")
+            replace(op, [host.call("read", address, size)])
+        elif op.name == "farm.call":
+            self._call_out(op)
+            op.erase()
+        elif op.attributes["callee"].value in self._kernels:
+            self._launch(*self._kernels[op.attributes["callee"].value], list(op.operands))
+            op.erase()
+
+    def _call_out(self, op: Op) -> None:
+        tensors, inputs = back.stack_words(_TENSOR_WORDS * len(op.operands)), op.attributes["inputs"].value
+        for number, buffer in enumerate(op.operands):
+            words = [pointer_to(buffer), *map(self._host.word, (buffer.type.rank, *sizes_of(buffer)))]
+            for place, word in enumerate(words, number * _TENSOR_WORDS):
+                back.store_word(tensors, place, word)
+        texts = (op.attributes[name].value for name in ("target", "config", "dtypes"))
+        self._host.call("call", *texts, tensors, inputs, len(op.operands) - inputs)
+
+    def _hoist(self, words: Op) -> None:
+        """In a loop, each round would take more of the stack."""
+        with back.at(body_of(self._function).operations[0]):
+            count = back.clone(defining_op(words.operands[0])).results
+            replace(words, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
+
+    def _product(self, sizes: Sequence[Value | int]) -> Value | int:
+        return functools.reduce(lambda *pair: self._host.pure("multiply", *pair), sizes) if sizes else 1
+
+    def _copy(self, source: Value, destination: Value) -> None:
+        size = self._product([*sizes_of(source), element_of(source).bytes])
+        is_constant = (origin := defining_op(source)) is not None and origin.name in ("memref.get_global", "farm.data")
+        direction = _HOST_TO_DEVICE if is_constant else _DEVICE_TO_DEVICE
+        self._host.call("copy", pointer_to(destination), pointer_to(source), size, direction)
+
+    def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
+        host = self._host
+        if self._on_cpu:
+            # Both CPU calling conventions pass a pointer and a 64-bit integer alike.
+            back.branch(back.compare("eq", host.call("status"), 0), lambda: back.call(kernel.name, words).results)
+        else:
+            host.stage(words)
+            host.call("launch", kernel.name, number)
+        count = kernel.count if isinstance(kernel.count, int) else words[kernel.count.position]
+        for output, access in enumerate(kernel.outputs if self._settings.prints else ()):
+            data = back.value("llvm.inttoptr", [words[access.buffer.position]], POINTER)
+            host.call("print", f"{kernel.name} output {output}", access.element.dtype, data, count)
+
+    def _text(self, text: str) -> Value:
+        if text not in self._texts:
+            self._texts[text] = f"text_{len(self._texts)}"
+            with back.at(body_of(self._program.module)):
+                back.op(
+                    "llvm.mlir.global",
+                    regions=1,
+                    sym_name=back.string(self._texts[text]),
+                    global_type=f"!llvm.array<{len(text.encode()) + 1} x i8>",
+                    value=back.string(text + "\0"),
+                    linkage="#llvm.linkage<private>",
+                    constant="unit",
+                )
+        return back.value("llvm.mlir.addressof", [], POINTER, global_name=f"@{self._texts[text]}")

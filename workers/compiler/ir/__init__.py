@@ -1,0 +1,1 @@
+"""Helpers for reading and building MLIR, which every stage uses."""

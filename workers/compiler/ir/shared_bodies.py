@@ -1,0 +1,104 @@
+"""Equal bodies of `linalg.generic` ops become one function, so a model's equal layers are lowered once.
+
+Each op is left with its counters and one call, which is never inlined by MLIR. Outlining puts the body back into the
+first op that calls it in a given way.
+"""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from workers.compiler.ir.contexts import back, front
+from workers.compiler.ir.core import Block, Op, Value, body_of, defining_op, host_ops, is_used, ops_in, replace
+
+_MARK = "no_inline"
+
+
+def is_shared(function: Op) -> bool:
+    return _MARK in function.attributes
+
+
+def share_bodies(module: Op, entry: Op) -> None:
+    captures: dict[Op, dict[Value, list[Any]]] = {generic: {} for generic in host_ops(body_of(entry), "linalg.generic")}
+    # From the outside in: the uses of the host's values are few beside the ops of the bodies.
+    for value in _host_values(body_of(entry)):
+        for use in value.uses:
+            holder = use.owner.operation.parent
+            while holder != entry and holder not in captures:
+                holder = holder.parent
+            if holder != entry:
+                captures[holder].setdefault(value, []).append((use.owner, use.operand_number))
+    names: dict[str, str] = {}
+    for generic, captured in captures.items():
+        function = _extract(module, generic, captured)
+        text = function.get_asm(use_local_scope=True, assume_verified=True, print_generic_op_form=True)
+        if text in names:
+            function.erase()
+        else:
+            names[text] = f"nest.{len(names)}"
+            function.attributes["sym_name"] = front.string(names[text])
+        call_in(generic).attributes["callee"] = front.attribute(f"@{names[text]}")
+
+
+def _host_values(block: Block) -> Iterator[Value]:
+    yield from block.arguments
+    for op in ops_in(block):
+        yield from op.results
+        for region in op.regions if op.name.startswith("scf.") else ():
+            for inner in region.blocks:
+                yield from _host_values(inner)
+
+
+def _extract(module: Op, generic: Op, captured: dict[Value, list[Any]]) -> Op:
+    moved = body_of(generic)
+    outer = front.block(generic.regions[0], [argument.type for argument in moved.arguments])
+    with front.at(body_of(module)):
+        function = front.op("func.func", regions=1, sym_name='"nest"', sym_visibility='"private"', **{_MARK: "unit"})
+    moved.append_to(function.regions[0])
+
+    *ops, terminator = ops_in(moved)
+    given = [theirs for theirs, own in zip(outer.arguments, moved.arguments, strict=True) if is_used(own)]
+    for position in reversed(range(len(moved.arguments))):
+        if not is_used(moved.arguments[position]):
+            moved.erase_argument(position)
+    for value, uses in captured.items():
+        parameter = moved.add_argument(value.type, generic.location)
+        given.append(value)
+        for user, position in uses:
+            user.operands[position] = parameter
+    with front.at(outer), front.located(generic.location):
+        for counter in (op for op in ops if op.name == "linalg.index"):
+            given += front.clone(counter).results
+            replace(counter, [moved.add_argument(front.type("index"), generic.location)])
+        results = list(terminator.operands)
+        terminator.erase()
+        front.finish(function, results)
+        front.op("linalg.yield", front.call("nest", given, [result.type for result in results]).results)
+    return function
+
+
+def call_in(generic: Op) -> Op:
+    return ops_in(body_of(generic))[-2]
+
+
+def way_of_calling(generic: Op) -> Hashable:
+    """Equal for two ops whose bodies would be equal, with `call_in`'s operands in the same parts."""
+    call = call_in(generic)
+    operands = list(call.operands)
+
+    def part(value: Value) -> Hashable:
+        if (op := defining_op(value)) is not None and (op.name == "linalg.index" or op.name.endswith(".constant")):
+            return value.type, *(op.attributes[name] for name in op.attributes)
+        return operands.index(value), value.arg_number if value.owner == body_of(generic) else None
+
+    hints = [(name, generic.attributes[name]) for name in generic.attributes if name.startswith("farm.")]
+    return call.attributes["callee"], *hints, *map(part, operands)
+
+
+def put_back(generic: Op, functions: dict[str, Op]) -> None:
+    call = call_in(generic)
+    block = body_of(functions[call.attributes["callee"].value])
+    with back.at(call):
+        replace(call, back.clone_block(block, dict(zip(block.arguments, call.operands, strict=True))))
+    for op in ops_in(body_of(generic)):
+        if op.name == "linalg.index" and not is_used(op.results[0]):
+            op.erase()

@@ -1,0 +1,116 @@
+"""Which function is the kernel, and what it takes and gives."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from workers.compiler.ir.core import Op, TensorType, Type, definitions_in, symbol_of
+from workers.compiler.ir.diagnostics import Diagnostic, position_in_source
+from workers.compiler.ir.elements import ELEMENTS
+from workers.spec.spelling import suggest
+
+# NumPy's limit, and the room that the host interface has for a shape.
+MAX_RANK = 64
+# Small enough that a size in bytes never overflows.
+MAX_ELEMENTS = 2**56
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An argument of the source's entry whose value is compiled in."""
+
+    position: int
+    element: str
+    value: int | tuple[int, ...]
+
+    def describe(self) -> dict[str, Any]:
+        value = self.value if isinstance(self.value, int) else list(self.value)
+        return {"position": self.position, "dtype": ELEMENTS[self.element].dtype, "value": value}
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    # Each is an argument's number, and that of the result that may take its storage.
+    donations: tuple[tuple[int, int], ...] = ()
+    fixed: tuple[Fixed, ...] = ()
+
+    @property
+    def stem(self) -> str:
+        """The name in the letters that every assembler takes."""
+        return "farm_" + re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:200]
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.stem}_run"
+
+    def describe(self) -> dict[str, Any]:
+        def tensors(types: tuple[TensorType, ...]) -> list[dict[str, Any]]:
+            return [
+                {"dtype": ELEMENTS[type_.element].dtype, "shape": None if type_.sizes is None else list(type_.sizes)}
+                for type_ in types
+            ]
+
+        arguments = tensors(self.arguments)
+        for argument, result in self.donations:
+            arguments[argument]["donated_to"] = result
+        return {
+            "entry": self.name,
+            "symbol": self.symbol,
+            "arguments": arguments,
+            "results": tensors(self.results),
+        } | ({"fixed_arguments": [each.describe() for each in self.fixed]} if self.fixed else {})
+
+
+def static_count(type_: TensorType) -> int | None:
+    """Its number of elements, if the type tells."""
+    return None if type_.sizes is None or None in type_.sizes else math.prod(size or 0 for size in type_.sizes)
+
+
+def functions_in(module: Op) -> dict[str, Op]:
+    return {symbol_of(function): function for function in definitions_in(module, "func.func")}
+
+
+def find_entry(functions: dict[str, Op], name: str | None) -> Op:
+    if not functions:
+        raise Diagnostic("the source defines no function", "Add a `func.func @main`.", position_in_source(1, 1))
+    first = next(iter(functions.values())).location
+    listing = f"The source defines {', '.join(list(functions)[:10])}."
+    if name is not None:
+        if (name := name.removeprefix("@")) not in functions:
+            raise Diagnostic(f"option `entry`: no function is named '{name}'", suggest(name, functions, listing), first)
+        return functions[name]
+    marked = [function for function in functions.values() if "tf_entry" in function.attributes]
+    main = [functions["main"]] if "main" in functions else []
+    public = [function for function in functions.values() if _is_public(function)]
+    candidates = marked or main or public
+    if len(candidates) != 1:
+        hint = f"Mark one function `tf_entry`, call it `main`, or name it with the option `entry`. {listing}"
+        raise Diagnostic("cannot tell which function is the entry", hint, first)
+    return candidates[0]
+
+
+def _is_public(function: Op) -> bool:
+    return "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plain(type_: Type) -> bool:
+    tensor = TensorType.of(type_)
+    return str(type_) in (str(tensor), tensor.element, f"memref<{tensor.body}>")
+
+
+def checked_type(type_: Type, location: Any) -> TensorType:
+    tensor = TensorType.of(type_)
+    if not _is_plain(type_) or tensor.element not in ELEMENTS or len(tensor.sizes or ()) > MAX_RANK:
+        hint = f"Use tensors of at most rank {MAX_RANK}, without an encoding, of {', '.join(ELEMENTS)}."
+        if re.fullmatch(r"u?i[2-7]|f[46]E\w+", tensor.element):
+            hint = "Types narrower than a byte have no storage here: use 8 bits, or pack bytes and unpack with shifts."
+        raise Diagnostic(f"the type {type_} is not supported", hint, location)
+    if math.prod(size or 1 for size in tensor.sizes or ()) > MAX_ELEMENTS:
+        raise Diagnostic(f"the type {type_} has more than {MAX_ELEMENTS} elements", "Use smaller sizes.", location)
+    return tensor

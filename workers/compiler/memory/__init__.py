@@ -1,0 +1,1 @@
+"""Decides where each buffer lives: ownership, reuse, donation and results."""

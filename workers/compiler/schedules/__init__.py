@@ -1,0 +1,1 @@
+"""Schedules, which turn one kind of kernel into loops for a CPU or a GPU."""

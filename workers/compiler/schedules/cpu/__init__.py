@@ -1,0 +1,1 @@
+"""Schedules for CPUs: tiles, vectors and threads."""

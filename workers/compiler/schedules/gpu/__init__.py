@@ -1,0 +1,1 @@
+"""Schedules for GPUs: grids, blocks and shared memory."""

@@ -1,0 +1,1 @@
+"""The native tools: LLVM, lld, and the ELF files that they write."""

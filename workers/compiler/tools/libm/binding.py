@@ -1,0 +1,94 @@
+"""Points the compiler's native libraries at `libm.functions`, so that equal keys give equal bytes on any machine.
+
+MLIR, LLVM and nvJitLink fold `exp(0.3)` by calling the C library's `exp`, whose last digit differs between machines.
+They have no switch for that, and they find constants at every stage, also inside libdevice and OCML. But each calls
+libm through its global offset table, so this writes the address of the farm's own function into that slot.
+"""
+
+import ctypes
+import functools
+import itertools
+import mmap
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from workers.compiler.tools.libm.functions import FUNCTIONS, evaluate
+
+_DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_JMPREL = 2, 5, 6, 7, 8, 23
+_DT_GNU_HASH, _DT_RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF9
+# Symbols and relocations both have this size in a 64-bit ELF file. A symbol starts with the offset of its name, and
+# a relocation starts with the offset of its slot, and has the number of its symbol in this word.
+_ENTRY_BYTES, _ENTRY_WORDS, _SYMBOL_WORD = 24, 6, 3
+_ALL_EXCEPTIONS = -1
+_SIGNATURES = {
+    f"{name}{suffix}".encode(): (name, type_)
+    for name in (*FUNCTIONS, "sincos")
+    for suffix, type_ in (("", ctypes.c_double), ("f", ctypes.c_float))
+}
+_process = ctypes.CDLL(None, use_errno=True)
+
+
+class _LinkMap(ctypes.Structure):
+    """What a handle from `dlopen` points at: `struct link_map` in <link.h>."""
+
+    _fields_ = (("base", ctypes.c_size_t), ("name", ctypes.c_char_p), ("dynamic", ctypes.c_size_t))
+
+
+def replace_libm(library: Path) -> None:
+    """This lasts for the life of the process, so it is only for a process that compiles and computes nothing else."""
+    link_map = _LinkMap.from_address(ctypes.CDLL(str(library))._handle)
+    for name, slot in _libm_slots(link_map):
+        page, access = ctypes.c_size_t(slot - slot % mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE
+        if _process.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), access):
+            raise OSError(ctypes.get_errno(), f"cannot replace libm in {library}")
+        ctypes.c_void_p.from_address(slot).value = ctypes.cast(_callback(name), ctypes.c_void_p).value
+
+
+@functools.cache
+def _callback(symbol: bytes) -> "ctypes._CFunctionType":
+    """The cache keeps it alive."""
+    name, type_ = _SIGNATURES[symbol]
+
+    # The C compiler makes this out of calls to `sin` and `cos` with one argument.
+    def sincos(x: float, sine: "ctypes._Pointer[Any]", cosine: "ctypes._Pointer[Any]") -> None:
+        sine[0], cosine[0] = _quietly("sin", x), _quietly("cos", x)
+
+    if name == "sincos":
+        return ctypes.CFUNCTYPE(None, type_, *[ctypes.POINTER(type_)] * 2, use_errno=True)(sincos)
+    parameters = [type_] * (2 if name in ("atan2", "pow") else 1)
+    return ctypes.CFUNCTYPE(type_, *parameters, use_errno=True)(functools.partial(_quietly, name))
+
+
+def _quietly(name: str, *arguments: float) -> float:
+    """LLVM folds only if the call raised no floating-point exception and kept `errno`, which `use_errno` sees to."""
+    result = evaluate(name, *arguments)
+    _process.feclearexcept(_ALL_EXCEPTIONS)
+    return result
+
+
+def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
+    """The name and the address of each slot that the dynamic linker has filled with a function of `_SIGNATURES`."""
+    tags, entry = {}, link_map.dynamic
+    while (pair := struct.unpack("qQ", ctypes.string_at(entry, 16)))[0]:
+        tags[pair[0]], entry = pair[1], entry + 16
+
+    # A GNU hash table leaves out the imports, which come first, and its second word counts them.
+    imports = _words(tags[_DT_GNU_HASH], 8)[1]
+    offsets = _words(tags[_DT_SYMTAB], imports * _ENTRY_BYTES)[::_ENTRY_WORDS]
+    names = [ctypes.string_at(tags[_DT_STRTAB] + offset) for offset in offsets]
+    wanted = {number: name for number, name in enumerate(names) if name in _SIGNATURES}
+    # Nearly all relocations are relative ones, which come first and name no symbol.
+    relative = tags.get(_DT_RELACOUNT, 0) * _ENTRY_BYTES
+    tables = [(tags[_DT_RELA] + relative, tags[_DT_RELASZ] - relative), (tags[_DT_JMPREL], tags[_DT_PLTRELSZ])]
+    for address, size in tables:
+        symbols = _words(address, size)[_SYMBOL_WORD::_ENTRY_WORDS]
+        for number in itertools.compress(itertools.count(), map(wanted.__contains__, symbols)):
+            offset = ctypes.c_size_t.from_address(address + number * _ENTRY_BYTES).value
+            yield wanted[symbols[number]], link_map.base + offset
+
+
+def _words(address: int, size: int) -> memoryview:
+    """So many bytes of memory, as 32-bit words."""
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B").cast("I")

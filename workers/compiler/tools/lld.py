@@ -1,0 +1,41 @@
+"""Linking with lld."""
+
+import functools
+import marshal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools.elf import check_whole
+from workers.spec.toolchain import tool_path
+
+
+@functools.cache
+def _server() -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("lld_server.py")), str(tool_path("lld"))]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _ask(request: bytes) -> tuple[bytes | None, str] | None:
+    server = _server()
+    assert server.stdin and server.stdout
+    try:
+        server.stdin.write(request)
+        server.stdin.flush()
+        output, messages = marshal.load(server.stdout)
+    except (EOFError, BrokenPipeError):
+        _server.cache_clear()
+        return None
+    return output, messages
+
+
+def link(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
+    request = marshal.dumps((list(arguments), list(inputs)))
+    # The first try may find a server that died while it was idle.
+    output, messages = _ask(request) or _ask(request) or (None, "it died")
+    if output is None:
+        raise ToolError(f"lld {' '.join(arguments)} failed: {messages.strip()}")
+    check_whole(output, "lld")
+    return output

@@ -1,0 +1,71 @@
+"""Shared libraries for a CPU, made without a system compiler or its libraries."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from workers.compiler.tools import llvm
+from workers.compiler.tools.lld import link
+
+_LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1 fabs floor
+    fma fmax fmin fmod frexp ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan
+    tanh trunc""".split()  # noqa: SIM905
+_LIBC = """calloc clock_gettime free getenv getpid malloc memcpy memmove memset sched_getaffinity sched_yield
+    sigfillset strtol""".split()  # noqa: SIM905
+POOL = "farm_pool_run"
+_SUPPORT = Path(__file__).parent.parent / "support"
+_SYSTEM_LIBRARIES = {
+    "libm.so.6": [name + suffix for name in _LIBM for suffix in ("", "f")],
+    "libc.so.6": _LIBC,
+}
+
+
+@functools.cache
+def support_object(name: str, triple: str) -> bytes:
+    """One of the libraries in `support/`. Compiled once in a process, so that no kernel pays for it."""
+    machine = llvm.Machine.baseline(triple, level=0 if name == "host" else 1)
+    if name == "simulator":
+        module = llvm.parse(simulator_text("accesses", "races", "warps", "blocks"), machine)
+        # This lowers the coroutine intrinsics. The other libraries must not be given the chance to call memcpy.
+        llvm.optimize(module, machine)
+    else:
+        module = llvm.parse((_SUPPORT / f"{name}.ll").read_text("utf-8"), machine)
+    return llvm.emit_object(module, machine)
+
+
+@functools.cache
+def simulator_text(*names: str) -> str:
+    """Return some of the simulator's files as one module."""
+    return "\n".join((_SUPPORT / "simulator" / f"{name}.ll").read_text("utf-8") for name in ("records", *names))
+
+
+@functools.cache
+def _stub(soname: str, triple: str) -> bytes:
+    """Stands for a system library at link time: it has the name and the symbols, and no code."""
+    machine = llvm.Machine.baseline(triple, level=0)
+    symbols = "\n".join(f'@"{symbol}" = alias void (), ptr @stub' for symbol in _SYSTEM_LIBRARIES[soname])
+    module = llvm.parse(f"define internal void @stub() {{ ret void }}\n{symbols}", machine)
+    return link(["-shared", "-soname", soname], [llvm.emit_object(module, machine)])
+
+
+def _pool_for(objects: Sequence[bytes], triple: str) -> list[bytes]:
+    return [support_object("pool", triple)] if any(POOL.encode() in each for each in objects) else []
+
+
+def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> bytes:
+    """Only code that `computes` on elements may call libm. An unresolved symbol fails here, not at load time."""
+    # The pool's threads outlive a call, so their code must not be unloaded.
+    stays = ["-z", "nodelete"] if _pool_for(objects, triple) else []
+    if computes:
+        objects = [
+            *objects,
+            *_pool_for(objects, triple),
+            support_object("half", triple),
+            *(_stub(name, triple) for name in _SYSTEM_LIBRARIES),
+        ]
+    flags = ["-shared", "-z", "defs", "-z", "noexecstack", "-Bsymbolic", "--as-needed", "--strip-all"]
+    return link([*flags, *stays], objects)
+
+
+def single_object(objects: Sequence[bytes], triple: str) -> bytes:
+    return link(["--relocatable"], [*objects, *_pool_for(objects, triple), support_object("half", triple)])

@@ -1,0 +1,76 @@
+"""Does one assignment. This is the only code that writes compile results."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cache.errors import CacheError, DiskFull, Outage
+from cache.keys import digest_of
+from cache.records import Entry
+from cache.stores.store import blob_name, entry_name
+from cache.stores.urls import open_store
+from workers.pools.link_inputs import link_members
+from workers.spec.faults import PoolFault
+from workers.spec.messages import TOOLCHAIN_CHECK, Assignment, Outcome, Reply, Report, Request, Result, lost_source
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str = "") -> Report:
+    retried_crashes = 0
+
+    def counting(request: Request) -> Reply:
+        nonlocal retried_crashes
+        reply = compile_request(request)
+        retried_crashes += reply.retried_crashes
+        return reply
+
+    report = _carry_out(assignment, counting, worker)
+    return report.model_copy(update={"retried_crashes": retried_crashes})
+
+
+def _carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str) -> Report:
+    started = time.perf_counter()
+    store = open_store(assignment.store)
+    uploads, results = _Uploads(), []
+    try:
+        for errand in assignment.errands:
+            source = store.get(blob_name(errand.source))
+            if source is None or digest_of(source) != errand.source:
+                failure = lost_source(f"the source {errand.source} is missing or damaged")
+                results += [Result(failure=failure)] * len(errand.parts)
+                continue
+            asked_at = time.perf_counter()
+            request = Request(source=source, orders=errand.orders)
+            reply = link_members(store, errand, request, compile_request) if errand.link else compile_request(request)
+            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(errand.parts)}
+            results += [uploads.add(*pair, cost) for pair in zip(errand.parts, reply.outcomes, strict=True)]
+        store.put(uploads.blobs)
+        store.put(uploads.records)
+    except CacheError as error:
+        is_passing, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)
+        return Report(setback="outage" if is_passing else "refusal", reason=str(error), is_disk_full=is_disk_full)
+    except PoolFault as fault:
+        return Report(setback="loss", reason=str(fault))
+    return Report(results=tuple(results), worker=worker or process_name(), seconds=time.perf_counter() - started)
+
+
+@dataclass
+class _Uploads:
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    records: dict[str, bytes] = field(default_factory=dict)
+
+    def add(self, parts: Mapping[str, str], outcome: Outcome, cost: Mapping[str, Any]) -> Result:
+        if outcome.failure and outcome.failure.stage == TOOLCHAIN_CHECK:
+            raise PoolFault(outcome.failure.message)
+        if outcome.failure:
+            return Result(failure=outcome.failure, is_over_limit=outcome.is_over_limit, **cost)
+        entry = Entry.of(parts, outcome.artifacts, outcome.metadata)
+        self.blobs |= {blob_name(entry.artifacts[name]): data for name, data in outcome.artifacts.items()}
+        self.records[entry_name(entry.key)] = record = entry.record()
+        return Result(entry=entry, record_size=len(record), stage_seconds=outcome.stage_seconds, **cost)

@@ -1,0 +1,142 @@
+"""The server's side of Ray. Ray can end its driver, and a driver never reconnects, so this pool supervises one."""
+
+import itertools
+import logging
+import threading
+import time
+from concurrent.futures import Future
+
+from workers.pools.pool import Node, Worker
+from workers.pools.ray.driver_process import DriverProcess
+from workers.pools.ray.protocol import ASSIGN, BACKLOG, REPORT, Census, RayOptions
+from workers.sandbox.stalls import STALL_SECONDS, Timer
+from workers.spec.faults import PoolFault
+from workers.spec.messages import Assignment, Report
+
+_log = logging.getLogger(__name__)
+_START_SECONDS = 60
+# A census comes several times a second while the head answers.
+_SILENCE_SECONDS = 10
+_WARM_UP_SECONDS = 20
+_RESTART_PAUSE_SECONDS = 1
+
+
+class RayPool:
+    def __init__(self, options: RayOptions) -> None:
+        """Returns when Ray is up, and its workers have started or have had some time to."""
+        self.nodes: tuple[Node, ...] = ()
+        self.workers: tuple[Worker, ...] = ()
+        self._options = options
+        self._name = f"the Ray cluster at {options.address}" if options.address else "Ray"
+        self._outage: str | None = None
+        self._numbers = itertools.count()
+        self._waiting: dict[int, Future[Report]] = {}
+        self._changing = threading.Lock()
+        self._closing = threading.Event()
+        self._driver = DriverProcess(options)
+        try:
+            self._warm_up()
+        except BaseException as error:
+            self._driver.stop()
+            raise PoolFault(f"cannot use {self._name}: {error}") if isinstance(error, PoolFault) else error from None
+        self._supervisor = threading.Thread(target=self._supervise, name="ray-supervisor", daemon=True)
+        self._supervisor.start()
+
+    @property
+    def size(self) -> int:
+        return sum(worker.is_ready for worker in self.workers)
+
+    @property
+    def problem(self) -> str | None:
+        """Why nothing can compile. A cluster that has scaled down to no nodes has no problem."""
+        workers = self.workers
+        if workers and all(worker.problem for worker in workers):
+            return f"no worker can be used: {workers[0].name}: {workers[0].problem}"
+        return self._outage
+
+    def assign(self, assignment: Assignment) -> Future[Report]:
+        future: Future[Report] = Future()
+        # Once sent, it cannot be called back.
+        future.set_running_or_notify_cancel()
+        with self._changing:
+            if self._outage:
+                future.set_result(Report(setback="outage", reason=self._outage))
+                return future
+            driver, number = self._driver, next(self._numbers)
+            self._waiting[number] = future
+        driver.send(ASSIGN, number, assignment.pack())
+        return future
+
+    def show_backlog(self, shards: int) -> None:
+        if not self._outage:
+            self._driver.send(BACKLOG, shards)
+
+    def close(self) -> None:
+        """End every process that the pool started, without waiting for work."""
+        with self._changing:
+            self._closing.set()
+            self._driver.dismiss()
+        self._supervisor.join()
+
+    def _warm_up(self) -> None:
+        self._receive(_START_SECONDS)
+        deadline = time.monotonic() + (_WARM_UP_SECONDS if self._options.address else _START_SECONDS)
+        while any(worker.state == "starting" for worker in self.workers) and time.monotonic() < deadline:
+            self._receive(_START_SECONDS)
+        if not self._options.address and self.problem:
+            raise PoolFault(self.problem)
+
+    def _supervise(self) -> None:
+        patience = _SILENCE_SECONDS
+        while True:
+            try:
+                while True:
+                    self._receive(patience)
+                    patience = _SILENCE_SECONDS
+            except PoolFault as fault:
+                self._go_down(f"cannot use {self._name}: {fault}")
+            self._driver.stop()
+            self._closing.wait(_RESTART_PAUSE_SECONDS)
+            with self._changing:
+                if self._closing.is_set():
+                    return
+                self._start_again()
+            patience = _START_SECONDS
+
+    def _start_again(self) -> None:
+        try:
+            self._driver = DriverProcess(self._options)
+        except OSError as error:
+            # The stopped driver stays, so the next round comes here again.
+            _log.error("cannot start Ray's driver: %s", error.strerror)
+
+    def _go_down(self, reason: str) -> None:
+        if not self._closing.is_set() and reason != self._outage:
+            _log.error(reason)
+        with self._changing:
+            self._outage, self.nodes, self.workers = reason, (), ()
+            lost, self._waiting = self._waiting, {}
+        for future in lost.values():
+            future.set_result(Report(setback="outage", reason=reason))
+
+    def _receive(self, seconds: float) -> None:
+        """Take reports up to the next census. They can go on arriving from workers whose head has long gone."""
+        waited = Timer()
+        while waited.read() < seconds:
+            if not (frame := self._driver.receive(1)):
+                if waited.read() > STALL_SECONDS and self._driver.is_stopped:
+                    raise PoolFault("its driver has frozen")
+                continue
+            if frame[0] != REPORT:
+                self._take_census(Census.unpack(frame[1]))
+                return
+            self._waiting.pop(frame[1]).set_result(Report.unpack(frame[2]))
+        raise PoolFault("its head does not answer")
+
+    def _take_census(self, census: Census) -> None:
+        known = {(worker.node, worker.problem) for worker in self.workers}
+        if self._outage:
+            _log.info("%s is back", self._name)
+        self._outage, self.nodes, self.workers = None, census.nodes, census.workers
+        for node, problem in {(worker.node, worker.problem) for worker in self.workers if worker.problem} - known:
+            _log.warning("a worker cannot be used", extra={"node": node, "reason": problem})

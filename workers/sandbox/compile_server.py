@@ -1,0 +1,56 @@
+"""The fork server with the real compiler in it. The imports are its start-up time, paid once."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from typing import get_args
+
+from workers.sandbox import fork_server
+from workers.spec.messages import Outcome, Request
+from workers.spec.targets import Kind
+from workers.spec.toolchain import installation_digest, tool_path, toolchain_digest
+
+
+@contextlib.contextmanager
+def _hiding(module: str) -> Iterator[None]:
+    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+    yield
+    if not sys.modules[module]:
+        del sys.modules[module]
+
+
+# MLIR's bindings import NumPy if they can, for builders that the compiler does not use. It is a sixth of the start.
+with _hiding("numpy"):
+    from workers.compiler import pipeline
+    from workers.compiler.frontend.parse.stage import may_hold_resources
+    from workers.compiler.tools.libm.binding import replace_libm
+
+
+def main(descriptor: str) -> None:
+    # Read now, while the files are the ones that were just imported.
+    for kind in get_args(Kind):
+        toolchain_digest(kind)
+    installation_digest()
+    for library in ("libjax", "libmlir", "libllvm", "libllvmlite"):
+        replace_libm(tool_path(library))
+    # Calls are inlined, and shape arithmetic is evaluated, by recursion.
+    sys.setrecursionlimit(20_000)
+    # Nearly all that a compilation allocates lives until it ends.
+    gc.set_threshold(50_000)
+    fork_server.serve(descriptor, _answer)
+
+
+def _answer(request: Request, announce: pipeline.Announce) -> tuple[list[Outcome], bool]:
+    if request.partitioning:
+        # Imported here, so that an ordinary build does not wait for it.
+        from workers.partitioning import partitioner
+
+        outcomes = [partitioner.run(request.source, request.partitioning, announce)]
+    elif request.linking:
+        from workers.linking import link
+
+        outcomes = [link.run(request.source, request.linking, announce)]
+    else:
+        outcomes = pipeline.run(request, announce)
+    return outcomes, may_hold_resources(request.source)

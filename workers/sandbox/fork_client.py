@@ -1,0 +1,131 @@
+"""Starts `workers.sandbox.fork_server`, and asks it for compile processes."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+
+from workers.sandbox.descendants import status_field
+from workers.sandbox.launch import python_command
+from workers.sandbox.stalls import StallWatch
+from workers.spec.faults import PoolFault
+
+COMPILER = "workers.sandbox.compile_server"
+_STOP_SECONDS = 2
+_WATCH_MILLISECONDS = 250
+_ENVIRONMENT = {
+    # Should anything import NumPy, its threads would spin and would not survive a fork.
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    # The assembler frees megabytes after each kernel. Handing them back to the system costs a sixth of its time.
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+}
+
+
+def memory_file() -> int:
+    return os.memfd_create("kernel-farm")
+
+
+def last_words(log: int) -> str:
+    lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
+    is_python_error = any(line.startswith("Traceback") for line in lines)
+    return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
+
+
+class ForkServer:
+    """The handle on a fork server process. It starts on first use, and again if it dies or freezes."""
+
+    def __init__(self, compiler: str = COMPILER) -> None:
+        """`compiler` is a module whose `main` calls `workers.sandbox.fork_server.serve`."""
+        self._compiler = compiler
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control = socket.socket(socket.AF_UNIX)
+        self._log = memory_file()
+        self._is_closed = self._has_forked = False
+
+    def start(self) -> None:
+        with self._lock:
+            self._ensure_running()
+
+    def fork(self, descriptors: list[int]) -> int:
+        with self._lock:
+            # The first try may find a server that has frozen.
+            for _ in range(2):
+                self._ensure_running()
+                if (child := self._ask(b"fork", descriptors)) is not None:
+                    self._has_forked = True
+                    return child
+            raise PoolFault(f"the compiler did not start: {last_words(self._log)}")
+
+    def reap(self, child: int) -> int:
+        """Kill a child, and give its exit status. Children die with their server."""
+        with self._lock:
+            is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
+            status = self._ask(str(child).encode(), []) if is_ours else None
+            return -signal.SIGKILL if status is None else status
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._process and not self._has_forked:
+            # Still importing, perhaps with a thread waiting on it under the lock.
+            self._process.kill()
+        with self._lock:
+            self._stop()
+
+    def _ensure_running(self) -> None:
+        if self._is_closed:
+            raise PoolFault("the pool is closed")
+        if self._process and self._process.poll() is None:
+            return
+        self._stop()
+        self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with far_end:
+            # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
+            self._process = subprocess.Popen(
+                python_command(self._compiler, far_end.fileno()),
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                cwd="/",
+                env={**os.environ, **_ENVIRONMENT},
+                start_new_session=True,
+            )
+
+    def _stop(self) -> None:
+        with contextlib.suppress(OSError):
+            # A forked copy of this process may hold the socket open too.
+            self._control.shutdown(socket.SHUT_WR)
+            # It then ends its children, and its own end closes as it exits.
+            self._control.settimeout(_STOP_SECONDS)
+            while self._control.recv(64):
+                pass
+        self._control.close()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._process, self._has_forked = None, False
+
+    def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
+        try:
+            socket.send_fds(self._control, [command], descriptors)
+            self._await_answer()
+            return int(self._control.recv(64))
+        except (OSError, ValueError):
+            self._stop()
+            return None
+
+    def _await_answer(self) -> None:
+        """There is no deadline, since the first answer comes after the imports, which a busy machine drags out."""
+        assert self._process
+        answers, watch = select.poll(), StallWatch(self._process.pid, with_descendants=False)
+        answers.register(self._control, select.POLLIN)
+        while not answers.poll(_WATCH_MILLISECONDS):
+            if watch.has_stalled():
+                self._process.kill()
+                raise TimeoutError

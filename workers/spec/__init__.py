@@ -1,0 +1,1 @@
+"""Plain data that the layers above may import: targets, options and messages."""

@@ -1,0 +1,98 @@
+"""Compile options: their types, limits and normal form."""
+
+import dataclasses
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from workers.spec.cpu_options import CpuOptions
+from workers.spec.per_argument import shapes_in, spelled, values_in
+from workers.spec.targets import AARCH64, X86_64, Device, Target, Triple
+
+MAX_UNROLL_FACTOR = 64
+MAX_TILE_SIZE = 1024
+# These print what a build makes and change nothing in it, so they are the only options left out of keys.
+UNKEYED = frozenset({"print_ptx", "print_llvmir"})
+
+# A count of elements, or text such as "16B": that many bytes' worth of them.
+Amount = int | str
+
+
+def _amounts(limit: int) -> BeforeValidator:
+    def parse_one(value: object) -> Amount:
+        match = re.fullmatch(r"([0-9]{1,9}) ?(B?)", str(value).strip().upper())
+        if not match or not 1 <= int(match[1]) <= limit:
+            raise ValueError(f"{value!r:.80} is not a whole number from 1 to {limit}, or a size in bytes such as '16B'")
+        return f"{int(match[1])}B" if match[2] else int(match[1])
+
+    def parse(value: object) -> tuple[Amount, ...]:
+        if isinstance(value, str):
+            value = value.split(",") if value.strip() else []
+        if value is None:
+            return ()
+        return tuple(map(parse_one, value if isinstance(value, list | tuple) else [value]))
+
+    return BeforeValidator(parse)
+
+
+def _triple(value: object) -> object:
+    """Drop the vendor, which changes no code, so that `x86_64-pc-linux-gnu` and its kin share a key."""
+    match = re.fullmatch(r"(x86_64|aarch64)-(\w+-)?linux(-gnu)?", str(value).strip().lower())
+    return {"x86_64": X86_64, "aarch64": AARCH64}[match[1]] if match else value
+
+
+class DeviceOverrides(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_threads_per_block: int | None = Field(default=None, ge=1, le=MAX_TILE_SIZE)
+    warp_size: Literal[32, 64] | None = None
+    shared_memory_per_block: int | None = Field(default=None, ge=0, le=2**30)
+    cores: int | None = Field(default=None, ge=1, le=2**16)
+    max_blocks: int | None = Field(default=None, ge=1, le=2**31 - 1)
+
+
+class Options(CpuOptions):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    entry: str | None = Field(default=None, min_length=1, max_length=1024)
+    tile_sizes: Annotated[tuple[Amount, ...], _amounts(MAX_TILE_SIZE), Field(max_length=8)] = ()
+    unroll_factors: Annotated[tuple[Amount, ...], _amounts(MAX_UNROLL_FACTOR), Field(max_length=8)] = ()
+    # At 12, a three-operand broadcast still fits a kernel's 64 arguments.
+    max_supported_rank: int = Field(default=5, ge=1, le=12)
+    enable_ftz: bool = False
+    index_64bit: bool = False
+    device: DeviceOverrides = DeviceOverrides()
+    host_triple: Annotated[Triple, BeforeValidator(_triple)] = X86_64
+    argument_shapes: Annotated[str, BeforeValidator(lambda given: spelled(shapes_in(given)))] = ""
+    argument_values: Annotated[str, BeforeValidator(lambda given: spelled(values_in(given)))] = ""
+    jit: bool = False
+    jit_i64_indexed_for_large_tensors: bool = False
+    specialize: Literal["needed", "shapes", "values"] = "needed"
+    max_variants: int = Field(default=16, ge=1, le=4096)
+    emulate: bool = False
+    embed_memref_prints: bool = False
+    print_ptx: bool = False
+    print_llvmir: bool = False
+
+    @property
+    def is_jit(self) -> bool:
+        """Only a program that is compiled at its calls can be specialized to them."""
+        return self.jit or self.specialize != "needed"
+
+    def widens_on(self, target: Target) -> bool:
+        """Whether 32-bit code gives way to a 64-bit variant. CPU code always has 64-bit indices."""
+        return self.jit_i64_indexed_for_large_tensors and not self.index_64bit and target.kind != "cpu"
+
+    def emulates(self, target: Target) -> bool:
+        """Whether the build also makes code that runs a GPU's on the CPU. Other targets run there as they are."""
+        return self.emulate and target.kind not in ("cpu", "sim")
+
+    def keyed(self, target: Target) -> dict[str, Any]:
+        """The options that make up a key. A CPU target is its own host."""
+        values = self.model_dump(mode="json", exclude=set(UNKEYED))
+        return values | {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
+
+    def device_of(self, target: Target) -> Device:
+        assert target.device
+        return dataclasses.replace(target.device, **self.device.model_dump(exclude_none=True))
