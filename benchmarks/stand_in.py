@@ -4,7 +4,7 @@ import hashlib
 import sys
 
 from workers.sandbox import fork_server
-from workers.spec.messages import Outcome, Request
+from workers.spec.messages import Outcome, SourceRequest
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_of
 
@@ -12,12 +12,12 @@ STAGES = "parse legalize specialize linalg loops gpu lowlevel amend llvm ptx dev
 IMAGE_BYTES, HOST_BYTES = 6400, 8000
 
 
-def answer(request: Request, announce: object) -> tuple[list[Outcome], bool]:
+def answer(request: SourceRequest, announce: object) -> tuple[list[Outcome], bool]:
     digest = hashlib.sha256(request.source)
     outcomes = []
-    for order in request.orders:
-        target = TARGETS[order.target]
-        image = hashlib.sha256(digest.digest() + order.target.encode()).digest() * (IMAGE_BYTES // 32)
+    for wanted in request.compiles:
+        target = TARGETS[wanted.target]
+        image = hashlib.sha256(digest.digest() + wanted.target.encode()).digest() * (IMAGE_BYTES // 32)
         tensor = {"dtype": "float32", "shape": [None]}
         metadata = {
             "format": 1,
@@ -26,7 +26,7 @@ def answer(request: Request, announce: object) -> tuple[list[Outcome], bool]:
             "signature": {"arguments": [tensor, tensor], "results": [tensor]},
             "device_functions": [{"name": "main_kernel_0", "block_size": 256, "registers": 24, "shared_memory": 0}],
             "ir": digest.hexdigest(),
-            "options": order.options.keyed(target),
+            "options": wanted.options.keyed(target),
             "toolchain": toolchain_of(target.kind),
         }
         artifacts = {target.kind: image, "host": digest.digest() * (HOST_BYTES // 32)}

@@ -9,7 +9,7 @@ from farm.files.folders import update_folder
 from farm.spec.kernels import Kernel
 from workers.pools.local import LocalPool
 from workers.spec.faults import PoolFault
-from workers.spec.messages import Order, Request
+from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
 
@@ -24,10 +24,10 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
         for target, options in kernel.shards.items():
             if not (folder or options.print_ptx or options.print_llvmir):
                 continue
-            order = Order(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
+            wanted = CompileRequest(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
             try:
                 dumps = (
-                    pool.submit(Request(source=kernel.source, orders=(order,), dump_stages=True))
+                    pool.submit(SourceRequest(source=kernel.source, compiles=(wanted,), dump_stages=True))
                     .result()
                     .outcomes[0]
                     .dumps

@@ -17,9 +17,9 @@ from farm.coordination.keys import member_parts
 from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_TURN, Task, TaskQueue, back_off
 from farm.coordination.recorder import Recorder
 from workers.pools.pool import Pool
-from workers.sandbox.guard import MAX_ORDERS
+from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.links import LINK, Link
-from workers.spec.messages import Assignment, Errand, Order, Report
+from workers.spec.messages import Assignment, CompileRequest, Report, TaskBatch
 from workers.spec.options import Options
 
 # The work that each worker is handed ahead. More makes larger transactions, and less lets an urgent job in sooner.
@@ -111,7 +111,7 @@ class Dispatcher:
         claimed_at = self._cache.clock()
         groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
         for bundle in batches(groups, min(max(math.ceil(len(groups) / room), 1), self._bundle_size())):
-            future = self._pool.assign(Assignment(store=self._cache.store.url, errands=tuple(map(_errand, bundle))))
+            future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(_batch, bundle))))
             self._in_flight[future] = [task for group in bundle for task in group], claimed_at
             future.add_done_callback(self._on_report)
 
@@ -160,25 +160,25 @@ class Dispatcher:
             self._outages = 0
 
 
-def _errand(group: Sequence[Task]) -> Errand:
+def _batch(group: Sequence[Task]) -> TaskBatch:
     if (first := group[0]).kind == LINK:
         link = Link.model_validate_json(first.options)
         members = member_parts(first.parts["ir"], link)
-        return Errand(
+        return TaskBatch(
             source=first.source,
-            orders=tuple(
-                Order(target=name, options=link.members[name], toolchain=parts["toolchain"])
+            compiles=tuple(
+                CompileRequest(target=name, options=link.members[name], toolchain=parts["toolchain"])
                 for name, parts in members.items()
             ),
             parts=(dict(first.parts),),
             link=link,
             member_keys=tuple(map(key_of, members.values())),
         )
-    orders = tuple(
-        Order(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
+    compiles = tuple(
+        CompileRequest(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
         for task in group
     )
-    return Errand(source=group[0].source, orders=orders, parts=tuple(dict(task.parts) for task in group))
+    return TaskBatch(source=group[0].source, compiles=compiles, parts=tuple(dict(task.parts) for task in group))
 
 
 def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
@@ -192,7 +192,7 @@ def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
             by_source.setdefault(task.source, []).append(task)
     for own in by_source.values():
         own.sort(key=lambda task: task.target)
-        groups += [own[start : start + MAX_ORDERS] for start in range(0, len(own), MAX_ORDERS)]
+        groups += [own[start : start + MAX_COMPILES] for start in range(0, len(own), MAX_COMPILES)]
     while 0 < len(groups) < idle_workers and len(largest := max(groups, key=len)) > 1:
         groups.remove(largest)
         groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]

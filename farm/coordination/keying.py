@@ -15,7 +15,7 @@ from cache.keys import key_of
 from farm.coordination.keys import canonical_form_key, diagnostic_key, parts_of
 from farm.coordination.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
-from workers.spec.messages import CANONICAL_FORM, Failure, Request, lost_source
+from workers.spec.messages import CANONICAL_FORM, Failure, SourceRequest, lost_source
 
 # The digest of a source's canonical IR, or why it has none.
 Form = str | Failure
@@ -71,7 +71,7 @@ class Forms:
 
     def text(self, source: bytes) -> str | None:
         """The canonical IR itself, if the source parses."""
-        (outcome,) = self._parser.run(Request(source=source, dump_stages=True)).outcomes
+        (outcome,) = self._parser.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(CANONICAL_FORM)
 
     def abandon(self) -> None:
@@ -107,7 +107,7 @@ class Forms:
         except (MissingBlob, CacheError) as error:
             return lost_source(f"the source cannot be read: {error}")
         for _ in range(GIVE_UP_AFTER["crash"]):
-            (outcome,) = self._parser.run(Request(source=text)).outcomes
+            (outcome,) = self._parser.run(SourceRequest(source=text)).outcomes
             if not outcome.failure or outcome.failure.kind != "crash" or outcome.is_over_limit:
                 break
         return outcome.failure or outcome.ir_digest

@@ -16,7 +16,7 @@ from cache.index.schema import jobs, shards, task_needs, tasks
 from farm.coordination.fair_share import Contender, share_out
 from farm.coordination.job_counts import Ledger
 from farm.coordination.last_builds import record_last_builds
-from workers.sandbox.guard import MAX_ORDERS
+from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.messages import Failure, SetbackKind
 
 # A holder renews its leases long before this. One that was killed delays the others by no more.
@@ -162,7 +162,7 @@ class TaskQueue:
 
     def _claim_for(self, connection: Connection, job: str, share: int, now: float) -> tuple[list[Task], bool]:
         """Also tells whether they were the last that are ready."""
-        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": share + MAX_ORDERS}).all()
+        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": share + MAX_COMPILES}).all()
         end = min(share, len(line))
         while end < len(line) and line[end].source == line[end - 1].source:
             end += 1
@@ -171,7 +171,7 @@ class TaskQueue:
         leasing = leasing.values(leased_by=self._holder, leased_for=job, available_at=now + LEASE_SECONDS)
         rows = connection.execute(leasing.returning(*(tasks.c[name] for name in Task.__dataclass_fields__)))
         leased = {row.key: Task(*row) for row in rows}
-        return [leased[key] for key in keys], end == len(line) < share + MAX_ORDERS
+        return [leased[key] for key in keys], end == len(line) < share + MAX_COMPILES
 
     def _waiters(self, connection: Connection, keys: Collection[str]) -> Sequence[Any]:
         query = select(shards.c.job, shards.c.position, shards.c.key, shards.c.source)

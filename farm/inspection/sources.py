@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workers.compiler.frontend.parse.formats import is_bytecode, is_jax_export
 from workers.pools.local import LocalPool
-from workers.spec.messages import READABLE_FORM, Request
+from workers.spec.messages import READABLE_FORM, SourceRequest
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def suffix_of(source: bytes) -> str:
 def source_text(pool: LocalPool, source: bytes) -> str | None:
     """A binary source is printed as MLIR that has the same key, in a compile process. None if it does not parse."""
     if binary_form(source):
-        (outcome,) = pool.run(Request(source=source, dump_stages=True)).outcomes
+        (outcome,) = pool.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(READABLE_FORM)
     is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return source.decode("utf-16" if is_wide else "utf-8-sig", "replace")

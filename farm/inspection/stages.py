@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from workers.pools.local import LocalPool
-from workers.spec.messages import Failure, Order, Request
+from workers.spec.messages import CompileRequest, Failure, SourceRequest
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Kind
 from workers.spec.toolchain import toolchain_digest
@@ -51,8 +51,8 @@ class StageMaker:
     def make(self, digest: str, target: str, options: Options, source: bytes) -> Stages:
         if known := self.recall(digest, target, options):
             return known
-        order = Order(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
-        (outcome,) = self._pool.run(Request(source=source, orders=(order,), dump_stages=True)).outcomes
+        wanted = CompileRequest(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
+        (outcome,) = self._pool.run(SourceRequest(source=source, compiles=(wanted,), dump_stages=True)).outcomes
         dumps = {name.partition("-")[2].partition(".")[0]: Dump(name, text) for name, text in outcome.dumps.items()}
         stages = Stages(dumps, outcome.failure)
         if stages.size <= _KEPT_CHARACTERS:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cache.keys import digest_of, key_of
 from farm.files.replacing import replace_file
-from workers.spec.messages import Partition, Request
+from workers.spec.messages import Partition, SourceRequest
 from workers.spec.toolchain import partitioner_digest
 
 _HEADER = b"kernel-farm partition 1\n"
@@ -18,7 +18,7 @@ class PartitionMemory:
     def __init__(self, home: Path) -> None:
         self._folder = home / "partitions"
 
-    def recall(self, request: Request) -> Partition | None:
+    def recall(self, request: SourceRequest) -> Partition | None:
         path = self._path(request)
         try:
             digest, _, packed = path.read_bytes().removeprefix(_HEADER).partition(b"\n")
@@ -30,13 +30,13 @@ class PartitionMemory:
             path.touch()
         return Partition.unpack(packed)
 
-    def remember(self, request: Request, partition: Partition) -> None:
+    def remember(self, request: SourceRequest, partition: Partition) -> None:
         packed = partition.pack()
         with contextlib.suppress(OSError):
             replace_file(self._path(request), _HEADER + digest_of(packed).encode() + b"\n" + packed)
             self._forget_least_used()
 
-    def _path(self, request: Request) -> Path:
+    def _path(self, request: SourceRequest) -> Path:
         key = key_of({"request": digest_of(request.pack()), "partitioner": partitioner_digest()})
         return self._folder / f"{key}.partition"
 

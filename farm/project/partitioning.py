@@ -15,7 +15,7 @@ from farm.spec.reports import report
 from farm.spec.settings import Settings
 from workers.pools.local import LocalPool
 from workers.spec.faults import PoolFault
-from workers.spec.messages import Cluster, Failure, Partition, Partitioning, Request, Tier
+from workers.spec.messages import Cluster, Failure, Partition, Partitioning, SourceRequest, Tier
 from workers.spec.spelling import suggest
 
 TIERS: tuple[str, ...] = get_args(Tier)
@@ -46,7 +46,7 @@ class Partitioner:
         self._opened = contextlib.ExitStack()
 
     def partition(self, name: str, source: bytes, settings: Partitioning) -> Partition | Failure:
-        request = Request(source=source, partitioning=settings.model_copy(update={"name": name}))
+        request = SourceRequest(source=source, partitioning=settings.model_copy(update={"name": name}))
         memory = PartitionMemory(anchored(self._settings.home))
         if remembered := memory.recall(request):
             return remembered

@@ -8,7 +8,7 @@ from farm.spec.kernels import Origin, parse_options, resolve_targets
 from farm.spec.reports import report
 from farm.spec.settings import Settings
 from workers.pools.local import LocalPool
-from workers.spec.messages import Order, Request
+from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
 
@@ -24,8 +24,8 @@ def compile_for(text, targets, options):
     The other targets go straight to a compile process, since no program comes twice and the cache would only add cost.
     """
     direct = [target for target in targets if not is_emulated(target)]
-    orders = tuple(_order(target, options) for target in direct)
-    outcomes = _pool().run(Request(source=text.encode(), orders=orders)).outcomes if orders else ()
+    compiles = tuple(_order(target, options) for target in direct)
+    outcomes = _pool().run(SourceRequest(source=text.encode(), compiles=compiles)).outcomes if compiles else ()
     for target in targets:
         try:
             if target in direct:
@@ -38,7 +38,7 @@ def compile_for(text, targets, options):
 
 def _order(target, options):
     (name,) = resolve_targets(target)
-    return Order(target=name, options=parse_options(options), toolchain=toolchain_digest(TARGETS[name].kind))
+    return CompileRequest(target=name, options=parse_options(options), toolchain=toolchain_digest(TARGETS[name].kind))
 
 
 def _program(outcome, text):

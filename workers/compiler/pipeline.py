@@ -17,7 +17,15 @@ from workers.compiler.frontend.parse.stage import canonical_digest, canonical_fo
 from workers.compiler.host.stage import HostCode
 from workers.compiler.ir.diagnostics import Diagnostic, ToolError, blank_locations
 from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
-from workers.spec.messages import CANONICAL_FORM, READABLE_FORM, TOOLCHAIN_CHECK, Failure, Order, Outcome, Request
+from workers.spec.messages import (
+    CANONICAL_FORM,
+    READABLE_FORM,
+    TOOLCHAIN_CHECK,
+    CompileRequest,
+    Failure,
+    Outcome,
+    SourceRequest,
+)
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest, toolchain_of
@@ -25,22 +33,22 @@ from workers.spec.toolchain import toolchain_digest, toolchain_of
 METADATA_FORMAT = 1
 _REPORT = "This is a fault of the compiler. Please report it, with the source."
 
-# Told which stage is starting and which orders wait on it, so that a crash can be pinned on them.
+# Told which stage is starting and which compiles wait on it, so that a crash can be pinned on them.
 Announce = Callable[[str, list[int]], None]
 
 
 @dataclass(frozen=True, eq=False)
 class _Step:
-    """A stage with its settings and its input. Orders that need the same work hold the same step."""
+    """A stage with its settings and its input. Compiles that need the same work hold the same step."""
 
     stage: Stage
     settings: Hashable
     input: "_Step | None"
-    orders: list[int]
+    compiles: list[int]
 
 
-def run(request: Request, announce: Announce = lambda stage, orders: None) -> list[Outcome]:
-    if not request.orders:
+def run(request: SourceRequest, announce: Announce = lambda stage, compiles: None) -> list[Outcome]:
+    if not request.compiles:
         announce(PARSE.name, [0])
         try:
             form = canonical_form(module := parse(request.source))
@@ -48,46 +56,48 @@ def run(request: Request, announce: Announce = lambda stage, orders: None) -> li
             return [Outcome(ir_digest=digest_of(form), dumps=dumps)]
         except Exception as error:
             return [Outcome(failure=_failure(error, PARSE.name, request.source, parse))]
-    build = _Build(request.source, len(request.orders), announce)
-    plans = [build.plan(number, order) for number, order in enumerate(request.orders)]
-    return [build.outcome(order, plan, request.dump_stages) for order, plan in zip(request.orders, plans, strict=True)]
+    build = _Build(request.source, len(request.compiles), announce)
+    plans = [build.plan(number, wanted) for number, wanted in enumerate(request.compiles)]
+    return [
+        build.outcome(wanted, plan, request.dump_stages) for wanted, plan in zip(request.compiles, plans, strict=True)
+    ]
 
 
-def host_code(source: bytes, orders: Sequence[Order]) -> list[HostCode]:
-    """For the link step, of GPU orders that have been built before. No device code is made."""
-    build = _Build(source, len(orders), lambda stage, orders: None)
-    return [build.needed(build.plan(number, order)["host"]) for number, order in enumerate(orders)]
+def host_code(source: bytes, compiles: Sequence[CompileRequest]) -> list[HostCode]:
+    """For the link step, of GPU compiles that have been built before. No device code is made."""
+    build = _Build(source, len(compiles), lambda stage, compiles: None)
+    return [build.needed(build.plan(number, wanted)["host"]) for number, wanted in enumerate(compiles)]
 
 
 class _Build:
-    def __init__(self, source: bytes, order_count: int, announce: Announce) -> None:
+    def __init__(self, source: bytes, compile_count: int, announce: Announce) -> None:
         self._source = source
-        self._parse = _Step(PARSE, None, None, list(range(order_count)))
+        self._parse = _Step(PARSE, None, None, list(range(compile_count)))
         self._announce = announce
         self._digest_of = functools.cache(canonical_digest)
         self._steps: dict[tuple[Stage, Hashable, _Step | None], _Step] = {}
         self._results: dict[_Step, Any] = {}
         self._seconds: dict[_Step, float] = {}
 
-    def plan(self, number: int, order: Order) -> dict[str, _Step]:
-        target = TARGETS[order.target]
-        pipeline = JIT if order.options.is_jit else PIPELINES[target.kind]
-        if order.options.emulates(target) and not order.options.is_jit:
+    def plan(self, number: int, wanted: CompileRequest) -> dict[str, _Step]:
+        target = TARGETS[wanted.target]
+        pipeline = JIT if wanted.options.is_jit else PIPELINES[target.kind]
+        if wanted.options.emulates(target) and not wanted.options.is_jit:
             pipeline = (*pipeline, EMULATIONS[target.kind])
-        stages = [(stage, stage.settings(target, order.options)) for stage in pipeline[1:]]
+        stages = [(stage, stage.settings(target, wanted.options)) for stage in pipeline[1:]]
         parsed = self._result(step := self._parse)
-        if not isinstance(parsed, Failure) and (binding := binding_for(parsed, target, order.options.entry)):
+        if not isinstance(parsed, Failure) and (binding := binding_for(parsed, target, wanted.options.entry)):
             stages.insert(0, (BIND, binding))
         plan = {PARSE.name: step}
         for stage, settings in stages:
             key = (stage, settings, plan[stage.after] if stage.after else step)
-            plan[stage.name] = step = self._steps.setdefault(key, _Step(*key, orders=[]))
-            step.orders.append(number)
+            plan[stage.name] = step = self._steps.setdefault(key, _Step(*key, compiles=[]))
+            step.compiles.append(number)
         return plan
 
-    def outcome(self, order: Order, plan: dict[str, _Step], dump: bool) -> Outcome:
-        kind = TARGETS[order.target].kind
-        if order.toolchain != toolchain_digest(kind):
+    def outcome(self, wanted: CompileRequest, plan: dict[str, _Step], dump: bool) -> Outcome:
+        kind = TARGETS[wanted.target].kind
+        if wanted.toolchain != toolchain_digest(kind):
             message = "the installed compiler is not the one that this build was keyed for"
             return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
         results: dict[str, Any] = {}
@@ -102,26 +112,26 @@ class _Build:
         image, signature = results.get("device"), results["legalize"].signature
         metadata = {
             "format": METADATA_FORMAT,
-            "target": order.target,
+            "target": wanted.target,
             "kind": kind,
-            "host_triple": TARGETS[order.target].triple or order.options.host_triple,
+            "host_triple": TARGETS[wanted.target].triple or wanted.options.host_triple,
             "signature": signature.describe() | describe_dropped(results["parse"], signature.name),
             "device_functions": image.functions if image else [],
             "ir": self._digest_of(results["parse"]),
-            "options": order.options.keyed(TARGETS[order.target]),
+            "options": wanted.options.keyed(TARGETS[wanted.target]),
             "toolchain": toolchain_of(kind),
-            "workspace_bytes": None if order.options.is_jit else results["loops"].footprint.workspace_bytes,
+            "workspace_bytes": None if wanted.options.is_jit else results["loops"].footprint.workspace_bytes,
         }
         artifacts = dict(image.artifacts if image else {})
         if emulation := results.get("emulation"):
             artifacts["emulation"] = emulation.library
-            warp_size = Options().device_of(TARGETS[order.target]).warp_size
+            warp_size = Options().device_of(TARGETS[wanted.target]).warp_size
             metadata["emulation"] = {"warp_size": warp_size, "shared_memory": emulation.shared_memory}
-        if order.options.is_jit:
+        if wanted.options.is_jit:
             metadata["jit"] = results["jit"].describe()
         else:
             artifacts |= results["host"].artifacts
-        if order.options.is_jit or order.options.widens_on(TARGETS[order.target]):
+        if wanted.options.is_jit or wanted.options.widens_on(TARGETS[wanted.target]):
             artifacts["mlir"] = canonical_form(results["parse"])
         return Outcome(
             artifacts=artifacts,
@@ -138,7 +148,7 @@ class _Build:
 
     def _result(self, step: _Step) -> Any:
         if step not in self._results:
-            self._announce(step.stage.name, step.orders)
+            self._announce(step.stage.name, step.compiles)
             started = time.perf_counter()
             try:
                 self._results[step] = step.stage.run(

@@ -9,7 +9,7 @@ from workers.compiler import pipeline
 from workers.linking.containers import Container, fatbin, offload_bundle
 from workers.linking.objects import Glue, joined
 from workers.spec.links import Link
-from workers.spec.messages import Order, Outcome
+from workers.spec.messages import CompileRequest, Outcome
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Target
 
@@ -40,9 +40,9 @@ class Parts:
 
         ahead = [name for name in names if not link.members[name].is_jit]
         on_gpus = [name for name in ahead if TARGETS[name].kind != "cpu"]
-        orders = [Order(target=name, options=link.members[name], toolchain="") for name in on_gpus]
+        compiles = [CompileRequest(target=name, options=link.members[name], toolchain="") for name in on_gpus]
         # A shard keeps its host code only as a shared library, which cannot be linked again.
-        self.hosts = dict(zip(on_gpus, pipeline.host_code(source, orders) if orders else (), strict=True))
+        self.hosts = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
         code = {
             name: tuple(self.hosts[name].objects) if name in self.hosts else (built[name].artifacts["object"],)
             for name in ahead

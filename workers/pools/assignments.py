@@ -14,19 +14,28 @@ from cache.stores.store import blob_name, entry_name
 from cache.stores.urls import open_store
 from workers.pools.link_inputs import link_members
 from workers.spec.faults import PoolFault
-from workers.spec.messages import TOOLCHAIN_CHECK, Assignment, Outcome, Reply, Report, Request, Result, lost_source
+from workers.spec.messages import (
+    TOOLCHAIN_CHECK,
+    Assignment,
+    Outcome,
+    Reply,
+    Report,
+    Result,
+    SourceRequest,
+    lost_source,
+)
 
 
 def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str = "") -> Report:
+def carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str = "") -> Report:
     retried_crashes = 0
 
-    def counting(request: Request) -> Reply:
+    def counting(request: SourceRequest) -> Reply:
         nonlocal retried_crashes
-        reply = compile_request(request)
+        reply = send(request)
         retried_crashes += reply.retried_crashes
         return reply
 
@@ -34,22 +43,22 @@ def carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply
     return report.model_copy(update={"retried_crashes": retried_crashes})
 
 
-def _carry_out(assignment: Assignment, compile_request: Callable[[Request], Reply], worker: str) -> Report:
+def _carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str) -> Report:
     started = time.perf_counter()
     store = open_store(assignment.store)
     uploads, results = _Uploads(), []
     try:
-        for errand in assignment.errands:
-            source = store.get(blob_name(errand.source))
-            if source is None or digest_of(source) != errand.source:
-                failure = lost_source(f"the source {errand.source} is missing or damaged")
-                results += [Result(failure=failure)] * len(errand.parts)
+        for batch in assignment.batches:
+            source = store.get(blob_name(batch.source))
+            if source is None or digest_of(source) != batch.source:
+                failure = lost_source(f"the source {batch.source} is missing or damaged")
+                results += [Result(failure=failure)] * len(batch.parts)
                 continue
             asked_at = time.perf_counter()
-            request = Request(source=source, orders=errand.orders)
-            reply = link_members(store, errand, request, compile_request) if errand.link else compile_request(request)
-            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(errand.parts)}
-            results += [uploads.add(*pair, cost) for pair in zip(errand.parts, reply.outcomes, strict=True)]
+            request = SourceRequest(source=source, compiles=batch.compiles)
+            reply = link_members(store, batch, request, send) if batch.link else send(request)
+            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(batch.parts)}
+            results += [uploads.add(*pair, cost) for pair in zip(batch.parts, reply.outcomes, strict=True)]
         store.put(uploads.blobs)
         store.put(uploads.records)
     except CacheError as error:

@@ -5,25 +5,27 @@ from collections.abc import Callable
 from cache.keys import digest_of
 from cache.records import BadRecord, Entry
 from cache.stores.store import Store, blob_name, entry_name
-from workers.sandbox.guard import MAX_ORDERS
-from workers.spec.messages import Errand, Linking, Outcome, Reply, Request
+from workers.sandbox.guard import MAX_COMPILES
+from workers.spec.messages import Linking, Outcome, Reply, SourceRequest, TaskBatch
 
 
-def link_members(store: Store, errand: Errand, members: Request, compile_request: Callable[[Request], Reply]) -> Reply:
+def link_members(
+    store: Store, batch: TaskBatch, members: SourceRequest, send: Callable[[SourceRequest], Reply]
+) -> Reply:
     """A member that is not in the store is compiled here. Equal keys give equal bytes, so the link is the same."""
-    assert errand.link
-    stored = zip(errand.orders, errand.member_keys, strict=True)
-    built = {order.target: outcome for order, key in stored if (outcome := _read(store, key))}
-    missing = [order for order in errand.orders if order.target not in built]
-    for start in range(0, len(missing), MAX_ORDERS):
-        orders = tuple(missing[start : start + MAX_ORDERS])
-        reply = compile_request(members.model_copy(update={"orders": orders}))
-        for order, outcome in zip(orders, reply.outcomes, strict=True):
+    assert batch.link
+    stored = zip(batch.compiles, batch.member_keys, strict=True)
+    built = {wanted.target: outcome for wanted, key in stored if (outcome := _read(store, key))}
+    missing = [wanted for wanted in batch.compiles if wanted.target not in built]
+    for start in range(0, len(missing), MAX_COMPILES):
+        compiles = tuple(missing[start : start + MAX_COMPILES])
+        reply = send(members.model_copy(update={"compiles": compiles}))
+        for wanted, outcome in zip(compiles, reply.outcomes, strict=True):
             if outcome.failure:
                 return reply.model_copy(update={"outcomes": (outcome,)})
-            built[order.target] = outcome
-    linking = Linking(link=errand.link, toolchain=errand.parts[0]["toolchain"], built=built)
-    return compile_request(Request(source=members.source, linking=linking))
+            built[wanted.target] = outcome
+    linking = Linking(link=batch.link, toolchain=batch.parts[0]["toolchain"], built=built)
+    return send(SourceRequest(source=members.source, linking=linking))
 
 
 def _read(store: Store, key: str) -> Outcome | None:

@@ -6,7 +6,7 @@ from queue import LifoQueue
 from workers.pools.assignments import carry_out
 from workers.sandbox.fork_client import ForkServer
 from workers.sandbox.guard import GuardedCompiler
-from workers.spec.messages import Assignment, Limits, Reply, Report, Request
+from workers.spec.messages import Assignment, Limits, Reply, Report, SourceRequest
 
 
 class LocalPool:
@@ -23,7 +23,7 @@ class LocalPool:
         """Begin loading the compiler, without waiting for it."""
         self._server.start()
 
-    def submit(self, request: Request) -> Future[Reply]:
+    def submit(self, request: SourceRequest) -> Future[Reply]:
         return self._threads.submit(self.run, request)
 
     def assign(self, assignment: Assignment) -> Future[Report]:
@@ -36,7 +36,7 @@ class LocalPool:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def run(self, request: Request) -> Reply:
+    def run(self, request: SourceRequest) -> Reply:
         """In the caller's thread, once a compile process is free."""
         compiler = self._idle.get()
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from workers.sandbox import fork_server
-from workers.spec.messages import Outcome, Request
+from workers.spec.messages import Outcome, SourceRequest
 from workers.spec.targets import Kind
 from workers.spec.toolchain import installation_digest, tool_path, toolchain_digest
 
@@ -41,7 +41,7 @@ def main(descriptor: str) -> None:
     fork_server.serve(descriptor, _answer)
 
 
-def _answer(request: Request, announce: pipeline.Announce) -> tuple[list[Outcome], bool]:
+def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[Outcome], bool]:
     if request.partitioning:
         # Imported here, so that an ordinary build does not wait for it.
         from workers.partitioning import partitioner

@@ -15,26 +15,26 @@ from multiprocessing.connection import Connection
 
 from workers.sandbox import descendants
 from workers.sandbox.guard import PROGRESS_BYTES
-from workers.spec.messages import Outcome, Reply, Request
+from workers.spec.messages import Outcome, Reply, SourceRequest
 
 # Given a request and a function to tell each stage to, it gives the outcomes and whether the process is now used up.
-Compile = Callable[[Request, Callable[[str, list[int]], None]], tuple[list[Outcome], bool]]
+Compile = Callable[[SourceRequest, Callable[[str, list[int]], None]], tuple[list[Outcome], bool]]
 
 
-def serve(descriptor: str, compile_request: Compile) -> None:
+def serve(descriptor: str, send: Compile) -> None:
     control = socket.socket(fileno=int(descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     descendants.adopt_orphans()
     descendants.wake_without_parent()
     with contextlib.suppress(OSError):
         while (message := socket.recv_fds(control, 64, 3))[0]:
-            answer = _fork(control, message[1], compile_request) if message[0] == b"fork" else _reap(int(message[0]))
+            answer = _fork(control, message[1], send) if message[0] == b"fork" else _reap(int(message[0]))
             control.send(str(answer).encode())
     descendants.end_descendants()
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptors: list[int], compile_request: Compile) -> int:
+def _fork(control: socket.socket, descriptors: list[int], send: Compile) -> int:
     if child := os.fork():
         # A group of its own, which its linker will share.
         os.setpgid(child, child)
@@ -44,7 +44,7 @@ def _fork(control: socket.socket, descriptors: list[int], compile_request: Compi
     try:
         descendants.die_with_parent()
         control.close()
-        _answer(compile_request, *descriptors)
+        _answer(send, *descriptors)
     except EOFError:
         pass
     except BaseException:
@@ -61,19 +61,19 @@ def _reap(child: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _answer(compile_request: Compile, channel: int, progress: int, log: int) -> None:
+def _answer(send: Compile, channel: int, progress: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.set_inheritable(channel, False)
     connection = Connection(channel)
 
-    def announce(stage: str, orders: list[int]) -> None:
+    def announce(stage: str, compiles: list[int]) -> None:
         # A file in memory, so that the guard is not woken for each stage, yet can read it after a crash.
-        os.pwrite(progress, json.dumps([stage, orders]).encode().ljust(PROGRESS_BYTES), 0)
+        os.pwrite(progress, json.dumps([stage, compiles]).encode().ljust(PROGRESS_BYTES), 0)
 
     while True:
-        request = Request.unpack(connection.recv_bytes())
-        outcomes, is_used_up = compile_request(request, announce)
+        request = SourceRequest.unpack(connection.recv_bytes())
+        outcomes, is_used_up = send(request, announce)
         reply = Reply(
             outcomes=tuple(outcomes),
             worker=f"{socket.gethostname()}:{os.getpid()}",

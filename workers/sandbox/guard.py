@@ -13,9 +13,9 @@ from workers.sandbox.descendants import status_field
 from workers.sandbox.fork_client import ForkServer, last_words, memory_file
 from workers.sandbox.stalls import STALL_SECONDS, StallWatch, Timer, limit_transfers
 from workers.spec.faults import PoolFault
-from workers.spec.messages import Failure, Limits, Outcome, Reply, Request
+from workers.spec.messages import Failure, Limits, Outcome, Reply, SourceRequest
 
-MAX_ORDERS = 64
+MAX_COMPILES = 64
 PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
 _RETIRE_AT_BYTES = 640 * 2**20
@@ -26,7 +26,7 @@ _ADVICE = "Split the kernel, or raise the limit with {}."
 @dataclass(frozen=True)
 class _Death:
     outcome: Outcome
-    orders: list[int]
+    compiles: list[int]
     # Something other than this request may be to blame, so it deserves one more try in a new process.
     is_doubtful: bool
 
@@ -52,7 +52,7 @@ class _Child:
         self._replies = select.poll()
         self._replies.register(self._connection, select.POLLIN)
 
-    def ask(self, request: Request, limits: Limits) -> Reply | _Death:
+    def ask(self, request: SourceRequest, limits: Limits) -> Reply | _Death:
         """After a `_Death`, this child is gone."""
         os.ftruncate(self._progress, 0)
         try:
@@ -94,11 +94,11 @@ class _Child:
                 return f"passed its memory limit of {limits.memory_mib} MiB", _ADVICE.format("FARM_COMPILE_MEMORY_MIB")
         return None
 
-    def _death(self, request: Request, exceeded: tuple[str, str] | None, has_frozen: bool = False) -> _Death:
+    def _death(self, request: SourceRequest, exceeded: tuple[str, str] | None, has_frozen: bool = False) -> _Death:
         status = self._server.reap(self._id)
         progress, said = os.pread(self._progress, PROGRESS_BYTES, 0), last_words(self._log)
         self._release()
-        stage, orders = json.loads(progress) if progress else ("parse", list(range(len(request.orders) or 1)))
+        stage, compiles = json.loads(progress) if progress else ("parse", list(range(len(request.compiles) or 1)))
         if exceeded:
             what, hint = exceeded
         elif has_frozen:
@@ -111,7 +111,7 @@ class _Child:
             hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
         failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
         is_doubtful = not exceeded and (not self._is_fresh or status == -signal.SIGKILL)
-        return _Death(Outcome(failure=failure, is_over_limit=bool(exceeded)), orders, is_doubtful)
+        return _Death(Outcome(failure=failure, is_over_limit=bool(exceeded)), compiles, is_doubtful)
 
 
 class GuardedCompiler:
@@ -122,22 +122,22 @@ class GuardedCompiler:
         self._limits = limits
         self._child: _Child | None = None
 
-    def run(self, request: Request) -> Reply:
-        """A crash fails the orders that needed the stage in which it happened. The others are built afresh."""
-        assert len(request.orders) <= MAX_ORDERS
+    def run(self, request: SourceRequest) -> Reply:
+        """A crash fails the compiles that needed the stage in which it happened. The others are built afresh."""
+        assert len(request.compiles) <= MAX_COMPILES
         outcomes: dict[int, Outcome] = {}
         reply, retried = Reply(outcomes=()), 0
-        while remaining := [number for number in range(len(request.orders) or 1) if number not in outcomes]:
-            orders = tuple(order for number, order in enumerate(request.orders) if number in remaining)
-            part = request.model_copy(update={"orders": orders})
+        while remaining := [number for number in range(len(request.compiles) or 1) if number not in outcomes]:
+            compiles = tuple(wanted for number, wanted in enumerate(request.compiles) if number in remaining)
+            part = request.model_copy(update={"compiles": compiles})
             answer = self._ask(part)
             if isinstance(answer, _Death) and answer.is_doubtful:
-                retried += len(answer.orders)
+                retried += len(answer.compiles)
                 answer = self._ask(part)
             if isinstance(answer, Reply) and not outcomes and not retried:
                 return answer
             if isinstance(answer, _Death):
-                outcomes.update((remaining[order], answer.outcome) for order in answer.orders)
+                outcomes.update((remaining[number], answer.outcome) for number in answer.compiles)
             else:
                 reply = answer
                 outcomes.update(zip(remaining, reply.outcomes, strict=True))
@@ -149,7 +149,7 @@ class GuardedCompiler:
             self._child.end()
             self._child = None
 
-    def _ask(self, request: Request) -> Reply | _Death:
+    def _ask(self, request: SourceRequest) -> Reply | _Death:
         self._child = self._child or _Child(self._server)
         answer = self._child.ask(request, self._limits)
         if isinstance(answer, _Death):

@@ -11,7 +11,7 @@ from workers.spec.options import Options
 
 # The stages of failures that come before the compiler's own.
 TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
-# The dumps of a request without orders: the form that keys are made from, and the one that people read.
+# The dumps of a request without compiles: the form that keys are made from, and the one that people read.
 CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
 
 
@@ -46,10 +46,10 @@ def lost_source(reason: str) -> Failure:
     return Failure(kind="fault", stage=SOURCE_FETCH, message=reason, hint="Submit it again.")
 
 
-class Order(Message):
+class CompileRequest(Message):
     target: str
     options: Options
-    # The digest that went into the key. A process with another toolchain refuses the order.
+    # The digest that went into the key. A process with another toolchain refuses the request.
     toolchain: str
 
 
@@ -118,36 +118,36 @@ class Linking(Message):
     built: dict[str, Outcome]
 
 
-class Request(Message):
+class SourceRequest(Message):
     """One source and the shards to build from it. With none, it asks for a digest, a partition or a link."""
 
     source: bytes
-    orders: tuple[Order, ...] = ()
+    compiles: tuple[CompileRequest, ...] = ()
     dump_stages: bool = False
     partitioning: Partitioning | None = None
     linking: Linking | None = None
 
 
 class Reply(Message):
-    """An outcome per order, or a single one for a request without orders."""
+    """An outcome per compile, or a single one for a request without compiles."""
 
     outcomes: tuple[Outcome, ...]
     worker: str = ""
     peak_memory: int = 0
     # The process will take no further request.
     retiring: bool = False
-    # Orders on which a compile process died and which the guard tried again, so that no outcome tells of it.
+    # Compiles on which a compile process died and which the guard tried again, so that no outcome tells of it.
     retried_crashes: int = 0
 
 
-class Errand(Message):
+class TaskBatch(Message):
     """A source to fetch, and what to build from it."""
 
     source: str
-    orders: tuple[Order, ...]
+    compiles: tuple[CompileRequest, ...]
     # For each result, the parts of its key.
     parts: tuple[dict[str, str], ...]
-    # With a link, that is the one result. The orders are its members, and these are their keys.
+    # With a link, that is the one result. The compiles are its members, and these are their keys.
     link: Link | None = None
     member_keys: tuple[str, ...] = ()
 
@@ -156,7 +156,7 @@ class Assignment(Message):
     """Work for one worker, which reads from this store and puts the entries there."""
 
     store: str
-    errands: tuple[Errand, ...]
+    batches: tuple[TaskBatch, ...]
 
 
 class Result(Message):
@@ -166,7 +166,7 @@ class Result(Message):
     record_size: int = 0
     stage_seconds: dict[str, float] = {}
     peak_memory: int = 0
-    # An equal share of the time that its errand took.
+    # An equal share of the time that its batch took.
     seconds: float = 0
 
 
@@ -176,7 +176,7 @@ SetbackKind = Literal["outage", "refusal", "loss", "eviction", "crash"]
 
 
 class Report(Message):
-    """A result for each order of an assignment, or a setback for them all. A lost source is a failure."""
+    """A result for each task of an assignment, or a setback for them all. A lost source is a failure."""
 
     results: tuple[Result, ...] = ()
     setback: SetbackKind | None = None

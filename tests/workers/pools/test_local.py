@@ -5,18 +5,18 @@ import pytest
 
 from tests.support import ADD, CRASHES, chain, function, wait_until
 from workers.pools.local import LocalPool
-from workers.spec.messages import Limits, Order, Request
+from workers.spec.messages import CompileRequest, Limits, SourceRequest
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
 
 
 def request(source, *targets, **options):
-    orders = [
-        Order(target=name, options=Options(**options), toolchain=toolchain_digest(TARGETS[name].kind))
+    compiles = [
+        CompileRequest(target=name, options=Options(**options), toolchain=toolchain_digest(TARGETS[name].kind))
         for name in targets
     ]
-    return Request(source=source.encode(), orders=orders)
+    return SourceRequest(source=source.encode(), compiles=compiles)
 
 
 def failures(pool, *arguments, **options):
@@ -78,9 +78,9 @@ def test_closing_ends_every_process_even_in_the_middle_of_work(pool):
     assert [process for process in family if process.is_running()] == []
 
 
-def test_an_order_keyed_for_another_toolchain_is_refused(pool):
-    order = Order(target="sm_80", options=Options(), toolchain="0" * 64)
-    (outcome,) = pool.submit(Request(source=ADD.encode(), orders=[order])).result().outcomes
+def test_a_compile_keyed_for_another_toolchain_is_refused(pool):
+    wanted = CompileRequest(target="sm_80", options=Options(), toolchain="0" * 64)
+    (outcome,) = pool.submit(SourceRequest(source=ADD.encode(), compiles=[wanted])).result().outcomes
     assert (outcome.failure.kind, outcome.artifacts) == ("fault", {})
 
 

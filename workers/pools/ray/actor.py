@@ -8,7 +8,7 @@ from workers.pools.assignments import carry_out, process_name
 from workers.pools.ray.protocol import VERSION, RayOptions
 from workers.sandbox.fork_client import ForkServer
 from workers.sandbox.guard import GuardedCompiler
-from workers.spec.messages import Assignment, Request
+from workers.spec.messages import Assignment, SourceRequest
 from workers.spec.toolchain import installation
 
 
@@ -27,11 +27,11 @@ class CompileActor:
         server.start()
         found = store_id(open_store(options.store)) if uses_store else options.store_id
         self._compiler = GuardedCompiler(server, options.limits)
-        return found, self._compiler.run(Request(source=b"")).peak_memory
+        return found, self._compiler.run(SourceRequest(source=b"")).peak_memory
 
     def carry_out(self, assignment: bytes) -> bytes:
         return carry_out(Assignment.unpack(assignment), self._compiler.run).pack()
 
     def compile(self, request: bytes) -> bytes:
         """For a store that only the server's machine can reach."""
-        return self._compiler.run(Request.unpack(request)).pack()
+        return self._compiler.run(SourceRequest.unpack(request)).pack()

@@ -5,7 +5,7 @@ from workers.sandbox.fork_client import COMPILER
 from workers.spec.messages import Limits, Message
 
 # Raise it when any message changes. A worker of another version is refused.
-VERSION = 4
+VERSION = 5
 # Frames are msgpack lists that start with one of these.
 ASSIGN, BACKLOG = "assign", "backlog"
 REPORT, CENSUS, ERROR = "report", "census", "error"

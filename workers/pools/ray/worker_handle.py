@@ -18,7 +18,7 @@ from workers.pools.pool import Worker
 from workers.pools.ray.actor import CompileActor
 from workers.pools.ray.protocol import VERSION, RayOptions
 from workers.sandbox.stalls import Timer
-from workers.spec.messages import Assignment, Reply, Report, Request
+from workers.spec.messages import Assignment, Reply, Report, SourceRequest
 from workers.spec.toolchain import installation
 
 _START_SECONDS = 60
@@ -61,8 +61,8 @@ class Seat:
         """The keys are worked out here, a few times a second, and not for each of the many assignments between."""
         if (worker := self.worker).state != "busy":
             return worker
-        first_errand = msgpack.unpackb(self._assignment)["errands"][0]
-        return worker.model_copy(update={"building": tuple(map(key_of, first_errand["parts"]))})
+        first_batch = msgpack.unpackb(self._assignment)["batches"][0]
+        return worker.model_copy(update={"building": tuple(map(key_of, first_batch["parts"]))})
 
     def take(self) -> None:
         self.is_taken = True
@@ -192,10 +192,10 @@ class Seat:
         if self._uses_store:
             return bytes(self._result_of(self._actor.carry_out.remote(assignment)))
 
-        def compile_request(request: Request) -> Reply:
+        def send(request: SourceRequest) -> Reply:
             return Reply.unpack(self._result_of(self._actor.compile.remote(request.pack())))
 
-        return carry_out(Assignment.unpack(assignment), compile_request, self.worker.name).pack()
+        return carry_out(Assignment.unpack(assignment), send, self.worker.name).pack()
 
 
 def _last_line(error: Exception) -> str:

@@ -19,7 +19,7 @@ from workers.compiler.backends.simulator.image import simulator_image
 from workers.compiler.backends.simulator.lowering import to_simulator
 from workers.compiler.ir.contexts import back
 from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
-from workers.spec.messages import Order, Request
+from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
@@ -200,8 +200,8 @@ def test_each_barrier_of_a_reduction_and_a_matmul_is_missed_as_a_race(name, shap
     settings = {"emulate": True, "device": {"max_blocks": 1}}
     program = farm.compile(source, gpu, **settings)
     program(*arrays)
-    order = Order(target=gpu, options=Options(**settings), toolchain=toolchain_digest(TARGETS[gpu].kind))
-    (outcome,) = pipeline.run(Request(source=source.encode(), orders=(order,), dump_stages=True))
+    wanted = CompileRequest(target=gpu, options=Options(**settings), toolchain=toolchain_digest(TARGETS[gpu].kind))
+    (outcome,) = pipeline.run(SourceRequest(source=source.encode(), compiles=(wanted,), dump_stages=True))
     stage, pattern = BARRIERS[gpu]
     code = next(text for file, text in outcome.dumps.items() if f"-{stage}." in file)
     barriers = list(re.finditer(pattern, code))
