@@ -1,4 +1,4 @@
-# A whole farm on one machine. docs/deployment.md says how to start it.
+# A whole farm on one machine. docs/serving/deployment.md says how to start it.
 name: kernel-farm
 
 x-farm: &farm

@@ -1,4 +1,4 @@
-"""The files of a partitioned graph. docs/partition.md gives the format.
+"""The files of a partitioned graph. docs/inputs/partition.md gives the format.
 
 A record lists the files that were written, with their digests. Only those are ever replaced or removed.
 """

@@ -1,4 +1,4 @@
-# It needs the KubeRay operator, a PostgreSQL, a bucket and three Secrets. docs/deployment.md has the steps.
+# It needs the KubeRay operator, a PostgreSQL, a bucket and three Secrets. docs/serving/deployment.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [ray-cluster.yaml, server.yaml]
