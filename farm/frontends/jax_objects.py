@@ -14,7 +14,7 @@ from jax.interpreters.mlir import make_ir_context
 from farm.errors import ArgumentError, UsageError
 from farm.runtime.call import PLAIN, Settings, kept_arguments
 from farm.runtime.program import Program
-from workers.compiler.frontend.parse.convention import Convention
+from workers.compiler.frontend.parse.jax_convention import Convention
 
 
 @dataclass(frozen=True)

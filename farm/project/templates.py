@@ -3,7 +3,7 @@
 import re
 
 from farm.errors import UsageError
-from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 from workers.spec.spelling import suggest
 

@@ -12,12 +12,12 @@ from workers.compiler.backends.lowlevel import to_nvvm, to_rocdl
 from workers.compiler.backends.nvidia import codegen as nvidia
 from workers.compiler.backends.simulator.image import SimulatorLibrary, simulator_image
 from workers.compiler.backends.simulator.lowering import to_simulator
-from workers.compiler.frontend.arguments import entry_settings, legalize_entry
 from workers.compiler.frontend.jit import find_needs
-from workers.compiler.frontend.linalg import to_linalg
+from workers.compiler.frontend.legalize.stage import legalize, legalize_settings
 from workers.compiler.frontend.parse.platforms import bind_platform
 from workers.compiler.frontend.parse.stage import parse
 from workers.compiler.frontend.specialize import specialize, specialize_settings
+from workers.compiler.frontend.to_linalg import to_linalg
 from workers.compiler.host.stage import HostSettings, host_for_cpu, host_for_device
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.memory.stage import Loops, to_loops
@@ -72,7 +72,7 @@ def _emulate_amdgpu(optimized: Optimized, settings: tuple[int, str]) -> Simulato
 PARSE = Stage("parse", lambda source, _: parse(source))
 # Follows `parse` only for a source with a platform to bind. Its settings come from that source.
 BIND = Stage("bind", bind_platform)
-_LEGALIZE = Stage("legalize", legalize_entry, entry_settings)
+_LEGALIZE = Stage("legalize", legalize, legalize_settings)
 # For every kind of target, in place of its own stages. Those run when the program is called.
 JIT = (PARSE, _LEGALIZE, Stage("jit", lambda program, _: find_needs(program), suffix="txt"))
 _COMMON = (

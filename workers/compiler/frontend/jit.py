@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.frontend.legalize.stage import Program
 from workers.compiler.frontend.ops.op import PREFIX
 from workers.compiler.frontend.tiers import POLICIES, SQUEEZE_OF_EVERY_UNIT_SIZE, Need
 from workers.compiler.ir.core import Op, TensorType, Value, body_of, integers, walk
 from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.program import Program
 
 JIT_FORMAT = 1
 

@@ -25,7 +25,6 @@ from workers.compiler.frontend.graph.settings import specialize_settings as spec
 from workers.compiler.frontend.graph.shapes import Shape, Sizes, Unranked, as_value
 from workers.compiler.frontend.graph.tensors import Tensors
 from workers.compiler.frontend.graph.views import view
-from workers.compiler.frontend.legalize.stage import ENTRY, Program
 from workers.compiler.frontend.ops.movement import joined
 from workers.compiler.frontend.ops.op import PREFIX, TensorOp
 from workers.compiler.frontend.ops.table import LOWERINGS
@@ -35,6 +34,7 @@ from workers.compiler.ir.core import POINTER, Block, Op, TensorType, Value, body
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Int
+from workers.compiler.ir.program import ENTRY, Program
 from workers.compiler.ir.signature import MAX_RANK, Signature
 
 _CONVERSIONS = ("convert", "index_cast", "index_castui", "Cast", "Identity", "StopGradient")

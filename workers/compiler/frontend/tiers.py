@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import get_args
 
-from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.spec.messages import Tier
 
 

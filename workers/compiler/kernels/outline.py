@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from workers.compiler.frontend.legalize.stage import Program
 from workers.compiler.ir.buffers import address_of, element_of, sizes_of
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, integers, is_used
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import Element
+from workers.compiler.ir.program import Program
 from workers.compiler.ir.shared_bodies import call_in, put_back, way_of_calling
 from workers.compiler.ir.signature import functions_in
 from workers.compiler.kernels.bodies import Bodies, Body

@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass, replace
 
-from workers.compiler.frontend.legalize.stage import Program
 from workers.compiler.ir import core as ir
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, body_of, host_ops
+from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import Signature
 from workers.compiler.kernels.kernel import Kernel
 from workers.compiler.kernels.outline import Outliner

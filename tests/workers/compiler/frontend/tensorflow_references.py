@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from tests.support import DTYPES
-from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 
 

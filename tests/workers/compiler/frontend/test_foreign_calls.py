@@ -1,6 +1,6 @@
 import pytest
 
-from workers.compiler.frontend.legalize.foreign_calls import advice_for
+from workers.compiler.frontend.legalize.dialects.xla_only_calls import advice_for
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import farm
 from tests.support import DTYPES, assert_close, assert_same, function, numbered, one_op, tf_op
 from tests.workers.compiler.frontend.tensorflow_references import REFERENCES, expected, operands
-from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

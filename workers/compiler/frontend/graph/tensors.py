@@ -22,8 +22,8 @@ from workers.compiler.frontend.graph.reading import read
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shapes, Sizes
 from workers.compiler.frontend.graph.views import view
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.frontend.scalar.maps import Maps
-from workers.compiler.frontend.scalar.scalar import Scalar
 from workers.compiler.fusion.generic import emit_nest
 from workers.compiler.fusion.grouping import Fusion
 from workers.compiler.fusion.row_reductions import StoredFold

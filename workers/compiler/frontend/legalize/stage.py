@@ -4,24 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.frontend.legalize import tensor_ops
-from workers.compiler.frontend.legalize.dialects import buffers as from_buffers
+from workers.compiler.frontend.legalize import deferred_ops
+from workers.compiler.frontend.legalize.arguments import annotate_arguments
 from workers.compiler.frontend.legalize.dialects import hlo as from_hlo
 from workers.compiler.frontend.legalize.dialects import linalg as from_linalg
-from workers.compiler.frontend.legalize.dialects import shapes as from_shapes
+from workers.compiler.frontend.legalize.dialects import memref as from_buffers
+from workers.compiler.frontend.legalize.dialects import shape as from_shapes
 from workers.compiler.frontend.legalize.dialects import tensorflow as from_tensorflow
-from workers.compiler.frontend.legalize.refusals import CALLS, refuse_unsupported
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp, is_buffer
 from workers.compiler.frontend.legalize.tuples import leaves, regroup
+from workers.compiler.frontend.legalize.unsupported import CALLS, refuse_unsupported
 from workers.compiler.frontend.scalar.maps import Maps
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, TensorType, Value, body_of, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.program import ENTRY, Program
 from workers.compiler.ir.signature import Signature, checked_type, find_entry, functions_in
+from workers.spec.options import Options
+from workers.spec.targets import Target
 
-ENTRY = "program"
 _LOWERINGS = {
-    **tensor_ops.LOWERINGS,
+    **deferred_ops.LOWERINGS,
     **from_tensorflow.LOWERINGS,
     **from_hlo.LOWERINGS,
     **from_linalg.LOWERINGS,
@@ -31,23 +34,19 @@ _LOWERINGS = {
 
 
 @dataclass(frozen=True)
-class Program:
-    module: Op
-    signature: Signature
-    # The bytes of large constants, once they have left the module.
-    data: tuple[bytes, ...] = ()
-
-    @property
-    def function(self) -> Op:
-        return functions_in(self.module)[ENTRY]
-
-    def __str__(self) -> str:
-        return str(self.module)
+class LegalizeSettings:
+    entry: str | None
+    argument_shapes: str
+    argument_values: str
 
 
-def legalize(source: Op, entry_name: str | None) -> Program:
+def legalize_settings(_: Target, options: Options) -> LegalizeSettings:
+    return LegalizeSettings(options.entry, options.argument_shapes, options.argument_values)
+
+
+def legalize(source: Op, settings: LegalizeSettings) -> Program:
     functions = functions_in(source)
-    entry = find_entry(functions, entry_name)
+    entry = find_entry(functions, settings.entry)
     refuse_unsupported(entry, functions, _lowering_of, list(_LOWERINGS))
     declared = entry.attributes["function_type"].value
     arguments, results = (
@@ -69,7 +68,8 @@ def legalize(source: Op, entry_name: str | None) -> Program:
     except front.ir.MLIRError as error:
         first = error.error_diagnostics[0]
         raise Diagnostic(first.message, "Check this op's element types.", first.location) from None
-    return Program(module, Signature(entry.attributes["sym_name"].value, arguments, results))
+    program = Program(module, Signature(entry.attributes["sym_name"].value, arguments, results))
+    return annotate_arguments(program, entry, settings.argument_shapes, settings.argument_values)
 
 
 def _lowering_of(op: Op) -> Lowering | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from workers.compiler.frontend.graph.nodes import Node
 from workers.compiler.frontend.graph.tensors import Tensors
 from workers.compiler.frontend.ops.op import TensorOp, accumulator_for
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.elements import ELEMENTS
 
 # Takes the operands, their element types and the type to sum in, which its result has.

@@ -10,7 +10,7 @@ from workers.compiler.frontend.graph.host_values import Place
 from workers.compiler.frontend.graph.nodes import Node, weight_of
 from workers.compiler.frontend.graph.tensors import MAX_INLINED_WEIGHT, Tensors
 from workers.compiler.frontend.ops.op import Lowering, TensorOp
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS

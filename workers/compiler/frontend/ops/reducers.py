@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.nodes import Applied, Counter, Node, Splat
 from workers.compiler.frontend.ops.op import TensorOp
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import is_used
 from workers.compiler.ir.elements import ELEMENTS

@@ -6,7 +6,7 @@ from workers.compiler.frontend.graph import host_flow
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.nodes import Node
 from workers.compiler.frontend.ops.op import Lowering, TensorOp, accumulator_for
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Index, Int

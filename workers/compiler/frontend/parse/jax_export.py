@@ -4,8 +4,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.frontend.parse.convention import Convention
 from workers.compiler.frontend.parse.formats import is_bytecode
+from workers.compiler.frontend.parse.jax_convention import Convention
 from workers.compiler.ir.diagnostics import Diagnostic
 
 # The numbers of the fields of the table `Exported`. Newer files list their arguments by index alone.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workers.compiler.frontend.parse.convention import MAIN, Convention, takes_platform_index
+from workers.compiler.frontend.parse.jax_convention import MAIN, Convention, takes_platform_index
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import (
     Block,

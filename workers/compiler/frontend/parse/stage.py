@@ -5,10 +5,10 @@ from typing import Any
 
 from cache.keys import digest_of
 from workers.compiler.frontend.parse.bytecode import read_bytecode
-from workers.compiler.frontend.parse.convention import Convention
 from workers.compiler.frontend.parse.formats import is_binary, is_bytecode, is_jax_export
+from workers.compiler.frontend.parse.jax_convention import Convention
 from workers.compiler.frontend.parse.jax_export import read_export
-from workers.compiler.frontend.parse.older_mhlo import parse_text
+from workers.compiler.frontend.parse.legacy_mhlo import parse_text
 from workers.compiler.frontend.parse.shardings import drop_shardings, require_one_device
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, definitions_in

@@ -11,7 +11,7 @@ from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import Element
 
 if TYPE_CHECKING:
-    from workers.compiler.frontend.scalar.scalar import Scalar
+    from workers.compiler.frontend.scalar.expressions import Scalar
 
 # CHLO expands these into polynomials; libdevice, OCML and libm have them, to more digits.
 _IN_DEVICE_LIBRARIES = ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "erfc", "sinh"]

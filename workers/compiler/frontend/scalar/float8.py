@@ -14,7 +14,7 @@ from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS, Element
 
 if TYPE_CHECKING:
-    from workers.compiler.frontend.scalar.scalar import Scalar
+    from workers.compiler.frontend.scalar.expressions import Scalar
 
 _SIGN, _MAGNITUDE = 0x80, 0x7F
 # The bits of the mantissa, and the bias of the exponent.

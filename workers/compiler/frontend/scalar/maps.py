@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from workers.compiler.frontend.scalar.defined_arithmetic import define_arithmetic
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, TensorType, Value, body_of, integer_array, is_used, ops_in
 from workers.compiler.ir.elements import ELEMENTS

@@ -2,31 +2,17 @@
 
 from typing import Any
 
-from workers.compiler.frontend.legalize import structure
-from workers.compiler.frontend.legalize.custom_calls import custom_call
+from workers.compiler.frontend.legalize import farm_ops
+from workers.compiler.frontend.legalize.deferred_ops import carried_over
+from workers.compiler.frontend.legalize.dialects.custom_calls import custom_call
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
-from workers.compiler.frontend.legalize.tensor_ops import carried_over
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.frontend.scalar.float8 import spelled_as_stored
+from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.frontend.scalar.maps import Dims
-from workers.compiler.frontend.scalar.scalar import Scalar
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import TensorType, Value
 from workers.compiler.ir.elements import ELEMENTS
-
-_STABLEHLO = """abs add and atan2 bitcast_convert cbrt ceil clamp compare complex convert cosine count_leading_zeros
-    divide exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply
-    negate not or popcnt power real reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select
-    shift_left shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh xor""".split()  # noqa: SIM905
-_CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
-    lgamma next_after polygamma sinh square tan zeta""".split()  # noqa: SIM905
-_CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
-# From each elementwise op to the one that is applied to an element.
-SCALAR_OPS = {
-    **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
-    **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},
-    **{f"{prefix}{name}": f"stablehlo.{name}" for name in _STABLEHLO for prefix in ("stablehlo.", "mhlo.")},
-    **{f"chlo.broadcast_{name}": f"stablehlo.{name}" for name in _STABLEHLO},
-}
 
 
 def _enum(attribute: Any) -> str:
@@ -60,7 +46,7 @@ def _explicit_broadcast(source: SourceOp) -> Dims | None:
     """CHLO's `broadcast_dimensions` places the operand of lower rank."""
     if source.attribute("broadcast_dimensions") is None or not (placed := source.integers("broadcast_dimensions")):
         return None
-    ranks = [structure.rank_of(operand) for operand in source.operands]
+    ranks = [farm_ops.rank_of(operand) for operand in source.operands]
     if placed != sorted(set(placed) & set(range(max(ranks)))) or len(placed) != min(ranks):
         raise source.error(
             f"has broadcast_dimensions {placed}", "Name one rising dimension for each of the lower rank."
@@ -93,7 +79,7 @@ def _constant_like(source: SourceOp) -> list[Value]:
 
 def _leading_broadcast(source: SourceOp) -> list[Value]:
     added = len(source.integers("broadcast_sizes"))
-    return [structure.broadcast(source.operands, range(added, len(source.result.sizes or ())), source.result)]
+    return [farm_ops.broadcast(source.operands, range(added, len(source.result.sizes or ())), source.result)]
 
 
 def _iota(source: SourceOp) -> list[Value]:
@@ -103,11 +89,11 @@ def _iota(source: SourceOp) -> list[Value]:
 
 
 def _constant(source: SourceOp) -> list[Value]:
-    return [structure.constant(source.op)]
+    return [farm_ops.constant(source.op)]
 
 
 def _broadcast(source: SourceOp) -> list[Value]:
-    return [structure.broadcast(source.operands, source.integers("broadcast_dimensions"), source.result)]
+    return [farm_ops.broadcast(source.operands, source.integers("broadcast_dimensions"), source.result)]
 
 
 def _reshape(source: SourceOp) -> list[Value]:
@@ -117,7 +103,7 @@ def _reshape(source: SourceOp) -> list[Value]:
 
 
 def _dimension_size(source: SourceOp) -> list[Value]:
-    return [_convert(source, structure.size_of(source.operands[0], source.attribute("dimension").value))]
+    return [_convert(source, farm_ops.size_of(source.operands[0], source.attribute("dimension").value))]
 
 
 _IN_BOTH: dict[str, Lowering] = {

@@ -2,9 +2,9 @@
 
 import re
 
-from workers.compiler.frontend.legalize import structure
-from workers.compiler.frontend.legalize.dialects import shapes as from_shapes
-from workers.compiler.frontend.legalize.dialects.loop_nests import indexing_maps, loop_nest
+from workers.compiler.frontend.legalize import farm_ops
+from workers.compiler.frontend.legalize.dialects import shape as from_shapes
+from workers.compiler.frontend.legalize.dialects.linalg_nests import indexing_maps, loop_nest
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
 from workers.compiler.frontend.scalar.float8 import refuse_plain_arithmetic
 from workers.compiler.ir.contexts import front
@@ -26,7 +26,7 @@ _NESTS = """batch_matmul batch_matvec batch_reduce_matmul batch_vecmat contract 
 
 def _loops_of(source: SourceOp) -> list[list[int]] | None:
     """For an elementwise op: the loop that each dimension of each operand follows, or -1 for a fixed unit one."""
-    ranks = [structure.rank_of(operand) for operand in source.operands]
+    ranks = [farm_ops.rank_of(operand) for operand in source.operands]
     everything = list(range(ranks[-1]))
     if source.name == "linalg.broadcast":
         return [[loop for loop in everything if loop not in source.integers("dimensions")], everything]
@@ -100,7 +100,7 @@ def _results_of(source: SourceOp) -> list[Value]:
 
 def _counter(output: Value, dimension: int) -> Value:
     type_ = TensorType("index", TensorType.of(output.type).sizes)
-    return front.value("farm.iota", [structure.shape_of(output)], str(type_), dimension=dimension)
+    return front.value("farm.iota", [farm_ops.shape_of(output)], str(type_), dimension=dimension)
 
 
 def scalar_op(source: SourceOp) -> list[Value]:
@@ -108,11 +108,11 @@ def scalar_op(source: SourceOp) -> list[Value]:
     op = source.op
     types = [checked_type(result.type, op.location) for result in op.results]
     if source.name == "arith.constant" and hasattr(op.results[0].type, "has_rank"):
-        return [structure.constant(op)]
+        return [farm_ops.constant(op)]
     refuse_plain_arithmetic(op)
     attributes = {name: op.attributes[name] for name in op.attributes}
     if source.name == "arith.constant" and ELEMENTS[types[0].element].kind == "i":
-        return [structure.splat(attributes["value"].value, types[0])]
+        return [farm_ops.splat(attributes["value"].value, types[0])]
 
     def lower(number: int) -> Value:
         def build(*values: Value) -> Value:
@@ -134,22 +134,22 @@ def _dimension(source: SourceOp) -> list[Value]:
     tensor, index = source.operands
     if TensorType.of(tensor.type).sizes is None:
         return from_shapes.dimension(tensor, index)
-    return [structure.size_of(tensor, _known_index(source, 1))]
+    return [farm_ops.size_of(tensor, _known_index(source, 1))]
 
 
 def _shape(sizes: tuple[int | None, ...] | None, dynamic: list[Value]) -> Value:
     remaining, index = iter(dynamic), TensorType("index")
-    return structure.pack([next(remaining) if size is None else structure.splat(size, index) for size in sizes or ()])
+    return farm_ops.pack([next(remaining) if size is None else farm_ops.splat(size, index) for size in sizes or ()])
 
 
 def _empty(source: SourceOp) -> list[Value]:
     result = source.result
-    return [structure.broadcast([structure.zero(result.element), _shape(result.sizes, source.operands)], [], result)]
+    return [farm_ops.broadcast([farm_ops.zero(result.element), _shape(result.sizes, source.operands)], [], result)]
 
 
 def _splat(source: SourceOp) -> list[Value]:
     value, *sizes = source.operands
-    return [structure.broadcast([value, _shape(source.result.sizes, sizes)], [], source.result)]
+    return [farm_ops.broadcast([value, _shape(source.result.sizes, sizes)], [], source.result)]
 
 
 def _extract(source: SourceOp) -> list[Value]:
@@ -165,7 +165,7 @@ def _extract(source: SourceOp) -> list[Value]:
 
 def _from_elements(source: SourceOp) -> list[Value]:
     if len(source.operands) == 1:
-        return [structure.broadcast(source.operands, [], source.result)]
+        return [farm_ops.broadcast(source.operands, [], source.result)]
     return [front.value("farm.pack", source.operands, str(source.result))]
 
 
@@ -179,13 +179,13 @@ def _collapse(source: SourceOp) -> list[Value]:
     tensor, index = source.operands[0], TensorType("index")
     sizes = []
     for group in source.attribute("reassociation"):
-        size, *others = (structure.size_of(tensor, dimension.value) for dimension in group)
+        size, *others = (farm_ops.size_of(tensor, dimension.value) for dimension in group)
         for other in others:
             size = source.maps.of_values(
                 "arith.muli", None, lambda *x: front.value("arith.muli", x), [size, other], index
             )
         sizes.append(size)
-    return [front.value("farm.reshape", [tensor, structure.pack(sizes)], str(source.result))]
+    return [front.value("farm.reshape", [tensor, farm_ops.pack(sizes)], str(source.result))]
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from workers.compiler.frontend.legalize import structure
+from workers.compiler.frontend.legalize import farm_ops
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.frontend.scalar.maps import Dims
-from workers.compiler.frontend.scalar.scalar import Scalar
-from workers.compiler.frontend.scalar.tensorflow import RULES, Rule
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES, Rule
 from workers.compiler.ir.core import TensorType, Value
 from workers.compiler.ir.elements import ELEMENTS
 
 
 def _constant(source: SourceOp) -> list[Value]:
-    value = structure.constant(source.op)
+    value = farm_ops.constant(source.op)
     if (element := TensorType.of(value.type).element) != source.result.element:
         raise source.error(f"holds {element}, not {source.result.element}", "Correct the result's type.")
     return [value]
@@ -74,9 +74,9 @@ def _dims(source: SourceOp) -> Dims | None:
     """The two ops that line an operand up with something other than the last dimensions."""
     first, *others = source.operands
     if source.name == "tf.BiasAdd" and str(source.attribute("data_format")).startswith('"NC'):
-        if structure.rank_of(first) < 2 or structure.rank_of(others[0]) != 1:
+        if farm_ops.rank_of(first) < 2 or farm_ops.rank_of(others[0]) != 1:
             raise source.error("has operands of the wrong ranks", "Give a value of rank 2 or more, and a vector.")
-        return [range(structure.rank_of(first)), [1]]
+        return [range(farm_ops.rank_of(first)), [1]]
     if source.name == "tf.Select":
         condition, then, otherwise = (TensorType.of(operand.type).sizes for operand in source.operands)
         if condition and then and otherwise and len(condition) == 1 and len(then) == len(otherwise):

@@ -15,8 +15,8 @@ from workers.compiler.frontend.ops.reducing import reduced
 from workers.compiler.frontend.ops.scattering import Layout, scattered
 from workers.compiler.frontend.ops.tensorflow.checks import axis_within, checked, constants, expect
 from workers.compiler.frontend.ops.tensorflow.shapes import index_depth, shape_operand
-from workers.compiler.frontend.scalar.scalar import Scalar
-from workers.compiler.frontend.scalar.tensorflow import RULES
+from workers.compiler.frontend.scalar.expressions import Scalar
+from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Int, product
 

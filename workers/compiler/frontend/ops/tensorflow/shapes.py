@@ -7,7 +7,7 @@ from workers.compiler.frontend.graph.nodes import Counter, HostSize, Node, Splat
 from workers.compiler.frontend.ops.movement import joined, one_shape, sliced, transposed
 from workers.compiler.frontend.ops.op import Lowering, TensorOp
 from workers.compiler.frontend.ops.tensorflow.checks import axis_within, checked, constants, expect, one_axis
-from workers.compiler.frontend.scalar.scalar import Scalar
+from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Index, Int, all_of, product

@@ -7,7 +7,7 @@ device functions. Anything that is not proved here is compiled as it is written.
 
 from dataclasses import dataclass
 
-from workers.compiler.frontend.legalize.dialects.shape_terms import (
+from workers.compiler.frontend.legalize.dialects.shape_facts import (
     RESHAPES,
     Equal,
     Expression,

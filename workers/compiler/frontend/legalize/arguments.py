@@ -4,39 +4,25 @@ Both are settled on the legalized function, whose arguments are plain tensors wh
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from workers.compiler.frontend.legalize import structure
-from workers.compiler.frontend.legalize.stage import Program, legalize
+from workers.compiler.frontend.legalize import farm_ops
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Value, body_of, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.ir.signature import Fixed, Signature, checked_type, functions_in, static_count
-from workers.spec.options import Options
+from workers.compiler.ir.program import Program
+from workers.compiler.ir.signature import Fixed, Signature, checked_type, static_count
 from workers.spec.per_argument import Numbers, Sizes, shapes_in, values_in
-from workers.spec.targets import Target
 
 _ALIASING = "tf.aliasing_output"
 _SHAPES, _VALUES = "argument_shapes", "argument_values"
 
 
-@dataclass(frozen=True)
-class EntrySettings:
-    name: str | None
-    shapes: str
-    values: str
-
-
-def entry_settings(_: Target, options: Options) -> EntrySettings:
-    return EntrySettings(options.entry, options.argument_shapes, options.argument_values)
-
-
-def legalize_entry(source: Op, settings: EntrySettings) -> Program:
-    program = legalize(source, settings.name)
+def annotate_arguments(program: Program, source_entry: Op, shapes_option: str, values_option: str) -> Program:
     signature = program.signature
-    donated = _donations(functions_in(source)[signature.name], signature)
-    shapes, values = shapes_in(settings.shapes), values_in(settings.values)
+    donated = _donations(source_entry, signature)
+    shapes, values = shapes_in(shapes_option), values_in(values_option)
     if shapes or values:
         signature = _fix(program.function, signature, shapes, values)
     kept = [position for position in range(len(program.signature.arguments)) if position not in values]
@@ -120,7 +106,7 @@ def _constant(position: int, type_: TensorType, numbers: Numbers) -> Value:
         raise _error(_VALUES, f"argument {position} holds {type_.element}, and {listed} does not fit", "Correct it.")
     literal = numbers if isinstance(numbers, int) else listed or ""
     holder = front.op("farm.fixed", value=f"dense<{literal}> : {type_}")
-    constant = structure.constant(holder)
+    constant = farm_ops.constant(holder)
     holder.erase()
     return constant
 

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from workers.compiler.frontend.legalize import structure
+from workers.compiler.frontend.legalize import farm_ops
 from workers.compiler.frontend.legalize.source_op import SourceOp
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Value, body_of, captured_by, defining_op, ops_in, walk
@@ -21,7 +21,7 @@ _ASSOCIATIVE = {"complex.add", "complex.mul", *(f"arith.{name}" for name in _FOL
 def indexing_maps(source: SourceOp) -> tuple[int, list[list[str]]] | None:
     """The number of loops, and each operand's subscripts, for an op that states them."""
     if source.name == "linalg.reduce":
-        loops, count = [f"d{loop}" for loop in range(structure.rank_of(source.operands[0]))], len(source.outputs)
+        loops, count = [f"d{loop}" for loop in range(farm_ops.rank_of(source.operands[0]))], len(source.outputs)
         kept = [loop for at, loop in enumerate(loops) if at not in source.integers("dimensions")]
         return len(loops), [loops] * count + [kept] * count
     # A named op has noted its maps by the time that it is verified.

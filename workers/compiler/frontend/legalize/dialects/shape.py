@@ -7,10 +7,10 @@ its witness stands for nothing.
 from collections.abc import Sequence
 from typing import Any
 
-from workers.compiler.frontend.legalize import structure
-from workers.compiler.frontend.legalize.dialects.fast_paths import is_needless
+from workers.compiler.frontend.legalize import farm_ops
+from workers.compiler.frontend.legalize.deferred_ops import carried_over
+from workers.compiler.frontend.legalize.dialects.shape_dispatch import is_needless
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
-from workers.compiler.frontend.legalize.tensor_ops import carried_over
 from workers.compiler.frontend.ops import shape_arithmetic
 from workers.compiler.frontend.ops.op import PREFIX
 from workers.compiler.ir.contexts import front
@@ -55,11 +55,11 @@ def is_open(value: Value) -> bool:
 
 
 def _shape_of(tensor: Value, type_: TensorType = _ANY_SHAPE) -> Value:
-    return structure.shape_of(tensor) if _is_ranked(tensor) else _emit("shape.shape_of", [tensor], [type_])[0]
+    return farm_ops.shape_of(tensor) if _is_ranked(tensor) else _emit("shape.shape_of", [tensor], [type_])[0]
 
 
 def _constant_shape(source: SourceOp) -> list[Value]:
-    return [structure.pack([structure.splat(size, _INDEX) for size in source.integers("shape")])]
+    return [farm_ops.pack([farm_ops.splat(size, _INDEX) for size in source.integers("shape")])]
 
 
 def _cast(source: SourceOp) -> list[Value]:
@@ -97,7 +97,7 @@ def _assert(source: SourceOp) -> list[Any]:
 
 def _constant_witness(source: SourceOp) -> list[Any]:
     if not source.attribute("passing").value:
-        never = structure.splat("false", TensorType("i1"))
+        never = farm_ops.splat("false", TensorType("i1"))
         front.op("farm.assert", [never], message=front.string("a shape constraint failed"))
     return [None]
 
@@ -120,7 +120,7 @@ LOWERINGS: dict[str, Lowering] = {
     "shape.assuming": lambda source: source.inline(body_of(source.op), []),
     "shape.assuming_all": lambda source: [None],
     "shape.const_shape": _constant_shape,
-    "shape.const_size": lambda source: [structure.splat(source.attribute("value").value, _INDEX)],
+    "shape.const_size": lambda source: [farm_ops.splat(source.attribute("value").value, _INDEX)],
     "shape.const_witness": _constant_witness,
     "shape.dim": lambda source: dimension(*source.operands),
     "shape.shape_of": lambda source: [_shape_of(source.operands[0], *_types(source))],

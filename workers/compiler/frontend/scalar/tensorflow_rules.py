@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from workers.compiler.ir.elements import ELEMENTS
 
 if TYPE_CHECKING:
-    from workers.compiler.frontend.scalar.scalar import Scalar
+    from workers.compiler.frontend.scalar.expressions import Scalar
 
 # The kinds of element that an op takes: boolean, signed integer, unsigned, float, complex.
 BOOL, INTEGER, FLOAT, INEXACT, REAL, NUMBER, ANY = "b", "iu", "f", "fc", "iuf", "iufc", "biufc"

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from workers.compiler.frontend.legalize import custom_calls, tensor_ops
+from workers.compiler.frontend.legalize import deferred_ops
+from workers.compiler.frontend.legalize.dialects import custom_calls
 from workers.compiler.frontend.legalize.dialects import linalg as from_linalg
 from workers.compiler.frontend.legalize.tuples import leaves
 from workers.compiler.ir.contexts import front
@@ -63,7 +64,7 @@ def refuse_unsupported(
 def _ops_to_lower(block: Block) -> Iterator[Op]:
     for op in ops_in(block)[:-1]:
         yield op
-        for region in op.regions if op.name in tensor_ops.LOWERINGS or op.name == "shape.assuming" else ():
+        for region in op.regions if op.name in deferred_ops.LOWERINGS or op.name == "shape.assuming" else ():
             for inner in region.blocks:
                 yield from _ops_to_lower(inner)
 

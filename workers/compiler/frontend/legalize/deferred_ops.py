@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from workers.compiler.frontend.legalize.reducers import reducer_names
+from workers.compiler.frontend.legalize.commutative_reducers import reducer_names
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
 from workers.compiler.frontend.legalize.tuples import leaves, regroup
 from workers.compiler.frontend.ops import reducers, table

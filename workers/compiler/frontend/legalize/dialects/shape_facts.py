@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from workers.compiler.frontend.legalize.dialects.hlo import SCALAR_OPS
+from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.ir.core import Op, TensorType, Value, defining_op, integers
 
 RESHAPES = ("mhlo.dynamic_reshape", "mhlo.reshape", "stablehlo.dynamic_reshape", "tensor.reshape")

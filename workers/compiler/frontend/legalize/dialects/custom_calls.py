@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from workers.compiler.frontend.legalize.foreign_calls import advice_for
+from workers.compiler.frontend.legalize.deferred_ops import carried_over
+from workers.compiler.frontend.legalize.dialects.xla_only_calls import advice_for
 from workers.compiler.frontend.legalize.source_op import SourceOp
-from workers.compiler.frontend.legalize.tensor_ops import carried_over
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, body_of, integers
 

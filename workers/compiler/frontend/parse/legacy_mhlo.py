@@ -7,7 +7,7 @@ told to skip its verifier, so it is shown another spelling of the same length, w
 import re
 from collections.abc import Callable
 
-from workers.compiler.frontend.legalize.dialects.hlo import SCALAR_OPS
+from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Type, walk
 

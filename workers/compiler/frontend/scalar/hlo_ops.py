@@ -1,0 +1,16 @@
+"""The elementwise ops of StableHLO, MHLO and CHLO."""
+
+_STABLEHLO = """abs add and atan2 bitcast_convert cbrt ceil clamp compare complex convert cosine count_leading_zeros
+    divide exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply
+    negate not or popcnt power real reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select
+    shift_left shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh xor""".split()  # noqa: SIM905
+_CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
+    lgamma next_after polygamma sinh square tan zeta""".split()  # noqa: SIM905
+_CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
+# From each elementwise op to the one that is applied to an element.
+SCALAR_OPS = {
+    **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
+    **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},
+    **{f"{prefix}{name}": f"stablehlo.{name}" for name in _STABLEHLO for prefix in ("stablehlo.", "mhlo.")},
+    **{f"chlo.broadcast_{name}": f"stablehlo.{name}" for name in _STABLEHLO},
+}

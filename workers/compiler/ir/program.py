@@ -1,0 +1,30 @@
+"""`Program`: what the stages from `legalize` to `linalg` give to the stage after them."""
+
+from dataclasses import dataclass
+
+from workers.compiler.ir.core import Op
+from workers.compiler.ir.signature import Signature, functions_in
+
+# The name of the entry function in a `Program`, whatever the source called it.
+ENTRY = "program"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A module with one entry function, into which every call of the source has been inlined.
+
+    The module's other functions work on scalars: they are the bodies of its elementwise ops.
+    """
+
+    module: Op
+    signature: Signature
+    # The contents of large constants. The `linalg` stage moves them here, so that no pass has to copy them.
+    data: tuple[bytes, ...] = ()
+
+    @property
+    def function(self) -> Op:
+        """The entry function."""
+        return functions_in(self.module)[ENTRY]
+
+    def __str__(self) -> str:
+        return str(self.module)
