@@ -55,9 +55,9 @@ def _prepare() -> None:
 
 
 def _farm() -> None:
-    from api.cli.head_start import head_start
+    from api.cli.compiler_preload import preload_compiler
 
-    with head_start():
+    with preload_compiler():
         from api.cli.main import run
 
         run()

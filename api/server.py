@@ -13,7 +13,7 @@ from api.logs import configure_logs
 from api.metrics import Metrics
 from api.rest.app import create_app
 from api.rest.connection import connection_class
-from api.rest.crowd import Crowd, raise_descriptor_limit
+from api.rest.connection_limits import ConnectionLimiter, raise_descriptor_limit
 from cache.stores.marker import store_id
 from farm.client.transport import is_loopback
 from farm.coordination.opening import open_cache, public_errors
@@ -37,7 +37,7 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
     configure_logs(settings)
     with contextlib.suppress(KeyboardInterrupt), public_errors(), contextlib.ExitStack() as running:
         _stop_on_signals()
-        crowd = Crowd(raise_descriptor_limit())
+        crowd = ConnectionLimiter(raise_descriptor_limit())
         cache = open_cache(locate(settings), is_durable=True)
         keyring = Keyring(cache.database)
         if not is_loopback(settings.host) and keyring.is_empty:
@@ -80,7 +80,9 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, crowd: Crowd, listener: socket.socket) -> None:
+    def __init__(
+        self, config: uvicorn.Config, service: Service, crowd: ConnectionLimiter, listener: socket.socket
+    ) -> None:
         super().__init__(config)
         self._service = service
         self._crowd = crowd

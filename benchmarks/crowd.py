@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import httpx
 
-from api.rest.crowd import raise_descriptor_limit
+from api.rest.connection_limits import raise_descriptor_limit
 from benchmarks.measuring import CORES, TARGETS, server, verdict
 from tests.support import scalings
 from workers.sandbox.descendants import status_field

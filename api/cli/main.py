@@ -11,6 +11,7 @@ from api.cli.commands import (
     jit,
     jobs,
     lookups,
+    maintenance,
     pack_check,
     partition,
     run_kernel,
@@ -18,7 +19,6 @@ from api.cli.commands import (
     targets,
     tokens,
 )
-from api.cli.commands import maintenance as upkeep
 from api.cli.errors import exiting_on_errors
 
 app = typer.Typer(
@@ -45,9 +45,9 @@ app.command("serve")(serve.serve)
 app.command("jobs")(jobs.list_jobs)
 app.command("cancel")(jobs.cancel)
 app.add_typer(tokens.app, name="token")
-upkeep.app.command("export")(archives.export_cache)
-upkeep.app.command("import")(archives.import_cache)
-app.add_typer(upkeep.app, name="cache")
+maintenance.app.command("export")(archives.export_cache)
+maintenance.app.command("import")(archives.import_cache)
+app.add_typer(maintenance.app, name="cache")
 app.command("pack-check")(pack_check.pack_check)
 
 

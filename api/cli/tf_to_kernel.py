@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from api.cli.errors import exiting_on_errors
-from api.cli.farms import Place, show_debugging
+from api.cli.farm_choice import FarmChoice, show_debugging
 from farm.errors import UsageError
 from farm.files.replacing import replace_file
 from farm.linking.requests import links_for
@@ -91,6 +91,6 @@ def run() -> None:
         links_for([(kernel.name, kernel.shards)], interface)
         if flags.output.exists() and flags.output.samefile(flags.input):
             raise UsageError("--output names the input")
-        with Place.of(None, None, None, None).open() as farm:
+        with FarmChoice.of(None, None, None, None).open() as farm:
             replace_file(flags.output, linked_artifact(farm, kernel, interface, "object"))
         show_debugging([kernel])

@@ -9,10 +9,10 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.pages import build, cache, job, jobs, overview, sign_in, stages, submit, workers
-from api.dashboard.printing import Printer
 from api.dashboard.rendering import STATIC, link, render
-from api.dashboard.visits import Stranger, Visiting
+from api.dashboard.visitors import CurrentVisitor, NotSignedIn
 from cache.errors import CacheError
 from farm.coordination.job_status import AmbiguousJob
 from farm.coordination.jobs import QueueFull
@@ -36,14 +36,14 @@ def create_dashboard(service: Service, keyring: Keyring) -> FastAPI:
     app.state.database = service.cache.database
     for page in (overview, workers, jobs, job, build, cache):
         app.include_router(page.router(service))
-    printer = Printer(service.parser)
+    printer = IrPrinter(service.parser)
     app.include_router(stages.router(service, printer))
     app.include_router(submit.router(service, printer))
     app.include_router(sign_in.router(service.cache.database, keyring))
     app.mount("/static", _VersionedFiles(directory=STATIC))
 
     @app.get("/pulse", status_code=204)
-    async def pulse(_: Visiting) -> None:
+    async def pulse(_: CurrentVisitor) -> None:
         """For a page that has nothing to update, but would show a lost connection."""
 
     _install_error_pages(app)
@@ -58,8 +58,8 @@ def _install_error_pages(app: FastAPI) -> None:
         is_live = status == 503 and request.method == "GET"
         return render(request, "error.html", status=status, is_live=is_live, title=title, message=message)
 
-    @app.exception_handler(Stranger)
-    def unknown(request: Request, _: Stranger) -> Response:
+    @app.exception_handler(NotSignedIn)
+    def unknown(request: Request, _: NotSignedIn) -> Response:
         if "text/html" in request.headers.get("accept", "") and request.method == "GET":
             wanted = f"{request.scope['raw_path'].decode()}?{request.url.query}".rstrip("?")
             return RedirectResponse(link("/sign-in", next=None if wanted == "/" else wanted), 303)
@@ -96,4 +96,4 @@ def _install_error_pages(app: FastAPI) -> None:
     @app.exception_handler(PoolFault)
     def unavailable(request: Request, error: Exception) -> Response:
         # A stranger learns nothing of where the index lies.
-        return error_page(request, 503, str(error) if "visit" in request.scope else "the index cannot be used")
+        return error_page(request, 503, str(error) if "visitor" in request.scope else "the index cannot be used")

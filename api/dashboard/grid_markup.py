@@ -4,7 +4,7 @@ import functools
 
 from markupsafe import Markup, escape
 
-from api.dashboard.wording import SIGNS
+from api.dashboard.formatting import SIGNS
 from farm.inspection.grid import Block, Cell
 
 

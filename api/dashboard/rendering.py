@@ -16,7 +16,7 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from markupsafe import Markup
 
-from api.dashboard import wording
+from api.dashboard import formatting
 from api.dashboard.charts import PERIODS
 
 STATIC = Path(__file__).with_name("static")
@@ -50,10 +50,10 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters |= wording.FILTERS
+templates.filters |= formatting.FILTERS
 templates.globals |= {
     "link": link,
-    "SIGNS": wording.SIGNS,
+    "SIGNS": formatting.SIGNS,
     "periods": PERIODS,
     "static": {path.name: f"/static/{path.name}?{_version_of(path.read_bytes())}" for path in STATIC.iterdir()},
 }
@@ -68,12 +68,12 @@ def render(request: Request, template: str, *, is_live: bool = False, status: in
         regions[name] = version, element.format(classes, name, version, contents)
         return regions[name][1]
 
-    visit = request.scope.get("visit")
-    page = templates.get_template(template).render(values, visit=visit, is_live=is_live, region=region)
+    visitor = request.scope.get("visitor")
+    page = templates.get_template(template).render(values, visitor=visitor, is_live=is_live, region=region)
     if (listed := request.headers.get(_REGIONS_HEADER)) is None or status != 200:
         return HTMLResponse(page, status, HEADERS)
     held = dict(each.partition("=")[::2] for each in listed.split() if "=" in each)
-    cost = time.perf_counter() - visit.started if visit else 0
+    cost = time.perf_counter() - visitor.started if visitor else 0
     update: dict[str, Any] = {"wait": min(max(cost * _REST, _SHORTEST_WAIT), _LONGEST_WAIT)}
     if is_live and held.keys() == regions.keys():
         update["regions"] = [element for name, (version, element) in regions.items() if held[name] != version]

@@ -7,10 +7,10 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from api.protocols.action_results import Malformed, named_by_result, named_by_tree
+from api.protocols.key_value import ANY_NAME, MUTABLE, count, miss
 from api.protocols.names import Name
-from api.protocols.plain import ANY_NAME, MUTABLE, count, miss
+from api.rest.blob_transfer import BINARY, NO_SNIFFING, immutable, received, send_blob
 from api.rest.hot_blobs import HotBlobs
-from api.rest.transfer import BINARY, NO_SNIFFING, immutable, received, send_blob
 from cache.errors import MissingBlob
 from cache.keys import digest_of
 from cache.namespaces import Blob, Namespace

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 
-from api.protocols import plain
+from api.protocols import key_value
 from api.protocols.names import Name
 from cache.namespaces import Namespace
 from farm.coordination.observer import Observer
@@ -23,19 +23,19 @@ _FILE_KIND = "<D:resourcetype/><D:getcontentlength>{}</D:getcontentlength>"
 
 
 def router(namespace: Namespace, observer: Observer) -> APIRouter:
-    routes = plain.router(namespace, observer)
+    routes = key_value.router(namespace, observer)
 
-    @routes.api_route(plain.ANY_NAME, methods=["PROPFIND"])
+    @routes.api_route(key_value.ANY_NAME, methods=["PROPFIND"])
     def describe(name: Name, request: Request) -> Response:
         kind = _FOLDER_KIND
         if re.fullmatch(_FILE, name):
             if not (blob := namespace.get(name)):
-                raise plain.miss(namespace)
+                raise key_value.miss(namespace)
             kind = _FILE_KIND.format(blob.size)
         text = _PROPERTIES.format(href=quote(request.scope["path"]), modified=formatdate(usegmt=True), kind=kind)
         return Response(text, 207, media_type="application/xml")
 
-    @routes.api_route(plain.ANY_NAME, methods=["MKCOL"])
+    @routes.api_route(key_value.ANY_NAME, methods=["MKCOL"])
     async def make_folder(name: Name) -> Response:
         return Response(status_code=201)
 

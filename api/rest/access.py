@@ -88,7 +88,7 @@ async def _caller_of(request: Request) -> Any:
     return request.scope["caller"]
 
 
-Asking = Annotated[Caller, Depends(_caller_of)]
+CurrentCaller = Annotated[Caller, Depends(_caller_of)]
 
 
 def document(app: FastAPI) -> None:

@@ -6,12 +6,12 @@ from fastapi import FastAPI
 
 from api.dashboard.app import create_dashboard
 from api.metrics import Metrics
-from api.protocols import bazel, plain, webdav
+from api.protocols import bazel, key_value, webdav
 from api.rest import access, problems
 from api.rest.downloads import Downloads
-from api.rest.gate import Gate
 from api.rest.hot_blobs import HotBlobs
 from api.rest.json_bodies import BodyRoom
+from api.rest.middleware import AccessMiddleware
 from api.rest.routes import admin, blobs, entries, holds, jobs, monitoring
 from api.rest.routes.events import Events
 from cache.namespaces import Namespace
@@ -19,7 +19,7 @@ from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 
 
-def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams: int) -> Gate:
+def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams: int) -> AccessMiddleware:
     # FastAPI's documentation pages load their scripts from another host. /openapi.json remains.
     app = FastAPI(
         title="kernel-farm",
@@ -37,11 +37,11 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
     app.include_router(bazel.router(Namespace(cache, "bazel"), hot, metrics))
-    app.include_router(plain.router(Namespace(cache, "ccache"), metrics))
+    app.include_router(key_value.router(Namespace(cache, "ccache"), metrics))
     app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
-    app.include_router(plain.router(Namespace(cache, "triton"), metrics))
+    app.include_router(key_value.router(Namespace(cache, "triton"), metrics))
     access.document(app)
     pages = create_dashboard(service, keyring)
     app.state.body_room = BodyRoom()
     app.state.downloads = pages.state.downloads = Downloads(cache)
-    return Gate(app, pages, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)
+    return AccessMiddleware(app, pages, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)

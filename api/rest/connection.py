@@ -10,8 +10,8 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from api.rest.access import TOOL_PATHS
-from api.rest.crowd import Crowd, Wait
-from api.rest.gate import Gate
+from api.rest.connection_limits import ConnectionLimiter, Wait
+from api.rest.middleware import AccessMiddleware
 from api.rest.problems import busy
 
 # A request with any of these has a body, or wants another answer than the plain one.
@@ -24,7 +24,7 @@ _STALL_SECONDS = 60
 _PROGRESS_BYTES = 4096
 
 
-def connection_class(gate: Gate, crowd: Crowd) -> type[HttpToolsProtocol]:
+def connection_class(gate: AccessMiddleware, crowd: ConnectionLimiter) -> type[HttpToolsProtocol]:
     class Connection(HttpToolsProtocol):
         _hot: bytes | None = None
         _start: tuple[Any, bytes] = (None, b"")

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.farms import Place, read_settings
-from api.cli.overwriting import ARCHIVE
-from api.cli.tables import counted, print_json
+from api.cli.farm_choice import FarmChoice, read_settings
+from api.cli.output import counted, print_json
+from api.cli.overwrite_checks import ARCHIVE
 from farm.errors import UsageError
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations, locate
@@ -39,7 +39,7 @@ def export_cache(
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
     ARCHIVE.check_replaceable(file)
-    place, keys, unkeyed = Place.of(server, store, db, None), None, 0
+    place, keys, unkeyed = FarmChoice.of(server, store, db, None), None, 0
     if manifest:
         kernels = read_manifest(manifest, targets or ())
         with place.open() as farm:

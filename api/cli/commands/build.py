@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.building import Build
-from api.cli.farms import Place
-from api.cli.overwriting import LOCK_FILE, clear_report
+from api.cli.build_steps import Build
+from api.cli.farm_choice import FarmChoice
+from api.cli.overwrite_checks import LOCK_FILE, clear_report
 from farm.ci.lock_file import read_lock, write_lock
 from farm.errors import UsageError
 from farm.project.manifest import manifest_file, read_project
@@ -54,7 +54,7 @@ def build_manifest(
     lock = read_lock(lock_file) if locked or (renew and targets and lock_file.exists()) else None
     if lock and locked:
         lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
-    place = Place.of(
+    place = FarmChoice.of(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only, project=project
     )
     status = Build(kernels, place, output, cached_only, check, lock if locked else None, graphs, link).run(
@@ -126,7 +126,9 @@ def compile_files(
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
     kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
-    place = Place.of(server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only)
+    place = FarmChoice.of(
+        server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only
+    )
     if (
         Build(kernels, place, output, cached_only, check, link=link).run(dump_stages, junit, as_json).state
         != "succeeded"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.farms import Place
+from api.cli.farm_choice import FarmChoice
 from farm.errors import UsageError
 from farm.linking.recipes import kernel_for
 from farm.linking.single import linked_artifact
@@ -20,5 +20,5 @@ def jit(
     if sys.stdin.isatty() or sys.stdout.isatty():
         raise UsageError("this command is for the C runtime. To build a JIT kernel, use `farm compile --jit`")
     kernel = kernel_for(sys.stdin.buffer.read(), target, index_64bit=index_64bit)
-    with Place.of(None, None, None, None).open() as farm:
+    with FarmChoice.of(None, None, None, None).open() as farm:
         sys.stdout.buffer.write(linked_artifact(farm, kernel, "farm", "library"))

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from api.cli import flags
+from api.cli.output import print_json, print_table
 from api.cli.progress import counts
-from api.cli.tables import print_json, print_table
 from farm.errors import UsageError
 from farm.spec.reports import printable
 from farm.spec.settings import Settings

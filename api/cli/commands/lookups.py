@@ -7,9 +7,9 @@ from pathlib import Path
 import typer
 
 from api.cli import flags
-from api.cli.farms import Place
+from api.cli.farm_choice import FarmChoice
+from api.cli.output import counted, print_json
 from api.cli.progress import report_failures
-from api.cli.tables import counted, print_json
 from farm.project.manifest import read_manifest, read_project
 from farm.spec.reports import printable
 from farm.spec.status import Cause, ExplainedResult, Explanation, Lookup, LookupResult
@@ -27,7 +27,7 @@ def lookup(
 ) -> None:
     """Say what a build would find in the cache, and compile nothing. Exits with 1 unless all is there."""
     kernels = read_manifest(manifest, targets or ())
-    with Place.of(server, store, db, None).open() as farm:
+    with FarmChoice.of(server, store, db, None).open() as farm:
         found = farm.look_up(kernels)
     report_failures(found.results, kernels)
     if as_json:
@@ -49,7 +49,7 @@ def explain(
 ) -> None:
     """For each miss, say how it differs from that kernel's last build."""
     project, kernels, _ = read_project(manifest, targets or ())
-    with Place.of(server, store, db, None, project=project).open() as farm:
+    with FarmChoice.of(server, store, db, None, project=project).open() as farm:
         found = farm.explain_misses(kernels)
     report_failures(found.results, kernels)
     if as_json:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from api.cli import flags
-from api.cli.farms import read_settings
-from api.cli.tables import counted, print_json, print_table
+from api.cli.farm_choice import read_settings
+from api.cli.output import counted, print_json, print_table
 from cache.keys import DIGEST_PATTERN
 from cache.records import NAMESPACES
 from farm.errors import UsageError

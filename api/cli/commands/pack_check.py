@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.building import Build
-from api.cli.farms import Place
+from api.cli.build_steps import Build
+from api.cli.farm_choice import FarmChoice
 from farm import machine
 from farm.project.manifest import manifest_file, read_manifest
 from farm.spec.kernels import Kernel
@@ -31,7 +31,7 @@ def pack_check(
     from farm.runtime import load
 
     kernels, timed_kernels = (read_manifest(each, targets or ()) if each else [] for each in (manifest, timed))
-    cpu, place = machine.cpu_targets()[0], Place.of(server, store, db, jobs)
+    cpu, place = machine.cpu_targets()[0], FarmChoice.of(server, store, db, jobs)
     with tempfile.TemporaryDirectory() as scratch, place.open() as farm:
 
         def build(kernels: list[Kernel], part: str) -> Built:

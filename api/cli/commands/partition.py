@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from api.cli import flags
-from api.cli.tables import counted, print_json
+from api.cli.output import counted, print_json
 from farm.errors import UsageError
 from farm.project.partition_folder import RECORD, as_project
 from farm.project.partitioning import TIERS, Partitioner, error_for, parse_partitioning

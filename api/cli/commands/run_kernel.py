@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from api.cli import flags
-from api.cli.farms import Place, show_debugging
+from api.cli.farm_choice import FarmChoice, show_debugging
 from farm.errors import UsageError
 from farm.files.folders import update_folder
 from farm.spec.kernels import kernel_from_file, resolve_targets
@@ -50,7 +50,7 @@ def run_kernel(
             raise UsageError("`farm run` takes one target")
         kernel = kernel_from_file(file, targets, flags.options_from(context))
         show_debugging([kernel])
-        with Place.of(server, store, db, jobs=1).open() as farm:
+        with FarmChoice.of(server, store, db, jobs=1).open() as farm:
             program = compile_kernel(farm, kernel)
 
     signature = program.metadata["signature"]

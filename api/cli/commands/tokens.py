@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from api.cli import flags
-from api.cli.tables import print_json, print_table
+from api.cli.output import print_json, print_table
 from farm.spec.kernels import split_list
 from farm.spec.locations import locate
 from farm.spec.settings import Settings

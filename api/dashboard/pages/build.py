@@ -6,14 +6,14 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from fastapi.responses import RedirectResponse
 
-from api.dashboard import commands
+from api.dashboard import shell_commands
+from api.dashboard.build_views import ENTRY, NO_ENTRY, SHARD, BuildView, finders
 from api.dashboard.highlighting import excerpt, is_text, listing
-from api.dashboard.parameters import Sought
+from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import link, render
-from api.dashboard.subjects import ENTRY, NO_ENTRY, SHARD, Subject, finders
-from api.dashboard.visits import Visit, Visiting, own_url
+from api.dashboard.visitors import CurrentVisitor, Visitor, own_url
+from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
-from api.rest.transfer import send_blob
 from cache.namespaces import Blob
 from cache.records import FARM
 from farm.artifact_folder import SUFFIXES
@@ -46,56 +46,56 @@ def router(service: Service) -> APIRouter:
     routes, cache = APIRouter(), service.cache
     find = finders(cache)
 
-    def show(request: Request, visit: Visit, subject: Subject) -> Response:
-        build, failure = subject.build, subject.build.failure
+    def show(request: Request, visitor: Visitor, view: BuildView) -> Response:
+        build, failure = view.build, view.build.failure
         is_waiting = build.state in ("queued", "running")
         if isinstance(build.options, Link):
             files = _linked_files(build.options, build.entry) if build.entry else []
-            return render(request, "link.html", is_live=is_waiting, subject=subject, build=build, files=files)
+            return render(request, "link.html", is_live=is_waiting, view=view, build=build, files=files)
         source = None if is_waiting else source_of(cache, build)
         has_missed = build.job and build.state in ("compiled", "failed")
-        needs_token = visit.caller is not ANYBODY
+        needs_token = visitor.caller is not ANYBODY
         return render(
             request,
             "build.html",
-            is_live=any(each.state in ("queued", "running") for each in subject.family),
-            subject=subject,
+            is_live=any(each.state in ("queued", "running") for each in view.all_targets),
+            view=view,
             build=build,
             has_source=bool(source),
             excerpt=excerpt(source[1], failure.line, failure.column or 1)
             if source and is_text(source[1]) and failure and failure.line
             else None,
             command=source
-            and commands.reproduction(
+            and shell_commands.reproduction(
                 build, source[0], own_url(request), needs_token=needs_token, suffix=suffix_of(source[1])
             ),
-            edit_link=build.job and source and visit.caller.may("submit") and f"{subject.link()}/edit",
-            flags=commands.option_flags(build),
+            edit_link=build.job and source and visitor.caller.may("submit") and f"{view.link()}/edit",
+            flags=shell_commands.option_flags(build),
             miss=why_it_missed(cache, service.lookup_forms, build) if has_missed else None,
             listing=listing,
             files=_files(build, source),
             final_code=FINAL_CODE[TARGETS[build.target].kind],
-            resources=_resources(subject.family) if build.functions else {},
+            resources=_resources(view.all_targets) if build.functions else {},
             more_functions=len(build.functions[_MAX_FUNCTIONS:]),
         )
 
     @routes.get(SHARD)
-    def shard(request: Request, visit: Visiting, subject: Annotated[Subject, Depends(find[SHARD])]) -> Response:
-        return show(request, visit, subject)
+    def shard(request: Request, visitor: CurrentVisitor, view: Annotated[BuildView, Depends(find[SHARD])]) -> Response:
+        return show(request, visitor, view)
 
     @routes.get(ENTRY)
-    def entry(request: Request, visit: Visiting, key: _KeyOrStart, kernel: Sought = "") -> Response:
+    def entry(request: Request, visitor: CurrentVisitor, key: _KeyOrStart, kernel: SearchText = "") -> Response:
         if len(key) < 64:
             return RedirectResponse(link("/cache", q=key), 303)
         if not (row := entry_row(cache, key)):
             raise HTTPException(404, NO_ENTRY)
         if row.namespace == FARM:
-            return show(request, visit, find[ENTRY](visit, key, kernel))
+            return show(request, visitor, find[ENTRY](visitor, key, kernel))
         files = [File(digest[:12], digest, size) for digest, size in row.sizes.items()]
         return render(request, "tool_entry.html", entry=row, files=files)
 
     @routes.get("/files/{digest}/{name}")
-    def download(request: Request, _: Visiting, digest: Sha256, name: str) -> Response:
+    def download(request: Request, _: CurrentVisitor, digest: Sha256, name: str) -> Response:
         if (size := cache.blob_sizes([digest]).get(digest)) is None:
             raise HTTPException(404, "that file is no longer in the cache")
         headers = {"Content-Disposition": "attachment", "Cache-Control": "no-store"}

@@ -8,9 +8,9 @@ import cachetools
 from fastapi import APIRouter, Query, Request, Response
 
 from api.dashboard.charts import PERIODS, Chart, PeriodName, hit_rate_chart
-from api.dashboard.parameters import Sought
+from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import render
-from api.dashboard.visits import Visiting
+from api.dashboard.visitors import CurrentVisitor
 from cache.maintenance.statistics import Usage, usage
 from cache.records import FARM, NAMESPACES
 from farm.inspection.search import MIN_DIGITS, search
@@ -44,9 +44,9 @@ def router(service: Service) -> APIRouter:
     @routes.get("/cache")
     def cache(
         request: Request,
-        _: Visiting,
+        _: CurrentVisitor,
         period: PeriodName = "24h",
-        q: Sought = "",
+        q: SearchText = "",
         namespace: Annotated[str, Query(pattern=f"^({'|'.join(NAMESPACES)})?$")] = "",
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:

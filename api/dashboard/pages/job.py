@@ -7,9 +7,9 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 from api.dashboard.grid_markup import block_markup
-from api.dashboard.parameters import NO_JOB, JobId, Sought
+from api.dashboard.parameters import NO_JOB, JobId, SearchText
 from api.dashboard.rendering import render
-from api.dashboard.visits import Visiting, read_form
+from api.dashboard.visitors import CurrentVisitor, read_form
 from farm.coordination.job_status import retries_of
 from farm.coordination.jobs import Submission
 from farm.inspection.failures import failures_of
@@ -33,11 +33,11 @@ def router(service: Service) -> APIRouter:
     @routes.get("")
     def show(
         request: Request,
-        _: Visiting,
+        _: CurrentVisitor,
         job_id: JobId,
         page: Annotated[int, Query(ge=1)] = 1,
         state: Shown | Literal[""] = "",
-        kernel: Sought = "",
+        kernel: SearchText = "",
     ) -> Response:
         job = find(job_id)
         grid = read_grid(database, job, page, state or None, kernel)
@@ -60,24 +60,26 @@ def router(service: Service) -> APIRouter:
         )
 
     @routes.post("/cancel")
-    async def cancel(request: Request, visit: Visiting, job_id: JobId) -> Response:
-        visit.require("submit")
-        await read_form(request, visit)
+    async def cancel(request: Request, visitor: CurrentVisitor, job_id: JobId) -> Response:
+        visitor.require("submit")
+        await read_form(request, visitor)
         job = await run_in_threadpool(find, job_id)
-        if not visit.caller.may_cancel(job.submitter):
+        if not visitor.caller.may_cancel(job.submitter):
             raise HTTPException(403, f"the job is {job.submitter}'s: cancelling it takes the scope 'admin'")
         await run_in_threadpool(service.jobs.cancel, job_id)
         return RedirectResponse(f"/jobs/{job_id}", 303)
 
     @routes.post("/retry/{state}")
-    async def retry(request: Request, visit: Visiting, job_id: JobId, state: Unbuilt) -> Response:
+    async def retry(request: Request, visitor: CurrentVisitor, job_id: JobId, state: Unbuilt) -> Response:
         def submit() -> str:
-            priority, project = visit.caller.granted_priority(find(job_id).priority), project_of(database, job_id)
+            priority, project = visitor.caller.granted_priority(find(job_id).priority), project_of(database, job_id)
             specs = unbuilt_shards(service.cache, job_id, state)
-            return service.submit(Submission(specs, visit.caller.name, priority, project=project, retry_of=job_id), {})
+            return service.submit(
+                Submission(specs, visitor.caller.name, priority, project=project, retry_of=job_id), {}
+            )
 
-        visit.require("submit")
-        await read_form(request, visit)
+        visitor.require("submit")
+        await read_form(request, visitor)
         return RedirectResponse(f"/jobs/{await run_in_threadpool(submit)}", 303)
 
     return routes

@@ -4,10 +4,10 @@ from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Request, Response
 
-from api.dashboard import commands
-from api.dashboard.parameters import Sought
+from api.dashboard import shell_commands
+from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import render
-from api.dashboard.visits import Visiting, own_url
+from api.dashboard.visitors import CurrentVisitor, own_url
 from farm.coordination.job_status import list_jobs
 from farm.inspection.jobs import job_titles
 from farm.serving.service import Service
@@ -22,9 +22,9 @@ def router(service: Service) -> APIRouter:
     @routes.get("/jobs")
     def jobs(
         request: Request,
-        _: Visiting,
+        _: CurrentVisitor,
         state: JobState | Literal[""] = "",
-        submitter: Sought = "",
+        submitter: SearchText = "",
         before: Annotated[str | None, Query(pattern=JOB_ID_PATTERN)] = None,
     ) -> Response:
         found = list_jobs(database, _PAGE_JOBS, state or None, submitter, before)
@@ -33,7 +33,7 @@ def router(service: Service) -> APIRouter:
             request,
             "jobs.html",
             is_live=True,
-            first_job=commands.first_job(own_url(request)) if is_empty else None,
+            first_job=shell_commands.first_job(own_url(request)) if is_empty else None,
             found=found,
             titles=job_titles(database, [job.id for job in found.jobs]),
             states=get_args(JobState),

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
 
-from api.dashboard import commands, wording
+from api.dashboard import formatting, shell_commands
 from api.dashboard.charts import PERIODS, Chart, PeriodName, bar_chart, hit_rate_chart
 from api.dashboard.rendering import render
-from api.dashboard.visits import Visiting, own_url
+from api.dashboard.visitors import CurrentVisitor, own_url
 from farm.inspection.failures import recent_failures
 from farm.inspection.jobs import job_titles, running_and_finished
 from farm.serving.activity import QUEUED, SAVED, History, read_history
@@ -32,7 +32,7 @@ def router(service: Service) -> APIRouter:
     routes, database = APIRouter(), service.cache.database
 
     @routes.get("/")
-    def overview(request: Request, _: Visiting, period: PeriodName = "15m") -> Response:
+    def overview(request: Request, _: CurrentVisitor, period: PeriodName = "15m") -> Response:
         running, finished = running_and_finished(database, _LISTED)
         history = read_history(service.cache, PERIODS[period].interval, PERIODS[period].length)
         queued = sum(job.unfinished for job in running)
@@ -40,7 +40,7 @@ def router(service: Service) -> APIRouter:
             request,
             "overview.html",
             is_live=True,
-            first_job=None if running or finished else commands.first_job(own_url(request)),
+            first_job=None if running or finished else shell_commands.first_job(own_url(request)),
             problem=service.pool.problem,
             period=period,
             figures=[_throughput(service, history), _hit_rate(history), _queue(history, queued), _saved(history)],
@@ -65,28 +65,30 @@ def _throughput(service: Service, history: History) -> Figure:
     chart = bar_chart(
         history,
         {state: [count * _SECONDS_IN[unit] / history.interval for count in history[state]] for state in _ENDINGS},
-        lambda top: f"{wording.number(top)}/{unit}",
+        lambda top: f"{formatting.number(top)}/{unit}",
         lambda at: ", ".join(f"{history[state][at]:,.0f} {state}" for state in _ENDINGS),
     )
-    note = f"{wording.counted(history.total(*_ENDINGS), 'shard')} in this period"
-    return Figure("Throughput", wording.number(rate), "shards/s now", note, chart)
+    note = f"{formatting.counted(history.total(*_ENDINGS), 'shard')} in this period"
+    return Figure("Throughput", formatting.number(rate), "shards/s now", note, chart)
 
 
 def _hit_rate(history: History) -> Figure:
     hits, ended = history.total("hit"), history.total(*_ENDINGS)
-    note = f"{hits:,.0f} of {wording.counted(ended, 'shard')}"
+    note = f"{hits:,.0f} of {formatting.counted(ended, 'shard')}"
     chart = hit_rate_chart(history, history["hit"], history.added("compiled", "failed"))
-    return Figure("Hit rate", wording.percent(hits / ended if ended else None), "", note, chart)
+    return Figure("Hit rate", formatting.percent(hits / ended if ended else None), "", note, chart)
 
 
 def _queue(history: History, queued: int) -> Figure:
     peaks = history[QUEUED]
-    chart = bar_chart(history, {"depth": peaks}, wording.number, lambda at: f"up to {peaks[at]:,.0f} waiting")
+    chart = bar_chart(history, {"depth": peaks}, formatting.number, lambda at: f"up to {peaks[at]:,.0f} waiting")
     return Figure("Queue depth", f"{queued:,}", "shards now", f"{max(*peaks, queued):,.0f} at most", chart)
 
 
 def _saved(history: History) -> Figure:
     saved = history[SAVED]
-    chart = bar_chart(history, {"saved": saved}, wording.duration, lambda at: f"{wording.duration(saved[at])} saved")
-    note = f"By {wording.counted(history.total('hit'), 'hit')}"
-    return Figure("Compile time saved", wording.duration(sum(saved)), "", note, chart)
+    chart = bar_chart(
+        history, {"saved": saved}, formatting.duration, lambda at: f"{formatting.duration(saved[at])} saved"
+    )
+    note = f"By {formatting.counted(history.total('hit'), 'hit')}"
+    return Figure("Compile time saved", formatting.duration(sum(saved)), "", note, chart)

@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 from api.dashboard.rendering import render
-from api.dashboard.visits import COOKIE, Visiting, own_url, read_form, text_of
+from api.dashboard.visitors import COOKIE, CurrentVisitor, own_url, read_form, text_of
 from cache.index.database import Database
 from farm.serving.sessions import SESSION_SECONDS, end_session, start_session
 from farm.serving.tokens import Keyring
@@ -42,12 +42,12 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
         return response
 
     @routes.post("/sign-out")
-    async def sign_out(request: Request, visit: Visiting) -> Response:
+    async def sign_out(request: Request, visitor: CurrentVisitor) -> Response:
         # A tab from before the last sign-in has that session's value, and must still end the browser's present one.
         # The checks of a form's origin keep other sites from doing so.
         if not text_of(await read_form(request, None), "form_token"):
             raise HTTPException(403, "the form is from another site")
-        await run_in_threadpool(end_session, database, visit.session or "")
+        await run_in_threadpool(end_session, database, visitor.session or "")
         response = RedirectResponse("/sign-in", 303)
         response.delete_cookie(COOKIE)
         return response

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
+from api.dashboard.build_views import BuildView, finders
 from api.dashboard.highlighting import listing
-from api.dashboard.printing import Printer
+from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.rendering import HEADERS, render
-from api.dashboard.subjects import Subject, finders
 from farm.inspection.builds import source_of
 from farm.inspection.sources import BinaryForm, binary_form
 from farm.inspection.stages import FINAL_CODE, Dump, Stages
@@ -20,19 +20,19 @@ from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
 
 
-def router(service: Service, printer: Printer) -> APIRouter:
+def router(service: Service, printer: IrPrinter) -> APIRouter:
     routes = APIRouter()
 
-    def add_route(path: str, find: Callable[..., Subject]) -> None:
+    def add_route(path: str, find: Callable[..., BuildView]) -> None:
         @routes.get(path + "/stages/{name}")
         async def stage(
             request: Request,
-            subject: Annotated[Subject, Depends(find)],
+            view: Annotated[BuildView, Depends(find)],
             name: str,
             plain: bool = False,
             nearest: bool = False,
         ) -> Response:
-            if not isinstance((build := subject.build).options, Options):
+            if not isinstance((build := view.build).options, Options):
                 raise HTTPException(404, "a link has no stages of its own: see those of its targets")
             if not (found := await run_in_threadpool(source_of, service.cache, build)):
                 raise HTTPException(404, "its source is not in the cache, so its stages cannot be made")
@@ -50,7 +50,7 @@ def router(service: Service, printer: Printer) -> APIRouter:
                     raise HTTPException(404, f"this build has no such stage for {build.target}")
             if dump and plain:
                 return PlainTextResponse(dump.text, headers=HEADERS)
-            return await run_in_threadpool(_page, request, subject, name, dump, stages, binary_form(found[1]))
+            return await run_in_threadpool(_page, request, view, name, dump, stages, binary_form(found[1]))
 
     for path, find in finders(service.cache).items():
         add_route(path, find)
@@ -58,20 +58,20 @@ def router(service: Service, printer: Printer) -> APIRouter:
 
 
 def _page(
-    request: Request, subject: Subject, name: str, dump: Dump | None, stages: Stages | None, binary: BinaryForm | None
+    request: Request, view: BuildView, name: str, dump: Dump | None, stages: Stages | None, binary: BinaryForm | None
 ) -> Response:
-    entry = subject.build.entry
+    entry = view.build.entry
     return render(
         request,
         "stages.html",
-        subject=subject,
-        build=subject.build,
+        view=view,
+        build=view.build,
         stage=name,
-        is_final=name == FINAL_CODE[TARGETS[subject.build.target].kind][0],
+        is_final=name == FINAL_CODE[TARGETS[view.build.target].kind][0],
         names=list(stages.dumps if stages else (entry and entry.stage_seconds) or ["parse"]),
         dump=dump,
         binary=binary,
         code=dump and listing(dump.text, dump.file_name.rpartition(".")[2]),
         failure=stages and stages.failure,
-        has_other_tools=entry and entry.toolchain != toolchain_digest(TARGETS[subject.build.target].kind),
+        has_other_tools=entry and entry.toolchain != toolchain_digest(TARGETS[view.build.target].kind),
     )

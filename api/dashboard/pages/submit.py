@@ -9,12 +9,12 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
-from api.dashboard.commands import changed_options
-from api.dashboard.printing import Printer
+from api.dashboard.build_views import SHARD, BuildView, finders
+from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.rendering import render
-from api.dashboard.subjects import SHARD, Subject, finders
-from api.dashboard.visits import MAX_FILES, Visit, Visiting, read_form, text_of
-from api.rest.bodies import EXAMPLE, target_names
+from api.dashboard.shell_commands import changed_options
+from api.dashboard.visitors import MAX_FILES, CurrentVisitor, Visitor, read_form, text_of
+from api.rest.request_models import EXAMPLE, target_names
 from cache.keys import digest_of
 from farm.coordination.job_status import whole_job_id
 from farm.coordination.jobs import QueueFull, ShardSpec, Submission
@@ -40,7 +40,7 @@ _MAX_EDITED_CHARACTERS = 2**21
 _MAX_OPTIONS_CHARACTERS = 2**16
 
 
-def router(service: Service, printer: Printer) -> APIRouter:
+def router(service: Service, printer: IrPrinter) -> APIRouter:
     routes, database = APIRouter(), service.cache.database
 
     def page(request: Request, form: FormData, error: str | None = None, status: int = 200, note: str = "") -> Response:
@@ -60,7 +60,7 @@ def router(service: Service, printer: Printer) -> APIRouter:
             **shown,
         )
 
-    def accept(request: Request, visit: Visit, form: FormData) -> Response:
+    def accept(request: Request, visitor: Visitor, form: FormData) -> Response:
         try:
             kernels, targets = _kernels(form), _targets(form)
             options = _options(form)
@@ -71,20 +71,20 @@ def router(service: Service, printer: Printer) -> APIRouter:
             # In the earlier job's project, so that a miss is explained by that project's builds.
             earlier = whole_job_id(database, text_of(form, "retry_of"))
             project = project_of(database, earlier) if earlier else NO_PROJECT
-            job = service.submit(Submission(specs, visit.caller.name, project=project, retry_of=earlier), sources)
+            job = service.submit(Submission(specs, visitor.caller.name, project=project, retry_of=earlier), sources)
         except (UsageError, UnknownTarget, QueueFull) as error:
             return page(request, form, str(error), 429 if isinstance(error, QueueFull) else 422)
         return RedirectResponse(f"/jobs/{job}", 303)
 
     @routes.get("/submit")
-    def blank(request: Request, _: Visiting) -> Response:
+    def blank(request: Request, _: CurrentVisitor) -> Response:
         return page(request, FormData([("targets", "sm_80"), ("targets", "gfx942")]))
 
     @routes.get(SHARD + "/edit")
-    async def edit(request: Request, subject: Annotated[Subject, Depends(finders(service.cache)[SHARD])]) -> Response:
-        if not isinstance(subject.build.options, Options):
+    async def edit(request: Request, view: Annotated[BuildView, Depends(finders(service.cache)[SHARD])]) -> Response:
+        if not isinstance(view.build.options, Options):
             raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
-        found = await run_in_threadpool(source_of, service.cache, subject.build)
+        found = await run_in_threadpool(source_of, service.cache, view.build)
         text, note = await printer.source(found[1]) if found else None, ""
         if not found or text is None:
             note = "its source is no longer in the cache, or cannot be read: paste or upload another"
@@ -92,26 +92,26 @@ def router(service: Service, printer: Printer) -> APIRouter:
             text, note = "", "its source is too long to edit here: upload the edited file"
         elif form := binary_form(found[1]):
             note = f"it was submitted as {form.name}. This is the same program as text"
-        return await run_in_threadpool(page, request, _filled_in(subject, text or ""), note=note)
+        return await run_in_threadpool(page, request, _filled_in(view, text or ""), note=note)
 
     @routes.post("/submit")
-    async def submit(request: Request, visit: Visiting) -> Response:
-        visit.require("submit")
-        form = await read_form(request, visit)
+    async def submit(request: Request, visitor: CurrentVisitor) -> Response:
+        visitor.require("submit")
+        form = await read_form(request, visitor)
         try:
-            return await run_in_threadpool(accept, request, visit, form)
+            return await run_in_threadpool(accept, request, visitor, form)
         finally:
             await form.close()
 
     return routes
 
 
-def _filled_in(subject: Subject, source: str) -> FormData:
+def _filled_in(view: BuildView, source: str) -> FormData:
     """The form for a shard, and for its kernel's other targets that have the same source, options and outcome."""
-    build, options = subject.build, changed_options(subject.build)
+    build, options = view.build, changed_options(view.build)
     targets = [
         each.target
-        for each in subject.family
+        for each in view.all_targets
         if (each.source, each.state) == (build.source, build.state) and changed_options(each) == options
     ]
     fields = {"name": build.kernel, "source": source, "retry_of": build.job or ""}

@@ -6,7 +6,7 @@ from typing import get_args
 from fastapi import APIRouter, Request, Response
 
 from api.dashboard.rendering import render
-from api.dashboard.visits import Visiting
+from api.dashboard.visitors import CurrentVisitor
 from farm.inspection.nodes import machines
 from farm.serving.service import Service
 from workers.spec.targets import Kind
@@ -17,7 +17,7 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/workers")
-    def workers(request: Request, _: Visiting) -> Response:
+    def workers(request: Request, _: CurrentVisitor) -> Response:
         everyone = service.roster.workers(service.pool.workers)
         return render(
             request,

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from api.rest.bodies import Body, at_most
 from api.rest.json_bodies import BoundedRoute
+from api.rest.request_models import Body, at_most
 from cache.maintenance.collection import Collected
 from cache.maintenance.reindexing import Reindexed
 from cache.maintenance.statistics import Statistics

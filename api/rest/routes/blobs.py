@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from api.rest.blob_transfer import immutable, received, send_blob
 from api.rest.hot_blobs import HotBlobs
-from api.rest.transfer import immutable, received, send_blob
 from cache.entries import Cache
 from cache.keys import DIGEST_PATTERN
 from cache.namespaces import Blob

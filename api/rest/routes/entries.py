@@ -6,9 +6,9 @@ from fastapi import APIRouter, HTTPException, Response
 from pydantic import Discriminator, Field, Tag
 from pydantic_core import to_json
 
-from api.rest.bodies import Body, KernelsBody, Project, at_most
 from api.rest.json_bodies import BoundedRoute
 from api.rest.problems import BY_KERNELS, BY_KEYS
+from api.rest.request_models import Body, KernelsBody, Project, at_most
 from api.rest.routes.blobs import Sha256
 from cache.records import FARM
 from farm.serving.service import Service

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
-from api.rest.access import Asking
-from api.rest.bodies import KernelsBody, LinksBody, Project
+from api.rest.access import CurrentCaller
 from api.rest.json_bodies import BoundedRoute
+from api.rest.request_models import KernelsBody, LinksBody, Project
 from api.rest.routes.events import Events
 from farm.coordination.job_status import list_jobs
 from farm.coordination.jobs import Submission
@@ -51,7 +51,7 @@ def router(service: Service, streams: Events) -> APIRouter:
     def submit(
         body: KernelsBody,
         response: Response,
-        caller: Asking,
+        caller: CurrentCaller,
         idempotency_key: _Key = None,
         project: Project = NO_PROJECT,
     ) -> Accepted:
@@ -59,7 +59,7 @@ def router(service: Service, streams: Events) -> APIRouter:
         return start(body, response, caller, idempotency_key, project)
 
     @routes.post("/links", status_code=202)
-    def link(body: LinksBody, response: Response, caller: Asking, idempotency_key: _Key = None) -> Accepted:
+    def link(body: LinksBody, response: Response, caller: CurrentCaller, idempotency_key: _Key = None) -> Accepted:
         """Start a job that links each kernel's targets into one object. Its results have the target `link`."""
         return start(body, response, caller, idempotency_key)
 
@@ -91,7 +91,7 @@ def router(service: Service, streams: Events) -> APIRouter:
         return streams.stream(job)
 
     @routes.delete("/jobs/{id}")
-    def cancel(job: Annotated[JobSummary, Depends(summarize)], caller: Asking) -> JobSummary:
+    def cancel(job: Annotated[JobSummary, Depends(summarize)], caller: CurrentCaller) -> JobSummary:
         """Cancel the shards that have not finished. A job that has finished is left as it is."""
         if not caller.may_cancel(job.submitter):
             raise HTTPException(403, f"the job is {job.submitter}'s: cancelling it takes the scope 'admin'")

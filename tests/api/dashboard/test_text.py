@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from api.cli.commands.build import compile_files
 from api.cli.flags import options_from
-from api.dashboard import commands, highlighting, wording
+from api.dashboard import formatting, highlighting, shell_commands
 from farm.inspection.builds import Build
 from workers.spec.options import Options
 
@@ -34,13 +34,13 @@ def plain(markup):
     ],
 )
 def test_a_duration_is_rounded_once(seconds, told):
-    assert wording.duration(seconds) == told
+    assert formatting.duration(seconds) == told
 
 
 def test_one_miss_in_thousands_is_not_a_hit_rate_of_100():
-    assert [wording.percent(share) for share in (0, 0.001, 0.5, 0.999, 1)] == ["0%", "<1%", "50%", ">99%", "100%"]
-    assert [wording.percent(share) for share in (1.001, 3.64)] == [">100%", "364%"]
-    assert (wording.number(0.001), wording.duration(1e-5)) == ("<0.01", "<0.1 ms")
+    assert [formatting.percent(share) for share in (0, 0.001, 0.5, 0.999, 1)] == ["0%", "<1%", "50%", ">99%", "100%"]
+    assert [formatting.percent(share) for share in (1.001, 3.64)] == [">100%", "364%"]
+    assert (formatting.number(0.001), formatting.duration(1e-5)) == ("<0.01", "<0.1 ms")
 
 
 @pytest.mark.parametrize("suffix", ["mlir", "ll", "ptx", "s", "diff", "txt"])
@@ -80,7 +80,7 @@ CPU_OPTIONS = Options(multithread=False, peel=False, vector_size=4, reduction_2d
 def test_a_command_holds_every_option_and_no_name_escapes_from_it(built_for, options):
     build = Build("-$(touch x) '", built_for, options, "failed", None, "f" * 64, None)
     fetch, compile_ = map(
-        shlex.split, commands.reproduction(build, "f" * 64, "http://a;b", needs_token=False).split("\n")
+        shlex.split, shell_commands.reproduction(build, "f" * 64, "http://a;b", needs_token=False).split("\n")
     )
     assert fetch == ["curl", "-fsS", "-o", "_touch_x_-ffffffff.mlir", f"http://a;b/v1/blobs/{'f' * 64}", "&&"]
     (app := typer.Typer()).command()(compile_files)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import farm
-from api.rest.crowd import raise_descriptor_limit
+from api.rest.connection_limits import raise_descriptor_limit
 from cache.maintenance.collection import Policy, collect
 from farm.build.building import build_and_deliver
 from farm.build.embedded import EmbeddedFarm

@@ -12,7 +12,7 @@ from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from workers.pools.ray.protocol import Census, RayOptions
+from workers.pools.ray.protocol import ClusterState, RayOptions
 from workers.sandbox.stalls import STALL_SECONDS, Timer, is_stopped
 from workers.spec.faults import PoolFault
 
@@ -49,7 +49,7 @@ class OwnNode:
         elif self._stopped_for.read() > STALL_SECONDS:
             raise PoolFault(f"its {stopped[0]} has frozen")
 
-    def check_membership(self, census: Census) -> None:
+    def check_membership(self, census: ClusterState) -> None:
         """Raise if the head has given the node up, for it never takes one back."""
         if not any(node.id == self._id and node.is_alive for node in census.nodes):
             raise PoolFault("its head has lost the server's node")

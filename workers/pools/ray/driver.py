@@ -15,7 +15,7 @@ import msgpack
 
 from workers.pools.ray import cluster
 from workers.pools.ray.protocol import ASSIGN, CENSUS, ERROR, REPORT, RayOptions
-from workers.pools.ray.worker_set import Crew
+from workers.pools.ray.worker_set import WorkerSet
 from workers.sandbox import descendants
 
 _ROUND_SECONDS = 0.25
@@ -37,7 +37,7 @@ class _Driver:
         self._connection = connection
         self._options = options
         self._sending = threading.Lock()
-        self._crew = Crew(options, lambda number, report: self._send(REPORT, number, report))
+        self._crew = WorkerSet(options, lambda number, report: self._send(REPORT, number, report))
         self._is_dismissed = threading.Event()
 
     def run(self) -> NoReturn:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from workers.pools.pool import Node, Worker
 from workers.pools.ray.driver_process import DriverProcess
-from workers.pools.ray.protocol import ASSIGN, BACKLOG, REPORT, Census, RayOptions
+from workers.pools.ray.protocol import ASSIGN, BACKLOG, REPORT, ClusterState, RayOptions
 from workers.sandbox.stalls import STALL_SECONDS, Timer
 from workers.spec.faults import PoolFault
 from workers.spec.messages import Assignment, Report
@@ -128,12 +128,12 @@ class RayPool:
                     raise PoolFault("its driver has frozen")
                 continue
             if frame[0] != REPORT:
-                self._take_census(Census.unpack(frame[1]))
+                self._take_census(ClusterState.unpack(frame[1]))
                 return
             self._waiting.pop(frame[1]).set_result(Report.unpack(frame[2]))
         raise PoolFault("its head does not answer")
 
-    def _take_census(self, census: Census) -> None:
+    def _take_census(self, census: ClusterState) -> None:
         known = {(worker.node, worker.problem) for worker in self.workers}
         if self._outage:
             _log.info("%s is back", self._name)

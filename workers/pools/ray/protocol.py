@@ -24,6 +24,6 @@ class RayOptions(Message):
     compiler: str = COMPILER
 
 
-class Census(Message):
+class ClusterState(Message):
     nodes: tuple[Node, ...] = ()
     workers: tuple[Worker, ...] = ()

@@ -42,7 +42,7 @@ class _Silent(Exception):
     """The actor, its node or the network between has frozen. Ray itself would wait for ever."""
 
 
-class Seat:
+class WorkerHandle:
     def __init__(self, node: str, host: str, options: RayOptions, work: Work, answer: Answer) -> None:
         self.worker = Worker(name=host, node=node, state="resting")
         # When it may next be taken. Zero until it has been tried once.

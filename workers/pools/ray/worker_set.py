@@ -11,8 +11,8 @@ import ray
 from ray.autoscaler.sdk import request_resources
 
 from workers.pools.pool import Node
-from workers.pools.ray.protocol import Census, RayOptions
-from workers.pools.ray.worker_handle import Answer, Seat, Work
+from workers.pools.ray.protocol import ClusterState, RayOptions
+from workers.pools.ray.worker_handle import Answer, Work, WorkerHandle
 from workers.spec.messages import Report
 
 # About one kernel's worth.
@@ -22,17 +22,17 @@ _REQUEST_AGAIN_SECONDS = 10
 _DISMISSAL_SECONDS = 3
 
 
-class Crew:
+class WorkerSet:
     def __init__(self, options: RayOptions, answer: Answer) -> None:
         self.work = Work()
         # Unfinished shards, over all servers.
         self.backlog = 0
         self._options = options
         self._answer = answer
-        self._seats: dict[tuple[str, int], Seat] = {}
+        self._seats: dict[tuple[str, int], WorkerHandle] = {}
         self._requested, self._requested_at = -1, 0.0
 
-    def follow(self) -> Census:
+    def follow(self) -> ClusterState:
         """One round. It blocks while the head does not answer."""
         nodes = tuple(map(_described, ray.nodes()))
         self._follow_nodes(nodes)
@@ -43,7 +43,7 @@ class Crew:
         workers = tuple(seat.describe() for seat in self._seats.values())
         if not any(worker.is_ready for worker in workers):
             self._return_work()
-        return Census(nodes=nodes, workers=workers)
+        return ClusterState(nodes=nodes, workers=workers)
 
     def request(self, cpus: int) -> None:
         """Show the backlog to Ray's autoscaler."""
@@ -64,7 +64,7 @@ class Crew:
         for place in self._seats.keys() - hosts.keys():
             self._seats.pop(place).remove()
         for place in sorted(hosts.keys() - self._seats.keys()):
-            self._seats[place] = Seat(place[0], hosts[place], self._options, self.work, self._answer)
+            self._seats[place] = WorkerHandle(place[0], hosts[place], self._options, self.work, self._answer)
 
     def _take_seats(self, wanted: int) -> None:
         """A seat that is new, or had a problem, is tried even with no work, so that what is shown of it is true."""

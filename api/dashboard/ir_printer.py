@@ -16,7 +16,7 @@ _MAX_WAITING = 8
 _Made = TypeVar("_Made")
 
 
-class Printer:
+class IrPrinter:
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._maker = StageMaker(pool)

@@ -44,7 +44,7 @@ def raise_descriptor_limit() -> int:
     return max(usable - _RESERVED_DESCRIPTORS, usable // 4)
 
 
-class Crowd:
+class ConnectionLimiter:
     """A connection takes one descriptor, and a second while its request may hold a file open."""
 
     def __init__(self, descriptors: int) -> None:

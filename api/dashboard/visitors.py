@@ -17,12 +17,12 @@ COOKIE = "farm_session"
 MAX_FILES = 1000
 
 
-class Stranger(Exception):
+class NotSignedIn(Exception):
     pass
 
 
 @dataclass(frozen=True)
-class Visit:
+class Visitor:
     caller: Caller
     # The secret in its cookie, if that is how it is known.
     session: str | None = None
@@ -38,30 +38,30 @@ class Visit:
             raise HTTPException(403, f"the token '{self.caller.name}' lacks the scope '{scope}'")
 
 
-async def _admit(request: Request) -> Visit:
+async def _admit(request: Request) -> Visitor:
     if error := request.scope.get("unread_tokens"):
         raise error
     caller, session = request.scope["caller"], None
     if not caller and (session := request.cookies.get(COOKIE)):
         caller = await run_in_threadpool(find_session, request.app.state.database, session)
     if not caller:
-        raise Stranger
-    request.scope["visit"] = visit = Visit(caller, session)
-    return visit
+        raise NotSignedIn
+    request.scope["visitor"] = visitor = Visitor(caller, session)
+    return visitor
 
 
-Visiting = Annotated[Visit, Depends(_admit)]
+CurrentVisitor = Annotated[Visitor, Depends(_admit)]
 
 
-async def read_form(request: Request, visit: Visit | None) -> FormData:
+async def read_form(request: Request, visitor: Visitor | None) -> FormData:
     """Not as a route's parameter, which would be read before anybody is admitted. The gate has checked `Origin`."""
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
         raise HTTPException(403, "this server does not answer another site's pages")
     form = await request.form(max_files=MAX_FILES, max_part_size=MAX_SOURCE_BYTES)
     if (
-        visit
-        and visit.session
-        and not hmac.compare_digest(text_of(form, "form_token").encode(), visit.form_token.encode())
+        visitor
+        and visitor.session
+        and not hmac.compare_digest(text_of(form, "form_token").encode(), visitor.form_token.encode())
     ):
         await form.close()
         raise HTTPException(403, "the form is from another site or an earlier sign-in: load the page again")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from api.cli.head_start import take_started
+from api.cli.compiler_preload import take_preloaded
 from farm.build.building import Farm
 from farm.build.dumps import show_stages, wants_printing
 from farm.errors import FarmUnavailable
@@ -34,7 +34,7 @@ def read_settings(kind: type[Kind], **flags: Any) -> Kind:
 
 
 @dataclass(frozen=True)
-class Place:
+class FarmChoice:
     """Where to build."""
 
     settings: Settings
@@ -47,14 +47,14 @@ class Place:
     project: str = NO_PROJECT
 
     @classmethod
-    def of(cls, server: str | None, store: str | None, db: str | None, jobs: int | None, **more: Any) -> "Place":
+    def of(cls, server: str | None, store: str | None, db: str | None, jobs: int | None, **more: Any) -> "FarmChoice":
         return cls(read_settings(Settings, server=server, store=store, db=db), jobs, **more)
 
     def open(self) -> contextlib.AbstractContextManager[Farm]:
         return self._remote() if self.settings.server else self._embedded()
 
     def pool(self) -> contextlib.AbstractContextManager[LocalPool]:
-        return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits, take_started()))
+        return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits, take_preloaded()))
 
     def do(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
         if self.settings.server:

@@ -4,7 +4,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from api.protocols.names import Name
-from api.rest.transfer import received, send_blob
+from api.rest.blob_transfer import received, send_blob
 from cache.namespaces import Namespace
 from farm.coordination.observer import Observer
 

@@ -17,18 +17,18 @@ _started: list[ForkServer] = []
 
 
 @contextlib.contextmanager
-def head_start() -> Iterator[None]:
+def preload_compiler() -> Iterator[None]:
     if _will_miss(sys.argv[1:]):
         _started.append(ForkServer())
         _started[0].start()
     try:
         yield
     finally:
-        if unused := take_started():
+        if unused := take_preloaded():
             unused.close()
 
 
-def take_started() -> ForkServer | None:
+def take_preloaded() -> ForkServer | None:
     return _started.pop() if _started else None
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from api.cli.farms import Place, show_debugging
+from api.cli.farm_choice import FarmChoice, show_debugging
 from api.cli.linking import check_linkable, link_built
+from api.cli.output import counted
 from api.cli.progress import counts, progress_bar, report_failures
-from api.cli.tables import counted
 from farm.build.building import Farm, build_and_deliver, write_outputs
 from farm.ci.cached_only import build_from_cache
 from farm.ci.lock_file import Lock
@@ -24,7 +24,7 @@ from farm.spec.status import JobStatus
 @dataclass(frozen=True)
 class Build:
     kernels: Sequence[Kernel]
-    place: Place
+    place: FarmChoice
     output: Path | None = None
     is_cached_only: bool = False
     is_checked: bool = False

@@ -29,7 +29,7 @@ _HEALTH_TOKENS_SECONDS = 2
 _METHODS = ("GET", "HEAD", "PUT", "POST", "DELETE", "PROPFIND", "MKCOL")
 
 
-class Gate:
+class AccessMiddleware:
     """Plain ASGI: Starlette's own middleware classes cost most of a small request's time."""
 
     def __init__(

@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Any
 
-from api.rest.bodies import EXAMPLE
+from api.rest.request_models import EXAMPLE
 from farm.inspection.builds import Build
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS

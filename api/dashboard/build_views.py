@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from fastapi import HTTPException
 
-from api.dashboard.parameters import JobId, Position, Sought
+from api.dashboard.parameters import JobId, Position, SearchText
 from api.dashboard.rendering import link
-from api.dashboard.visits import Visiting
+from api.dashboard.visitors import CurrentVisitor
 from api.rest.routes.blobs import Sha256
 from cache.entries import Cache
 from farm.inspection.builds import Build, builds_in_cache, builds_in_job
@@ -18,10 +18,10 @@ NO_ENTRY = "that key is not in the cache. It may have been evicted"
 
 
 @dataclass(frozen=True)
-class Subject:
+class BuildView:
     build: Build
     # Its kernel for each target, with itself among them.
-    family: list[Build]
+    all_targets: list[Build]
 
     def link(self, stage: str = "", build: Build | None = None, **parameters: object) -> str:
         """To its page or a stage's, or to those of another of its family. Several names may share an entry."""
@@ -31,18 +31,18 @@ class Subject:
         return link(ENTRY.format(key=build.key) + rest, kernel=build.kernel, **parameters)
 
 
-def finders(cache: Cache) -> dict[str, Callable[..., Subject]]:
+def finders(cache: Cache) -> dict[str, Callable[..., BuildView]]:
     """A dependency for each path."""
 
-    def shard(_: Visiting, job: JobId, position: Position) -> Subject:
+    def shard(_: CurrentVisitor, job: JobId, position: Position) -> BuildView:
         if not (family := builds_in_job(cache, job, position)):
             raise HTTPException(404, "there is no such shard. Its job may have been pruned for its age")
-        return Subject(next(each for each in family if each.position == position), family)
+        return BuildView(next(each for each in family if each.position == position), family)
 
-    def entry(_: Visiting, key: Sha256, kernel: Sought = "") -> Subject:
+    def entry(_: CurrentVisitor, key: Sha256, kernel: SearchText = "") -> BuildView:
         family = builds_in_cache(cache, key, kernel)
         if not (build := next((each for each in family if each.key == key), None)):
             raise HTTPException(404, NO_ENTRY)
-        return Subject(build, family)
+        return BuildView(build, family)
 
     return {SHARD: shard, ENTRY: entry}
