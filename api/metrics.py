@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from cache.removal import Removed
 from farm.coordination.job_counts import ENDINGS
-from farm.serving.activity import Tally
+from farm.serving.activity import ActivityCounter
 from farm.serving.service import Service
 from workers.pools.pool import WorkerState
 from workers.spec.messages import SetbackKind
@@ -16,7 +16,7 @@ from workers.spec.messages import SetbackKind
 _COMPILE_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 
 
-class Metrics(Tally):
+class Metrics(ActivityCounter):
     def __init__(self) -> None:
         super().__init__()
         self.registry = CollectorRegistry()

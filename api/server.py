@@ -15,8 +15,8 @@ from api.rest.app import create_app
 from api.rest.connection import connection_class
 from api.rest.connection_limits import ConnectionLimiter, raise_descriptor_limit
 from cache.stores.marker import store_id
+from farm.cache_access.connections import open_cache, public_errors
 from farm.client.transport import is_loopback
-from farm.coordination.opening import open_cache, public_errors
 from farm.errors import UsageError
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring

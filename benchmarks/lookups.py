@@ -24,7 +24,7 @@ from cache.index.uses import apply_uses_in_turns
 from cache.keys import digest_of
 from cache.records import FARM
 from cache.stores.store import BLOBS, blob_name
-from farm.coordination.opening import open_cache, open_database
+from farm.cache_access.connections import open_cache, open_database
 from farm.spec.locations import Locations
 from tests.support.services import Minio, Postgres
 

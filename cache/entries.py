@@ -37,7 +37,7 @@ class Provenance:
     seconds: float | None = None
 
 
-class Written(NamedTuple):
+class WrittenEntry(NamedTuple):
     """An entry whose blobs and record are in the store."""
 
     entry: Entry
@@ -88,7 +88,7 @@ class Cache:
         records = {entry.key: entry.record() for entry in given}
 
         def index(connection: Connection, since: float) -> bool:
-            written = [Written(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
+            written = [WrittenEntry(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
             return self.index(connection, written) == records.keys()
 
         held = {blob_name(digest): contents[digest] for entry in given for digest in entry.sizes}
@@ -155,7 +155,7 @@ class Cache:
         insert_rows(connection, blobs, rows, present="replace")
         return safe
 
-    def index(self, connection: Connection, written: Sequence[Written], used_at: float | None = None) -> set[str]:
+    def index(self, connection: Connection, written: Sequence[WrittenEntry], used_at: float | None = None) -> set[str]:
         """Make them hits, in place of what their keys held. Gives the keys: all but any that were being removed."""
         names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
         removed = removal_times(connection, {name for own in names.values() for name in own})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cache.entries import Cache
 from cache.keys import key_of
-from cache.maintenance.purging import purge
+from cache.maintenance.purge import purge
 from cache.records import Entry
 from cache.streams import Spool
 

@@ -17,12 +17,12 @@ from farm.errors import (
     RunError,
     UsageError,
 )
-from farm.shadowing import own_layers as _own_layers
+from farm.shadowed_packages import own_packages as _own_packages
 
 if TYPE_CHECKING:
-    from farm.build.compiling import _compile_for_device as _compile_for_device
-    from farm.build.compiling import compile
     from farm.client.client import Client
+    from farm.compile_api import _compile_for_device as _compile_for_device
+    from farm.compile_api import compile
     from farm.runtime import DeviceArray, Program, load
 
 __all__ = [
@@ -43,7 +43,7 @@ __all__ = [
 ]
 _HOMES = {
     "Client": "farm.client.client",
-    **dict.fromkeys(["compile", "_compile_for_device"], "farm.build.compiling"),
+    **dict.fromkeys(["compile", "_compile_for_device"], "farm.compile_api"),
     **dict.fromkeys(["DeviceArray", "Program", "load"], "farm.runtime"),
 }
 
@@ -51,6 +51,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'farm' has no attribute '{name}'")
-    with _own_layers():
+    with _own_packages():
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]

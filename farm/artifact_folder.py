@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.errors import ArtifactError
-from farm.files.folders import Changes, update_folder
+from farm.files.atomic_folder import Changes, update_folder
 
 FOLDER_FORMAT = 1
 METADATA = "metadata.json"

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import farm
 from cache.entries import Cache
-from farm.coordination.opening import open_cache
+from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import need_program
 from tests.support.caches import Clock

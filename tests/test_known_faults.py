@@ -19,8 +19,8 @@ import pytest
 import farm
 from cache.stores.store import blob_name
 from cache.stores.urls import open_store
-from farm.build.building import build_and_deliver
-from farm.build.embedded import EmbeddedFarm
+from farm.build.delivery import build_and_deliver
+from farm.build.embedded_farm import EmbeddedFarm
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
 from tests.support import (

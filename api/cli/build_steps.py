@@ -12,7 +12,8 @@ from api.cli.farm_choice import FarmChoice, show_debugging
 from api.cli.linking import check_linkable, link_built
 from api.cli.output import counted
 from api.cli.progress import counts, progress_bar, report_failures
-from farm.build.building import Farm, build_and_deliver, write_outputs
+from farm.build.delivery import build_and_deliver, write_outputs
+from farm.build.farm_protocol import Farm
 from farm.ci.cached_only import build_from_cache
 from farm.ci.lock_file import Lock
 from farm.errors import UsageError
@@ -40,7 +41,7 @@ class Build:
         def deliver(status: JobStatus) -> None:
             # First, so that no file is written for a shard that fails either check.
             if self.is_checked:
-                from farm.ci.recompiling import check_by_recompiling
+                from farm.ci.rebuild_check import check_by_recompiling
 
                 with self.place.pool() as pool:
                     check_by_recompiling(farm, self.kernels, status, pool, on_progress)

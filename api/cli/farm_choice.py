@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from api.cli.compiler_preload import take_preloaded
-from farm.build.building import Farm
-from farm.build.dumps import show_stages, wants_printing
+from farm.build.farm_protocol import Farm
+from farm.build.stage_dumps import show_stages, wants_printing
 from farm.errors import FarmUnavailable
 from farm.inspection.differences import tool_changes
 from farm.spec.kernels import Kernel
@@ -72,7 +72,7 @@ class FarmChoice:
 
     @contextlib.contextmanager
     def _remote(self) -> Iterator[Farm]:
-        from farm.client.remote import RemoteFarm
+        from farm.client.remote_farm import RemoteFarm
 
         settings = self.settings
         with RemoteFarm(
@@ -80,7 +80,7 @@ class FarmChoice:
             settings.plain_token,
             locate(settings),
             self.priority,
-            is_impatient=self.has_fallback,
+            fail_fast=self.has_fallback,
             project=self.project,
         ) as remote:
             yield remote
@@ -92,7 +92,7 @@ class FarmChoice:
             if isinstance(locations.index, Path) and not os.access(locations.index, os.F_OK):
                 # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
                 pool.start()
-            from farm.build.embedded import EmbeddedFarm
+            from farm.build.embedded_farm import EmbeddedFarm
 
             with contextlib.closing(EmbeddedFarm(locations, pool, self.project)) as embedded:
                 yield embedded

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from api.cli.progress import report_failures
-from farm.build.building import Farm, build_and_deliver
+from farm.build.delivery import build_and_deliver
+from farm.build.farm_protocol import Farm
 from farm.linking.folder import earlier_files, write_links
-from farm.linking.requests import links_for
 from farm.spec.kernels import Kernel
+from farm.spec.shards import links_for
 from farm.spec.status import JobStatus
 
 

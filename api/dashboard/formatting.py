@@ -8,7 +8,7 @@ from typing import Any
 from markupsafe import Markup
 
 from farm.spec.reports import printable
-from farm.spec.settings import spelled_size
+from farm.spec.settings import format_size
 
 NOTHING = "\N{EN DASH}"
 # So that no state is told by colour alone.
@@ -57,7 +57,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: int) -> str:
-    return spelled_size(int(count))
+    return format_size(int(count))
 
 
 def moment(at: datetime | float) -> Markup:

@@ -8,7 +8,7 @@ from fastapi import HTTPException
 from starlette.concurrency import run_in_threadpool
 
 from farm.inspection.sources import binary_form, source_text
-from farm.inspection.stages import StageMaker, Stages
+from farm.inspection.stages import StageDumpCache, Stages
 from workers.pools.local import LocalPool
 from workers.spec.options import Options
 
@@ -19,7 +19,7 @@ _Made = TypeVar("_Made")
 class IrPrinter:
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
-        self._maker = StageMaker(pool)
+        self._maker = StageDumpCache(pool)
         self.recall = self._maker.recall
         # The server has two compile processes of its own, and one must stay free for keys.
         self._one_at_a_time = anyio.CapacityLimiter(1)

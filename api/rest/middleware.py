@@ -14,11 +14,11 @@ from api.rest import access
 from api.rest.hot_blobs import HotBlobs
 from api.rest.problems import problem, problem_of
 from cache.errors import CacheError
-from farm.serving.deliveries import Deliveries
+from farm.serving.deliveries import DeliveryTracker
 from farm.serving.health import Check
 from farm.serving.tokens import Keyring
 from farm.spec.kernels import MAX_SOURCE_BYTES
-from farm.spec.settings import spelled_size
+from farm.spec.settings import format_size
 
 _log = logging.getLogger(__name__)
 _MAX_JOB_BYTES = 256 * 2**20
@@ -39,7 +39,7 @@ class AccessMiddleware:
         keyring: Keyring,
         metrics: Metrics,
         hot: HotBlobs,
-        deliveries: Deliveries,
+        deliveries: DeliveryTracker,
         max_blob_size: int,
     ) -> None:
         self._app = app
@@ -147,7 +147,7 @@ def _limited(limit: int, what: str, declared: int, receive: Receive) -> Receive:
 
     def check(size: int) -> None:
         if size > limit:
-            raise HTTPException(413, f"the body is larger than the limit of {spelled_size(limit)} for {what}")
+            raise HTTPException(413, f"the body is larger than the limit of {format_size(limit)} for {what}")
 
     async def counting() -> Message:
         nonlocal received

@@ -10,11 +10,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from cache.entries import Cache
 from cache.keys import digest_of
-from farm.coordination.jobs import ShardSpec, link_specs
 from farm.errors import UsageError
 from farm.spec.fields import Digest
 from farm.spec.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
 from farm.spec.projects import check_project
+from farm.spec.shards import ShardSpec, link_specs
 from workers.spec.links import Interface
 from workers.spec.options import Options
 from workers.spec.spelling import suggest

@@ -8,9 +8,9 @@ from cache.index.bulk import insert_rows
 from cache.index.schema import facts
 
 
-def recall_fact(connection: Connection, name: str) -> Any:
+def read_fact(connection: Connection, name: str) -> Any:
     return connection.scalar(select(facts.c.value).where(facts.c.name == name))
 
 
-def state_fact(connection: Connection, name: str, value: Any) -> None:
+def write_fact(connection: Connection, name: str, value: Any) -> None:
     insert_rows(connection, facts, [{"name": name, "value": value}], present="replace")

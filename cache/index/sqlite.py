@@ -12,7 +12,7 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, 
 
 from cache.errors import CacheError, DiskFull, Locked, Unwritable, error_for
 from cache.index.database import LOCK_SECONDS, Database
-from cache.index.forking import FORK_GUARD
+from cache.index.fork_guard import FORK_GUARD
 
 _KINDS: dict[int, type[CacheError]] = {
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE), DiskFull),

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from cache.entries import Cache
 from cache.index.schema import blobs, entries, entry_details, jobs
-from cache.maintenance.collection import total_size
+from cache.maintenance.garbage_collection import total_size
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cache.errors import error_for
-from cache.stores.store import PIECE_BYTES, READ_BYTES, Listed
+from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject
 
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
@@ -61,14 +61,14 @@ class DirectoryStore:
     def probe(self, sizes: Mapping[str, int]) -> set[str]:
         return self.lacks(sizes)
 
-    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+    def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         for second in "0123456789abcdef":
             prefix = f"{folder}/{digit}{second}"
             with self._errors("read from"), contextlib.suppress(FileNotFoundError):
                 for name in os.listdir(f"{self.url}/{prefix}"):
                     with contextlib.suppress(FileNotFoundError):
                         status = os.stat(f"{self.url}/{prefix}/{name}")
-                        yield Listed(f"{prefix}/{name}", status.st_size, status.st_mtime)
+                        yield ListedObject(f"{prefix}/{name}", status.st_size, status.st_mtime)
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:

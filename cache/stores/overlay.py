@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import BinaryIO
 
 from cache.errors import Unwritable
-from cache.stores.store import Listed, Store
+from cache.stores.store import ListedObject, Store
 
 # It joins the two URLs, and no path or key can hold it.
 SEPARATOR = "\0"
@@ -43,7 +43,7 @@ class OverlayStore:
     def probe(self, sizes: Mapping[str, int]) -> set[str]:
         return self._lower.probe({name: sizes[name] for name in self._upper.probe(sizes)})
 
-    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+    def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         """Only what `delete` could remove."""
         return self._upper.list(folder, digit)
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from cache.errors import CacheError, DiskFull, Outage
-from cache.stores.store import PIECE_BYTES, READ_BYTES, Listed
+from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject
 
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
@@ -58,12 +58,14 @@ class S3Store:
         found = self._requests.map(self._size_of, sizes)
         return {name for name, size in zip(sizes, found, strict=True) if size != sizes[name]}
 
-    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+    def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         with self._errors("list"):
             paginator = self._client.get_paginator("list_objects_v2")
             for page in paginator.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/{digit}"):
                 for each in page.get("Contents", ()):
-                    yield Listed(each["Key"].removeprefix(self._prefix), each["Size"], each["LastModified"].timestamp())
+                    yield ListedObject(
+                        each["Key"].removeprefix(self._prefix), each["Size"], each["LastModified"].timestamp()
+                    )
 
     def delete(self, names: Collection[str]) -> None:
         keys = [{"Key": self._prefix + name} for name in names]

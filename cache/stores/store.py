@@ -11,7 +11,7 @@ PIECE_BYTES = 2**20
 READ_BYTES = 2**18
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     name: str
     size: int
     modified: float
@@ -43,7 +43,7 @@ class Store(Protocol):
     def probe(self, sizes: Mapping[str, int]) -> set[str]:
         """Like `lacks`, but makes whatever requests it takes to be sure."""
 
-    def list(self, folder: str, digit: str) -> Iterator[Listed]:
+    def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         """A sixteenth of `BLOBS` or `ENTRIES`: what lies under the digests that start with this digit."""
 
     def delete(self, names: Collection[str]) -> None:

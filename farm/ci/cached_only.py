@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from farm.build.building import Farm
+from farm.build.farm_protocol import Farm
 from farm.spec.kernels import Kernel
 from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import Failure

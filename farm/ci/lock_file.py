@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from farm.errors import ArtifactError, UsageError
-from farm.files.replacing import replace_file
+from farm.files.atomic_file import replace_file
 from farm.spec.kernels import Kernel
 from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import Failure

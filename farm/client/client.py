@@ -13,7 +13,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from cache.keys import digest_of
-from farm.client.transport import Answer, Passing, Transport
+from farm.client.transport import Answer, TransientError, Transport
 from farm.errors import ArtifactError, UsageError
 from farm.spec.kernels import check_source_size, parse_options, resolve_targets
 from farm.spec.projects import NO_PROJECT, check_project
@@ -38,7 +38,7 @@ _INLINE_BYTES, _INLINE_TOTAL_BYTES = 64 * 2**10, 16 * 2**20
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
-class Wanted(NamedTuple):
+class KernelRequest(NamedTuple):
     name: str
     source: bytes
     options: Options
@@ -71,7 +71,7 @@ class Client:
         idempotency_key: str | None = None,
     ) -> str:
         """Start a job, and give its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
-        return self._submit(_wanted(kernels, targets), priority, idempotency_key)
+        return self._submit(_kernel_requests(kernels, targets), priority, idempotency_key)
 
     def submit_links(
         self,
@@ -83,7 +83,7 @@ class Client:
         idempotency_key: str | None = None,
     ) -> str:
         """Like `submit`, for a job with one result for each kernel: its targets, linked."""
-        return self._submit(_wanted(kernels, targets), priority, idempotency_key, interface)
+        return self._submit(_kernel_requests(kernels, targets), priority, idempotency_key, interface)
 
     def job(self, job: str) -> JobStatus:
         """The job as it stands, with all of its results."""
@@ -108,7 +108,10 @@ class Client:
         while True:
             # This waits for a server that is restarting, and raises if it stays away.
             self._page(job, 0, 0)
-            with contextlib.suppress(Passing), self._transport.stream("GET", f"{_path_of(job)}/events") as response:
+            with (
+                contextlib.suppress(TransientError),
+                self._transport.stream("GET", f"{_path_of(job)}/events") as response,
+            ):
                 for line in response.iter_lines():
                     if line.startswith("data:"):
                         yield (summary := self._transport.parse(JobSummary, line.removeprefix("data:")))
@@ -138,11 +141,11 @@ class Client:
 
     def lookup(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Lookup:
         """What `submit` would find in the cache."""
-        return self._ask_about(Lookup, "lookup", _wanted(kernels, targets))
+        return self._ask_about(Lookup, "lookup", _kernel_requests(kernels, targets))
 
     def explain(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Explanation:
         """A lookup in which each miss has its `causes`."""
-        return self._ask_about(Explanation, "explain", _wanted(kernels, targets))
+        return self._ask_about(Explanation, "explain", _kernel_requests(kernels, targets))
 
     def lookup_keys(self, keys: Iterable[str]) -> Lookup:
         return self._transport.ask(Lookup, "POST", "/v1/cache/lookup", json={"keys": list(keys)})
@@ -172,7 +175,7 @@ class Client:
 
     def _submit(
         self,
-        kernels: Iterable[Wanted],
+        kernels: Iterable[KernelRequest],
         priority: int,
         idempotency_key: str | None = None,
         link: Interface | None = None,
@@ -194,12 +197,12 @@ class Client:
             _log.warning("The job runs at priority %s: a higher one takes the scope 'priority'.", accepted.priority)
         return accepted.id
 
-    def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[Wanted], **query: bool) -> Answer:
+    def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[KernelRequest], **query: bool) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
         return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)
 
-    def _upload(self, kernel: Wanted) -> str:
+    def _upload(self, kernel: KernelRequest) -> str:
         check_source_size(len(kernel.source), kernel.name)
         path = f"/v1/blobs/{(digest := digest_of(kernel.source))}"
         if self._transport.request("HEAD", path, allow=404).status_code == 404:
@@ -216,17 +219,17 @@ def _path_of(job: str) -> str:
     return f"/v1/jobs/{quote(job)}"
 
 
-def _wanted(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[Wanted]:
+def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[KernelRequest]:
     common = resolve_targets(targets)
     for kernel in kernels:
         if not {"name", "source"} <= kernel.keys() <= {"name", "source", "options", "targets"}:
             raise UsageError(f"a kernel has a name, a source, and perhaps options and targets, not {list(kernel)}")
         source = kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"]
         own_targets = resolve_targets(kernel.get("targets", ()))
-        yield Wanted(kernel["name"], source, parse_options(kernel.get("options", {})), own_targets or common)
+        yield KernelRequest(kernel["name"], source, parse_options(kernel.get("options", {})), own_targets or common)
 
 
-def _describe(kernel: Wanted, uploaded_as: str | None) -> dict[str, Any]:
+def _describe(kernel: KernelRequest, uploaded_as: str | None) -> dict[str, Any]:
     check_source_size(len(kernel.source), kernel.name)
     if uploaded_as:
         given = {"source_digest": uploaded_as}

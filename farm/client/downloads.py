@@ -11,8 +11,8 @@ from cache.errors import CacheError, MissingBlob
 from cache.index.bulk import batches
 from cache.keys import key_of
 from cache.records import Entry
-from farm.coordination.keys import parts_in
-from farm.coordination.opening import BUILD_PATIENCE_SECONDS, connect_cache
+from farm.cache_access.connections import BUILD_PATIENCE_SECONDS, connect_cache
+from farm.coordination.keying.parts import parts_in
 from farm.spec.locations import Locations
 from farm.spec.status import LookupResult, ShardResult
 

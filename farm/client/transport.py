@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-class Passing(FarmUnavailable):
+class TransientError(FarmUnavailable):
     """Worth another try."""
 
     def __init__(self, message: str, retry_after: str = "") -> None:
@@ -87,7 +87,7 @@ class Transport:
                     raise self._error_of(response)
                 yield response
         except httpx.HTTPError as error:
-            raise Passing(f"cannot reach the farm at {self.name}: {error}") from None
+            raise TransientError(f"cannot reach the farm at {self.name}: {error}") from None
 
     def retrying(self) -> tenacity.Retrying:
         def pause(state: tenacity.RetryCallState) -> float:
@@ -99,7 +99,7 @@ class Transport:
             return state.start_time + patience - time.monotonic()
 
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Passing),
+            retry=tenacity.retry_if_exception_type(TransientError),
             wait=pause,
             stop=lambda state: time_left(state) <= 0,
             reraise=True,
@@ -115,7 +115,7 @@ class Transport:
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 detail = str(response.json()["detail"])
         if status in _PASSING_STATUSES:
-            return Passing(detail or self._not_a_farm(status), response.headers.get("retry-after", ""))
+            return TransientError(detail or self._not_a_farm(status), response.headers.get("retry-after", ""))
         if status == 403 and detail and self._http.base_url.path != "/":
             # Scopes go by path and are checked before routing, so a wrong path reads as a missing scope.
             detail = f"{detail.rstrip('.')}. If that is unexpected, {self.name} may need to end at the port."

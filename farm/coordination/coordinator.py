@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from cache.entries import Cache
 from cache.errors import Unwritable
-from cache.maintenance.collection import delete_job
+from cache.maintenance.garbage_collection import delete_job
 from farm.coordination.dispatcher import Dispatcher
-from farm.coordination.job_counts import Ledger
-from farm.coordination.job_history import Chronicle
+from farm.coordination.job_counts import JobCounts
+from farm.coordination.job_history import JobHistory
 from farm.coordination.job_status import job_status
 from farm.coordination.jobs import Jobs, Submission
-from farm.coordination.keying import Forms
+from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.observer import Observer
 from farm.coordination.planner import Planner
 from farm.coordination.queue import TaskQueue
@@ -21,7 +21,7 @@ from farm.spec.status import JobStatus
 from workers.pools.local import LocalPool
 from workers.pools.pool import Pool
 
-TURN_SECONDS = 0.25
+STEP_SECONDS = 0.25
 
 
 class Coordinator:
@@ -36,14 +36,14 @@ class Coordinator:
     ) -> None:
         """`parser` computes keys. Servers share a scope, and so their jobs. A command has a scope of its own."""
         scope, observer = shared_scope or uuid.uuid4().hex, observer or Observer()
-        ledger = Ledger(cache.clock, observer)
-        queue = TaskQueue(scope, cache.clock, ledger)
+        job_counts = JobCounts(cache.clock, observer)
+        queue = TaskQueue(scope, cache.clock, job_counts)
         self._cache = cache
-        self.forms = Forms(cache, parser)
-        self.jobs = Jobs(cache, ledger, scope, max_queued)
-        chronicle = Chronicle(observer) if shared_scope else None
-        self.planner = Planner(cache, queue, ledger, self.forms, scope, chronicle)
-        self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, chronicle))
+        self.forms = CanonicalForms(cache, parser)
+        self.jobs = Jobs(cache, job_counts, scope, max_queued)
+        history = JobHistory(observer) if shared_scope else None
+        self.planner = Planner(cache, queue, job_counts, self.forms, scope, history)
+        self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, history))
 
     def run(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
         """Do one job in this thread. Nobody can ask for it later, so it leaves nothing in the index but results."""
@@ -53,7 +53,7 @@ class Coordinator:
                 pass
             while not (status := self._status(job)).is_finished:
                 on_progress(status)
-                self.dispatcher.turn(TURN_SECONDS)
+                self.dispatcher.step(STEP_SECONDS)
             return self._status(job, limit=len(submission.specs))
         finally:
             self.forms.close()

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 from cache.entries import Cache
 from cache.index.bulk import batches
 from cache.keys import key_of
-from farm.coordination.job_history import Finished
-from farm.coordination.keys import member_parts
-from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_TURN, Task, TaskQueue, back_off
+from farm.coordination.job_history import FinishedAssignment
+from farm.coordination.keying.parts import member_parts
+from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, Task, TaskQueue, back_off
 from farm.coordination.recorder import Recorder
 from workers.pools.pool import Pool
 from workers.sandbox.guard import MAX_COMPILES
@@ -56,7 +56,7 @@ class Dispatcher:
         """There are new tasks."""
         self._news.put(None)
 
-    def turn(self, seconds: float) -> None:
+    def step(self, seconds: float) -> None:
         """Hand out work, wait at most `seconds` for results to collect, and record them."""
         self._renew()
         self._feed()
@@ -107,7 +107,7 @@ class Dispatcher:
                     return
         room = self._water_marks()[1] - busy
         with self._cache.database.writing() as connection:
-            claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_TURN)
+            claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_QUANTUM)
         claimed_at = self._cache.clock()
         groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
         for bundle in batches(groups, min(max(math.ceil(len(groups) / room), 1), self._bundle_size())):
@@ -128,7 +128,9 @@ class Dispatcher:
             return
         now = self._cache.clock()
         finished = [
-            Finished(*self._in_flight[each], self._reported_at.get(each, now), self._excuse(each.result(), now))
+            FinishedAssignment(
+                *self._in_flight[each], self._reported_at.get(each, now), self._excuse(each.result(), now)
+            )
             for each in done
         ]
         self._recorder.record(finished)
@@ -147,7 +149,7 @@ class Dispatcher:
                 return report.model_copy(update={"setback": "outage"})
         return report
 
-    def _learn_from(self, finished: Sequence[Finished]) -> None:
+    def _learn_from(self, finished: Sequence[FinishedAssignment]) -> None:
         for tasks, _, _, report in finished:
             if not report.setback:
                 seconds = max(report.seconds / len({task.source for task in tasks}), 1e-4)

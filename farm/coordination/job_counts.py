@@ -29,7 +29,7 @@ _COUNT_OFF = (
 )
 
 
-class Ledger:
+class JobCounts:
     def __init__(self, clock: Callable[[], float], observer: Observer) -> None:
         self._clock = clock
         self._observer = observer

@@ -29,7 +29,7 @@ _NOTE_MISSES = text("""
 """)
 
 
-class Finished(NamedTuple):
+class FinishedAssignment(NamedTuple):
     tasks: Sequence[Task]
     claimed_at: float
     # By the index's clock, as the other is. A worker's own may be anything.
@@ -37,7 +37,7 @@ class Finished(NamedTuple):
     report: Report
 
 
-class Chronicle:
+class JobHistory:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
@@ -52,7 +52,7 @@ class Chronicle:
             costs = dict(connection.execute(query).all())
             self._observer.time_saved(sum(costs.get(key) or 0 for key in keys))
 
-    def note_runs(self, connection: Connection, finished: Sequence[Finished]) -> None:
+    def note_runs(self, connection: Connection, finished: Sequence[FinishedAssignment]) -> None:
         """Before their shards end: a run is noted under the first shard that still waits on it."""
         found = {}
         for tasks, _, reported_at, report in finished:

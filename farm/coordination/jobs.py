@@ -5,57 +5,20 @@ import hashlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from cache.entries import Cache
 from cache.index.bulk import batches, insert_rows
 from cache.index.schema import job_sources, jobs, misses, shards
-from cache.keys import canonical_json
-from cache.maintenance.collection import drop_unwanted_tasks
-from farm.coordination.job_counts import ENDED, ENDINGS, Ledger
+from cache.maintenance.garbage_collection import drop_unwanted_tasks
+from farm.coordination.job_counts import ENDED, ENDINGS, JobCounts
 from farm.errors import FarmUnavailable, UsageError
-from farm.linking.requests import links_for
 from farm.spec.kernels import check_shard_count
 from farm.spec.projects import NO_PROJECT
-from workers.spec.links import LINK, Interface, Link
-from workers.spec.options import Options
-from workers.spec.targets import TARGETS
+from farm.spec.shards import ShardSpec
 
 _ROWS_AT_ONCE = 2000
-
-
-class ShardSpec(NamedTuple):
-    kernel: str
-    target: str
-    # The digest of a blob.
-    source: str
-    # A link has the target `link`, and is otherwise queued like any shard.
-    options: Options | Link
-
-    @property
-    def keyed_options(self) -> str:
-        if isinstance(self.options, Link):
-            return canonical_json(self.options.keyed())
-        return _spell(self.options, self.target)
-
-
-@functools.lru_cache(maxsize=4096)
-def _spell(options: Options, target: str) -> str:
-    return canonical_json(options.keyed(TARGETS[target]))
-
-
-def link_specs(specs: Sequence[ShardSpec], interface: Interface) -> list[ShardSpec]:
-    """One for each kernel, over its shards."""
-    sources: dict[str, str] = {}
-    members: dict[str, dict[str, Options]] = {}
-    for kernel, target, source, options in specs:
-        assert isinstance(options, Options)
-        if sources.setdefault(kernel, source) != source or target in members.setdefault(kernel, {}):
-            raise UsageError(f"two kernels are named '{kernel}': give each its own name")
-        members[kernel][target] = options
-    return [ShardSpec(name, LINK, sources[name], link) for name, link in links_for(members.items(), interface).items()]
 
 
 @dataclass(frozen=True)
@@ -91,11 +54,11 @@ class QueueFull(FarmUnavailable):
 
 
 class Jobs:
-    def __init__(self, cache: Cache, ledger: Ledger, scope: str, max_queued: int | None) -> None:
+    def __init__(self, cache: Cache, job_counts: JobCounts, scope: str, max_queued: int | None) -> None:
         """An embedded command has no limit on its queue."""
         self._database = cache.database
         self._clock = cache.clock
-        self._ledger = ledger
+        self._job_counts = job_counts
         self._scope = scope
         self._max_queued = max_queued
 
@@ -150,7 +113,7 @@ class Jobs:
             for state in ("new", "queued"):
                 ending = update(shards).where(shards.c.job == job, shards.c.state == state)
                 keys = connection.scalars(ending.values(state="cancelled", turn=None).returning(shards.c.key)).all()
-                self._ledger.move(connection, state, [(job, "cancelled")] * len(keys))
+                self._job_counts.move(connection, state, [(job, "cancelled")] * len(keys))
                 drop_unwanted_tasks(connection, set(filter(None, keys)))
 
     def adopt(self, connection: Connection, job: str) -> None:

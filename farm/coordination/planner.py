@@ -9,10 +9,11 @@ from cache.entries import Cache
 from cache.index.bulk import among, update_rows
 from cache.index.schema import jobs, shards
 from cache.keys import key_of
-from farm.coordination.job_counts import Ledger
-from farm.coordination.job_history import Chronicle
-from farm.coordination.keying import Form, Forms, judge, key_shards, keys_of
-from farm.coordination.keys import member_parts
+from farm.coordination.job_counts import JobCounts
+from farm.coordination.job_history import JobHistory
+from farm.coordination.keying.canonical_forms import CanonicalForm, CanonicalForms
+from farm.coordination.keying.keyed_shards import classify, key_shards, keys_of
+from farm.coordination.keying.parts import member_parts
 from farm.coordination.last_builds import record_last_builds
 from farm.coordination.queue import Task, TaskQueue
 from workers.spec.links import LINK, Link
@@ -25,13 +26,19 @@ _PARSE_SECONDS = 1
 
 class Planner:
     def __init__(
-        self, cache: Cache, queue: TaskQueue, ledger: Ledger, forms: Forms, scope: str, chronicle: Chronicle | None
+        self,
+        cache: Cache,
+        queue: TaskQueue,
+        job_counts: JobCounts,
+        forms: CanonicalForms,
+        scope: str,
+        history: JobHistory | None,
     ) -> None:
         self._cache = cache
         self._queue = queue
-        self._ledger = ledger
+        self._job_counts = job_counts
         self._forms = forms
-        self._chronicle = chronicle
+        self._history = history
         self._is_ours = jobs.c.finished_at.is_(None) & (jobs.c.scope == scope)
 
     def plan(self) -> bool:
@@ -42,8 +49,8 @@ class Planner:
         sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
         if self._cache.store.is_remote:
-            verdicts = key_shards((row[1:] for rows in by_job.values() for row in rows if row.source in forms), forms)
-            self._cache.drop_lost(keys_of(verdicts))
+            keyed = key_shards((row[1:] for rows in by_job.values() for row in rows if row.source in forms), forms)
+            self._cache.drop_lost(keys_of(keyed))
         # One transaction, so that no task can finish between a shard's miss and its joining the queue.
         with self._cache.database.writing() as connection:
             # Another server may have planned, cancelled or adopted some since they were read.
@@ -70,34 +77,34 @@ class Planner:
             }
         return {job: rows for job, rows in found.items() if rows}
 
-    def _sort(self, connection: Connection, job: str, rows: Sequence[Any], forms: Mapping[str, Form]) -> None:
+    def _sort(self, connection: Connection, job: str, rows: Sequence[Any], forms: Mapping[str, CanonicalForm]) -> None:
         in_range = (shards.c.job == job) & shards.c.position.between(rows[0].position, rows[-1].position)
         still_new = set(connection.scalars(select(shards.c.position).where(in_range, shards.c.state == "new")))
         rows = [row for row in rows if row.position in still_new and row.source in forms]
-        verdicts = key_shards((row[1:] for row in rows), forms)
-        judge(connection, verdicts, self._cache.hits(connection, keys_of(verdicts)))
+        keyed = key_shards((row[1:] for row in rows), forms)
+        classify(connection, keyed, self._cache.hits(connection, keys_of(keyed)))
         changes: list[dict[str, Any]] = []
         new_tasks = []
-        for (position, source, target, options), verdict in zip(rows, verdicts, strict=True):
-            state = "hit" if verdict.is_hit else "failed" if verdict.failure else "queued"
+        for (position, source, target, options), shard in zip(rows, keyed, strict=True):
+            state = "hit" if shard.is_hit else "failed" if shard.failure else "queued"
             changes.append(
-                {"job": job, "position": position, "state": state, "key": verdict.key}
+                {"job": job, "position": position, "state": state, "key": shard.key}
                 | {"turn": position if state == "queued" else None}
-                | {"failure": verdict.failure and verdict.failure.model_dump()}
+                | {"failure": shard.failure and shard.failure.model_dump()}
             )
-            if state == "queued" and verdict.key:
+            if state == "queued" and shard.key:
                 new_tasks.append(
-                    Task(verdict.key, source, target, options, verdict.parts, LINK if target == LINK else "compile")
+                    Task(shard.key, source, target, options, shard.parts, LINK if target == LINK else "compile")
                 )
         self._queue.add(connection, new_tasks, self._needs(connection, new_tasks))
         update_rows(connection, shards, changes)
         hits = [(job, change["position"]) for change in changes if change["state"] == "hit"]
         record_last_builds(connection, hits, self._cache.clock())
-        if self._chronicle:
-            self._chronicle.note_hits(connection, [each["key"] for each in changes if each["state"] == "hit"])
+        if self._history:
+            self._history.note_hits(connection, [each["key"] for each in changes if each["state"] == "hit"])
             if new_tasks:
-                self._chronicle.note_misses(connection, job, rows[0].position, rows[-1].position)
-        self._ledger.move(connection, "new", ((job, change["state"]) for change in changes))
+                self._history.note_misses(connection, job, rows[0].position, rows[-1].position)
+        self._job_counts.move(connection, "new", ((job, change["state"]) for change in changes))
 
     def _needs(self, connection: Connection, new_tasks: Sequence[Task]) -> list[tuple[str, str]]:
         """A link waits for those of its members that this scope is about to build. Its worker builds any others."""

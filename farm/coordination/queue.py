@@ -14,14 +14,14 @@ from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exi
 from cache.index.bulk import among, insert_rows, update_rows
 from cache.index.schema import jobs, shards, task_needs, tasks
 from farm.coordination.fair_share import Contender, share_out
-from farm.coordination.job_counts import Ledger
+from farm.coordination.job_counts import JobCounts
 from farm.coordination.last_builds import record_last_builds
 from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.messages import Failure, SetbackKind
 
 # A holder renews its leases long before this. One that was killed delays the others by no more.
 LEASE_SECONDS = 10
-TASKS_PER_TURN = 4
+TASKS_PER_QUANTUM = 4
 # Outages are waited out, however long. Losses have a limit because a kernel might be what kills its workers.
 GIVE_UP_AFTER: dict[SetbackKind, int] = {"crash": 3, "refusal": 3, "loss": 10}
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
@@ -68,10 +68,10 @@ _LOADS = (
 class TaskQueue:
     """One coordinator's view. It claims only tasks that a job of its scope waits on."""
 
-    def __init__(self, scope: str, clock: Callable[[], float], ledger: Ledger) -> None:
+    def __init__(self, scope: str, clock: Callable[[], float], job_counts: JobCounts) -> None:
         self._scope = scope
         self._clock = clock
-        self._ledger = ledger
+        self._job_counts = job_counts
         self._holder = uuid.uuid4().hex
 
     def add(self, connection: Connection, new: Sequence[Task], needs: Collection[tuple[str, str]] = ()) -> None:
@@ -90,7 +90,7 @@ class TaskQueue:
         claimed: list[Task] = []
         while waiting and len(claimed) < count:
             contenders = [Contender(*row, loads.get(job, 0)) for job, row in waiting.items()]
-            for job, share in share_out(contenders, count - len(claimed), TASKS_PER_TURN).items():
+            for job, share in share_out(contenders, count - len(claimed), TASKS_PER_QUANTUM).items():
                 taken, is_last = self._claim_for(connection, job, share, now)
                 claimed += taken
                 loads[job] = loads.get(job, 0) + len(taken)
@@ -183,7 +183,7 @@ class TaskQueue:
             for row, state, failure in endings
         ]
         update_rows(connection, shards, rows)
-        self._ledger.move(connection, "queued", ((row.job, state) for row, state, _ in endings))
+        self._job_counts.move(connection, "queued", ((row.job, state) for row, state, _ in endings))
 
     def _held(self, connection: Connection, some: Sequence[Task]) -> set[str]:
         return set(connection.scalars(select(tasks.c.key).where(self._holds([task.key for task in some]))))

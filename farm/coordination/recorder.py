@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cache.entries import Cache, Provenance, Written
+from cache.entries import Cache, Provenance, WrittenEntry
 from cache.errors import Unwritable
 from cache.index.memos import DIAGNOSTICS
-from farm.coordination.job_history import Chronicle, Finished
-from farm.coordination.keys import diagnostic_key
+from farm.coordination.job_history import FinishedAssignment, JobHistory
+from farm.coordination.keying.parts import diagnostic_key
 from farm.coordination.observer import Observer
 from farm.coordination.queue import Task, TaskQueue
 from workers.spec.faults import PoolFault
@@ -24,7 +24,7 @@ def _fault(reason: str) -> Failure:
 
 @dataclass
 class _Sorted:
-    written: dict[str, tuple[Task, Written]] = field(default_factory=dict)
+    written: dict[str, tuple[Task, WrittenEntry]] = field(default_factory=dict)
     # These speak of one source's bytes: diagnostics, and sources that are lost.
     verdicts: list[tuple[Task, Failure]] = field(default_factory=list)
     failures: list[tuple[Task, Failure]] = field(default_factory=list)
@@ -37,7 +37,7 @@ class _Sorted:
             if result.entry:
                 costs = result.stage_seconds, result.peak_memory, result.seconds
                 provenance = Provenance(task.source, report.worker, *costs)
-                self.written[task.key] = task, Written(result.entry, result.record_size, claimed_at, provenance)
+                self.written[task.key] = task, WrittenEntry(result.entry, result.record_size, claimed_at, provenance)
             elif result.failure and result.failure.kind == "crash" and not result.is_over_limit:
                 self.setbacks["crash", result.failure].append(task)
             elif result.failure:
@@ -46,15 +46,15 @@ class _Sorted:
 
 
 class Recorder:
-    def __init__(self, cache: Cache, queue: TaskQueue, observer: Observer, chronicle: Chronicle | None) -> None:
-        """A server has a chronicle, and waits out faults of the farm. A command has somebody to tell, and stops."""
+    def __init__(self, cache: Cache, queue: TaskQueue, observer: Observer, history: JobHistory | None) -> None:
+        """A server has a history, and waits out faults of the farm. A command has somebody to tell, and stops."""
         self._cache = cache
         self._queue = queue
         self._observer = observer
-        self._chronicle = chronicle
-        self._is_patient = chronicle is not None
+        self._history = history
+        self._is_patient = history is not None
 
-    def record(self, finished: Sequence[Finished]) -> None:
+    def record(self, finished: Sequence[FinishedAssignment]) -> None:
         """Doing it twice is the same as doing it once."""
         news = _Sorted()
         for each in finished:
@@ -70,12 +70,12 @@ class Recorder:
             if failure.kind == "diagnostic"
         }
         with self._cache.database.writing() as connection:
-            if self._chronicle:
-                self._chronicle.note_runs(connection, finished)
+            if self._history:
+                self._history.note_runs(connection, finished)
             indexed = self._cache.index(connection, [written for _, written in news.written.values()])
             hits = self._queue.succeed(connection, [news.written[key][0] for key in indexed])
-            if self._chronicle:
-                self._chronicle.note_hits(connection, hits)
+            if self._history:
+                self._history.note_hits(connection, hits)
             for key in news.written.keys() - indexed:
                 news.setbacks["eviction", _fault("a result was evicted as it was written")].append(news.written[key][0])
             DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())

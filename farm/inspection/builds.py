@@ -12,11 +12,11 @@ from cache.errors import MissingBlob
 from cache.index.schema import entries, entry_details, entry_names, jobs, last_builds, misses, shards
 from cache.keys import canonical_json
 from cache.records import FARM
-from farm.coordination.jobs import ShardSpec
-from farm.coordination.keying import Forms
+from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.last_builds import known_toolchains
-from farm.inspection.explaining import Comparer, in_project
 from farm.inspection.grid import CellState, cell_state, running_positions
+from farm.inspection.miss_causes import BuildComparer, in_project
+from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause
 from workers.spec.links import LINK, Link, read_settings
 from workers.spec.messages import Failure
@@ -121,7 +121,7 @@ def source_of(cache: Cache, build: Build) -> tuple[str, bytes] | None:
     return None
 
 
-def why_it_missed(cache: Cache, forms: Forms, build: Build) -> Miss | None:
+def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | None:
     """Against the kernel's last build before this job. None if that was not noted."""
     assert build.source
     noted = (
@@ -134,7 +134,7 @@ def why_it_missed(cache: Cache, forms: Forms, build: Build) -> Miss | None:
         job = connection.execute(select(jobs.c.has_history, jobs.c.project).where(jobs.c.id == build.job)).first()
     if last:
         spec = ShardSpec(build.kernel, build.target, build.source, build.options)
-        causes = Comparer(cache, forms, {}, toolchains).causes(last, spec, last.new_parts)
+        causes = BuildComparer(cache, forms, {}, toolchains).causes(last, spec, last.new_parts)
         return Miss(causes, datetime.fromtimestamp(last.built_at, UTC))
     if not job or not job.has_history or build.state != "compiled":
         return None

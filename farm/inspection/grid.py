@@ -17,7 +17,7 @@ PAGE_SHARDS = 2500
 _BLOCK_KERNELS = 16
 # `running` is queued, and handed to a worker.
 CellState = Literal["queued", "running", "hit", "compiled", "failed", "cancelled"]
-Shown = Literal["queued", "hit", "compiled", "failed", "cancelled"]
+StateFilter = Literal["queued", "hit", "compiled", "failed", "cancelled"]
 
 
 class Cell(NamedTuple):
@@ -42,7 +42,7 @@ class GridPage:
     last_number: int
 
 
-def read_grid(database: Database, job: JobSummary, number: int, state: Shown | None, name: str) -> GridPage:
+def read_grid(database: Database, job: JobSummary, number: int, state: StateFilter | None, name: str) -> GridPage:
     """Pages count from 1. A kernel stays whole, on the page where it starts."""
     own = select(shards.c.position, shards.c.kernel, shards.c.target, shards.c.state).where(shards.c.job == job.id)
     conditions = _conditions(state, name)
@@ -78,7 +78,7 @@ def running_positions(connection: Connection, job: str, now: float) -> set[int]:
     return {position for owner, position in connection.execute(waiting) if owner == job}
 
 
-def _conditions(state: Shown | None, name: str) -> list[ColumnElement[bool]]:
+def _conditions(state: StateFilter | None, name: str) -> list[ColumnElement[bool]]:
     conditions = [shards.c.kernel.icontains(name, autoescape=True)] if name else []
     if state == "failed":
         conditions.append(shards.c.failure.is_not(None))

@@ -11,9 +11,9 @@ from cache.index.bulk import among
 from cache.index.database import Database
 from cache.index.schema import jobs, shards
 from farm.coordination.job_status import job_status, last_finished_jobs, unfinished_jobs
-from farm.coordination.jobs import ShardSpec
 from farm.errors import UsageError
 from farm.spec.projects import NO_PROJECT
+from farm.spec.shards import ShardSpec
 from farm.spec.status import JobSummary
 from workers.spec.links import read_settings
 

@@ -38,7 +38,7 @@ class Stages:
         return sum(len(dump.text) for dump in self.dumps.values()) + 4096
 
 
-class StageMaker:
+class StageDumpCache:
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._kept: LRUCache[tuple[str, str, Options], Stages] = LRUCache(_KEPT_CHARACTERS, lambda each: each.size)

@@ -6,9 +6,10 @@ from importlib.resources import files
 from pathlib import Path
 
 from cache.keys import digest_of
-from farm.build.building import Farm, describe
+from farm.build.delivery import describe
+from farm.build.farm_protocol import Farm
 from farm.errors import UsageError
-from farm.files.folders import differing, update_folder
+from farm.files.atomic_folder import differing, update_folder
 from farm.linking.static_library import Member, static_library
 from farm.spec.status import ShardResult
 from workers.spec.links import LINK_FILES, Link

@@ -1,6 +1,7 @@
 """One kernel, built and linked, for a caller that wants one file."""
 
-from farm.build.building import Farm, build_and_deliver
+from farm.build.delivery import build_and_deliver
+from farm.build.farm_protocol import Farm
 from farm.errors import CompileError, CompilerCrashed
 from farm.spec.kernels import Kernel
 from farm.spec.reports import report

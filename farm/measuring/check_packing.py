@@ -23,7 +23,7 @@ _RUNTIME_FILES = [
     "artifact_folder.py",
     "errors.py",
     "files/__init__.py",
-    "files/folders.py",
+    "files/atomic_folder.py",
     "forks.py",
     "machine.py",
     "shadowing.py",

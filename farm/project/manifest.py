@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from farm.errors import UsageError
 from farm.project import templates
 from farm.project.partition_folder import PartitionFiles, beside_kernels
-from farm.project.partitioning import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
+from farm.project.partitioner import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
 from farm.project.toml_positions import KeyPath, position_of
-from farm.project.toml_text import first_excess
+from farm.project.toml_scanner import first_excess
 from farm.spec.kernels import (
     BadOption,
     Kernel,

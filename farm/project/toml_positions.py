@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from farm.project.toml_text import statement_ends
+from farm.project.toml_scanner import statement_ends
 
 KeyPath = Sequence[str | int]
 

@@ -21,7 +21,7 @@ def lookup_series(namespace: str) -> tuple[str, str]:
     return f"hits:{namespace}", f"misses:{namespace}"
 
 
-class Tally(Observer):
+class ActivityCounter(Observer):
     """Counts in memory, since a request must not wait for a writer's turn."""
 
     def __init__(self) -> None:

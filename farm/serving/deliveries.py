@@ -5,7 +5,7 @@ downloads began counts as being fetched.
 """
 
 from cache.entries import Cache
-from cache.index.facts import recall_fact, state_fact
+from cache.index.facts import read_fact, write_fact
 from cache.index.uses import USE_RESOLUTION_SECONDS
 
 # A client has this long to notice that its job has ended.
@@ -17,7 +17,7 @@ _LONGEST_RUN_SECONDS = 600
 _FACT = "deliveries"
 
 
-class Deliveries:
+class DeliveryTracker:
     def __init__(self, cache: Cache, grace: float) -> None:
         self._cache = cache
         self._grace = grace
@@ -34,13 +34,13 @@ class Deliveries:
         self._has_news = False
         with self._cache.database.writing() as connection:
             now = self._cache.clock()
-            first, last = recall_fact(connection, _FACT) or (now, now)
-            state_fact(connection, _FACT, [first if now - last < _PAUSE_SECONDS else now, now])
+            first, last = read_fact(connection, _FACT) or (now, now)
+            write_fact(connection, _FACT, [first if now - last < _PAUSE_SECONDS else now, now])
 
     def least_grace(self) -> float:
         self.share()
         with self._cache.database.reading() as connection:
-            first, last = recall_fact(connection, _FACT) or (0, 0)
+            first, last = read_fact(connection, _FACT) or (0, 0)
         now = self._cache.clock()
         is_running = now - last < _PAUSE_SECONDS
         return _spared_during(min(now - first, _LONGEST_RUN_SECONDS)) if is_running else _LEAST_GRACE_SECONDS

@@ -9,7 +9,7 @@ from typing import Literal
 
 from cache.entries import Cache
 from cache.errors import CacheError
-from cache.index.facts import recall_fact
+from cache.index.facts import read_fact
 from workers.pools.ray.pool import RayPool
 
 Part = Literal["index", "store", "workers"]
@@ -72,4 +72,4 @@ class Health:
 
     def _read_index(self) -> None:
         with self._cache.database.reading() as connection:
-            recall_fact(connection, "store")
+            read_fact(connection, "store")

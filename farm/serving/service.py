@@ -8,18 +8,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from cache.entries import Cache
 from cache.errors import CacheError
 from cache.stores.store import blob_name
-from farm.coordination.coordinator import TURN_SECONDS, Coordinator
+from farm.coordination.coordinator import STEP_SECONDS, Coordinator
 from farm.coordination.job_status import job_status, job_summaries, whole_job_id
-from farm.coordination.jobs import ShardSpec, Submission
-from farm.coordination.keying import Forms
-from farm.coordination.lookup import look_up
-from farm.inspection.explaining import explain
-from farm.serving.activity import Tally
-from farm.serving.deliveries import Deliveries
+from farm.coordination.jobs import Submission
+from farm.coordination.keying.canonical_forms import CanonicalForms
+from farm.coordination.keying.lookup import look_up
+from farm.inspection.miss_causes import explain
+from farm.serving.activity import ActivityCounter
+from farm.serving.deliveries import DeliveryTracker
 from farm.serving.health import Health
-from farm.serving.janitor import Janitor
-from farm.serving.roster import Roster
+from farm.serving.periodic_gc import PeriodicGc
+from farm.serving.server_registry import ServerRegistry
 from farm.spec.settings import ServerSettings
+from farm.spec.shards import ShardSpec
 from farm.spec.status import Explanation, JobStatus, JobSummary, Lookup
 from workers.pools.local import LocalPool
 from workers.pools.ray.pool import RayPool
@@ -34,21 +35,23 @@ _STOP_SECONDS = 5
 
 
 class Service:
-    def __init__(self, cache: Cache, pool: RayPool, parser: LocalPool, settings: ServerSettings, tally: Tally) -> None:
+    def __init__(
+        self, cache: Cache, pool: RayPool, parser: LocalPool, settings: ServerSettings, activity: ActivityCounter
+    ) -> None:
         self.cache = cache
         self.pool = pool
         self.parser = parser
         self.settings = settings
-        self.tally = tally
+        self.activity = activity
         scope = installation_digest()[:32]
-        self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, tally)
+        self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, activity)
         # Its own, so that a lookup does not wait behind a large job's sources.
-        self.lookup_forms = Forms(cache, parser)
+        self.lookup_forms = CanonicalForms(cache, parser)
         self.jobs = self._coordinator.jobs
-        self.roster = Roster(cache, self.jobs, scope)
+        self.registry = ServerRegistry(cache, self.jobs, scope)
         self.health = Health(cache, pool)
-        self.deliveries = Deliveries(cache, settings.grace)
-        self._janitor = Janitor(cache, settings, tally, self.deliveries)
+        self.deliveries = DeliveryTracker(cache, settings.grace)
+        self._periodic_gc = PeriodicGc(cache, settings, activity, self.deliveries)
         self._has_new_shards = threading.Event()
         self.stopping = threading.Event()
         # Unfinished shards, as of a moment ago.
@@ -84,7 +87,7 @@ class Service:
         return found
 
     def _add_delay(self, job: JobSummary) -> None:
-        if not job.is_finished and not self.roster.has_ready_workers:
+        if not job.is_finished and not self.registry.has_ready_workers:
             job.delay = self.pool.problem or job.delay
 
     def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool) -> Lookup:
@@ -96,12 +99,12 @@ class Service:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Do jobs in the background, whichever server accepted them, and look after the cache."""
-        self.roster.report(self.pool.workers)
+        self.registry.report(self.pool.workers)
         dispatcher = self._coordinator.dispatcher
-        dispatching = self._repeat("dispatching", lambda: dispatcher.turn(TURN_SECONDS))
+        dispatching = self._repeat("dispatching", lambda: dispatcher.step(STEP_SECONDS))
         reporting = self._repeat("reporting", self._report, _POLL_SECONDS)
         self._repeat("planning", self._plan)
-        self._repeat("upkeep", self._janitor.work_if_due, _POLL_SECONDS)
+        self._repeat("upkeep", self._periodic_gc.work_if_due, _POLL_SECONDS)
         try:
             yield
         finally:
@@ -115,8 +118,8 @@ class Service:
             with contextlib.suppress(CacheError):
                 if not dispatching.is_alive():
                     dispatcher.stop()
-                    self.roster.leave()
-                self.tally.store(self.cache, queued=0)
+                    self.registry.leave()
+                self.activity.store(self.cache, queued=0)
 
     def _plan(self) -> None:
         self._has_new_shards.clear()
@@ -127,7 +130,7 @@ class Service:
 
     def _report(self) -> None:
         try:
-            self.roster.report(self.pool.workers)
+            self.registry.report(self.pool.workers)
         except CacheError as error:
             self.health.write_error = error
             raise
@@ -135,7 +138,7 @@ class Service:
         with self.cache.database.reading() as connection:
             self.backlog = self.jobs.backlog(connection)
         self.pool.show_backlog(self.backlog)
-        self.tally.store(self.cache, self.backlog)
+        self.activity.store(self.cache, self.backlog)
         self.deliveries.share()
 
     def _repeat(self, name: str, step: Callable[[], None], pause: float = 0) -> threading.Thread:

@@ -19,7 +19,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def spelled_size(count: int) -> str:
+def format_size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")
 
 
@@ -75,7 +75,7 @@ class Settings(BaseSettings):
         return self.token.get_secret_value() if self.token else None
 
 
-class UpkeepSettings(Settings):
+class MaintenanceSettings(Settings):
     max_size: Size = ByteSize(50 * 2**30)
     # S3 takes no more in one PUT.
     max_blob_size: Annotated[Size, Field(le=5 * 2**30)] = ByteSize(2 * 2**30)
@@ -83,7 +83,7 @@ class UpkeepSettings(Settings):
     keep_jobs: Duration = 7 * 86400
 
 
-class ServerSettings(UpkeepSettings):
+class ServerSettings(MaintenanceSettings):
     host: str = "127.0.0.1"
     port: int = Field(default=8080, ge=0, le=65535)
     workers: int | None = Field(default=None, ge=1, le=4096)

@@ -5,9 +5,9 @@ import pytest
 
 from cache.errors import MissingBlob
 from cache.keys import digest_of
-from cache.maintenance.collection import Policy, collect
-from cache.maintenance.purging import purge
-from cache.maintenance.reindexing import reindex
+from cache.maintenance.garbage_collection import Policy, collect
+from cache.maintenance.purge import purge
+from cache.maintenance.reindex import reindex
 from cache.maintenance.statistics import statistics
 from cache.namespaces import Blob, Namespace
 from cache.stores.store import blob_name

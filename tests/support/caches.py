@@ -4,16 +4,17 @@ import time
 
 import pytest
 
-from cache.entries import Provenance, Written
+from cache.entries import Provenance, WrittenEntry
 from cache.index.bulk import update_rows
 from cache.index.schema import shards
 from cache.records import Entry
 from cache.stores.store import BLOBS, ENTRIES, blob_name, entry_name
-from farm.coordination.job_counts import Ledger
+from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_status import job_status
-from farm.coordination.jobs import Jobs, ShardSpec, Submission
+from farm.coordination.jobs import Jobs, Submission
 from farm.coordination.observer import Observer
 from farm.coordination.queue import Task, TaskQueue
+from farm.spec.shards import ShardSpec
 from workers.spec.options import Options
 
 IMAGE, HOST = b"an image", b"host code"
@@ -41,7 +42,7 @@ def write(cache, image=IMAGE, host=HOST, toolchain="0" * 64, **provenance):
     )
     cache.store.put({blob_name(entry.artifacts["cubin"]): image, blob_name(entry.artifacts["host"]): host})
     cache.store.put({entry_name(entry.key): entry.record()})
-    return Written(entry, len(entry.record()), since, Provenance(**provenance))
+    return WrittenEntry(entry, len(entry.record()), since, Provenance(**provenance))
 
 
 def index(cache, *written):
@@ -76,9 +77,9 @@ class Line:
 
     def __init__(self, cache, scope="ours", max_queued=1000):
         self.cache = cache
-        self.ledger = Ledger(cache.clock, Observer())
-        self.jobs = Jobs(cache, self.ledger, scope, max_queued)
-        self.queue = TaskQueue(scope, cache.clock, self.ledger)
+        self.job_counts = JobCounts(cache.clock, Observer())
+        self.jobs = Jobs(cache, self.job_counts, scope, max_queued)
+        self.queue = TaskQueue(scope, cache.clock, self.job_counts)
 
     def do(self, method, *arguments, **options):
         with self.cache.database.writing() as connection:
@@ -93,7 +94,7 @@ class Line:
             for at, each in enumerate(tasks)
         ]
         self.do(update_rows, shards, keyed)
-        self.do(self.ledger.move, "new", [(job, "queued")] * len(tasks))
+        self.do(self.job_counts.move, "new", [(job, "queued")] * len(tasks))
         self.do(self.queue.add, tasks, needs)
         return job
 

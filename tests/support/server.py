@@ -14,8 +14,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm
-import farm.client.remote
-from farm.coordination.opening import open_database
+import farm.client.remote_farm
+from farm.cache_access.connections import open_database
 from farm.project.manifest import read_manifest
 from farm.serving.tokens import FRESH_SECONDS, create_token
 from farm.spec.kernels import split_list
@@ -45,9 +45,9 @@ def build_impatiently(url, project):
         assert time.monotonic() < deadline, "it never gave up"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(farm.client.remote, "IMPATIENT_SECONDS", 3)
-        with farm.client.remote.RemoteFarm(
-            url, None, Locations(str(project), project / "unused"), is_impatient=True
+        patch.setattr(farm.client.remote_farm, "FAIL_FAST_SECONDS", 3)
+        with farm.client.remote_farm.RemoteFarm(
+            url, None, Locations(str(project), project / "unused"), fail_fast=True
         ) as remote:
             remote.build(read_manifest(project), check_deadline)
 

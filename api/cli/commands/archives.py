@@ -14,7 +14,7 @@ from api.cli.overwrite_checks import ARCHIVE
 from farm.errors import UsageError
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations, locate
-from farm.spec.settings import Settings, UpkeepSettings, spelled_size
+from farm.spec.settings import MaintenanceSettings, Settings, format_size
 
 File = Annotated[Path, typer.Argument(dir_okay=False, help="The archive, a ZIP file.")]
 
@@ -32,9 +32,9 @@ def export_cache(
     as_json: flags.Json = False,
 ) -> None:
     """Write the cache into one archive. Exits with 1 if anything had to be left out."""
-    from farm.archives.exporting import export_archive
-    from farm.build.index_copies import inspect_cache
-    from farm.coordination.opening import public_errors
+    from farm.archives.exporter import export_archive
+    from farm.cache_access.connections import public_errors
+    from farm.cache_access.unwritable_index import inspect_cache
 
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
@@ -59,7 +59,7 @@ def export_cache(
         print_json(done)
     else:
         entries = counted(done.entries, "entry", "entries")
-        print(f"Wrote {entries} from {locations.store} to {file}: {spelled_size(done.bytes)}.")
+        print(f"Wrote {entries} from {locations.store} to {file}: {format_size(done.bytes)}.")
     raise typer.Exit(1 if left_out else 0)
 
 
@@ -71,11 +71,11 @@ def import_cache(
     as_json: flags.Json = False,
 ) -> None:
     """Check an archive, and add its entries to the cache. For a server's cache, give its --store and --db."""
-    from farm.archives.importing import import_archive
-    from farm.archives.reading import Archive
-    from farm.coordination.opening import open_cache, public_errors
+    from farm.archives.importer import import_archive
+    from farm.archives.reader import Archive
+    from farm.cache_access.connections import open_cache, public_errors
 
-    settings = read_settings(UpkeepSettings, server=None, store=store, db=db, max_size=max_size)
+    settings = read_settings(MaintenanceSettings, server=None, store=store, db=db, max_size=max_size)
     with public_errors(), contextlib.closing(Archive(file, settings)) as archive:
         cache = open_cache(locations := _locate_without_server(settings))
         with contextlib.closing(cache.database):

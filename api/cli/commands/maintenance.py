@@ -15,12 +15,13 @@ from cache.records import NAMESPACES
 from farm.errors import UsageError
 from farm.spec.kernels import split_list
 from farm.spec.locations import Locations, locate
-from farm.spec.settings import UpkeepSettings, spelled_size
+from farm.spec.settings import MaintenanceSettings, format_size
 
 if TYPE_CHECKING:
     from cache.entries import Cache
     from cache.removal import Removed
-    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
+    from farm.cache_access.maintenance import LocalMaintenance
+    from farm.client.maintenance import RemoteMaintenance
 
 Outcome = TypeVar("Outcome")
 app = typer.Typer(help="Look after a cache. All of these are safe while builds run.", no_args_is_help=True)
@@ -31,9 +32,9 @@ def stats(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Show what the cache holds, and which toolchains and workers made it."""
-    from farm.build.index_copies import inspect_cache
+    from farm.cache_access.unwritable_index import inspect_cache
 
-    settings = read_settings(UpkeepSettings, server=server, store=store, db=db)
+    settings = read_settings(MaintenanceSettings, server=server, store=store, db=db)
     found = _even_if_unwritable(settings, inspect_cache, lambda upkeep: upkeep.stats())
     if as_json:
         print_json(found)
@@ -41,7 +42,7 @@ def stats(
     held = (
         f"{counted(found.entries, 'entry', 'entries')}, {counted(found.blobs, 'blob')} and {counted(found.jobs, 'job')}"
     )
-    print(f"{held} in {spelled_size(found.size)}")
+    print(f"{held} in {format_size(found.size)}")
     groups = {"namespace": found.namespaces, "toolchain": found.toolchains, "worker": found.workers}
     for heading, counts in groups.items():
         if counts:
@@ -60,16 +61,16 @@ def gc(
     as_json: flags.Json = False,
 ) -> None:
     """Prune old jobs, sweep orphans, and evict the least recently used entries beyond the budget."""
-    from farm.build.index_copies import make_room
+    from farm.cache_access.unwritable_index import make_room
 
     given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
-    settings = read_settings(UpkeepSettings, server=server, store=store, db=db, **given)
+    settings = read_settings(MaintenanceSettings, server=server, store=store, db=db, **given)
     overrides = {name: getattr(settings, name) for name, value in given.items() if value}
     done = _even_if_unwritable(settings, make_room, lambda upkeep: upkeep.gc(overrides))
     if as_json:
         print_json(done)
         return
-    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {spelled_size(done.size)}.")
+    print(f"{_removed(done)} Pruned {counted(done.jobs, 'job')}. The cache holds {format_size(done.size)}.")
     if max_size and done.size > settings.max_size:
         print("That is over the budget: the rest was used within --grace, or a build still needs it.")
 
@@ -79,7 +80,7 @@ def verify(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Read everything, and drop what is damaged. Exits with 1 if anything was."""
-    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db)) as upkeep:
         done = upkeep.verify()
     if as_json:
         print_json(done)
@@ -99,7 +100,7 @@ def reindex(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Bring the index in line with the store, such as after the database was lost."""
-    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db), pair_anew=True) as upkeep:
+    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db), pair_anew=True) as upkeep:
         done = upkeep.reindex()
     if as_json:
         print_json(done)
@@ -121,7 +122,7 @@ def purge(
     as_json: flags.Json = False,
 ) -> None:
     """Remove the entries that match any of these. `farm cache stats` names the workers and toolchains."""
-    from farm.client.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN
+    from farm.cache_access.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN
 
     keys = _checked(split_list(map(str.lower, key or ())), DIGEST_PATTERN, "--key takes 64 hexadecimal digits")
     workers = _checked(split_list(worker or ()), WORKER_PATTERN, "--worker takes HOST or HOST:PID")
@@ -129,7 +130,7 @@ def purge(
     toolchains = _checked(digits, TOOLCHAIN_PATTERN, "--toolchain takes 8 to 64 hexadecimal digits")
     tools = split_list(map(str.lower, namespace or ()))
     namespaces = _checked(tools, NAMESPACE_PATTERN, f"--namespace takes {', '.join(NAMESPACES)}")
-    with _upkeep(read_settings(UpkeepSettings, server=server, store=store, db=db)) as upkeep:
+    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db)) as upkeep:
         done = upkeep.purge(keys=keys, workers=workers, toolchains=toolchains, namespaces=namespaces)
     if as_json:
         print_json(done)
@@ -138,30 +139,32 @@ def purge(
 
 
 @contextlib.contextmanager
-def _upkeep(settings: UpkeepSettings, pair_anew: bool = False) -> Iterator["LocalUpkeep | RemoteUpkeep"]:
-    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
-    from farm.coordination.opening import open_cache, public_errors
+def _upkeep(settings: MaintenanceSettings, pair_anew: bool = False) -> Iterator["LocalMaintenance | RemoteMaintenance"]:
+    from farm.cache_access.connections import open_cache, public_errors
+    from farm.cache_access.maintenance import LocalMaintenance
+    from farm.client.maintenance import RemoteMaintenance
 
     if settings.server:
-        yield RemoteUpkeep(settings.server, settings.plain_token)
+        yield RemoteMaintenance(settings.server, settings.plain_token)
         return
     cache = open_cache(locate(settings), pair_anew=pair_anew)
     with public_errors(), contextlib.closing(cache.database):
-        yield LocalUpkeep(cache, settings)
+        yield LocalMaintenance(cache, settings)
 
 
 def _even_if_unwritable(
-    settings: UpkeepSettings,
+    settings: MaintenanceSettings,
     run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
-    work: Callable[["LocalUpkeep | RemoteUpkeep"], Outcome],
+    work: Callable[["LocalMaintenance | RemoteMaintenance"], Outcome],
 ) -> Outcome:
-    from farm.client.maintenance import LocalUpkeep, RemoteUpkeep
-    from farm.coordination.opening import public_errors
+    from farm.cache_access.connections import public_errors
+    from farm.cache_access.maintenance import LocalMaintenance
+    from farm.client.maintenance import RemoteMaintenance
 
     if settings.server:
-        return work(RemoteUpkeep(settings.server, settings.plain_token))
+        return work(RemoteMaintenance(settings.server, settings.plain_token))
     with public_errors():
-        return run(locate(settings), lambda cache: work(LocalUpkeep(cache, settings)))
+        return run(locate(settings), lambda cache: work(LocalMaintenance(cache, settings)))
 
 
 def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
@@ -173,4 +176,4 @@ def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
 
 def _removed(done: "Removed") -> str:
     what = f"{counted(done.entries, 'entry', 'entries')} and {counted(done.blobs, 'blob')}"
-    return f"Removed {what}: {spelled_size(done.bytes)}."
+    return f"Removed {what}: {format_size(done.bytes)}."

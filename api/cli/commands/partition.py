@@ -11,7 +11,7 @@ from api.cli import flags
 from api.cli.output import counted, print_json
 from farm.errors import UsageError
 from farm.project.partition_folder import RECORD, as_project
-from farm.project.partitioning import TIERS, Partitioner, error_for, parse_partitioning
+from farm.project.partitioner import TIERS, Partitioner, error_for, parse_partitioning
 from farm.spec.kernels import Origin, check_name, read_source, resolve_targets, split_list, stem_of
 from farm.spec.reports import printable
 from workers.spec.messages import Cluster, Failure, Partition

@@ -9,7 +9,7 @@ import typer
 from api.cli import flags
 from api.cli.farm_choice import FarmChoice, show_debugging
 from farm.errors import UsageError
-from farm.files.folders import update_folder
+from farm.files.atomic_folder import update_folder
 from farm.spec.kernels import kernel_from_file, resolve_targets
 
 
@@ -37,7 +37,7 @@ def run_kernel(
     """Run a kernel on arrays, and print its results."""
     import numpy as np
 
-    from farm.build.compiling import compile_kernel
+    from farm.compile_api import compile_kernel
     from farm.runtime import load
     from farm.runtime.call import kept_arguments
     from farm.runtime.dtypes import dtype_named

@@ -66,7 +66,7 @@ def show(store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = F
 
 @contextlib.contextmanager
 def _opened(store: str | None, db: str | None) -> Iterator["Database"]:
-    from farm.coordination.opening import open_database, public_errors
+    from farm.cache_access.connections import open_database, public_errors
 
     locations = locate(Settings.read(store=store, db=db))
     with public_errors(), contextlib.closing(open_database(locations, is_durable=True)) as database:

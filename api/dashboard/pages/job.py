@@ -13,7 +13,7 @@ from api.dashboard.visitors import CurrentVisitor, read_form
 from farm.coordination.job_status import retries_of
 from farm.coordination.jobs import Submission
 from farm.inspection.failures import failures_of
-from farm.inspection.grid import Shown, read_grid
+from farm.inspection.grid import StateFilter, read_grid
 from farm.inspection.jobs import Unbuilt, job_titles, project_of, retried_job, unbuilt_shards
 from farm.inspection.timeline import read_timeline
 from farm.serving.service import Service
@@ -36,7 +36,7 @@ def router(service: Service) -> APIRouter:
         _: CurrentVisitor,
         job_id: JobId,
         page: Annotated[int, Query(ge=1)] = 1,
-        state: Shown | Literal[""] = "",
+        state: StateFilter | Literal[""] = "",
         kernel: SearchText = "",
     ) -> Response:
         job = find(job_id)

@@ -17,7 +17,7 @@ from api.dashboard.visitors import MAX_FILES, CurrentVisitor, Visitor, read_form
 from api.rest.request_models import EXAMPLE, target_names
 from cache.keys import digest_of
 from farm.coordination.job_status import whole_job_id
-from farm.coordination.jobs import QueueFull, ShardSpec, Submission
+from farm.coordination.jobs import QueueFull, Submission
 from farm.errors import UsageError
 from farm.inspection.builds import source_of
 from farm.inspection.jobs import project_of
@@ -25,6 +25,7 @@ from farm.inspection.sources import binary_form
 from farm.serving.service import Service
 from farm.spec.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
 from farm.spec.projects import NO_PROJECT
+from farm.spec.shards import ShardSpec
 from workers.spec.options import Options
 from workers.spec.targets import UnknownTarget, find_target
 

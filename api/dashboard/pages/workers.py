@@ -18,7 +18,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/workers")
     def workers(request: Request, _: CurrentVisitor) -> Response:
-        everyone = service.roster.workers(service.pool.workers)
+        everyone = service.registry.workers(service.pool.workers)
         return render(
             request,
             "workers.html",

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from api.rest.json_bodies import BoundedRoute
 from api.rest.request_models import Body, at_most
-from cache.maintenance.collection import Collected
-from cache.maintenance.reindexing import Reindexed
+from cache.maintenance.garbage_collection import Collected
+from cache.maintenance.reindex import Reindexed
 from cache.maintenance.statistics import Statistics
-from cache.maintenance.verification import Verified
+from cache.maintenance.verify import Verified
 from cache.removal import Removed
-from farm.client.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalUpkeep
+from farm.cache_access.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN, LocalMaintenance
 from farm.serving.service import Service
 from farm.spec.fields import Digest
 from farm.spec.settings import Duration, Size
@@ -35,7 +35,7 @@ class PurgeBody(Body):
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/admin", route_class=BoundedRoute)
-    upkeep = LocalUpkeep(service.cache, service.settings)
+    upkeep = LocalMaintenance(service.cache, service.settings)
 
     @routes.get("/stats")
     def stats() -> Statistics:

@@ -41,7 +41,7 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/cache", route_class=BoundedRoute)
 
     def count(hits: int, asked: int) -> None:
-        service.tally.looked_up(FARM, hits, asked - hits)
+        service.activity.looked_up(FARM, hits, asked - hits)
 
     @routes.post("/lookup", response_model=Lookup)
     def lookup(body: LookupBody, metadata: bool = False) -> Response:

@@ -27,7 +27,7 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
     @routes.get("/v1/workers")
     def workers() -> WorkerList:
         """Those of every server that shares this index."""
-        return WorkerList(toolchain=installation_digest(), workers=service.roster.workers(service.pool.workers))
+        return WorkerList(toolchain=installation_digest(), workers=service.registry.workers(service.pool.workers))
 
     @routes.get(OPEN_PATH, response_model=Healthy)
     async def health(request: Request, part: Annotated[list[Part] | None, Query()] = None) -> Healthy | Response:

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cache.keys import key_of
-from farm.archives.exporting import export_archive
-from farm.archives.importing import import_archive
-from farm.archives.reading import Archive
+from farm.archives.exporter import export_archive
+from farm.archives.importer import import_archive
+from farm.archives.reader import Archive
 from farm.errors import UsageError
-from farm.spec.settings import UpkeepSettings
+from farm.spec.settings import MaintenanceSettings
 from tests.support import blob_path, build_counts, farm_command, files_under, scale_by, sha256, write_project
 
 
@@ -35,7 +35,7 @@ def members_of(path):
 
 
 def check(path, **limits):
-    with contextlib.closing(Archive(path, UpkeepSettings(**limits))) as archive:
+    with contextlib.closing(Archive(path, MaintenanceSettings(**limits))) as archive:
         return [archive.entry(key) for key in archive.contents.entries], archive.contents
 
 
@@ -62,7 +62,7 @@ def test_an_archive_holds_no_source_unless_asked_and_still_hits(exported, tmp_pa
 
 
 def test_an_archive_passes_through_each_store_and_index(exported, cache, tmp_path):
-    with contextlib.closing(Archive(exported / "cache.zip", UpkeepSettings())) as archive:
+    with contextlib.closing(Archive(exported / "cache.zip", MaintenanceSettings())) as archive:
         assert import_archive(cache, archive).added == 4
     export_archive(cache, tmp_path / "again.zip", with_sources=True)
     assert members_of(tmp_path / "again.zip") == members_of(exported / "cache.zip")

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from farm.client.remote import RemoteFarm
-from farm.coordination.opening import open_cache
+from farm.cache_access.connections import open_cache
+from farm.client.remote_farm import RemoteFarm
 from farm.errors import FarmUnavailable
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
@@ -206,7 +206,7 @@ def test_a_fallback_builds_here_when_the_server_is_down(tmp_path, home):
 
 def test_a_build_with_a_fallback_gives_up_on_a_frozen_server_at_any_step(tmp_path, server, monkeypatch):
     """test_cluster.py has a server that answers but cannot compile, and one without workers."""
-    monkeypatch.setattr("farm.client.remote.IMPATIENT_SECONDS", 0.3)
+    monkeypatch.setattr("farm.client.remote_farm.FAIL_FAST_SECONDS", 0.3)
     kernels, local = read_manifest(project_of(tmp_path, 1)), Locations(str(tmp_path), tmp_path / "unused")
     server.own.suspend()
     # A client that is still waiting by then gets an answer, and so fails this test.
@@ -218,7 +218,7 @@ def test_a_build_with_a_fallback_gives_up_on_a_frozen_server_at_any_step(tmp_pat
             lambda remote: remote.wait("0" * 32),
             lambda remote: remote.blob("0" * 64),
         ):
-            remote = RemoteFarm(server.url, None, local, is_impatient=True)
+            remote = RemoteFarm(server.url, None, local, fail_fast=True)
             with remote, pytest.raises(FarmUnavailable, match="timed out"):
                 step(remote)
     finally:

@@ -9,7 +9,7 @@ import pytest
 import farm
 from farm.project.manifest import read_manifest
 from farm.project.partition_folder import as_project
-from farm.project.partitioning import Partitioner
+from farm.project.partitioner import Partitioner
 from tests.support import ADD, build_counts, farm_command, files_under
 from tests.support.graphs import assert_ranks, ranking
 from workers.spec.messages import Partitioning

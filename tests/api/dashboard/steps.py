@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from farm.coordination.opening import open_database
+from farm.cache_access.connections import open_database
 from farm.spec.locations import Locations
 
 # For each database, what leases every new task to another server, and what stops doing so.

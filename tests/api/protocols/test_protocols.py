@@ -12,7 +12,7 @@ import pytest
 from cache.keys import key_of
 from cache.namespaces import Namespace
 from cache.streams import Spool
-from farm.coordination.opening import open_cache
+from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import blob_path, farm_command, files_under, scalings, sha256, wait_until
 from tests.support.server import Server

@@ -9,11 +9,11 @@ import pytest
 
 import farm
 from api.rest.connection_limits import raise_descriptor_limit
-from cache.maintenance.collection import Policy, collect
-from farm.build.building import build_and_deliver
-from farm.build.embedded import EmbeddedFarm
-from farm.client.remote import RemoteFarm
-from farm.coordination.opening import open_cache
+from cache.maintenance.garbage_collection import Policy, collect
+from farm.build.delivery import build_and_deliver
+from farm.build.embedded_farm import EmbeddedFarm
+from farm.cache_access.connections import open_cache
+from farm.client.remote_farm import RemoteFarm
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
 from tests.support import (

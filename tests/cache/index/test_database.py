@@ -14,8 +14,8 @@ from cache.errors import CacheError, Outage
 from cache.index import schema
 from cache.index.bulk import among, insert_rows
 from cache.index.database import Database
-from cache.index.facts import recall_fact, state_fact
-from farm.coordination.opening import open_database
+from cache.index.facts import read_fact, write_fact
+from farm.cache_access.connections import open_database
 from farm.errors import FarmUnavailable
 from farm.spec.locations import Locations
 from tests.support import FARM
@@ -63,24 +63,24 @@ def test_writers_take_turns_and_readers_do_not_wait(new_index, monkeypatch):
 
     def count_up(_):
         with database.writing() as connection:
-            seen = recall_fact(connection, "count") or 0
+            seen = read_fact(connection, "count") or 0
             with database.reading() as other:
-                assert (recall_fact(other, "count") or 0) == seen
+                assert (read_fact(other, "count") or 0) == seen
             time.sleep(0.002)
-            state_fact(connection, "count", seen + 1)
+            write_fact(connection, "count", seen + 1)
 
     with opened(new_index()) as database, ThreadPoolExecutor(4) as threads:
         list(threads.map(count_up, range(40)))
         with database.reading() as connection:
-            assert recall_fact(connection, "count") == 40
+            assert read_fact(connection, "count") == 40
 
 
 def test_a_transaction_that_fails_leaves_nothing(database):
     with pytest.raises(ZeroDivisionError), database.writing() as connection:
-        state_fact(connection, "half", "done")
+        write_fact(connection, "half", "done")
         raise ZeroDivisionError
     with database.reading() as connection:
-        assert recall_fact(connection, "half") is None
+        assert read_fact(connection, "half") is None
 
 
 def test_any_text_and_any_number_of_rows_go_through(database):
@@ -108,8 +108,8 @@ def test_a_file_that_is_no_database_is_named(tmp_path):
 def test_postgresql_is_used_again_when_it_comes_back(postgres):
     with opened(postgres.new_database()) as database:
         with database.writing() as connection:
-            state_fact(connection, "kept", True)
+            write_fact(connection, "kept", True)
         with postgres.stopped(), pytest.raises(Outage, match="Connection refused") as raised, database.reading():
             pass
         with database.reading() as connection:
-            assert (recall_fact(connection, "kept"), postgres.secret in str(raised.value)) == (True, False)
+            assert (read_fact(connection, "kept"), postgres.secret in str(raised.value)) == (True, False)

@@ -5,15 +5,15 @@ import pytest
 from cache.errors import CacheError
 from cache.index.uses import set_hold
 from cache.keys import digest_of
-from cache.maintenance.collection import Policy, collect
-from cache.maintenance.purging import purge
-from cache.maintenance.reindexing import Reindexed, reindex
+from cache.maintenance.garbage_collection import Policy, collect
+from cache.maintenance.purge import purge
+from cache.maintenance.reindex import Reindexed, reindex
 from cache.maintenance.statistics import statistics
-from cache.maintenance.verification import verify
+from cache.maintenance.verify import verify
 from cache.stores.store import blob_name, entry_name
 from farm.coordination.observer import Observer
-from farm.serving.deliveries import Deliveries
-from farm.serving.janitor import Janitor
+from farm.serving.deliveries import DeliveryTracker
+from farm.serving.periodic_gc import PeriodicGc
 from farm.spec.settings import ServerSettings
 from tests.support.caches import HOST, IMAGE, Line, hits, index, on_usual_pairs, publish, stored, task, write
 
@@ -64,11 +64,14 @@ def test_a_jobs_sources_and_results_stay_until_the_grace_after_its_end(cache):
 
 def test_a_servers_eviction_spares_what_is_held_or_being_fetched_until_that_has_stopped(cache):
     settings = ServerSettings(max_size=0, grace=0, gc_interval=0)
-    fetching, janitor = Deliveries(cache, 0), Janitor(cache, settings, Observer(), Deliveries(cache, 0))
+    fetching, periodic_gc = (
+        DeliveryTracker(cache, 0),
+        PeriodicGc(cache, settings, Observer(), DeliveryTracker(cache, 0)),
+    )
 
     def entries_after(seconds):
         cache.clock.ahead += seconds
-        janitor.work_if_due()
+        periodic_gc.work_if_due()
         return statistics(cache).entries
 
     publish(cache, b"fetched from another server")

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from farm.build.embedded import EmbeddedFarm
+from farm.build.embedded_farm import EmbeddedFarm
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
 from tests.support import function

@@ -6,10 +6,11 @@ import pytest
 
 from farm.coordination.dispatcher import group_tasks
 from farm.coordination.job_status import list_jobs
-from farm.coordination.jobs import QueueFull, ShardSpec, Submission
+from farm.coordination.jobs import QueueFull, Submission
 from farm.coordination.queue import LEASE_SECONDS, Task
 from farm.errors import UsageError
-from farm.serving.roster import GONE_SECONDS, Roster
+from farm.serving.server_registry import GONE_SECONDS, ServerRegistry
+from farm.spec.shards import ShardSpec
 from tests.support.caches import Line, keys, task
 from workers.spec.messages import Failure
 from workers.spec.options import Options
@@ -194,8 +195,8 @@ def test_a_job_is_keyed_again_once_no_server_has_its_toolchain(line):
     upgraded = Line(line.cache, "upgraded")
     job = line.submit(task("done"), task("left"))
     line.do(line.queue.succeed, line.claim()[:1])
-    Roster(line.cache, line.jobs, "ours").report([])
-    successor = Roster(line.cache, upgraded.jobs, "upgraded")
+    ServerRegistry(line.cache, line.jobs, "ours").report([])
+    successor = ServerRegistry(line.cache, upgraded.jobs, "upgraded")
     successor.report([])
     assert [each.key for each in line.status(job).results] == ["done", "left"]
     line.cache.clock.ahead += GONE_SECONDS + 1

@@ -6,14 +6,15 @@ import pytest
 
 from cache.index.bulk import insert_rows
 from cache.index.schema import runs
-from cache.maintenance.collection import Policy, collect
-from farm.coordination.jobs import ShardSpec, Submission
+from cache.maintenance.garbage_collection import Policy, collect
+from farm.coordination.jobs import Submission
 from farm.errors import UsageError
 from farm.inspection import grid, jobs
 from farm.inspection.failures import recent_failures
 from farm.inspection.grid import read_grid
 from farm.inspection.jobs import running_and_finished, unbuilt_shards
 from farm.inspection.timeline import read_timeline
+from farm.spec.shards import ShardSpec
 from tests.support.caches import Line, task
 from workers.spec.messages import Failure
 from workers.spec.options import Options

@@ -3,7 +3,7 @@ from sqlalchemy import func, select
 
 from cache.errors import Outage
 from cache.index.schema import activity
-from farm.serving.activity import QUEUED, Tally, read_history
+from farm.serving.activity import QUEUED, ActivityCounter, read_history
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def cache(tmp_path, new_index, open_at):
 
 
 def test_servers_counts_add_up_and_the_queue_keeps_its_peak(cache):
-    one, other = Tally(), Tally()
+    one, other = ActivityCounter(), ActivityCounter()
     for seconds, tally, hits, queued in ((1, one, 3, 50), (2, other, 4, 20), (15, one, 5, 30), (70, one, 1, 0)):
         cache.now = 20_000 * 86400 + seconds
         tally.shards_ended("hit", hits)
@@ -30,7 +30,7 @@ def test_counts_outlast_an_outage_and_are_stored_once(cache, monkeypatch):
     def refuse():
         raise Outage("down")
 
-    (tally := Tally()).looked_up("ccache", 2, 1)
+    (tally := ActivityCounter()).looked_up("ccache", 2, 1)
     with monkeypatch.context() as patch, pytest.raises(Outage):
         patch.setattr(cache.database, "writing", refuse)
         tally.store(cache, 0)
@@ -47,7 +47,7 @@ def test_old_counts_go_and_the_coarse_ones_last(cache):
             found = connection.execute(select(activity.c.step, func.min(activity.c.start)).group_by(activity.c.step))
             return {step: (cache.now - start) // 86400 for step, start in found}
 
-    tally = Tally()
+    tally = ActivityCounter()
     assert oldest() == {10: 0, 600: 0}
     cache.now += 30 * 86400
     assert oldest() == {10: 0, 600: 30}

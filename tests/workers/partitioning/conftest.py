@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from farm.project.partitioning import Partitioner
+from farm.project.partitioner import Partitioner
 from workers.spec.messages import Partitioning
 
 

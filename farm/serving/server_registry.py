@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 GONE_SECONDS = 15
 
 
-class Roster:
+class ServerRegistry:
     def __init__(self, cache: Cache, own_jobs: Jobs, scope: str) -> None:
         self._cache = cache
         self._jobs = own_jobs

@@ -3,17 +3,17 @@
 import logging
 
 from cache.entries import Cache
-from cache.index.facts import recall_fact, state_fact
-from farm.client.maintenance import LocalUpkeep
+from cache.index.facts import read_fact, write_fact
+from farm.cache_access.maintenance import LocalMaintenance
 from farm.coordination.observer import Observer
-from farm.serving.deliveries import Deliveries
+from farm.serving.deliveries import DeliveryTracker
 from farm.spec.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 
 
-class Janitor:
-    def __init__(self, cache: Cache, settings: ServerSettings, observer: Observer, deliveries: Deliveries) -> None:
+class PeriodicGc:
+    def __init__(self, cache: Cache, settings: ServerSettings, observer: Observer, deliveries: DeliveryTracker) -> None:
         self._cache = cache
         self._settings = settings
         self._observer = observer
@@ -29,7 +29,7 @@ class Janitor:
         sweep = self._take_turn("swept_at", self._settings.sweep_interval)
         least = self._deliveries.least_grace()
         times = {"grace": max(self._settings.grace, least), "keep_jobs": max(self._settings.keep_jobs, least)}
-        outcome = LocalUpkeep(self._cache, self._settings).gc(times, sweep=sweep)
+        outcome = LocalMaintenance(self._cache, self._settings).gc(times, sweep=sweep)
         self._observer.collected(outcome, outcome.size)
         if outcome.bytes or outcome.jobs:
             _log.info("garbage was collected", extra=vars(outcome))
@@ -38,7 +38,7 @@ class Janitor:
 
     def _take_turn(self, name: str, interval: float) -> bool:
         with self._cache.database.writing() as connection:
-            is_due: bool = self._cache.clock() - (recall_fact(connection, name) or 0) >= interval
+            is_due: bool = self._cache.clock() - (read_fact(connection, name) or 0) >= interval
             if is_due:
-                state_fact(connection, name, self._cache.clock())
+                write_fact(connection, name, self._cache.clock())
         return is_due

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from cache.entries import Cache, Written
+from cache.entries import Cache, WrittenEntry
 from cache.errors import CacheError
 from cache.index.bulk import among, batches, insert_rows
 from cache.index.schema import canonical_forms, last_builds, toolchains
@@ -20,11 +20,12 @@ from cache.records import BadRecord, Entry
 from cache.stores.overlay import OverlayStore
 from cache.stores.store import entry_name
 from cache.stores.urls import open_store
-from farm.coordination.jobs import ShardSpec
-from farm.coordination.keying import Forms, keys_of
-from farm.coordination.keys import canonical_form_key
-from farm.coordination.lookup import key_specs
+from farm.coordination.keying.canonical_forms import CanonicalForms
+from farm.coordination.keying.keyed_shards import keys_of
+from farm.coordination.keying.lookup import key_specs
+from farm.coordination.keying.parts import canonical_form_key
 from farm.files.scratch import Scratch
+from farm.spec.shards import ShardSpec
 from workers.pools.local import LocalPool
 
 _ENTRIES_AT_ONCE = 1000
@@ -46,7 +47,7 @@ class Overlay:
         # Without the original index, the sources are parsed again and `explain` knows of no earlier build.
         with contextlib.suppress(CacheError):
             self._copy_rows(specs)
-        with contextlib.closing(Forms(self.cache, self._parser)) as forms:
+        with contextlib.closing(CanonicalForms(self.cache, self._parser)) as forms:
             keys = keys_of(key_specs(forms, specs, sources))
         with self._adopting:
             for batch in batches(keys - self._adopted, _ENTRIES_AT_ONCE):
@@ -74,6 +75,6 @@ class Overlay:
             # A record that cannot be read is a miss, as a missing one is.
             with contextlib.suppress(BadRecord, CacheError):
                 record = self.cache.store.get(entry_name(key)) or b""
-                found.append(Written(Entry.from_record(record), len(record), now))
+                found.append(WrittenEntry(Entry.from_record(record), len(record), now))
         with self.cache.database.writing() as connection:
             self._adopted |= self.cache.index(connection, found)

@@ -12,16 +12,17 @@ from cache.entries import Cache
 from cache.errors import CacheError, Locked, MissingBlob, Unwritable
 from cache.index.uses import set_hold
 from cache.keys import digest_of
-from farm.build.overlay import Overlay
+from farm.build.overlay_cache import Overlay
+from farm.cache_access.connections import BUILD_PATIENCE_SECONDS, connect_cache, public_errors
 from farm.coordination.coordinator import Coordinator
-from farm.coordination.jobs import ShardSpec, Submission, link_specs
-from farm.coordination.keying import Forms
-from farm.coordination.lookup import look_up
-from farm.coordination.opening import BUILD_PATIENCE_SECONDS, connect_cache, public_errors
-from farm.inspection.explaining import explain
+from farm.coordination.jobs import Submission
+from farm.coordination.keying.canonical_forms import CanonicalForms
+from farm.coordination.keying.lookup import look_up
+from farm.inspection.miss_causes import explain
 from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
 from farm.spec.projects import NO_PROJECT
+from farm.spec.shards import ShardSpec, link_specs, specs_of
 from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.pools.local import LocalPool
 from workers.spec.links import Interface
@@ -61,7 +62,7 @@ class EmbeddedFarm:
         specs = specs_of(kernels)
 
         def ask(cache: Cache) -> Lookup:
-            with contextlib.closing(Forms(cache, self.pool)) as forms:
+            with contextlib.closing(CanonicalForms(cache, self.pool)) as forms:
                 return look_up(cache, forms, specs, _sources_of(kernels), with_metadata)
 
         with public_errors():
@@ -71,7 +72,7 @@ class EmbeddedFarm:
         specs = specs_of(kernels)
 
         def ask(cache: Cache) -> Explanation:
-            with contextlib.closing(Forms(cache, self.pool)) as forms:
+            with contextlib.closing(CanonicalForms(cache, self.pool)) as forms:
                 return explain(cache, forms, specs, _sources_of(kernels), self._project)
 
         with public_errors():
@@ -156,12 +157,3 @@ class EmbeddedFarm:
 
 def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
     return {digest_of(kernel.source): kernel.source for kernel in kernels}
-
-
-def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:
-    digests = [digest_of(kernel.source) for kernel in kernels]
-    return [
-        ShardSpec(kernel.name, target, digest, options)
-        for kernel, digest in zip(kernels, digests, strict=True)
-        for target, options in kernel.shards.items()
-    ]

@@ -2,51 +2,36 @@
 
 import concurrent.futures
 import threading
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-
-from sqlalchemy import Connection
 
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob, Outage
 from cache.index.memos import CANONICAL_FORMS, DIAGNOSTICS
-from cache.keys import key_of
-from farm.coordination.keys import canonical_form_key, diagnostic_key, parts_of
+from farm.coordination.keying.parts import canonical_form_key
 from farm.coordination.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
 from workers.spec.messages import CANONICAL_FORM, Failure, SourceRequest, lost_source
 
 # The digest of a source's canonical IR, or why it has none.
-Form = str | Failure
+CanonicalForm = str | Failure
 # Sources on their way from a remote store to the parser.
 _READERS = 8
 
 
-@dataclass
-class Verdict:
-    source: str
-    target: str
-    options: str
-    key: str | None = None
-    parts: Mapping[str, str] = field(default_factory=dict)
-    is_hit: bool = False
-    failure: Failure | None = None
-
-
-class Forms:
+class CanonicalForms:
     """Finds canonical forms: from memory of the same bytes, or else by parsing."""
 
     def __init__(self, cache: Cache, parser: LocalPool) -> None:
         self._cache = cache
         self._parser = parser
         self._readers = ThreadPoolExecutor(parser.size + _READERS * cache.store.is_remote, "kernel-farm-forms")
-        self._parsing: dict[str, Future[Form]] = {}
+        self._parsing: dict[str, Future[CanonicalForm]] = {}
         self._changing = threading.Lock()
 
     def find(
         self, sources: Collection[str], seconds: float | None = None, given: Mapping[str, bytes] | None = None
-    ) -> tuple[dict[str, Form], BaseException | None]:
+    ) -> tuple[dict[str, CanonicalForm], BaseException | None]:
         """Those that are done within `seconds`, and the outage that kept any from it. The rest go on being parsed.
 
         A source is read from the store unless it is among those `given`.
@@ -84,22 +69,22 @@ class Forms:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _recall(self, keys: Mapping[str, str]) -> dict[str, Form]:
+    def _recall(self, keys: Mapping[str, str]) -> dict[str, CanonicalForm]:
         with self._cache.database.reading() as connection:
-            known: dict[str, Form] = CANONICAL_FORMS.recall(connection, keys.values())
+            known: dict[str, CanonicalForm] = CANONICAL_FORMS.recall(connection, keys.values())
             syntax_errors = DIAGNOSTICS.recall(connection, set(keys.values()) - known.keys())
         known |= {key: Failure(**failure) for key, failure in syntax_errors.items()}
         return {source: known[key] for source, key in keys.items() if key in known}
 
-    def _remember(self, forms: Mapping[str, Form]) -> None:
+    def _remember(self, forms: Mapping[str, CanonicalForm]) -> None:
         digests = {key: form for key, form in forms.items() if isinstance(form, str)}
         failures = {key: form for key, form in forms.items() if isinstance(form, Failure)}
-        verdicts = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
+        keyed = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
         with self._cache.database.writing() as connection:
             CANONICAL_FORMS.remember(connection, digests, self._cache.clock())
-            DIAGNOSTICS.remember(connection, verdicts, self._cache.clock())
+            DIAGNOSTICS.remember(connection, keyed, self._cache.clock())
 
-    def _parse(self, source: str, given: Mapping[str, bytes]) -> Form:
+    def _parse(self, source: str, given: Mapping[str, bytes]) -> CanonicalForm:
         try:
             text = given[source] if source in given else self._cache.read(source)
         except Outage:
@@ -111,32 +96,3 @@ class Forms:
             if not outcome.failure or outcome.failure.kind != "crash" or outcome.is_over_limit:
                 break
         return outcome.failure or outcome.ir_digest
-
-
-def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, Form]) -> list[Verdict]:
-    """For each source, target and options."""
-    verdicts = []
-    for source, target, options in shards:
-        verdicts.append(verdict := Verdict(source, target, options))
-        if isinstance(form := forms[source], Failure):
-            verdict.failure = form
-        else:
-            verdict.parts = parts_of(form, target, options)
-            verdict.key = key_of(verdict.parts)
-    return verdicts
-
-
-def keys_of(verdicts: Iterable[Verdict]) -> set[str]:
-    return {verdict.key for verdict in verdicts if verdict.key}
-
-
-def judge(connection: Connection, verdicts: Iterable[Verdict], hits: Container[str]) -> None:
-    """Each becomes a hit, a known failure, or neither, which a build would compile."""
-    misses = []
-    for verdict in verdicts:
-        verdict.is_hit = verdict.key in hits
-        if verdict.key and not verdict.is_hit:
-            misses.append((verdict, diagnostic_key(verdict.source, verdict.target, verdict.options)))
-    known = DIAGNOSTICS.recall(connection, {key for _, key in misses})
-    for verdict, key in misses:
-        verdict.failure = Failure(**known[key]) if key in known else None

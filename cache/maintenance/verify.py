@@ -9,7 +9,7 @@ from sqlalchemy import select
 from cache.entries import Cache
 from cache.index.bulk import among, batches
 from cache.index.schema import blobs, entries
-from cache.maintenance.reindexing import BATCH, DIGITS, READERS, starts_with
+from cache.maintenance.reindex import BATCH, DIGITS, READERS, starts_with
 from cache.removal import Removed
 from cache.stores.store import entry_name, is_intact
 
@@ -21,7 +21,7 @@ class Verified:
     # Missing or damaged. They are removed, with the entries that held them.
     bad_blobs: list[str] = field(default_factory=list)
     dropped_entries: int = 0
-    # Written again from the index.
+    # WrittenEntry again from the index.
     bad_records: list[str] = field(default_factory=list)
 
 

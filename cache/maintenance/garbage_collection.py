@@ -22,7 +22,7 @@ from cache.index.schema import (
     tasks,
 )
 from cache.index.uses import apply_uses, apply_uses_in_turns, held_keys
-from cache.maintenance.reindexing import BATCH, DIGITS, Reindexing, starts_with
+from cache.maintenance.reindex import BATCH, DIGITS, Reindexing, starts_with
 from cache.removal import Removed
 from cache.stores.store import entry_name
 

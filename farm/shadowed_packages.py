@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from farm.forks import IMPORTING
+from farm.fork_locks import IMPORTING
 
 _ROOT = Path(__file__).parent.parent
 _LAYERS = ("cache", "workers")
@@ -26,7 +26,7 @@ def _is_foreign(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def own_layers() -> Iterator[None]:
+def own_packages() -> Iterator[None]:
     """While it lasts, those names import this installation's packages. Afterwards they are the user's again.
 
     So the modules that are imported under it must import all that they need of the two packages at once.

@@ -9,11 +9,11 @@ from typing import Any
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
-from farm.coordination.jobs import ShardSpec
-from farm.coordination.keying import Forms
+from farm.coordination.keying.canonical_forms import CanonicalForms
+from farm.coordination.keying.lookup import key_specs, look_up_keyed
 from farm.coordination.last_builds import known_toolchains, last_builds_of
-from farm.coordination.lookup import key_specs, look_up_keyed
 from farm.inspection.differences import ir_diff, option_changes, tool_changes
+from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause, ExplainedResult, Explanation
 
 _EVICTED = Cause(kind="evicted", message="nothing differs: its entry was evicted, purged or damaged")
@@ -21,19 +21,19 @@ _SOURCE_IS_GONE = Cause(kind="ir", message="the program differs, and the earlier
 
 
 def explain(
-    cache: Cache, forms: Forms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str
+    cache: Cache, forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str
 ) -> Explanation:
-    verdicts = key_specs(forms, specs, sources)
-    lookup = look_up_keyed(cache, specs, verdicts)
+    keyed = key_specs(forms, specs, sources)
+    lookup = look_up_keyed(cache, specs, keyed)
     results = [ExplainedResult(**vars(result)) for result in lookup.results]
-    missed = [each for each in zip(specs, verdicts, results, strict=True) if each[2].state == "miss"]
+    missed = [each for each in zip(specs, keyed, results, strict=True) if each[2].state == "miss"]
     with cache.database.reading() as connection:
         earlier = last_builds_of(connection, {spec.kernel for spec, _, _ in missed}, project)
-        comparer = Comparer(cache, forms, sources, known_toolchains(connection))
-    for spec, verdict, result in missed:
+        comparer = BuildComparer(cache, forms, sources, known_toolchains(connection))
+    for spec, shard, result in missed:
         if last := earlier.get(spec.kernel, {}).get(spec.target):
             result.last_built_at = datetime.fromtimestamp(last.built_at, UTC)
-            result.causes = comparer.causes(last, spec, verdict.parts)
+            result.causes = comparer.causes(last, spec, shard.parts)
         elif targets := sorted(earlier.get(spec.kernel, ())):
             message = f"it has been built for {', '.join(targets)}, but not for {spec.target}"
             result.causes = [Cause(kind="target", message=message, before=targets, after=spec.target)]
@@ -47,9 +47,13 @@ def in_project(project: str) -> str:
     return f"in the project '{project}'" if project else "outside a project"
 
 
-class Comparer:
+class BuildComparer:
     def __init__(
-        self, cache: Cache, forms: Forms, sources: Mapping[str, bytes], toolchains: Mapping[str, Mapping[str, str]]
+        self,
+        cache: Cache,
+        forms: CanonicalForms,
+        sources: Mapping[str, bytes],
+        toolchains: Mapping[str, Mapping[str, str]],
     ) -> None:
         self._cache = cache
         self._forms = forms

@@ -14,12 +14,12 @@ from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.index.bulk import among, batches
 from cache.index.schema import entries, entry_details, last_builds
-from cache.maintenance.reindexing import BATCH
+from cache.maintenance.reindex import BATCH
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from cache.streams import Spool, verified_pieces
 from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Builds, Contents, Exported
 from farm.errors import UsageError
-from farm.files.replacing import replacing
+from farm.files.atomic_file import replacing
 from farm.spec.projects import NO_PROJECT
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import httpx
 
-from farm.client.transport import Passing, Transport
+from farm.client.transport import TransientError, Transport
 
 # A request that takes longer than this is watched through the health check.
 _PROBE_SECONDS = 1
 
 
-class ImpatientTransport(Transport):
+class FailFastTransport(Transport):
     """It gives up for good on a server that has been silent or away for `seconds`."""
 
     def __init__(self, url: str, token: str | None, seconds: float) -> None:
@@ -24,11 +24,11 @@ class ImpatientTransport(Transport):
 
     def request(self, method: str, path: str, allow: int | None = None, **content: Any) -> httpx.Response:
         if self._failure:
-            raise Passing(self._failure)
+            raise TransientError(self._failure)
         send = functools.partial(super().request, method, path, allow, **content)
         try:
             return self._watched(send) if method in ("POST", "PUT") else send(timeout=self._seconds)
-        except Passing as error:
+        except TransientError as error:
             self._failure = str(error)
             raise
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.errors import FarmUnavailable
-from farm.files.folders import update_folder
+from farm.files.atomic_folder import update_folder
 from farm.spec.kernels import Kernel
 from workers.pools.local import LocalPool
 from workers.spec.faults import PoolFault

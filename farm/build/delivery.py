@@ -1,42 +1,20 @@
 """A build, whichever farm does it."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from farm.artifact_folder import Description, write_folder
-from farm.build.holding import holding
+from farm.build.eviction_hold import holding
+from farm.build.farm_protocol import Farm
 from farm.errors import ArtifactError
-from farm.spec.kernels import Kernel, check_name
-from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
-from workers.spec.links import Interface
+from farm.spec.kernels import check_name
+from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import SOURCE_FETCH
 from workers.spec.targets import find_target
 
 Delivered = TypeVar("Delivered")
-
-
-class Farm(Protocol):
-    def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus: ...
-
-    def link(
-        self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
-    ) -> JobStatus:
-        """A job with a result for each kernel."""
-
-    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup: ...
-
-    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation: ...
-
-    def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
-        """Their blobs are about to be read."""
-
-    def set_hold(self, hold: str, keys: Collection[str]) -> None:
-        """Keeps these entries from eviction for a minute, if it can. With no keys, ends the hold of this id."""
-
-    def blob(self, digest: str) -> bytes:
-        """Raises `ArtifactError` for a damaged blob, after which the entries that hold it are misses."""
 
 
 def build_and_deliver(

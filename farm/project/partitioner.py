@@ -8,7 +8,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from farm.errors import CompileError, CompilerCrashed, FarmUnavailable
-from farm.project.partition_memory import PartitionMemory
+from farm.project.partition_cache import PartitionCache
 from farm.spec.kernels import BadOption, Kernel, Origin, check_name, describe_option_error
 from farm.spec.locations import anchored
 from farm.spec.reports import report
@@ -47,7 +47,7 @@ class Partitioner:
 
     def partition(self, name: str, source: bytes, settings: Partitioning) -> Partition | Failure:
         request = SourceRequest(source=source, partitioning=settings.model_copy(update={"name": name}))
-        memory = PartitionMemory(anchored(self._settings.home))
+        memory = PartitionCache(anchored(self._settings.home))
         if remembered := memory.recall(request):
             return remembered
         try:

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from farm.build.building import Farm
-from farm.build.embedded import EmbeddedFarm
+from farm.build.embedded_farm import EmbeddedFarm
+from farm.build.farm_protocol import Farm
 from farm.files.scratch import Scratch
 from farm.inspection.differences import tool_changes
 from farm.spec.kernels import Kernel

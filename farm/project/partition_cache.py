@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from cache.keys import digest_of, key_of
-from farm.files.replacing import replace_file
+from farm.files.atomic_file import replace_file
 from workers.spec.messages import Partition, SourceRequest
 from workers.spec.toolchain import partitioner_digest
 
@@ -12,7 +12,7 @@ _HEADER = b"kernel-farm partition 1\n"
 _MAX_BYTES = 256 * 2**20
 
 
-class PartitionMemory:
+class PartitionCache:
     """A file that is missing, damaged or cannot be written only costs time."""
 
     def __init__(self, home: Path) -> None:

@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, delete, false, or_, select
 from cache.entries import Cache
 from cache.index.bulk import among, batches
 from cache.index.schema import blobs, diagnostics, entries, entry_details
-from cache.maintenance.collection import is_orphan
-from cache.maintenance.reindexing import BATCH
+from cache.maintenance.garbage_collection import is_orphan
+from cache.maintenance.reindex import BATCH
 from cache.records import FARM
 from cache.removal import Removed
 from cache.stores.store import entry_name

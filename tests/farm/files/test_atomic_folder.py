@@ -76,7 +76,7 @@ def test_a_writer_that_is_killed_at_any_step_leaves_the_old_folder_or_the_new(tm
 
 
 def test_a_folder_that_cannot_be_exchanged_is_completed_by_the_next_writer(tmp_path, monkeypatch):
-    monkeypatch.setattr("farm.files.folders._MAX_CLONED", 0)
+    monkeypatch.setattr("farm.files.atomic_folder._MAX_CLONED", 0)
     write_kernel(tmp_path / "third", "3", "gfx90a")
     put(folder := tmp_path / "out/k", OWN)
     for step in itertools.count():

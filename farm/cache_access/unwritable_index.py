@@ -10,7 +10,7 @@ from cache.entries import Cache
 from cache.errors import Locked, Unwritable
 from cache.index.sqlite import SqliteReader
 from cache.stores.urls import open_store
-from farm.coordination.opening import connect_cache
+from farm.cache_access.connections import connect_cache
 from farm.files.scratch import Scratch
 from farm.spec.locations import Locations
 

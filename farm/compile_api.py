@@ -6,13 +6,14 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.build.building import Farm, build_and_deliver, describe
-from farm.build.dumps import show_stages, wants_printing
-from farm.build.embedded import EmbeddedFarm
+from farm.build.delivery import build_and_deliver, describe
+from farm.build.embedded_farm import EmbeddedFarm
+from farm.build.farm_protocol import Farm
+from farm.build.stage_dumps import show_stages, wants_printing
 from farm.errors import CompileError, CompilerCrashed, UsageError
-from farm.forks import IMPORTING, hold_across_forks
+from farm.fork_locks import IMPORTING, hold_across_forks
 from farm.runtime import Program
-from farm.shadowing import own_layers
+from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
 from farm.spec.locations import Locations, locate
 from farm.spec.reports import report
@@ -35,7 +36,7 @@ def compile(
 ) -> Program:
     """Compile MLIR, given as text, bytes, a `Path` or one of JAX's objects, or fetch it from the cache."""
     if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
-        with own_layers():
+        with own_packages():
             from farm.frontends.jax_objects import JaxFunction, PytreeProgram
         function = JaxFunction.of(source)
         check_source_size(len(function.source), function.name)
@@ -118,6 +119,6 @@ def _close(process: int, pool: LocalPool) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _remote(process: int, settings: Settings, local: Locations) -> Farm:
-    with own_layers():
-        from farm.client.remote import RemoteFarm
+    with own_packages():
+        from farm.client.remote_farm import RemoteFarm
     return RemoteFarm(settings.server or "", settings.plain_token, local)

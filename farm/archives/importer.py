@@ -7,11 +7,11 @@ from cache.entries import Cache, Provenance
 from cache.index.bulk import batches, insert_rows
 from cache.index.schema import last_builds, toolchains
 from cache.keys import canonical_json
-from cache.maintenance.reindexing import BATCH
+from cache.maintenance.reindex import BATCH
 from cache.records import FARM, NAMESPACES, Entry
 from cache.streams import Spool
 from farm.archives.contents import Imported
-from farm.archives.reading import Archive
+from farm.archives.reader import Archive
 from farm.spec.projects import NO_PROJECT
 
 # As `farm cache stats` shows them and `purge --worker import` finds them.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, select
 
-from cache.entries import Cache, Written
+from cache.entries import Cache, WrittenEntry
 from cache.index.bulk import among, batches, insert_rows
 from cache.index.schema import blobs, entries
 from cache.records import BadRecord, Entry
 from cache.removal import Removed, removal_times
 from cache.stores.directory import PARTIAL
-from cache.stores.store import BLOBS, ENTRIES, Listed, blob_name, entry_name
+from cache.stores.store import BLOBS, ENTRIES, ListedObject, blob_name, entry_name
 
 BATCH = 1000
 READERS = 16
@@ -33,7 +33,7 @@ class Reindexed:
 class Reindexing:
     cache: Cache
     outcome: Reindexed = field(default_factory=Reindexed)
-    litter: list[Listed] = field(default_factory=list)
+    litter: list[ListedObject] = field(default_factory=list)
 
     def run(self) -> Reindexed:
         """A sixteenth at a time, which bounds its memory. All blobs come first, since any record may need any."""
@@ -46,7 +46,7 @@ class Reindexing:
         self.outcome.unusable = len(self.litter)
         return self.outcome
 
-    def _list(self, folder: str, digit: str) -> dict[str, Listed]:
+    def _list(self, folder: str, digit: str) -> dict[str, ListedObject]:
         """By digest. Whatever else lies there is somebody else's."""
         name_of = blob_name if folder == BLOBS else entry_name
         found = {}
@@ -92,7 +92,7 @@ class Reindexing:
                 # A build may have indexed it since, and knows more about it.
                 newer = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, keys))))
                 whole = [
-                    Written(entry, listed[entry.key].size, started)
+                    WrittenEntry(entry, listed[entry.key].size, started)
                     for entry in found
                     if entry.key not in newer and entry.sizes.items() <= sizes.items()
                 ]

@@ -20,9 +20,9 @@ from cache.records import FARM, NAMESPACES, BadRecord, Entry
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
 from farm.artifact_folder import ARTIFACT_NAMES
-from farm.coordination.keys import parts_in
+from farm.coordination.keying.parts import parts_in
 from farm.errors import UsageError
-from farm.spec.settings import UpkeepSettings, spelled_size
+from farm.spec.settings import MaintenanceSettings, format_size
 from workers.spec.links import LINK, LINK_FILES
 from workers.spec.targets import TARGETS
 
@@ -44,7 +44,7 @@ _ENCRYPTED = 1
 class Archive:
     """Opening one checks all of it."""
 
-    def __init__(self, path: Path, limits: UpkeepSettings) -> None:
+    def __init__(self, path: Path, limits: MaintenanceSettings) -> None:
         self._path = path
         if not path.is_file():
             raise UsageError(f"{path} is not a plain file" if path.exists() else f"there is no archive {path}")
@@ -84,7 +84,7 @@ class Archive:
     def close(self) -> None:
         self._zip.close()
 
-    def _check_members(self, limits: UpkeepSettings) -> dict[str, int]:
+    def _check_members(self, limits: MaintenanceSettings) -> dict[str, int]:
         """By the sizes that they declare, past which none is ever unpacked."""
         sizes: dict[str, int] = {}
         for member in self._zip.infolist():
@@ -94,11 +94,11 @@ class Archive:
             if member.compress_type not in _METHODS or member.flag_bits & _ENCRYPTED:
                 raise self._refusal(f"{name} is encrypted, or is packed with another method than deflate")
             if member.file_size > limit:
-                raise self._refusal(f"{name} is larger than the limit of {spelled_size(limit)}")
+                raise self._refusal(f"{name} is larger than the limit of {format_size(limit)}")
             sizes[name] = member.file_size
         if (total := sum(sizes.values())) > limits.max_size:
-            budget = f"the cache's budget of {spelled_size(limits.max_size)} (--max-size)"
-            raise self._refusal(f"it unpacks to {spelled_size(total)}, which is more than {budget}")
+            budget = f"the cache's budget of {format_size(limits.max_size)} (--max-size)"
+            raise self._refusal(f"it unpacks to {format_size(total)}, which is more than {budget}")
         return sizes
 
     def _read_contents(self) -> Contents:
@@ -143,7 +143,7 @@ class Archive:
         return UsageError(f"the archive {self._path} is refused: {reason}")
 
 
-def _limit_of(name: str, limits: UpkeepSettings) -> int | None:
+def _limit_of(name: str, limits: MaintenanceSettings) -> int | None:
     """None for a name that no archive holds."""
     if digest := re.search(r"[0-9a-f]{64}", name):
         return {blob_name(digest[0]): limits.max_blob_size, entry_name(digest[0]): MAX_RECORD_BYTES}.get(name)

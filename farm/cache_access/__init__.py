@@ -1,0 +1,1 @@
+"""Opens and maintains the cache that the user's settings name. Start with `connections.py`."""

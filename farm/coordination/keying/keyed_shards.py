@@ -1,0 +1,52 @@
+"""Gives shards their keys, and classifies each as a hit, a known failure or a miss."""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection
+
+from cache.index.memos import DIAGNOSTICS
+from cache.keys import key_of
+from farm.coordination.keying.canonical_forms import CanonicalForm
+from farm.coordination.keying.parts import diagnostic_key, parts_of
+from workers.spec.messages import Failure
+
+
+@dataclass
+class KeyedShard:
+    source: str
+    target: str
+    options: str
+    key: str | None = None
+    parts: Mapping[str, str] = field(default_factory=dict)
+    is_hit: bool = False
+    failure: Failure | None = None
+
+
+def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, CanonicalForm]) -> list[KeyedShard]:
+    """For each source, target and options."""
+    keyed = []
+    for source, target, options in shards:
+        keyed.append(shard := KeyedShard(source, target, options))
+        if isinstance(form := forms[source], Failure):
+            shard.failure = form
+        else:
+            shard.parts = parts_of(form, target, options)
+            shard.key = key_of(shard.parts)
+    return keyed
+
+
+def keys_of(keyed: Iterable[KeyedShard]) -> set[str]:
+    return {shard.key for shard in keyed if shard.key}
+
+
+def classify(connection: Connection, keyed: Iterable[KeyedShard], hits: Container[str]) -> None:
+    """Each becomes a hit, a known failure, or neither, which a build would compile."""
+    misses = []
+    for shard in keyed:
+        shard.is_hit = shard.key in hits
+        if shard.key and not shard.is_hit:
+            misses.append((shard, diagnostic_key(shard.source, shard.target, shard.options)))
+    known = DIAGNOSTICS.recall(connection, {key for _, key in misses})
+    for shard, key in misses:
+        shard.failure = Failure(**known[key]) if key in known else None

@@ -1,0 +1,72 @@
+"""From a job's shards to the links that join them."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from cache.keys import canonical_json, digest_of
+from farm.errors import UsageError
+from farm.spec.kernels import Kernel
+from workers.spec.links import LINK, Interface, Link
+from workers.spec.options import Options
+from workers.spec.targets import TARGETS
+
+
+def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: Interface) -> dict[str, Link]:
+    """For each kernel's name and its targets' options. The simulator's targets are left out."""
+    links, owners = {}, dict[str, str]()
+    for name, shards in kernels:
+        identifier = re.sub(r"[^A-Za-z0-9_]", "_", name) if interface == "farm" else ""
+        if identifier and (other := owners.setdefault(identifier, name)) != name:
+            raise UsageError(f"the kernels '{other}' and '{name}' would both be farm_kernel_{identifier}: rename one")
+        members = {target: options for target, options in sorted(shards.items()) if TARGETS[target].kind != "sim"}
+        try:
+            links[name] = Link(identifier=identifier, interface=interface, members=members)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise UsageError(f"'{name}' cannot be linked: {reason}") from None
+    return links
+
+
+class ShardSpec(NamedTuple):
+    kernel: str
+    target: str
+    # The digest of a blob.
+    source: str
+    # A link has the target `link`, and is otherwise queued like any shard.
+    options: Options | Link
+
+    @property
+    def keyed_options(self) -> str:
+        if isinstance(self.options, Link):
+            return canonical_json(self.options.keyed())
+        return _spell(self.options, self.target)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spell(options: Options, target: str) -> str:
+    return canonical_json(options.keyed(TARGETS[target]))
+
+
+def link_specs(specs: Sequence[ShardSpec], interface: Interface) -> list[ShardSpec]:
+    """One for each kernel, over its shards."""
+    sources: dict[str, str] = {}
+    members: dict[str, dict[str, Options]] = {}
+    for kernel, target, source, options in specs:
+        assert isinstance(options, Options)
+        if sources.setdefault(kernel, source) != source or target in members.setdefault(kernel, {}):
+            raise UsageError(f"two kernels are named '{kernel}': give each its own name")
+        members[kernel][target] = options
+    return [ShardSpec(name, LINK, sources[name], link) for name, link in links_for(members.items(), interface).items()]
+
+
+def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:
+    digests = [digest_of(kernel.source) for kernel in kernels]
+    return [
+        ShardSpec(kernel.name, target, digest, options)
+        for kernel, digest in zip(kernels, digests, strict=True)
+        for target, options in kernel.shards.items()
+    ]
