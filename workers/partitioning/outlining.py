@@ -38,7 +38,7 @@ def outline(members: Sequence[Node]) -> Outline:
     with front.at(body_of(function)):
         for node in members:
             for tensor in node.operands:
-                if tensor not in values:
+                if tensor.constant is not None and tensor not in values:
                     values[tensor] = front.clone(tensor.constant).results[0]
                     lines.append((tensor.constant, node))
             copy = front.clone(node.op)

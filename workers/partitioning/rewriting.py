@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import Block, Op, Type, Value, ops_in
+from workers.compiler.ir.core import Block, Op, Type, Value, ops_in, parent_of
 from workers.partitioning import islands
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import Outline
@@ -43,7 +43,7 @@ def running_order(nodes: Sequence[Node], clusters: Sequence[Sequence[Node]]) -> 
 def rewrite(block: Block, order: Sequence[Node], calls: Sequence[Call]) -> None:
     terminator = ops_in(block)[-1]
     by_leader = {call.members[-1]: call for call in calls}
-    is_hidden = _hides_symbols(terminator.parent)
+    is_hidden = _hides_symbols(parent_of(terminator))
     replaced: dict[Value, Value] = {}
     for node in order:
         if not (call := by_leader.get(node)):
@@ -64,7 +64,7 @@ def rewrite(block: Block, order: Sequence[Node], calls: Sequence[Call]) -> None:
 
 def _hides_symbols(owner: Op) -> bool:
     """MLIR takes an unknown op with one region, such as an island, for a symbol table that it cannot search."""
-    return owner.name != "func.func" and (len(owner.regions) == 1 or _hides_symbols(owner.parent))
+    return owner.name != "func.func" and (len(owner.regions) == 1 or _hides_symbols(parent_of(owner)))
 
 
 def _call(is_hidden: bool, name: str, arguments: Sequence[Value], results: Sequence[Type], device: str) -> list[Value]:

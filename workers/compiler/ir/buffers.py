@@ -38,8 +38,9 @@ def _as_index(size: int | Value) -> Value:
 
 
 def _product(sizes: Sequence[int | Value]) -> int | Value:
-    if all(isinstance(size, int) for size in sizes):
-        return math.prod(sizes)
+    static = [size for size in sizes if isinstance(size, int)]
+    if len(static) == len(sizes):
+        return math.prod(static)
     return functools.reduce(lambda *pair: back.value("arith.muli", pair), map(_as_index, sizes))
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from workers.compiler.ir.core import POINTER, Block, Op, Type, Value, body_of, ops_in, walk
+from workers.compiler.ir.core import POINTER, Attribute, Block, Location, Op, Region, Type, Value, body_of, ops_in, walk
 
 _INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
 
@@ -18,11 +18,11 @@ class Builder:
     def __init__(self, ir: Any, passmanager: Any, context: Any) -> None:
         self.ir = ir
         self.context = context
-        self.location = ir.Location.unknown(context)
+        self.location: Location = ir.Location.unknown(context)
         self._passmanager = passmanager
         self._point: Any = False
         self._types: dict[str, Type] = {}
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, Attribute] = {}
         self._pipelines: dict[str, Any] = {}
 
     def type(self, text: str | Type) -> Type:
@@ -32,7 +32,7 @@ class Builder:
             self._types[text] = self.ir.Type.parse(text, self.context)
         return self._types[text]
 
-    def attribute(self, text: Any) -> Any:
+    def attribute(self, text: str | int | Attribute) -> Attribute:
         if isinstance(text, int):
             text = f"{text} : i64"
         if not isinstance(text, str):
@@ -41,8 +41,9 @@ class Builder:
             self._attributes[text] = self.ir.Attribute.parse(text, self.context)
         return self._attributes[text]
 
-    def string(self, text: str | bytes) -> Any:
-        return self.ir.StringAttr.get(text, self.context)
+    def string(self, text: str | bytes) -> Attribute:
+        attribute: Attribute = self.ir.StringAttr.get(text, self.context)
+        return attribute
 
     def op(
         self,
@@ -50,11 +51,15 @@ class Builder:
         operands: Sequence[Value] = (),
         results: Sequence[str | Type] = (),
         /,
-        regions: int = 0,
-        successors: Sequence[Block] | None = None,
+        regions: Any = 0,
+        successors: Any = None,
         **attributes: Any,
     ) -> Op:
-        return self.ir.Operation.create(
+        """Create an op at the insertion point. Each keyword but the two named ones is an attribute.
+
+        `regions` is a count and `successors` a list of blocks. With those types mypy would refuse every `**attributes`.
+        """
+        op: Op = self.ir.Operation.create(
             name,
             list(map(self.type, results)),
             list(operands),
@@ -64,8 +69,11 @@ class Builder:
             self.location,
             self._point,
         )
+        return op
 
-    def value(self, name: str, operands: Sequence[Value], result: str | Type = None, /, **attributes: Any) -> Value:
+    def value(
+        self, name: str, operands: Sequence[Value], result: str | Type | None = None, /, **attributes: Any
+    ) -> Value:
         """The result of a new op. Its type defaults to the last operand's."""
         return self.op(name, operands, [operands[-1].type if result is None else result], **attributes).results[0]
 
@@ -91,7 +99,7 @@ class Builder:
 
     def literal(self, text: str) -> Value:
         """An `arith.constant` from its text. jaxlib's bindings cannot hold a dense complex attribute by itself."""
-        return self.clone(self.ir.Operation.parse(f"arith.constant {text}", context=self.context)).results[0]
+        return self.clone(self.parse(f"arith.constant {text}")).results[0]
 
     @contextlib.contextmanager
     def at(self, place: Block | Op) -> Iterator[None]:
@@ -103,27 +111,34 @@ class Builder:
             self._point = outer
 
     @contextlib.contextmanager
-    def located(self, location: Any) -> Iterator[None]:
+    def located(self, location: Location) -> Iterator[None]:
         outer, self.location = self.location, location
         try:
             yield
         finally:
             self.location = outer
 
-    def block(self, region: Any, arguments: Sequence[str | Type] = ()) -> Block:
+    def block(self, region: Region, arguments: Sequence[str | Type] = ()) -> Block:
         types = [self.type(argument) for argument in arguments]
-        return self.ir.Block.create_at_start(region, types, [self.location] * len(types))
+        block: Block = self.ir.Block.create_at_start(region, types, [self.location] * len(types))
+        return block
+
+    def parse(self, text: str) -> Op:
+        """Parse one op, such as a module. It belongs to no block."""
+        op: Op = self.ir.Operation.parse(text, context=self.context).operation
+        return op
 
     def module(self) -> Op:
-        return self.ir.Operation.parse("module {}", context=self.context).operation
+        return self.parse("module {}")
 
     def copy_of(self, module: Op) -> Op:
         """A stage's input may be shared between targets, so a stage that rewrites it works on a copy."""
         return module.clone(False).operation
 
-    def function_type(self, inputs: Sequence[str | Type], results: Sequence[str | Type]) -> Any:
+    def function_type(self, inputs: Sequence[str | Type], results: Sequence[str | Type]) -> Attribute:
         signature = self.ir.FunctionType.get([*map(self.type, inputs)], [*map(self.type, results)], self.context)
-        return self.ir.TypeAttr.get(signature, self.context)
+        attribute: Attribute = self.ir.TypeAttr.get(signature, self.context)
+        return attribute
 
     def function(self, name: str, inputs: Sequence[str | Type], *, public: bool = False) -> Op:
         """A function with an empty body. `finish` gives it its results."""

@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-# The two builds have distinct classes for the same things.
-Op: TypeAlias = Any
-Value: TypeAlias = Any
-Block: TypeAlias = Any
-Type: TypeAlias = Any
+from workers.compiler.ir.bindings import AffineMap as AffineMap
+from workers.compiler.ir.bindings import Attribute as Attribute
+from workers.compiler.ir.bindings import Block as Block
+from workers.compiler.ir.bindings import Location as Location
+from workers.compiler.ir.bindings import Op as Op
+from workers.compiler.ir.bindings import Region as Region
+from workers.compiler.ir.bindings import Type as Type
+from workers.compiler.ir.bindings import Use as Use
+from workers.compiler.ir.bindings import Value as Value
 
 POINTER = "!llvm.ptr"
 DYNAMIC = -(2**63)
@@ -77,7 +80,22 @@ def host_ops(block: Block, name: str) -> list[Op]:
 
 
 def defining_op(value: Value) -> Op | None:
+    """The op that a value is a result of, or None for a block's argument."""
     return getattr(value.owner, "operation", None)
+
+
+def producer_of(result: Value) -> Op:
+    """Like `defining_op`, for a value that is known not to be a block's argument."""
+    op = defining_op(result)
+    assert op is not None
+    return op
+
+
+def parent_of(op: Op) -> Op:
+    """The op whose region holds `op`, which must not be the top-level module."""
+    parent = op.parent
+    assert parent is not None
+    return parent
 
 
 def is_used(value: Value) -> bool:
@@ -103,7 +121,7 @@ def captured_by(op: Op) -> list[Value]:
     return list(dict.fromkeys(operand for inner in nested for operand in inner.operands if operand not in defined))
 
 
-def integers(attribute: Any) -> list[int]:
+def integers(attribute: Attribute) -> list[int]:
     """The numbers in an array or dense attribute."""
     return [int(getattr(item, "value", item)) for item in attribute]
 

@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+
+from workers.compiler.ir.core import Location
 
 # MLIR gives this name to text that is parsed from memory.
 _OWN_FILE = "-"
@@ -21,7 +22,7 @@ class Position:
         return self.file == _OWN_FILE
 
 
-def position_of(location: Any) -> Position | None:
+def position_of(location: Location | None) -> Position | None:
     """The innermost file position in an MLIR location."""
     match = _FILE_LOCATION.search(str(location))
     return Position(match[1], int(match[2]), int(match[3])) if match else None
@@ -34,8 +35,7 @@ def position_in_source(line: int, column: int) -> Position:
 class Diagnostic(Exception):
     """The source or its options cannot be compiled, for a reason that the user can act on."""
 
-    def __init__(self, message: str, hint: str, at: Any = None) -> None:
-        """`at` is a `Position` or an MLIR location."""
+    def __init__(self, message: str, hint: str, at: Position | Location | None = None) -> None:
         self.message = message if len(message) <= _MAX_MESSAGE_LENGTH else message[:_MAX_MESSAGE_LENGTH] + "…"
         self.hint = hint
         self.position = at if isinstance(at, Position) else position_of(at)

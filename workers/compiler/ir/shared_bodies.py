@@ -5,10 +5,20 @@ first op that calls it in a given way.
 """
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 from workers.compiler.ir.contexts import back, front
-from workers.compiler.ir.core import Block, Op, Value, body_of, defining_op, host_ops, is_used, ops_in, replace
+from workers.compiler.ir.core import (
+    Block,
+    Op,
+    Value,
+    body_of,
+    defining_op,
+    host_ops,
+    is_used,
+    ops_in,
+    parent_of,
+    replace,
+)
 
 _MARK = "no_inline"
 
@@ -18,13 +28,15 @@ def is_shared(function: Op) -> bool:
 
 
 def share_bodies(module: Op, entry: Op) -> None:
-    captures: dict[Op, dict[Value, list[Any]]] = {generic: {} for generic in host_ops(body_of(entry), "linalg.generic")}
+    captures: dict[Op, dict[Value, list[tuple[Op, int]]]] = {
+        generic: {} for generic in host_ops(body_of(entry), "linalg.generic")
+    }
     # From the outside in: the uses of the host's values are few beside the ops of the bodies.
     for value in _host_values(body_of(entry)):
         for use in value.uses:
-            holder = use.owner.operation.parent
+            holder = parent_of(use.owner.operation)
             while holder != entry and holder not in captures:
-                holder = holder.parent
+                holder = parent_of(holder)
             if holder != entry:
                 captures[holder].setdefault(value, []).append((use.owner, use.operand_number))
     names: dict[str, str] = {}
@@ -48,7 +60,7 @@ def _host_values(block: Block) -> Iterator[Value]:
                 yield from _host_values(inner)
 
 
-def _extract(module: Op, generic: Op, captured: dict[Value, list[Any]]) -> Op:
+def _extract(module: Op, generic: Op, captured: dict[Value, list[tuple[Op, int]]]) -> Op:
     moved = body_of(generic)
     outer = front.block(generic.regions[0], [argument.type for argument in moved.arguments])
     with front.at(body_of(module)):

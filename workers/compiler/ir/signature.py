@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.ir.core import Op, TensorType, Type, definitions_in, symbol_of
+from workers.compiler.ir.core import Location, Op, TensorType, Type, definitions_in, symbol_of
 from workers.compiler.ir.diagnostics import Diagnostic, position_in_source
 from workers.compiler.ir.elements import ELEMENTS
 from workers.spec.spelling import suggest
@@ -104,7 +104,7 @@ def _is_plain(type_: Type) -> bool:
     return str(type_) in (str(tensor), tensor.element, f"memref<{tensor.body}>")
 
 
-def checked_type(type_: Type, location: Any) -> TensorType:
+def checked_type(type_: Type, location: Location | None) -> TensorType:
     tensor = TensorType.of(type_)
     if not _is_plain(type_) or tensor.element not in ELEMENTS or len(tensor.sizes or ()) > MAX_RANK:
         hint = f"Use tensors of at most rank {MAX_RANK}, without an encoding, of {', '.join(ELEMENTS)}."

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from workers.compiler.ir.buffers import RESULT, address_of, allocate_like, count_of, root_of, viewed_like
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, body_of, defining_op, ops_in, walk
+from workers.compiler.ir.core import Op, Value, body_of, defining_op, ops_in, parent_of, walk
 from workers.compiler.memory.in_place import Reading, read_from_outputs, reading_of
 
 _VIEWS = ("memref.cast", "memref.reinterpret_cast")
@@ -66,7 +66,7 @@ def donate(function: Op, donations: Sequence[tuple[int, int]]) -> dict[int, bool
 def _study(argument: Value, allocation: Op, ops: Sequence[Op], places: dict[Op, int]) -> _Donation:
     def place_of(op: Op) -> int:
         while op not in places:
-            op = op.parent
+            op = parent_of(op)
         return places[op]
 
     place = min(map(place_of, _accesses(allocation.results[0])))

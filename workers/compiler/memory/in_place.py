@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from workers.compiler.ir.buffers import RESULT, root_of, viewed_like
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Block, Op, Value, defining_op, ops_in, replace
+from workers.compiler.ir.core import AffineMap, Block, Op, Value, defining_op, ops_in, replace
 from workers.compiler.ir.shared_bodies import call_in
 
 
@@ -42,7 +42,7 @@ def reading_of(generic: Op, root: Value) -> Reading:
     return max(found, key=lambda reading: reading.value, default=Reading.ANYWHERE)
 
 
-def _reading(buffer: Value, indexing: Op, extents: list[int]) -> Reading:
+def _reading(buffer: Value, indexing: AffineMap, extents: list[int]) -> Reading:
     walked = [str(subscript) for subscript, size in zip(indexing.results, buffer.type.shape, strict=True) if size != 1]
     if indexing.n_dims != len(extents) or walked != [f"d{loop}" for loop, size in enumerate(extents) if size != 1]:
         return Reading.ANYWHERE

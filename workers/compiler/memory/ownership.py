@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from workers.compiler.ir.buffers import RESULT, allocate_like, root_of
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Block, Op, Value, captured_by, defining_op, ops_in, replace
+from workers.compiler.ir.core import Block, Op, Value, captured_by, defining_op, ops_in, producer_of, replace
 
 _FLOW = ("scf.if", "scf.while")
 
@@ -71,7 +71,7 @@ def _hand_on(op: Op, owned: set[Value], settled: set[Value]) -> Op:
     """Makes each buffer among its operands one that it may keep. Gives the first op that this takes."""
     with back.at(op):
         # It only marks the place.
-        first: Op = defining_op(back.constant(0))
+        first = producer_of(back.constant(0))
         for position, operand in enumerate(op.operands):
             for root in map(root_of, _buffers([operand])):
                 if root not in owned or root in settled:
