@@ -15,8 +15,9 @@ from workers.compiler.frontend.parse.locations import located_by_callers
 from workers.compiler.frontend.parse.platforms import binding_for
 from workers.compiler.frontend.parse.stage import canonical_digest, canonical_form, decode, parse
 from workers.compiler.host.stage import HostCode
-from workers.compiler.ir.diagnostics import Diagnostic, ToolError, blank_locations
+from workers.compiler.ir.diagnostics import Diagnostic, blank_locations
 from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
+from workers.compiler.tools.errors import ToolError
 from workers.spec.messages import (
     CANONICAL_FORM,
     READABLE_FORM,

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools.errors import ToolError
 from workers.spec.toolchain import tool_path
 
 _FATBIN_HEADER_BYTES = 16

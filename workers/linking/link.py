@@ -1,7 +1,8 @@
 """One link, in a compile process."""
 
-from workers.compiler.ir.diagnostics import Diagnostic, ToolError
+from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.pipeline import Announce
+from workers.compiler.tools.errors import ToolError
 from workers.linking.farm_interface import link_for_farm
 from workers.linking.parts import Parts
 from workers.linking.tensorflow_interface import link_for_tensorflow

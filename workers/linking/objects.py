@@ -3,9 +3,9 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from workers.compiler.ir.diagnostics import ToolError
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import check_whole
+from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.lld import link
 from workers.spec.toolchain import tool_path
 

@@ -1,4 +1,4 @@
-"""The simulated GPU. Its scheduler and its checks are native code in the image: see support/simulator/."""
+"""The simulated GPU. Its scheduler and its checks are native code in the image: see simulator/runtime/."""
 
 import ctypes
 import math

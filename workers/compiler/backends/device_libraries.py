@@ -7,7 +7,7 @@ import ctypes
 import functools
 
 from workers.compiler.ir.core import Op, body_of, ops_in, symbol_of
-from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.llvm_c import LINK_ONCE_LINKAGE, ask, bitcode_of, call
 from workers.spec.toolchain import tool_path
 

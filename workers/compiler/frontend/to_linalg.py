@@ -5,8 +5,8 @@ from typing import Any
 from workers.compiler.ir.contexts import back, front
 from workers.compiler.ir.core import Op, TensorType, body_of, host_ops, integer_array, ops_in, replace, walk
 from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.generic_bodies import is_shared, share_bodies
 from workers.compiler.ir.program import ENTRY, Program
-from workers.compiler.ir.shared_bodies import is_shared, share_bodies
 from workers.compiler.ir.signature import functions_in
 
 _NOT_LOWERED = ("stablehlo.", "chlo.", "math.ipowi", "complex.powi")

@@ -10,7 +10,7 @@ from workers.compiler.frontend.graph.host_calls import STATE_WORDS, TEXT, HostCa
 from workers.compiler.ir.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
 from workers.compiler.ir.contexts import back, to_llvm_ir
 from workers.compiler.ir.core import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
-from workers.compiler.ir.cpu_math import TO_LLVM
+from workers.compiler.ir.cpu_lowering import TO_LLVM
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import MAX_ELEMENTS, MAX_RANK

@@ -42,10 +42,6 @@ class Diagnostic(Exception):
         super().__init__(self.message)
 
 
-class ToolError(Exception):
-    """An assembler or linker refused what the compiler gave it."""
-
-
 def blank_locations(text: str) -> str:
     """Overwrite `loc(…)` annotations with spaces, so that a parse records where each op stands in the text itself."""
     pieces: list[str] = []

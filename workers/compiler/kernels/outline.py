@@ -11,8 +11,8 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, integers, is_used
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import Element
+from workers.compiler.ir.generic_bodies import body_key, call_in, inline_body
 from workers.compiler.ir.program import Program
-from workers.compiler.ir.shared_bodies import call_in, put_back, way_of_calling
 from workers.compiler.ir.signature import functions_in
 from workers.compiler.kernels.bodies import Bodies, Body
 from workers.compiler.kernels.kernel import MAX_ARGUMENTS, Access, GivenKernel, Kernel, Parameter, Size
@@ -65,9 +65,9 @@ class Outliner:
 
     def _body_of(self, generic: Op) -> tuple[Body, list[int]]:
         """Also the positions of the inputs that it reads."""
-        given, way = list(call_in(generic).operands), way_of_calling(generic)
+        given, way = list(call_in(generic).operands), body_key(generic)
         if way not in self._first_calls:
-            put_back(generic, self._functions)
+            inline_body(generic, self._functions)
             arguments = list(body_of(generic).arguments)
             read = [position for position, argument in enumerate(arguments) if is_used(argument)]
             body = self.bodies.define(generic, [arguments[position] for position in read])

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from workers.compiler.ir.buffers import RESULT, root_of, viewed_like
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import AffineMap, Block, Op, Value, defining_op, ops_in, replace
-from workers.compiler.ir.shared_bodies import call_in
+from workers.compiler.ir.generic_bodies import call_in
 
 
 class Reading(Enum):

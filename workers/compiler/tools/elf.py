@@ -3,7 +3,7 @@
 from elftools.construct import ConstructError
 from elftools.elf.structs import ELFStructs
 
-from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools.errors import ToolError
 
 # `ELFFile` would build these parsers again for each file, which costs more than linking it.
 _STRUCTS = ELFStructs(little_endian=True, elfclass=64)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from workers.compiler.ir.diagnostics import ToolError
 from workers.compiler.tools.elf import check_whole
+from workers.compiler.tools.errors import ToolError
 from workers.spec.toolchain import tool_path
 
 

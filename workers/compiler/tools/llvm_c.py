@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from workers.compiler.ir.diagnostics import ToolError
+from workers.compiler.tools.errors import ToolError
 from workers.spec.toolchain import tool_path
 
 _library = ctypes.CDLL(str(tool_path("libllvm")))

@@ -24,19 +24,9 @@ _SYSTEM_LIBRARIES = {
 def support_object(name: str, triple: str) -> bytes:
     """One of the libraries in `support/`. Compiled once in a process, so that no kernel pays for it."""
     machine = llvm.Machine.baseline(triple, level=0 if name == "host" else 1)
-    if name == "simulator":
-        module = llvm.parse(simulator_text("accesses", "races", "warps", "blocks"), machine)
-        # This lowers the coroutine intrinsics. The other libraries must not be given the chance to call memcpy.
-        llvm.optimize(module, machine)
-    else:
-        module = llvm.parse((_SUPPORT / f"{name}.ll").read_text("utf-8"), machine)
+    # The library is not optimized, since the optimizer could make it call memcpy.
+    module = llvm.parse((_SUPPORT / f"{name}.ll").read_text("utf-8"), machine)
     return llvm.emit_object(module, machine)
-
-
-@functools.cache
-def simulator_text(*names: str) -> str:
-    """Return some of the simulator's files as one module."""
-    return "\n".join((_SUPPORT / "simulator" / f"{name}.ll").read_text("utf-8") for name in ("records", *names))
 
 
 @functools.cache

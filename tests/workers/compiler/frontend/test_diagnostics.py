@@ -2,8 +2,8 @@ import pytest
 
 import farm
 from tests.support import ADD, function, numbered, one_op, tf_op
-from workers.compiler.ir.diagnostics import ToolError
 from workers.compiler.tools.elf import check_whole
+from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.lld import link
 
 V, ANY = "tensor<4xf32>", "tensor<*xf32>"

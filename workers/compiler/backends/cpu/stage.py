@@ -8,7 +8,7 @@ from workers.compiler.backends.cpu.approximations import approximate
 from workers.compiler.backends.cpu.bfloat16 import keep_as_bits
 from workers.compiler.ir.contexts import back, to_llvm_ir
 from workers.compiler.ir.core import POINTER, Op, Value, body_of, definitions_in, symbol_of
-from workers.compiler.ir.cpu_math import IN_LIBM, TO_LLVM, call_libm, flush_subnormals
+from workers.compiler.ir.cpu_lowering import IN_LIBM, TO_LLVM, call_libm, flush_subnormals
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.kernels.kernel import Kernel
 from workers.compiler.memory.stage import Loops

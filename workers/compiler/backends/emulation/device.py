@@ -1,4 +1,4 @@
-"""The simulated GPU's functions, as the instruction tables call them. `support/simulator/device.ll` defines them."""
+"""The simulated GPU's functions, as the instruction tables call them. `simulator/runtime/device.ll` defines them."""
 
 from workers.compiler.backends.emulation.values import BOOL, U32, U64, Operand, Value, call, constant, run, where
 from workers.compiler.ir.diagnostics import Diagnostic

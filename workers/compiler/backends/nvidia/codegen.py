@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from workers.compiler.backends.device_libraries import library_for
 from workers.compiler.backends.image import Image, Optimized, Usage, describe
 from workers.compiler.ir.contexts import to_llvm_ir
-from workers.compiler.ir.diagnostics import ToolError
 from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import check_whole
+from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.libm.binding import replace_libm
 from workers.spec.targets import Target
 from workers.spec.toolchain import tool_path

@@ -13,6 +13,7 @@ becomes
 from collections import defaultdict
 from collections.abc import Mapping
 
+from workers.compiler.backends.simulator.runtime.build import SHARED_START
 from workers.compiler.tools import llvm_c
 from workers.compiler.tools.llvm_c import Module, ask, call
 
@@ -28,11 +29,10 @@ _ACCESSES = {_LOAD: (0, None), _STORE: (1, 0), _RMW: (0, 1), _CMPXCHG: (0, 1)}
 
 # Both vendors number their address spaces alike.
 SHARED_SPACE, _CONSTANT_SPACE, _PRIVATE_SPACE = 3, 4, 5
-# These agree with `support/simulator/accesses.ll` and `blocks.ll`.
+# These agree with `simulator/runtime/accesses.ll` and `blocks.ll`.
 _READ, _WRITE, _ATOMIC, _CACHED_READ, _REPEATED_WRITE, _LOOK = range(6)
 _TO_END_OF_WORD = 24
 _UNKNOWN, _SHARED = -1, -2
-_SHARED_START = 2**20
 # The origin of an address on the thread's stack or in a table of constants, which is not checked.
 _OWN = -3
 
@@ -46,7 +46,7 @@ def lay_out_shared_memory(module: Module) -> dict[str, int]:
         kernels, alignment = _functions_using(array), ask.GetAlignment(array) or 16
         offset = -(-max((used[each] for each in kernels), default=0) // alignment) * alignment
         used.update(dict.fromkeys(kernels, offset + module.size_of(call.GlobalGetValueType(array))))
-        call.ReplaceAllUsesWith(array, call.ConstIntToPtr(module.integer(_SHARED_START + offset), call.TypeOf(array)))
+        call.ReplaceAllUsesWith(array, call.ConstIntToPtr(module.integer(SHARED_START + offset), call.TypeOf(array)))
         call.DeleteGlobal(array)
     return used
 

@@ -1,7 +1,7 @@
 """Turns GPU kernels in LLVM IR into a library that runs them on the simulator.
 
 The kernels may be the simulator's own, or a real target's under emulation. They reach the GPU only through the
-functions of `support/simulator/device.ll`. Each is inlined into a coroutine, NAME_thread, that the scheduler starts
+functions of `simulator/runtime/device.ll`. Each is inlined into a coroutine, NAME_thread, that the scheduler starts
 once for each thread. Switching coroutines costs a hundredth of what switching stacks does.
 """
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.simulator.checks import instrument, lay_out_shared_memory
+from workers.compiler.backends.simulator.runtime.build import device_functions, runtime_object
 from workers.compiler.ir.contexts import to_llvm_ir
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.schedules.gpu.stage import DeviceModule
@@ -81,7 +82,7 @@ def simulator_library(
     entries = [f"{name}_thread" for name in kernels]
     coroutines = (_coroutine(module.function(name)) for name in kernels)
     declarations = "declare hidden ptr @farm_sim_frame(ptr, i64)"
-    module.link("\n".join([native.simulator_text("device"), declarations, *coroutines]))
+    module.link("\n".join([device_functions(), declarations, *coroutines]))
     _inline_into(module, entries)
     _fill_placeholders(module)
     if not optimizes:
@@ -92,7 +93,7 @@ def simulator_library(
     code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
     if optimizes:
         llvm.optimize(code, machine)
-    objects = [llvm.emit_object(code, machine), native.support_object("simulator", triple)]
+    objects = [llvm.emit_object(code, machine), runtime_object(triple)]
     library = native.shared_library(objects, triple, computes=True)
     return SimulatorLibrary(library, {name: shared_memory[name] for name in kernels}, code)
 

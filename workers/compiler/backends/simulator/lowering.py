@@ -1,6 +1,6 @@
 """The simulator's lowlevel stage. It takes the gpu stage's kernels as they are, and replaces only the GPU's own ops.
 
-Thread positions, barriers and shuffles become calls of the functions in `support/simulator/device.ll`, and each array
+Thread positions, barriers and shuffles become calls of the functions in `simulator/runtime/device.ll`, and each array
 of workgroup memory becomes a global in address space 3, as it does for a real GPU.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from workers.compiler.ir.buffers import as_buffer
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import POINTER, Op, Value, body_of, definitions_in, ops_in, replace, symbol_of, walk
-from workers.compiler.ir.cpu_math import TO_LLVM, lower_math
+from workers.compiler.ir.cpu_lowering import TO_LLVM, lower_math
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.kernels.kernel import ALIGNMENT, SHARED_POINTER
 from workers.compiler.schedules.gpu.shuffles import mode_of, segment_mask

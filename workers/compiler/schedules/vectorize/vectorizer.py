@@ -13,7 +13,7 @@ from typing import Self, TypeAlias
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Block, Op, Value, body_of, captured_by, ops_in
-from workers.compiler.ir.cpu_math import IN_LIBM
+from workers.compiler.ir.cpu_lowering import IN_LIBM
 from workers.compiler.ir.vectors import vector_of
 from workers.compiler.kernels.kernel import FACTORS, IN_ORDER, TERM
 from workers.compiler.schedules.vectorize.loops import Carried, Num, loop, pick

@@ -92,7 +92,7 @@ def call_in(generic: Op) -> Op:
     return ops_in(body_of(generic))[-2]
 
 
-def way_of_calling(generic: Op) -> Hashable:
+def body_key(generic: Op) -> Hashable:
     """Equal for two ops whose bodies would be equal, with `call_in`'s operands in the same parts."""
     call = call_in(generic)
     operands = list(call.operands)
@@ -106,7 +106,7 @@ def way_of_calling(generic: Op) -> Hashable:
     return call.attributes["callee"], *hints, *map(part, operands)
 
 
-def put_back(generic: Op, functions: dict[str, Op]) -> None:
+def inline_body(generic: Op, functions: dict[str, Op]) -> None:
     call = call_in(generic)
     block = body_of(functions[call.attributes["callee"].value])
     with back.at(call):

@@ -128,8 +128,7 @@ done:
   ret void
 }
 
-; Fills in the Memory of shared memory and of each buffer. Shared memory appears to the kernel at 2^20, where no
-; process has anything, so that 32 bits address it as they do on a GPU.
+; Fills in the Memory of shared memory and of each buffer. build.py substitutes the address of shared memory.
 define internal void @map_memories(ptr %run, ptr %memories, i64 %count) nounwind {
 entry:
   %memories_field = getelementptr %Run, ptr %run, i32 0, i32 6
@@ -139,7 +138,7 @@ entry:
   %shared_data = ptrtoint ptr %shared_pointer to i64
   %shared_bytes = extractvalue %Launch %launch, 10
   %shared = getelementptr %Run, ptr %run, i32 0, i32 5
-  call void @map(ptr %shared, i64 1048576, i64 %shared_bytes, i64 %shared_data)
+  call void @map(ptr %shared, i64 $SHARED_START, i64 %shared_bytes, i64 %shared_data)
   %buffers = extractvalue %Launch %launch, 6
   br label %test
 test:
