@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from benchmarks.measuring import verdict
-from farm import machine
+from farm.runtime import machine
 from tests.workers.compiler.backends.test_approximations import FUNCTIONS, compiled, worst_error
 
 AT_ONCE = 2**16

@@ -19,9 +19,9 @@ from cache.namespaces import BODY
 from cache.records import FARM, NAMESPACES, BadRecord, Entry
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
-from farm.artifact_folder import ARTIFACT_NAMES
 from farm.coordination.keying.parts import parts_in
 from farm.errors import UsageError
+from farm.runtime.artifact_folder import ARTIFACT_NAMES
 from farm.spec.settings import MaintenanceSettings, format_size
 from workers.spec.links import LINK, LINK_FILES
 from workers.spec.targets import TARGETS

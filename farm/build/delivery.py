@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from farm.artifact_folder import Description, write_folder
 from farm.build.eviction_hold import holding
 from farm.build.farm_protocol import Farm
 from farm.errors import ArtifactError
+from farm.files.artifact_folder import write_folder
+from farm.runtime.artifact_folder import Description
 from farm.spec.kernels import check_name
 from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import SOURCE_FETCH

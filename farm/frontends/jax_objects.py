@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from farm.errors import ArgumentError, UsageError
-from farm.runtime.call import PLAIN, Settings, kept_arguments
+from farm.runtime.calls.call import PLAIN, Settings, kept_arguments
 from farm.runtime.program import Program
 from workers.compiler.frontend.parse.jax_convention import Convention
 

@@ -18,21 +18,8 @@ from farm.runtime.devices.device import Array
 from farm.runtime.dtypes import dtype_named
 
 _PACKAGE = Path(__file__).parent.parent
-_RUNTIME_FILES = [
-    "__init__.py",
-    "artifact_folder.py",
-    "errors.py",
-    "files/__init__.py",
-    "files/atomic_folder.py",
-    "forks.py",
-    "machine.py",
-    "shadowing.py",
-    "measuring/__init__.py",
-    "measuring/check.py",
-    "measuring/check_timing.py",
-    "measuring/stopwatch.py",
-    "runtime/**/*.py",
-]
+# The archive holds these files of `farm`, which import no others.
+_PACKED_CODE = ("errors.py", "measuring/*.py", "runtime/**/*.py")
 # For unranked arguments in turn: several blocks and a tail, scalars, nothing, and two kinds of broadcast.
 _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
     [(9287,)],
@@ -63,7 +50,8 @@ def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path |
     parts = {"kernels": (checked, _cases), **({"timed": (timed, _timed_case)} if timed else {})}
     with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__main__.py", "from farm.measuring.check import main\n\nmain()\n")
-        for path in sorted(path for pattern in _RUNTIME_FILES for path in _PACKAGE.glob(pattern)):
+        archive.writestr("farm/__init__.py", "")
+        for path in sorted(path for pattern in _PACKED_CODE for path in _PACKAGE.glob(pattern)):
             archive.write(path, path.relative_to(_PACKAGE.parent))
         if peers and peers.exists():
             archive.write(peers, PEERS)

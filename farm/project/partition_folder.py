@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cache.keys import digest_of
-from farm.artifact_folder import write_folder
 from farm.errors import UsageError
+from farm.files.artifact_folder import write_folder
 from farm.files.atomic_folder import Changes, differing, update_folder
 from farm.spec.kernels import check_name
 from workers.spec.messages import Cluster, Partition

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from farm import machine
-from farm.artifact_folder import Description
 from farm.errors import ArtifactError, RunError
-from farm.runtime import abi
-from farm.runtime.call import Call, Operand
+from farm.runtime import abi, machine
+from farm.runtime.artifact_folder import Description
+from farm.runtime.calls.call import Call, Operand
+from farm.runtime.calls.fast_path import Repeat, native_callbacks
+from farm.runtime.calls.run import Run
+from farm.runtime.calls.storage import Storage
 from farm.runtime.devices.cpu import Cpu
 from farm.runtime.devices.device import Device, Tensor
 from farm.runtime.devices.drivers import driver_for
@@ -19,9 +21,6 @@ from farm.runtime.devices.gpu import Gpu, LoadedImage
 from farm.runtime.devices.simulator import Simulator
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.libraries import load_library
-from farm.runtime.repeats import Repeat, native_callbacks
-from farm.runtime.run import Run
-from farm.runtime.storage import Storage
 
 _SIMULATED_WARP_SIZES = {"sim": 32, "sim64": 64}
 # Past this a call's overhead no longer counts, and NumPy's allocator, which asks for huge pages, does better.

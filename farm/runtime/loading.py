@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from farm import machine
-from farm.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
 from farm.errors import ArtifactError, RunError
+from farm.runtime import machine
+from farm.runtime.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
 from farm.runtime.program import Program, can_be_emulated
 
 _PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")

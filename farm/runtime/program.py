@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from farm.artifact_folder import Description, write_folder
 from farm.errors import ArtifactError
-from farm.runtime.call import PLAIN, Call, Operand, Settings, kept_arguments
+from farm.runtime import full_install
+from farm.runtime.artifact_folder import Description
+from farm.runtime.calls.call import PLAIN, Call, Operand, Settings, kept_arguments
+from farm.runtime.calls.fast_path import Repeat, Repeats
+from farm.runtime.calls.run import TooLarge
 from farm.runtime.devices.device import Launch, Tensor
 from farm.runtime.devices.dlpack import HostTensor
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.executable import Executable
-from farm.runtime.repeats import Repeat, Repeats
-from farm.runtime.run import TooLarge
 from farm.runtime.variants import Variants
 
 
@@ -82,7 +83,7 @@ class Program:
         """Write a folder for `farm.load`. Other targets of the same program may share it."""
         by_digest = {hashlib.sha256(data).hexdigest(): data for data in self._artifacts.values()}
         try:
-            write_folder(Path(path), {self.target: self.metadata}, by_digest.__getitem__)
+            full_install.write_folder(Path(path), {self.target: self.metadata}, by_digest.__getitem__)
         except OSError as error:
             raise ArtifactError(f"cannot write to {path}: {error.strerror}") from None
 

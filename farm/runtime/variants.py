@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import farm
-from farm import machine
-from farm.artifact_folder import Description
-from farm.errors import ArgumentError, ArtifactError, FarmUnavailable
-from farm.runtime.call import value_of
+from farm.errors import ArgumentError, ArtifactError
+from farm.runtime import full_install, machine
+from farm.runtime.artifact_folder import Description
+from farm.runtime.calls.call import value_of
 from farm.runtime.devices.device import Tensor
 from farm.runtime.devices.drivers import driver_for
 
@@ -154,14 +153,8 @@ class Variants:
 
     def _compile(self, target: str, changes: dict[str, Any]) -> "Program":
         options = {name: each for name, each in self._description["options"].items() if name not in _NOT_INHERITED}
-        situation = f"{self._description['signature']['entry']} must be compiled for {target} before it can run"
-        try:
-            return farm._compile_for_device(self._source, target, options | changes | {"emulate": self._is_emulated})
-        except ImportError as error:
-            advice = "Install kernel-farm with its dependencies, or build the kernel ahead of time"
-            raise FarmUnavailable(f"{situation}, and there is no compiler here ({error}). {advice}") from None
-        except FarmUnavailable as error:
-            raise FarmUnavailable(f"{situation}, and no compiler or farm can be used: {error}") from None
+        options |= changes | {"emulate": self._is_emulated}
+        return full_install.compile_for_device(self._description["signature"]["entry"], self._source, target, options)
 
 
 def _unlock_all() -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from farm import machine
 from farm.errors import UsageError
+from farm.runtime import machine
 from workers.spec.options import DeviceOverrides, Options
 from workers.spec.spelling import suggest
 from workers.spec.targets import UnknownTarget, find_target

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from workers.compiler.frontend.tiers import POLICIES
 from workers.compiler.ir.core import TensorType
-from workers.compiler.ir.signature import MAX_RANK
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.partitioning.graph import Node
 
 _LIKE_FIRST_OPERAND = ("ConcatV2", "LogSoftmax", "Slice", "Softmax", "Transpose")

@@ -10,8 +10,8 @@ import typer
 from api.cli import flags
 from api.cli.build_steps import Build
 from api.cli.farm_choice import FarmChoice
-from farm import machine
 from farm.project.manifest import manifest_file, read_manifest
+from farm.runtime import machine
 from farm.spec.kernels import Kernel
 
 

@@ -39,7 +39,7 @@ def run_kernel(
 
     from farm.compile_api import compile_kernel
     from farm.runtime import load
-    from farm.runtime.call import kept_arguments
+    from farm.runtime.calls.call import kept_arguments
     from farm.runtime.dtypes import dtype_named
 
     arrays = [_read_array(path) for path in inputs or ()]

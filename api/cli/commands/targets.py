@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import asdict
 
 from api.cli import flags
-from farm import machine
+from farm.runtime import machine
 from workers.spec.targets import TARGETS, Kind
 
 _HEADINGS: dict[Kind, str] = {

@@ -16,11 +16,11 @@ from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
 from cache.namespaces import Blob
 from cache.records import FARM
-from farm.artifact_folder import SUFFIXES
 from farm.inspection.builds import Build, entry_row, source_of, why_it_missed
 from farm.inspection.search import MIN_DIGITS
 from farm.inspection.sources import suffix_of
 from farm.inspection.stages import FINAL_CODE
+from farm.runtime.artifact_folder import SUFFIXES
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
 from workers.spec.links import LINK_FILES, Link

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.artifact_folder import write_folder
+from farm.files.artifact_folder import write_folder
 from farm.project.partition_folder import PartitionFiles
 from tests.support import files_under, sha256
 

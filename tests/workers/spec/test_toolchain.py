@@ -44,7 +44,7 @@ def test_a_device_librarys_contents_count(library, kinds, changed_kinds, monkeyp
 
 @pytest.mark.parametrize(
     ("edited", "kinds"),
-    [("compiler/pipeline.py", set(KINDS)), ("compiler/support/host.ll", set(KINDS)), ("pools/ray/pool.py", set())],
+    [("compiler/pipeline.py", set(KINDS)), ("compiler/host/host.ll", set(KINDS)), ("pools/ray/pool.py", set())],
 )
 def test_the_compilers_own_source_counts_wherever_it_lies(edited, kinds, changed_kinds, monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "_WORKERS", shutil.copytree(ROOT / "workers", tmp_path / "workers"))

@@ -33,9 +33,10 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import POINTER, Block, Op, TensorType, Value, body_of, integers, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.compiler.ir.integers import Int
 from workers.compiler.ir.program import ENTRY, Program
-from workers.compiler.ir.signature import MAX_RANK, Signature
+from workers.compiler.ir.signature import Signature
 
 _CONVERSIONS = ("convert", "index_cast", "index_castui", "Cast", "Identity", "StopGradient")
 _WIDE_INTEGERS = {"i32", "i64", "index"}

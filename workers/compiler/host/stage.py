@@ -4,26 +4,35 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from workers.compiler.backends.cpu import CpuCode
-from workers.compiler.frontend.graph.host_calls import STATE_WORDS, TEXT, HostCalls, declare_support
+from workers.compiler.frontend.graph.host_calls import STATE, TEXT, HostCalls, declare_support
+from workers.compiler.host.support import cpu_callbacks_object, support_object
 from workers.compiler.ir.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
 from workers.compiler.ir.contexts import back, to_llvm_ir
-from workers.compiler.ir.core import POINTER, Op, Value, body_of, defining_op, ops_in, replace, symbol_of, walk
+from workers.compiler.ir.core import (
+    POINTER,
+    Op,
+    Value,
+    body_of,
+    defining_op,
+    ops_in,
+    producer_of,
+    replace,
+    symbol_of,
+    walk,
+)
 from workers.compiler.ir.cpu_lowering import TO_LLVM
 from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.host_interface import TENSOR, CopyDirection, ErrorCode
 from workers.compiler.ir.program import Program
-from workers.compiler.ir.signature import MAX_ELEMENTS, MAX_RANK
+from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import Kernel
 from workers.compiler.memory.results import DELIVER
 from workers.compiler.memory.stage import Loops
 from workers.compiler.tools import llvm, native
 
-_HOST_TO_DEVICE, _DEVICE_TO_DEVICE = 0, 1
-_BAD_ARGUMENT, _TOO_LARGE = 1, 4
 _REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
-# Of a FarmTensor.
-_TENSOR_WORDS = 2 + MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -46,15 +55,25 @@ class HostCode:
         return str(self.module)
 
 
+class CpuKernels(Protocol):
+    """A program whose kernels are compiled for a CPU, so that its host code can call them directly."""
+
+    @property
+    def loops(self) -> Loops: ...
+
+    @property
+    def object_file(self) -> bytes: ...
+
+
 def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
     module, objects = _compile(loops, settings, on_cpu=False)
     return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
 
 
-def host_for_cpu(cpu: CpuCode, settings: HostSettings) -> HostCode:
+def host_for_cpu(cpu: CpuKernels, settings: HostSettings) -> HostCode:
     module, objects = _compile(cpu.loops, settings, on_cpu=True)
     objects.append(cpu.object_file)
-    callbacks = native.support_object("cpu_callbacks", settings.triple)
+    callbacks = cpu_callbacks_object(settings.triple)
     library = native.shared_library([*objects, callbacks], settings.triple, computes=True)
     return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
 
@@ -70,7 +89,7 @@ def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.M
     machine = llvm.Machine.baseline(settings.triple, level=0)
     module = llvm.parse(to_llvm_ir(program.module), machine)
     data = [_data_object(_data_name(program, number), each, machine) for number, each in enumerate(program.data)]
-    return module, [llvm.emit_object(module, machine), *data, native.support_object("host", settings.triple)]
+    return module, [llvm.emit_object(module, machine), *data, support_object(settings.triple)]
 
 
 def _data_name(program: Program, number: int) -> str:
@@ -93,7 +112,7 @@ class _Rewriter:
         self._texts: dict[str, str] = {}
         self._function = program.function
         with back.at(ops_in(body_of(self._function))[0]):
-            self._host = HostCalls(back, back.stack_words(STATE_WORDS))
+            self._host = HostCalls(back, back.stack_words(STATE.words))
 
     def run(self) -> None:
         module, function = self._program.module, self._function
@@ -133,9 +152,8 @@ class _Rewriter:
         interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
         state.replace_all_uses_with(host.state)
         with back.at(ops_in(block)[2]):
-            host.call(
-                "begin", *interface, self._settings.max_elements, _TOO_LARGE if self._settings.widens else _BAD_ARGUMENT
-            )
+            too_large = ErrorCode.TOO_LARGE if self._settings.widens else ErrorCode.BAD_ARGUMENT
+            host.call("begin", *interface, self._settings.max_elements, too_large.value)
             for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
                 data, shape = host.call("argument", number), host.call("argument_shape", number)
                 if type_.sizes is None:
@@ -192,10 +210,10 @@ class _Rewriter:
             op.erase()
 
     def _call_out(self, op: Op) -> None:
-        tensors, inputs = back.stack_words(_TENSOR_WORDS * len(op.operands)), op.attributes["inputs"].value
+        tensors, inputs = back.stack_words(TENSOR.words * len(op.operands)), op.attributes["inputs"].value
         for number, buffer in enumerate(op.operands):
             words = [pointer_to(buffer), *map(self._host.word, (buffer.type.rank, *sizes_of(buffer)))]
-            for place, word in enumerate(words, number * _TENSOR_WORDS):
+            for place, word in enumerate(words, number * TENSOR.words):
                 back.store_word(tensors, place, word)
         texts = (op.attributes[name].value for name in ("target", "config", "dtypes"))
         self._host.call("call", *texts, tensors, inputs, len(op.operands) - inputs)
@@ -203,7 +221,7 @@ class _Rewriter:
     def _hoist(self, words: Op) -> None:
         """In a loop, each round would take more of the stack."""
         with back.at(body_of(self._function).operations[0]):
-            count = back.clone(defining_op(words.operands[0])).results
+            count = back.clone(producer_of(words.operands[0])).results
             replace(words, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
 
     def _product(self, sizes: Sequence[Value | int]) -> Value | int:
@@ -212,8 +230,8 @@ class _Rewriter:
     def _copy(self, source: Value, destination: Value) -> None:
         size = self._product([*sizes_of(source), element_of(source).bytes])
         is_constant = (origin := defining_op(source)) is not None and origin.name in ("memref.get_global", "farm.data")
-        direction = _HOST_TO_DEVICE if is_constant else _DEVICE_TO_DEVICE
-        self._host.call("copy", pointer_to(destination), pointer_to(source), size, direction)
+        direction = CopyDirection.HOST_TO_DEVICE if is_constant else CopyDirection.DEVICE_TO_DEVICE
+        self._host.call("copy", pointer_to(destination), pointer_to(source), size, direction.value)
 
     def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
         host = self._host

@@ -9,10 +9,10 @@ from typing import Any
 from workers.compiler.ir.core import Location, Op, TensorType, Type, definitions_in, symbol_of
 from workers.compiler.ir.diagnostics import Diagnostic, position_in_source
 from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.spec.spelling import suggest
 
 # NumPy's limit, and the room that the host interface has for a shape.
-MAX_RANK = 64
 # Small enough that a size in bytes never overflows.
 MAX_ELEMENTS = 2**56
 

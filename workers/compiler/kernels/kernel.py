@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from workers.compiler.ir import host_interface
 from workers.compiler.ir.elements import Element
 
 MAX_ARGUMENTS = 64
 # Every buffer starts at a multiple of this. The host program checks the caller's.
-ALIGNMENT = 16
+ALIGNMENT = host_interface.ALIGNMENT
 GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", "!llvm.ptr<3>"
 # In a reduction's loop: gives back its operands, which are the results so far and then a term's values.
 TERM = "farm.term"

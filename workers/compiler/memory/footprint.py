@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from workers.compiler.ir.buffers import RESULT, element_of, static_count_of
 from workers.compiler.ir.core import Block, Op, Value, body_of, ops_in
-
-_BLOCK_BYTES = 256
+from workers.compiler.ir.host_interface import WORKSPACE_GRANULE
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class _Tally:
         count = static_count_of(buffer)
         self.is_static &= count is not None
         self.largest = max(self.largest, count or 0)
-        return -(-(count or 0) * element_of(buffer).bytes // _BLOCK_BYTES) * _BLOCK_BYTES
+        return -(-(count or 0) * element_of(buffer).bytes // WORKSPACE_GRANULE) * WORKSPACE_GRANULE
 
     def follow(self, block: Block, before: Counter[int]) -> Counter[int]:
         """Gives the blocks that are live after it."""

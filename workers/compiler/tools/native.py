@@ -13,7 +13,6 @@ _LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh er
 _LIBC = """calloc clock_gettime free getenv getpid malloc memcpy memmove memset sched_getaffinity sched_yield
     sigfillset strtol""".split()  # noqa: SIM905
 POOL = "farm_pool_run"
-_SUPPORT = Path(__file__).parent.parent / "support"
 _SYSTEM_LIBRARIES = {
     "libm.so.6": [name + suffix for name in _LIBM for suffix in ("", "f")],
     "libc.so.6": _LIBC,
@@ -22,10 +21,10 @@ _SYSTEM_LIBRARIES = {
 
 @functools.cache
 def support_object(name: str, triple: str) -> bytes:
-    """One of the libraries in `support/`. Compiled once in a process, so that no kernel pays for it."""
-    machine = llvm.Machine.baseline(triple, level=0 if name == "host" else 1)
+    """Compile the `NAME.ll` beside this file. That is done once in a process, so that no kernel pays for it."""
+    machine = llvm.Machine.baseline(triple, level=1)
     # The library is not optimized, since the optimizer could make it call memcpy.
-    module = llvm.parse((_SUPPORT / f"{name}.ll").read_text("utf-8"), machine)
+    module = llvm.parse(Path(__file__).with_name(f"{name}.ll").read_text("utf-8"), machine)
     return llvm.emit_object(module, machine)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import farm
-from farm import machine
+from farm.runtime import machine
 from tests.support import chain, one_op
 
 # The op, its reference in f64, and its bound in ULPs.

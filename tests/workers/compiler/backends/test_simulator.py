@@ -8,8 +8,7 @@ import pytest
 
 import farm
 from benchmarks.kernel_set import KERNELS
-from farm import machine
-from farm.runtime import Program
+from farm.runtime import Program, machine
 from tests.support import ADD, numbered
 from tests.workers.compiler.backends.emulation.launching import Emulated
 from tests.workers.compiler.user_kernels import user_kernel

@@ -7,7 +7,7 @@ import pytest
 
 import farm
 from benchmarks.kernel_set import KERNELS
-from farm import machine
+from farm.runtime import machine
 from tests.support import assert_same, farm_command
 from tests.support.native import llvm_tool
 from tests.workers.compiler.xla import assert_agree, by_xla, check, every_form, jax, random, text_of

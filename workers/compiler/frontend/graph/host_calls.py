@@ -1,55 +1,76 @@
-"""Calls from a host program into its support library, `support/host.ll`."""
+"""Emits calls from a host program into its support library, which is the LLVM IR in `host/`.
 
+`HostCalls(builder, state).call("allocate", count, 4)` becomes:
+
+    %bytes = arith.constant 4 : i64
+    %data = func.call @farm_allocate(%state, %count, %bytes) : (!llvm.ptr, i64, i64) -> !llvm.ptr
+
+The functions' signatures are read from their definitions, so to add one, define it there as `weak hidden @farm_NAME`.
+"""
+
+import functools
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from workers.compiler.ir.builder import Builder
+from workers.compiler.ir.c_structs import Field, Struct
 from workers.compiler.ir.core import POINTER, Op, Value
 
-# Words in the state of one run. The first ones are scratch space for a launch's or a message's values.
+# Together these are one LLVM module.
+SUPPORT_FILES = tuple(Path(__file__).parents[2] / "host" / name for name in ("host.ll", "shapes.ll", "calls.ll"))
+
+# The scratch words carry lists of any length to the library: a launch's arguments, or the values in a message.
 SCRATCH_WORDS = 64
-STATE_WORDS = SCRATCH_WORDS + 7
-# Stands for the address of its `text` attribute until the host stage gives the text a global.
+# The state of one call of the entry. It lives on the entry's stack, and most of the library's functions take it first.
+STATE = Struct(
+    "State",
+    Field(f"int64_t scratch[{SCRATCH_WORDS}]"),
+    Field("int64_t status", "This is 0, or the code of the first failure."),
+    Field("const FarmRuntime *runtime"),
+    Field("const FarmGeometry *geometries"),
+    Field("const FarmTensor *arguments"),
+    Field("FarmTensor *results"),
+    Field("int64_t max_elements", "No tensor may have more elements than this."),
+    Field("int64_t too_large_code", "A tensor that has more fails the call with this code."),
+)
+# A call of this function stands for the address of its `text` attribute, until the host stage gives the text a global.
 TEXT = "farm_text"
 
-# Name to parameters and result: `p` is a pointer and `i` a 64-bit integer.
-_FUNCTIONS = {
-    "allocate": ("pii", "p"),
-    "argument": ("pi", "p"),
-    "argument_shape": ("pi", "p"),
-    "begin": ("pppppii", ""),
-    "broadcast_shapes": ("ppp", "i"),
-    "call": ("pppppii", ""),
-    "check": ("pip", ""),
-    "copy": ("pppii", ""),
-    "deliver": ("pipii", "p"),
-    "element_count": ("p", "i"),
-    "end": ("pi", "i"),
-    "free": ("pp", ""),
-    "launch": ("ppi", ""),
-    "merge_dimensions": ("ppiip", ""),
-    "multiply": ("ii", "i"),
-    "print": ("ppppi", ""),
-    "read": ("ppi", "i"),
-    "result": ("piii", "p"),
-    "set_result": ("pip", ""),
-    "set_result_shape": ("pip", ""),
-    "shapes_match": ("pp", "i"),
-    "status": ("p", "i"),
-    "text": ("", "p"),
-}
-_TYPES = {"p": POINTER, "i": "i64"}
+_DEFINITION = re.compile(r"^define weak hidden (\w+) @(farm_\w+)\((.*)\)", re.MULTILINE)
+_MLIR_TYPES = {"ptr": POINTER, "i64": "i64"}
+
+
+@dataclass(frozen=True)
+class _Signature:
+    parameters: list[str]
+    results: list[str]
+
+
+@functools.cache
+def _signatures() -> dict[str, _Signature]:
+    """Return the MLIR types of each function that a host program may call, by its symbol."""
+    signatures = {TEXT: _Signature([], [POINTER])}
+    for path in SUPPORT_FILES:
+        for result, symbol, parameters in _DEFINITION.findall(path.read_text("utf-8")):
+            types = [_MLIR_TYPES[parameter.split()[0]] for parameter in parameters.split(",")]
+            signatures[symbol] = _Signature(types, [] if result == "void" else [_MLIR_TYPES[result]])
+    return dict(sorted(signatures.items()))
 
 
 def declare_support(builder: Builder, declared: frozenset[str] = frozenset()) -> None:
-    for name, (parameters, result) in _FUNCTIONS.items():
-        if f"farm_{name}" not in declared:
-            builder.declare(f"farm_{name}", [_TYPES[each] for each in parameters], [_TYPES[each] for each in result])
+    """Declare each of the library's functions that is not `declared` already."""
+    for symbol, signature in _signatures().items():
+        if symbol not in declared:
+            builder.declare(symbol, signature.parameters, signature.results)
 
 
 class HostCalls:
-    """After a failed check, every later allocation, copy and launch does nothing.
+    """Builds calls of the support library. An argument may be a value, a Python integer or a string.
 
-    So a host program needs no early exit, and frees its buffers on the one path that it has.
+    After a failed check, every later allocation, copy and launch does nothing. So a host program needs no early exit,
+    and frees its buffers on the one path that it has.
     """
 
     def __init__(self, builder: Builder, state: Value) -> None:
@@ -57,29 +78,32 @@ class HostCalls:
         self.state = state
 
     def pure(self, name: str, *arguments: Value | int | str) -> Value:
-        parameters, result = _FUNCTIONS[name]
+        """Call `farm_NAME` with just these arguments, and return its result if it has one."""
+        signature = _signatures()[f"farm_{name}"]
         values = [
-            self.word(argument) if kind == "i" else self._text(argument) if isinstance(argument, str) else argument
-            for kind, argument in zip(parameters, arguments, strict=True)
+            self.word(argument) if type_ == "i64" else self._text(argument) if isinstance(argument, str) else argument
+            for type_, argument in zip(signature.parameters, arguments, strict=True)
         ]
-        call: Op = self._builder.call(f"farm_{name}", values, [_TYPES[each] for each in result])
-        return call.results[0] if result else None
+        call: Op = self._builder.call(f"farm_{name}", values, signature.results)
+        return call.results[0] if signature.results else None
 
     def call(self, name: str, *arguments: Value | int | str) -> Value:
-        """A function that takes the state of the run first."""
+        """Call `farm_NAME` with the state and then these arguments."""
         return self.pure(name, self.state, *arguments)
 
     def check(self, holds: Value, message: str, *values: Value | int) -> None:
-        """In `message`, `%d` stands for the next value as a number and `%s` for it as a shape."""
+        """Fail the call with `message` unless `holds`. In it, `%d` shows the next value, and `%s` the next shape."""
         self.stage(values)
         self.call("check", holds, message)
 
     def stage(self, values: Sequence[Value | int]) -> None:
+        """Store the values in the scratch words, for the next call to read."""
         for index, value in enumerate(values):
             is_pointer = not isinstance(value, int) and str(value.type) == POINTER
             self._builder.store_word(self.state, index, value if is_pointer else self.word(value))
 
     def word(self, value: Value | int) -> Value:
+        """Return an integer of any width as an i64."""
         return self._builder.constant(value) if isinstance(value, int) else self._builder.resize(value, "i64")
 
     def _text(self, text: str) -> Value:

@@ -6,8 +6,8 @@ from workers.compiler.frontend.graph import flow
 from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.compiler.ir.integers import Bit, Int, Integral
-from workers.compiler.ir.signature import MAX_RANK
 
 
 def rank_in(record: Value) -> Int:

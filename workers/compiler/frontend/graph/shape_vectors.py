@@ -9,8 +9,8 @@ from workers.compiler.frontend.graph.tensors import Tensors
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.compiler.ir.integers import Index, Int
-from workers.compiler.ir.signature import MAX_RANK
 
 
 @dataclass(eq=False, kw_only=True)

@@ -12,7 +12,7 @@ from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import TensorType, Value
 from workers.compiler.ir.diagnostics import Diagnostic
-from workers.compiler.ir.signature import MAX_RANK
+from workers.compiler.ir.host_interface import MAX_RANK
 
 # A number, or a host value of type `index`.
 Size: TypeAlias = int | Value

@@ -9,8 +9,8 @@ from workers.compiler.frontend.graph.shape_vectors import as_vector, is_open, sh
 from workers.compiler.frontend.graph.shapes import Shape, Unranked
 from workers.compiler.frontend.ops.op import Lowering, TensorOp
 from workers.compiler.ir.contexts import front
+from workers.compiler.ir.host_interface import MAX_RANK
 from workers.compiler.ir.integers import Bit, Int, all_of
-from workers.compiler.ir.signature import MAX_RANK
 
 # Each has a bit in one word.
 _MOST_MERGED = 62

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from farm import machine
+from farm.runtime import machine
 from farm.runtime.devices.device import Launch
 from farm.runtime.devices.simulator import Simulator
 from farm.runtime.libraries import load_library

@@ -1,4 +1,4 @@
-"""A kernel's folder of built files. docs/artifacts.md gives the format."""
+"""Writes a kernel's folder of built files, which `farm/runtime/artifact_folder.py` reads."""
 
 import contextlib
 import functools
@@ -7,76 +7,29 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from farm.errors import ArtifactError
 from farm.files.atomic_folder import Changes, update_folder
+from farm.runtime.artifact_folder import FOLDER_FORMAT, METADATA, SUFFIXES, Description, read_checked, read_descriptions
 
-FOLDER_FORMAT = 1
-METADATA = "metadata.json"
-SUFFIXES = {
-    "cubin": "cubin",
-    "hsaco": "hsaco",
-    "ptx": "ptx",
-    "sim": "so",
-    "emulation": "emulation.so",
-    "library": "so",
-    "object": "o",
-    "mlir": "mlir",
-}
-ARTIFACT_NAMES = frozenset({*SUFFIXES, "host"})
 _BINARY_NAME = re.compile(r"(sm_|compute_|gfx|sim|x86-64|aarch64|host)[\w.-]*\.(cubin|hsaco|ptx|so|o)")
-
-# One target's metadata, with its `key` and its `artifacts`: name to SHA-256.
-Description = dict[str, Any]
-
-
-def read_descriptions(folder: Path) -> dict[str, Description]:
-    """By target. Each also has `files`: artifact name to file name."""
-    path = folder / METADATA
-    try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FOLDER_FORMAT:
-            raise ArtifactError(f"{path} has format {document['format']}, and this kernel-farm reads 1: upgrade it")
-        targets: dict[str, Description] = document["targets"]
-        for description in targets.values():
-            if any(
-                Path(description["files"][name]).name != description["files"][name] for name in description["artifacts"]
-            ):
-                raise ArtifactError(f"{path} names a file outside its folder")
-    except OSError as error:
-        raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ArtifactError(f"{path} is damaged, or was not written by kernel-farm") from None
-    return targets
-
-
-def read_artifacts(folder: Path, description: Description) -> dict[str, bytes]:
-    return {
-        name: _read(folder / description["files"][name], digest) for name, digest in description["artifacts"].items()
-    }
-
-
-def _read(path: Path, digest: str) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
-    if hashlib.sha256(data).hexdigest() != digest:
-        raise ArtifactError(f"{path} does not match its digest in {METADATA}: build it again")
-    return data
 
 
 def write_folder(
     folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str] = ()
 ) -> None:
-    """Write these targets. Others that are there stay only if they are of the same program, so none is ever stale."""
+    """Write the `built` targets into the folder, and remove the files of the `failed` ones.
+
+    `fetch` returns the bytes that have a digest. Targets of an earlier build stay only if they were made from the same
+    canonical IR, so a folder never mixes two versions of a program.
+    """
     update_folder(folder, lambda: _changes(folder, built, fetch, failed))
 
 
 def _changes(
     folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str]
 ) -> Changes:
+    """Return the files to write or remove. A file that is right already is left out, so it keeps its time stamp."""
     earlier: dict[str, Description] = {}
     with contextlib.suppress(ArtifactError):
         earlier = read_descriptions(folder)
@@ -107,7 +60,7 @@ def _changes(
 
 
 def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[str], bytes]) -> set[str]:
-    """In a folder that has lost its metadata, the farm's files are those that have our names and are in the cache."""
+    """Return an earlier build's files in a folder without metadata: those that have our names and are in the cache."""
     found = set()
     for path in folder.glob("*"):
         if path.name not in wanted and _BINARY_NAME.fullmatch(path.name) and path.is_file():
@@ -118,17 +71,18 @@ def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[s
 
 
 def _files_of(descriptions: Iterable[Description]) -> dict[str, str]:
+    """Return the digest of each file that the descriptions name."""
     return {each["files"][name]: digest for each in descriptions for name, digest in each["artifacts"].items()}
 
 
 def _read_if_intact(folder: Path, name: str, digest: str) -> bytes | None:
     with contextlib.suppress(ArtifactError):
-        return _read(folder / name, digest)
+        return read_checked(folder / name, digest)
     return None
 
 
 def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Description]:
-    """All GPU targets share `host.so`, unless their options give them different host code."""
+    """Add `files` to each description. GPU targets share `host.so`, unless they have different host code."""
     hosts: dict[str, str] = {}
 
     def file_name(target: str, artifact: str, digest: str) -> str:

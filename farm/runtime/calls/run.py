@@ -12,10 +12,10 @@ import numpy as np
 
 from farm.errors import ArgumentError, RunError
 from farm.runtime import abi
-from farm.runtime.call import Call
+from farm.runtime.calls.call import Call
+from farm.runtime.calls.storage import Storage
 from farm.runtime.devices.device import Array, Device, Launch, Tensor
 from farm.runtime.dtypes import dtype_named
-from farm.runtime.storage import Storage
 
 
 class TooLarge(ArgumentError):

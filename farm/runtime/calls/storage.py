@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from farm.errors import ArgumentError
-from farm.runtime.call import Operand
+from farm.runtime.calls.call import Operand
+from farm.runtime.calls.workspace import Workspace, whole_blocks
 from farm.runtime.devices.device import Device, Tensor
 from farm.runtime.devices.device_array import DeviceArray
-from farm.runtime.workspace import Workspace, whole_blocks
 
 
 class Storage:
