@@ -1,7 +1,12 @@
-"""Groups candidates into the largest clusters that form no cycle, in time linear in the graph.
+"""Groups candidate ops into the largest clusters that form no cycle, in time linear in the graph.
 
-An op's wave counts how often a path to it has left the candidates and come back. No path can leave a wave and return
-to it, so each wave may be one cluster. And one path runs through them all, so no fewer clusters would do.
+An op's level is the greatest number of times that a path to it leaves the candidates, or changes device:
+
+    Exp -> Neg -> Unique -> Tanh -> Mul        Unique is not a candidate.
+    0      0                1       1
+
+No path can leave a level and return to it, so each level can be one cluster for each device. Some path runs through all
+the levels, so fewer clusters would form a cycle.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,85 +17,100 @@ from workers.partitioning.graph import Node
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    wave: int
-    # In the source's order.
+    """Candidates with the same level and device, which become a cluster if there are enough of them."""
+
+    level: int
+    # The members are in the source's order.
     members: list[Node]
 
     @property
     def device(self) -> str:
         return self.members[0].device
 
-    def is_parted_by_cycle_from(self, other: "Group") -> bool:
-        return self.wave != other.wave and self.device == other.device
+    def would_form_cycle_with(self, other: "Group") -> bool:
+        return self.level != other.level and self.device == other.device
 
 
 def find_groups(
-    nodes: Sequence[Node], candidates: Collection[Node], informants: Iterable[Node], smallest: int, largest: int | None
+    nodes: Sequence[Node],
+    candidates: Collection[Node],
+    shape_providers: Iterable[Node],
+    smallest: int,
+    largest: int | None,
 ) -> list[Group]:
-    """Some may be smaller than `smallest`."""
-    waves = _earliest_waves(nodes, candidates)
-    for node in sorted(informants, key=lambda node: -node.index):
-        _move_to_users([node], waves)
-    for component in sorted(_components(waves), key=lambda members: -waves[members[0]]):
-        _move_to_users(component, waves)
+    """Group the candidates, with at most `largest` in a group.
+
+    `shape_providers` are moved to the level of their users where possible. A group may have fewer than `smallest`
+    members, and the caller must then drop it.
+    """
+    levels = _earliest_levels(nodes, candidates)
+    for node in sorted(shape_providers, key=lambda node: -node.index):
+        _move_to_users([node], levels)
+    for component in sorted(_components(levels), key=lambda members: -levels[members[0]]):
+        _move_to_users(component, levels)
     together: dict[tuple[int, str], list[Node]] = {}
-    for node, wave in waves.items():
-        together.setdefault((wave, node.device), []).append(node)
+    for node, level in levels.items():
+        together.setdefault((level, node.device), []).append(node)
     return [
-        Group(wave, sorted(piece, key=lambda node: node.index))
-        for (wave, _), members in together.items()
+        Group(level, sorted(piece, key=lambda node: node.index))
+        for (level, _), members in together.items()
         for piece in _split(members, smallest, largest or len(members))
     ]
 
 
-def _earliest_waves(nodes: Sequence[Node], candidates: Collection[Node]) -> dict[Node, int]:
-    waves: dict[Node, int] = {}
+def _earliest_levels(nodes: Sequence[Node], candidates: Collection[Node]) -> dict[Node, int]:
+    levels: dict[Node, int] = {}
     for node in nodes:
         device = node.device if node in candidates else None
-        waves[node] = max(
-            (waves[earlier] + (earlier in candidates and earlier.device != device) for earlier in node.after), default=0
+        levels[node] = max(
+            (levels[earlier] + (earlier in candidates and earlier.device != device) for earlier in node.predecessors),
+            default=0,
         )
-    return {node: wave for node, wave in waves.items() if node in candidates}
+    return {node: level for node, level in levels.items() if node in candidates}
 
 
-def _components(waves: dict[Node, int]) -> Iterator[list[Node]]:
-    """Each wave's ops that are connected."""
+def _components(levels: dict[Node, int]) -> Iterator[list[Node]]:
+    """Yield the connected components of each level."""
     seen: set[Node] = set()
-    for first in waves:
+    for first in levels:
         if first not in seen:
             seen.add(first)
             members = [first]
             for node in members:
-                for neighbour in (*node.after, *node.before):
-                    if neighbour not in seen and waves.get(neighbour) == waves[first]:
+                for neighbour in (*node.predecessors, *node.successors):
+                    if neighbour not in seen and levels.get(neighbour) == levels[first]:
                         seen.add(neighbour)
                         members.append(neighbour)
             yield members
 
 
-def _move_to_users(members: Sequence[Node], waves: dict[Node, int]) -> None:
-    """Ops that only later clusters use join the first of those, where they can fuse."""
-    users = {user for node in members for user in node.before}.difference(members)
-    if users and all(user in waves and user.device == members[0].device for user in users):
-        waves.update(dict.fromkeys(members, min(waves[user] for user in users)))
+def _move_to_users(members: Sequence[Node], levels: dict[Node, int]) -> None:
+    """Move ops that only candidates use to the earliest level of those users, with which they can then fuse."""
+    users = {user for node in members for user in node.successors}.difference(members)
+    if users and all(user in levels and user.device == members[0].device for user in users):
+        levels.update(dict.fromkeys(members, min(levels[user] for user in users)))
 
 
 def _split(members: list[Node], smallest: int, largest: int) -> list[list[Node]]:
+    """Cut a group into pieces of at most `largest` ops, in an order that forms no cycle."""
     total, count = len(members), -(-len(members) // largest)
     if count == 1:
         return [members]
     ordered = _producers_first(members)
     if 0 < total % largest < smallest and count * smallest <= total:
-        # Even pieces leave none too small.
+        # Full pieces would leave a remainder that is too small, and equal pieces do not.
         return [ordered[total * piece // count : total * (piece + 1) // count] for piece in range(count)]
     return [ordered[start : start + largest] for start in range(0, total, largest)]
 
 
 def _producers_first(members: list[Node]) -> list[Node]:
-    """Depth first from the last ops, so that a cut crosses few values, however the source interleaves its chains."""
+    """Sort ops topologically, depth first from the last ones.
+
+    This keeps each chain together however the source interleaves them, so a cut crosses few values.
+    """
     unvisited = set(members)
     ordered: list[Node] = []
-    ends = [node for node in members if unvisited.isdisjoint(node.before)]
+    ends = [node for node in members if unvisited.isdisjoint(node.successors)]
     stack = [(node, False) for node in reversed(ends)]
     while stack:
         node, is_ready = stack.pop()
@@ -98,5 +118,5 @@ def _producers_first(members: list[Node]) -> list[Node]:
             ordered.append(node)
         elif node in unvisited:
             unvisited.remove(node)
-            stack += [(node, True), *((earlier, False) for earlier in reversed(node.after))]
+            stack += [(node, True), *((earlier, False) for earlier in reversed(node.predecessors))]
     return ordered

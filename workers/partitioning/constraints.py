@@ -1,49 +1,62 @@
-"""Follows what ops need to know backwards, until a type or a constant tells it or a cluster's argument cannot."""
+"""Checks that a cluster can know, at compile time, each rank, shape and value that its ops need.
+
+A Transpose, for example, needs the value of its permutation. Such a `Need` is followed backwards through the cluster's
+ops. It is met if it ends at a static type or a constant, and unmet if it ends at an argument whose type says too
+little.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from workers.compiler.frontend.tiers import Need, Policy
 from workers.compiler.ir.elements import ELEMENTS
-from workers.partitioning.graph import CONSTANT, MAX_SUNK_ELEMENTS, Node, Tensor, place_of
+from workers.partitioning.graph import CONSTANT, MAX_SUNK_ELEMENTS, Node, Tensor, line_and_column
 from workers.partitioning.screening import Exclusion
 from workers.spec.messages import Reason
 
 _REASONS: dict[Need, Reason] = {Need.RANK: "rank", Need.SHAPE: "shape", Need.VALUE: "value"}
 
 
-class Unknown(NamedTuple):
-    """Where following a need ended."""
+@dataclass(frozen=True)
+class MissingFact:
+    """The tensor at which following a need ended, and what is not known of it."""
 
     tensor: Tensor
     need: Need
 
 
-class Unmet(NamedTuple):
+@dataclass(frozen=True)
+class UnmetNeed:
+    """What an op needs to know of one operand, and the missing fact that keeps it from knowing."""
+
     operand: int
     need: Need
-    cause: Unknown
+    cause: MissingFact
 
 
-def unmet_needs(members: Iterable[Node], policies: Mapping[Node, Policy]) -> dict[Node, Unmet]:
-    """The members that cannot stay in this cluster. Once one has left, its result counts as an argument."""
+def unmet_needs(members: Iterable[Node], policies: Mapping[Node, Policy]) -> dict[Node, UnmetNeed]:
+    """Return the members that cannot stay in this cluster, each with its first unmet need.
+
+    `members` must be in topological order. The result of a member that has to leave counts as an argument for the later
+    ones.
+    """
     # Each member's answers are worked out once, before its users ask, so a long chain is not walked again and again.
-    answers: dict[Tensor, dict[Need, Unknown | None]] = {}
+    answers: dict[Tensor, dict[Need, MissingFact | None]] = {}
 
-    def follow(tensor: Tensor, need: Need) -> Unknown | None:
-        if _is_told(tensor, need):
+    def follow(tensor: Tensor, need: Need) -> MissingFact | None:
+        if _is_known(tensor, need):
             return None
-        if tensor not in answers or (need is Need.VALUE and not _can_be_needed_value(tensor)):
-            return Unknown(tensor, need)
+        if tensor not in answers or (need is Need.VALUE and not _is_integer_vector(tensor)):
+            return MissingFact(tensor, need)
         return answers[tensor][need]
 
-    def first_unmet(node: Node, of_result: Need) -> Unmet | None:
+    def first_unmet(node: Node, of_result: Need) -> UnmetNeed | None:
         for number, (tensor, need) in enumerate(zip(node.operands, policies[node].needs(of_result), strict=True)):
             if cause := follow(tensor, need):
-                return Unmet(number, need, cause)
+                return UnmetNeed(number, need, cause)
         return None
 
-    unmet: dict[Node, Unmet] = {}
+    unmet: dict[Node, UnmetNeed] = {}
     for node in members:
         if own := first_unmet(node, Need.NOTHING):
             unmet[node] = own
@@ -53,24 +66,25 @@ def unmet_needs(members: Iterable[Node], policies: Mapping[Node, Policy]) -> dic
     return unmet
 
 
-def informants(policies: Mapping[Node, Policy]) -> set[Node]:
-    """The ops that tell a later one what no type does, and so must share its cluster."""
+def shape_providers(policies: Mapping[Node, Policy]) -> set[Node]:
+    """Return the ops that a later op's need is followed through, and that must therefore share its cluster."""
     needs: dict[Node, Need] = {}
     for node, policy in reversed(list(policies.items())):
         for tensor, need in zip(node.operands, policy.needs(needs.get(node, Need.NOTHING)), strict=True):
-            if tensor.producer and tensor.producer in policies and not _is_told(tensor, need):
+            if tensor.producer and tensor.producer in policies and not _is_known(tensor, need):
                 needs[tensor.producer] = max(need, needs.get(tensor.producer, need))
     return set(needs)
 
 
-def explain(node: Node, unmet: Unmet) -> Exclusion:
-    tensor, need = unmet.cause
+def explain(node: Node, unmet: UnmetNeed) -> Exclusion:
+    """Put an unmet need into words for the user."""
+    tensor, need = unmet.cause.tensor, unmet.cause.need
     message = f"needs the {_REASONS[unmet.need]} of operand {unmet.operand} at compile time"
     if tensor is not node.operands[unmet.operand]:
         message += f", and for that the {_REASONS[need]} of {_describe(tensor)}"
     else:
         message += f", which is {_describe(tensor)}"
-    if need is Need.VALUE and not _can_be_needed_value(tensor):
+    if need is Need.VALUE and not _is_integer_vector(tensor):
         message += ", not an integer scalar or vector"
     elif need is Need.VALUE and tensor.producer and tensor.producer.name == CONSTANT:
         message += f", not a plain constant of at most {MAX_SUNK_ELEMENTS} elements"
@@ -79,21 +93,23 @@ def explain(node: Node, unmet: Unmet) -> Exclusion:
 
 def _describe(tensor: Tensor) -> str:
     if tensor.producer:
-        place = place_of(tensor.producer.op)
+        place = line_and_column(tensor.producer.op)
         return f"the {tensor.type} from {tensor.producer.name}" + (f" on line {place[0]}" if place else "")
     number = getattr(tensor.value, "arg_number", None)
     return f"a {tensor.type} from another block" if number is None else f"argument {number}, a {tensor.type}"
 
 
-def _is_told(tensor: Tensor, need: Need) -> bool:
+def _is_known(tensor: Tensor, need: Need) -> bool:
+    """Say whether a tensor's own type, or its being a constant, meets a need."""
     if need is Need.VALUE:
-        return tensor.constant is not None and _can_be_needed_value(tensor)
+        return tensor.constant is not None and _is_integer_vector(tensor)
     if need is Need.NOTHING or tensor.constant is not None:
         return True
     sizes = tensor.type.sizes if tensor.type else None
     return sizes is not None and (need is Need.RANK or None not in sizes)
 
 
-def _can_be_needed_value(tensor: Tensor) -> bool:
+def _is_integer_vector(tensor: Tensor) -> bool:
+    """Say whether a tensor is an integer scalar or vector. The compiler can evaluate no other values."""
     type_ = tensor.type
     return type_ is not None and ELEMENTS[type_.element].kind in "iu" and len(type_.sizes or ()) <= 1

@@ -1,16 +1,27 @@
-"""One block of a graph, as nodes that know what must run before them."""
+"""Reads one block of a TensorFlow graph as `Node`s, which are linked by their data and their side effects."""
 
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from workers.compiler.frontend.tiers import PURE_OPS
-from workers.compiler.ir.core import Block, Op, TensorType, Type, Value, captured_by, defining_op, ops_in, walk
+from workers.compiler.ir.core import (
+    Attribute,
+    Block,
+    Op,
+    TensorType,
+    Type,
+    Value,
+    captured_by,
+    defining_op,
+    ops_in,
+    walk,
+)
 from workers.compiler.ir.diagnostics import Diagnostic, position_of
 from workers.compiler.ir.signature import checked_type
 from workers.partitioning import islands
 
+# A constant of up to this many elements is sunk: each cluster that uses it gets a copy, in place of an argument.
 MAX_SUNK_ELEMENTS = 16
 CONSTANT = "tf.Const"
 # TensorFlow wraps most assertions in an If.
@@ -19,32 +30,36 @@ _GUARDS = ("tf.Assert", "tf.If")
 
 @dataclass(eq=False)
 class Tensor:
+    """A value that the block's ops read or produce."""
+
     value: Value
-    # It may have a rank that the declared type lacks. None for a type that no kernel takes.
+    # This is None for a type that no kernel takes. `ranks` may give it a rank that the declared type lacks.
     type: TensorType | None
-    # None for what comes from outside the block.
+    # A value from outside the block has no producer.
     producer: "Node | None"
-    # The small constant that it is, of which each cluster gets a copy.
+    # If the value is a constant that can be sunk, this is its op.
     constant: Op | None
-    # The nodes that read it, and None for the block's terminator or another block.
+    # Among the users, None stands for the block's terminator or an op of another block.
     users: "list[Node | None]" = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Node:
+    """One op of the block. `index` is its position there."""
+
     index: int
-    # What stands in the block: the op, or its island.
-    holder: Op
+    # This is what the block itself holds: the island around `op`, or else `op` itself.
+    outer: Op
     op: Op
     operands: list[Tensor] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
-    # Its producers, and the ops that it must follow for their side effects.
-    after: "list[Node]" = field(default_factory=list)
-    before: "list[Node]" = field(default_factory=list)
+    # An op runs after the producers of its operands, and after the ops whose side effects it must follow.
+    predecessors: "list[Node]" = field(default_factory=list)
+    successors: "list[Node]" = field(default_factory=list)
 
     @functools.cached_property
     def name(self) -> str:
-        return str(self.op.name)
+        return self.op.name
 
     @functools.cached_property
     def device(self) -> str:
@@ -52,23 +67,25 @@ class Node:
 
     @functools.cached_property
     def is_pure(self) -> bool:
-        """Even an Identity reads a variable, if its operand is a reference."""
+        """Whether the op has no side effects. Even an Identity has one if its operand refers to a variable."""
         return self.name in PURE_OPS and all(tensor.type for tensor in (*self.operands, *self.results))
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> Attribute | None:
+        """Return one of the op's attributes, or None if it has none of that name."""
         return self.op.attributes[name] if name in self.op.attributes else None  # noqa: SIM401
 
 
-def place_of(op: Op) -> tuple[int, int] | None:
+def line_and_column(op: Op) -> tuple[int, int] | None:
+    """Return where an op stands in the source text, if that is known."""
     position = position_of(op.location)
     return (position.line, position.column) if position and position.is_in_source else None
 
 
 def read_block(block: Block) -> list[Node]:
-    """Every op but the terminator, in order."""
-    nodes = [Node(index, holder, islands.unwrapped(holder)) for index, holder in enumerate(ops_in(block)[:-1])]
-    producers = {result: node for node in nodes for result in node.holder.results}
-    inside = {op for node in nodes for op in (node.holder, *walk(node.holder))}
+    """Return a node for every op but the terminator, in order."""
+    nodes = [Node(index, outer, islands.unwrapped(outer)) for index, outer in enumerate(ops_in(block)[:-1])]
+    producers = {result: node for node in nodes for result in node.outer.results}
+    inside = {op for node in nodes for op in (node.outer, *walk(node.outer))}
 
     @functools.cache
     def tensor_of(value: Value) -> Tensor:
@@ -76,8 +93,8 @@ def read_block(block: Block) -> list[Node]:
 
     for node in nodes:
         node.operands = [tensor_of(value) for value in node.op.operands]
-        node.results = [tensor_of(value) for value in list(node.holder.results)[: len(node.op.results)]]
-        for value in (*node.holder.operands, *(captured_by(node.holder) if len(node.holder.regions) else ())):
+        node.results = [tensor_of(value) for value in list(node.outer.results)[: len(node.op.results)]]
+        for value in (*node.outer.operands, *(captured_by(node.outer) if len(node.outer.regions) else ())):
             tensor_of(value).users.append(node)
             if producer := producers.get(value):
                 _order(producer, node)
@@ -89,15 +106,19 @@ def read_block(block: Block) -> list[Node]:
 
 
 def _order(first: Node, second: Node) -> None:
+    """Record that `second` must run after `first`."""
     if first.index >= second.index:
         problem = f"'{second.name}' uses a value before it is defined"
         raise Diagnostic(problem, "Put each op after those that it uses.", second.op.location)
-    first.before.append(second)
-    second.after.append(first)
+    first.successors.append(second)
+    second.predecessors.append(first)
 
 
 def _order_side_effects(nodes: list[Node]) -> None:
-    """An assertion may guard any later op, so none moves ahead of it."""
+    """Chain the ops that have side effects, and keep every pure op behind the last assertion before it.
+
+    An assertion may guard any later op, so none may move ahead of it.
+    """
     effect: Node | None = None
     guard: Node | None = None
     for node in nodes:
@@ -111,6 +132,7 @@ def _order_side_effects(nodes: list[Node]) -> None:
 
 @functools.cache
 def _kernel_type(type_: Type) -> TensorType | None:
+    """Return a type as the compiler sees it, or None if no kernel takes it."""
     try:
         tensor = checked_type(type_, None)
     except Diagnostic:
@@ -119,8 +141,9 @@ def _kernel_type(type_: Type) -> TensorType | None:
 
 
 def _small_constant(value: Value) -> Op | None:
-    holder = defining_op(value)
-    if holder is None or (op := islands.unwrapped(holder)).name != CONSTANT or len(holder.operands):
+    """Return the `tf.Const` that defines a value, if it is small and plain enough to copy into clusters."""
+    outer = defining_op(value)
+    if outer is None or (op := islands.unwrapped(outer)).name != CONSTANT or len(outer.operands):
         return None
     type_ = _kernel_type(value.type)
     if type_ is None or len(op.results) != 1 or len(op.operands):

@@ -1,4 +1,4 @@
-"""A cluster as a source of its own, with its small constants sunk into it."""
+"""Writes a cluster as the source text of one function, with a copy of each small constant that it uses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,29 +7,39 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, body_of
 from workers.partitioning.graph import Node, Tensor
 
-# The function's name is part of a key. With one name for all, equal clusters are compiled once.
+# The function's name is part of the cache key. With one name for all, equal clusters are compiled once.
 _ENTRY = "main"
 
 
 @dataclass(frozen=True)
+class Line:
+    """One line of a cluster's body, which is a copy of `op`: the member's own op, or a constant that it reads."""
+
+    op: Op
+    member: Node
+
+
+@dataclass(frozen=True)
 class Outline:
+    """A cluster's source, and the graph's tensors that its arguments and results stand for."""
+
     text: str
     arguments: list[Tensor]
     results: list[Tensor]
-    # For each line of the body, its op in the graph and the member that it is there for.
-    lines: list[tuple[Op, Node]]
+    lines: list[Line]
 
     def member_at(self, line: int) -> Node | None:
-        """The signature takes the first line."""
-        return self.lines[line - 2][1] if 2 <= line < len(self.lines) + 2 else None
+        """Return the member that a line of `text` belongs to. Line 1 is the signature, which belongs to none."""
+        return self.lines[line - 2].member if 2 <= line < len(self.lines) + 2 else None
 
 
 def outline(members: Sequence[Node]) -> Outline:
+    """Copy the members, which must be in topological order, into a new function. The graph is not changed."""
     inside = set(members)
     operands = dict.fromkeys(tensor for node in members for tensor in node.operands)
     arguments = [tensor for tensor in operands if tensor.producer not in inside and tensor.constant is None]
     results = [tensor for node in members for tensor in node.results if not inside.issuperset(tensor.users)]
-    lines: list[tuple[Op, Node]] = []
+    lines: list[Line] = []
 
     module = front.module()
     with front.at(body_of(module)):
@@ -40,11 +50,11 @@ def outline(members: Sequence[Node]) -> Outline:
             for tensor in node.operands:
                 if tensor.constant is not None and tensor not in values:
                     values[tensor] = front.clone(tensor.constant).results[0]
-                    lines.append((tensor.constant, node))
+                    lines.append(Line(tensor.constant, node))
             copy = front.clone(node.op)
             for position, tensor in enumerate(node.operands):
                 copy.operands[position] = values[tensor]
             values.update(zip(node.results, copy.results, strict=True))
-            lines.append((node.op, node))
+            lines.append(Line(node.op, node))
     front.finish(function, [values[tensor] for tensor in results])
     return Outline(function.get_asm(use_local_scope=True).rstrip() + "\n", arguments, results, lines)

@@ -1,4 +1,7 @@
-"""Ranks that a graph's types leave open but its ops settle. They let a cluster start where a type says `*`."""
+"""Infers the ranks that a graph's types leave open but its ops determine.
+
+Many ops need their operands' ranks, so this lets a cluster take an argument whose declared type is `tensor<*xf32>`.
+"""
 
 from collections.abc import Sequence
 
@@ -7,6 +10,8 @@ from workers.compiler.ir.core import TensorType
 from workers.compiler.ir.host_interface import MAX_RANK
 from workers.partitioning.graph import Node
 
+# The result of each of these ops has the rank of its first operand, one more than that, a fixed rank, or the length of
+# the operand that holds its shape.
 _LIKE_FIRST_OPERAND = ("ConcatV2", "LogSoftmax", "Slice", "Softmax", "Transpose")
 _ONE_MORE = ("ExpandDims", "OneHot", "Pack")
 _FIXED = {"MatMul": 2, "_FusedMatMul": 2, "Range": 1, "Shape": 1}
@@ -14,6 +19,7 @@ _SHAPE_OPERAND = {"BroadcastTo": 1, "Fill": 0, "Reshape": 1, "ScatterNd": 2}
 
 
 def infer_ranks(nodes: Sequence[Node]) -> None:
+    """Give each unranked result a ranked `Tensor.type` where possible. The IR itself is not changed."""
     for node in nodes:
         policy = POLICIES.get(node.name)
         if policy and node.is_pure and len(node.results) == 1 and policy.for_count(len(node.operands)):
@@ -45,5 +51,5 @@ def _rank_of(node: Node) -> int | None:
 
 
 def _length(shape: tuple[int | None, ...] | None) -> int | None:
-    """Of a vector that is short enough to be a shape."""
+    """Return the length of a vector from its shape, if that is static and no more than the greatest rank."""
     return shape[0] if shape and len(shape) == 1 and (shape[0] or 0) <= MAX_RANK else None

@@ -1,7 +1,7 @@
-"""Which ops may join a cluster at all, going by each op alone."""
+"""Decides which ops are candidates for a cluster, judging each by its own name, types and attributes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from workers.compiler.frontend.tiers import (
     BIAS_ADD_WITH_CHANNELS_FIRST,
@@ -18,7 +18,10 @@ _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")
 _FUSIONS = ('["BiasAdd"]', *(f'["BiasAdd", "{activation}"]' for activation in _ACTIVATIONS))
 
 
-class Exclusion(NamedTuple):
+@dataclass(frozen=True)
+class Exclusion:
+    """Why an op stays out of every cluster. The message continues a sentence that starts with the op."""
+
     reason: Reason
     message: str
 
@@ -27,8 +30,8 @@ _UNUSED = Exclusion("unused", "gives a result that nothing needs")
 
 
 def screen(nodes: Sequence[Node], tier: Tier) -> tuple[dict[Node, Policy], dict[Node, Exclusion]]:
-    """The candidates with their policies, in order, and why each other node is none."""
-    has_dead_values = any(islands.routes_dead_values(node.holder) for node in nodes)
+    """Return the candidates in order with their policies, and the reason why each other node is not one."""
+    has_dead_values = any(islands.routes_dead_values(node.outer) for node in nodes)
     unused = _unused(nodes)
     candidates: dict[Node, Policy] = {}
     excluded: dict[Node, Exclusion] = {}
@@ -46,6 +49,7 @@ def screen(nodes: Sequence[Node], tier: Tier) -> tuple[dict[Node, Policy], dict[
 
 
 def _verdict(node: Node, tier: Tier) -> Policy | Exclusion:
+    """Return an op's policy, which says what it must know of its operands, or the reason why it stays out."""
     if node.name == CONSTANT:
         if node.results and node.results[0].constant:
             return Exclusion("constant", "is used outside the clusters") if node.results[0].users else _UNUSED
@@ -54,7 +58,7 @@ def _verdict(node: Node, tier: Tier) -> Policy | Exclusion:
         return Exclusion("tier", "is in no tier" + ("" if node.is_pure else ", and may have side effects"))
     if policy.tier not in INCLUDED[tier]:
         return Exclusion("tier", f"is not in {tier}: it needs the tier {policy.tier}")
-    if islands.has_control_dependency(node.holder):
+    if islands.has_control_dependency(node.outer):
         return Exclusion("control", "has a control dependency")
     if odd := next((tensor for tensor in (*node.operands, *node.results) if not tensor.type), None):
         return Exclusion("type", f"has the type {odd.value.type}, which no kernel takes")
@@ -75,6 +79,7 @@ def _attribute_problem(node: Node) -> str | None:
 
 
 def _refined(node: Node, policy: Policy) -> Policy:
+    """Return a stricter policy where an op's attributes make it need more than usual."""
     if node.name == "tf.Squeeze" and str(node.attribute("squeeze_dims")) in ("None", "[]"):
         return SQUEEZE_OF_EVERY_UNIT_SIZE
     if node.name == "tf.BiasAdd" and str(node.attribute("data_format")).startswith('"NC'):
@@ -83,9 +88,10 @@ def _refined(node: Node, policy: Policy) -> Policy:
 
 
 def _unused(nodes: Sequence[Node]) -> set[Node]:
+    """Return the pure ops whose results nothing reads, directly or through other such ops."""
     unused: set[Node] = set()
     for node in reversed(nodes):
         is_read = any(user not in unused for result in node.results for user in result.users)
-        if node.is_pure and not is_read and not islands.has_control_dependency(node.holder):
+        if node.is_pure and not is_read and not islands.has_control_dependency(node.outer):
             unused.add(node)
     return unused

@@ -1,10 +1,14 @@
-"""Chooses a block's clusters: groups the candidates, and again without those that turn out not to compile."""
+"""Chooses the clusters of one block.
+
+It groups the candidates, drops those that would not compile in their group, and groups the rest again, until none is
+dropped.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from workers.compiler.frontend.tiers import Policy
 from workers.partitioning.clustering import Group, find_groups
-from workers.partitioning.constraints import explain, informants, unmet_needs
+from workers.partitioning.constraints import explain, shape_providers, unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.screening import Exclusion, screen
 from workers.partitioning.verification import Verifier
@@ -14,7 +18,7 @@ from workers.spec.messages import Partitioning
 def select(
     nodes: Sequence[Node], settings: Partitioning, verifier: Verifier
 ) -> tuple[list[list[Node]], dict[Node, Exclusion]]:
-    """The clusters, and why each other node is in none."""
+    """Return the members of each cluster, and the reason why each other node is in none."""
     policies, excluded = screen(nodes, settings.tier)
     smallest = settings.min_cluster_size
 
@@ -25,11 +29,11 @@ def select(
         return bool(found)
 
     while True:
-        # What would be unknown even in one cluster of all the candidates.
+        # First drop the ops whose needs would be unmet even if all the candidates formed one cluster.
         exclude({node: explain(node, unmet) for node, unmet in unmet_needs(policies, policies).items()})
-        groups = find_groups(nodes, policies, informants(policies), smallest, settings.max_cluster_size)
+        groups = find_groups(nodes, policies, shape_providers(policies), smallest, settings.max_cluster_size)
         group_of = {node: group for group in groups for node in group.members}
-        if exclude(_cut_off(groups, group_of, policies)):
+        if exclude(_cut_off_from_providers(groups, group_of, policies)):
             continue
         clusters = [group.members for group in groups if len(group.members) >= smallest]
         if not exclude({node: why for each in clusters for node, why in verifier.refused(each, policies).items()}):
@@ -40,16 +44,16 @@ def select(
     return clusters, excluded
 
 
-def _cut_off(
+def _cut_off_from_providers(
     groups: Sequence[Group], group_of: Mapping[Node, Group], policies: Mapping[Node, Policy]
 ) -> dict[Node, Exclusion]:
-    """The ops that need to know what only another cluster could tell them."""
+    """Return the ops that need a rank, a shape or a value which only an op of another group could supply."""
     found: dict[Node, Exclusion] = {}
     for group in groups:
         for node, unmet in unmet_needs(group.members, policies).items():
             found[node] = why = explain(node, unmet)
             other = group_of.get(unmet.cause.tensor.producer or node, group)
-            if group.is_parted_by_cycle_from(other):
+            if group.would_form_cycle_with(other):
                 found[node] = Exclusion("cycle", f"{why.message}; one cluster for both would form a cycle")
             elif other is not group:
                 found[node] = Exclusion(why.reason, f"{why.message}, in another cluster")
@@ -57,8 +61,11 @@ def _cut_off(
 
 
 def _too_small(group: Group, group_of: Mapping[Node, Group], smallest: int) -> Exclusion:
+    """Explain why a group is too small to become a cluster."""
     message = f"would be in a cluster of {len(group.members)}, and the smallest allowed is {smallest}"
-    neighbours = (group_of[each] for node in group.members for each in (*node.after, *node.before) if each in group_of)
-    if any(map(group.is_parted_by_cycle_from, neighbours)):
+    neighbours = (
+        group_of[each] for node in group.members for each in (*node.predecessors, *node.successors) if each in group_of
+    )
+    if any(map(group.would_form_cycle_with, neighbours)):
         return Exclusion("cycle", f"{message}; joining its neighbour's would form a cycle")
     return Exclusion("small", message)

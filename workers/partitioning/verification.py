@@ -1,8 +1,11 @@
-"""Shows a cluster to the stages that all targets share, which have the last word on types, attributes and shapes."""
+"""Checks that a cluster compiles, by running it through the compiler's stages that all targets share.
+
+Those stages have the last word on types, attributes and shapes, so the partitioner need not repeat their rules.
+"""
 
 import bisect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from workers.compiler.frontend.tiers import Policy
 from workers.compiler.ir.diagnostics import Diagnostic
@@ -17,36 +20,43 @@ from workers.spec.targets import TARGETS
 _SHARED_STAGES = [stage for stage in PIPELINES["cpu"] if stage in PIPELINES["ptx"]]
 
 
-class _Refusal(NamedTuple):
+@dataclass(frozen=True)
+class _Refusal:
+    """The compiler's message, and the line of the cluster's source that it names, or 0."""
+
     message: str
     line: int
 
-    def of(self, node: Node) -> Exclusion:
+    def as_exclusion(self, node: Node) -> Exclusion:
         return Exclusion("refused", f"does not compile: {self.message.removeprefix(repr(node.name)).strip()}")
 
 
 class Verifier:
+    """Compiles clusters on trial, and remembers each verdict, since selection offers the same cluster many times."""
+
     def __init__(self) -> None:
         self._verdicts: dict[str, _Refusal | None] = {}
 
     def refused(self, members: Sequence[Node], policies: Mapping[Node, Policy]) -> dict[Node, Exclusion]:
-        """Some of the members that keep this cluster from compiling, and none if it does."""
+        """Return at least one member that keeps the cluster from compiling, or nothing if it compiles."""
         whole = outline(members)
         if not (refusal := self._verdict(whole.text)):
             return {}
         culprit = whole.member_at(refusal.line) or self._first_to_fail(members)
-        found = {culprit: refusal.of(culprit)}
-        # The compiler stops at the first. Trying ops alone finds most of the others in this same round.
+        found = {culprit: refusal.as_exclusion(culprit)}
+        # The compiler stops at its first error. Trying each op alone finds most of the others in this same round.
         for node in members:
             is_elementwise = policies[node].tier == "tier0"
             if (is_elementwise or node.name == culprit.name) and not unmet_needs([node], policies):
                 own = self._verdict(outline([node]).text)
                 # Any other op may fail alone for want of what the compiler infers from its cluster.
                 if own and (is_elementwise or own.message == refusal.message):
-                    found[node] = own.of(node)
+                    found[node] = own.as_exclusion(node)
         return found
 
     def _first_to_fail(self, members: Sequence[Node]) -> Node:
+        """Find the member to blame by bisection, for an error that names no line."""
+
         def fails_through(last: int) -> bool:
             return self._verdict(outline(members[: last + 1]).text) is not None
 

@@ -1,1 +1,9 @@
-"""The native tools: LLVM, lld, and the ELF files that they write."""
+"""Wrappers around the native tools that the compiler drives. Nothing here knows of MLIR or of a kernel.
+
+llvm              parses, optimizes and compiles LLVM IR, through llvmlite
+llvm_c            edits LLVM IR instruction by instruction, through LLVM's C interface
+lld, lld_server   link object files
+native            makes CPU shared libraries, with no system compiler
+elf               checks the files that the tools write
+libm/             makes constant folding give the same digits on every machine
+"""

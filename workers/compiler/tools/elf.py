@@ -1,4 +1,4 @@
-"""The little that the compiler reads of the ELF files that its tools write."""
+"""Reads the little that the compiler needs of the 64-bit ELF files that its tools write."""
 
 from elftools.construct import ConstructError
 from elftools.elf.structs import ELFStructs
@@ -12,7 +12,10 @@ _STRUCTS.create_advanced_structs()
 
 
 def check_whole(data: bytes, tool: str) -> None:
-    """A tool can exit 0 with half a file. Both header tables, one of which ends the file, must lie inside it."""
+    """Raise `ToolError` if an ELF file is truncated, since a tool can report success after writing half of one.
+
+    One of the two header tables ends the file, so it is enough that both lie inside it.
+    """
     problem = ToolError(f"{tool} wrote {len(data)} bytes that are not a whole ELF file")
     try:
         header = _STRUCTS.Elf_Ehdr.parse(data)
@@ -24,6 +27,7 @@ def check_whole(data: bytes, tool: str) -> None:
 
 
 def first_note(data: bytes) -> bytes:
+    """Return the contents of the first ELF note. In AMD's code objects, that is the kernels' metadata."""
     header = _STRUCTS.Elf_Ehdr.parse(data)
     starts = (header.e_shoff + number * header.e_shentsize for number in range(header.e_shnum))
     sections = (_STRUCTS.Elf_Shdr.parse(data[start:]) for start in starts)

@@ -1,4 +1,7 @@
-"""Linking with lld."""
+"""Links object files with lld. Inputs and output are bytes, and no file is written.
+
+lld runs in a helper process, `lld_server`, because LLVM aborts after a few links in one process.
+"""
 
 import functools
 import marshal
@@ -19,6 +22,7 @@ def _server() -> subprocess.Popen[bytes]:
 
 
 def _ask(request: bytes) -> tuple[bytes | None, str] | None:
+    """Send the server a request. Return its output and messages, or None if the server has died."""
     server = _server()
     assert server.stdin and server.stdout
     try:
@@ -32,6 +36,7 @@ def _ask(request: bytes) -> tuple[bytes | None, str] | None:
 
 
 def link(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
+    """Link `inputs` with these flags of `ld.lld`, and return the output. Raise `ToolError` if that fails."""
     request = marshal.dumps((list(arguments), list(inputs)))
     # The first try may find a server that died while it was idle.
     output, messages = _ask(request) or _ask(request) or (None, "it died")

@@ -1,6 +1,8 @@
-"""Runs lld for one compile process. Started by path in a bare interpreter, so that it is quick to fork.
+"""The helper process that runs lld for one compile process. `lld` starts it.
 
-Reads marshalled (arguments, input files) from standard input, and answers with (output or None, messages).
+It reads marshalled (arguments, input files) from standard input, and answers with (output or None, messages). It
+imports almost nothing, so that it is quick to fork. The lld is the one inside IREE's compiler library, whose path is
+the only argument.
 """
 
 import ctypes
@@ -15,6 +17,7 @@ LINKS_PER_FORK = 3
 
 
 def link(library: ctypes.CDLL, arguments: list[str], inputs: list[bytes]) -> tuple[bytes | None, str]:
+    """Run lld once on files in memory. Return its output, or None if it failed, and its messages."""
     output, messages, *files = (os.fdopen(os.memfd_create("lld"), "w+b", 0) for _ in range(2 + len(inputs)))
     for file, contents in zip(files, inputs, strict=True):
         file.write(contents)
@@ -29,6 +32,7 @@ def link(library: ctypes.CDLL, arguments: list[str], inputs: list[bytes]) -> tup
 
 
 def serve(library: ctypes.CDLL, requests: BinaryIO, replies: BinaryIO) -> None:
+    """Answer a few requests in a forked child. A failed link ends the child, since lld may be left in a bad state."""
     for _ in range(LINKS_PER_FORK):
         reply = link(library, *marshal.load(requests))
         marshal.dump(reply, replies)

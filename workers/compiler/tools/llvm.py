@@ -1,23 +1,51 @@
-"""LLVM, in process: optimizing and code generation for every target."""
+"""Runs LLVM in this process, through llvmlite: LLVM IR goes in, and assembly or an object file comes out."""
 
 import functools
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from llvmlite import binding
 
-Module: TypeAlias = Any
-
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
-# libdevice asks whether square roots may be approximate, and takes no answer for a yes.
+# Unless this is set, libdevice takes approximate square roots.
 binding.set_option("farm", "-nvvm-reflect-add=__CUDA_PREC_SQRT=1")
+
+
+class Global(Protocol):
+    """The members of llvmlite's `ValueRef` that the compiler uses, for a function or a global variable."""
+
+    linkage: str
+
+    @property
+    def attributes(self) -> Iterable[bytes]: ...
+    @property
+    def is_declaration(self) -> bool: ...
+    @property
+    def is_function(self) -> bool: ...
+    @property
+    def name(self) -> str: ...
+    def add_function_attribute(self, name: str, /) -> None: ...
+
+
+class Module(Protocol):
+    """The members of llvmlite's `ModuleRef` that the compiler uses. `str` gives the module's text."""
+
+    @property
+    def functions(self) -> Iterable[Global]: ...
+    @property
+    def global_variables(self) -> Iterable[Global]: ...
+    def as_bitcode(self) -> bytes: ...
+    def clone(self) -> "Module": ...
+    def link_in(self, other: "Module", /) -> None: ...
 
 
 @dataclass(frozen=True)
 class Machine:
+    """What LLVM compiles for, and at which optimization level."""
+
     triple: str
     processor: str
     features: str = ""
@@ -25,7 +53,7 @@ class Machine:
 
     @staticmethod
     def baseline(triple: str, level: int = 2) -> "Machine":
-        """The processor that every machine of this architecture can stand in for."""
+        """Return the oldest processor of a CPU architecture, whose code runs on all the others."""
         return Machine(triple, "x86-64" if triple.startswith("x86_64") else "generic", level=level)
 
 
@@ -40,18 +68,23 @@ def data_layout(machine: Machine) -> str:
 
 
 def parse(text: str, machine: Machine, *libraries: bytes | str) -> Module:
-    """A module in a context of its own, so that nothing compiled earlier can change its names."""
+    """Parse LLVM IR for a machine, and link in libraries, which are text or bitcode.
+
+    Each module gets a context of its own, so that nothing compiled earlier can change the names in it.
+    """
     context = binding.create_context()
     layout = data_layout(machine)
-    module, *others = (
+    parts = [
         binding.parse_bitcode(part, context) if isinstance(part, bytes) else binding.parse_assembly(part, context)
         for part in (f'target datalayout = "{layout}"\n{text}', *libraries)
-    )
-    for part in (module, *others):
+    ]
+    for part in parts:
         part.triple, part.data_layout = machine.triple, layout
-    for other in others:
+    module: Module = parts[0]
+    for other in parts[1:]:
         module.link_in(other)
-    # If both were in one cycle of garbage, the context could be destroyed first, and the module's end would crash.
+    # This keeps the context alive for as long as the module. The garbage collector could otherwise destroy the context
+    # first, and destroying the module would then crash.
     weakref.finalize(module, lambda _: None, context)
     return module
 
@@ -59,7 +92,10 @@ def parse(text: str, machine: Machine, *libraries: bytes | str) -> Module:
 def optimize(
     module: Module, machine: Machine, exported: Collection[str] | None = None, *, vectorize: bool = True
 ) -> None:
-    """With `exported`, everything else becomes private to the module, and is inlined unless it asks not to be."""
+    """Run LLVM's standard optimization pipeline on a module, in place.
+
+    With `exported`, every other definition becomes internal, and is inlined unless it is marked `noinline`.
+    """
     if exported is not None:
         for value in (*module.functions, *module.global_variables):
             if value.is_declaration or value.name in exported or value.name.startswith("llvm."):
@@ -75,7 +111,7 @@ def optimize(
 
 
 def emit_object(module: Module, machine: Machine) -> bytes:
-    """Code generation rewrites its module, which other targets may still need, so it gets a copy."""
+    """Compile a module to an object file. Code generation works on a copy, since it rewrites its module."""
     return bytes(_target_machine(machine).emit_object(module.clone()))
 
 

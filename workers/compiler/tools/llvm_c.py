@@ -1,6 +1,10 @@
-"""LLVM's C interface, for what llvmlite cannot do: reading bitcode lazily, and editing instructions.
+"""Binds LLVM's C interface, for what llvmlite cannot do: reading bitcode lazily, and editing instructions.
 
-It is that of the LLVM which MLIR has already loaded. Values, types and modules are addresses, and null is 0.
+    call.GetOperand(instruction, 0)        calls LLVMGetOperand, which returns a pointer
+    ask.GetNumOperands(instruction)        calls LLVMGetNumOperands, which returns a C int
+
+Values, types and modules are plain addresses, and null is 0. The library is the LLVM that MLIR has already loaded.
+llvmlite has a separate one, so a module passes between the two as bitcode.
 """
 
 import ctypes
@@ -13,12 +17,12 @@ from workers.spec.toolchain import tool_path
 _library = ctypes.CDLL(str(tool_path("libllvm")))
 
 INTERNAL_LINKAGE, LINK_ONCE_LINKAGE = 8, 3
-# Where an attribute is the function's own, and not a parameter's. Parameters count from 1.
+# This attribute index stands for the function itself. Its result is 0, and its parameters count from 1.
 ON_FUNCTION = 2**32 - 1
 
 
 class _Functions:
-    """LLVM's functions that have one return type, without the `LLVM` that starts their names."""
+    """Binds LLVM's functions of one return type on first use, by their names without the prefix `LLVM`."""
 
     def __init__(self, returns: Any) -> None:
         self._returns = returns
@@ -37,6 +41,7 @@ call, ask = _Functions(ctypes.c_size_t), _Functions(ctypes.c_int)
 
 
 def _chain(first: int, following: Callable[[int], int]) -> Iterator[int]:
+    """Walk one of LLVM's linked lists."""
     while first:
         yield first
         first = following(first)
@@ -75,6 +80,7 @@ def rename(value: int, name: str) -> None:
 
 
 def _message(address: int) -> str:
+    """Read a string that LLVM has allocated, and free it."""
     text = ctypes.string_at(address).decode(errors="replace")
     call.DisposeMessage(address)
     return text
@@ -89,11 +95,12 @@ def text_of(value: int) -> str:
 
 
 def attribute_kind(name: str) -> int:
+    """Return LLVM's number for an attribute such as `noinline`."""
     return ask.GetEnumAttributeKindForName(name.encode(), len(name))
 
 
 def attribute_of(function: int, index: int, name: str) -> int | None:
-    """Return an attribute's number, which is 0 for one that has none, or None if it is absent."""
+    """Return the value of a function's or a parameter's attribute: 0 if it has none, or None if it is absent."""
     attribute = call.GetEnumAttributeAtIndex(function, index, attribute_kind(name))
     return call.GetEnumAttributeValue(attribute) if attribute else None
 
@@ -132,11 +139,12 @@ class Module:
         return module.value
 
     def link(self, source: str) -> None:
-        """Add definitions. A function that was only declared gets a new address."""
+        """Link in the definitions of some LLVM IR. A function that was only declared gets a new address."""
         if ask.LinkModules2(self.address, self._parse(source)):
             raise ToolError("LLVM cannot link two modules")
 
     def run(self, passes: str) -> None:
+        """Run a pipeline, written as for `opt -passes=`."""
         options = call.CreatePassBuilderOptions()
         error = call.RunPasses(self.address, passes.encode(), None, options)
         call.DisposePassBuilderOptions(options)
@@ -153,16 +161,18 @@ class Module:
         return call.GetNamedFunction(self.address, name.encode())
 
     def size_of(self, type_: int) -> int:
+        """Return the number of bytes that a store of this type writes."""
         return call.StoreSizeOfType(call.GetModuleDataLayout(self.address), type_)
 
     def integer(self, number: int, bits: int = 64) -> int:
+        """Return an integer constant."""
         return call.ConstInt(call.IntTypeInContext(self.context, bits), number % 2**bits, 0)
 
     def add_attribute(self, function: int, name: str) -> None:
         call.AddAttributeAtIndex(function, ON_FUNCTION, call.CreateEnumAttribute(self.context, attribute_kind(name), 0))
 
     def before(self, instruction: int) -> int:
-        """Return the builder, placed in front of an instruction."""
+        """Position the builder in front of an instruction, and return it."""
         call.PositionBuilderBefore(self.builder, instruction)
         return self.builder
 

@@ -1,1 +1,11 @@
-"""Emulation: a real target's final code, translated so that it runs on the simulator with all its checks."""
+"""Emulation runs a GPU target's final code on the simulator, so that it is checked on a machine with no GPU.
+
+PTX, or AMD's optimized LLVM IR, is translated to LLVM IR for the CPU that calls the simulator's runtime. The simulator
+backend then builds that like one of its own kernels. Start at `stage`.
+
+    ptx_syntax, ptx               parse PTX, and translate its registers and control flow
+    ptx_instructions              the table of PTX instructions, with helpers in ptx_arithmetic and ptx_threads
+    ptx_opcodes                   makes an LLVM function from an opcode and its row of that table
+    amdgpu, amdgpu_intrinsics     define each AMD intrinsic, from a table of them
+    values, device                the notation in which both tables are written
+"""

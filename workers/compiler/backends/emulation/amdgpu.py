@@ -1,4 +1,13 @@
-"""Prepares AMD's optimized LLVM IR for the simulator, by giving each of its intrinsics a definition."""
+"""Rewrites AMD's optimized LLVM IR so that it compiles for a CPU and runs on the simulator.
+
+    %id = call i32 @llvm.amdgcn.workitem.id.x()
+
+becomes a call of an ordinary function, which is defined from the intrinsic's row in `amdgpu_intrinsics`:
+
+    define i32 @"emulated llvm.amdgcn.workitem.id.x"() { %v0 = call i32 @farm_sim_thread_id(i32 0) ... }
+
+Functions that ask the GPU to flush f32 subnormals get explicit flushes.
+"""
 
 import inspect
 import re
@@ -13,23 +22,24 @@ from workers.compiler.tools.llvm_c import ON_FUNCTION, Module, ask, call
 
 _KERNEL_CALLING_CONVENTION = 91
 _FLOATS = {each.llvm: each for each in (F16, BF16, F32, F64)}
+# This matches the types that end an overloaded intrinsic's name, such as `.v2f16`.
 _OVERLOADS = re.compile(r"(\.(v\d+)?([ifp]\d+|bf16))+$")
-# These take a pointer and do nothing with what it points to.
+# These intrinsics take a pointer and do nothing with what it points to.
 _MARKERS = ("lifetime.", "invariant.", "ptrmask")
 _FLUSH_MODE = b"denormal-fp-math-f32"
-# LLVM's numbers for fadd, fsub, fmul, fdiv, fptrunc, fpext and fcmp.
+# These are LLVM's opcode numbers for fadd, fsub, fmul, fdiv, fptrunc, fpext and fcmp.
 _FLOAT_OPCODES = {9, 11, 13, 16, 37, 38, 43}
-# These only move bits, or do their own flushing.
+# These intrinsics only move bits, or do their own flushing.
 _NOT_FLUSHED = ("llvm.fabs", "llvm.copysign", "llvm.is.fpclass", "llvm.amdgcn")
 
 
 def prepare(module: Module, lanes: int) -> list[str]:
-    """Rewrite the module in place for waves of this many lanes, and return the names of its kernels."""
+    """Rewrite the module in place for wavefronts of this many lanes, and return the names of its kernels."""
     call.StripModuleDebugInfo(module.address)
     defined = [each for each in module.functions() if not ask.IsDeclaration(each)]
     kernels = [llvm_c.name_of(each) for each in defined if ask.GetFunctionCallConv(each) == _KERNEL_CALLING_CONVENTION]
     flushing = [each for each in defined if _flushes(each)]
-    # Rows, and flushing, deal with one element at a time.
+    # The table's rows and the flushing handle only scalars, so vector ops are split first.
     module.run("function(scalarize-masked-mem-intrin,scalarizer)")
     for function in defined:
         call.RemoveEnumAttributeAtIndex(function, ON_FUNCTION, llvm_c.attribute_kind("noinline"))
@@ -50,6 +60,7 @@ def _refuse_assembly(function: int) -> None:
 
 
 def _type_of(type_: int) -> Type:
+    """Convert a type of LLVM's C interface to one of `values`. A vector or a struct gets 0 bits."""
     name = llvm_c.type_name(type_)
     if name.startswith("ptr"):
         return values.pointer(ask.GetPointerAddressSpace(type_))
@@ -68,7 +79,7 @@ def _definition(function: int, lanes: int) -> str:
             keywords = match.groupdict() | (
                 {"lanes": lanes} if "lanes" in inspect.signature(compute).parameters else {}
             )
-            # Under its own name, LLVM would not let it have a body.
+            # LLVM does not let a function whose name starts with `llvm.` have a body.
             llvm_c.rename(function, f"emulated {name}")
             return values.define(f"emulated {name}", parameters, _body(compute, keywords, result))
     touches_memory = any(each.kind == "pointer" for each in parameters) and not stem.startswith(_MARKERS)
@@ -80,6 +91,8 @@ def _definition(function: int, lanes: int) -> str:
 def _body(
     compute: Callable[..., Value | None], keywords: dict[str, object], result: Type
 ) -> Callable[..., list[Value]]:
+    """Wrap a row's function as the body that `values.define` takes."""
+
     def body(*arguments: Value) -> list[Value]:
         computed = compute(*arguments, **keywords)
         return [computed.to(result)] if computed else []
@@ -88,6 +101,7 @@ def _body(
 
 
 def _flushes(function: int) -> bool:
+    """Say whether a function asks the GPU to flush f32 subnormals."""
     return bool(call.GetStringAttributeAtIndex(function, ON_FUNCTION, _FLUSH_MODE, len(_FLUSH_MODE)))
 
 

@@ -1,8 +1,9 @@
-"""The AMDGPU intrinsics that emulation models, one row each. To model another, add its row.
+"""The table of the AMDGPU intrinsics that emulation models. To model another, add its row to `INTRINSICS`.
 
-A row is a pattern for the name, without `llvm.` and the types that end it, and what the intrinsic computes. Named
-groups of the pattern arrive as keywords, and so does `lanes`, the size of a wave, for a row that asks for it. The
-back end for the CPU already knows the intrinsics that every target has, such as `llvm.fma`.
+A row's key is a regular expression for the intrinsic's name, without `llvm.` and the types that end it. Its value
+computes one lane's result, in the notation of `values`. The pattern's named groups arrive as keyword arguments, and so
+does `lanes`, the size of a wavefront, if the function has such a parameter. Intrinsics that every target has, such as
+`llvm.fma`, need no row, since LLVM's back end for the CPU knows them.
 """
 
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from workers.compiler.backends.emulation.values import (
     U64,
     Value,
     call,
+    call_void,
+    concatenate,
     constant,
-    joined,
     pointer,
-    run,
     unsigned,
     where,
 )
@@ -42,21 +43,27 @@ def _ldexp(a: Value, exponent: Value) -> Value:
 
 
 def _segment_of_two_over_pi(a: Value, segment: Value) -> Value:
-    """Return the 53 bits of 2/π that reducing `a` needs next, skipping those that only add whole turns."""
+    """Model `trig.preop`, which supplies 53 bits of 2/π for reducing the angle `a`.
+
+    It skips the leading bits, which would only add whole revolutions to a large angle.
+    """
     exponent = (a.bits >> 52 & 0x7FF).to(S32)
-    shift = (exponent - 1077).at_least(0) + (segment & 31) * 53
-    digits = constant(unsigned(_TWO_OVER_PI_BITS), _two_over_pi()) << shift.at_most(_TWO_OVER_PI_BITS - 1)
+    shift = (exponent - 1077).maximum(0) + (segment & 31) * 53
+    digits = constant(unsigned(_TWO_OVER_PI_BITS), _two_over_pi()) << shift.minimum(_TWO_OVER_PI_BITS - 1)
     scale = -shift - 53 + where(exponent >= 1968, constant(S32, 128), 0)
     return _ldexp((digits >> _TWO_OVER_PI_BITS - 53).to(U64).to(F64), scale)
 
 
 def _median(a: Value, b: Value, c: Value) -> Value:
     has_nan = a.is_nan | b.is_nan | c.is_nan
-    return where(has_nan, a.at_most(b).at_most(c), a.at_most(b).at_least(a.at_least(b).at_most(c)))
+    return where(has_nan, a.minimum(b).minimum(c), a.minimum(b).maximum(a.maximum(b).minimum(c)))
 
 
 def _approximation(a: Value, name: str) -> Value:
-    """These units are within an ulp of the true value, and in f32 they flush subnormals whatever the mode."""
+    """Model one of the hardware's approximate functions by its accurate value.
+
+    The hardware is within an ulp of that, and in f32 it flushes subnormals whatever the mode.
+    """
     wide = (a.flushed if a.type.bits == 32 else a).to(F64)
     if name in ("rcp", "rsq"):
         result = wide.like(1) / (wide if name == "rcp" else wide.apply("sqrt"))
@@ -66,12 +73,16 @@ def _approximation(a: Value, name: str) -> Value:
 
 
 def _count_below(mask: Value, start: Value, half: str) -> Value:
+    """Model `mbcnt`: count the lower-numbered lanes that are set in one half of a mask, and add `start`."""
     below = ((constant(U64, 1) << device.lane_id()) - 1).split(2)[half == "hi"]
     return (mask & below).apply("ctpop") + start
 
 
 def _across_lanes(value: Value, read: Callable[[Exchange], tuple[Value, Value]], otherwise: Value) -> Value:
-    """Move a value between lanes, a word at a time. `read` gives the source lane, and whether it may be read."""
+    """Move a value of any width between lanes, one 32-bit word at a time.
+
+    `read` returns the source lane, and whether it may be read. If it may not, the result is `otherwise`.
+    """
     count = -(-value.type.bits // 32)
     words = []
     for word, fallback in zip(
@@ -80,7 +91,7 @@ def _across_lanes(value: Value, read: Callable[[Exchange], tuple[Value, Value]],
         exchange = Exchange(word, CONVERGED)
         source, is_readable = read(exchange)
         words.append(where(is_readable, exchange.word_of(source), fallback))
-    return joined(words).to(unsigned(value.type.bits)).bits_as(value.type)
+    return concatenate(words).to(unsigned(value.type.bits)).bitcast(value.type)
 
 
 def _from_lane(value: Value, source: Value, otherwise: Value | None = None) -> Value:
@@ -89,12 +100,13 @@ def _from_lane(value: Value, source: Value, otherwise: Value | None = None) -> V
 
 
 def _first_lane(value: Value) -> Value:
+    """Model `readfirstlane`: read the value of the lowest-numbered lane that is running."""
     true = constant(BOOL, 1)
     return _across_lanes(value, lambda exchange: (call("llvm.cttz", U64, exchange.lanes, true), true), value)
 
 
 def _swizzle(value: Value, pattern: Value) -> Value:
-    """Read a lane of the same 32, by masks, within a quad, or by rotation."""
+    """Model `ds.swizzle`: read a lane in the same group of 32, chosen by masks, within a quad, or by rotation."""
     lane, mask, middle = device.lane_id(), pattern & 31, pattern >> 5 & 31
     by_masks = (lane & mask | middle) ^ pattern >> 10
     in_quad = lane & ~3 | pattern >> (lane & 3) * 2 & 3
@@ -104,10 +116,10 @@ def _swizzle(value: Value, pattern: Value) -> Value:
 
 
 def _dpp_source(control: Value, lanes: int) -> tuple[Value, Value]:
-    """Return the lane that a data-parallel primitive reads, and whether there is one. A row is 16 lanes."""
+    """Return the lane that a DPP (data-parallel primitive) control reads, and whether it exists. A row is 16 lanes."""
     lane, true = device.lane_id(), constant(BOOL, 1)
     row, column, count = lane & ~15, lane & 15, control & 15
-    # Each control up to the given one, from the one after the previous.
+    # Each key is the last control of a range, which starts just after the key before it.
     controls = {
         0x0FF: (lane & ~3 | control >> (lane & 3) * 2 & 3, true),  # quad_perm
         0x10F: (lane + count, column + count < 16),  # row_shl
@@ -130,6 +142,7 @@ def _dpp_source(control: Value, lanes: int) -> tuple[Value, Value]:
 
 
 def _dpp(old: Value, value: Value, control: Value, rows: Value, banks: Value, zeroes: Value, lanes: int) -> Value:
+    """Model `update.dpp`: read another lane's value, but keep `old` outside the masks `rows` and `banks`."""
     lane = device.lane_id()
     source, exists = _dpp_source(control, lanes)
     moved = _across_lanes(value, lambda exchange: (source, exists & exchange.has(source)), where(zeroes, 0, old))
@@ -137,20 +150,23 @@ def _dpp(old: Value, value: Value, control: Value, rows: Value, banks: Value, ze
 
 
 def _permute_rows(old: Value, value: Value, low: Value, high: Value, _: Value, zeroes: Value, crosses: str) -> Value:
+    """Model `permlane16` and `permlanex16`: read any lane of this row of 16, or of the neighbouring row."""
     lane = device.lane_id()
-    source = (lane ^ 16 if crosses else lane) & ~15 | joined([low, high]) >> (lane & 15) * 4 & 15
+    source = (lane ^ 16 if crosses else lane) & ~15 | concatenate([low, high]) >> (lane & 15) * 4 & 15
     return _from_lane(value, source, where(zeroes, 0, old))
 
 
 def _bytewise(name: str) -> Callable[..., None]:
+    """Model `memcpy` or `memset` by a call of one of `BYTEWISE_LOOPS`."""
+
     def apply(destination: Value, source: Value, size: Value, _: Value) -> None:
         source = source.to(pointer(0)) if name == "copy" else source
-        run(f"farm_{name}", destination.to(pointer(0)), source, size.to(U64))
+        call_void(f"farm_{name}", destination.to(pointer(0)), source, size.to(U64))
 
     return apply
 
 
-# LLVM makes these of loops. They become loops again, so that each access is checked.
+# LLVM's optimizer turns some loops into memcpy and memset. These turn them back, so that each access is checked.
 BYTEWISE_LOOPS = "\n".join(
     f"""define void @farm_{name}(ptr %to, {parameter}, i64 %size) alwaysinline {{
 entry:
@@ -175,7 +191,7 @@ end:
 )
 
 INTRINSICS: dict[str, Callable[..., Value | None]] = {
-    # A thread's place.
+    # A thread's position.
     "amdgcn.workitem.id.(?P<axis>x|y|z)": lambda axis: device.position("thread_id", axis),
     "amdgcn.workgroup.id.(?P<axis>x|y|z)": lambda axis: device.position("block_id", axis),
     "amdgcn.mbcnt.(?P<half>lo|hi)": _count_below,
@@ -183,7 +199,7 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "amdgcn.s.barrier(.wait)?": lambda *_: device.barrier(),
     "amdgcn.wave.barrier": lambda: device.warp_barrier(CONVERGED),
     "amdgcn.(s.barrier.signal|s.waitcnt|s.wait.dscnt|sched.barrier|s.setprio)": lambda *_: None,
-    "trap": lambda: run("farm_sim_trap"),
+    "trap": lambda: call_void("farm_sim_trap"),
     # Moves between lanes.
     "amdgcn.ds.bpermute": lambda address, value, lanes: _from_lane(value, address >> 2 & lanes - 1),
     "amdgcn.ds.swizzle": _swizzle,
@@ -195,7 +211,7 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "amdgcn.(?P<name>rcp|rsq|sqrt|log|exp2)": _approximation,
     "amdgcn.trig.preop": _segment_of_two_over_pi,
     "amdgcn.fmed3": _median,
-    # Every AMD GPU fuses these, and OCML's accuracy depends on it. The CPU's back end would not.
+    # Every AMD GPU fuses this multiply and add, and OCML's accuracy depends on it. The CPU's back end would not.
     "fmuladd": lambda a, b, c: a.apply("fma", b, c),
     "canonicalize": lambda a: a * 1.0,
     "memcpy": _bytewise("copy"),

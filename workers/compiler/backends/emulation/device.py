@@ -1,6 +1,9 @@
-"""The simulated GPU's functions, as the instruction tables call them. `simulator/runtime/device.ll` defines them."""
+"""Python wrappers that emit calls of the simulated GPU's functions, for use in the instruction tables.
 
-from workers.compiler.backends.emulation.values import BOOL, U32, U64, Operand, Value, call, constant, run, where
+`simulator/runtime/device.ll` defines the functions.
+"""
+
+from workers.compiler.backends.emulation.values import BOOL, U32, U64, Operand, Value, call, call_void, constant, where
 from workers.compiler.ir.diagnostics import Diagnostic
 
 DECLARATIONS = """
@@ -16,17 +19,19 @@ declare i32 @farm_sim_peek(i32)
 declare void @farm_sim_exit()
 declare void @farm_sim_trap()
 """
-# The mask for an operation among whichever lanes reach it together.
+# This mask asks for whichever lanes reach the operation together, as AMD's cross-lane operations do.
 CONVERGED = constant(U64, 0)
 
 
 class NotModelled(Diagnostic):
+    """The code uses something that emulation has no model of."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"emulation does not model {what}", "Run it on a GPU, or on the target `sim`.")
 
 
 def position(vector: str, axis: str) -> Value:
-    """Return a component of `grid_dim`, `block_dim`, `block_id` or `thread_id`."""
+    """Emit a read of the x, y or z component of `grid_dim`, `block_dim`, `block_id` or `thread_id`."""
     return call(f"farm_sim_{vector}", U32, constant(U32, "xyz".index(axis)))
 
 
@@ -35,18 +40,24 @@ def lane_id() -> Value:
 
 
 class Exchange:
-    """Offers a word to the lanes in a mask, and waits until it can read theirs."""
+    """An exchange of 32-bit words among the lanes of a warp, from which shuffles and votes are built.
+
+    Creating one emits a call that offers `word` and waits for the other lanes in the mask `lanes`. The methods then
+    read what those lanes offered. `self.lanes` is the mask of the lanes that took part.
+    """
 
     def __init__(self, word: Value, lanes: Value) -> None:
         self.lanes = call("farm_sim_exchange", U64, word.to(U32), lanes.to(U64))
 
     def has(self, lane: Operand) -> Value:
+        """Emit a test of whether a lane took part."""
         return (self.lanes >> lane).to(BOOL)
 
     def word_of(self, lane: Operand) -> Value:
         return call("farm_sim_peek", U32, constant(U32, 0).like(lane))
 
     def lanes_that_offered(self, word: Operand, warp_size: int) -> Value:
+        """Emit the mask of the lanes that took part and offered this word."""
         found = constant(U64, 0)
         for lane in range(warp_size):
             found = where(self.word_of(lane).equals(word), found | 1 << lane, found)
@@ -54,8 +65,8 @@ class Exchange:
 
 
 def barrier() -> None:
-    run("farm_sim_barrier")
+    call_void("farm_sim_barrier")
 
 
 def warp_barrier(lanes: Value) -> None:
-    run("farm_sim_warp_barrier", lanes.to(U64))
+    call_void("farm_sim_warp_barrier", lanes.to(U64))

@@ -1,4 +1,4 @@
-"""Translates PTX to LLVM IR for the simulator.
+"""Translates parsed PTX to LLVM IR for the simulator.
 
 Each register is a stack slot, which LLVM later promotes, and each instruction is a call of its opcode's function:
 
@@ -6,7 +6,7 @@ Each register is a stack slot, which LLVM later promotes, and each instruction i
                               %v2 = call i32 @"add.s32"(i32 %v1, i32 4)
                               store i32 %v2, ptr %slot3
 
-Only control flow is translated here.
+This module handles variables, operands, branches and calls. `ptx_opcodes` supplies the function for each opcode.
 """
 
 import itertools
@@ -18,30 +18,35 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.emulation import values
 from workers.compiler.backends.emulation.device import DECLARATIONS, NotModelled
-from workers.compiler.backends.emulation.ptx_opcodes import ADDRESS, CARRY, opcode_named
+from workers.compiler.backends.emulation.ptx_opcodes import ADDRESS, CARRY, opcode_function
 from workers.compiler.backends.emulation.ptx_syntax import Function, Instruction, Label, PtxModule, Scope, Variable
 from workers.compiler.backends.emulation.ptx_threads import SPECIAL_REGISTERS
-from workers.compiler.backends.emulation.values import BOOL, U32, U64, Type, Value, constant, emit, line, unsigned
+from workers.compiler.backends.emulation.values import BOOL, U32, U64, Type, Value, constant, emit, emit_line, unsigned
 
 _ADDRESS = re.compile(r"\[([^]+-]+)\+?(-?\w+)?\]")
 _DECIMAL = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][-+]?\d+)")
+# The carry flag is kept as one more register, under a name that no PTX register can have.
 _CARRY_FLAG = "carry flag"
 
 
 @dataclass(frozen=True)
 class _Storage:
+    """A PTX variable, and the pointer to the stack slot or the global that holds it."""
+
     variable: Variable
     pointer: Value
 
 
 def translate(module: PtxModule) -> str:
+    """Return the text of an LLVM module with a function of the same name for each PTX function."""
     translator = _Translator(module)
     functions = [translator.function(each) for each in module.functions.values()]
-    opcodes = [opcode_named(each).definition for each in translator.opcodes]
+    opcodes = [opcode_function(each).definition for each in translator.opcodes]
     return "\n".join([DECLARATIONS, *translator.globals, *functions, *opcodes])
 
 
 def _names_in(scope: Scope) -> Iterator[str]:
+    """Yield each mention of a register or a variable in the operands of a scope's instructions."""
     for item in scope:
         if isinstance(item, Instruction):
             yield from re.findall(r"[%$\w]+", " ".join(item.operands))
@@ -50,7 +55,7 @@ def _names_in(scope: Scope) -> Iterator[str]:
 
 
 def _literal(text: str, type_: Type) -> Value:
-    """Return a literal's bits. A float is written in f32 or f64, whichever the instruction has."""
+    """Return a literal's bits. A float is converted to the instruction's type if it is written in another."""
     if text[:2] in ("0f", "0F", "0d", "0D"):
         data = bytes.fromhex(text[2:])
         if len(data) * 8 == type_.bits:
@@ -68,6 +73,8 @@ def _literal(text: str, type_: Type) -> Value:
 
 
 class _Translator:
+    """Translates the functions of one module, and collects the globals and the opcodes that they use."""
+
     def __init__(self, module: PtxModule) -> None:
         self.globals: list[str] = []
         self.opcodes: dict[str, None] = {}
@@ -76,20 +83,25 @@ class _Translator:
         self._storage = ChainMap({each.name: self._global(each) for each in module.variables})
         self._labels: ChainMap[str, str] = ChainMap()
         self._jump_tables: dict[str, list[str]] = {}
+        # These are the current function's `alloca` instructions, which must go in its entry block.
         self._slots: list[str] = []
         self._mentions: Counter[str] = Counter()
 
     def function(self, function: Function) -> str:
-        """A kernel takes its arguments by value. Any other function takes the addresses of its caller's."""
+        """Return the LLVM definition of a PTX function.
+
+        A kernel takes its arguments by value. Any other function takes the addresses of its caller's results and
+        parameters.
+        """
         formal = [*function.results, *function.parameters]
 
         def body(*arguments: Value) -> list[Value]:
             self._storage = self._storage.new_child()
-            self._declare(Variable(_CARRY_FLAG, "reg", 1, 1, 1, 0, ()))
+            self._declare(Variable(_CARRY_FLAG, "reg", element_bits=1, count=1, alignment=1))
             for variable, argument in zip(formal, arguments, strict=True):
                 if function.is_kernel:
                     word = emit(U64, f"ptrtoint {argument} to i64") if variable.pointee_alignment else argument
-                    line(f"store {word}, {self._declare(variable).pointer}, align 1")
+                    emit_line(f"store {word}, {self._declare(variable).pointer}, align 1")
                 else:
                     self._storage[variable.name] = _Storage(variable, argument)
             self._scope(function.body)
@@ -109,9 +121,9 @@ class _Translator:
 
     def _global(self, variable: Variable) -> _Storage:
         name, element = f"@variable{next(self._numbers)}", unsigned(variable.element_bits)
-        given = [str(_literal(each, element)) for each in variable.initializer]
-        padding = [str(constant(element, 0))] * (variable.count - len(given))
-        contents = f"[{', '.join([*given, *padding])}]" if given else "zeroinitializer"
+        written = [str(_literal(each, element)) for each in variable.initializer]
+        padding = [str(constant(element, 0))] * (variable.count - len(written))
+        contents = f"[{', '.join([*written, *padding])}]" if written else "zeroinitializer"
         space = 3 if variable.space == "shared" else 0
         self.globals.append(
             f"{name} = internal addrspace({space}) global [{variable.count} x {element.llvm}] {contents}, "
@@ -146,19 +158,20 @@ class _Translator:
             elif isinstance(item, Variable):
                 self._declare(item)
             elif isinstance(item, Label):
-                line(f"br label %{self._labels[item.name]}\n{self._labels[item.name]}:")
+                emit_line(f"br label %{self._labels[item.name]}\n{self._labels[item.name]}:")
             else:
                 self._scope(item)
         self._storage, self._labels = self._storage.parents, self._labels.parents
 
     def _guarded(self, instruction: Instruction) -> None:
+        """Translate an instruction, inside a branch if it has a predicate."""
         if not instruction.guard:
             self._instruction(instruction)
             return
         condition, taken, after = self._read(instruction.guard, BOOL), self._new_label(), self._new_label()
-        line(f"br {condition}, label %{taken}, label %{after}\n{taken}:")
+        emit_line(f"br {condition}, label %{taken}, label %{after}\n{taken}:")
         self._instruction(instruction)
-        line(f"br label %{after}\n{after}:")
+        emit_line(f"br label %{after}\n{after}:")
 
     def _instruction(self, instruction: Instruction) -> None:
         operands = instruction.operands
@@ -179,31 +192,34 @@ class _Translator:
                 self._compute(instruction)
 
     def _terminate(self, terminator: str) -> None:
-        line(f"{terminator}\n{self._new_label()}:")
+        """End the basic block, and start another for any instructions that follow."""
+        emit_line(f"{terminator}\n{self._new_label()}:")
 
     def _call(self, operands: Sequence[str]) -> None:
         callee = next(each for each in operands if not each.startswith("("))
         if callee not in self._functions:
             raise NotModelled(f"a call of `{callee}`, which the PTX does not define")
         names = [name for each in operands if each.startswith("(") for name in each[1:-1].split(",") if name]
-        values.run(callee, *(self._storage[name].pointer for name in names))
+        values.call_void(callee, *(self._storage[name].pointer for name in names))
 
     def _compute(self, instruction: Instruction) -> None:
-        name, given = instruction.opcode, list(instruction.operands)
-        if name.startswith(("ld.global", "ld.shared")) and given[0][0] == "{":
-            used = "".join(str(int(self._mentions[each] > 1 and each != "_")) for each in given[0][1:-1].split(","))
+        """Translate an instruction that is not control flow into a call of its opcode's function."""
+        name, written = instruction.opcode, list(instruction.operands)
+        if name.startswith(("ld.global", "ld.shared")) and written[0][0] == "{":
+            # A register that only this load mentions is never read. See `ptx_threads.load_used`.
+            used = "".join(str(int(self._mentions[each] > 1 and each != "_")) for each in written[0][1:-1].split(","))
             name += f".only{used}" * ("0" in used)
-        elif name.startswith(("min.", "max.")) and len(given) == 4:
+        elif name.startswith(("min.", "max.")) and len(written) == 4:
             name += ".of3"
-        opcode, self.opcodes[name] = opcode_named(name), None
-        targets = given.pop(0).split("|") if opcode.results else []
+        opcode, self.opcodes[name] = opcode_function(name), None
+        targets = written.pop(0).split("|") if opcode.results else []
         targets += [_CARRY_FLAG for each in opcode.results if each is CARRY]
-        given += [_CARRY_FLAG for each in opcode.operands if each is CARRY]
-        if len(given) != len(opcode.operands):
+        written += [_CARRY_FLAG for each in opcode.operands if each is CARRY]
+        if len(written) != len(opcode.operands):
             raise NotModelled(f"the PTX instruction `{name}` with {len(instruction.operands)} operands")
-        arguments = list(map(self._read, given, opcode.operands))
+        arguments = list(map(self._read, written, opcode.operands))
         if not opcode.results:
-            values.run(name, *arguments)
+            values.call_void(name, *arguments)
             return
         types = [each.resized(each.bits) for each in opcode.results]
         returned = values.call(name, Type("unsigned", 0, values.returned_type(types)), *arguments)
@@ -224,7 +240,7 @@ class _Translator:
             return self._address(operand)
         if operand[0] == "{":
             parts = operand[1:-1].split(",")
-            return values.joined([self._read(each, unsigned(type_.bits // len(parts))) for each in parts])
+            return values.concatenate([self._read(each, unsigned(type_.bits // len(parts))) for each in parts])
         if operand[0] == "!":
             return ~self._read(operand[1:], type_)
         if operand in SPECIAL_REGISTERS:
@@ -232,6 +248,7 @@ class _Translator:
         return _literal(operand, type_)
 
     def _address(self, operand: str) -> Value:
+        """Return the pointer that an operand such as `[%rd1+16]` stands for."""
         if not (match := _ADDRESS.fullmatch(operand)):
             raise NotModelled(f"the PTX address `{operand}`")
         storage = self._storage.get(match[1])
@@ -242,11 +259,11 @@ class _Translator:
         return emit(ADDRESS, f"getelementptr i8, {base}, {_literal(match[2], U64)}") if match[2] else base
 
     def _write(self, target: str, value: Value) -> None:
-        """Set a register, extending the value if that is wider, or a list of them to the value's parts."""
+        """Store a value in a register, extended if the register is wider, or split it among a `{list}` of them."""
         if target[0] == "{":
             parts = target[1:-1].split(",")
             for part, own in zip(parts, value.split(len(parts)), strict=True):
                 self._write(part, own)
         elif target != "_":
             storage = self._storage[target]
-            line(f"store {value.to(unsigned(storage.variable.bits))}, {storage.pointer}")
+            emit_line(f"store {value.to(unsigned(storage.variable.bits))}, {storage.pointer}")

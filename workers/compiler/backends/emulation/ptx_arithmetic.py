@@ -1,4 +1,7 @@
-"""What PTX's arithmetic instructions compute, where that is too long for a row of the table."""
+"""What PTX's arithmetic instructions compute, where that is too long for a row of `ptx_instructions`.
+
+Each function takes and returns the values of `values`, so calling it emits LLVM IR.
+"""
 
 import operator
 from collections.abc import Callable
@@ -10,23 +13,25 @@ from workers.compiler.backends.emulation.values import (
     Type,
     Value,
     call,
+    concatenate,
     constant,
-    joined,
     signed,
     where,
 )
 
 _TRUE, _FALSE = constant(BOOL, 1), constant(BOOL, 0)
 LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+# Atomics and `redux` combine an old value and a new one with one of these.
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     **LOGIC,
     "add": operator.add,
-    "min": Value.at_most,
-    "max": Value.at_least,
+    "min": Value.minimum,
+    "max": Value.maximum,
     "exch": lambda _, new: new,
     "inc": lambda old, limit: where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: where(old.equals(0) | (old > limit), limit, old - 1),
 }
+# This maps PTX's name for each comparison to the one that `Value.compare` takes.
 RELATIONS = {
     **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{f"{name}u": f"u{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -37,23 +42,27 @@ RELATIONS = {
     "num": "ord",
     "nan": "uno",
 }
+# This maps each mode of rounding to a whole number to its LLVM intrinsic.
 INTEGER_ROUNDINGS = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 
 
-def product(a: Value, b: Value, half: str) -> Value:
+def multiply(a: Value, b: Value, half: str) -> Value:
+    """Return the low half, the high half or the whole of a double-width product, for `lo`, `hi` or `wide`."""
     return a * b if half == "lo" else a.widened * b.widened if half == "wide" else (a.widened * b.widened).split(2)[1]
 
 
 def add(a: Value, b: Value, carry: Value = _FALSE) -> tuple[Value, Value]:
+    """Return the sum and the carry out."""
     total, overflow = (a.bits.widened + b.bits + carry).split(2)
     return total, overflow.to(BOOL)
 
 
 def multiply_add(a: Value, b: Value, c: Value, carry: Value = _FALSE, *, half: str) -> tuple[Value, Value]:
-    return add(product(a, b, half), c, carry)
+    return add(multiply(a, b, half), c, carry)
 
 
 def subtract(a: Value, b: Value, borrow: Value = _FALSE) -> tuple[Value, Value]:
+    """Return the difference and the borrow out."""
     difference, underflow = (a.bits.widened - b.bits - borrow).split(2)
     return difference, underflow.to(BOOL)
 
@@ -65,11 +74,13 @@ def divide(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def clamped(a: Value, type_: Type) -> Value:
+    """Clamp an integer to the range of another integer type, for `cvt.sat`."""
     lowest = -(2 ** (type_.bits - 1)) if type_.kind == "signed" else 0
-    return a.to(signed(128)).at_least(lowest).at_most(lowest + 2**type_.bits - 1)
+    return a.to(signed(128)).maximum(lowest).minimum(lowest + 2**type_.bits - 1)
 
 
 def shift_left(a: Value, amount: Value) -> Value:
+    """Shift left. Unlike LLVM's, PTX's shifts are defined for amounts of the width or more."""
     return where(amount < a.type.bits, a << amount, 0)
 
 
@@ -79,15 +90,18 @@ def shift_right(a: Value, amount: Value) -> Value:
 
 
 def funnel_shift(low: Value, high: Value, amount: Value, side: str, mode: str) -> Value:
-    whole, amount = joined([low, high]), amount.at_most(32) if mode == "clamp" else amount & 31
+    """Model `shf`: shift the 64 bits of `high` and `low`, and return the word that the bits move into."""
+    whole, amount = concatenate([low, high]), amount.minimum(32) if mode == "clamp" else amount & 31
     return (whole << amount).split(2)[1] if side == "l" else (whole >> amount).split(2)[0]
 
 
 def _low_bits(like: Value, count: Value) -> Value:
+    """Return a mask of the lowest `count` bits, with the type of `like`."""
     return ~shift_left(like.like(-1), count)
 
 
 def extract_field(a: Value, start: Value, length: Value) -> Value:
+    """Model `bfe`: extract a bit field, and extend its sign if the type is signed."""
     start, length = start & 255, length & 255
     field = shift_right(a, start) & _low_bits(a, length)
     if a.type.kind != "signed":
@@ -97,10 +111,12 @@ def extract_field(a: Value, start: Value, length: Value) -> Value:
 
 
 def extend_low_bits(a: Value, count: Value, mode: str) -> Value:
-    return extract_field(a, count.like(0), count.at_most(32) if mode == "clamp" else count & 31)
+    """Model `szext`: extend the lowest `count` bits with their sign or with zeros."""
+    return extract_field(a, count.like(0), count.minimum(32) if mode == "clamp" else count & 31)
 
 
 def insert_field(field: Value, into: Value, start: Value, length: Value) -> Value:
+    """Model `bfi`: replace a bit field of `into` with the low bits of `field`."""
     mask = shift_left(_low_bits(into, length & 255), start & 255)
     return into & ~mask | shift_left(field, start & 255) & mask
 
@@ -110,33 +126,40 @@ def leading_zeros(a: Value) -> Value:
 
 
 def highest_bit(a: Value, as_shift: str | None) -> Value:
+    """Model `bfind`: find the highest bit that differs from the sign, or return -1 if there is none."""
     zeros = leading_zeros(where(a < 0, ~a, a))
     return where(zeros.equals(a.type.bits), -1, zeros if as_shift else -zeros + (a.type.bits - 1))
 
 
 def permute(a: Value, b: Value, selectors: Value) -> Value:
+    """Model `prmt`: each 4-bit selector picks one of the eight bytes of `a` and `b`, or that byte's sign."""
+
     def byte(selector: Value) -> Value:
-        chosen = (joined([a, b]) >> (selector & 7) * 8).to(signed(8))
+        chosen = (concatenate([a, b]) >> (selector & 7) * 8).to(signed(8))
         return where((selector & 8) > 0, chosen >> 7, chosen)
 
-    return joined([byte(selectors >> 4 * number) for number in range(4)])
+    return concatenate([byte(selectors >> 4 * number) for number in range(4)])
 
 
 def set_predicates(a: Value, b: Value, c: Value = _TRUE, *, relation: str, logic: str = "and") -> tuple[Value, Value]:
+    """Model `setp`: return a comparison and its negation, each combined with the predicate `c`."""
     holds = a.compare(RELATIONS[relation], b)
     return LOGIC[logic](holds, c), LOGIC[logic](~holds, c)
 
 
 def rounded(a: Value, rounding: str | None) -> Value:
+    """Round a float to a whole number, if the opcode names a rounding."""
     return a.apply(INTEGER_ROUNDINGS[rounding]) if rounding else a
 
 
 def to_integer(a: Value, rounding: str, t: Type, source: Type) -> Value:
+    """Convert a float to an integer. NaN becomes 0, or the sign bit alone if either type has 64 bits."""
     for_nan = 1 << t.bits - 1 if 64 in (t.bits, source.bits) else 0
     return where(a.is_nan, for_nan, rounded(a, rounding).to(t))
 
 
 def to_float(a: Value, t: Type) -> Value:
+    """Convert an integer to a float. A 16-bit result is returned as f64, for the caller to round."""
     if t.bits > 16:
         return a.to(t)
     if a.type.bits == 64:
@@ -147,4 +170,5 @@ def to_float(a: Value, t: Type) -> Value:
 
 
 def high_word(a: Value) -> Value:
-    return (a.bits & -(2**32)).bits_as(F64)
+    """Clear the low 32 bits of an f64, which `rcp.approx.f64` neither reads nor produces."""
+    return (a.bits & -(2**32)).bitcast(F64)

@@ -1,32 +1,47 @@
-"""The PTX instructions that emulation models, one row each. To model another, add its row.
+"""The table of the PTX instructions that emulation models. To model another, add its row.
+
+    Row("mad.wide.INT", "wide = t t wide", lambda a, b, c: arithmetic.multiply(a, b, "wide") + c)
 
 A row has three parts:
 
-- A pattern for the opcode. INT, FLOAT and the other capitals match a type. `ptx_opcodes.py` has already taken out the
-  modifiers that mean the same everywhere: rounding, `.ftz`, a float's `.sat`, packed pairs, and state spaces.
-  `ptx.py` has added `.of3` to a `min` or `max` of three, and `.only` to a vector load that is partly unused.
-- Its results and operands, as `results = operands`. `t` is the type that the pattern matched, `bits` is an integer
-  as wide, and `wide` is twice as wide; `from` is the second type of a conversion; `carry` is the carry flag, which is
-  not written among the operands. f16 and bf16 operands arrive as f64, and results are rounded to their type.
-- What it computes. Named groups of the pattern arrive as keywords.
+- A regular expression for the opcode, in which a dot is literal and INT, FLOAT, NUMBER and ANY match a type.
+  `ptx_opcodes` has already removed the modifiers that mean the same everywhere: rounding, `.ftz`, a float's `.sat`,
+  packed pairs and state spaces. `ptx` has added `.of3` to a `min` or `max` of three operands, and `.only` to a vector
+  load that is partly unused.
+- The types, as `results = operands`. `t` is the type that the pattern matched, `bits` is an integer as wide, and `wide`
+  is twice as wide. `from` is the second type of a conversion. `carry` is the carry flag, which PTX does not write among
+  the operands. f16 and bf16 operands arrive as f64, and results are rounded to their type.
+- A function that computes one thread's results, in the notation of `values`. The pattern's named groups arrive as
+  keyword arguments.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from workers.compiler.backends.emulation import device
 from workers.compiler.backends.emulation import ptx_arithmetic as arithmetic
 from workers.compiler.backends.emulation import ptx_threads as threads
 from workers.compiler.backends.emulation.device import Exchange
-from workers.compiler.backends.emulation.values import BOOL, F64, U32, Value, call, constant, joined, run, signed, where
+from workers.compiler.backends.emulation.values import (
+    BOOL,
+    F64,
+    U32,
+    Value,
+    call,
+    call_void,
+    concatenate,
+    constant,
+    signed,
+    where,
+)
 
-# The masks of `llvm.is.fpclass`. PTX counts zero as normal.
+# Each class that `testp` tests becomes this mask of `llvm.is.fpclass`. PTX counts zero as normal.
 _CLASSES = {"finite": 0x1F8, "infinite": 0x204, "number": 0x3FC, "notanumber": 0x3, "normal": 0x168, "subnormal": 0x90}
 
 
-def _one_of(name: str, choices: Any) -> str:
+def _one_of(name: str, choices: Iterable[str]) -> str:
+    """Return a named group that matches any of the choices."""
     return f"(?P<{name}>{'|'.join(choices)})"
 
 
@@ -36,9 +51,11 @@ _ROUNDING, _LOGIC_OP = _one_of("rounding", arithmetic.INTEGER_ROUNDINGS), _one_o
 
 @dataclass(frozen=True)
 class Row:
+    """One family of opcodes. The module's docstring explains the three fields."""
+
     pattern: str
     types: str
-    # It gets `t` and `source`, the pattern's two types, if it has parameters of those names.
+    # If this has parameters named `t` or `source`, they receive the first and the second type that the pattern matched.
     compute: Callable[..., Value | tuple[Value, ...] | None]
 
 
@@ -51,19 +68,19 @@ INSTRUCTIONS = (
     # Integer arithmetic.
     Row("add.INT", "t = t t", operator.add),
     Row("sub.INT", "t = t t", operator.sub),
-    Row(f"mul.{_HALF}.INT", "t = t t", arithmetic.product),
-    Row("mul.wide.INT", "wide = t t", lambda a, b: arithmetic.product(a, b, "wide")),
-    Row(f"mad.{_HALF}.INT", "t = t t t", lambda a, b, c, half: arithmetic.product(a, b, half) + c),
-    Row("mad.wide.INT", "wide = t t wide", lambda a, b, c: arithmetic.product(a, b, "wide") + c),
+    Row(f"mul.{_HALF}.INT", "t = t t", arithmetic.multiply),
+    Row("mul.wide.INT", "wide = t t", lambda a, b: arithmetic.multiply(a, b, "wide")),
+    Row(f"mad.{_HALF}.INT", "t = t t t", lambda a, b, c, half: arithmetic.multiply(a, b, half) + c),
+    Row("mad.wide.INT", "wide = t t wide", lambda a, b, c: arithmetic.multiply(a, b, "wide") + c),
     Row("sad.INT", "t = t t t", lambda a, b, c: where(a < b, b - a, a - b) + c),
     Row("div.INT", "t = t t", lambda a, b: arithmetic.divide(a, b)[0]),
     Row("rem.INT", "t = t t", lambda a, b: arithmetic.divide(a, b)[1]),
     Row("neg.INT", "t = t", operator.neg),
     Row("abs.INT", "t = t", lambda a: where(a < 0, -a, a)),
-    Row("min.INT", "t = t t", Value.at_most),
-    Row("max.INT", "t = t t", Value.at_least),
-    Row("min.relu.INT", "t = t t", lambda a, b: a.at_most(b).at_least(0)),
-    Row("max.relu.INT", "t = t t", lambda a, b: a.at_least(b).at_least(0)),
+    Row("min.INT", "t = t t", Value.minimum),
+    Row("max.INT", "t = t t", Value.maximum),
+    Row("min.relu.INT", "t = t t", lambda a, b: a.minimum(b).maximum(0)),
+    Row("max.relu.INT", "t = t t", lambda a, b: a.maximum(b).maximum(0)),
     # Arithmetic with a carry.
     Row("add.cc.INT", "t carry = t t", arithmetic.add),
     Row("addc.cc.INT", "t carry = t t carry", arithmetic.add),
@@ -98,17 +115,17 @@ INSTRUCTIONS = (
     Row("neg.FLOAT", "t = t", operator.neg),
     Row("abs.FLOAT", "t = t", lambda a: a.apply("fabs")),
     Row("copysign.FLOAT", "bits = t t", lambda sign, a: a.apply("copysign", sign).bits),
-    Row("min.FLOAT", "t = t t", Value.at_most),
-    Row("max.FLOAT", "t = t t", Value.at_least),
-    Row("min.FLOAT.of3", "t = t t t", lambda a, b, c: a.at_most(b).at_most(c)),
-    Row("max.FLOAT.of3", "t = t t t", lambda a, b, c: a.at_least(b).at_least(c)),
+    Row("min.FLOAT", "t = t t", Value.minimum),
+    Row("max.FLOAT", "t = t t", Value.maximum),
+    Row("min.FLOAT.of3", "t = t t t", lambda a, b, c: a.minimum(b).minimum(c)),
+    Row("max.FLOAT.of3", "t = t t t", lambda a, b, c: a.maximum(b).maximum(c)),
     Row(
         "(?P<name>min|max).NaN.FLOAT.of3",
         "t = t t t",
         lambda a, b, c, name: a.apply(f"{name}imum", b).apply(f"{name}imum", c),
     ),
     Row("(?P<name>min|max).NaN.FLOAT", "t = t t", lambda a, b, name: a.apply(f"{name}imum", b)),
-    # The hardware's approximations are within a stated error of these.
+    # Approximations. These rows compute accurate values, from which the hardware's differ by a documented error.
     Row("rcp(.approx(?=.f32))?.FLOAT", "t = t", lambda a: a.like(1) / a),
     Row("rcp.approx.FLOAT", "t = t", lambda a: arithmetic.high_word(a.like(1) / arithmetic.high_word(a))),
     Row("div.approx.FLOAT", "t = t t", lambda a, b: a * (b.like(1) / b).flushed),
@@ -128,7 +145,7 @@ INSTRUCTIONS = (
     Row(
         f"set.{_RELATION}.INT.NUMBER",
         "t = from from",
-        lambda a, b, relation: a.compare(arithmetic.RELATIONS[relation], b).bits_as(signed(1)),
+        lambda a, b, relation: a.compare(arithmetic.RELATIONS[relation], b).bitcast(signed(1)),
     ),
     Row(
         f"testp.{_one_of('kind', _CLASSES)}.FLOAT",
@@ -142,7 +159,7 @@ INSTRUCTIONS = (
     Row("cvt.FLOAT.INT", "t = from", arithmetic.to_float),
     Row(f"cvt(.{_ROUNDING})?.FLOAT.FLOAT", "t = from", arithmetic.rounded),
     Row("cvt.relu.FLOAT.FLOAT", "t = from", lambda a: a.apply("maximum", 0)),
-    Row("cvt.pair.FLOAT.f32", "u32 = f32 f32", lambda high, low, t: joined([low.to(t), high.to(t)])),
+    Row("cvt.pair.FLOAT.f32", "u32 = f32 f32", lambda high, low, t: concatenate([low.to(t), high.to(t)])),
     # Memory. A vector is accessed as one wide integer.
     Row("ldu?(?P<ordered>.ordered)?(?P<cached>.nc)?.ANY", "bits = address", threads.load_bits),
     Row("ldu?(?P<cached>.nc)?.ANY.only(?P<used>[01]+)", "bits = address", threads.load_used),
@@ -160,7 +177,7 @@ INSTRUCTIONS = (
             ("stmatrix", f"= address b{32 * count}", threads.store_matrices),
         )
     ),
-    Row("atom.cas.INT", "t = address t t", threads.swap),
+    Row("atom.cas.INT", "t = address t t", threads.compare_and_swap),
     # Each access takes effect at once, so a fence has nothing to wait for.
     Row("membar(.gl)?|fence", "=", lambda: None),
     # Warps and blocks.
@@ -174,6 +191,6 @@ INSTRUCTIONS = (
     Row(f"redux.sync.{_COMBINER}.INT", "t = t u32", threads.reduce_lanes),
     Row("bar.warp.sync", "= u32", device.warp_barrier),
     Row("(bar|barrier).sync(.aligned)?", "= u32", lambda _: device.barrier()),
-    Row("exit", "=", lambda: run("farm_sim_exit")),
-    Row("trap", "=", lambda: run("farm_sim_trap")),
+    Row("exit", "=", lambda: call_void("farm_sim_exit")),
+    Row("trap", "=", lambda: call_void("farm_sim_trap")),
 )

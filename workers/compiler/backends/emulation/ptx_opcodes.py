@@ -1,6 +1,8 @@
-"""Makes an LLVM function of each PTX opcode, from its row in the table and the modifiers around it.
+"""Makes an LLVM function for a PTX opcode, from its row in `ptx_instructions` and its modifiers.
 
-The function takes and returns integers, since a PTX register holds bits and only an instruction gives them a type.
+For `add.ftz.sat.f32`, the row `add.FLOAT` supplies the addition, and this module adds the flushing of subnormals and
+the saturation around it. The function takes and returns integers, since a PTX register holds bits and only an
+instruction gives them a type.
 """
 
 import functools
@@ -21,8 +23,8 @@ from workers.compiler.backends.emulation.values import (
     U32,
     Type,
     Value,
+    concatenate,
     constant,
-    joined,
     where,
 )
 
@@ -33,21 +35,22 @@ _TYPE_PATTERNS = {
     "NUMBER": r"[bsuf]\d+|bf16",
     "ANY": r"pred|[bsuf]\d+|bf16",
 }
-# The address space that the simulator knows each by. It needs to be told only of those that it treats differently.
+# Each state space becomes an LLVM address space. Only those that the simulator treats specially need their own.
 _SPACES = {"global": 0, "param": 0, "shared": 3, "shared::cta": 3, "const": 4, "local": 5}
-# The arguments of `llvm.set.rounding`.
+# Each rounding mode becomes this argument of `llvm.set.rounding`.
 _ROUNDINGS = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}
 _ORDERINGS = {"relaxed", "acquire", "release", "acq_rel", "sc"}
-# Scopes and cache hints make no difference to threads that take turns on one memory.
+# Scopes and cache hints make no difference to threads that run one at a time on a single memory.
 _HINTS = re.compile(r"cta|cluster|gpu|sys|volatile|weak|c[agsv]|lu|w[bt]|noftz|L[12]::(evict_\w+|no_allocate|\d+B)")
 _PAIR = re.compile(r"(b?f16|f32|[su]16)x2")
+# Among an opcode's types, this one stands for the carry flag. It equals `BOOL`, so test for it with `is`.
 CARRY = Type("unsigned", 1, "i1")
 ADDRESS = values.pointer(0)
 
 
 @dataclass(frozen=True)
-class Opcode:
-    """How to call an opcode's function. `CARRY` among the types stands for the carry flag, by identity."""
+class OpcodeFunction:
+    """The LLVM definition of an opcode's function, and the types with which to call it."""
 
     results: list[Type]
     operands: list[Type]
@@ -56,13 +59,15 @@ class Opcode:
 
 @dataclass(frozen=True)
 class _Modifiers:
-    # What is left of the opcode for a row to match.
+    """The parts of an opcode that mean the same for every instruction, and so are not left to the rows."""
+
+    # The rows' patterns are matched against this, which is the opcode without the modifiers below.
     rest: str
     space: int
     rounding: int
     flushes: bool
     saturates: bool
-    # Whether the instruction works on both halves of a register that holds two values.
+    # A packed instruction works separately on both halves of a register that holds two values.
     is_packed: bool
 
 
@@ -70,19 +75,20 @@ def _modifiers_of(opcode: str) -> _Modifiers:
     name, *words = opcode.split(".")
     is_float = any(word.removesuffix("x2") in _FLOATS for word in words)
     is_pair = any(_PAIR.fullmatch(word) for word in words)
-    # These take a pair as one word, so their rows deal with the halves.
+    # Atomics and conversions take a pair as one word, so their rows deal with the halves.
     is_packed = is_pair and name not in ("atom", "red", "cvt")
     saturates = "sat" in words and is_float and not (name == "cvt" and words[-2][0] in "su")
-    lanes = next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), 1)
-    general = {*_SPACES, *_ROUNDINGS, *_ORDERINGS, "ftz", f"v{lanes}", *["sat"] * saturates}
+    vector_length = next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), 1)
+    general = {*_SPACES, *_ROUNDINGS, *_ORDERINGS, "ftz", f"v{vector_length}", *["sat"] * saturates}
     rest = [word for word in words if word not in general and not _HINTS.fullmatch(word)]
     if is_pair:
         rest = [_PAIR.sub(r"\1" if is_packed else r"pair.\1", word) for word in rest]
-    if lanes > 1 and name in ("ld", "ldu", "st"):
+    # A vector access becomes the access of one wide integer, so `ld.v4.f32` matches as `ld.b128`.
+    if vector_length > 1 and name in ("ld", "ldu", "st"):
         at = -2 if rest[-1].startswith("only") else -1
-        rest[at] = f"{'s' if rest[at][0] == 's' else 'b'}{_type_named(rest[at]).bits * lanes}"
-    elif lanes > 1:
-        rest.append(f"v{lanes}")
+        rest[at] = f"{'s' if rest[at][0] == 's' else 'b'}{_type_named(rest[at]).bits * vector_length}"
+    elif vector_length > 1:
+        rest.append(f"v{vector_length}")
     if _ORDERINGS.intersection(words) and name in ("ld", "st"):
         rest.insert(0, "ordered")
     return _Modifiers(
@@ -103,6 +109,7 @@ def _type_named(name: str) -> Type:
 
 @functools.cache
 def _expression(pattern: str) -> re.Pattern[str]:
+    """Compile a row's pattern. Its first type becomes the group `t`, and its second the group `source`."""
     groups = iter(("t", "source"))
     escaped = pattern.replace(".", r"\.")
     return re.compile(
@@ -111,16 +118,17 @@ def _expression(pattern: str) -> re.Pattern[str]:
 
 
 @functools.cache
-def opcode_named(opcode: str) -> Opcode:
+def opcode_function(opcode: str) -> OpcodeFunction:
+    """Return the function for a whole opcode such as `add.rn.f32`, from the first row that matches it."""
     modifiers = _modifiers_of(opcode)
     for row in INSTRUCTIONS:
         if match := _expression(row.pattern).fullmatch(modifiers.rest):
-            return _Instance(opcode, modifiers, row, match.groupdict()).opcode()
+            return _RowInstance(opcode, modifiers, row, match.groupdict()).function()
     raise NotModelled(f"the PTX instruction `{opcode}`")
 
 
-class _Instance:
-    """A row, with the types and the modifiers of one opcode."""
+class _RowInstance:
+    """A row of the table, specialized to the types and the modifiers of one opcode."""
 
     def __init__(self, name: str, modifiers: _Modifiers, row: Row, groups: dict[str, str]) -> None:
         self._name, self._modifiers, self._row = name, modifiers, row
@@ -137,7 +145,7 @@ class _Instance:
         # A conversion flushes only f32. Arithmetic flushes its own type.
         self._flushed = (F32 if "source" in matched else t) if modifiers.flushes else None
 
-    def opcode(self) -> Opcode:
+    def function(self) -> OpcodeFunction:
         results, operands = self._results, self._operands
         if self._modifiers.rounding != _ROUNDINGS["rn"] and (results[0].bits == 16 or self._modifiers.is_packed):
             raise NotModelled(f"the PTX instruction `{self._name}`")
@@ -154,22 +162,27 @@ class _Instance:
         else:
             inner = values.define(f"{self._name} unrounded", registers, body, "noinline")
             definition = f"{inner}\n{values.define(self._name, registers, self._with_rounding, 'noinline')}"
-        return Opcode(results, operands, definition)
+        return OpcodeFunction(results, operands, definition)
 
     def _with_rounding(self, *registers: Value) -> list[Value]:
-        """LLVM may move arithmetic past a change of the rounding mode, but not a call."""
-        values.run("llvm.set.rounding", constant(U32, self._modifiers.rounding))
+        """Emit the operation under its own rounding mode.
+
+        The operation is a separate function, since LLVM may move arithmetic past a change of mode but not a call.
+        """
+        values.call_void("llvm.set.rounding", constant(U32, self._modifiers.rounding))
         result = values.call(f"{self._name} unrounded", values.unsigned(self._results[0].bits), *registers)
-        values.run("llvm.set.rounding", constant(U32, _ROUNDINGS["rn"]))
+        values.call_void("llvm.set.rounding", constant(U32, _ROUNDINGS["rn"]))
         return [result]
 
     def _on_halves(self, *registers: Value) -> list[Value]:
+        """Emit the operation on each half of registers that hold two values, as `f16x2` does."""
         halves = [[each] * 2 if each.type == BOOL else each.split(2) for each in registers]
         low, high = (self._on_bits(*own)[0] for own in zip(*halves, strict=True))
         half = values.unsigned(self._pair.bits // 2)
-        return [low, high] if low.type == BOOL else [joined([low.to(half), high.to(half)])]
+        return [low, high] if low.type == BOOL else [concatenate([low.to(half), high.to(half)])]
 
     def _on_bits(self, *registers: Value) -> Sequence[Value]:
+        """Emit the operation: give the registers their types, compute the row, and return the results' bits."""
         computed = self._row.compute(*map(self._read, registers, self._operands), **self._keywords)
         results = computed if isinstance(computed, tuple) else [computed] if computed else []
         return [self._written(result, type_) for result, type_ in zip(results, self._results, strict=False)]
@@ -177,16 +190,17 @@ class _Instance:
     def _read(self, register: Value, type_: Type) -> Value:
         if type_ == ADDRESS:
             return register.to(values.pointer(self._modifiers.space))
-        value = register.bits_as(type_)
+        value = register.bitcast(type_)
         value = value.flushed if type_ == self._flushed else value
         return value.to(F64) if type_ in (F16, BF16) else value
 
     def _written(self, result: Value, type_: Type) -> Value:
+        """Saturate, round and flush a result, and return its bits."""
         if self._modifiers.saturates:
-            result = result.at_least(0.0).at_most(1.0)
+            result = result.maximum(0.0).minimum(1.0)
         result = result.to(type_)
         result = result.flushed if type_ == self._flushed else result
         if type_.is_float and type_ != F64:
-            # Narrower arithmetic gives one NaN, whatever the sign and payload of those that it was given.
+            # Below f64, the hardware returns one canonical NaN, whatever the sign and payload of its operands.
             return where(result.is_nan, 2 ** (type_.bits - 1) - 1, result.bits)
         return result.bits

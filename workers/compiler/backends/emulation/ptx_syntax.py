@@ -1,4 +1,7 @@
-"""Parses PTX text into variables and functions, whose bodies are trees of scopes."""
+"""Parses PTX text into a `PtxModule`: variables, and functions whose bodies are trees of `{ }` scopes.
+
+An instruction's opcode and operands stay as text. `ptx` and `ptx_opcodes` give them their meaning.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -6,12 +9,13 @@ from typing import TypeAlias
 
 from workers.compiler.backends.emulation.device import NotModelled
 
-# Comments, debug information and hints, none of which changes what the code does.
+# This matches comments, debug information and hints, none of which changes what the code does.
 _IGNORED = re.compile(
     r'//[^\n]*|/\*.*?\*/|\.section\s[^{]*\{[^}]*\}|\.pragma\s+"[^;]*;|\.(?:version|target|address_size|file|loc)\s[^\n]*',
     re.DOTALL,
 )
 _NAME = r"[%$\w]+"
+# This matches the next brace, label, function header or statement.
 _ITEM = re.compile(
     rf"""\s*(?:
         (?P<brace>[{{}}])
@@ -38,9 +42,9 @@ class Variable:
     element_bits: int
     count: int
     alignment: int
-    # For a parameter that is declared to be a pointer: the alignment that it promises. Otherwise 0.
-    pointee_alignment: int
-    initializer: tuple[str, ...]
+    # A parameter that is declared `.ptr` promises this alignment of what it points to. For any other variable it is 0.
+    pointee_alignment: int = 0
+    initializer: tuple[str, ...] = ()
 
     @property
     def bits(self) -> int:
@@ -49,7 +53,9 @@ class Variable:
 
 @dataclass(frozen=True)
 class Instruction:
-    # The predicate that it runs under, after a `!` if that is negated.
+    """A statement such as `@!%p1 add.s32 %r3, %r1, 4`."""
+
+    # The instruction runs only if this predicate register is true, or false where a `!` precedes its name.
     guard: str | None
     opcode: str
     operands: list[str]
@@ -112,6 +118,7 @@ def _parameters(text: str) -> list[Variable]:
 
 
 def _variables(statement: str) -> list[Variable]:
+    """Parse a declaration such as `.reg .b32 %r<4>` or `.shared .align 16 .b8 tile[4096]`."""
     match = _DECLARATION.match(statement)
     words = re.findall(r"\w+", match[1]) if match else []
     space = next((word for word in words if word in _SPACES), None)

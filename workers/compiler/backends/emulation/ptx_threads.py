@@ -1,4 +1,7 @@
-"""What the PTX instructions do that reach outside a thread: to memory, to other lanes, or to special registers."""
+"""What the PTX instructions do that reach outside a thread: to memory, to other lanes, or to special registers.
+
+The rows of `ptx_instructions` call these functions, each of which emits LLVM IR in the notation of `values`.
+"""
 
 import functools
 import itertools
@@ -17,10 +20,10 @@ from workers.compiler.backends.emulation.values import (
     U64,
     Type,
     Value,
+    concatenate,
     constant,
     emit,
-    joined,
-    line,
+    emit_line,
     pointer,
     unsigned,
     where,
@@ -30,6 +33,10 @@ WARP_SIZE = 32
 
 
 def _load(address: Value, type_: Type, cached: object = None, ordered: object = None, alignment: int = 0) -> Value:
+    """Emit a load. `cached` marks it as going through the read-only cache, and `ordered` makes it atomic.
+
+    `!farm.padded` tells the simulator's checks that LLVM may have rounded the load up to a whole 4-byte word.
+    """
     text = f"load atomic {type_.llvm}, {address} monotonic" if ordered else f"load {type_.llvm}, {address}"
     return emit(
         type_,
@@ -39,6 +46,7 @@ def _load(address: Value, type_: Type, cached: object = None, ordered: object = 
 
 
 def load_bits(address: Value, t: Type, cached: str | None, ordered: str | None) -> Value:
+    """Model `ld`: load a value of any type as an integer of the same width."""
     return _load(address, t.resized(t.bits), cached, ordered)
 
 
@@ -53,11 +61,11 @@ def load_used(address: Value, t: Type, cached: str | None, used: str) -> Value:
         at = emit(address.type, f"getelementptr i8, {address}, i64 {offset}")
         alignment = math.gcd(offset, t.bits // 8)
         parts.append(_load(at, element, cached, alignment=alignment) if mark == "1" else constant(element, 0))
-    return joined(parts)
+    return concatenate(parts)
 
 
-def _matrix_places(row_address: Value, count: int, is_transposed: bool) -> list[Value]:
-    """Return where this lane's elements of some 8 by 8 matrices are. Each lane gives the address of one row."""
+def _matrix_addresses(row_address: Value, count: int, is_transposed: bool) -> list[Value]:
+    """Return the addresses of this lane's elements of some 8 by 8 matrices. Each lane supplies one row's address."""
     rows, lane = Exchange(emit(U32, f"ptrtoint {row_address} to i32"), constant(U32, -1)), device.lane_id()
     places = []
     for matrix, half in itertools.product(range(count), range(2)):
@@ -67,24 +75,30 @@ def _matrix_places(row_address: Value, count: int, is_transposed: bool) -> list[
 
 
 def load_matrices(address: Value, count: str, transposed: str | None) -> Value:
-    return joined([_load(place, U16) for place in _matrix_places(address, int(count), bool(transposed))])
+    """Model `ldmatrix`, which gives each lane two 16-bit elements of each matrix."""
+    return concatenate([_load(place, U16) for place in _matrix_addresses(address, int(count), bool(transposed))])
 
 
 def store_matrices(address: Value, elements: Value, count: str, transposed: str | None) -> None:
-    places = _matrix_places(address, int(count), bool(transposed))
+    """Model `stmatrix`, the inverse of `ldmatrix`."""
+    places = _matrix_addresses(address, int(count), bool(transposed))
     for place, element in zip(places, elements.split(len(places)), strict=True):
         store(place, element)
 
 
 def store(address: Value, value: Value, ordered: object = None) -> None:
     text = f"store atomic {value}, {address} monotonic" if ordered else f"store {value}, {address}"
-    line(f"{text}, align {value.type.bits // 8}")
+    emit_line(f"{text}, align {value.type.bits // 8}")
 
 
 def atomic(address: Value, operand: Value, combiner: str, t: Type) -> Value:
-    """Threads take turns, so a load and then a store are indivisible."""
+    """Model `atom` and `red`, and return the old value.
+
+    Simulated threads run one at a time, so a load followed by a store is indivisible.
+    """
     old = _load(address, t, ordered=True)
     if t == F32 and "addrspace(3)" not in address.type.llvm:
+        # In global memory, the hardware's f32 atomic addition flushes subnormals.
         new = (old.flushed + operand.flushed).flushed
     else:
         new = COMBINERS[combiner](operand.like(old), operand).to(t)
@@ -93,18 +107,24 @@ def atomic(address: Value, operand: Value, combiner: str, t: Type) -> Value:
 
 
 def atomic_pair(address: Value, operands: Value, t: Type) -> Value:
+    """Model an atomic addition of two 16-bit floats that are packed in one word."""
     old = _load(address, U32, ordered=True)
     halves = zip(old.split(2), operands.split(2), strict=True)
-    store(address, joined([(a.bits_as(t).to(F64) + b.bits_as(t)).to(t) for a, b in halves]), ordered=True)
+    store(address, concatenate([(a.bitcast(t).to(F64) + b.bitcast(t)).to(t) for a, b in halves]), ordered=True)
     return old
 
 
-def swap(address: Value, expected: Value, new: Value) -> Value:
+def compare_and_swap(address: Value, expected: Value, new: Value) -> Value:
     outcome = Type("unsigned", 0, f"{{{new.type.llvm}, i1}}")
     return emit(new.type, f"extractvalue {emit(outcome, f'cmpxchg {address}, {expected}, {new} seq_cst seq_cst')}, 0")
 
 
 def shuffle(word: Value, operand: Value, limits: Value, lanes: Value, mode: str) -> tuple[Value, Value]:
+    """Model `shfl.sync`: return another lane's word, and whether that lane was in range.
+
+    `limits` packs two fields. Bits 0 to 4 bound the source lane, and bits 8 to 12 are a mask that cuts the warp into
+    segments.
+    """
     lane, operand, segment = device.lane_id().to(S32), operand & 31, limits >> 8 & 31
     first = lane & segment
     bound = first | limits & 31 & ~segment
@@ -114,13 +134,15 @@ def shuffle(word: Value, operand: Value, limits: Value, lanes: Value, mode: str)
 
 
 def vote(choice: Value, lanes: Value, mode: str) -> Value:
+    """Model `vote.sync` among the lanes of a mask."""
     votes = Exchange(choice, lanes)
-    ayes = votes.lanes_that_offered(1, WARP_SIZE)
-    everyone, nobody = ayes.equals(votes.lanes), ayes.equals(0)
-    return {"ballot": ayes, "all": everyone, "any": ~nobody, "uni": everyone | nobody}[mode]
+    in_favour = votes.lanes_that_offered(1, WARP_SIZE)
+    everyone, nobody = in_favour.equals(votes.lanes), in_favour.equals(0)
+    return {"ballot": in_favour, "all": everyone, "any": ~nobody, "uni": everyone | nobody}[mode]
 
 
 def reduce_lanes(word: Value, lanes: Value, combiner: str) -> Value:
+    """Model `redux.sync`: combine the words of all the lanes in a mask."""
     words, total = Exchange(word, lanes), word
     for distance in range(1, WARP_SIZE):
         lane = device.lane_id() ^ distance
@@ -129,9 +151,11 @@ def reduce_lanes(word: Value, lanes: Value, combiner: str) -> Value:
 
 
 def _lanes_below() -> Value:
+    """Return the mask of the lanes with a lower number than this one."""
     return (constant(U64, 1) << device.lane_id()) - 1
 
 
+# Each of these functions emits a read of the register that it is listed under.
 SPECIAL_REGISTERS: dict[str, Callable[[], Value]] = {
     **{
         f"%{register}.{axis}": functools.partial(device.position, vector, axis)

@@ -1,6 +1,7 @@
-"""The emulation stage: a target's final code becomes a library with the interface of a simulator image.
+"""The emulation stage: a GPU target's final code goes in, and a library that the simulator can launch comes out.
 
-`repeats_stores` is for code such as Triton's, in which every lane that holds a value stores it in shared memory.
+`triple` names the CPU that will run the library. With `repeats_stores`, it is not a data race for several threads to
+store the same value at one address in shared memory. Triton's code relies on that.
 """
 
 from workers.compiler.backends.emulation import amdgpu
@@ -17,6 +18,6 @@ def emulate_ptx(text: str, triple: str, *, repeats_stores: bool = False) -> Simu
 
 
 def emulate_amdgpu(code: str | bytes, lanes: int, triple: str, *, repeats_stores: bool = False) -> SimulatorLibrary:
-    """`code` is LLVM IR, as text or bitcode."""
+    """Build a library from AMD's optimized LLVM IR, as text or bitcode, for wavefronts of `lanes` threads."""
     with host_module(code, triple) as module:
         return simulator_library(module, amdgpu.prepare(module, lanes), triple, repeats_stores=repeats_stores)

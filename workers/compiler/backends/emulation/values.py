@@ -1,7 +1,12 @@
-"""The notation that the instruction tables are written in: typed values whose operators emit LLVM IR.
+"""The notation that the instruction tables are written in: typed values whose operators emit LLVM IR as text.
 
-A value knows whether it is signed, unsigned or floating, so `lambda a, b: a / b` is `sdiv`, `udiv` or `fdiv` as its
-operands require. A Python number takes the type of the value that it meets.
+    define("twice", [F32], lambda a: [a * 2])        define float @"twice"(float %p0) nounwind alwaysinline {
+                                                     %v0 = fmul float %p0, 0x4000000000000000
+                                                     ret float %v0
+                                                     }
+
+A value knows whether it is signed, unsigned or floating, so `a / b` is `sdiv`, `udiv` or `fdiv` as its operands
+require. A Python number takes the type of the other operand. `Value` and `Type` here have nothing to do with MLIR's.
 """
 
 import struct
@@ -13,6 +18,8 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True)
 class Type:
+    """An LLVM type, with the signedness that LLVM's own integers lack. An aggregate has 0 bits."""
+
     kind: Literal["unsigned", "signed", "float", "pointer"]
     bits: int
     llvm: str
@@ -43,13 +50,15 @@ F16, BF16 = Type("float", 16, "half"), Type("float", 16, "bfloat")
 F32, F64 = Type("float", 32, "float"), Type("float", 64, "double")
 _SMALLEST_NORMAL = {F16: 2.0**-14, BF16: 2.0**-126, F32: 2.0**-126, F64: 2.0**-1022}
 
-# The lines of the function that is being defined.
+# This holds the lines of the function that `define` is building, so that operators need no builder argument.
 _lines: ContextVar[list[str]] = ContextVar("lines")
 
 Operand: TypeAlias = "Value | int | float"
 
 
 def _arithmetic(of_unsigned: str, of_signed: str = "", of_floats: str = "") -> Callable[["Value", Operand], "Value"]:
+    """Make a binary operator for `Value` from the LLVM instruction for each kind of type."""
+
     def apply(left: "Value", right: Operand) -> "Value":
         name = {"float": of_floats, "signed": of_signed or of_unsigned}.get(left.type.kind, of_unsigned)
         return emit(left.type, f"{name} {left}, {left.like(right).name}")
@@ -63,6 +72,8 @@ def _comparison(relation: str) -> Callable[["Value", Operand], "Value"]:
 
 @dataclass(frozen=True)
 class Value:
+    """An SSA value or a constant. `str` gives it as an LLVM operand, such as `i32 %v3`."""
+
     type: Type
     name: str
 
@@ -76,7 +87,7 @@ class Value:
     __and__ = _arithmetic("and")
     __or__ = _arithmetic("or")
     __xor__ = _arithmetic("xor")
-    # The amount must be less than the width.
+    # As in LLVM, a shift by the width or more gives poison.
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("lshr", "ashr")
     __lt__ = _comparison("lt")
@@ -122,27 +133,30 @@ class Value:
             name = "trunc" if self.type.bits > type_.bits else "sext" if self.type.kind == "signed" else "zext"
         return emit(type_, f"{name} {self} to {type_.llvm}")
 
-    def bits_as(self, type_: Type) -> "Value":
+    def bitcast(self, type_: Type) -> "Value":
+        """Reinterpret the bits as another type of the same width."""
         is_same = self.type.llvm == type_.llvm
         return Value(type_, self.name) if is_same else emit(type_, f"bitcast {self} to {type_.llvm}")
 
     @property
     def bits(self) -> "Value":
-        return self.bits_as(unsigned(self.type.bits))
+        """The same bits as an unsigned integer."""
+        return self.bitcast(unsigned(self.type.bits))
 
     @property
     def widened(self) -> "Value":
+        """This integer, extended to twice its width."""
         return self.to(self.type.resized(2 * self.type.bits))
 
     def apply(self, intrinsic: str, *others: Operand) -> "Value":
         """Call one of LLVM's intrinsics whose operands and result are all of this value's type."""
         return call(f"llvm.{intrinsic}", self.type, self, *map(self.like, others))
 
-    def at_most(self, other: Operand) -> "Value":
-        """Return the smaller. Of floats, -0 is smaller than 0, and a NaN is ignored."""
+    def minimum(self, other: Operand) -> "Value":
+        """Return the smaller value. Among floats, -0 is smaller than 0 and a NaN is ignored."""
         return self.apply("minimumnum" if self.type.is_float else f"{self.type.kind[0]}min", other)
 
-    def at_least(self, other: Operand) -> "Value":
+    def maximum(self, other: Operand) -> "Value":
         return self.apply("maximumnum" if self.type.is_float else f"{self.type.kind[0]}max", other)
 
     @property
@@ -166,12 +180,13 @@ def constant(type_: Type, number: int | float) -> Value:
 
 
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    """Emit a `select`. At least one of the choices must be a `Value`, which gives the result its type."""
     typed = chosen if isinstance(chosen, Value) else otherwise
     assert isinstance(typed, Value)
     return emit(typed.type, f"select {condition}, {typed.like(chosen)}, {typed.like(otherwise)}")
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def concatenate(parts: Sequence[Value]) -> Value:
     """Return the integer that is made of these parts' bits, lowest first."""
     bits = parts[0].type.bits
     whole = parts[0].bits.to(unsigned(bits * len(parts)))
@@ -180,11 +195,13 @@ def joined(parts: Sequence[Value]) -> Value:
     return whole
 
 
-def line(text: str) -> None:
+def emit_line(text: str) -> None:
+    """Append text to the function that `define` is building."""
     _lines.get().append(text)
 
 
 def emit(type_: Type, instruction: str) -> Value:
+    """Append an instruction to the function that `define` is building, and return its result."""
     lines = _lines.get()
     lines.append(f"%v{len(lines)} = {instruction}")
     return Value(type_, f"%v{len(lines) - 1}")
@@ -195,11 +212,12 @@ def call(function: str, returns: Type, *arguments: Value) -> Value:
     return emit(returns, f'call {returns.llvm} @"{function}"({", ".join(map(str, arguments))})')
 
 
-def run(function: str, *arguments: Value) -> None:
-    line(f'call void @"{function}"({", ".join(map(str, arguments))})')
+def call_void(function: str, *arguments: Value) -> None:
+    emit_line(f'call void @"{function}"({", ".join(map(str, arguments))})')
 
 
 def returned_type(types: Sequence[Type]) -> str:
+    """Return the LLVM return type of a function with these results: void, the one type, or a struct."""
     names = ", ".join(each.llvm for each in types)
     return f"{{{names}}}" if len(types) > 1 else names or "void"
 
@@ -217,7 +235,7 @@ def define(
         whole = results[0] if len(results) == 1 else Value(returned, "poison" if results else "")
         for number, result in enumerate(results if len(results) > 1 else ()):
             whole = emit(returned, f"insertvalue {whole}, {result}, {number}")
-        line(f"ret {whole}")
+        emit_line(f"ret {whole}")
     finally:
         _lines.reset(token)
     header = f'define {returned.llvm} @"{name}"({", ".join(map(str, arguments))}) nounwind {attributes} {{'

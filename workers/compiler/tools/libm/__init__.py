@@ -1,1 +1,4 @@
-"""The math library that constants are folded with, in place of the build machine's."""
+"""Replaces the build machine's math library for constant folding, so that every machine compiles to the same bytes.
+
+`functions` computes the values, and `binding` makes MLIR, LLVM and nvJitLink call it.
+"""

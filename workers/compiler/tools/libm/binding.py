@@ -16,10 +16,11 @@ from typing import Any
 
 from workers.compiler.tools.libm.functions import FUNCTIONS, evaluate
 
+# These are tags of the dynamic section, from <elf.h>.
 _DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_JMPREL = 2, 5, 6, 7, 8, 23
 _DT_GNU_HASH, _DT_RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF9
-# Symbols and relocations both have this size in a 64-bit ELF file. A symbol starts with the offset of its name, and
-# a relocation starts with the offset of its slot, and has the number of its symbol in this word.
+# In a 64-bit ELF file, a symbol and a relocation each take 24 bytes, or six 32-bit words. A symbol starts with the
+# offset of its name. A relocation starts with the offset of its slot, and has its symbol's number in word 3.
 _ENTRY_BYTES, _ENTRY_WORDS, _SYMBOL_WORD = 24, 6, 3
 _ALL_EXCEPTIONS = -1
 _SIGNATURES = {
@@ -37,7 +38,10 @@ class _LinkMap(ctypes.Structure):
 
 
 def replace_libm(library: Path) -> None:
-    """This lasts for the life of the process, so it is only for a process that compiles and computes nothing else."""
+    """Load a shared library, and redirect its calls of libm to `libm.functions`.
+
+    This lasts for the life of the process, so it is only for a process that compiles and computes nothing else.
+    """
     link_map = _LinkMap.from_address(ctypes.CDLL(str(library))._handle)
     for name, slot in _libm_slots(link_map):
         page, access = ctypes.c_size_t(slot - slot % mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE
@@ -48,10 +52,10 @@ def replace_libm(library: Path) -> None:
 
 @functools.cache
 def _callback(symbol: bytes) -> "ctypes._CFunctionType":
-    """The cache keeps it alive."""
+    """Return a C function pointer that stands in for a libm symbol. The cache keeps it alive."""
     name, type_ = _SIGNATURES[symbol]
 
-    # The C compiler makes this out of calls to `sin` and `cos` with one argument.
+    # A C compiler merges calls of `sin` and `cos` on the same argument into one of `sincos`.
     def sincos(x: float, sine: "ctypes._Pointer[Any]", cosine: "ctypes._Pointer[Any]") -> None:
         sine[0], cosine[0] = _quietly("sin", x), _quietly("cos", x)
 
@@ -62,14 +66,17 @@ def _callback(symbol: bytes) -> "ctypes._CFunctionType":
 
 
 def _quietly(name: str, *arguments: float) -> float:
-    """LLVM folds only if the call raised no floating-point exception and kept `errno`, which `use_errno` sees to."""
+    """Evaluate a function without leaving a floating-point exception raised.
+
+    LLVM folds a call only if it raised none and left `errno` alone. The callbacks' `use_errno` restores `errno`.
+    """
     result = evaluate(name, *arguments)
     _process.feclearexcept(_ALL_EXCEPTIONS)
     return result
 
 
 def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
-    """The name and the address of each slot that the dynamic linker has filled with a function of `_SIGNATURES`."""
+    """Yield the name and the address of each slot in the global offset table that holds a function of libm."""
     tags, entry = {}, link_map.dynamic
     while (pair := struct.unpack("qQ", ctypes.string_at(entry, 16)))[0]:
         tags[pair[0]], entry = pair[1], entry + 16
@@ -90,5 +97,5 @@ def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
 
 
 def _words(address: int, size: int) -> memoryview:
-    """So many bytes of memory, as 32-bit words."""
+    """View `size` bytes of memory as 32-bit words."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B").cast("I")

@@ -1,4 +1,4 @@
-"""libm's inexact functions in decimal arithmetic, which gives the same digits on every machine.
+"""Computes libm's inexact functions in decimal arithmetic, which gives the same digits on every machine.
 
 Each is worked out to far more digits than a double has and rounded once. That takes some tens of microseconds, which
 suits the few constants of a program. Decimals carry infinities, NaN and signed zeros as floats do.
@@ -13,13 +13,13 @@ from decimal import Decimal
 
 _DIGITS, _FIXED_BITS = 40, 120
 _NAN, _ONE = Decimal("NaN"), Decimal(1)
-# Past this, erfc is below the least double. Short of it, `1 - erf` cancels up to `_ERFC_DIGITS` digits.
+# Above `_ERF_LIMIT`, erfc is smaller than any double. Below it, `1 - erf` cancels up to `_ERFC_DIGITS` digits.
 _ERF_LIMIT, _ERFC_DIGITS = 28, 345
 
 
 def evaluate(name: str, *arguments: float) -> float:
-    """A function of `FUNCTIONS`, by the name of its version for doubles."""
-    # As text, -0.0 and 0.0 are different keys.
+    """Evaluate one of `FUNCTIONS`, such as `exp`, and round the result to a double."""
+    # The cache is keyed by text, because the floats -0.0 and 0.0 would be one key.
     return _evaluate(name, *(each.hex() for each in arguments))
 
 
@@ -35,9 +35,10 @@ def _evaluate(name: str, *arguments: str) -> float:
 
 
 def roots_of_unity(count: int, sign: int) -> "array.array[float]":
-    """The real and then the imaginary part of exp(sign * 2πi * k / count), for each k from 0 up to `count`.
+    """Return the twiddle factors of a Fourier transform, as pairs of a real and an imaginary part.
 
-    There may be millions, so each is the one before it times the first, in fixed point with bits to spare.
+    Factor k is exp(sign * 2πi * k / count), for k below `count`. There may be millions, so each is computed from the
+    one before it, by a multiplication in fixed point with bits to spare.
     """
     with decimal.localcontext(_context(_DIGITS)):
         angle = sign * 2 * _pi() / count
@@ -91,6 +92,7 @@ def _pi_to(digits: int) -> Decimal:
 
 
 def _pi() -> Decimal:
+    """Return π to the precision of the current decimal context."""
     return _pi_to(decimal.getcontext().prec)
 
 

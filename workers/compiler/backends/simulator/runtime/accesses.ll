@@ -1,15 +1,16 @@
 ; Checks that each access lies inside one buffer and is as aligned as it claims, and records faults.
 
-; A faulty access goes here instead. Runs share it, since nothing that is read from it is kept.
+; A faulty access is redirected here, so that it cannot harm the process. Concurrent launches can share this memory,
+; since the results of a launch with a fault are thrown away.
 @spare = internal global [1024 x i8] zeroinitializer, align 1024
 
-; Returns the address in this process at which to make an access.
+; Checks an access, and returns the address in this process at which to make it.
 ; %origin is the number of the pointer argument that %address was derived from, which fixes the buffer that it must
 ; stay in. It is -1 if that is not known, and -2 for shared memory.
-; The kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write that
-; may repeat another thread's, and 5 for a look that leaves no trace. With 24 added, the access may reach the end of
-; the 4-byte word that holds the buffer's last byte.
-; With no bytes, this only checks the alignment of a pointer.
+; %flagged_kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write
+; that may repeat another thread's, and 5 for a read that race detection ignores. With 24 added, the access may reach
+; the end of the 4-byte word that holds the buffer's last byte.
+; If %bytes is 0, this only checks the alignment of a pointer.
 define hidden i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %flagged_kind) nounwind {
 entry:
   %kind = and i64 %flagged_kind, 7
@@ -57,6 +58,7 @@ nowhere:
   ret i64 ptrtoint (ptr @spare to i64)
 }
 
+; Returns the Memory that an access must stay inside, or null if there is none.
 define internal ptr @memory_of(ptr %run, i64 %origin, i64 %address) nounwind alwaysinline {
 entry:
   %shared = getelementptr %Run, ptr %run, i32 0, i32 5

@@ -1,4 +1,5 @@
-; Runs a launch: one block after another, and in a block one warp after another, from barrier to barrier.
+; The scheduler. @farm_sim_launch, at the end, runs one block after another on the calling thread. Within a block it
+; runs each warp in turn up to the next barrier, and then starts again from the first warp.
 
 ; Returns the memory for a thread's coroutine. The threads of later blocks use it again.
 define hidden ptr @farm_sim_frame(ptr %thread, i64 %bytes) nounwind {
@@ -30,6 +31,7 @@ define internal i64 @volume(ptr %extents) nounwind {
   ret i64 %volume
 }
 
+; Converts a linear number to x, y and z, and stores them at %position.
 define internal void @locate(ptr %position, ptr %extents, i64 %number) nounwind {
   %all = load [3 x i64], ptr %extents
   %width = extractvalue [3 x i64] %all, 0
@@ -52,7 +54,7 @@ define internal i1 @has_faulted(ptr %run) nounwind {
   ret i1 %has_faulted
 }
 
-; Calls %step on every thread of the block, and runs each warp on until it has ended or waits for the block.
+; Runs every thread of the block until it has ended or waits at a barrier. %step starts or resumes one thread.
 define internal void @run_to_barrier(ptr %run, ptr %threads, i64 %count, ptr %step) nounwind noinline {
 entry:
   %now = call i64 @tick(ptr %run)
@@ -83,7 +85,7 @@ done:
   ret void
 }
 
-; Says whether all the threads wait at one barrier. Unless they all have ended instead, that is a fault.
+; Says whether all the threads wait at the same barrier. If they do not, and have not all ended, it records a fault.
 define internal i1 @have_met(ptr %threads, i64 %count) nounwind {
 entry:
   %first_field = getelementptr %Thread, ptr %threads, i32 0, i32 4
@@ -193,7 +195,8 @@ done:
   ret void
 }
 
-; %kernel starts one thread.
+; The entry point, which farm/runtime calls. It runs a launch to its end or its first fault, and writes the fault back
+; into %launch. %kernel is the coroutine that starts one thread.
 define void @farm_sim_launch(ptr %launch, ptr %kernel) nounwind {
 entry:
   %run = alloca %Run

@@ -1,8 +1,9 @@
-; What a kernel may ask of the simulated GPU. These functions are inlined into every kernel; the rest of this folder
-; is compiled once.
+; The functions that a kernel calls in place of the GPU's own instructions: its position in the grid, barriers,
+; exchanges between lanes and checked accesses. They are inlined into every kernel. The other files here are compiled
+; only once.
 
-; Once everything is inlined, device/simulator_image.py replaces these with the running thread, a number of its own
-; for each call, and a branch out of the coroutine.
+; These three are placeholders. Once everything is inlined, the simulator backend replaces their calls with the running
+; Thread, with a distinct number for each call site, and with a branch out of the coroutine.
 declare ptr @farm_sim_thread()
 declare i64 @farm_sim_site()
 declare void @farm_sim_leave()
@@ -10,6 +11,7 @@ declare void @farm_sim_leave()
 declare hidden i64 @farm_sim_check(ptr, i64, i64, i64, i64, i64)
 declare hidden void @farm_sim_fault(ptr, i64, i64, i64, i64)
 
+; Returns the Run that this thread belongs to.
 define internal ptr @run() alwaysinline {
   %thread = call ptr @farm_sim_thread()
   %run = load ptr, ptr %thread
@@ -84,6 +86,7 @@ define linkonce_odr i64 @farm_sim_access(i64 %origin, i64 %address, i64 %bytes, 
   ret i64 %real
 }
 
+; Suspends the thread until the scheduler resumes it. The arguments become fields 3, 5 and 6 of its Thread.
 define internal void @wait(i64 %reason, i64 %lanes, i32 %word) alwaysinline {
   %thread = call ptr @farm_sim_thread()
   %site = call i64 @farm_sim_site()
@@ -125,6 +128,7 @@ define linkonce_odr i32 @farm_sim_peek(i32 %lane) alwaysinline {
   ret i32 %word
 }
 
+; Waits for the lanes in a mask. Unlike an exchange, this orders their memory accesses.
 define linkonce_odr void @farm_sim_warp_barrier(i64 %lanes) alwaysinline {
   call void @wait(i64 3, i64 %lanes, i32 0)
   ret void

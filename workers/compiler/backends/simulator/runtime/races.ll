@@ -1,17 +1,23 @@
-; Finds data races, and reads of unwritten shared memory, by keeping a shadow of who last touched each address.
+; Finds data races, and reads of unwritten shared memory, with shadow memory that records who last accessed each
+; address.
 ;
-; An access is remembered as a stamp: the clock, which counts in steps of 4096, plus the thread's number. Bit 10 says
-; that other threads made the same access with no barrier between, and bit 11 that they were in several warps.
-; So the verdict does not depend on the order in which the threads happened to run.
+; An access is recorded as a 64-bit stamp:
+;   bits 0 to 9   the thread's number in its block
+;   bit 10        other threads made the same kind of access, with no barrier between
+;   bit 11        those threads were in several warps
+;   the rest      the logical clock, which counts in steps of 4096
+; Because of the two flags, the verdict does not depend on the order in which the threads happened to run.
 
-; The stamps of a write, a read and an atomic.
+; A Cell holds the stamps of the latest write, read and atomic on a few adjacent bytes.
 %Cell = type [3 x i64]
-; A cell stands for 2^n bytes, where n is the first field. It suits the narrowest access that the page has had.
+; A Page shadows 4 KiB. Each of its cells covers 2^n bytes, where n is the first field. A narrower access splits the
+; cells.
 %Page = type { i64, [0 x %Cell] }
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 
+; Checks and records an access in every cell that it covers.
 define internal void @track(ptr %thread, ptr %memory, i64 %offset, i64 %bytes, i64 %kind) nounwind alwaysinline {
 entry:
   %run = load ptr, ptr %thread
@@ -40,7 +46,7 @@ done:
   ret void
 }
 
-; Checks one access against one cell's stamps, and leaves its own.
+; Checks one access against one cell's stamps, and then stamps the cell.
 define internal void @touch(ptr %thread, ptr %memory, ptr %cell, i64 %offset, i64 %bytes, i64 %kind) nounwind alwaysinline {
 entry:
   %run = load ptr, ptr %thread
@@ -118,7 +124,7 @@ define internal i64 @stamp_of(ptr %thread) nounwind alwaysinline {
   ret i64 %stamp
 }
 
-; Returns a stamp that stands for this thread's access too.
+; Sets the flags of another thread's stamp, so that it stands for this thread's access too.
 define internal i64 @joined_by(ptr %thread, i64 %stamp) nounwind alwaysinline {
   %is_same_warp = call i1 @is_of_own_warp(ptr %thread, i64 %stamp)
   %flags = select i1 %is_same_warp, i64 1024, i64 3072
@@ -126,6 +132,7 @@ define internal i64 @joined_by(ptr %thread, i64 %stamp) nounwind alwaysinline {
   ret i64 %joined
 }
 
+; Says whether all the threads behind a stamp are in this thread's warp.
 define internal i1 @is_of_own_warp(ptr %thread, i64 %stamp) nounwind alwaysinline {
   %run = load ptr, ptr %thread
   %lanes_field = getelementptr %Launch, ptr %run, i32 0, i32 3
@@ -139,7 +146,7 @@ define internal i1 @is_of_own_warp(ptr %thread, i64 %stamp) nounwind alwaysinlin
   ret i1 %is_own
 }
 
-; Says whether nothing orders a stamped access before what this thread does now.
+; Says whether no barrier orders a stamped access before this thread's present one. Stamps before %oldest do not count.
 define internal i1 @is_concurrent(ptr %thread, i64 %stamp, i64 %oldest) nounwind alwaysinline {
 entry:
   %counts = icmp uge i64 %stamp, %oldest
@@ -205,7 +212,7 @@ define internal i64 @page_count(ptr %memory) nounwind {
 }
 
 ; Makes a page's shadow, or splits the cells of the one that it has. After 2 GiB of shadow, which is 350 MB of
-; 4-byte accesses, a launch follows no more pages of global memory.
+; 4-byte accesses, a launch stops tracking new pages of global memory.
 define internal ptr @new_page(ptr %run, ptr %memory, i64 %number, i64 %shift) nounwind noinline {
 entry:
   %used_field = getelementptr %Run, ptr %run, i32 0, i32 4

@@ -1,6 +1,8 @@
-; The records of the simulated GPU. Every other file in this folder is read with this one in front of it.
+; The structures of the simulated GPU. build.py puts this file in front of the others. Code refers to a field by its
+; number, which the comments give.
 
-; farm/runtime/devices/simulator.py fills this in. Stored images read it too, so a new field goes at the end.
+; A Launch describes one kernel launch. farm/runtime/devices/simulator.py fills it in, and reads the fault back from it.
+; Images in old artifacts read it too, so a new field must go at the end.
 %Launch = type {
   [3 x i64],  ; 0: the grid's size
   [3 x i64],  ; 1: a block's size
@@ -15,8 +17,9 @@
   i64         ; 10: bytes of shared memory
 }
 
-; The kinds are 1 out of bounds, 2 misaligned, 3 data race, 4 unwritten shared memory, 5 stale cached read,
-; 6 divergent barrier, 7 divergent shuffle, 8 trap and 9 out of memory.
+; A Fault is an error that the simulator found in a kernel. Its kind is one of: 1 out of bounds, 2 misaligned, 3 data
+; race, 4 read of unwritten shared memory, 5 stale read through the read-only cache, 6 divergent barrier, 7 divergent
+; shuffle, 8 trap, 9 out of memory.
 %Fault = type {
   i64,        ; 0: its kind, or 0 if there is none
   i64,        ; 1: the address
@@ -26,10 +29,10 @@
   i64         ; 5: the other thread involved; -1 if it is not known, or -2 if it is in another block
 }
 
-; What the simulator keeps while one launch runs.
+; A Run is the simulator's own state during one launch. It starts with the Launch, so one pointer serves as either.
 %Run = type {
   %Launch,     ; 0
-  i64,         ; 1: the clock, which moves on when a block starts and when a barrier opens
+  i64,         ; 1: the logical clock, which advances when a block starts and when waiting threads are released
   i64,         ; 2: the clock when this block started
   i64,         ; 3: the clock when this block last passed a barrier
   i64,         ; 4: bytes of shadow memory in use
@@ -40,6 +43,7 @@
   i64          ; 9: the lanes that took part in it
 }
 
+; A Memory is one range of valid addresses: a buffer, or the block's shared memory.
 %Memory = type {
   i64,  ; 0: its first address, as the kernel sees it
   i64,  ; 1: its size
@@ -47,12 +51,13 @@
   ptr   ; 3: a pointer to the shadow of each 4 KiB page, once anything has been accessed
 }
 
+; A Thread is one GPU thread of the running block. It is a coroutine, which suspends at each barrier and shuffle.
 %Thread = type {
   ptr,        ; 0: the Run
   [3 x i64],  ; 1: its position in the block
   i64,        ; 2: its number in the block
   i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp
-  i64,        ; 4: where it waits, counting from 1 in the order of the code; 0 if it does not
+  i64,        ; 4: the site at which it waits, counting from 1 in the order of the code; 0 if it does not
   i64,        ; 5: the lanes that it waits for; 0 for whichever come to the same place
   i32,        ; 6: the word that it offers them
   ptr,        ; 7: its coroutine frame

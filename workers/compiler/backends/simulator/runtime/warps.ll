@@ -1,5 +1,6 @@
-; Runs a warp's lanes through their exchanges and warp barriers, until each has ended or waits for the block.
+; Runs a warp's lanes through their exchanges and warp barriers, until each has ended or waits at a block-wide barrier.
 
+; Records why and where a thread is about to suspend.
 define hidden void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lanes, i32 %word) nounwind {
   %reason_field = getelementptr %Thread, ptr %thread, i32 0, i32 3
   store i64 %reason, ptr %reason_field
@@ -20,7 +21,7 @@ define internal void @resume(ptr %thread) nounwind {
   ret void
 }
 
-; Moves the clock on, and returns it.
+; Advances the clock, and returns it. The step is 4096 because races.ll keeps a thread's number in the low 12 bits.
 define internal i64 @tick(ptr %run) nounwind {
   %field = getelementptr %Run, ptr %run, i32 0, i32 1
   %before = load i64, ptr %field
@@ -64,7 +65,8 @@ decide:
   ret i64 %group
 }
 
-; Publishes the words that a group offers, and lets its lanes go on.
+; Publishes the words that a group of lanes offers, and resumes those lanes. The words of all other lanes are filled
+; with the byte 0xDB, so that a kernel which reads one gets a conspicuous value.
 define internal void @release(ptr %warp, i64 %group) nounwind noinline {
 entry:
   %run = load ptr, ptr %warp
@@ -109,6 +111,7 @@ define internal i64 @without_lowest(i64 %lanes) nounwind {
   ret i64 %rest
 }
 
+; Releases groups of waiting lanes until none is left, and records a fault if some can never go on.
 ; The group that waits earliest in the code goes first, so that lanes which took different branches meet again where
 ; the branches join, as they do on a GPU.
 define internal void @run_warp(ptr %warp, i64 %count) nounwind noinline {
