@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from cache.keys import digest_of
+from workers.compiler.frontend.parse.canonical import canonical_digest, canonical_form
 from workers.compiler.frontend.parse.formats import is_binary
 from workers.compiler.frontend.parse.jax_convention import describe_dropped
 from workers.compiler.frontend.parse.locations import located_by_callers
 from workers.compiler.frontend.parse.platforms import binding_for
-from workers.compiler.frontend.parse.stage import canonical_digest, canonical_form, decode, parse
+from workers.compiler.frontend.parse.stage import parse
+from workers.compiler.frontend.parse.text import decode
 from workers.compiler.host.stage import HostCode
 from workers.compiler.ir.diagnostics import Diagnostic, blank_locations
 from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage

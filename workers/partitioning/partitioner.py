@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Callable
 
 from workers.compiler.frontend.parse.formats import is_binary
-from workers.compiler.frontend.parse.stage import decode, parse
+from workers.compiler.frontend.parse.stage import parse
+from workers.compiler.frontend.parse.text import decode
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, body_of, is_used, ops_in, symbol_of
 from workers.compiler.ir.diagnostics import Diagnostic, blank_locations, position_in_source

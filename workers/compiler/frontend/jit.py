@@ -1,4 +1,11 @@
-"""The jit stage: what a call must tell of each argument before the program can be compiled."""
+"""The jit stage: finds what must be known of each argument before a legalized program can be compiled.
+
+The result goes into the artifact's metadata. At each call, the runtime reads that much of the arguments and compiles
+the program for it. For `"tf.Transpose"(%x, %permutation)` with an unranked `%x`, the stage gives:
+
+    argument 0: rank
+    argument 1: value
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +16,18 @@ from workers.compiler.ir.core import Op, TensorType, Value, body_of, integers, w
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.program import Program
 
+# This is the version of the `jit` object in an artifact's metadata.
 JIT_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Needs:
+    """The stage's result: one need for each argument of the program."""
+
     of_arguments: tuple[Need, ...]
 
     def describe(self) -> dict[str, Any]:
+        """The `jit` object of the artifact's metadata."""
         return {"format": JIT_FORMAT, "needs": [need.name.lower() for need in self.of_arguments]}
 
     def __str__(self) -> str:
@@ -24,27 +35,32 @@ class Needs:
 
 
 def find_needs(program: Program) -> Needs:
-    """Follows each op's needs backwards, until a type tells them or they reach an argument."""
+    """Propagate each op's needs backwards, until a static type meets them or they reach an argument."""
     needs: dict[Value, Need] = {}
     for op in reversed(list(walk(program.function))):
         of_results = max((needs.get(result, Need.NOTHING) for result in op.results), default=Need.NOTHING)
-        for operand, need in zip(op.operands, _of_operands(op, of_results), strict=True):
-            needs[operand] = max(_untold(need, TensorType.of(operand.type)), needs.get(operand, Need.NOTHING))
+        for operand, need in zip(op.operands, _operand_needs(op, of_results), strict=True):
+            needs[operand] = max(_not_met_by_type(need, TensorType.of(operand.type)), needs.get(operand, Need.NOTHING))
     return Needs(tuple(needs.get(argument, Need.NOTHING) for argument in body_of(program.function).arguments))
 
 
-def _of_operands(op: Op, of_results: Need) -> list[Need]:
+def _operand_needs(op: Op, of_results: Need) -> list[Need]:
+    """What must be known of each operand, given what must be known of the op's results."""
     name, count = op.name.removeprefix(PREFIX), len(op.operands)
     policy = POLICIES.get(name)
     if name == "tf.Squeeze" and not ("squeeze_dims" in op.attributes and integers(op.attributes["squeeze_dims"])):
         policy = SQUEEZE_OF_EVERY_UNIT_SIZE
     if fitted := policy and policy.for_count(count):
         return fitted.needs(of_results)
+    # Any other op passes the need on, but the value of a `farm.size` depends only on its operand's shape.
     return [min(of_results, Need.SHAPE) if name == "size" else of_results] * count
 
 
-def _untold(need: Need, type_: TensorType) -> Need:
-    """What is left of a need once the type has been read. Only integer scalars and vectors have values to tell."""
+def _not_met_by_type(need: Need, type_: TensorType) -> Need:
+    """The part of a need that the static type leaves open.
+
+    Only the values of integer or boolean scalars and vectors can be compiled in. For others, only the shape can.
+    """
     if need is Need.VALUE and ELEMENTS[type_.element].kind in "biu" and len(type_.sizes or ()) <= 1:
         return need
     if type_.sizes is None or (need >= Need.SHAPE and None in type_.sizes):

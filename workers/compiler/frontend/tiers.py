@@ -1,4 +1,8 @@
-"""The tiers, and what each op must know of its operands when it is compiled."""
+"""Which TensorFlow ops can be compiled, in which tier, and what each must know of its operands at compile time.
+
+A tier is a named set of ops to which the user can limit the partitioner. The partitioner reads this table to choose
+clusters, and `jit.py` reads it to find what a call must provide. A new TensorFlow op in `ops/` needs a row here.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from workers.spec.messages import Tier
 
 
 class Need(IntEnum):
-    """Each includes those before it."""
+    """How much must be known of a tensor at compile time. Each level includes those before it."""
 
     NOTHING = 0
     RANK = 1
@@ -20,17 +24,19 @@ class Need(IntEnum):
 
 @dataclass(frozen=True)
 class Operand:
+    """What an op requires of one operand, and how a need for the op's result passes back to it."""
+
     need: Need
-    # Its contents decide the result's sizes.
+    # The operand's values are the result's sizes, or decide them, as with the shape operand of `Reshape`.
     gives_sizes: bool = False
-    # Its contents do not reach the result.
-    only_lends_shape: bool = False
+    # The result depends on the operand's shape and not on its values, as with `ZerosLike`.
+    values_are_unused: bool = False
 
     def need_given(self, of_result: Need) -> Need:
-        """One step backwards: what must be known of this operand, if that much must be known of the result."""
+        """What must be known of this operand, if `of_result` must be known of the op's result."""
         if of_result is Need.SHAPE and self.gives_sizes:
             return Need.VALUE
-        if self.only_lends_shape:
+        if self.values_are_unused:
             of_result = min(of_result, Need.SHAPE)
         return max(self.need, of_result)
 
@@ -38,69 +44,72 @@ class Operand:
 ANY = Operand(Need.NOTHING)
 RANKED = Operand(Need.RANK)
 STATIC = Operand(Need.SHAPE)
-# A shape, a bound or a count: its length must be known, and its contents may come at run time.
+# This is for a shape, a bound or a count. Its length must be known, but its values may come at run time.
 SIZES = Operand(Need.SHAPE, gives_sizes=True)
 CONSTANT = Operand(Need.VALUE)
 
 
 @dataclass(frozen=True)
 class Policy:
-    # The first tier that has the op.
+    """One op's tier, and its requirements of its operands."""
+
+    # This is the smallest tier that has the op.
     tier: Tier
     operands: tuple[Operand, ...]
-    # The first operand stands for one or more.
+    # The first entry of `operands` applies to one or more operands.
     is_variadic: bool = False
-    # The result is the operand's shape.
-    measures: bool = False
+    # The result's value is the operand's shape.
+    returns_shape: bool = False
 
     def for_count(self, count: int) -> "Policy | None":
-        """With one entry for each operand, or None if the op cannot have so many."""
+        """This policy with one entry for each of `count` operands, or None if the op cannot have that many."""
         extra = count - len(self.operands)
         if extra < 0 or (extra and not self.is_variadic):
             return None
         return dataclasses.replace(self, operands=self.operands[:1] * extra + self.operands)
 
     def needs(self, of_result: Need = Need.NOTHING) -> list[Need]:
-        if self.measures:
+        """What must be known of each operand, if `of_result` must be known of the result."""
+        if self.returns_shape:
             return [Need.SHAPE if of_result is Need.VALUE else Need.RANK]
         return [operand.need_given(of_result) for operand in self.operands]
 
 
-def _each(names: str, tier: Tier, *operands: Operand, is_variadic: bool = False) -> dict[str, Policy]:
+def _policies(names: str, tier: Tier, *operands: Operand, is_variadic: bool = False) -> dict[str, Policy]:
     return dict.fromkeys(names.split(), Policy(tier, operands, is_variadic))
 
 
 _BY_NAME = {
     **{name: Policy("tier0", (ANY,) * rule.arity) for name, rule in RULES.items()},
-    **_each("OnesLike ZerosLike", "tier0", Operand(Need.NOTHING, only_lends_shape=True)),
-    **_each("Transpose", "tier1", RANKED, CONSTANT),
-    **_each("ExpandDims", "tier1metadata", RANKED, CONSTANT),
-    **_each("Reshape", "tier1metadata", RANKED, SIZES),
-    **_each("Squeeze", "tier1metadata", RANKED),
-    "Shape": Policy("tier1metadata", (RANKED,), measures=True),
-    **_each("All Any Max Mean Min Prod Sum", "tier1reductions", RANKED, CONSTANT),
-    **_each("BatchMatMulV2 Gather GatherNd MatMul", "all", RANKED, RANKED),
-    **_each("BroadcastTo", "all", RANKED, SIZES),
-    **_each("ConcatV2", "all", RANKED, CONSTANT, is_variadic=True),
-    **_each("Fill", "all", SIZES, RANKED),
-    **_each("GatherV2", "all", RANKED, RANKED, CONSTANT),
-    **_each("LogSoftmax Softmax", "all", RANKED),
-    **_each("OneHot", "all", RANKED, SIZES, RANKED, RANKED),
-    **_each("Pack _FusedMatMul", "all", RANKED, is_variadic=True),
-    **_each("Range", "all", SIZES, SIZES, SIZES),
-    **_each("ScatterNd", "all", RANKED, RANKED, SIZES),
-    **_each("Slice", "all", RANKED, SIZES, SIZES),
-    **_each("StridedSlice", "all", RANKED, SIZES, SIZES, CONSTANT),
-    **_each("TensorScatterAdd TensorScatterMax TensorScatterMin", "all", RANKED, RANKED, RANKED),
-    **_each("TensorScatterSub TensorScatterUpdate", "all", RANKED, RANKED, RANKED),
+    **_policies("OnesLike ZerosLike", "tier0", Operand(Need.NOTHING, values_are_unused=True)),
+    **_policies("Transpose", "tier1", RANKED, CONSTANT),
+    **_policies("ExpandDims", "tier1metadata", RANKED, CONSTANT),
+    **_policies("Reshape", "tier1metadata", RANKED, SIZES),
+    **_policies("Squeeze", "tier1metadata", RANKED),
+    "Shape": Policy("tier1metadata", (RANKED,), returns_shape=True),
+    **_policies("All Any Max Mean Min Prod Sum", "tier1reductions", RANKED, CONSTANT),
+    **_policies("BatchMatMulV2 Gather GatherNd MatMul", "all", RANKED, RANKED),
+    **_policies("BroadcastTo", "all", RANKED, SIZES),
+    **_policies("ConcatV2", "all", RANKED, CONSTANT, is_variadic=True),
+    **_policies("Fill", "all", SIZES, RANKED),
+    **_policies("GatherV2", "all", RANKED, RANKED, CONSTANT),
+    **_policies("LogSoftmax Softmax", "all", RANKED),
+    **_policies("OneHot", "all", RANKED, SIZES, RANKED, RANKED),
+    **_policies("Pack _FusedMatMul", "all", RANKED, is_variadic=True),
+    **_policies("Range", "all", SIZES, SIZES, SIZES),
+    **_policies("ScatterNd", "all", RANKED, RANKED, SIZES),
+    **_policies("Slice", "all", RANKED, SIZES, SIZES),
+    **_policies("StridedSlice", "all", RANKED, SIZES, SIZES, CONSTANT),
+    **_policies("TensorScatterAdd TensorScatterMax TensorScatterMin", "all", RANKED, RANKED, RANKED),
+    **_policies("TensorScatterSub TensorScatterUpdate", "all", RANKED, RANKED, RANKED),
 }
 POLICIES = {f"tf.{name}": policy for name, policy in _BY_NAME.items()}
 
-# Two ops need more with certain attributes.
+# These replace the policies of `Squeeze` without `squeeze_dims`, and of `BiasAdd` with a `data_format` of NC….
 SQUEEZE_OF_EVERY_UNIT_SIZE = Policy("tier1metadata", (STATIC,))
 BIAS_ADD_WITH_CHANNELS_FIRST = Policy("tier0", (RANKED, RANKED))
 
-# Each tier, and those whose ops it has.
+# This maps each tier to the tiers whose ops it includes.
 INCLUDED: dict[Tier, tuple[Tier, ...]] = {
     "tier0": ("tier0",),
     "tier1": ("tier0", "tier1"),
@@ -116,5 +125,5 @@ _OTHER_PURE_OPS = """
     ReverseV2 Roll SegmentSum ShapeN Size SpaceToBatchND SpaceToDepth Split SplitV Tile TopKV2 Unique Unpack
     UnsortedSegmentSum Where
 """
-# Any op that is not listed may have side effects.
+# These ops have no side effects, so the partitioner may move or drop them. Any other op is assumed to have some.
 PURE_OPS = frozenset({*POLICIES, *(f"tf.{name}" for name in _OTHER_PURE_OPS.split())})

@@ -1,16 +1,28 @@
-"""The linalg stage: scalar bodies become arith and math, and the program crosses to upstream MLIR."""
+"""The linalg stage: lowers the scalar functions from StableHLO to arith and math, and moves to upstream MLIR.
 
-from typing import Any
+The specialized program goes in, in jaxlib's MLIR. The same program comes out in upstream MLIR, which has no StableHLO
+but has the passes that the later stages need. Integers become signless, and complex numbers become pairs of floats.
+
+    func.func private @stablehlo_maximum_0(%arg0: i32, %arg1: i32) -> i32 {
+      ...casts of the arguments to tensor<ui32>...
+      %2 = stablehlo.maximum %0, %1 : tensor<ui32>
+
+becomes
+
+    func.func private @stablehlo_maximum_0(%arg0: i32, %arg1: i32) -> i32 {
+      %0 = arith.maxui %arg0, %arg1 : i32
+"""
 
 from workers.compiler.ir.contexts import back, front
-from workers.compiler.ir.core import Op, TensorType, body_of, host_ops, integer_array, ops_in, replace, walk
+from workers.compiler.ir.core import Attribute, Op, TensorType, body_of, host_ops, integer_array, ops_in, replace, walk
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.generic_bodies import is_shared, share_bodies
 from workers.compiler.ir.program import ENTRY, Program
 from workers.compiler.ir.signature import functions_in
 
+# If one of these is left after StableHLO's pass, the op is not supported on its element type.
 _NOT_LOWERED = ("stablehlo.", "chlo.", "math.ipowi", "complex.powi")
-# Ops of hand-written linalg that no back end takes as they are.
+# A linalg source may hold ops that no backend takes. This maps the start of their names to a pass that expands them.
 _EXPANSIONS = {
     **dict.fromkeys(("arith.ceildiv", "arith.floordiv"), "arith-expand"),
     **dict.fromkeys(("math.clampf", "math.fpowi"), "math-expand-ops{ops=clampf,fpowi}"),
@@ -20,38 +32,42 @@ _EXPANSIONS = {
 def to_linalg(specialized: Program) -> Program:
     module = front.copy_of(specialized.module)
     share_bodies(module, functions_in(module)[ENTRY])
-    for function in _bodies(module):
-        _wrap(function)
+    for function in _scalar_functions(module):
+        _wrap_in_generic(function)
     front.run(module, "stablehlo-legalize-to-linalg")
-    for function in _bodies(module):
-        _unwrap(function)
+    for function in _scalar_functions(module):
+        _unwrap_generic(function)
 
-    data = _take_data(module)
+    data = _extract_data(module)
     text = module.get_asm(assume_verified=True)
     lowered = back.ir.Operation.parse(text, context=back.context).operation
     expansions = dict.fromkeys(expansion for op, expansion in _EXPANSIONS.items() if op in text)
-    # No device library has 16-bit functions that are exact enough. That pass aborts on the entry's `farm` ops.
-    widening = "math-extend-to-supported-types{target-type=f32}"
-    for function in _bodies(lowered):
+    # Math functions on 16-bit floats are computed in f32, since no device library has accurate 16-bit ones.
+    promotion = "math-extend-to-supported-types{target-type=f32}"
+    # The passes run on one function at a time, because the last of them aborts on the entry's `farm` ops.
+    for function in _scalar_functions(lowered):
         # Canonicalization folds away the rank-0 tensors.
-        back.run(function, "canonicalize", "cse", *expansions, "convert-complex-to-standard", widening)
+        back.run(function, "canonicalize", "cse", *expansions, "convert-complex-to-standard", promotion)
     return Program(lowered, specialized.signature, data)
 
 
-def _take_data(module: Op) -> tuple[bytes, ...]:
-    """Large constants go round the rest of the compiler. Each op is left with the number of its bytes."""
-    numbers: dict[Any, int] = {}
+def _extract_data(module: Op) -> tuple[bytes, ...]:
+    """Move the contents of `farm.data` ops out of the module, and leave each op with an index into the result."""
+    numbers: dict[Attribute, int] = {}
     for op in host_ops(body_of(functions_in(module)[ENTRY]), "farm.data"):
         op.attributes["bytes"] = front.attribute(numbers.setdefault(op.attributes["bytes"], len(numbers)))
     return tuple(attribute.value_bytes for attribute in numbers)
 
 
-def _bodies(module: Op) -> list[Op]:
+def _scalar_functions(module: Op) -> list[Op]:
     return [function for name, function in functions_in(module).items() if name != ENTRY and not is_shared(function)]
 
 
-def _wrap(function: Op) -> None:
-    """StableHLO's pass gives scalar ops, not a loop for each, only inside a linalg op. So lend it one."""
+def _wrap_in_generic(function: Op) -> None:
+    """Move the function's ops into the body of a `linalg.generic` of rank 0.
+
+    StableHLO's pass lowers an op to scalar arithmetic only inside a linalg op. Elsewhere it makes a loop nest of each.
+    """
     *ops, terminator = ops_in(body_of(function))
     result = terminator.operands[0]
     with front.at(terminator):
@@ -72,7 +88,8 @@ def _wrap(function: Op) -> None:
         op.move_before(end)
 
 
-def _unwrap(function: Op) -> None:
+def _unwrap_generic(function: Op) -> None:
+    """Undo `_wrap_in_generic`, and report any op that StableHLO's pass could not lower."""
     *_, empty, generic, extract, _ = ops_in(body_of(function))
     for op in walk(generic):
         if op.name.startswith(_NOT_LOWERED):

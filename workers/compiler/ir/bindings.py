@@ -188,7 +188,14 @@ class Op(Hashable, Protocol):
     def detach_from_parent(self) -> Op: ...
     def erase(self) -> None: ...
     @overload
-    def get_asm(self, *, binary: Literal[True], print_generic_op_form: bool = False) -> bytes: ...
+    def get_asm(
+        self,
+        *,
+        binary: Literal[True],
+        large_elements_limit: int | None = None,
+        print_generic_op_form: bool = False,
+        use_local_scope: bool = False,
+    ) -> bytes: ...
     @overload
     def get_asm(
         self,

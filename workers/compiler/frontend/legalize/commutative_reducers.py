@@ -1,7 +1,10 @@
-"""Recognizes the reducers that may take their terms in any order.
+"""Recognizes the bodies of `reduce` and `reduce_window` that allow their inputs to be combined in any order.
 
-The body of a `reduce` or a `reduce_window` goes in, and a name for each of its results comes out: the commutative op
-that gives it, or `argmax` or `argmin`. Any other body gets no names, and its terms keep their order.
+A body goes in, and one name for each of its results comes out: the commutative op that computes it, or `argmax` or
+`argmin` for the body that JAX writes for those. Any other body gets no names, and its reduction keeps its order.
+
+    ^bb0(%a, %b): stablehlo.add %b, %a         ["add"]
+    ^bb0(%a, %b): stablehlo.subtract %a, %b    []
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,46 +13,48 @@ from workers.compiler.ir.core import Block, Op, TensorType, body_of, ops_in
 from workers.compiler.ir.elements import ELEMENTS
 
 _COMMUTATIVE = ("add", "and", "maximum", "minimum", "multiply", "or", "xor")
-# Complex numbers with a NaN or a signed zero compare as equal, so of two such the left one wins.
+# These do not commute on complex numbers. When a NaN or a signed zero makes two of them tie, the left one wins.
 _NOT_ON_COMPLEX = ("maximum", "minimum")
 
 
-class _Expressions:
-    """Numbers expressions, so that two get the same number if they differ only in how they are written."""
+class _ValueNumbering:
+    """Gives equal numbers to expressions that differ only in calls and in the order of commutative operands."""
 
     def __init__(self, functions: Mapping[str, Op]) -> None:
         self._functions = functions
         self._numbers: dict[Hashable, int] = {}
 
-    def of(self, name: Hashable, *operands: int) -> int:
+    def number(self, name: Hashable, *operands: int) -> int:
+        """The number of an op on numbered operands. With a value for `name`, it is the number of that opaque value."""
         key = name, *(sorted(operands) if name in (*_COMMUTATIVE, "EQ", "NE") else operands)
         return self._numbers.setdefault(key, len(self._numbers))
 
     def results_of(self, block: Block, arguments: Sequence[int]) -> list[int]:
+        """The numbers of what the block returns, given the numbers of its arguments."""
         *ops, end = ops_in(block)
         numbers = dict(zip(block.arguments, arguments, strict=True))
         for op in ops:
-            operands = [numbers[each] if each in numbers else self.of(each) for each in op.operands]
+            operands = [numbers[each] if each in numbers else self.number(each) for each in op.operands]
             if op.name == "func.call":
                 results = self.results_of(body_of(self._functions[op.attributes["callee"].value]), operands)
             else:
-                results = [self.of(_name_of(op) or result, *operands) for result in op.results]
+                results = [self.number(_name_of(op) or result, *operands) for result in op.results]
             numbers.update(zip(op.results, results, strict=True))
-        return [numbers[each] if each in numbers else self.of(each) for each in end.operands]
+        return [numbers[each] if each in numbers else self.number(each) for each in end.operands]
 
     def arg_extreme(self, direction: str, arguments: Sequence[int]) -> list[int]:
-        """The body of JAX's `argmax` or `argmin`."""
+        """The numbers of the results of JAX's body for `argmax` (GT) or `argmin` (LT)."""
         value, index, other_value, other_index = arguments
-        wins = self.of("or", self.of(direction, value, other_value), self.of("NE", value, value))
-        wins_tie = self.of("and", self.of("EQ", value, other_value), self.of("LT", index, other_index))
+        wins = self.number("or", self.number(direction, value, other_value), self.number("NE", value, value))
+        wins_tie = self.number("and", self.number("EQ", value, other_value), self.number("LT", index, other_index))
         return [
-            self.of("select", wins, value, other_value),
-            self.of("select", self.of("or", wins, wins_tie), index, other_index),
+            self.number("select", wins, value, other_value),
+            self.number("select", self.number("or", wins, wins_tie), index, other_index),
         ]
 
 
 def _name_of(op: Op) -> str | None:
-    """For a comparison, its direction. An op that no known reducer holds has none."""
+    """The op's name without its dialect, or a comparison's direction. None for an op that no known body has."""
     dialect, _, name = str(op.name).partition(".")
     if dialect not in ("stablehlo", "mhlo") or name not in (*_COMMUTATIVE, "compare", "select"):
         return None
@@ -58,24 +63,25 @@ def _name_of(op: Op) -> str | None:
         return None
     if name != "compare":
         return name
-    is_total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
-    return None if is_total else str(op.attributes["comparison_direction"]).removesuffix(">").split()[-1]
+    is_total_order = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
+    return None if is_total_order else str(op.attributes["comparison_direction"]).removesuffix(">").split()[-1]
 
 
 def reducer_names(body: Block, functions: Mapping[str, Op]) -> list[str]:
-    expressions = _Expressions(functions)
-    arguments = [expressions.of(argument) for argument in body.arguments]
-    results = expressions.results_of(body, arguments)
+    """One name for each result of the body, or an empty list if any result is not recognized."""
+    numbering = _ValueNumbering(functions)
+    arguments = [numbering.number(argument) for argument in body.arguments]
+    results = numbering.results_of(body, arguments)
     if len(arguments) != 2 * len(results):
         return []
     if len(results) == 2 and TensorType.of(body.arguments[1].type).element.startswith(("i", "ui")):
         for name, direction in (("argmax", "GT"), ("argmin", "LT")):
-            if results == expressions.arg_extreme(direction, arguments):
+            if results == numbering.arg_extreme(direction, arguments):
                 return [name, name]
     names = [
         name
         for result, left, right in zip(results, arguments, arguments[len(results) :], strict=False)
         for name in _COMMUTATIVE
-        if result == expressions.of(name, left, right)
+        if result == numbering.number(name, left, right)
     ]
     return names if len(names) == len(results) else []

@@ -1,4 +1,17 @@
-"""Ops that are not elementwise. They keep their attributes, and are lowered once their operands' shapes are known."""
+"""Copies the ops that `ops/` lowers later, in the specialize stage, once their operands' shapes are known.
+
+The copy has the prefix `farm.`, so MLIR does not verify it. It keeps its attributes, and its regions are legalized:
+
+    %r = stablehlo.reduce(%x init: %zero) applies stablehlo.add across dimensions = [1]
+
+becomes
+
+    %r = "farm.stablehlo.reduce"(%x, %zero) ({
+    ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+      %sum = "farm.map"(%a, %b) {body = @stablehlo_add_1, ...}
+      "farm.yield"(%sum)
+    }) {dimensions = array<i64: 1>, farm.reducer = "add"}
+"""
 
 import contextlib
 import re
@@ -7,7 +20,7 @@ from typing import Any
 
 from workers.compiler.frontend.legalize.commutative_reducers import reducer_names
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
-from workers.compiler.frontend.legalize.tuples import leaves, regroup
+from workers.compiler.frontend.legalize.tuples import Legalized, flatten, flatten_types, unflatten
 from workers.compiler.frontend.ops import reducers, table
 from workers.compiler.frontend.ops.op import PREFIX
 from workers.compiler.ir.contexts import front
@@ -15,48 +28,46 @@ from workers.compiler.ir.core import Block, Op, Type
 from workers.compiler.ir.signature import checked_type
 
 
-def carried_over(
+def defer(
     source: SourceOp, name: str | None = None, blocks: Sequence[Block] | None = None, **added: Any
-) -> list[Any]:
+) -> list[Legalized]:
+    """Emit the copy of an op. `name` and `blocks` replace the op's own, and `added` are more attributes."""
     op = source.op
 
-    def flat(types: Sequence[Type]) -> list[str]:
-        return [str(checked_type(type_, op.location)) for type_ in leaves(types)]
+    def flat_types(types: Sequence[Type]) -> list[str]:
+        return [str(checked_type(type_, op.location)) for type_ in flatten_types(types)]
 
     if blocks is None:
         blocks = [block for region in op.regions for block in region.blocks]
     types = [result.type for result in op.results]
     copy = front.op(
-        PREFIX + (name or source.name), list(leaves(source.operands)), flat(types), regions=len(blocks), **added
+        PREFIX + (name or source.name), flatten(source.operands), flat_types(types), regions=len(blocks), **added
     )
     for key in _attribute_names(op):
-        # The bindings cannot hold a dense complex attribute. None that matters here is one.
+        # The bindings raise for a dense complex attribute. No lowering in `ops/` reads one, so it is left out.
         with contextlib.suppress(TypeError):
             copy.attributes[key] = op.attributes[key]
     for block, region in zip(blocks, copy.regions, strict=True):
-        taken = [argument.type for argument in block.arguments]
-        inner = front.block(region, flat(taken))
-        arguments = iter(inner.arguments)
-        with front.at(inner):
-            front.op(
-                PREFIX + "yield", list(leaves(source.inline(block, [regroup(type_, arguments) for type_ in taken])))
-            )
+        parameters = [argument.type for argument in block.arguments]
+        with front.at(inner := front.block(region, flat_types(parameters))):
+            front.op(PREFIX + "yield", flatten(source.inline(block, unflatten(parameters, inner.arguments))))
     if copy.name.endswith((".reduce", "reduce_window")):
         copy.attributes[reducers.NAMES] = front.string(" ".join(reducer_names(blocks[0], source.functions)))
-    results = iter(copy.results)
-    return [regroup(type_, results) for type_ in types]
+    return unflatten(types, copy.results)
 
 
 def _attribute_names(op: Op) -> list[str]:
-    """An op that no dialect knows has properties, which can be asked for by name but are not listed."""
+    """The names of the op's attributes.
+
+    An unregistered op's `<{properties}>` can be read by name but are not listed, so each word of its text is tried.
+    """
     if front.context.is_registered_operation(op.name):
         return list(op.attributes)
     words = re.findall(r"\w+", op.get_asm(use_local_scope=True, large_elements_limit=0, assume_verified=True))
     return [word for word in dict.fromkeys(words) if word in op.attributes]
 
 
+# The table of `ops/` also has names that no source may use, such as `linalg.nest`. The registry filters those out.
 LOWERINGS: dict[str, Lowering] = {
-    name: carried_over
-    for name in table.LOWERINGS
-    if name.startswith("tf.") or front.context.is_registered_operation(name)
+    name: defer for name in table.LOWERINGS if name.startswith("tf.") or front.context.is_registered_operation(name)
 }

@@ -1,75 +1,31 @@
-"""The ops that legalize leaves beside `farm.map`. They move no data of their own.
+"""Builds the `farm` ops for constants and shapes. None of them computes on the elements of a tensor.
 
-farm.splat {number}                arith.constant {value}       farm.data {bytes}
-farm.broadcast(x, shape?) {dims}   farm.reshape(x, shape?)   farm.iota(shape?) {dimension}   farm.cast(x)
-farm.size(x) {dimension}           farm.pack(sizes...)       farm.pick(sizes) {position}
-farm.assert(condition, values...) {message}
+    farm.splat {number}                        a tensor with one number in every element
+    farm.data {bytes}                          a large constant; a small one is an `arith.constant`
+    farm.iota(shape?) {dimension}              each element is its own index along that dimension
+    farm.broadcast(x, shape?) {dims}           as `stablehlo.broadcast_in_dim`
+    farm.reshape(x, shape?)                    the same elements in another shape
+    farm.cast(x)                               the same value under a type with other static sizes or signedness
+    farm.size(x) {dimension}                   one size of a tensor, as a `tensor<index>`
+    farm.pack(scalars...)                      a short tensor made of scalars, usually a shape
+    farm.pick(vector) {position}               one element of such a vector
+    farm.assert(condition, values...) {message}    a run-time error; `{0}` in the message shows the first value
 
-`shape` is a short vector of sizes, left out where the result's type is static.
+`shape` is a vector of sizes, which may be left out if the result's type is static.
 """
 
-import math
-import re
 from collections.abc import Sequence
 
-from workers.compiler.frontend.scalar.float8 import spelled_as_stored
+from workers.compiler.frontend.scalar.float8 import stored_literal
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import Op, TensorType, Value, body_of, integer_array
+from workers.compiler.ir.core import TensorType, Value, integer_array
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.ir.signature import checked_type
 
 
 def splat(number: object, type_: TensorType) -> Value:
-    return front.value("farm.splat", [], str(type_), number=front.string(spelled_as_stored(str(number), type_.element)))
-
-
-def constant(op: Op) -> Value:
-    """The dense `value` of a constant op of any dialect."""
-    try:
-        value = op.attributes["value"] if "value" in op.attributes else None  # noqa: SIM401
-        text = str(value)
-    except TypeError:
-        # The bindings cannot hold a dense complex attribute, but they can print its op.
-        value, text = None, op.get_asm(print_generic_op_form=True, use_local_scope=True).partition("value = ")[2]
-    match = re.match(r"(dense|dense_resource)<([^>]*)> : (tensor<[^<>]*(?:<\w+>)?>)", text)
-    if not match or match[2] == "__elided__":
-        hint = "Write `value = dense<…> : tensor<…>`, and print the module without eliding constants."
-        raise Diagnostic(f"'{op.name}' has no values", hint, op.location)
-    type_ = checked_type(front.type(match[3]), op.location)
-    if match[1] == "dense" and match[2][:1] not in ("", "[", '"'):
-        return splat(match[2], type_)
-    if type_ == TensorType("index", (0,)):
-        return pack([])
-    size = math.prod(size or 0 for size in type_.sizes or ()) * ELEMENTS[type_.element].bytes
-    if match[1] == "dense_resource":
-        if len(data := _resource(op)) != size:
-            message = f"the resource {match[2]} has {len(data)} bytes, and {type_} takes {size}"
-            raise Diagnostic(message, "Keep the `dialect_resources` at the end of the file.", op.location)
-        return (
-            front.value("farm.data", [], str(type_), bytes=front.string(data))
-            if data
-            else broadcast([zero(type_.element)], [], type_)
-        )
-    if match[2].startswith('"0x') and len(data := bytes.fromhex(match[2][3:-1])) == size:
-        if type_.element == "i1":
-            # Booleans cannot cross as text: jaxlib prints a byte for each, and upstream MLIR reads a bit for each.
-            data = bytes(map(bool, data))
-        return front.value("farm.data", [], str(type_), bytes=front.string(data))
-    signless = TensorType(ELEMENTS[type_.element].signless, type_.sizes)
-    if value is not None and signless == type_:
-        return front.value("arith.constant", [], str(type_), value=value)
-    numbers = spelled_as_stored(match[2], type_.element)
-    return front.value("farm.cast", [front.literal(f"dense<{numbers}> : {signless}")], str(type_))
-
-
-def _resource(op: Op) -> bytes:
-    """The bindings cannot read one, but a module prints those that it uses: their alignment, and then their bytes."""
-    module = front.module()
-    with front.at(body_of(module)):
-        front.clone(op)
-    printed = re.search(r'dialect_resources:.*?"0x.{8}(\w*)"', module.get_asm(assume_verified=True), re.DOTALL)
-    return bytes.fromhex(printed[1]) if printed else b""
+    """Emit a tensor filled with a number, which is given as MLIR would print it in a `dense<…>`."""
+    return front.value("farm.splat", [], str(type_), number=front.string(stored_literal(str(number), type_.element)))
 
 
 def zero(element: str) -> Value:
@@ -77,6 +33,7 @@ def zero(element: str) -> Value:
 
 
 def broadcast(operands: Sequence[Value], dims: Sequence[int], result: TensorType) -> Value:
+    """Emit a `farm.broadcast`. `operands` are the tensor and, optionally, the result's shape."""
     return front.value("farm.broadcast", operands, str(result), dims=integer_array(dims))
 
 
@@ -90,11 +47,19 @@ def pack(sizes: Sequence[Value]) -> Value:
     return front.value("farm.pack", sizes, f"tensor<{len(sizes)}xindex>")
 
 
+def shape_with(sizes: Sequence[int | None] | None, dynamic: Sequence[Value]) -> Value:
+    """Emit a vector of sizes, with the next of `dynamic` in place of each None."""
+    remaining, index = iter(dynamic), TensorType("index")
+    return pack([next(remaining) if size is None else splat(size, index) for size in sizes or ()])
+
+
 def shape_of(tensor: Value) -> Value:
+    """Emit the vector of a ranked tensor's sizes."""
     return pack([size_of(tensor, dimension) for dimension in range(rank_of(tensor))])
 
 
 def rank_of(tensor: Value) -> int:
+    """The rank in the tensor's type. An unranked tensor is reported as an error in the current op."""
     sizes = TensorType.of(tensor.type).sizes
     if sizes is None:
         hint = "Give the operand a ranked type; its sizes may stay dynamic."

@@ -1,9 +1,10 @@
-"""An op of the user's program, as the lowering of each dialect sees it."""
+"""`SourceOp`: an op of the user's program, with all that its lowering needs. The lowerings in `dialects/` take one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from workers.compiler.frontend.legalize.tuples import Legalized
 from workers.compiler.frontend.scalar.maps import Maps
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, TensorType, Value, body_of, integers, ops_in
@@ -19,10 +20,11 @@ def is_buffer(value: Value) -> bool:
 class SourceOp:
     op: Op
     maps: Maps
-    # From each value of the source so far to the legalized value that stands for it.
-    values: dict[Value, Any]
-    # Lowers a block for some arguments, and gives what it returns.
-    inline: Callable[[Block, Sequence[Any]], list[Any]]
+    # This maps each value of the source so far to its replacement. A write to a memref updates the memref's entry.
+    values: dict[Value, Legalized]
+    # This emits a block's ops for the given arguments, and returns the operands of its terminator.
+    inline: Callable[[Block, Sequence[Legalized]], list[Legalized]]
+    # These are the source's functions, by name.
     functions: Mapping[str, Op]
 
     @property
@@ -30,30 +32,39 @@ class SourceOp:
         return str(self.op.name)
 
     @property
-    def operands(self) -> list[Any]:
-        return [self.values[operand] for operand in self.op.operands]
+    def operands(self) -> list[Value]:
+        """The replacements of the op's operands. `self.op.operands` has the source's own values."""
+        return [self.legalized(operand) for operand in self.op.operands]
 
     @property
     def result(self) -> TensorType:
+        """The type of the op's only result."""
         if len(self.op.results) != 1:
             raise self.error(f"has {len(self.op.results)} results", "Give it exactly one.")
         return checked_type(self.op.results[0].type, self.op.location)
 
     @property
     def outputs(self) -> list[Value]:
-        """Of a linalg op: its results, or the buffers that it writes."""
+        """A linalg op's results, or the memrefs that it writes if it has none. These are values of the source."""
         count = len(ops_in(body_of(self.op))[-1].operands)
         return list(self.op.results) or list(self.op.operands)[-count:]
 
+    def legalized(self, value: Value) -> Value:
+        """The replacement of a value of the source. It is a tensor, except for the few ops that can take a tuple."""
+        return cast(Value, self.values[value])
+
     def attribute(self, name: str) -> Any:
+        """The op's attribute of this name, or None."""
         return self.op.attributes[name] if name in self.op.attributes else None  # noqa: SIM401
 
     def integers(self, name: str) -> list[int]:
+        """The numbers in an array attribute that the op is known to have."""
         return integers(self.op.attributes[name])
 
     def error(self, problem: str, hint: str) -> Diagnostic:
+        """A diagnostic at this op. `problem` continues a sentence whose subject is the op's name."""
         return Diagnostic(f"'{self.name}' {problem}", hint, self.op.location)
 
 
-# Gives what stands for each result.
-Lowering = Callable[[SourceOp], list[Any]]
+# A lowering emits ops at the insertion point, and returns the replacement of each of the op's results.
+Lowering = Callable[[SourceOp], Sequence[Legalized]]

@@ -1,1 +1,6 @@
-"""What producers wrap around a program: file formats, shardings, and the calling convention of JAX."""
+"""The parse stage: the bytes of a source go in, and an MLIR module comes out. Start with `stage.py`.
+
+`formats.py` tells the kinds of source apart, and `text.py`, `bytecode.py` and `jax_export.py` each read one. The rest
+removes what producers wrap around a program, such as shardings and JAX's platform index. `canonical.py` prints the
+result in the form that cache keys are made from.
+"""

@@ -1,4 +1,4 @@
-"""Reads MLIR bytecode, and the portable artifacts of StableHLO, which are bytecode in a versioned dialect."""
+"""Reads MLIR bytecode into a module. That includes StableHLO's portable artifacts, which use a versioned dialect."""
 
 import re
 from typing import Any
@@ -6,17 +6,23 @@ from typing import Any
 from jaxlib.mlir._mlir_libs import _stablehlo
 
 from workers.compiler.frontend.parse.formats import BYTECODE_MAGIC
+from workers.compiler.frontend.parse.names import check_names_in_module
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op
 from workers.compiler.ir.diagnostics import Diagnostic
 
-# The format's version, then the name of what wrote the file.
+# Bytecode starts with its magic, one byte for the format's version, and the name of the program that wrote it.
 _PORTABLE_HEADER = re.compile(re.escape(BYTECODE_MAGIC) + rb".StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
 
 
 def read_bytecode(source: bytes) -> Op:
-    if header := _PORTABLE_HEADER.match(source):
-        return _read_portable(source, header[1].decode())
+    header = _PORTABLE_HEADER.match(source)
+    module = _read_portable(source, header[1].decode()) if header else _read_plain(source)
+    check_names_in_module(module)
+    return module
+
+
+def _read_plain(source: bytes) -> Op:
     try:
         return front.copy_of(front.ir.Module.parse(source, front.context).operation)
     except (front.ir.MLIRError, UnicodeDecodeError) as error:
@@ -28,12 +34,12 @@ def read_bytecode(source: bytes) -> Op:
 def _read_portable(source: bytes, version: str) -> Op:
     reasons: list[str] = []
 
-    def note(diagnostic: Any) -> bool:
+    def collect(diagnostic: Any) -> bool:
         reasons.append(_message(diagnostic))
         return True
 
     try:
-        with front.context.attach_diagnostic_handler(note):
+        with front.context.attach_diagnostic_handler(collect):
             module = front.copy_of(_stablehlo.deserialize_portable_artifact(front.context, source).operation)
             module.verify()
     except (ValueError, front.ir.MLIRError):
@@ -46,6 +52,7 @@ def _read_portable(source: bytes, version: str) -> Op:
 
 
 def _message(diagnostic: Any) -> str:
+    """The text of one of MLIR's diagnostics, which may quote damaged bytes from the source."""
     try:
         return str(diagnostic.message)
     except UnicodeDecodeError:

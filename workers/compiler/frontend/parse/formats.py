@@ -1,4 +1,7 @@
-"""Tells the forms of a source apart, by their bytes."""
+"""Tells the formats of a source apart by its bytes: MLIR text, MLIR bytecode or a `jax.export` file.
+
+The dashboard uses this too, so it must not import MLIR.
+"""
 
 BYTECODE_MAGIC = b"ML\xefR"
 
@@ -8,7 +11,11 @@ def is_bytecode(source: bytes) -> bool:
 
 
 def is_jax_export(source: bytes) -> bool:
-    """The format has no magic. It starts with a small offset and holds bytecode; a damaged file may show only one."""
+    """Whether the source looks like the flatbuffer that `jax.export` writes.
+
+    That format has no magic number. It starts with a small offset and has bytecode inside. Either sign is enough,
+    so that a damaged file is reported as a damaged export and not as bad text.
+    """
     return not is_bytecode(source) and (source[1:4] == bytes(3) or BYTECODE_MAGIC in source)
 
 

@@ -1,6 +1,9 @@
-"""What JAX knows about calling `main` and leaves out of the module.
+"""JAX's calling convention for `main`: the platforms that it was exported for, and the arguments that JAX dropped.
 
-It is kept in attributes of the module, which makes it part of the canonical form, and lets plain text carry it too.
+JAX keeps these facts outside the module. Here they become attributes of the module, so that the cache key covers them
+and a text source can state them too:
+
+    module attributes {farm.kept_arguments = [true, false], farm.platforms = ["cpu", "cuda"]} { ... }
 """
 
 from dataclasses import dataclass
@@ -16,13 +19,16 @@ _PLATFORMS, _KEPT = "farm.platforms", "farm.kept_arguments"
 
 @dataclass(frozen=True)
 class Convention:
-    # In the order that the hidden first argument counts them.
+    # With several platforms, `main` takes a hidden first argument that is an index into this list.
     platforms: tuple[str, ...] = ()
-    # For each argument of the Python function, whether `main` still takes it.
+    # JAX drops unused arguments. This says, for each argument of the Python function, whether `main` still takes it.
     kept: tuple[bool, ...] = ()
 
     def write(self, module: Op, ir: Any) -> None:
-        """`ir` is the module's own MLIR. What changes nothing is left out, so that it splits no key."""
+        """Store the convention in the module's attributes. `ir` is the `ir` module of the bindings that own `module`.
+
+        Defaults are left out, so that the module keeps the key of the same program without a convention.
+        """
         with module.context:
             if len(self.platforms) > 1:
                 module.attributes[_PLATFORMS] = ir.ArrayAttr.get([*map(ir.StringAttr.get, self.platforms)])
@@ -31,36 +37,40 @@ class Convention:
 
     @staticmethod
     def of(module: Op) -> "Convention":
+        """Read the convention from the module's attributes."""
         return Convention(_items(module, _PLATFORMS, str, '"cpu", "cuda"'), _items(module, _KEPT, bool, "true, false"))
 
     def check(self, module: Op) -> None:
+        """Raise a diagnostic if the module's `main` does not take the arguments that the convention says."""
         if not self.platforms and not self.kept:
             return
         hint = "Export the function again. Symbolic shapes need `jax.export`, and effects are not supported."
         if not (main := functions_in(module).get(MAIN)):
             raise Diagnostic("the module has a record of how to call `main`, but no `main`", hint, module.location)
-        hidden = takes_platform_index(main)
-        if len(self.platforms) > 1 and not hidden:
+        has_index = takes_platform_index(main)
+        if len(self.platforms) > 1 and not has_index:
             message = f"the module is for {len(self.platforms)} platforms, but `main` takes no platform index"
             raise Diagnostic(message, hint, main.location)
-        taken = len(main.attributes["function_type"].value.inputs) - hidden
+        taken = len(main.attributes["function_type"].value.inputs) - has_index
         if self.kept and sum(self.kept) != taken:
             message = f"`main` takes {taken} arguments, but the record of kept arguments has {sum(self.kept)}"
             raise Diagnostic(message, hint, main.location)
 
 
 def takes_platform_index(function: Op) -> bool:
+    """Whether JAX has marked the function's first argument as the platform index."""
     first: Any = next(iter(function.attributes["arg_attrs"]), {}) if "arg_attrs" in function.attributes else {}
     return "jax.global_constant" in first and str(first["jax.global_constant"]) == '"_platform_index"'
 
 
 def describe_dropped(module: Op, entry: str) -> dict[str, Any]:
-    """For the signature in a kernel's metadata."""
+    """The `kept_arguments` field of the signature in a kernel's metadata, or nothing if JAX dropped no argument."""
     kept = Convention.of(module).kept
     return {"kept_arguments": list(kept)} if kept and entry == MAIN else {}
 
 
 def _items(module: Op, name: str, kind: type, example: str) -> tuple[Any, ...]:
+    """Read an array attribute whose items must be of one Python type. `example` is for the error's hint."""
     if name not in module.attributes:
         return ()
     try:

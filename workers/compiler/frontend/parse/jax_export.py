@@ -1,4 +1,7 @@
-"""Reads the flatbuffer that `jax.export.Exported.serialize()` writes."""
+"""Reads the flatbuffer that `jax.export.Exported.serialize()` writes, without importing JAX.
+
+Out come the module's bytecode, its calling convention and its number of devices.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -8,9 +11,10 @@ from workers.compiler.frontend.parse.formats import is_bytecode
 from workers.compiler.frontend.parse.jax_convention import Convention
 from workers.compiler.ir.diagnostics import Diagnostic
 
-# The numbers of the fields of the table `Exported`. Newer files list their arguments by index alone.
+# These are field numbers in the table `Exported` of JAX's schema. Newer files have `_ARGUMENT_INDICES` in place of
+# `_ARGUMENTS`; only the length of either is read.
 _ARGUMENTS, _PLATFORMS, _MODULE, _CONVENTION_VERSION, _KEPT, _DEVICES, _ARGUMENT_INDICES = 3, 9, 13, 14, 15, 18, 22
-_KNOWN_VERSIONS = (9, 10)
+_CONVENTION_VERSIONS = (9, 10)
 _OFFSET_BYTES = 4
 _EXPORT_AGAIN = "Write the whole of `Exported.serialize()` to the file again, in binary mode."
 
@@ -23,7 +27,7 @@ class JaxExport:
 
 
 def read_export(source: bytes) -> JaxExport:
-    # It imports NumPy, which no other source needs.
+    # flatbuffers imports NumPy, which is slow to load and which no other kind of source needs.
     from flatbuffers import number_types
     from flatbuffers.table import Table
 
@@ -43,18 +47,19 @@ def read_export(source: bytes) -> JaxExport:
         raise _damaged("it keeps arguments that the function does not have")
     if not platforms or not all(map(str.isidentifier, platforms)):
         raise _damaged("its platforms cannot be read")
-    if version not in _KNOWN_VERSIONS:
-        hint = f"Export it with `jax_export_calling_convention_version` set to {_KNOWN_VERSIONS[-1]}."
+    if version not in _CONVENTION_VERSIONS:
+        hint = f"Export it with `jax_export_calling_convention_version` set to {_CONVENTION_VERSIONS[-1]}."
         raise Diagnostic(f"the jax.export file has calling convention {version}, which is not supported", hint)
     return JaxExport(module, Convention(platforms, tuple(map(set(kept).__contains__, range(count)))), devices)
 
 
 def _slot(field: int) -> int:
+    """The offset of a field's entry in a flatbuffer's vtable."""
     return 4 + 2 * field
 
 
 def _vector(table: Any, field: int, item_bytes: int) -> range:
-    """Where each item lies. The library trusts a vector's length, so it is checked here."""
+    """The byte offset of each item of a vector field. flatbuffers trusts a vector's length, so it is checked here."""
     if not (offset := table.Offset(_slot(field))):
         return range(0)
     start = table.Vector(offset)

@@ -1,7 +1,10 @@
-"""Reads what MHLO once allowed and TensorFlow's kernel templates used, but today's parser refuses.
+"""Parses text with two old forms of MHLO that TensorFlow's kernel templates use and today's parser refuses:
 
-That is `minimum_broadcast_shapes` under CHLO's name, and elementwise ops on unranked tensors. The parser cannot be
-told to skip its verifier, so it is shown another spelling of the same length, which keeps each op's line and column.
+    chlo.minimum_broadcast_shapes %a, %b    the op has since moved to `mhlo`
+    mhlo.add %x, %y : tensor<*xf32>         elementwise ops now need a rank
+
+The parser's verifier cannot be switched off. So the text is rewritten into a form that it accepts, and the types are
+put back afterwards. Each rewrite has the length of the original, so that every op keeps its line and column.
 """
 
 import re
@@ -11,40 +14,44 @@ from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Type, walk
 
-_MOVED = "chlo.minimum_broadcast_shapes"
+_MOVED_OP = "chlo.minimum_broadcast_shapes"
 _STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"|//.*'
-# Beside the elementwise ops: those that mean the same, whatever the rank that they were verified for.
+# Like the elementwise ops, these mean the same at any rank, so verifying them at rank 1 is enough.
 _ANY_RANK = ("func.", "tf.", "chlo.constant_like")
 
 
-def parse_text(text: str) -> Op:
-    """Raises the parser's own error."""
-    if _MOVED in text:
-        text = _respelled(text, f'"?{re.escape(_MOVED)}"?', lambda name: name.replace("chlo", "mhlo"))
+def parse_with_legacy_mhlo(text: str) -> Op:
+    """Parse any MLIR text. If that fails, raise the parser's own `MLIRError`."""
+    if _MOVED_OP in text:
+        text = _substitute(text, f'"?{re.escape(_MOVED_OP)}"?', lambda name: name.replace("chlo", "mhlo"))
     try:
-        return _parsed(text)
+        return _parse(text)
     except front.ir.MLIRError as error:
         reason = error.error_diagnostics[0].message if error.error_diagnostics else ""
-        if reason.startswith("'mhlo.") and "tensor<*" in reason and (module := _with_unranked_operands(text)):
+        if reason.startswith("'mhlo.") and "tensor<*" in reason and (module := _parse_unranked(text)):
             return module
         raise
 
 
-def _parsed(text: str) -> Op:
+def _parse(text: str) -> Op:
     return front.copy_of(front.ir.Module.parse(text, front.context).operation)
 
 
-def _respelled(text: str, pattern: str, respell: Callable[[str], str]) -> str:
-    return re.sub(f"({pattern})|{_STRING_OR_COMMENT}", lambda match: respell(match[1]) if match[1] else match[0], text)
+def _substitute(text: str, pattern: str, rewrite: Callable[[str], str]) -> str:
+    """Rewrite each match of the pattern that is not inside a string or a comment."""
+    return re.sub(f"({pattern})|{_STRING_OR_COMMENT}", lambda match: rewrite(match[1]) if match[1] else match[0], text)
 
 
-def _with_unranked_operands(text: str) -> Op | None:
-    """Vectors of a length that the text does not use stand in for unranked tensors while it is parsed."""
+def _parse_unranked(text: str) -> Op | None:
+    """Parse `tensor<*xT>` as `tensor<9xT>`, or with another length that the text does not use, and then restore it.
+
+    Return None if the text still does not parse, or if an op whose meaning depends on the rank has an unranked value.
+    """
     length = next((each for each in range(9, 1, -1) if not re.search(rf"<\s*0*{each}\s*x", text)), None)
     if length is None:
         return None
     try:
-        module = _parsed(_respelled(text, r"tensor<\*", lambda _: f"tensor<{length}"))
+        module = _parse(_substitute(text, r"tensor<\*", lambda _: f"tensor<{length}"))
     except front.ir.MLIRError:
         return None
 

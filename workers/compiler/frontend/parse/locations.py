@@ -1,16 +1,20 @@
-"""JAX shares one copy of a function between its callers, and gives its ops no place in the user's Python."""
+"""Finds a place in the user's Python for an error in an op that has none.
+
+JAX shares one copy of a function between its callers, and gives the ops in that copy no file or line. When such an op
+fails, the pipeline compiles the result of `located_by_callers`, and reports the place of the error that this gives.
+"""
 
 import io
 
-from workers.compiler.ir.core import Op, walk
+from workers.compiler.ir.core import Location, Op, walk
 from workers.compiler.ir.diagnostics import position_of
 from workers.compiler.ir.signature import functions_in
 
 
 def located_by_callers(module: Op) -> bytes:
-    """The module as a source in which each such op has the place of the first call that reaches it."""
+    """Give each op without a place that of the first call that reaches it, and return the module as bytecode."""
     functions = functions_in(module)
-    reached = [(functions.pop("main"), None)] if "main" in functions else []
+    reached: list[tuple[Op, Location | None]] = [(functions.pop("main"), None)] if "main" in functions else []
     for function, call_site in reached:
         for op in walk(function):
             if call_site is not None and not position_of(op.location):

@@ -1,4 +1,12 @@
-"""The bind stage. A module that JAX made for several platforms takes a hidden first argument, which picks one."""
+"""The bind stage: reduces a module that JAX exported for several platforms to the code for one of them.
+
+Such a module's `main` takes a hidden first argument, the index of the platform, and branches on it:
+
+    func.func @main(%index: tensor<i32> {jax.global_constant = "_platform_index"}, %x: tensor<4xf32>) {
+      %y = "stablehlo.case"(%index) ({ ...for the CPU... }, { ...for CUDA... })
+
+Binding removes the argument, and replaces each such `case` with the ops of one branch.
+"""
 
 from dataclasses import dataclass
 
@@ -21,7 +29,7 @@ from workers.compiler.ir.signature import functions_in
 from workers.spec.targets import Target
 
 _CUDA, _ROCM = ("cuda", "gpu"), ("rocm", "gpu")
-# JAX's names for each kind of target, the best first. A simulator stands in for either maker.
+# These are JAX's platform names for each kind of target, the best first. A simulator can run either vendor's branch.
 _PLATFORMS = {"cpu": ("cpu",), "cubin": _CUDA, "ptx": _CUDA, "hsaco": _ROCM}
 _SIMULATED = {"sim": (*_CUDA, *_ROCM), "sim64": (*_ROCM, *_CUDA)}
 _CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -30,13 +38,18 @@ _INDEX_TYPES = (TensorType("i32"), TensorType("i64"))
 
 @dataclass(frozen=True)
 class Binding:
+    """The settings of the bind stage: the value to give the platform index."""
+
     index: int = 0
-    # The target's platform, if the program needs to know it and was not made for it.
+    # If the program branches on its platform and was not exported for the target's, this names it, for the error.
     missing: str | None = None
 
 
 def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None:
-    """None where there is nothing to bind. Targets that the program cannot tell apart get equal bindings."""
+    """Choose the platform index for a target, or return None if the module has no index to bind.
+
+    If the program never looks at the index, every target gets the same binding, so that they share the later stages.
+    """
     platforms = Convention.of(module).platforms
     if not platforms or (entry or MAIN).removeprefix("@") != MAIN:
         return None
@@ -50,7 +63,10 @@ def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None
 
 
 def bind_platform(source: Op, binding: Binding) -> Op:
-    """The branches of other platforms go too: they may hold calls that this one would refuse."""
+    """Return a copy of the module without its platform index.
+
+    The other platforms' branches are removed, since they may hold custom calls that `legalize` would refuse.
+    """
     module = front.copy_of(source)
     functions = functions_in(module)
     main = functions[MAIN]
@@ -60,7 +76,7 @@ def bind_platform(source: Op, binding: Binding) -> Op:
         raise Diagnostic(message, f"Export it with '{binding.missing}' among its `platforms`.", main.location)
     if TensorType.of(body_of(main).arguments[0].type) not in _INDEX_TYPES:
         raise Diagnostic("the platform index is not a scalar", "Make it a tensor<i32>.", main.location)
-    _Folder(functions).bind(main, binding.index)
+    _IndexPropagator(functions).bind(main, binding.index)
     body_of(main).erase_argument(0)
     declared = main.attributes["function_type"].value
     main.attributes["function_type"] = front.function_type(list(declared.inputs)[1:], declared.results)
@@ -69,12 +85,13 @@ def bind_platform(source: Op, binding: Binding) -> Op:
 
 
 def _indexed_callee(op: Op, functions: dict[str, Op]) -> Op | None:
+    """The function that `op` calls, if it is a call and that function takes a platform index."""
     callee = functions.get(op.attributes[_CALLS[op.name]].value) if op.name in _CALLS else None
     return callee if callee and takes_platform_index(callee) else None
 
 
 def _reads_index(function: Op, functions: dict[str, Op], seen: set[str]) -> bool:
-    """Whether it does more with the index than hand it on."""
+    """Whether the function, or one that it calls, uses its platform index for more than passing it to a callee."""
     if symbol_of(function) in seen:
         return False
     seen.add(symbol_of(function))
@@ -85,8 +102,11 @@ def _reads_index(function: Op, functions: dict[str, Op], seen: set[str]) -> bool
     return False
 
 
-class _Folder:
-    """One export may call another that has its own order of platforms, so a callee is copied for each index."""
+class _IndexPropagator:
+    """Propagates a constant platform index through calls and `stablehlo.case` ops.
+
+    One export may call another that numbers its platforms differently, so a callee is copied for each index.
+    """
 
     def __init__(self, functions: dict[str, Op]) -> None:
         self._functions = functions
@@ -98,30 +118,32 @@ class _Folder:
         with front.at(ops_in(block)[0]), front.located(function.location):
             constant = front.value("stablehlo.constant", [], argument.type, value=f"dense<{index}> : {argument.type}")
         argument.replace_all_uses_with(constant)
-        self._fold(block)
+        self._propagate(block)
 
-    def _fold(self, block: Block) -> None:
+    def _propagate(self, block: Block) -> None:
         for op in ops_in(block):
             callee = _indexed_callee(op, self._functions)
             index = _known_index(op.operands[0]) if callee or op.name == "stablehlo.case" else None
             if index is None:
                 for inner in [inner for region in op.regions for inner in region.blocks]:
-                    self._fold(inner)
+                    self._propagate(inner)
             elif callee:
                 op.attributes[_CALLS[op.name]] = front.ir.FlatSymbolRefAttr.get(
-                    self._copy(callee, index), front.context
+                    self._bound_copy(callee, index), front.context
                 )
             else:
+                # StableHLO runs the last branch for an index that is out of range.
                 self._keep_branch(op, index if 0 <= index < len(op.regions) else len(op.regions) - 1)
 
     def _keep_branch(self, case: Op, number: int) -> None:
-        self._fold(branch := case.regions[number].blocks[0])
+        self._propagate(branch := case.regions[number].blocks[0])
         *ops, terminator = ops_in(branch)
         for op in ops:
             op.move_before(case)
         replace(case, list(terminator.operands))
 
-    def _copy(self, function: Op, index: int) -> str:
+    def _bound_copy(self, function: Op, index: int) -> str:
+        """The name of a copy of the function that is bound to this index."""
         name = f"{symbol_of(function)} on platform {index}"
         if name not in self._copied:
             self._copied.add(name)
@@ -133,6 +155,7 @@ class _Folder:
 
 
 def _known_index(value: Value) -> int | None:
+    """The value of a scalar integer constant, seen through conversions, or None for any other value."""
     op = defining_op(value)
     if op is None or TensorType.of(value.type) not in _INDEX_TYPES:
         return None

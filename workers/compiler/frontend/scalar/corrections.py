@@ -1,4 +1,7 @@
-"""StableHLO and CHLO ops whose stock lowering is wrong, missing or less exact than a device library."""
+"""Replaces the StableHLO and CHLO ops whose lowering in MLIR is wrong, missing or less accurate than a device library.
+
+`Scalar.apply` asks `corrected` about every op that it emits. To correct one more, add a row to `_RULES`.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,9 @@ from workers.compiler.ir.elements import Element
 if TYPE_CHECKING:
     from workers.compiler.frontend.scalar.expressions import Scalar
 
-# CHLO expands these into polynomials; libdevice, OCML and libm have them, to more digits.
+# CHLO would expand these into polynomials. The versions in libdevice, OCML and libm are more accurate.
 _IN_DEVICE_LIBRARIES = ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "erfc", "sinh"]
-# Their expansions round at every step, which 16 bits cannot afford.
+# On 16-bit floats, these are computed in f32 and rounded once. Rounding at each step would lose too many digits.
 _COMPUTED_IN_F32 = {
     *(f"chlo.{name}" for name in _IN_DEVICE_LIBRARIES),
     *(f"chlo.{name}" for name in ("bessel_i1e", "digamma", "erf_inv", "lgamma", "polygamma", "tan", "zeta")),
@@ -26,11 +29,11 @@ _COMPUTED_IN_F32 = {
 
 
 def corrected(name: str, operands: Sequence[Scalar], result: Element) -> Scalar | None:
-    """The op's value, or None where the stock lowering is right."""
+    """Emit the replacement for an op and return its value, or return None if MLIR's own lowering is right."""
     first, *others = operands
     if name == "stablehlo.convert":
-        is_narrowing = first.element.kind in "fc" and result.kind in "iu"
-        return _saturating_convert(first.real.widened(), result) if is_narrowing else None
+        is_float_to_integer = first.element.kind in "fc" and result.kind in "iu"
+        return _saturating_convert(first.real.widened(), result) if is_float_to_integer else None
     if first.element.is_half and name in _COMPUTED_IN_F32:
         return first.widened().apply(name, *(other.widened() for other in others)).convert(result.name)
     rule = _RULES.get((name, first.element.kind))
@@ -38,13 +41,14 @@ def corrected(name: str, operands: Sequence[Scalar], result: Element) -> Scalar 
 
 
 def _saturating_convert(x: Scalar, to: Element) -> Scalar:
-    """Out of range, a plain conversion is undefined. This clamps, and takes NaN to 0, as XLA does."""
+    """Convert a float to an integer as XLA does: clamp it, and take NaN to 0. MLIR leaves those cases undefined."""
     low, high = (0, 2**to.bits) if to.kind == "u" else (-(2 ** (to.bits - 1)), 2 ** (to.bits - 1))
-    converted = x.stock("stablehlo.convert", to=to.name)
+    converted = x.emit("stablehlo.convert", to=to.name)
     return x.differs(x).select(0, (x >= high).select(high - 1, (x <= low).select(low, converted)))
 
 
 def _square_and_multiply(base: Value, exponent: Value) -> Value:
+    """Emit a loop that raises an integer to a power, one bit of the exponent in each iteration."""
     type_ = base.type
     one = front.constant(1, type_)
     loop = front.op("scf.while", [one, base, exponent], [type_] * 3, regions=2)
@@ -60,32 +64,33 @@ def _square_and_multiply(base: Value, exponent: Value) -> Value:
 
 
 def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
-    """The stock lowering reads only six bits of the exponent."""
-    power = base.native(_square_and_multiply, exponent)
+    """Raise an integer to a power. MLIR's lowering reads only six bits of the exponent."""
+    power = base.with_plain_values(_square_and_multiply, exponent)
     if base.element.kind == "u":
         return power
-    # The loop reads a negative exponent as a large one of the same parity, which is right for 1 and -1.
+    # The loop reads a negative exponent as a large one of the same parity, which is right for a base of 1 or -1.
     return ((exponent < 0) & abs(base).differs(1)).select(0, power)
 
 
 def _is_greater(x: Scalar, y: Scalar) -> Scalar:
+    """Compare complex numbers by their real parts, and then by their imaginary parts."""
     return (x.real > y.real) | (x.real.equals(y.real) & (x.imag > y.imag))
 
 
-def _product(x: Scalar, y: Scalar) -> Scalar:
-    """An exact zero stays zero beside an overflowed cosh or sinh."""
+def _multiply_keeping_zero(x: Scalar, y: Scalar) -> Scalar:
+    """Multiply, but give zero and not NaN when `x` is zero and `y` has overflowed to infinity."""
     return x.equals(0).select(x * y.apply("sign"), x * y)
 
 
 def _complex_sinh(z: Scalar) -> Scalar:
-    """The stock forms subtract exponentials, and lose every digit near the axes."""
+    """Compute sinh from real functions. MLIR's form subtracts exponentials, and loses every digit near the axes."""
     real = z.imag.apply("cosine") * z.real.apply("chlo.sinh")
-    return real.with_imaginary(_product(z.imag.apply("sine"), z.real.apply("chlo.cosh")))
+    return real.with_imaginary(_multiply_keeping_zero(z.imag.apply("sine"), z.real.apply("chlo.cosh")))
 
 
 def _complex_cosh(z: Scalar) -> Scalar:
     real = z.imag.apply("cosine") * z.real.apply("chlo.cosh")
-    return real.with_imaginary(_product(z.imag.apply("sine"), z.real.apply("chlo.sinh")))
+    return real.with_imaginary(_multiply_keeping_zero(z.imag.apply("sine"), z.real.apply("chlo.sinh")))
 
 
 def _times_i(z: Scalar) -> Scalar:
@@ -102,9 +107,11 @@ def _complex_cbrt(z: Scalar) -> Scalar:
 
 
 def _library_call(name: str) -> Callable[[Scalar], Scalar]:
-    return lambda x: x.native(lambda value: front.value(f"math.{name}", [value]))
+    """A rule that emits an op of the `math` dialect, which each backend takes from its library."""
+    return lambda x: x.with_plain_values(lambda value: front.value(f"math.{name}", [value]))
 
 
+# The keys are an op's name and the kind of its first operand, as in `Element.kind`.
 _RULES: dict[tuple[str, str], Callable[..., Scalar]] = {
     **{(f"chlo.{name}", "f"): _library_call(name) for name in _IN_DEVICE_LIBRARIES},
     ("chlo.is_inf", "f"): lambda x: abs(x).equals(math.inf),
@@ -113,7 +120,7 @@ _RULES: dict[tuple[str, str], Callable[..., Scalar]] = {
     ("chlo.cosh", "c"): _complex_cosh,
     ("stablehlo.sine", "c"): lambda z: _over_i(_complex_sinh(_times_i(z))),
     ("stablehlo.cosine", "c"): lambda z: _complex_cosh(_times_i(z)),
-    # The two types are the same, since a change of width is not elementwise.
+    # Only a cast to the same complex type gets here, since a bitcast that changes the width is not elementwise.
     ("stablehlo.bitcast_convert", "c"): lambda z: z,
     ("stablehlo.cbrt", "c"): _complex_cbrt,
     ("stablehlo.maximum", "c"): lambda x, y: _is_greater(y, x).select(y, x),

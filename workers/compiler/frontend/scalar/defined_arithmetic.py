@@ -1,4 +1,4 @@
-"""Gives a value to each case that `arith` leaves undefined, the one that XLA gives for StableHLO's op.
+"""Rewrites `arith` ops so that each case that MLIR leaves undefined gives the value that XLA gives.
 
 A CPU traps on a division by zero, and LLVM may turn code that depends on an undefined value into a crash.
 
@@ -11,30 +11,30 @@ from collections.abc import Callable
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, Type, Value, defining_op, replace, walk
 
-# Each promises that some case never comes up, and makes the result undefined if it does.
+# Each of these flags promises that some case never comes up, and makes the result undefined if it does.
 _PROMISES = ("isExact", "nonNeg")
+# These are the predicates `oge`, `ole` and `uno` of `arith.cmpf`.
 _AT_LEAST, _AT_MOST, _UNORDERED = 3, 5, 14
 
 
 def define_arithmetic(function: Op) -> None:
-    """Rewrite, in place, a function that holds ops from the source."""
+    """Rewrite the `arith` ops of a function in place. Use it on functions whose ops were copied from the source."""
     for op in [op for op in walk(function) if op.name.startswith("arith.")]:
         for promise in _PROMISES:
             if promise in op.attributes:
                 del op.attributes[promise]
         if "overflowFlags" in op.attributes:
             op.attributes["overflowFlags"] = front.attribute("#arith.overflow<none>")
-        # No op that is allowed here could take an element out of a vector, so only scalars matter.
+        # Ops on vectors are left alone: no op that a source may use here can take an element out of one.
         if (rule := _RULES.get(op.name.removeprefix("arith."))) and not hasattr(op.results[0].type, "has_rank"):
             with front.at(op), front.located(op.location):
                 replace(op, [rule(op.name, op.results[0].type, *op.operands)])
 
 
-def _is_below(value: Value, bound: int) -> bool:
-    """Whether it is a constant from 1 up to the bound, which needs no test when the program runs."""
+def _is_constant_below(value: Value, bound: int) -> bool:
+    """Whether the value is a constant in the range 0 < value < bound, which needs no test at run time."""
     op = defining_op(value)
-    is_constant = op is not None and op.name == "arith.constant"
-    return is_constant and 0 < value.owner.attributes["value"].value < bound
+    return op is not None and op.name == "arith.constant" and bool(0 < op.attributes["value"].value < bound)
 
 
 def _select(condition: Value, then: Value | int, otherwise: Value) -> Value:
@@ -43,8 +43,8 @@ def _select(condition: Value, then: Value | int, otherwise: Value) -> Value:
 
 
 def _division(name: str, type_: Type, x: Value, y: Value) -> Value:
-    """By zero, the quotient is all ones and the remainder the dividend. The least integer over -1 wraps."""
-    if _is_below(y, 2**63):
+    """Emit a division or a remainder. x / 0 is -1, x % 0 is x, and the smallest integer divided by -1 wraps."""
+    if _is_constant_below(y, 2**63):
         return front.value(name, [x, y])
     is_remainder, is_signed = name.startswith("arith.rem"), name.endswith("si")
     is_zero = front.compare("eq", y, 0)
@@ -59,13 +59,13 @@ def _division(name: str, type_: Type, x: Value, y: Value) -> Value:
 
 
 def _shift(name: str, type_: Type, x: Value, count: Value) -> Value:
-    """A shift by the width or more shifts every bit out."""
-    if _is_below(count, getattr(type_, "width", 32)):
+    """Emit a shift in which a count of the type's width or more shifts every bit out."""
+    if _is_constant_below(count, getattr(type_, "width", 32)):
         return front.value(name, [x, count])
     if str(type_) == "index":
-        # An index has 32 bits on some targets, and 64 on others.
-        wide, cast = front.type("i64"), "arith.index_cast" + "ui" * (name == "arith.shrui")
-        return front.value(cast, [_shift(name, wide, *(front.value(cast, [each], wide) for each in (x, count)))], type_)
+        # An index has 32 bits on some targets and 64 on others, so it is shifted as an i64 on all of them.
+        i64, cast = front.type("i64"), "arith.index_cast" + "ui" * (name == "arith.shrui")
+        return front.value(cast, [_shift(name, i64, *(front.value(cast, [each], i64) for each in (x, count)))], type_)
     last = front.constant(type_.width - 1, type_)
     if name == "arith.shrsi":
         return front.value(name, [x, front.value("arith.minui", [count, last])])
@@ -73,7 +73,7 @@ def _shift(name: str, type_: Type, x: Value, count: Value) -> Value:
 
 
 def _float_to_integer(name: str, type_: Type, x: Value) -> Value:
-    """Out of range it saturates, and NaN gives 0."""
+    """Emit a conversion that saturates when the float is out of range, and gives 0 for NaN."""
     bits, compare = type_.width, functools.partial(_compare_floats, x)
     low, high = (0, 2**bits) if name.endswith("ui") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
     result = _select(compare(_AT_MOST, low), low, front.value(name, [x], type_))

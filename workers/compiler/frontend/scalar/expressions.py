@@ -1,4 +1,13 @@
-"""One element of a tensor, as a rank-0 StableHLO value with arithmetic. Lowering rules are written in it."""
+"""`Scalar`: one element of a tensor, whose Python operators emit StableHLO. Elementwise rules are written with it.
+
+For an f32 `x`, the expression `x * 2` emits:
+
+    %0 = stablehlo.constant dense<2.0> : tensor<f32>
+    %1 = stablehlo.multiply %x, %0 : tensor<f32>
+
+StableHLO has no scalars, so the value is a tensor of rank 0. The code around a rule uses plain values: scalars such as
+`f32` or `i32`, whose integers have no sign. `wrap` and `unwrap` convert between the two.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +19,7 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS, Element
 
+# A Python number becomes a constant of the other operand's type.
 Operand: TypeAlias = "Scalar | float"
 
 
@@ -23,20 +33,23 @@ def _comparison(direction: str) -> Callable[["Scalar", Operand], "Scalar"]:
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
+    """A rank-0 tensor and its element type. Use `equals` and `differs` in place of `==` and `!=`."""
+
     value: Value
     element: Element
 
     @staticmethod
     def wrap(value: Value, element: Element) -> "Scalar":
-        """From a plain signless value."""
+        """Make a `Scalar` from a plain value."""
         tensor = front.value("tensor.from_elements", [value], f"tensor<{element.signless}>")
         return Scalar(_retype(tensor, _held_as(element)), element)
 
     def unwrap(self) -> Value:
+        """Convert back to a plain value."""
         return front.value("tensor.extract", [_retype(self.value, self.element.signless)], self.element.signless)
 
     def like(self, number: Operand) -> "Scalar":
-        """A constant of this type."""
+        """Make a number into a constant of this scalar's type. A `Scalar` is returned as it is."""
         if isinstance(number, Scalar):
             return number
         if self.element.kind == "c":
@@ -52,53 +65,60 @@ class Scalar:
         return Scalar(front.value("stablehlo.constant", [], type_, value=value), self.element)
 
     def apply(self, name: str, *others: Operand, to: str | None = None, **attributes: Any) -> "Scalar":
-        """A StableHLO op, or one named with its dialect, whose result has element type `to` or this one."""
+        """Apply an op to this scalar and `others`, with the corrections and the support for 8-bit floats.
+
+        A name without a dialect is StableHLO's. The result has the element type `to`, or by default this scalar's.
+        """
         name = name if "." in name else f"stablehlo.{name}"
         operands = [self, *map(self.like, others)]
         result = to or self.element.name
         if ELEMENTS[result].is_float8 or any(operand.element.is_float8 for operand in operands):
-            return float8.applied(name, operands, ELEMENTS[result], attributes)
-        return corrected(name, operands, ELEMENTS[result]) or self.stock(name, *operands[1:], to=result, **attributes)
+            return float8.apply(name, operands, ELEMENTS[result], attributes)
+        return corrected(name, operands, ELEMENTS[result]) or self.emit(name, *operands[1:], to=result, **attributes)
 
-    def stock(self, name: str, *others: "Scalar", to: str | None = None, **attributes: Any) -> "Scalar":
-        """The op itself, left to MLIR's own lowering."""
+    def emit(self, name: str, *others: "Scalar", to: str | None = None, **attributes: Any) -> "Scalar":
+        """Emit exactly this op, without corrections, and leave it to MLIR's own lowering."""
         result = ELEMENTS[to] if to else self.element
         operands = [self.value, *(other.value for other in others)]
         return Scalar(front.value(name, operands, f"tensor<{_held_as(result)}>", **attributes), result)
 
-    def native(self, build: Callable[..., Value], *others: "Scalar") -> "Scalar":
-        """What `build` makes of the plain values, for things that StableHLO cannot say."""
+    def with_plain_values(self, build: Callable[..., Value], *others: "Scalar") -> "Scalar":
+        """Call `build` on the plain values and wrap its result. This is for ops that StableHLO lacks."""
         return Scalar.wrap(build(self.unwrap(), *(other.unwrap() for other in others)), self.element)
 
     def convert(self, to: str) -> "Scalar":
         return self if to == self.element.name else self.apply("convert", to=to)
 
     def widened(self) -> "Scalar":
+        """Convert a float of 8 or 16 bits to f32, and leave any other type as it is."""
         return self.convert("f32") if self.element.is_half or self.element.is_float8 else self
 
     def compare(self, direction: str, other: Operand, total_order: bool = False) -> "Scalar":
+        """Compare in one of StableHLO's directions: EQ, NE, LT, LE, GT or GE."""
         if self.element.is_float8:
-            return float8.compared(direction, self, other, total_order)
+            return float8.compare(direction, self, other, total_order)
         attributes = {"comparison_direction": f"#stablehlo<comparison_direction {direction}>"}
         if total_order:
             attributes["compare_type"] = "#stablehlo<comparison_type TOTALORDER>"
-        return self.stock("stablehlo.compare", self.like(other), to="i1", **attributes)
+        return self.emit("stablehlo.compare", self.like(other), to="i1", **attributes)
 
     def select(self, then: Operand, otherwise: Operand) -> "Scalar":
-        model = then if isinstance(then, Scalar) else otherwise
-        assert isinstance(model, Scalar)
-        return self.stock("stablehlo.select", model.like(then), model.like(otherwise), to=model.element.name)
+        """Choose by this boolean. At least one of the two choices must be a `Scalar`, to give the type."""
+        typed = then if isinstance(then, Scalar) else otherwise
+        assert isinstance(typed, Scalar)
+        return self.emit("stablehlo.select", typed.like(then), typed.like(otherwise), to=typed.element.name)
 
     def with_imaginary(self, imaginary: "Scalar") -> "Scalar":
-        return self.stock("stablehlo.complex", imaginary, to=f"complex<{self.element.name}>")
+        """Make the complex number that has this scalar as its real part."""
+        return self.emit("stablehlo.complex", imaginary, to=f"complex<{self.element.name}>")
 
     @property
     def real(self) -> "Scalar":
-        return self.stock("stablehlo.real", to=self.element.stored_as) if self.element.kind == "c" else self
+        return self.emit("stablehlo.real", to=self.element.stored_as) if self.element.kind == "c" else self
 
     @property
     def imag(self) -> "Scalar":
-        return self.stock("stablehlo.imag", to=self.element.stored_as) if self.element.kind == "c" else self.like(0)
+        return self.emit("stablehlo.imag", to=self.element.stored_as) if self.element.kind == "c" else self.like(0)
 
     def __abs__(self) -> "Scalar":
         if self.element.kind == "u":
@@ -122,6 +142,7 @@ class Scalar:
 
 
 def _held_as(element: Element) -> str:
+    """The element type of a `Scalar`'s tensor. An 8-bit float is held as a byte."""
     return element.signless if element.is_float8 else element.name
 
 

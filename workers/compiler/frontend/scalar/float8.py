@@ -1,4 +1,8 @@
-"""Floats of 8 bits. They are held as bytes and converted with plain ops, so no target needs to know them."""
+"""Implements 8-bit floats with integer and f32 ops, so that no backend needs to know them.
+
+A value is held as an `i8`. An op decodes its operands to f32, computes there, and encodes the result. A "code" below is
+the bit pattern of an 8-bit float.
+"""
 
 from __future__ import annotations
 
@@ -17,22 +21,24 @@ if TYPE_CHECKING:
     from workers.compiler.frontend.scalar.expressions import Scalar
 
 _SIGN, _MAGNITUDE = 0x80, 0x7F
-# The bits of the mantissa, and the bias of the exponent.
-_WIDE = {"f32": (23, 127), "f64": (52, 1023)}
+# These are the number of mantissa bits and the exponent's bias of the types that are converted directly.
+_IEEE_FORMATS = {"f32": (23, 127), "f64": (52, 1023)}
 
 
 @dataclass(frozen=True)
 class _Format:
+    """The layout of one 8-bit float type. `mantissa` is a number of bits."""
+
     mantissa: int
     bias: int
-    # The codes of positive values. `overflow` is infinity, or NaN for a format without one.
+    # These three are codes. A value that is too large becomes `overflow`: infinity, or NaN in a format without one.
     largest: int
     overflow: int
     nan: int
 
     @staticmethod
     def of(element: Element) -> _Format:
-        # Here and below, so that no other program waits for NumPy.
+        # ml_dtypes and NumPy are imported inside functions, so that only programs with 8-bit floats wait for them.
         import ml_dtypes
 
         facts = ml_dtypes.finfo(getattr(ml_dtypes, element.dtype))  # type: ignore[no-untyped-call]
@@ -41,7 +47,7 @@ class _Format:
 
     @property
     def has_negative_zero(self) -> bool:
-        """The others use its code for their one NaN."""
+        """Whether 0x80 means -0. The formats without a negative zero use that code for their only NaN."""
         return self.nan != _SIGN
 
 
@@ -52,8 +58,11 @@ def _code(number: float, element: Element) -> int:
     return int(np.array(number).astype(getattr(ml_dtypes, element.dtype)).view(np.uint8))
 
 
-def spelled_as_stored(numbers: str, element: str) -> str:
-    """What MLIR prints between `dense<` and `>`, for the type that holds this element's values."""
+def stored_literal(numbers: str, element: str) -> str:
+    """Rewrite the numbers of a literal as signed bytes if `element` is an 8-bit float, and else return it as it is.
+
+    `numbers` is what MLIR prints between `dense<` and `>`: `[1.0, 2.0]` of f8E4M3FN becomes `[56, 64]`.
+    """
     if not ELEMENTS[element].is_float8 or numbers.startswith('"'):
         return numbers
 
@@ -65,7 +74,7 @@ def spelled_as_stored(numbers: str, element: str) -> str:
 
 
 def refuse_plain_arithmetic(op: Op) -> None:
-    """An op that is copied into a kernel as it stands would be handed bytes."""
+    """Refuse an `arith` or `math` op on 8-bit floats. Such ops are copied into kernels, where they would get bytes."""
     if op.name in ("linalg.yield", "tensor.extract"):
         return
     for value in (*op.operands, *op.results):
@@ -74,8 +83,11 @@ def refuse_plain_arithmetic(op: Op) -> None:
             raise Diagnostic(f"'{op.name}' is not supported on {element}", hint, op.location)
 
 
-def applied(name: str, operands: Sequence[Scalar], result: Element, attributes: Mapping[str, Any]) -> Scalar:
-    """An op with such an operand or result. Arithmetic is done in f32, which holds every value, and rounded once."""
+def apply(name: str, operands: Sequence[Scalar], result: Element, attributes: Mapping[str, Any]) -> Scalar:
+    """Emit an op that has an 8-bit float as an operand or as its result.
+
+    Arithmetic is done in f32, which holds every such value exactly, and is rounded once.
+    """
     first, *others = operands
     if name == "stablehlo.select":
         return first.select(*others)
@@ -89,22 +101,22 @@ def applied(name: str, operands: Sequence[Scalar], result: Element, attributes: 
         return _next_after(*operands)
     if name == "stablehlo.reduce_precision":
         raise Diagnostic(f"'{name}' is not supported on {result.name}", "Convert to f32 first.", front.location)
-    wide_result = "f32" if result.is_float8 else result.name
-    wide = first.widened().apply(name, *(other.widened() for other in others), to=wide_result, **attributes)
-    return wide.convert(result.name)
+    computed_as = "f32" if result.is_float8 else result.name
+    computed = first.widened().apply(name, *(other.widened() for other in others), to=computed_as, **attributes)
+    return computed.convert(result.name)
 
 
-def compared(direction: str, x: Scalar, y: Scalar | float, total_order: bool) -> Scalar:
+def compare(direction: str, x: Scalar, y: Scalar | float, total_order: bool) -> Scalar:
     if total_order:
-        return _rank(x).compare(direction, _rank(x.like(y)))
+        return _sort_key(x).compare(direction, _sort_key(x.like(y)))
     return x.widened().compare(direction, y if isinstance(y, int | float) else y.widened())
 
 
-def _rank(x: Scalar) -> Scalar:
-    """An integer that sorts as the total order does. A NaN that has no sign comes first, as in XLA."""
+def _sort_key(x: Scalar) -> Scalar:
+    """An integer that sorts in the floats' total order. A NaN that has no sign comes first, as in XLA."""
     byte = _byte(x).convert("i32")
-    rank = (byte < 0).select(byte ^ _MAGNITUDE, byte)
-    return rank if _Format.of(x.element).has_negative_zero else byte.equals(-_SIGN).select(-_SIGN - 1, rank)
+    key = (byte < 0).select(byte ^ _MAGNITUDE, byte)
+    return key if _Format.of(x.element).has_negative_zero else byte.equals(-_SIGN).select(-_SIGN - 1, key)
 
 
 def _byte(x: Scalar) -> Scalar:
@@ -116,7 +128,8 @@ def _bits_as(x: Scalar, element: str) -> Scalar:
 
 
 def _decoded(x: Scalar) -> Scalar:
-    format_, (mantissa, bias) = _Format.of(x.element), _WIDE["f32"]
+    """Convert to f32, which is exact."""
+    format_, (mantissa, bias) = _Format.of(x.element), _IEEE_FORMATS["f32"]
     byte = _byte(x).convert("i32")
     magnitude = byte & _MAGNITUDE
     normal = magnitude.apply("shift_left", mantissa - format_.mantissa) + ((bias - format_.bias) << mantissa)
@@ -129,9 +142,12 @@ def _decoded(x: Scalar) -> Scalar:
 
 
 def _encoded(x: Scalar, to: Element) -> Scalar:
-    """Rounds to nearest even. An integer that f32 would round is too large for any of these formats."""
-    x = x if x.element.name in _WIDE else x.convert("f32")
-    format_, (mantissa, bias) = _Format.of(to), _WIDE[x.element.name]
+    """Convert to an 8-bit float, rounding to nearest even.
+
+    Integers go through f32. That cannot round twice, since an integer that f32 rounds overflows every 8-bit format.
+    """
+    x = x if x.element.name in _IEEE_FORMATS else x.convert("f32")
+    format_, (mantissa, bias) = _Format.of(to), _IEEE_FORMATS[x.element.name]
     integer, dropped = f"i{x.element.bits}", mantissa - format_.mantissa
     bits = _bits_as(x, integer)
     magnitude = bits & (2 ** (x.element.bits - 1) - 1)
@@ -140,7 +156,7 @@ def _encoded(x: Scalar, to: Element) -> Scalar:
     is_odd = magnitude.apply("shift_right_logical", dropped) & 1
     rounded = (magnitude + is_odd + (2 ** (dropped - 1) - 1)).apply("shift_right_logical", dropped)
     normal = rounded - ((bias - format_.bias) << format_.mantissa)
-    # The last place of this number is the smallest subnormal, so adding it rounds to a count of those.
+    # The anchor's last bit is worth the format's smallest subnormal, so adding it rounds to a multiple of that.
     anchor = x.like(math.ldexp(1, 1 - format_.bias + dropped))
     subnormal = _bits_as(size + anchor, integer) - _bits_as(anchor, integer)
 

@@ -1,4 +1,7 @@
-"""The elementwise ops of StableHLO, MHLO and CHLO."""
+"""The elementwise ops of StableHLO, MHLO and CHLO.
+
+To add one, add its name here. MLIR's own passes then lower it, unless `corrections.py` has a rule for it.
+"""
 
 _STABLEHLO = """abs add and atan2 bitcast_convert cbrt ceil clamp compare complex convert cosine count_leading_zeros
     divide exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply
@@ -6,8 +9,9 @@ _STABLEHLO = """abs add and atan2 bitcast_convert cbrt ceil clamp compare comple
     shift_left shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh xor""".split()  # noqa: SIM905
 _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
     lgamma next_after polygamma sinh square tan zeta""".split()  # noqa: SIM905
+# MHLO has these ops too, and StableHLO does not.
 _CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
-# From each elementwise op to the one that is applied to an element.
+# This maps each op on tensors to the op that its scalar body uses, such as `chlo.broadcast_add` to `stablehlo.add`.
 SCALAR_OPS = {
     **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
     **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},

@@ -1,11 +1,17 @@
-"""`farm.map`: a scalar function applied to every element of its operands.
+"""Builds `farm.map`, the op that applies a scalar function to every element of its operands.
 
-Attributes:
-  body    the function, which takes and gives plain signless scalars
-  reads   the operands that it takes; the others only lend their shape
-  origin  the op in the source, for messages
-  shapes  "broadcast" for NumPy's rule, "equal" for equal shapes or scalars
-  dims    optional: for each operand, the result dimension that each of its own runs along, or -1 for a unit one
+    %0 = "farm.map"(%x, %y) {body = @tf_AddV2_0, origin = "tf.AddV2", reads = array<i64: 0, 1>, shapes = "broadcast"}
+
+    func.func private @tf_AddV2_0(%arg0: f32, %arg1: f32) -> f32 { ... stablehlo.add ... }
+
+Its attributes are:
+
+    body    the function, which takes and returns plain scalars with signless integers
+    reads   the positions of the operands that the function takes; the others affect only the result's shape
+    origin  the name of the op in the source, for messages
+    shapes  "broadcast" for NumPy's rule, or "equal" if the operands must have equal shapes or be scalars
+    dims    optional: for each dimension of each operand, the result's dimension that it runs along, or -1 for
+            a dimension of size 1 that runs along none
 """
 
 import re
@@ -18,18 +24,22 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, TensorType, Value, body_of, integer_array, is_used, ops_in
 from workers.compiler.ir.elements import ELEMENTS
 
+# This is the value of the `dims` attribute.
 Dims = Sequence[Sequence[int]]
 
 
 class Function(NamedTuple):
+    """A scalar function in the module, with what a caller needs to know."""
+
     name: str
-    # The operands that it takes, and the type that it gives.
+    # Unused parameters are removed. These are the positions of the operands that are still passed.
     reads: list[int]
+    # This is the type that it returns.
     result: str
 
 
 class Maps:
-    """Makes `farm.map` ops. Equal ops share a body, so a long program expands each kind of op once."""
+    """Builds the `farm.map` ops of one module. Equal ops share a body, so each kind of op is expanded only once."""
 
     def __init__(self, module: Op) -> None:
         self._module = module
@@ -46,7 +56,11 @@ class Maps:
         broadcasts: bool = False,
         dims: Dims | None = None,
     ) -> Value:
-        """`build` works on plain values. `variant` tells apart the bodies of one op with equal types."""
+        """Emit a `farm.map` whose body is what `build` emits, given one plain value for each operand.
+
+        Bodies are cached by `origin`, `variant` and the element types. So `variant` must cover everything else that
+        `build` depends on, such as the op's attributes.
+        """
         elements = tuple(TensorType.of(operand.type).element for operand in operands)
         body, reads, _ = self._function(origin, (variant, result.element), build, elements)
         placement = {} if dims is None else {"dims": f"[{', '.join(map(integer_array, dims))}]"}
@@ -72,15 +86,16 @@ class Maps:
         broadcasts: bool = False,
         dims: Dims | None = None,
     ) -> Value:
-        """Like `of_values`, for a rule written in `Scalar`."""
+        """Like `of_values`, for a rule that takes and returns `Scalar`s."""
         build = _on_values(lower, [TensorType.of(operand.type).element for operand in operands])
         return self.of_values(origin, variant, build, operands, result, broadcasts=broadcasts, dims=dims)
 
     def scalar_function(self, name: str, lower: Callable[..., Scalar], elements: Sequence[str]) -> Function:
-        """For a kernel that is not a map to call."""
+        """Define a rule as a function, without a `farm.map`, for any kernel to call. `name` must identify the rule."""
         return self._function(name, None, _on_values(lower, elements), tuple(elements))
 
     def resizing(self, element: str) -> Function:
+        """Define the function that converts an index to a signless integer type."""
         return self._function("scalar.resize", element, lambda index: front.resize(index, element), ("index",))
 
     def _function(
@@ -103,19 +118,21 @@ class Maps:
             block.erase_argument(unread)
         front.finish(function, [result])
         element = str(result.type)
+        # These bodies hold `arith` ops that were copied from the source.
         if origin.startswith(("arith.", "linalg.")):
             define_arithmetic(function)
         return Function(name, reads, element)
 
 
 def _on_values(lower: Callable[..., Scalar], elements: Sequence[str]) -> Callable[..., Value]:
+    """Adapt a rule on `Scalar`s to take and return plain values."""
     return lambda *values: lower(
         *(Scalar.wrap(*pair) for pair in zip(values, map(ELEMENTS.__getitem__, elements), strict=True))
     ).unwrap()
 
 
 def _drop_dead_ops(block: Block, result: Value) -> None:
-    """So that an operand which only lends its type is not read."""
+    """Erase unused ops, so that an operand that the result does not depend on is never loaded."""
     for op in reversed(ops_in(block)):
         if not any(is_used(each) or each == result for each in op.results):
             op.erase()

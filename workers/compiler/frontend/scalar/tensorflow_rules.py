@@ -1,6 +1,8 @@
 """TensorFlow's elementwise ops, each as a rule on one element.
 
-Manifests read this table for an op's arity and result type, so it must not import MLIR.
+To add an op, add a row to `RULES`, and a NumPy reference to the tests' `tensorflow_references.py`. The legalize stage,
+the partitioner and a manifest's `op = "..."` all read this table. Manifests are read in the user's process, so this
+module must not import MLIR.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from workers.compiler.ir.elements import ELEMENTS
 if TYPE_CHECKING:
     from workers.compiler.frontend.scalar.expressions import Scalar
 
-# The kinds of element that an op takes: boolean, signed integer, unsigned, float, complex.
+# Each is a set of `Element.kind` letters: boolean, signed integer, unsigned integer, float and complex.
 BOOL, INTEGER, FLOAT, INEXACT, REAL, NUMBER, ANY = "b", "iu", "f", "fc", "iuf", "iufc", "biufc"
 _MANTISSA_BITS = {
     "bf16": 7,
@@ -30,14 +32,21 @@ _MANTISSA_BITS = {
 
 @dataclass(frozen=True)
 class Rule:
+    """What one op accepts and computes."""
+
+    # The op accepts operands of these kinds.
     kinds: str
-    # Positional parameters are the operands. Keyword ones are the op's attributes, and `to`, the result's type.
+    # Its positional parameters are the operands. Its keyword-only ones are the op's attributes, under TensorFlow's
+    # names, and `to`, which is the result's element type.
     lower: Callable[..., Scalar]
+    # The result's element type is the operands', a boolean, the type of a complex operand's parts, the complex type
+    # made of the operands, or whatever the source declares.
     result: Literal["same", "bool", "part", "complex", "declared"] = "same"
-    # Compute f16 and bf16 in f32 and round once.
+    # Floats of 8 or 16 bits are computed in f32 and rounded once.
     widen: bool = False
     # The first operand is a boolean, whatever the others are.
     has_condition: bool = False
+    # The operands broadcast as in NumPy. Otherwise they must have equal shapes or be scalars.
     broadcasts: bool = True
 
     @property
@@ -53,6 +62,7 @@ class Rule:
         return list(inspect.signature(self.lower).parameters.values())
 
     def result_for(self, element: str) -> str:
+        """The result's element type for operands of this one."""
         part = ELEMENTS[element].stored_as if ELEMENTS[element].kind == "c" else element
         return {"bool": "i1", "part": part, "complex": f"complex<{element}>"}.get(self.result, element)
 
@@ -70,6 +80,7 @@ def _comparison(direction: str, kinds: str) -> Rule:
 
 
 def _unless_zero(function: Callable[[Scalar, Scalar], Scalar]) -> Rule:
+    """A rule that gives `function(x, y)`, or zero wherever `x` is zero, even if `y` is NaN."""
     return Rule(INEXACT, lambda x, y: x.equals(0).select(x, function(x, y)), widen=True)
 
 
@@ -104,7 +115,7 @@ def _clip(x: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
 
 
 def _shift(name: str, x: Scalar, count: Scalar) -> Scalar:
-    """TensorFlow clamps the count, where StableHLO shifts every bit out."""
+    """Shift by a count that is clamped to the type's width, as TensorFlow does. StableHLO shifts every bit out."""
     return x.apply(name, _clip(count, 0, x.element.bits - 1))
 
 
@@ -113,6 +124,7 @@ def _right_shift(x: Scalar, count: Scalar) -> Scalar:
 
 
 def _cast(x: Scalar, *, to: str, Truncate: bool = False) -> Scalar:
+    """Convert. With `Truncate`, a float loses its extra mantissa bits in place of being rounded."""
     dropped = _MANTISSA_BITS.get(x.element.name, 0) - _MANTISSA_BITS.get(to, 64)
     if not Truncate or dropped <= 0:
         return x.convert(to)

@@ -1,30 +1,42 @@
-"""Ops of StableHLO, MHLO and CHLO."""
+"""Legalizes the ops of StableHLO, MHLO and CHLO that need no lowering in `ops/`.
 
-from typing import Any
+Those are constants, broadcasts, reshapes, iotas, tuples, and the elementwise ops of `scalar/hlo_ops.py`:
+
+    %r = stablehlo.maximum %a, %b : tensor<8xui32>
+
+becomes
+
+    %r = "farm.map"(%a, %b) {body = @stablehlo_maximum_0, origin = "stablehlo.maximum", shapes = "equal", ...}
+"""
+
+from collections.abc import Sequence
 
 from workers.compiler.frontend.legalize import farm_ops
-from workers.compiler.frontend.legalize.deferred_ops import carried_over
+from workers.compiler.frontend.legalize.constants import legalize_constant
+from workers.compiler.frontend.legalize.deferred_ops import defer
 from workers.compiler.frontend.legalize.dialects.custom_calls import custom_call
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
+from workers.compiler.frontend.legalize.tuples import Legalized
 from workers.compiler.frontend.scalar.expressions import Scalar
-from workers.compiler.frontend.scalar.float8 import spelled_as_stored
+from workers.compiler.frontend.scalar.float8 import stored_literal
 from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.frontend.scalar.maps import Dims
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import TensorType, Value
+from workers.compiler.ir.core import Attribute, TensorType, Value
 from workers.compiler.ir.elements import ELEMENTS
 
 
-def _enum(attribute: Any) -> str:
-    """The case of an enum attribute, which each of the three dialects has its own copy of."""
+def _enum(attribute: Attribute | None) -> str:
+    """The name of an enum attribute's case. It is read from text, since each dialect has its own class for the enum."""
     return str(attribute).removesuffix(">").split()[-1]
 
 
-def _elementwise(source: SourceOp) -> list[Value]:
+def _elementwise(source: SourceOp) -> Sequence[Legalized]:
     name, result = SCALAR_OPS[source.name], source.result
     elements = [TensorType.of(operand.type).element for operand in source.operands]
     if name == "stablehlo.bitcast_convert" and ELEMENTS[elements[0]].bits != ELEMENTS[result.element].bits:
-        return carried_over(source)
+        # A bitcast to another width adds or removes a dimension, so it is not elementwise.
+        return defer(source)
     kept = ("exponent_bits", "mantissa_bits", "comparison_direction", "compare_type")
     attributes = {key: source.attribute(key) for key in kept if key in source.op.attributes}
 
@@ -43,7 +55,7 @@ def _elementwise(source: SourceOp) -> list[Value]:
 
 
 def _explicit_broadcast(source: SourceOp) -> Dims | None:
-    """CHLO's `broadcast_dimensions` places the operand of lower rank."""
+    """The map's `dims` for CHLO's `broadcast_dimensions`, which says where the operand of lower rank lines up."""
     if source.attribute("broadcast_dimensions") is None or not (placed := source.integers("broadcast_dimensions")):
         return None
     ranks = [farm_ops.rank_of(operand) for operand in source.operands]
@@ -54,8 +66,8 @@ def _explicit_broadcast(source: SourceOp) -> Dims | None:
     return [range(rank) if rank == max(ranks) else placed for rank in ranks]
 
 
-def _convert(source: SourceOp, value: Value) -> Value:
-    """An index as the op's own result type."""
+def _index_to_result_type(source: SourceOp, value: Value) -> Value:
+    """Convert a tensor of indices to the element type of the op's result."""
     result = source.result
 
     def build(index: Value) -> Value:
@@ -68,8 +80,8 @@ def _constant_like(source: SourceOp) -> list[Value]:
     result, value = source.result, source.attribute("value")
 
     def build(_: Value) -> Value:
-        element, number = ELEMENTS[result.element], spelled_as_stored(str(value).partition(" : ")[0], result.element)
-        # A complex one reads `#complex.number<:f32 1.0, 2.0>`.
+        element, number = ELEMENTS[result.element], stored_literal(str(value).partition(" : ")[0], result.element)
+        # A complex value is printed as `#complex.number<:f32 1.0, 2.0>`.
         return front.number(
             number.partition(" ")[2].removesuffix(">") if element.kind == "c" else number, element.signless
         )
@@ -85,11 +97,11 @@ def _leading_broadcast(source: SourceOp) -> list[Value]:
 def _iota(source: SourceOp) -> list[Value]:
     type_ = TensorType("index", source.result.sizes)
     dimension = source.attribute("iota_dimension")
-    return [_convert(source, front.value("farm.iota", source.operands, str(type_), dimension=dimension))]
+    return [_index_to_result_type(source, front.value("farm.iota", source.operands, str(type_), dimension=dimension))]
 
 
 def _constant(source: SourceOp) -> list[Value]:
-    return [farm_ops.constant(source.op)]
+    return [legalize_constant(source.op)]
 
 
 def _broadcast(source: SourceOp) -> list[Value]:
@@ -103,10 +115,16 @@ def _reshape(source: SourceOp) -> list[Value]:
 
 
 def _dimension_size(source: SourceOp) -> list[Value]:
-    return [_convert(source, farm_ops.size_of(source.operands[0], source.attribute("dimension").value))]
+    return [_index_to_result_type(source, farm_ops.size_of(source.operands[0], source.attribute("dimension").value))]
 
 
-_IN_BOTH: dict[str, Lowering] = {
+def _tuple_element(source: SourceOp) -> list[Legalized]:
+    members = source.values[source.op.operands[0]]
+    assert isinstance(members, tuple)
+    return [members[source.attribute("index").value]]
+
+
+_IN_STABLEHLO_AND_MHLO: dict[str, Lowering] = {
     "broadcast": _leading_broadcast,
     "broadcast_in_dim": _broadcast,
     "constant": _constant,
@@ -114,7 +132,7 @@ _IN_BOTH: dict[str, Lowering] = {
     "dynamic_broadcast_in_dim": _broadcast,
     "dynamic_iota": _iota,
     "get_dimension_size": _dimension_size,
-    "get_tuple_element": lambda source: [source.operands[0][source.attribute("index").value]],
+    "get_tuple_element": _tuple_element,
     "iota": _iota,
     "optimization_barrier": lambda source: source.operands,
     "reshape": _reshape,
@@ -122,7 +140,11 @@ _IN_BOTH: dict[str, Lowering] = {
 }
 LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(filter(front.context.is_registered_operation, SCALAR_OPS), _elementwise),
-    **{f"{dialect}.{name}": lowering for name, lowering in _IN_BOTH.items() for dialect in ("stablehlo", "mhlo")},
+    **{
+        f"{dialect}.{name}": lowering
+        for name, lowering in _IN_STABLEHLO_AND_MHLO.items()
+        for dialect in ("stablehlo", "mhlo")
+    },
     "chlo.constant": _constant,
     "chlo.constant_like": _constant_like,
     "mhlo.copy": lambda source: source.operands,

@@ -1,12 +1,20 @@
-"""linalg ops that are not elementwise: reductions, matrix products, convolutions and pools.
+"""Legalizes the linalg ops that are not elementwise: reductions, matmuls, convolutions and pooling.
 
-Each becomes a `farm.linalg.nest`. Its first region takes an element of each operand and each loop's counter. If the op
-is a plain fold, that gives a term, and a second region combines two. Otherwise it gives the outputs' next values.
+Each becomes a `farm.linalg.nest`, whose first region takes one element of each operand and the index of each loop.
+For a plain reduction, that region gives the value to accumulate, and a second region combines two such values:
+
+    %c = "farm.linalg.nest"(%a, %b, %c0) ({ ...arith.mulf... }, { ...arith.addf... }) {factors = "..."}
+
+Otherwise the only region gives the next value of each output, and the loops run in order.
+
+`factors` holds the indexing maps as JSON. Each subscript is a coefficient for each loop and then a constant, so the
+`(d0, d2)` of a matmul's left operand is `[[1, 0, 0, 0], [0, 0, 1, 0]]`.
 """
 
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from workers.compiler.frontend.legalize import farm_ops
 from workers.compiler.frontend.legalize.source_op import SourceOp
@@ -14,25 +22,33 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Value, body_of, captured_by, defining_op, ops_in, walk
 from workers.compiler.ir.signature import checked_type
 
-_FOLDS = "addf addi andi maximumf maxnumf maxsi maxui minimumf minnumf minsi minui mulf muli ori xori".split()  # noqa: SIM905
-_ASSOCIATIVE = {"complex.add", "complex.mul", *(f"arith.{name}" for name in _FOLDS)}
+_ASSOCIATIVE_ARITH = """addf addi andi maximumf maxnumf maxsi maxui minimumf minnumf minsi minui
+    mulf muli ori xori""".split()  # noqa: SIM905
+_ASSOCIATIVE = {"complex.add", "complex.mul", *(f"arith.{name}" for name in _ASSOCIATIVE_ARITH)}
 
 
-def indexing_maps(source: SourceOp) -> tuple[int, list[list[str]]] | None:
-    """The number of loops, and each operand's subscripts, for an op that states them."""
+@dataclass(frozen=True)
+class IndexingMaps:
+    loop_count: int
+    # Each operand has one subscript for each of its dimensions, as MLIR prints it: `d0` or `d1 * 2 + d3`.
+    subscripts: list[list[str]]
+
+
+def indexing_maps(source: SourceOp) -> IndexingMaps | None:
+    """The op's indexing maps, or None for an elementwise op that has no attribute for them."""
     if source.name == "linalg.reduce":
         loops, count = [f"d{loop}" for loop in range(farm_ops.rank_of(source.operands[0]))], len(source.outputs)
         kept = [loop for at, loop in enumerate(loops) if at not in source.integers("dimensions")]
-        return len(loops), [loops] * count + [kept] * count
-    # A named op has noted its maps by the time that it is verified.
-    stated = source.attribute("indexing_maps") or source.attribute("linalg.memoized_indexing_maps")
-    if stated is None:
+        return IndexingMaps(len(loops), [loops] * count + [kept] * count)
+    # MLIR's verifier caches a named op's maps in the second of these attributes.
+    maps = source.attribute("indexing_maps") or source.attribute("linalg.memoized_indexing_maps")
+    if maps is None:
         return None
-    return stated[0].value.n_dims, [list(map(str, each.value.results)) for each in stated]
+    return IndexingMaps(maps[0].value.n_dims, [list(map(str, each.value.results)) for each in maps])
 
 
-def _linear(source: SourceOp, subscript: str, loops: int) -> list[int]:
-    """A factor for each loop, and then a constant."""
+def _coefficients(source: SourceOp, subscript: str, loops: int) -> list[int]:
+    """Parse a subscript into a coefficient for each loop, followed by a constant."""
     factors = [0] * (loops + 1)
     for term in subscript.replace(" - ", " + -").split(" + "):
         if not (match := re.fullmatch(r"(-?)(?:d(\d+)(?: \* (-?\d+))?|(\d+))", term)):
@@ -41,29 +57,32 @@ def _linear(source: SourceOp, subscript: str, loops: int) -> list[int]:
     return factors
 
 
-def loop_nest(source: SourceOp, loops: int, subscripts: Sequence[Sequence[str]]) -> list[Value]:
-    op, block = source.op, body_of(source.op)
+def loop_nest(source: SourceOp, maps: IndexingMaps) -> list[Value]:
+    """Emit the `farm.linalg.nest` for an op, and return the new tensor for each of its outputs."""
+    op, block, loops = source.op, body_of(source.op), maps.loop_count
     types = [checked_type(result.type, op.location) for result in source.outputs]
     counters = [inner for inner in walk(op) if inner.name == "linalg.index"]
     if any(inner.parent != op for inner in counters) or any(inner.name == "tensor.extract" for inner in walk(op)):
         raise source.error("reads a tensor, or an index inside a nested region", "Pass the tensor as an operand.")
-    captured, given, fold = captured_by(op), list(ops_in(block)[-1].operands), _fold_of(op)
-    terms = [each for each in fold.operands if each != block.arguments[-1]] if fold else given
-    factors = json.dumps([[_linear(source, each, loops) for each in operand] for operand in subscripts])
+    captured, yielded, combiner = captured_by(op), list(ops_in(block)[-1].operands), _combiner_of(op)
+    wanted_values = [each for each in combiner.operands if each != block.arguments[-1]] if combiner else yielded
+    factors = json.dumps([[_coefficients(source, each, loops) for each in operand] for operand in maps.subscripts])
     nest = front.op(
         "farm.linalg.nest",
         source.operands,
         list(map(str, types)),
-        regions=2 if fold else 1,
+        regions=2 if combiner else 1,
         factors=front.string(factors),
     )
 
-    def scalars(region: int, elements: Sequence[str], build: Callable[[Sequence[Value]], Sequence[Value]]) -> None:
+    def add_region(region: int, elements: Sequence[str], build: Callable[[Sequence[Value]], Sequence[Value]]) -> None:
         inner = front.block(nest.regions[region], [f"tensor<{element}>" for element in elements])
         with front.at(inner):
             front.op("farm.yield", build(list(inner.arguments)))
 
     def lowered(wanted: Value, operands: Sequence[Value]) -> Value:
+        """Emit a map that computes one value of the op's body from the first region's arguments."""
+
         def build(*values: Value) -> Value:
             mapping = dict(
                 zip((*block.arguments, *(each.results[0] for each in counters), *captured), values, strict=True)
@@ -72,23 +91,30 @@ def loop_nest(source: SourceOp, loops: int, subscripts: Sequence[Sequence[str]])
             return mapping[wanted]
 
         taken = [*operands[: -loops or None], *(operands[each.attributes["dim"].value - loops] for each in counters)]
-        outside = [source.values[value] for value in captured]
+        outside = [source.legalized(value) for value in captured]
         return source.maps.of_values(source.name, (op, wanted), build, [*taken, *outside], TensorType.of(wanted.type))
 
     elements = [TensorType.of(operand.type).element for operand in source.operands]
-    scalars(0, [*elements, *["index"] * loops], lambda operands: [lowered(each, operands) for each in terms])
-    if fold:
+    add_region(0, [*elements, *["index"] * loops], lambda operands: [lowered(each, operands) for each in wanted_values])
+    if combiner:
         scalar = TensorType(elements[-1])
 
         def combined(pair: Sequence[Value]) -> list[Value]:
-            return [source.maps.of_values(fold.name, "fold", lambda *both: front.value(fold.name, both), pair, scalar)]
+            return [
+                source.maps.of_values(
+                    combiner.name, "combiner", lambda *both: front.value(combiner.name, both), pair, scalar
+                )
+            ]
 
-        scalars(1, [scalar.element] * 2, combined)
+        add_region(1, [scalar.element] * 2, combined)
     return list(nest.results)
 
 
-def _fold_of(op: Op) -> Op | None:
-    """The associative op by which the one output, and nothing else, meets a term."""
+def _combiner_of(op: Op) -> Op | None:
+    """The op that accumulates into the output, such as a matmul's `arith.addf`, or None if this is no plain reduction.
+
+    It must be associative, give the body's only result, and be the only user of the output's old value.
+    """
     block = body_of(op)
     last, output = defining_op(ops_in(block)[-1].operands[0]), block.arguments[-1]
     is_plain = len(ops_in(block)[-1].operands) == 1 and last is not None and last.name in _ASSOCIATIVE

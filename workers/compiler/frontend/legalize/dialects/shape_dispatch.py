@@ -1,121 +1,138 @@
-"""Proves that a branch on shapes only repeats the general case that ends its chain of `else`s.
+"""Proves that a branch on shapes is only a fast path, so that legalization can keep just the general case.
 
-TensorFlow's templates spell one elementwise expression out for scalars, for equal shapes and for each merged rank.
-The last spelling serves every shape, and the compiler gives it a fast path of its own, so the others would only add
-device functions. Anything that is not proved here is compiled as it is written.
+TensorFlow's kernel templates write one elementwise expression several times:
+
+    if x has one element:           reshape x to a scalar and y to a vector, and compute
+    else if the shapes are equal:   reshape both to vectors, and compute
+    else if the merged rank <= 2:   reshape both to rank 2, and compute
+    else:                           assert that the merged rank <= 5, reshape both to rank 5, and compute
+
+The merged shapes are those of `minimum_broadcast_shapes`, which joins adjacent dimensions that broadcast alike. The
+last case is right for every shape, and this compiler gives it a fast path of its own, so the others would only add
+device functions. A branch for which the proof fails is compiled as it is written.
 """
 
 from dataclasses import dataclass
 
 from workers.compiler.frontend.legalize.dialects.shape_facts import (
     RESHAPES,
-    Equal,
+    Condition,
+    Evaluator,
     Expression,
     Flat,
-    Known,
+    HasOneElement,
     Layout,
-    Merged,
+    MergedShape,
     Padded,
     RankAtMost,
-    Single,
+    SameShape,
     SizesFor,
-    Terms,
     View,
 )
-from workers.compiler.ir.core import Block, Op, Value, body_of, ops_in
+from workers.compiler.ir.core import Block, Op, Value, body_of, ops_in, parent_of
 
 
 @dataclass(frozen=True)
 class _Case:
-    """A block that yields an elementwise expression, and can fail only in these views, assertions and merges."""
+    """A block that yields an elementwise expression. It can fail only in the reshapes, assertions and merges listed."""
 
     expression: Expression
     views: frozenset[View]
     asserted: frozenset[RankAtMost]
+    # These are the groups of tensors that it passes to `minimum_broadcast_shapes`.
     merged: frozenset[frozenset[Value]]
 
 
-def is_needless(branch: Op) -> bool:
+def is_redundant_branch(branch: Op) -> bool:
     """Whether the `else` of this `scf.if` gives the same elements and errors, whatever the condition."""
     try:
         return (
-            len(branch.results) == 1 and _is_only_reshaped(branch.results[0]) and bool(_general_case(branch, Terms()))
+            len(branch.results) == 1
+            and _is_only_reshaped(branch.results[0])
+            and bool(_general_case(branch, Evaluator()))
         )
     except RecursionError:
-        # No dispatch depends on so long a chain of ops.
+        # A real dispatch never depends on such a long chain of ops, so the branch is kept.
         return False
 
 
 def _is_only_reshaped(value: Value) -> bool:
-    """The cases differ in their results' shapes, so no user may see those."""
+    """Whether every user reshapes the value. The cases give results of different shapes, which no user may see."""
     for use in value.uses:
         user = use.owner.operation
-        if user.name == "scf.yield" and user.parent.name == "scf.if":
-            if not _is_only_reshaped(user.parent.results[use.operand_number]):
+        if user.name == "scf.yield" and parent_of(user).name == "scf.if":
+            if not _is_only_reshaped(parent_of(user).results[use.operand_number]):
                 return False
         elif user.name not in RESHAPES or use.operand_number:
             return False
     return True
 
 
-def _general_case(branch: Op, terms: Terms) -> _Case | None:
-    special, general = _case(body_of(branch), terms), _case(branch.regions[1].blocks[0], terms)
-    condition = terms.of(branch.operands[0])
-    if not special or not general or not isinstance(condition, Known) or special.asserted:
+def _general_case(branch: Op, evaluator: Evaluator) -> _Case | None:
+    """The case in the branch's `else`, if the one in its `then` is a fast path of it, or else None."""
+    special, general = _case(body_of(branch), evaluator), _case(branch.regions[1].blocks[0], evaluator)
+    condition = evaluator.evaluate(branch.operands[0])
+    if not special or not general or not isinstance(condition, Condition) or special.asserted:
         return None
     return general if special.expression == general.expression and _agree(special, general, condition) else None
 
 
-def _case(block: Block, terms: Terms) -> _Case | None:
+def _case(block: Block, evaluator: Evaluator) -> _Case | None:
+    """Summarize a block, or return None if it holds any op whose effect is not understood."""
     *ops, end = ops_in(block)
     found: list[object] = []
     asserted: set[RankAtMost] = set()
     inner = None
     for op in ops:
         if op.name == "scf.if":
-            if list(op.results) != list(end.operands) or not (inner := _general_case(op, terms)):
+            if list(op.results) != list(end.operands) or not (inner := _general_case(op, evaluator)):
                 return None
         elif op.name == "cf.assert":
-            known = terms.of(op.operands[0])
-            if not isinstance(known, Known) or not all(isinstance(fact, RankAtMost) for fact in known.facts):
+            known = evaluator.evaluate(op.operands[0])
+            if not isinstance(known, Condition) or not all(isinstance(fact, RankAtMost) for fact in known.facts):
                 return None
-            asserted |= known.facts
+            asserted |= {fact for fact in known.facts if isinstance(fact, RankAtMost)}
         else:
-            found += [terms.of(result) for result in op.results] or [None]
-    yielded = inner.expression if inner else terms.expression(end.operands[0])
+            found += [evaluator.evaluate(result) for result in op.results] or [None]
+    yielded = inner.expression if inner else evaluator.expression(end.operands[0])
     if not yielded or None in found:
         return None
     views = {each.view if isinstance(each, SizesFor) else each for each in found if isinstance(each, View | SizesFor)}
-    merged = {each.group for each in found if isinstance(each, Merged)}
+    merged = {each.group for each in found if isinstance(each, MergedShape)}
     rest = inner or _Case(yielded, yielded.views, frozenset(), frozenset())
     return _Case(yielded, rest.views | views, rest.asserted | asserted, rest.merged | merged)
 
 
-def _agree(special: _Case, general: _Case, condition: Known) -> bool:
-    """Whether, under the condition, both line the same elements up, and neither fails."""
+def _agree(special: _Case, general: _Case, condition: Condition) -> bool:
+    """Whether, when the condition holds, both cases combine the same elements and neither fails."""
     layouts: set[Layout] = {view.layout for view in general.views}
-    if len(layouts) != 1 or not isinstance(widest := layouts.pop(), Padded):
+    if len(layouts) != 1 or not isinstance(padded := layouts.pop(), Padded):
         return False
-    group = widest.group
+    group = padded.group
     groups = {*special.merged, *general.merged, *(each.group for each in general.asserted)}
     if groups - {group} or any(view.tensor not in group for view in special.views):
         return False
-    allowed = min([widest.rank, *(each.rank for each in general.asserted)])
+    allowed = min([padded.rank, *(each.rank for each in general.asserted)])
 
+    # A fast path for a lower merged rank must pad to a rank that the condition guarantees to be enough.
     bounds = [fact.rank for fact in condition.facts if isinstance(fact, RankAtMost) and fact.group == group]
     if bounds:
         own = {view.layout for view in special.views}
         return min(bounds) <= allowed and any(own == {Padded(group, rank)} for rank in range(min(bounds), allowed + 1))
 
-    singles = {fact.tensor for fact in condition.facts if isinstance(fact, Single)}
+    # Any other fast path must treat tensors of one element as scalars, and flatten the rest, whose shapes must match.
+    singles = {fact.tensor for fact in condition.facts if isinstance(fact, HasOneElement)}
     rest = group - singles
-    alike = set(list(rest)[:1])
+    same_shape = set(list(rest)[:1])
+    # Equality is transitive. One round for each fact is enough to reach every tensor of the same shape.
     for _ in condition.facts:
-        alike.update(*(fact.tensors for fact in condition.facts if isinstance(fact, Equal) and fact.tensors & alike))
+        same_shape.update(
+            *(fact.tensors for fact in condition.facts if isinstance(fact, SameShape) and fact.tensors & same_shape)
+        )
 
-    def is_faithful(view: View) -> bool:
+    def keeps_alignment(view: View) -> bool:
         if view.layout is None:
             return view.tensor in singles
-        return isinstance(view.layout, Flat) and {view.tensor, *view.layout.like} <= alike
+        return isinstance(view.layout, Flat) and {view.tensor, *view.layout.like} <= same_shape
 
-    return allowed >= 1 and rest <= alike and all(map(is_faithful, special.views))
+    return allowed >= 1 and rest <= same_shape and all(map(keeps_alignment, special.views))

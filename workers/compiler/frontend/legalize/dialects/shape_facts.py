@@ -1,15 +1,24 @@
-"""What the values in a dispatch on shapes mean, in terms that can be compared across its branches."""
+"""Evaluates the ops of a dispatch on shapes symbolically, so that `shape_dispatch.py` can compare its branches.
+
+A value of the source goes in, and a small frozen dataclass that says what it means comes out:
+
+    %s = shape.shape_of %x             _ShapeOf({%x})
+    %n = shape.num_elements %s         _CountOf({%x})
+    %c = arith.cmpi eq, %n, %one       Condition({HasOneElement(%x)})
+
+A group is the set of tensors whose shapes go into one `minimum_broadcast_shapes`. Its results are their merged shapes.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from workers.compiler.frontend.scalar.hlo_ops import SCALAR_OPS
 from workers.compiler.ir.core import Op, TensorType, Value, defining_op, integers
 
 RESHAPES = ("mhlo.dynamic_reshape", "mhlo.reshape", "stablehlo.dynamic_reshape", "tensor.reshape")
 _CONSTANTS = ("chlo.constant", "mhlo.constant", "stablehlo.constant")
-# Of `arith.cmpi`: eq; sle and ule; sgt, sge, ugt and uge.
+# These are the predicates of `arith.cmpi`: eq; sle and ule; and sgt, sge, ugt and uge.
 _EQUAL, _AT_MOST, _ABOVE = (0,), (3, 7), (4, 5, 8, 9)
 
 Tensors: TypeAlias = frozenset[Value]
@@ -17,24 +26,28 @@ Tensors: TypeAlias = frozenset[Value]
 
 @dataclass(frozen=True)
 class _ShapeOf:
-    """The shape of any one of these."""
+    """The shape of one of these tensors. `shape.any` leaves open which."""
 
     tensors: Tensors
 
 
 @dataclass(frozen=True)
 class _CountOf:
+    """The number of elements of one of these tensors."""
+
     tensors: Tensors
 
 
 @dataclass(frozen=True)
 class _Ones:
+    """A constant shape whose sizes are all 1."""
+
     rank: int
 
 
 @dataclass(frozen=True)
-class Merged:
-    """One tensor's result of `minimum_broadcast_shapes` on a group, with ones in front up to a rank."""
+class MergedShape:
+    """One tensor's merged shape, padded in front with ones up to `rank`."""
 
     tensor: Value
     group: Tensors
@@ -43,7 +56,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class _MaxRank:
-    """Of the merged shapes of some of a group."""
+    """The highest rank among the merged shapes of `tensors`, which are some of the group."""
 
     tensors: Tensors
     group: Tensors
@@ -51,96 +64,110 @@ class _MaxRank:
 
 @dataclass(frozen=True)
 class _Above:
+    """A comparison that is true if `left` is the higher rank, and false if `right` is."""
+
     left: _MaxRank
     right: _MaxRank
 
 
 @dataclass(frozen=True)
-class Single:
+class HasOneElement:
     tensor: Value
 
 
 @dataclass(frozen=True)
-class Equal:
+class SameShape:
     tensors: Tensors
 
 
 @dataclass(frozen=True)
 class RankAtMost:
+    """The fact that no merged shape of the group has a higher rank than this."""
+
     group: Tensors
     rank: int
 
 
 @dataclass(frozen=True)
-class Known:
-    """A condition that is true exactly when all of these are."""
+class Condition:
+    """A boolean that is true exactly when all of these facts hold."""
 
-    facts: frozenset[Any]
+    facts: frozenset[HasOneElement | SameShape | RankAtMost]
 
 
 @dataclass(frozen=True)
 class Flat:
-    """One dimension, for as many elements as any one of these has."""
+    """The layout of a vector that has as many elements as one of the tensors in `like`."""
 
     like: Tensors
 
 
 @dataclass(frozen=True)
 class Padded:
-    """The tensor's own merged shape, at this rank."""
+    """The layout in which a tensor has its own merged shape, padded to this rank."""
 
     group: Tensors
     rank: int
 
 
-# None for rank 0.
+# None is the layout of a scalar.
 Layout: TypeAlias = Flat | Padded | None
 
 
 @dataclass(frozen=True)
 class View:
+    """A tensor that has been reshaped to a layout."""
+
     tensor: Value
     layout: Layout
 
 
 @dataclass(frozen=True)
 class SizesFor:
+    """The shape operand with which a reshape gives this view."""
+
     view: View
 
 
 @dataclass(frozen=True)
 class Expression:
-    """Equal for equal elementwise computations, however they view their tensors."""
+    """An elementwise computation. Two are equal if they apply the same ops to the same tensors, in any layout."""
 
     number: int
     views: frozenset[View] = field(compare=False)
 
 
-class Terms:
+class Evaluator:
+    """Evaluates values on demand, and remembers the results."""
+
     def __init__(self) -> None:
-        self._terms: dict[Value, Any] = {}
+        self._symbols: dict[Value, object] = {}
         self._numbers: dict[Hashable, int] = {}
 
-    def of(self, value: Value) -> Any:
-        """None for a value that is not understood, or that is checked against a static size."""
-        if value not in self._terms:
+    def evaluate(self, value: Value) -> object:
+        """What the value means: one of this module's dataclasses, or an int for a constant index.
+
+        Return None if it is not understood, or if its type has a static size, since checking that size could fail.
+        """
+        if value not in self._symbols:
             op = defining_op(value) if hasattr(value, "result_number") else None
-            self._terms[value] = None if op is None else self._derive(op, value)
-        return self._terms[value]
+            self._symbols[value] = None if op is None else self._derive(op, value)
+        return self._symbols[value]
 
     def expression(self, value: Value) -> Expression | None:
-        term = self.of(value)
-        if isinstance(term, View):
-            return self._numbered(term.tensor, frozenset({term}))
-        return term if isinstance(term, Expression) else None
+        """The value as an elementwise computation, or None if it is not one. A view is the simplest kind."""
+        symbol = self.evaluate(value)
+        if isinstance(symbol, View):
+            return self._numbered(symbol.tensor, frozenset({symbol}))
+        return symbol if isinstance(symbol, Expression) else None
 
     def _numbered(self, identity: Hashable, views: frozenset[View]) -> Expression:
         return Expression(self._numbers.setdefault(identity, len(self._numbers)), views)
 
-    def _derive(self, op: Op, value: Value) -> Any:
+    def _derive(self, op: Op, value: Value) -> object:
         type_ = TensorType.of(value.type)
         if op.name in _CONSTANTS and type_.sizes == ():
-            # The bindings cannot hold every constant's value.
+            # A constant is identified by its text, because the bindings cannot read a complex one.
             return self._numbered(op.get_asm(use_local_scope=True).partition(" = ")[2], frozenset())
         if op.name in RESHAPES:
             return self._view(op, type_)
@@ -148,13 +175,13 @@ class Terms:
             return self._elementwise(op, type_)
         if op.name == "tensor.cast" and type_.sizes is None:
             return self.expression(op.operands[0])
-        return self._about_shapes(op, value, type_)
+        return self._shape_symbol(op, value, type_)
 
     def _view(self, op: Op, type_: TensorType) -> View | None:
         tensor, *given = op.operands
         if type_.sizes is None or any(size is not None for size in type_.sizes):
             return None
-        match self.of(given[0]) if given else _Ones(0):
+        match self.evaluate(given[0]) if given else _Ones(0):
             case _Ones(0) if not type_.sizes:
                 return View(tensor, None)
             case Flat() as flat if len(type_.sizes) == 1:
@@ -166,7 +193,7 @@ class Terms:
     def _elementwise(self, op: Op, type_: TensorType) -> Expression | None:
         operands = [each for each in map(self.expression, op.operands) if each]
         reads = {frozenset(view.tensor for view in each.views) for each in operands} - {frozenset()}
-        # An op that does not broadcast is safe on operands whose shapes come from the same tensors.
+        # An op that does not broadcast fails on unequal shapes, unless they all come from the same tensors.
         may_fail = len(reads) > 1 and not op.name.startswith("chlo.broadcast_")
         if may_fail or len(operands) < len(op.operands) or "broadcast_dimensions" in op.attributes:
             return None
@@ -177,7 +204,7 @@ class Terms:
         views = frozenset(view for each in operands for view in each.views)
         return self._numbered((op.name, attributes, type_.element, *operands), views)
 
-    def _about_shapes(self, op: Op, value: Value, type_: TensorType) -> Any:
+    def _shape_symbol(self, op: Op, value: Value, type_: TensorType) -> object:
         if op.name == "shape.shape_of":
             return _ShapeOf(frozenset(op.operands)) if type_.sizes == (None,) else None
         if op.name == "shape.const_shape":
@@ -188,49 +215,52 @@ class Terms:
             return op.attributes["value"].value if is_scalar else _Ones(0) if type_.sizes == (0,) else None
         if not op.name.startswith(("arith.", "shape.", "tensor.", "mhlo.minimum_broadcast_shapes")):
             return None
-        operands = [self.of(operand) for operand in op.operands]
-        if operands and all(isinstance(each, _ShapeOf) for each in operands):
-            return _of_shapes(op, value, type_, [each.tensors for each in operands])
-        return _of_merged_shapes(op, type_, operands)
+        operands = [self.evaluate(operand) for operand in op.operands]
+        shapes = [each.tensors for each in operands if isinstance(each, _ShapeOf)]
+        if operands and len(shapes) == len(operands):
+            return _of_shapes(op, value, type_, shapes)
+        return _of_derived_values(op, type_, operands)
 
 
-def _of_shapes(op: Op, value: Value, type_: TensorType, shapes: list[Tensors]) -> Any:
-    tensors, are_exact = frozenset().union(*shapes), all(len(each) == 1 for each in shapes)
+def _of_shapes(op: Op, value: Value, type_: TensorType, shapes: list[Tensors]) -> object:
+    """Evaluate an op whose operands are all shapes of tensors."""
+    tensors, each_is_one_tensor = frozenset().union(*shapes), all(len(each) == 1 for each in shapes)
     match op.name:
         case "shape.any" if type_.sizes == (None,):
             return _ShapeOf(tensors)
         case "shape.num_elements":
             return _CountOf(tensors)
-        case "shape.shape_eq" if are_exact:
-            return Known(frozenset({Equal(tensors)}))
-        case "mhlo.minimum_broadcast_shapes" if are_exact and type_.sizes == (None,):
-            return Merged(next(iter(shapes[value.result_number])), tensors)
+        case "shape.shape_eq" if each_is_one_tensor:
+            return Condition(frozenset({SameShape(tensors)}))
+        case "mhlo.minimum_broadcast_shapes" if each_is_one_tensor and type_.sizes == (None,):
+            return MergedShape(next(iter(shapes[value.result_number])), tensors)
     return None
 
 
-def _of_merged_shapes(op: Op, type_: TensorType, operands: list[Any]) -> Any:
+def _of_derived_values(op: Op, type_: TensorType, operands: list[object]) -> object:
+    """Evaluate an op on counts, merged shapes, ranks or conditions."""
     predicate = op.attributes["predicate"].value if op.name == "arith.cmpi" else None
     match op.name, *operands:
         case "tensor.from_elements", _CountOf(tensors):
             return Flat(tensors)
-        case "shape.rank", Merged(tensor, group, 0):
+        case "shape.rank", MergedShape(tensor, group, 0):
             return _MaxRank(frozenset({tensor}), group)
-        case "shape.broadcast", Merged(tensor, group, 0), _Ones(rank) if type_.sizes == (None,):
-            return Merged(tensor, group, rank)
-        case "tensor.cast", Merged(tensor, group, rank) if type_.sizes == (rank,):
+        case "shape.broadcast", MergedShape(tensor, group, 0), _Ones(rank) if type_.sizes == (None,):
+            return MergedShape(tensor, group, rank)
+        case "tensor.cast", MergedShape(tensor, group, rank) if type_.sizes == (rank,):
             return SizesFor(View(tensor, Padded(group, rank)))
         case "arith.cmpi", _CountOf(tensors), 1 if predicate in _EQUAL and len(tensors) == 1:
-            return Known(frozenset({Single(*tensors)}))
+            return Condition(frozenset({HasOneElement(*tensors)}))
         case "arith.cmpi", _MaxRank(tensors, group), int(rank) if predicate in _AT_MOST and tensors == group:
-            return Known(frozenset({RankAtMost(group, rank)})) if rank >= 0 else None
+            return Condition(frozenset({RankAtMost(group, rank)})) if rank >= 0 else None
         case "arith.cmpi", _MaxRank() as left, _MaxRank() as right if predicate in _ABOVE:
             return _Above(left, right)
         case "arith.select", _Above(left, right), then, otherwise if (then, otherwise) == (left, right):
             return _larger(left, right)
         case "arith.maxsi" | "arith.maxui", _MaxRank() as left, _MaxRank() as right:
             return _larger(left, right)
-        case "arith.andi", Known(left), Known(right):
-            return Known(left | right)
+        case "arith.andi", Condition(left), Condition(right):
+            return Condition(left | right)
     return None
 
 

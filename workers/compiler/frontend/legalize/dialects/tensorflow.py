@@ -1,8 +1,15 @@
-"""Ops of the TensorFlow dialect. No verifier knows them, so their operands and attributes are checked here."""
+"""Legalizes `tf.Const` and TensorFlow's elementwise ops, whose rules are in `scalar/tensorflow_rules.py`.
+
+    %y = "tf.AddV2"(%x, %b)    becomes    %y = "farm.map"(%x, %b) {body = @tf_AddV2_0, shapes = "broadcast", ...}
+
+The dialect is not registered, so MLIR has not verified these ops, and their types and attributes are checked here.
+TensorFlow's other ops are deferred to `ops/tensorflow/`.
+"""
 
 from typing import Any
 
 from workers.compiler.frontend.legalize import farm_ops
+from workers.compiler.frontend.legalize.constants import legalize_constant
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
 from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.frontend.scalar.maps import Dims
@@ -12,7 +19,7 @@ from workers.compiler.ir.elements import ELEMENTS
 
 
 def _constant(source: SourceOp) -> list[Value]:
-    value = farm_ops.constant(source.op)
+    value = legalize_constant(source.op)
     if (element := TensorType.of(value.type).element) != source.result.element:
         raise source.error(f"holds {element}, not {source.result.element}", "Correct the result's type.")
     return [value]
@@ -59,6 +66,7 @@ def _check_types(source: SourceOp, rule: Rule) -> None:
 
 
 def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
+    """The keyword arguments of the rule, from those of its attributes that the op has."""
     found: dict[str, Any] = {}
     for name in rule.attributes:
         if name == "to":
@@ -71,7 +79,7 @@ def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
 
 
 def _dims(source: SourceOp) -> Dims | None:
-    """The two ops that line an operand up with something other than the last dimensions."""
+    """The map's `dims` for `BiasAdd` and `Select`, which may line a vector up with a dimension other than the last."""
     first, *others = source.operands
     if source.name == "tf.BiasAdd" and str(source.attribute("data_format")).startswith('"NC'):
         if farm_ops.rank_of(first) < 2 or farm_ops.rank_of(others[0]) != 1:

@@ -1,8 +1,9 @@
-"""Custom calls into libraries and compilers that only XLA carries, and what to do in their place."""
+"""Recognizes custom calls into libraries and compilers that only XLA has, and tells the user what to do instead."""
 
 import re
 
 _OUTSIDE = "outside the kernel, and pass the result in as an argument"
+# Each key is a pattern for the whole name of the call's target.
 _ADVICE = {
     r"lapack_\w+|blas_\w+": f"It calls LAPACK, through jaxlib. Do the factorization or solve {_OUTSIDE}.",
     r"(cu|hip)(solver|blas|sparse)_\w+|(cu|hip)_(lu_pivots|cholesky_update)\w*|(cu|hip)hybrid_\w+|magma_\w+": (
@@ -29,5 +30,5 @@ _ADVICE = {
 
 
 def advice_for(target: str) -> str | None:
-    """None for a target that is not known, which may be the user's own."""
+    """The hint for a target that only XLA has, or None for any other, which may be the user's own function."""
     return next((advice for pattern, advice in _ADVICE.items() if re.fullmatch(pattern, target)), None)

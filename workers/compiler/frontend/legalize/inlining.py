@@ -1,0 +1,69 @@
+"""Walks a function of the source, and emits the lowering of each op at the insertion point. Calls are inlined."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from workers.compiler.frontend.legalize.dialects.table import lowering_of, takes_buffers
+from workers.compiler.frontend.legalize.source_op import SourceOp, is_buffer
+from workers.compiler.frontend.legalize.tuples import Legalized
+from workers.compiler.frontend.scalar.maps import Maps
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Block, Op, Value, body_of, ops_in
+from workers.compiler.ir.diagnostics import Diagnostic
+
+# This maps each op that calls a function to the attribute that names the function.
+CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition", "mhlo.composite": "decomposition"}
+
+
+@dataclass(frozen=True)
+class Inliner:
+    functions: Mapping[str, Op]
+    maps: Maps
+    # These are the functions that are being inlined, outermost first.
+    callers: tuple[Op, ...] = ()
+
+    def inline(self, function: Op, arguments: Sequence[Legalized]) -> list[Legalized]:
+        """Emit the function's body. Return its results, and then the final contents of each memref that it wrote."""
+        if function in self.callers:
+            raise Diagnostic("this function calls itself", "Recursion is not supported: unroll it.", function.location)
+        body = body_of(function)
+        if (terminator := ops_in(body)[-1]).name != "func.return":
+            raise Diagnostic("the function does not end in `return`", "Add one.", terminator.location)
+        inner = replace(self, callers=(*self.callers, function))
+        values: dict[Value, Legalized] = {}
+
+        def inline_block(block: Block, block_arguments: Sequence[Legalized]) -> list[Legalized]:
+            # A custom call hands over the body of another function in place of a region.
+            if block.owner.operation.name == "func.func" and block != body:
+                return inner.inline(block.owner.operation, block_arguments)
+            *ops, end = ops_in(block)
+            values.update(zip(block.arguments, block_arguments, strict=True))
+            for op in ops:
+                source = SourceOp(op, self.maps, values, inline_block, self.functions)
+                with front.located(op.location):
+                    results = inner._call(source) if op.name in CALLS else _lower(source, is_nested=block != body)
+                values.update(zip(op.results, results, strict=True))
+            return [values[operand] for operand in end.operands]
+
+        returned = inline_block(body, arguments)
+        pairs = zip(body.arguments, arguments, strict=True)
+        return returned + [values[parameter] for parameter, passed in pairs if values[parameter] is not passed]
+
+    def _call(self, source: SourceOp) -> list[Legalized]:
+        if _uses_buffers(source.op):
+            raise source.error("passes buffers", "Inline the function, or write it on tensors.")
+        return self.inline(self.functions[source.op.attributes[CALLS[source.name]].value], source.operands)
+
+
+def _lower(source: SourceOp, *, is_nested: bool) -> Sequence[Legalized]:
+    # A memref is tracked as the last tensor written to it. An op that aliased it, or a write inside a region, would
+    # go unnoticed, so only known ops at the top level of a function may use one.
+    if (is_nested or not takes_buffers(source.name)) and _uses_buffers(source.op):
+        raise source.error("cannot take buffers here", "Write it on tensors.")
+    lowering = lowering_of(source.name)
+    assert lowering, "`refuse_unsupported` has checked every op"
+    return lowering(source)
+
+
+def _uses_buffers(op: Op) -> bool:
+    return any(map(is_buffer, (*op.operands, *op.results)))
