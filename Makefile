@@ -22,7 +22,9 @@ test-large: $(READY)
 # Everything that emulation can check. SUITES may name a folder of conformance suites, which has their runner, run.py.
 COMPILER_TESTS := tests/workers/compiler
 IN_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 2
-PROGRAM_TESTS := $(patsubst %,$(COMPILER_TESTS)/frontend/test_%.py,hlo hlo_forms linalg order exact_values float8 tensorflow_graphs whole_programs)
+PROGRAM_TESTS := $(addprefix $(COMPILER_TESTS)/frontend/,test_exact_values.py scalar/test_float8.py \
+  legalize/test_hlo.py legalize/test_hlo_forms.py legalize/test_linalg.py \
+  ops/test_order.py ops/test_tensorflow_graphs.py ops/test_whole_programs.py)
 emulate: $(READY)
 	$(IN_PARALLEL) -m exhaustive $(COMPILER_TESTS)
 	$(IN_PARALLEL) $(COMPILER_TESTS)/backends/emulation $(COMPILER_TESTS)/backends/test_simulator.py $(COMPILER_TESTS)/schedules/test_user_kernels.py

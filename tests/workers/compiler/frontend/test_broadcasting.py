@@ -1,3 +1,5 @@
+"""Elementwise ops on ranked and unranked operands: broadcasting, its errors, and its fast path."""
+
 import functools
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""A source that cannot be compiled gets an error with its place, its stage and a hint."""
+
 import pytest
 
 import farm

@@ -21,7 +21,7 @@ def dot(number, types, precision=None, accumulation="f32", operations=1):
 
 
 def rounded(x, bits):
-    """To so many bits of mantissa."""
+    """Round to this many bits of mantissa."""
     fraction, exponent = np.frexp(np.float64(x))
     return np.ldexp(np.round(np.ldexp(fraction, bits + 1)), exponent - bits - 1)
 

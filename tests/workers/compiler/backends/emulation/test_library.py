@@ -11,7 +11,7 @@ import farm
 from farm.project.manifest import read_manifest
 from tests.support import DTYPES, ROOT, assert_close, build_counts
 from tests.support.server import Server
-from tests.workers.compiler.frontend.tensorflow_references import expected, operands
+from tests.workers.compiler.frontend.scalar.tensorflow_references import expected, operands
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

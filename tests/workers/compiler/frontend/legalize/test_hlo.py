@@ -1,4 +1,4 @@
-"""StableHLO, MHLO and CHLO."""
+"""The elementwise ops, constants, shapes and tuples of StableHLO, MHLO and CHLO."""
 
 import numpy as np
 import pytest

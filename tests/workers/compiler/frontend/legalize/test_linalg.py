@@ -1,3 +1,5 @@
+"""Sources in the linalg dialect, on tensors."""
+
 import numpy as np
 import pytest
 
@@ -117,7 +119,7 @@ def test_a_reduction_is_not_run_as_a_race():
     assert farm.compile(source, "sim")(numbered(2, 500), numbered(2)).tolist() == [500, 1000]
 
 
-def test_named_products_convolutions_and_reductions(target):
+def test_named_matmuls_convolutions_and_reductions(target):
     image, taps, row = "tensor<1x?x1xf32>", "tensor<3x1x1xf32>", "tensor<?xf32>"
     source = function(
         [MATRIX, MATRIX, MATRIX, row, image, taps, image],
@@ -141,7 +143,7 @@ def test_named_products_convolutions_and_reductions(target):
         program(a, b, c, floor, signal, numbered(3, 1, 1), numbered(1, 4, 1))
 
 
-def test_a_reduction_that_is_no_plain_fold_keeps_its_order(target):
+def test_a_reduction_that_is_not_a_plain_accumulation_keeps_its_order(target):
     source = function(
         [MATRIX, "tensor<?xf32>", "f32"],
         ["tensor<?xf32>"],

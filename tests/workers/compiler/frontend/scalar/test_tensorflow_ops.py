@@ -5,7 +5,7 @@ import pytest
 
 import farm
 from tests.support import DTYPES, assert_close, assert_same, function, numbered, one_op, tf_op
-from tests.workers.compiler.frontend.tensorflow_references import REFERENCES, expected, operands
+from tests.workers.compiler.frontend.scalar.tensorflow_references import REFERENCES, expected, operands
 from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 
@@ -18,7 +18,7 @@ def ops_taking(element):
 
 
 def program_of(names, element):
-    """One program with a result for each op, so that a type costs one compile and not ninety."""
+    """Make one program with a result for each op, so that a type costs one compile and not ninety."""
     arguments, results, lines = [], [], []
     for number, name in enumerate(names):
         rule = RULES[name]
@@ -42,7 +42,7 @@ def case(target, element, sample, otherwise):
 
 # Vector code is slow to compile, so `make test` gives a CPU one type of each family.
 ON_HOST = ("i1", "i8", "ui64", "bf16", "f32", "complex<f32>")
-# The emulated library has no bf16 and little of these, and covers the rest.
+# The tests that emulate TensorFlow's whole library have no bf16 and few ops on these types. They cover the others.
 ON_GPUS = {"sm_80": ("i1", "ui64", "bf16"), "gfx942": ("ui8", "ui64", "bf16")}
 
 

@@ -1,4 +1,4 @@
-"""Ops whose results depend on an order: of a reduction's terms, of a scatter's windows, of a sort's comparisons."""
+"""Ops whose results depend on an order: of a reduction's inputs, a scatter's windows or a sort's comparisons."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def first_nonzero(a, b):
 @pytest.mark.parametrize(
     ("shape", "shapes", "targets"), [((3, 70_001), None, ("host", "sim")), ((3, 17_000), ["a, b"], ("sim64",))]
 )
-def test_a_reducer_that_does_not_commute_takes_its_terms_in_order(shape, shapes, targets):
+def test_a_reducer_that_does_not_commute_takes_its_inputs_in_order(shape, shapes, targets):
     def composed(x):
         pairs, start = (2 * x + 1, x), (np.uint32(3), np.uint32(5))
         down = lax.reduce((pairs[0].T + 2, x.T), start, compose, (0,))

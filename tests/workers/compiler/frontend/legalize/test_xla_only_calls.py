@@ -1,3 +1,5 @@
+"""The advice for custom calls into libraries that only XLA has."""
+
 import pytest
 
 from workers.compiler.frontend.legalize.dialects.xla_only_calls import advice_for

@@ -74,7 +74,7 @@ def test_a_gpu_kernel_runs_over_its_own_grid(options):
     flipped, count = program(x, 2.0, 5, 3)
     assert_same(flipped, 2 * x.reshape(2, 8, 12)[:, ::-1].reshape(16, 12))
     assert (count, program.launches[-1].block) == (5 + x.size, (32, 1, 1))
-    # One block too many across runs on into the next row, which is another block's.
+    # With one block too many in x, its threads run past their row and write the elements of another block.
     with pytest.raises(farm.RunError, match="data race"):
         program(x, 2.0, 5, 4)
     with pytest.raises(farm.ArgumentError, match=r"the grid \[-1, 2, 1\]"):

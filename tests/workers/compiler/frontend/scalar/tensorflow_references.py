@@ -78,7 +78,7 @@ REFERENCES = {
     "ZerosLike": np.zeros_like,
     "Zeta": special.zeta,
 }
-# Two blocks and a tail, at the widest default.
+# This many elements fill two GPU blocks and part of a third, even at the largest default unroll factor.
 COUNT = 2 * 256 * 16 + 13
 
 
@@ -89,7 +89,7 @@ def operands(name, element):
         values = random.integers(low, high, (3, 61))
         values[values == 0] += kind != "b"
     else:
-        # Sixteenths are exact in every float type, and these are no poles of the gamma functions.
+        # Sixteenths are exact in every float type, and odd ones are not poles of the gamma functions.
         values = (2 * random.integers(-24, 32, (3, 61)) + 1) / 16
         values = values + 1j * np.roll(values, 7) if kind == "c" else values
     if name == "Pow" and kind == "i":

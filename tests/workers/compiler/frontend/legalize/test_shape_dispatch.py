@@ -1,3 +1,5 @@
+"""Programs that compute shapes and branch on them, as TensorFlow's kernel templates do."""
+
 import itertools
 
 import numpy as np
@@ -9,7 +11,7 @@ from tests.support import assert_close, assert_same, function, numbered
 from tests.support.templates import ANY, OUT, SHAPE, broadcasting, dispatching, flattening, reshape, template, tensor
 
 SUBTRACT = broadcasting("subtract")
-# One pair or more for each case of a dispatch.
+# Each case of a dispatch is taken by at least one of these pairs of shapes.
 PAIRS = [
     ((), ()),
     ((1, 1, 1), (2, 3)),

@@ -1,3 +1,5 @@
+"""8-bit floats, checked bit for bit against ml_dtypes."""
+
 import itertools
 
 import ml_dtypes
@@ -8,7 +10,7 @@ import farm
 from tests.support import assert_same, farm_command, function, one_op
 
 FORMATS = ["E4M3FN", "E5M2", "E4M3FNUZ", "E5M2FNUZ", "E4M3B11FNUZ", "E4M3", "E3M4"]
-# With infinities, with NaN alone, and without a negative zero.
+# These cover the three families of format: with infinities, with only NaN, and without a negative zero.
 KINDS = ["E5M2", "E4M3FN", "E4M3FNUZ"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

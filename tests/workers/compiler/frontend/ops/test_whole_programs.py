@@ -84,7 +84,7 @@ def test_reductions(shapes):
         {"device": {"max_threads_per_block": 8, "max_blocks": 3}},
     ],
 )
-def test_a_team_works_in_any_block(options):
+def test_a_thread_group_works_in_any_block(options):
     def sums(x, z):
         return x.sum(1), z.sum(1)
 
@@ -126,7 +126,7 @@ def test_windows_and_running_totals():
     check(lambda x: windows(x)[3:], random(2, 700), shapes=["a, b + 4"], others=[(random(3, 5),)])
 
 
-def products(a, b):
+def contractions(a, b):
     return (
         jnp.einsum("bik,bkj->jbi", a, b),
         jnp.einsum("bik,bki", abs(a), abs(b[:, :, :3])),
@@ -144,7 +144,7 @@ def products(a, b):
 @pytest.mark.parametrize("shapes", [None, ["b, _, k", "b, k, _"]])
 def test_dots(shapes):
     check(
-        products,
+        contractions,
         random(2, 3, 1500),
         random(2, 1500, 5),
         shapes=shapes,

@@ -20,7 +20,8 @@ def updated(how):
     return result
 
 
-# The op, its operands, its attributes and its result. A list or a number becomes a constant, and an array an argument.
+# Each case is an op, its operands, its attributes and its result. An operand that is a list or a number becomes a
+# constant, and an array becomes an argument.
 CASES = [
     ("Transpose", [X, [2, 0, 1]], "", X.transpose(2, 0, 1)),
     ("ExpandDims", [X, -2], "", X[:, :, None]),
@@ -90,14 +91,14 @@ CASES = [
 
 
 def graph(cases, is_dynamic):
-    """One program for them all. Its results are unranked, so their shapes are inferred."""
+    """Make one program for all the cases. Its results are unranked, so their shapes are inferred."""
     arguments, types, lines = [], [], []
     for number, (name, operands, attributes, result) in enumerate(cases):
         names, own = [], []
         for operand in operands:
             sizes = np.shape(operand)
             if isinstance(operand, np.ndarray | np.generic):
-                # The length of a vector of sizes, or of an index, is the rank of something.
+                # The length of a vector of sizes or of an index decides a rank, so it stays static.
                 sizes = [
                     "?" if is_dynamic and (operand.dtype != np.int32 or at < len(sizes) - 1) else size
                     for at, size in enumerate(sizes)
