@@ -13,7 +13,7 @@ AT_ONCE = 2**16
 
 def main() -> None:
     step, verdicts = int(sys.argv[1]) if sys.argv[1:] else 1, []
-    # The oldest has no fused multiply-add, and so rounds differently.
+    # The oldest CPU target has no fused multiply-add, and so rounds differently.
     for target in (machine.cpu_targets()[0], machine.cpu_targets()[-1]):
         for name, (_, reference, bound) in FUNCTIONS.items():
             program, offsets = compiled(name, target), np.arange(AT_ONCE, dtype=np.uint32) * np.uint32(step)

@@ -17,7 +17,7 @@ ROUNDS, CALLS = 15, 5000
 
 
 def microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """The median of rounds in which they take turns."""
+    """Time each call. The result is the median over rounds, in each of which every call is timed once."""
     rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in calls.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(each[name] for each in rounds) / CALLS * 1e6 for name in calls}
 

@@ -42,7 +42,7 @@ def write_kernels(folder: Path) -> list[Path]:
 
 
 def iree_command(source: Path, target: str) -> list[str]:
-    """For its native program, without its Python wrapper."""
+    """The command line for iree-compile's native program, which skips its Python wrapper's start-up."""
     device, flag = ("cuda", "--iree-cuda-target") if target.startswith("sm_") else ("hip", "--iree-rocm-target")
     return [
         *(str(IREE_COMPILE), str(source), "-o", f"{source}.{target}.vmfb"),
@@ -54,7 +54,7 @@ def iree_command(source: Path, target: str) -> list[str]:
 
 
 def run_iree(sources: list[Path]) -> tuple[float, list[Path]]:
-    """Its time, and the sources that it failed on."""
+    """Compile the sources with iree-compile. Return the seconds that it took, and the sources that failed."""
 
     def compile_one(source: Path, target: str) -> bool:
         return subprocess.run(iree_command(source, target), capture_output=True).returncode == 0

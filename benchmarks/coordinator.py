@@ -53,7 +53,7 @@ def cpu_seconds(farm: int, others: dict[str, int]) -> Counter[str]:
 
 
 def run(shards: int, postgres: Postgres, minio: Minio | None = None) -> Run:
-    """On a new server, database and store: from sending the job until it has finished. Every kernel differs."""
+    """Time one job of distinct kernels, from submission to its end, on a new server, database and store."""
     body = {"kernels": scalings(range(shards // len(TARGETS))), "targets": TARGETS}
     others = {"PostgreSQL": postgres.process.pid, **({"MinIO": minio.process.pid} if minio else {})}
     settings = {

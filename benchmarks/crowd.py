@@ -37,7 +37,7 @@ class Window(NamedTuple):
 
 
 def be_crowd(port: int, job: str, digests: Sequence[str], parent: Connection) -> None:
-    """Reports once all are connected. When told to stop, reports how many streams and downloads were still open."""
+    """Open the crowd's connections and tell the parent. When told to stop, report how many are still open."""
 
     def connect(path: str | None = None) -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", port))
@@ -81,7 +81,7 @@ def crowd(port: int, job: str, digests: Sequence[str]) -> Iterator[None]:
 
 
 def measure(http: httpx.Client, job: str, keys: Sequence[str]) -> Window:
-    """Each probe opens a connection of its own, as a load balancer's does."""
+    """Measure one window of time. Each probe opens a connection of its own, as a load balancer's does."""
 
     def compiled() -> int:
         status = http.get(f"/v1/jobs/{job}", params={"limit": 0}).json()

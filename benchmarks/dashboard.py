@@ -22,7 +22,7 @@ from tests.support.browser import chromium
 
 ROUNDS, BUILDS, WINDOW_SECONDS = 7, 3, 5
 SCREEN = {"width": 1440, "height": 900}
-# From the start of the navigation until the document is whole and a frame of it has been drawn.
+# This times a page from the start of the navigation until the document is whole and a frame of it has been drawn.
 SHOWN_AFTER = """async () => {
     const [loading] = performance.getEntriesByType("navigation");
     while (!performance.getEntriesByName("first-contentful-paint").length) await new Promise(requestAnimationFrame);
@@ -34,7 +34,7 @@ NOTE_DRAWING = """window.drawn = new Promise((resolve) => addEventListener("DOMC
 
 
 def show(page: Page, url: str) -> tuple[float, float]:
-    """The server's part and the whole, in ms."""
+    """Load a page. Return the milliseconds until the server answered, and until the page was drawn."""
     response = page.goto(url)
     assert response and response.ok
     answered, shown = page.evaluate(SHOWN_AFTER)
@@ -59,7 +59,7 @@ def is_running(http: httpx.Client, job: str) -> bool:
 
 
 def measure_pages(browser: Browser) -> tuple[tuple[float, float], float]:
-    """Both times for the library's job, and the whole for the largest job's slowest page."""
+    """Return `show`'s two times for the library's job, and the total time of the largest job's slowest page."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         server(Path(scratch, "served"), stand_in.COMMAND) as (url, _),
@@ -68,7 +68,7 @@ def measure_pages(browser: Browser) -> tuple[tuple[float, float], float]:
     ):
         page.add_init_script(NOTE_DRAWING)
         page.goto(url)
-        # A job for each round, so that none finds its markup kept from another.
+        # Each round has its own job, so that none is served markup that was cached in an earlier round.
         jobs = []
         for _ in range(ROUNDS):
             http.post("/v1/admin/purge", json={"namespaces": ["farm"]}).raise_for_status()
@@ -100,7 +100,7 @@ def measure_pages(browser: Browser) -> tuple[tuple[float, float], float]:
 
 
 def equal_kernels(numbers: range) -> list[dict[str, str]]:
-    """Each costs what the others do, and about what one of TensorFlow's does."""
+    """Make distinct kernels that each take equally long to compile, about as long as one of TensorFlow's."""
     vector = "tensor<?xf32>"
     lines = [
         f'%c = "chlo.constant_like"(%x0) {{{{value = {{}}.0 : f32}}}} : ({vector}) -> {vector}',
@@ -165,7 +165,7 @@ def measure_cost(browser: Browser) -> list[float]:
             runs = index.execute("SELECT started_at, seconds, shards FROM runs").fetchall()
 
     def rate(start: float, end: float) -> float:
-        """A run that is partly inside counts in part."""
+        """Shards a second within a window. A run that is partly inside the window counts in proportion."""
         overlaps = ((min(end, at + seconds) - max(start, at)) / seconds * shards for at, seconds, shards in runs)
         return sum(max(overlap, 0) for overlap in overlaps) / (end - start)
 

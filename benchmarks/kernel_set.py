@@ -19,7 +19,7 @@ GPU_SIDE, PRODUCT_SIDE = 8192, 1024
 
 @dataclass(frozen=True)
 class Kernel:
-    # Takes NumPy or jax.numpy, and then the arrays.
+    # The formula takes the module `numpy` or `jax.numpy`, and then the arrays.
     formula: Callable[..., Any]
     ranks: tuple[int, ...] = (2,)
 

@@ -14,7 +14,7 @@ from benchmarks.kernel_set import KERNELS, PRODUCT_SIDE
 from benchmarks.measuring import verdict
 from tests.workers.compiler.xla import jax
 
-# A matrix of 256 KiB, and one of 64 MiB.
+# These sides give a matrix of 256 KiB, and one of 64 MiB.
 SIDES = {"in cache": 256, "out of cache": 4096}
 ROUNDS, ROUND_SECONDS = 7, 0.06
 # Each library's threads spin after a call, and would take a core from the next one's round.
@@ -34,7 +34,7 @@ def seconds_per_call(call: Callable[[], Any]) -> float:
 
 
 def measure(name: str, side: int) -> list[float]:
-    """The farm's, XLA's and NumPy's seconds. Each takes its own kind of array, allocates its results and waits."""
+    """Time a kernel on the farm, XLA and NumPy. Each takes its own kind of array, allocates results and waits."""
     kernel = KERNELS[name]
     arrays, program, jitted = kernel.arrays(side, side), farm.compile(kernel.source(side, side)), kernel.jitted()
     on_device = jax.device_put(arrays)

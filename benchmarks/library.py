@@ -23,7 +23,7 @@ def warm_seconds(home: Path, *arguments: object) -> float:
 
 
 def heavy_imports(home: Path) -> set[str]:
-    """Those that a warm build makes."""
+    """The heavy modules that a warm build imports."""
     traced = {**environment(home), "PYTHONPROFILEIMPORTTIME": "1"}
     log = subprocess.run([BIN / "farm", "build", EXAMPLE], env=traced, capture_output=True, text=True, check=True)
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in log.stderr.splitlines()} & set(HEAVY)

@@ -33,9 +33,9 @@ BLOB_BYTES = 5000
 
 
 class Rates(NamedTuple):
-    """Keys a second."""
+    """Lookup rates, in keys a second."""
 
-    # None of them has been used for an hour.
+    # This is the rate for keys that have not been used for an hour.
     first: float
     again: float
 
@@ -45,7 +45,7 @@ def key_at(number: int) -> str:
 
 
 def fill(cache: Cache, count: int) -> None:
-    """Only what a lookup reads. Each entry has an image of its own, and shares its host code with three others."""
+    """Write the rows that a lookup reads. Each entry has its own image, and shares host code with three others."""
     with cache.database.writing() as connection:
         if connection.dialect.name == "sqlite":
             connection.exec_driver_sql("PRAGMA cache_size = -1000000")
@@ -63,7 +63,7 @@ def entry_row(number: int) -> dict[str, Any]:
 
 
 def make_holes(store: str, digests: set[str]) -> None:
-    """A lookup checks a folder's files by their sizes, so they must be there, but need hold nothing."""
+    """Create a sparse file for each blob. A lookup checks only the sizes of a directory store's files."""
     for folder in {digest[:2] for digest in digests}:
         Path(store, BLOBS, folder).mkdir(parents=True, exist_ok=True)
     for digest in sorted(digests):

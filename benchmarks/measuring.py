@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Helpers that the benchmarks share, such as timing a build and starting a server."""
 
 import compileall
 import contextlib
@@ -26,7 +26,7 @@ def environment(home: Path) -> dict[str, str]:
 
 @functools.cache
 def _compile_source() -> None:
-    """As pip leaves an installation, even under PYTHONDONTWRITEBYTECODE."""
+    """Write the product's bytecode, as pip does at installation, even under PYTHONDONTWRITEBYTECODE."""
     for package in ("api", "cache", "farm", "workers"):
         compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
 
@@ -44,7 +44,7 @@ def timed_build(home: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
 def server(
     home: Path, command: Sequence[str] = (str(BIN / "farm"), "serve"), **settings: str
 ) -> Iterator[tuple[str, int]]:
-    """Its URL and its process id."""
+    """Run a server for the length of the block, and yield its URL and its process id."""
     variables = {**environment(home), "FARM_PORT": "0", "FARM_LOG_LEVEL": "warning", **settings}
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -57,7 +57,7 @@ class Site(NamedTuple):
     token: str
 
     def load(self, connections: int) -> Load:
-        """After a second in which the blobs become hot."""
+        """Measure under this many connections, after a second of warm-up that makes the blobs hot."""
         self._run_wrk(CONNECTIONS, 1)
         return self._run_wrk(connections, SECONDS)
 
@@ -72,7 +72,7 @@ class Site(NamedTuple):
 
 
 def in_turns(sites: dict[str, Site], connections: int, rounds: int = ROUNDS) -> dict[str, Load]:
-    """The medians of rounds in which each site has its turn, so that all meet the same machine."""
+    """Load the sites alternately, so that all see the same machine, and return the medians over the rounds."""
     loads = [{name: site.load(connections) for name, site in sites.items()} for _ in range(rounds)]
     return {name: Load(*map(statistics.median, zip(*(each[name] for each in loads), strict=True))) for name in sites}
 
@@ -92,7 +92,7 @@ def nginx(scratch: Path, root: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def building(home: Path, url: str, token: str) -> Iterator[None]:
-    """A build that outlasts the block."""
+    """Keep the server busy with a build for the length of the block."""
     command = [BIN / "farm", "build", EXAMPLE, "-t", "sm_75,sm_80,sm_90,gfx900,gfx90a,gfx1030,gfx1100", "--server", url]
     with subprocess.Popen(command, env={**environment(home), "FARM_TOKEN": token}, stdout=subprocess.DEVNULL) as build:
         try:

@@ -1,4 +1,4 @@
-"""A compiler that takes no time, with results of a real one's shape and size. Run, it is a server that uses it."""
+"""A fake compiler that takes no time and gives results of a realistic size. As a script, a server that uses it."""
 
 import hashlib
 import sys

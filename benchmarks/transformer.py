@@ -38,7 +38,7 @@ def model(x: Any, layers: list[tuple[Any, ...]]) -> Any:
 
 
 def exported(heads: list[int]) -> str:
-    """A layer for each number of heads, which also sets its hidden width."""
+    """The source of a model with one layer for each entry of `heads`, which also sets that layer's width."""
 
     def tensor(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, np.float32)
@@ -51,7 +51,7 @@ def exported(heads: list[int]) -> str:
 
 
 def build(folder: Path, heads: list[int]) -> tuple[float, int]:
-    """Seconds, and the compile process's peak memory."""
+    """Build the model cold. Return the seconds that it took, and the compile process's peak memory."""
     seconds, _ = timed_build(folder / "home", write_project(folder, {"model": exported(heads)}, TARGETS))
     memory = peak_memory(folder / "home")
     print(f"{len(heads)} layers, {len(set(heads))} shapes: {seconds:.1f} s, {memory / 1e6:.0f} MB")

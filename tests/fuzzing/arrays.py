@@ -4,7 +4,7 @@ import numpy as np
 
 
 def booleans(rng, shape):
-    """Some are nearly all true or all false, or else every long `all` and `any` would have the same answer."""
+    """Draw booleans. Some arrays are nearly all true or false, or every long `all` and `any` would agree."""
     rare = 1 / max(shape, default=2) if all(shape) else 0
     return np.asarray(rng.random(shape) < rng.choice([0.5, 0.5, rare, 1 - rare]))
 
@@ -19,7 +19,7 @@ def integers(rng, shape, dtype):
 
 
 def floats(rng, shape, dtype, within, with_nans):
-    """The extremes are few, so that a maximum depends on every part of a long row."""
+    """Draw floats from a `Range`. Few are extreme, so that a maximum depends on every part of a long row."""
     steps = int(within.bound / within.step)
     array = np.asarray(rng.integers(-steps // 2, steps // 2, shape, endpoint=True) * within.step).astype(dtype)
     array = _plant(rng, array, [within.bound, -within.bound, within.bound - within.step])
@@ -27,7 +27,7 @@ def floats(rng, shape, dtype, within, with_nans):
 
 
 def indices(rng, shape, dtype, extent):
-    """Most are within `extent`. Some are just outside it, and a few are as far outside as the type allows."""
+    """Draw indices. Most are within `extent`, some are just outside, and a few are as large as the type allows."""
     limits = np.iinfo(dtype)
     array = rng.integers(max(limits.min, -2), min(limits.max, extent + 1), shape, dtype, endpoint=True)
     return _plant(rng, array, [limits.min, limits.max, limits.max // 2 + 1]) if rng.random() < 0.3 else array

@@ -42,16 +42,16 @@ class Builder:
     def __init__(self, seed):
         self.random = Random(seed)
         self.is_symbolic = self.chance(0.2)
-        # Each symbol multiplies the cases that the compiler makes kernels for, and so its time.
+        # Each symbol multiplies the number of kernels that the compiler makes, and so the time that it takes.
         self._most_symbols = self.choice(1, 1, 1, 2, 2, 2, 2, 4)
         self.has_empty_sizes = self.chance(0.15)
         self.has_nans = self.chance(0.25)
         self.most_elements = 6000
         self.depth = 0
         self.statements = []
-        # The values that the next statement may read, oldest first.
+        # These are the values that the next statement may read, oldest first.
         self.values = []
-        # Each input's arrays, and each symbol's value, for each call.
+        # A program is called once or twice. These hold each input's array and each symbol's value for each call.
         self.inputs = {}
         self._symbols = [{} for _ in range(2 if self.is_symbolic else 1)]
         self._scope = jax.export.SymbolicScope()
@@ -74,7 +74,7 @@ class Builder:
         return tuple(item for item in items if self.chance(probability))
 
     def dtype(self, among=DTYPES):
-        """The types that real programs use most are drawn most."""
+        """Draw an element type, with the ones that real programs use most drawn most often."""
         return self.choice(*among, *(each for each in ("float32", "int32") * 3 if each in among))
 
     def small_size(self):
@@ -217,7 +217,7 @@ class Builder:
         return self.emit(source, Range(min(x.range.rounded().bound, bound)), like=x)
 
     def exact(self, operands, range_of_result, dtype=None, largest=math.inf):
-        """Narrow float operands as little as is needed for an op not to round. Gives them, and the result's range."""
+        """Narrow float operands just enough for an op not to round. Return them, and the result's range."""
         dtype = dtype or operands[0].dtype
         if dtype not in FLOATS:
             return operands, Range()

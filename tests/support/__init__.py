@@ -41,7 +41,7 @@ TOLERANCES = {
 
 
 def function(arguments, results, *lines):
-    """A `main` whose arguments are %x0, %x1… and whose results are %y0, %y1…"""
+    """The text of a `main` with these lines, whose arguments are %x0, %x1… and whose results are %y0, %y1…"""
     parameters = ", ".join(f"%x{number}: {type_}" for number, type_ in enumerate(arguments))
     returned = ", ".join(f"%y{number}" for number in range(len(results)))
     body = "".join(f"  {line}\n" for line in lines)
@@ -74,13 +74,13 @@ def scale_by(factor):
 
 
 def chain(length, op="stablehlo.sine"):
-    """With a long one, a kernel that is slow to compile."""
+    """The source of a kernel that applies an op `length` times. A long one is slow to compile."""
     names = ["%x0", *(f"%v{number}" for number in range(1, length)), "%y0"]
     lines = [f"{names[number + 1]} = {op} {names[number]} : tensor<?xf32>" for number in range(length)]
     return function(["tensor<?xf32>"], ["tensor<?xf32>"], *lines)
 
 
-# The parser recurses on each bracket, and overflows its stack.
+# This source crashes the compiler: the parser recurses on each bracket, and overflows its stack.
 CRASHES = "func.func @main() attributes {deep = " + "[" * 500_000 + "]" * 500_000 + "} { return }"
 
 
@@ -110,7 +110,7 @@ def farm_command(*arguments, cwd=None, under=(), **environment):
 
 
 def build_counts(*arguments, **options):
-    """(hits, compiled, failed) of a command that builds."""
+    """Run a command that builds, and return its counts of hits, compiled shards and failed shards."""
     done = farm_command(*arguments, "--json", **options)
     assert done.stdout, (done.returncode, done.stderr)
     outcome = json.loads(done.stdout)
@@ -127,7 +127,7 @@ def write_project(folder, sources, targets=("sm_80",)):
 
 
 def with_tool_version(folder, package, version):
-    """The environment of a command that finds this version installed."""
+    """Return environment variables under which a command sees this version of the package as installed."""
     (described := folder / f"{package}-{version}.dist-info").mkdir(parents=True)
     (described / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
     return {"PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT)))}
@@ -146,7 +146,7 @@ def wait_until(condition, seconds=120):
     while not (found := condition()):
         waited = time.monotonic() - started
         assert waited < seconds, "gave up waiting"
-        # Less often as time passes, since asking takes the processor from the work that is waited for.
+        # Poll less often as time passes, since polling takes the CPU from the work that is being waited for.
         time.sleep(min(0.02 + waited / 10, 0.2))
     return found
 
@@ -175,7 +175,7 @@ def artifacts_of(job):
 
 
 FOUR = "tensor<4xf32>"
-# x + y * (1, 2, 3, 4) + the sum of y. It has a constant and a temporary.
+# This computes x + y * (1, 2, 3, 4) + sum(y), so it has both a constant and a temporary.
 UPDATE = function(
     [FOUR + " {tf.aliasing_output = 0 : i32}", FOUR],
     [FOUR],

@@ -16,7 +16,7 @@ from tests.support import ROOT
 from tests.support.native import output_of
 
 UNPACKED = ROOT / ".venv/aarch64"
-# The oldest kind of core, so that an instruction from a later extension is a fault.
+# QEMU emulates the oldest kind of core, so that an instruction from a later extension faults.
 QEMU = (UNPACKED / "usr/bin/qemu-aarch64-static", "-cpu", "cortex-a53", "-L", UNPACKED / "usr/aarch64-linux-gnu")
 
 

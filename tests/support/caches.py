@@ -18,14 +18,14 @@ from farm.spec.shards import ShardSpec
 from workers.spec.options import Options
 
 IMAGE, HOST = b"an image", b"host code"
-# Each store and each database once. test_entries.py tries all four pairs.
+# This runs a test on each store and each database once. test_entries.py tries all four pairs.
 on_usual_pairs = pytest.mark.parametrize(
     ("store_url", "new_index"), [("folder", "sqlite"), ("s3", "postgresql")], indirect=True
 )
 
 
 class Clock:
-    """It runs, as the stores' own times do, and can be put ahead."""
+    """A clock that runs in real time, as the stores' timestamps do, and that a test can move ahead."""
 
     def __init__(self):
         self.ahead = 0
@@ -35,7 +35,7 @@ class Clock:
 
 
 def write(cache, image=IMAGE, host=HOST, toolchain="0" * 64, **provenance):
-    """What a worker does. The image makes the key."""
+    """Write an entry to the store as a worker does. Its key is derived from `image`."""
     since = cache.clock()
     entry = Entry.of(
         {"ir": image[:40].decode(), "toolchain": toolchain}, {"cubin": image, "host": host}, {"registers": 8}
@@ -56,7 +56,7 @@ def publish(cache, *arguments, **options):
 
 
 def hits(cache, *keys):
-    """A build and a lookup must agree."""
+    """Return the keys that are in the cache, after checking that a build and a lookup agree on them."""
     with cache.database.writing() as connection:
         found = cache.hits(connection, keys)
     assert found == cache.find(keys).keys()
@@ -86,7 +86,7 @@ class Line:
             return method(connection, *arguments, **options)
 
     def submit(self, *tasks, needs=(), **request):
-        """A job that is planned already, with a shard waiting on each task."""
+        """Create a job that is already planned, with a shard waiting on each task."""
         specs = [ShardSpec(f"k{number}", "sm_80", each.source, Options()) for number, each in enumerate(tasks)]
         job = self.jobs.create(Submission(specs, **request))
         keyed = [

@@ -12,7 +12,7 @@ VECTOR, MATRIX, UNRANKED = "tensor<?xf32>", "tensor<?x?xf32>", "tensor<*xf32>"
 
 
 class Graph:
-    """Each op takes one line, the first of them line 2. Arguments are %x0, %x1…"""
+    """Builds a graph's text. Each op takes one line, starting at line 2. The arguments are %x0, %x1…"""
 
     def __init__(self, *arguments):
         self._types = {f"%x{number}": type_ for number, type_ in enumerate(arguments)}
@@ -20,7 +20,7 @@ class Graph:
         self._lines = []
 
     def op(self, name, *operands, to=None, attributes=""):
-        """`to` is a type, or a list for other than one result. It defaults to the first operand's."""
+        """Append an op. `to` is its result's type, or a list of types, and defaults to the first operand's."""
         types = to if isinstance(to, list) else [to or self._types[operands[0]]]
         results = [f"%v{len(self._lines)}_{number}" for number in range(len(types))]
         self._types.update(zip(results, types, strict=True))
@@ -73,7 +73,7 @@ _OP = re.compile(r'\s*(?:(?P<results>%.*?) = )?(?:"tf\.(?P<op>\w+)"|call @(?P<ca
 
 
 def interpret(text, arguments, kernels=None, stateful=None):
-    """Run a flat function. `kernels` answer its calls, and `stateful` has further ops by name."""
+    """Run a function without regions in NumPy. `kernels` answer its calls, and `stateful` adds ops by name."""
     header, *lines = text[text.index("func.func") :].splitlines()
     values = dict(zip(re.findall(r"(%\w+):", header), arguments, strict=True))
 
@@ -98,7 +98,7 @@ def interpret(text, arguments, kernels=None, stateful=None):
 
 
 def ranking():
-    """Elementwise work and a reduction, on both sides of two ops that no tier has."""
+    """A sample graph: elementwise ops and a reduction, on both sides of two ops that no tier has."""
     graph = Graph("tensor<?xi32>", "tensor<?x9xf32>")
     buckets = graph.op("FloorMod", "%x0", graph.constant(7))
     distinct, positions = graph.op("Unique", buckets, to=["tensor<?xi32>"] * 2)
@@ -110,7 +110,7 @@ def ranking():
 
 
 def assert_ranks(remaining, built):
-    """What remains of `ranking`, with the kernels in a folder, gives the whole graph's results."""
+    """Check that the partitioned `ranking` graph, with the kernels in `built`, gives the whole graph's results."""
     inputs = (np.arange(40, 0, -3, dtype=np.int32), np.random.default_rng(0).normal(size=(5, 9)).astype(np.float32))
     kernels = {path.parent.name: farm.load(path.parent) for path in built.glob("*/metadata.json")}
     for got, want in zip(interpret(remaining.read_text(), inputs, kernels), interpret(ranking(), inputs), strict=True):

@@ -56,7 +56,7 @@ def _parent():
 def _serve():
     for name in LIBRARIES:
         importlib.import_module(name)
-    # Or each child's collections would copy every page of these.
+    # Without this, garbage collection in each child would touch, and so copy, every page of the imported modules.
     gc.freeze()
     for line in sys.stdin:
         if not (child := os.fork()):

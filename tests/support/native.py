@@ -35,7 +35,7 @@ def cc(*arguments, cwd):
 
 
 def stand_in_drivers(folder):
-    """Puts one into each of its folders `cuda` and `hip`."""
+    """Build the fake GPU driver library into the subfolders `cuda` and `hip`."""
     for vendor in ("cuda", "hip"):
         (folder / vendor).mkdir()
     cc("-shared", "-fPIC", Path(__file__).with_name("stand_in_driver.c"), "-o", "cuda/libcuda.so.1", cwd=folder)
@@ -61,7 +61,7 @@ def cuobjdump(*arguments, cwd=None):
 
 
 def nvidia_images(path):
-    """Such as `sm_80.cubin` and `sm_90.ptx`."""
+    """List the NVIDIA images in a file, such as `sm_80.cubin` and `sm_90.ptx`."""
     return sorted(re.findall(r"\.(sm_\w+\.(?:cubin|ptx))", cuobjdump("--list-elf", "--list-ptx", path)))
 
 

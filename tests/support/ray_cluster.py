@@ -68,12 +68,12 @@ class RayCluster:
         self.head = self._start({"gcs_server_port": self.port, "num_cpus": 0, "_system_config": quick}).wait()
 
     def add_nodes(self, count=1, **environment):
-        """Each has one CPU."""
+        """Start nodes with one CPU each, and wait for them."""
         started = [self._start({"gcs_address": self.address, "num_cpus": 1}, **environment) for _ in range(count)]
         return [node.wait() for node in started]
 
     def requested_cpus(self):
-        """What the autoscaler reads."""
+        """The request for CPUs that Ray's autoscaler would see."""
         asking = subprocess.run(
             [sys.executable, "-P", __file__, "--requests", self.address],
             env={**os.environ, **SILENCE, **self.environment, "HOME": str(self.head.home), "PYTHONPATH": str(ROOT)},

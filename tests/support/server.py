@@ -1,4 +1,4 @@
-"""A real `farm serve`."""
+"""Runs a real `farm serve` for a test."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ def build_impatiently(url, project):
 
 
 class Server:
-    """It starts from a folder that holds modules named like the product's."""
+    """A server process. Its working folder holds decoy modules named like the product's, which it must not import."""
 
     def __init__(self, folder, *arguments, under=(), command=FARM, **environment):
         self.home = folder / "server"
@@ -77,14 +77,14 @@ class Server:
         self.own = next(each for each in [started, *started.children()] if each.cmdline()[1] == str(command))
 
     def token(self, name, scopes):
-        """What `farm token create` does, without a command's start-up."""
+        """Create a token as `farm token create` does, without the cost of starting a command."""
         with contextlib.closing(open_database(Locations(str(self.home), self.home / "index.sqlite"))) as database:
             secret = create_token(database, name, split_list([scopes]))
         time.sleep(FRESH_SECONDS)
         return secret
 
     def connect(self, request=""):
-        """A connection that has sent this, and reads little until it is asked to."""
+        """Open a socket that has sent `request`. Its small buffer stalls the server until the test reads."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         connection.settimeout(100)
@@ -116,5 +116,5 @@ class Server:
         self.process.communicate(timeout=60)
         self.http.close()
         self.client.close()
-        # Shown if the test fails.
+        # pytest shows this only if the test fails.
         print(self.log())

@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real MinIO on loopback, for tests and benchmarks. Run, it looks for a program."""
+"""Runs a real PostgreSQL and a real MinIO on loopback, for tests and benchmarks. As a script, it finds a program."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def free_port():
 
 
 def without_privileges(*command):
-    """PostgreSQL refuses to run as root."""
+    """Prefix a command so that it runs as `nobody` if this is root, since PostgreSQL refuses to run as root."""
     drop = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] if os.geteuid() == 0 else []
     return [*drop, *map(str, command)]
 
@@ -68,7 +68,7 @@ class Service:
 
 
 class Postgres(Service):
-    # Its immediate shutdown: no checkpoint, and crash recovery at the next start.
+    # This is PostgreSQL's immediate shutdown: it writes no checkpoint, and runs crash recovery at the next start.
     stop_signal = signal.SIGQUIT
 
     def __init__(self, **settings):
@@ -144,7 +144,7 @@ class Minio(Service):
         return subprocess.Popen([*self.wrapper(), *command], env=environment, **options)
 
     def wrapper(self):
-        """The command that it runs under."""
+        """The words to put in front of the server's command."""
         return []
 
     def is_ready(self):

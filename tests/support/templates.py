@@ -9,7 +9,7 @@ def tensor(rank, element="elem_type"):
 
 
 def template(elements, *lines):
-    """Its arguments are %x0, %x1…, their shapes %s0, %s1… and their counts %n0, %n1…; its result is %y."""
+    """A template with the arguments %x0, %x1…, their shapes %s0… and element counts %n0…. `lines` define %y."""
     arguments = ", ".join(f"%x{at}: tensor<*x{element}>" for at, element in enumerate(elements))
     head = [f"%s{at} = shape.shape_of %x{at} : tensor<*x{element}> -> {SHAPE}" for at, element in enumerate(elements)]
     head += [f"%n{at} = shape.num_elements %s{at} : {SHAPE} -> index" for at in range(len(elements))]
@@ -24,7 +24,7 @@ def reshape(name, value, shape, types, op="tensor.reshape"):
 
 
 def flattening(*lines, op="tensor.reshape"):
-    """`lines` make the vector %w from the vector %v."""
+    """A template that flattens its operand to %v, runs `lines` to get %w, and gives that the operand's shape."""
     return template(
         ["elem_type"],
         "%length = tensor.from_elements %n0 : tensor<1xindex>",
@@ -46,15 +46,15 @@ def broadcasting(name, attributes=""):
 
 
 def dispatching(body, elements=("elem_type",) * 2, most=3, op="tensor.reshape", dialect="mhlo", instead=()):
-    """Cases for a single element on either side, for equal shapes and for each merged rank up to `most`.
+    """A template with cases for one element on either side, for equal shapes and for each merged rank up to `most`.
 
-    `body` makes %w from %v0, %v1…, given their types and the highest rank. `instead` has another for some cases.
+    `body` makes %w from %v0, %v1…, given their types and the highest rank. `instead` overrides it for some cases.
     """
     places = range(len(elements))
     shapes, shape_types = ", ".join(f"%s{at}" for at in places), ", ".join([SHAPE] * len(elements))
 
     def case(name, sizes, *lines):
-        """`sizes` has each operand's new shape, and its rank."""
+        """The lines of one case. `sizes` has each operand's new shape, and its rank."""
         types = [tensor(rank, element) for (_, rank), element in zip(sizes, elements, strict=True)]
         views = [
             reshape(f"%v{at}", f"%x{at}", shape, (f"tensor<*x{elements[at]}>", f"tensor<{rank}xindex>", types[at]), op)

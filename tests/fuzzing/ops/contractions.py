@@ -16,7 +16,7 @@ def _result_type(b, x, terms):
 
 @op(7)
 def dot(b, x):
-    """Batch, contracting and free dimensions come in any order, on both sides."""
+    """Append a `dot_general` whose batch, contracting and free dimensions come in any order, on both sides."""
     x = of_type(b, x, NUMBERS)
     axes = b.shuffled(range(x.rank))
     contracted = axes[: b.choice(0, 1, 1, 1, 1, 1, 1, 1, 2)]
@@ -45,7 +45,7 @@ def dot(b, x):
 
 @op(2)
 def convolution(b, x):
-    """The operands are finite, since an infinity times the padding is NaN only if the padding is multiplied."""
+    """Append a convolution of finite operands. An infinity gives NaN only if the padding is really multiplied."""
     require(1 <= x.rank <= MOST_RANK and b.least(*x.shape) and b.most(*x.shape) <= 6000)
     x = b.finite(of_type(b, x, NUMBERS))
     if x.rank < 3:

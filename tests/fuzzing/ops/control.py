@@ -37,7 +37,7 @@ def _next_state(b, state):
 
 @op(3)
 def loop(b, x):
-    """The trip count is a constant, a size or data, and may be 0. Some loops also end on a test of their state."""
+    """Append a loop whose trip count is a constant, a size or data, and may be 0. Some also test their state."""
     initial = _carried(b, x)
     trips = b.choice(0, 1, 2, 3, 5) if b.chance(0.5) else indices(b, (), 2, "int32")
     limit = f"jnp.minimum({trips}, 5)" if not isinstance(trips, int) else trips

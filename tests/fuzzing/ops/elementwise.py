@@ -26,7 +26,7 @@ def combine(b, x, y):
 
 
 def tolerance(dtype, wide_ulps, narrow_ulps):
-    """A relative error. f16 and bf16 are computed in f32, so only their own roundings count."""
+    """The relative error to allow. f16 and bf16 are computed in f32, so only their own roundings count."""
     return float(ml_dtypes.finfo(dtype).eps) * (narrow_ulps if np.dtype(dtype).itemsize == 2 else wide_ulps)
 
 
@@ -37,7 +37,7 @@ def arithmetic(b, x):
 
 @op(3)
 def integer_arithmetic(b, x):
-    """Division by zero, the overflow of a division and shifts by the width or more all have XLA's results."""
+    """Append a bitwise op, a shift or a division. Division by zero and oversized shifts must match XLA too."""
     x = of_type(b, x, INTEGERS)
     b.emit(f"lax.{b.choice(*_BITWISE, *_SHIFTS, 'div', 'div', 'rem', 'rem')}({x}, {like(b, x)})", like=x)
 
@@ -63,7 +63,7 @@ def power(b, x):
 
 @op(1)
 def float_division(b, x):
-    """A quotient by a power of two is exact, and so is every remainder."""
+    """Append a division by a power of two or a remainder, both of which are exact."""
     x = of_type(b, x, FLOATS)
     (x,), within = b.exact([x], lambda each: Range(each.bound, each.step / 4))
     name, divisor = b.choice(("div", 2), ("div", -4), ("rem", 3), ("rem", -2))
@@ -109,7 +109,7 @@ def bitcast(b, x):
 
 @op(2)
 def approximate(b, x):
-    """The tolerance is the sum of the two sides' errors: each is within 8 ULPs, or rounds once to a narrow type."""
+    """Append a math function. Each side may err by 8 ULPs, or by one rounding to a narrow type."""
     require(not b.depth)
     x = of_type(b, x, FLOATS)
     x = x if x.range.bound <= 64 else b.narrow(x, 64)

@@ -53,7 +53,7 @@ def _slices(b, x, needs_wide_indices=False):
 
 @op(5)
 def gather(b, x):
-    """With a promise, JAX adds no guard, so the op's own clamping is what is tested."""
+    """Append a gather. With `promise_in_bounds` JAX adds no guard, so the op's own clamping is tested."""
     slices = _slices(b, x)
     mode = b.choice(*["mode='promise_in_bounds'"] * 3, "mode='fill', fill_value=0")
     numbers = f"lax.GatherDimensionNumbers({slices.numbers})"

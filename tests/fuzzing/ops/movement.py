@@ -103,7 +103,7 @@ def concatenate(b, x):
 
 
 def _starts(b, x):
-    """JAX's own wrapping of negative starts is off, so that the op itself has to clamp them."""
+    """Draw start indices, with JAX's wrapping of negative ones off, so that the op itself has to clamp them."""
     require(x.rank)
     dtype = index_type(b)
     starts = [indices(b, (), size, dtype) if b.chance(0.6) else b.literal(dtype) for size in x.shape]

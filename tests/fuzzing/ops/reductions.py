@@ -48,7 +48,7 @@ def normalize(b, x):
 
 @op(1)
 def softmax(b, x):
-    """The terms are positive, so their sum errs by at most half an ULP for each, on either side."""
+    """Append a softmax. Its terms are positive, so each side's sum errs by at most half an ULP for each term."""
     axis = b.choice(x.rank - 1, b.axis(x))
     require(not b.depth and b.least(x.shape[axis]) and b.most(x.shape[axis]) <= 2100)
     x = of_type(b, x, ("float32", "float64"))
@@ -74,7 +74,7 @@ def variadic_reduce(b, x):
 
 @op(1)
 def ordered_reduce(b, x):
-    """The first or the last element that is not zero. The reducer is associative, but it does not commute."""
+    """Append a reduction to the first or last nonzero element, which is associative but does not commute."""
     x = of_type(b, x, INTEGERS)
     kept, other = b.shuffled("pq")
     reducer = f"lambda p, q: lax.select({kept} != 0, {kept}, {other})"
