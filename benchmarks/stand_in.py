@@ -27,7 +27,7 @@ def answer(request: SourceRequest, announce: object) -> tuple[list[Outcome], boo
             "device_functions": [{"name": "main_kernel_0", "block_size": 256, "registers": 24, "shared_memory": 0}],
             "ir": digest.hexdigest(),
             "options": wanted.options.keyed(target),
-            "toolchain": toolchain_of(target.kind),
+            "toolchain": toolchain_of(target, emulated=wanted.options.emulates(target)),
         }
         artifacts = {target.kind: image, "host": digest.digest() * (HOST_BYTES // 32)}
         outcomes.append(Outcome(artifacts=artifacts, metadata=metadata, stage_seconds=dict.fromkeys(STAGES, 1e-6)))

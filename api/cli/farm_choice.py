@@ -103,7 +103,8 @@ def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
     usable, differences = [], set()
     for result in remote.look_up(kernels, with_metadata=True).results:
         if result.metadata and result.target:
-            changes = tool_changes(result.metadata["toolchain"], toolchain_of(find_target(result.target).kind))
+            ours = toolchain_of(find_target(result.target), emulated=bool(result.metadata["options"].get("emulate")))
+            changes = tool_changes(result.metadata["toolchain"], ours)
             differences |= {change.name or "" for change in changes}
             usable += [result] * (not changes)
     if differences:

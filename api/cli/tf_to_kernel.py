@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 def _targets(flags: argparse.Namespace, options: Options) -> list[str]:
     # ROCm's names carry features, as in gfx90a:sramecc+:xnack-. An hsaco runs with those in either state.
     named = resolve_targets([name.partition(":")[0] for name in ",".join(flags.arch).split(",")])
-    on_cpu = [name for name in named if TARGETS[name].kind == "cpu"]
+    on_cpu = [name for name in named if TARGETS[name].cpu]
     if flags.cpu_codegen:
         # Bazel passes the GPUs all the same.
         return on_cpu or ["aarch64" if options.host_triple == AARCH64 else "x86-64"]

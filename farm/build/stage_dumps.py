@@ -10,8 +10,6 @@ from farm.spec.kernels import Kernel
 from workers.pools.local import LocalPool
 from workers.spec.faults import PoolFault
 from workers.spec.messages import CompileRequest, SourceRequest
-from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
 
 
 def wants_printing(kernels: Sequence[Kernel]) -> bool:
@@ -24,7 +22,7 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
         for target, options in kernel.shards.items():
             if not (folder or options.print_ptx or options.print_llvmir):
                 continue
-            wanted = CompileRequest(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
+            wanted = CompileRequest.of(target, options)
             try:
                 dumps = (
                     pool.submit(SourceRequest(source=kernel.source, compiles=(wanted,), dump_stages=True))

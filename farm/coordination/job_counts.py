@@ -47,5 +47,5 @@ class JobCounts:
             ended = sum(changes[state] for state in ENDINGS)
             counts = connection.execute(_COUNT_OFF, {"job": job, "ended": ended, "now": self._clock(), **values}).one()
             if counts.finished_at is not None:
-                record_toolchains(connection)
+                record_toolchains(connection, job)
                 _log.info("a job finished", extra={"job": job, **counts._asdict()})

@@ -3,15 +3,15 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any, get_args
+from typing import Any
 
 from sqlalchemy import Connection, bindparam, select, text
 
 from cache.index.bulk import among, batches, insert_rows
-from cache.index.schema import entry_details, last_builds, toolchains
+from cache.index.schema import entry_details, last_builds, shards, toolchains
 from farm.spec.projects import NO_PROJECT
-from workers.spec.targets import Kind
-from workers.spec.toolchain import toolchain_digest, toolchain_of
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import installed_toolchains
 
 _BUILT = """
     FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"
@@ -46,8 +46,11 @@ def record_last_builds(connection: Connection, built: Iterable[tuple[str, int]],
             connection.execute(statement, {"job": job, "positions": some, "now": now})
 
 
-def record_toolchains(connection: Connection) -> None:
-    tools = [{"digest": digest, "tools": tools} for digest, tools in _installed().items()]
+def record_toolchains(connection: Connection, job: str) -> None:
+    """Note the tools behind the toolchain digests of a job's targets, so that a later miss can name what changed."""
+    targets = connection.scalars(select(shards.c.target).where(shards.c.job == job).distinct())
+    known = installed_toolchains(name for name in targets if name in TARGETS)
+    tools = [{"digest": digest, "tools": tools} for digest, tools in known.items()]
     insert_rows(connection, toolchains, tools, present="keep")
 
 
@@ -69,8 +72,4 @@ def last_builds_of(connection: Connection, kernels: Collection[str], project: st
 
 
 def known_toolchains(connection: Connection) -> dict[str, dict[str, str]]:
-    return dict(connection.execute(select(toolchains)).all()) | _installed()
-
-
-def _installed() -> dict[str, dict[str, str]]:
-    return {toolchain_digest(kind): toolchain_of(kind) for kind in get_args(Kind)}
+    return dict(connection.execute(select(toolchains)).all()) | installed_toolchains()

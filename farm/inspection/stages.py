@@ -8,17 +8,8 @@ from cachetools import LRUCache
 from workers.pools.local import LocalPool
 from workers.spec.messages import CompileRequest, Failure, SourceRequest
 from workers.spec.options import Options
-from workers.spec.targets import TARGETS, Kind
-from workers.spec.toolchain import toolchain_digest
 
 _KEPT_CHARACTERS = 64 * 2**20
-# For each kind of target, the stage whose dump is nearest to what runs, and what that is.
-FINAL_CODE: dict[Kind, tuple[str, str]] = {
-    **dict.fromkeys(("cubin", "ptx"), ("ptx", "PTX")),
-    "hsaco": ("device", "AMD assembly"),
-    "sim": ("device", "LLVM IR"),
-    "cpu": ("cpu", "LLVM IR"),
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,7 @@ class StageDumpCache:
     def make(self, digest: str, target: str, options: Options, source: bytes) -> Stages:
         if known := self.recall(digest, target, options):
             return known
-        wanted = CompileRequest(target=target, options=options, toolchain=toolchain_digest(TARGETS[target].kind))
+        wanted = CompileRequest.of(target, options)
         (outcome,) = self._pool.run(SourceRequest(source=source, compiles=(wanted,), dump_stages=True)).outcomes
         dumps = {name.partition("-")[2].partition(".")[0]: Dump(name, text) for name, text in outcome.dumps.items()}
         stages = Stages(dumps, outcome.failure)

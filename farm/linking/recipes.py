@@ -34,4 +34,4 @@ def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
 
 
 def _vendor(target: str) -> str:
-    return TARGETS[target].kind.replace("ptx", "cubin") if target in TARGETS else ""
+    return TARGETS[target].backend.vendor if target in TARGETS else ""

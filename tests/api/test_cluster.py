@@ -30,8 +30,8 @@ def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(
 
     for layer in ("cache", "workers"):
         shutil.copytree(ROOT / layer, tmp_path / "edited" / layer)
-    with (tmp_path / "edited/workers/compiler/gpu.py").open("a") as edited:
-        edited.write("\n")
+    with (tmp_path / "edited/workers/compiler/pipeline.py").open("a") as edited:
+        edited.write("EDITED = True\n")
     (foreign,) = cluster.add_nodes(PYTHONPATH=str(tmp_path / "edited"))
     wait_until(lambda: states(server) == {foreign.id: "refused"})
     assert "its toolchain is not the server's: kernel-farm" in client.workers()[0].problem

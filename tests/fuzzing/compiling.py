@@ -10,7 +10,6 @@ from farm.spec.settings import Settings
 from workers.pools.local import LocalPool
 from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
 
 
 def is_emulated(target):
@@ -38,7 +37,7 @@ def compile_for(text, targets, options):
 
 def _order(target, options):
     (name,) = resolve_targets(target)
-    return CompileRequest(target=name, options=parse_options(options), toolchain=toolchain_digest(TARGETS[name].kind))
+    return CompileRequest.of(name, parse_options(options))
 
 
 def _program(outcome, text):

@@ -1,1 +1,5 @@
-"""The staged pipeline. Only a guarded compile process imports the modules that load MLIR or LLVM."""
+"""The compiler: a source, a target and options go in, and artifacts come out. It runs only in a compile process.
+
+Start with `pipeline.py`, which lists the stages. A program passes through the folders in this order: `frontend`,
+`fusion`, `kernels`, `memory`, `schedules`, `backends`, `host`. All of them build on `ir` and `tools`.
+"""

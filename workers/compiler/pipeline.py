@@ -1,25 +1,34 @@
-"""Runs, times and dumps the stages for one source and all the shards that are made from it."""
+"""The compiler's entry: one source and its targets go in, and each target's artifacts and metadata come out.
+
+A target goes through the common stages, then its backend's, then the host stage:
+
+    parse  legalize  specialize  linalg  loops    gpu  lowlevel  amend  llvm  ptx  device    host
+
+A JIT kernel stops after `legalize`. With the option `emulate`, the backend's emulation stage comes last.
+"""
 
 import functools
-import time
-import traceback
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import pkgutil
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cache.keys import digest_of
+from workers.compiler.failures import PARSE_STAGE, failure_of
+from workers.compiler.frontend.jit import find_needs
+from workers.compiler.frontend.legalize.stage import legalize, legalize_settings
 from workers.compiler.frontend.parse.canonical import canonical_digest, canonical_form
-from workers.compiler.frontend.parse.formats import is_binary
 from workers.compiler.frontend.parse.jax_convention import describe_dropped
-from workers.compiler.frontend.parse.locations import located_by_callers
-from workers.compiler.frontend.parse.platforms import binding_for
+from workers.compiler.frontend.parse.platforms import bind_platform, binding_for
 from workers.compiler.frontend.parse.stage import parse
-from workers.compiler.frontend.parse.text import decode
-from workers.compiler.host.stage import HostCode
-from workers.compiler.ir.diagnostics import Diagnostic, blank_locations
-from workers.compiler.stages import BIND, EMULATIONS, JIT, PARSE, PIPELINES, Stage
-from workers.compiler.tools.errors import ToolError
+from workers.compiler.frontend.specialize import specialize, specialize_settings
+from workers.compiler.frontend.to_linalg import to_linalg
+from workers.compiler.host.stage import HostCode, HostSettings, host_for_cpu, host_for_device
+from workers.compiler.ir.signature import MAX_ELEMENTS
+from workers.compiler.memory.stage import to_loops
+from workers.compiler.runner import Announce, Result, Runner, Step
+from workers.compiler.schedules.gpu.stage import MAX_ELEMENTS_32_BIT
+from workers.compiler.stages import Input, Stage
+from workers.spec.backends import BACKENDS
 from workers.spec.messages import (
     CANONICAL_FORM,
     READABLE_FORM,
@@ -30,169 +39,166 @@ from workers.spec.messages import (
     SourceRequest,
 )
 from workers.spec.options import Options
-from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest, toolchain_of
+from workers.spec.targets import TARGETS, Target
+from workers.spec.toolchain import toolchain_of
+
+__all__ = ["COMMON_STAGES", "Announce", "host_code", "run"]
 
 METADATA_FORMAT = 1
-_REPORT = "This is a fault of the compiler. Please report it, with the source."
-
-# Told which stage is starting and which compiles wait on it, so that a crash can be pinned on them.
-Announce = Callable[[str, list[int]], None]
 
 
-@dataclass(frozen=True, eq=False)
-class _Step:
-    """A stage with its settings and its input. Compiles that need the same work hold the same step."""
+def _host_settings(target: Target, options: Options) -> HostSettings:
+    limit = MAX_ELEMENTS if options.index_64bit or target.cpu else MAX_ELEMENTS_32_BIT
+    return HostSettings(options.host_triple, limit, options.embed_memref_prints, options.widens_on(target))
 
-    stage: Stage
-    settings: Hashable
-    input: "_Step | None"
-    compiles: list[int]
+
+_PARSE = Stage(PARSE_STAGE, parse)
+# This follows `parse` only if the source was exported for several platforms. Its settings come from that source.
+_BIND = Stage("bind", bind_platform)
+_LEGALIZE = Stage("legalize", legalize, legalize_settings)
+COMMON_STAGES = (
+    _PARSE,
+    _LEGALIZE,
+    Stage("specialize", specialize, specialize_settings),
+    Stage("linalg", to_linalg),
+    Stage("loops", to_loops),
+)
+_JIT_STAGES = (_PARSE, _LEGALIZE, Stage("jit", find_needs, suffix="txt"))
+_HOST_FOR_DEVICE = Stage("host", host_for_device, _host_settings, inputs=(Input("loops"),), suffix="ll")
+_HOST_FOR_CPU = Stage("host", host_for_cpu, _host_settings, suffix="ll")
+# These are loaded now, so that the fork server pays for the imports once, and not each compile process.
+_BACKEND_STAGES: dict[str, tuple[Stage, ...]] = {
+    name: pkgutil.resolve_name(name) for name in (backend.stages for backend in BACKENDS.values())
+}
 
 
 def run(request: SourceRequest, announce: Announce = lambda stage, compiles: None) -> list[Outcome]:
+    """Return an outcome for each compile. A request with none gets a single one, with the source's digest."""
     if not request.compiles:
-        announce(PARSE.name, [0])
-        try:
-            form = canonical_form(module := parse(request.source))
-            dumps = {CANONICAL_FORM: form.decode(), READABLE_FORM: str(module)} if request.dump_stages else {}
-            return [Outcome(ir_digest=digest_of(form), dumps=dumps)]
-        except Exception as error:
-            return [Outcome(failure=_failure(error, PARSE.name, request.source, parse))]
-    build = _Build(request.source, len(request.compiles), announce)
-    plans = [build.plan(number, wanted) for number, wanted in enumerate(request.compiles)]
+        announce(PARSE_STAGE, [0])
+        return [_canonicalize(request.source, request.dump_stages)]
+    runner = Runner(request.source, announce)
+    plans = _plans(runner, request.compiles)
+    accepted = [each == CompileRequest.of(each.target, each.options) for each in request.compiles]
+    built = runner.run([plan if is_accepted else [] for plan, is_accepted in zip(plans, accepted, strict=True)])
+    outcomes = _Outcomes(request.dump_stages)
     return [
-        build.outcome(wanted, plan, request.dump_stages) for wanted, plan in zip(request.compiles, plans, strict=True)
+        outcomes.of(each, results) if is_accepted else _refusal()
+        for each, results, is_accepted in zip(request.compiles, built, accepted, strict=True)
     ]
 
 
 def host_code(source: bytes, compiles: Sequence[CompileRequest]) -> list[HostCode]:
-    """For the link step, of GPU compiles that have been built before. No device code is made."""
-    build = _Build(source, len(compiles), lambda stage, compiles: None)
-    return [build.needed(build.plan(number, wanted)["host"]) for number, wanted in enumerate(compiles)]
+    """Make the host code again, for the link step, of GPU targets that have been built. No device code is made."""
+    runner = Runner(source, lambda stage, compiles: None)
+    built = runner.run([_needed_for("host", plan) for plan in _plans(runner, compiles)])
+    return [results["host"].value for results in built]
 
 
-class _Build:
-    def __init__(self, source: bytes, compile_count: int, announce: Announce) -> None:
-        self._source = source
-        self._parse = _Step(PARSE, None, None, list(range(compile_count)))
-        self._announce = announce
-        self._digest_of = functools.cache(canonical_digest)
-        self._steps: dict[tuple[Stage, Hashable, _Step | None], _Step] = {}
-        self._results: dict[_Step, Any] = {}
-        self._seconds: dict[_Step, float] = {}
+def _stages(target: Target, options: Options) -> tuple[Stage, ...]:
+    if options.is_jit:
+        return _JIT_STAGES
+    backend = target.backend
+    stages = (*COMMON_STAGES, *_BACKEND_STAGES[backend.stages], _HOST_FOR_CPU if target.cpu else _HOST_FOR_DEVICE)
+    return (*stages, pkgutil.resolve_name(backend.emulation)) if options.emulate and backend.emulation else stages
 
-    def plan(self, number: int, wanted: CompileRequest) -> dict[str, _Step]:
-        target = TARGETS[wanted.target]
-        pipeline = JIT if wanted.options.is_jit else PIPELINES[target.kind]
-        if wanted.options.emulates(target) and not wanted.options.is_jit:
-            pipeline = (*pipeline, EMULATIONS[target.kind])
-        stages = [(stage, stage.settings(target, wanted.options)) for stage in pipeline[1:]]
-        parsed = self._result(step := self._parse)
-        if not isinstance(parsed, Failure) and (binding := binding_for(parsed, target, wanted.options.entry)):
-            stages.insert(0, (BIND, binding))
-        plan = {PARSE.name: step}
-        for stage, settings in stages:
-            key = (stage, settings, plan[stage.after] if stage.after else step)
-            plan[stage.name] = step = self._steps.setdefault(key, _Step(*key, compiles=[]))
-            step.compiles.append(number)
-        return plan
 
-    def outcome(self, wanted: CompileRequest, plan: dict[str, _Step], dump: bool) -> Outcome:
-        kind = TARGETS[wanted.target].kind
-        if wanted.toolchain != toolchain_digest(kind):
-            message = "the installed compiler is not the one that this build was keyed for"
-            return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
-        results: dict[str, Any] = {}
+def _plans(runner: Runner, compiles: Sequence[CompileRequest]) -> list[list[Step]]:
+    """List the steps of each compile. This parses the source, since that decides whether there is a `bind` stage."""
+    module = runner.run([[Step(_PARSE)]] * len(compiles))[0][PARSE_STAGE].value
+    plans = []
+    for each in compiles:
+        target, plan = TARGETS[each.target], [Step(_PARSE)]
+        options = each.options.for_target(target)
+        if not isinstance(module, Failure) and (binding := binding_for(module, target, options.entry)):
+            plan.append(Step(_BIND, binding, (Input(PARSE_STAGE),)))
+        for stage in _stages(target, options)[1:]:
+            settings = stage.settings(target, options) if stage.settings else None
+            plan.append(Step(stage, settings, stage.inputs or (Input(plan[-1].stage.name),)))
+        plans.append(plan)
+    return plans
+
+
+def _needed_for(name: str, plan: Sequence[Step]) -> list[Step]:
+    """Cut a plan down to one stage and those that it depends on."""
+    needed = {name}
+    for step in reversed(plan):
+        if step.stage.name in needed:
+            needed.update(each.stage for each in step.inputs)
+    return [step for step in plan if step.stage.name in needed]
+
+
+def _canonicalize(source: bytes, dump: bool) -> Outcome:
+    try:
+        form = canonical_form(module := parse(source))
+        dumps = {CANONICAL_FORM: form.decode(), READABLE_FORM: str(module)} if dump else {}
+        return Outcome(ir_digest=digest_of(form), dumps=dumps)
+    except Exception as error:
+        return Outcome(failure=failure_of(error, PARSE_STAGE, source, parse))
+
+
+def _refusal() -> Outcome:
+    message = "the installed compiler is not the one that this build was keyed for"
+    return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
+
+
+class _Outcomes:
+    """Gathers the results of each compile's stages into its outcome."""
+
+    def __init__(self, dump: bool) -> None:
+        self._dump = dump
+        # All compiles have one parsed module, and its digest costs as much as printing it.
+        self._canonical_digest = functools.cache(canonical_digest)
+
+    def of(self, request: CompileRequest, results: Mapping[str, Result]) -> Outcome:
         dumps: dict[str, str] = {}
-        for name, step in plan.items():
-            results[name] = self._result(step)
-            if isinstance(results[name], Failure):
-                return Outcome(failure=results[name], dumps=dumps)
-            if dump:
-                dumps[f"{len(dumps):02}-{name}.{step.stage.suffix}"] = str(results[name])
-
-        image, signature = results.get("device"), results["legalize"].signature
-        metadata = {
-            "format": METADATA_FORMAT,
-            "target": wanted.target,
-            "kind": kind,
-            "host_triple": TARGETS[wanted.target].triple or wanted.options.host_triple,
-            "signature": signature.describe() | describe_dropped(results["parse"], signature.name),
-            "device_functions": image.functions if image else [],
-            "ir": self._digest_of(results["parse"]),
-            "options": wanted.options.keyed(TARGETS[wanted.target]),
-            "toolchain": toolchain_of(kind),
-            "workspace_bytes": None if wanted.options.is_jit else results["loops"].footprint.workspace_bytes,
-        }
-        artifacts = dict(image.artifacts if image else {})
-        if emulation := results.get("emulation"):
-            artifacts["emulation"] = emulation.library
-            warp_size = Options().device_of(TARGETS[wanted.target]).warp_size
-            metadata["emulation"] = {"warp_size": warp_size, "shared_memory": emulation.shared_memory}
-        if wanted.options.is_jit:
-            metadata["jit"] = results["jit"].describe()
-        else:
-            artifacts |= results["host"].artifacts
-        if wanted.options.is_jit or wanted.options.widens_on(TARGETS[wanted.target]):
-            artifacts["mlir"] = canonical_form(results["parse"])
+        for name, result in results.items():
+            if isinstance(result.value, Failure):
+                return Outcome(failure=result.value, dumps=dumps)
+            if self._dump:
+                dumps[f"{len(dumps):02}-{name}.{result.step.stage.suffix}"] = str(result.value)
+        target = TARGETS[request.target]
+        options, values = request.options.for_target(target), {name: each.value for name, each in results.items()}
         return Outcome(
-            artifacts=artifacts,
-            metadata=metadata,
-            stage_seconds={name: round(self._seconds[step], 6) for name, step in plan.items()},
+            artifacts=_artifacts(target, options, values),
+            metadata=_metadata(target, options, values, self._canonical_digest(values[PARSE_STAGE])),
+            stage_seconds={name: round(result.seconds, 6) for name, result in results.items()},
             dumps=dumps,
         )
 
-    def needed(self, step: _Step) -> Any:
-        """A step's result, after those that it depends on and no others."""
-        if step.input:
-            self.needed(step.input)
-        return self._result(step)
 
-    def _result(self, step: _Step) -> Any:
-        if step not in self._results:
-            self._announce(step.stage.name, step.compiles)
-            started = time.perf_counter()
-            try:
-                self._results[step] = step.stage.run(
-                    self._results[step.input] if step.input else self._source, step.settings
-                )
-            except Exception as error:
-                self._results[step] = _failure(
-                    error, step.stage.name, self._source, lambda source: _replay(step, source)
-                )
-            self._seconds[step] = time.perf_counter() - started
-        return self._results[step]
+def _artifacts(target: Target, options: Options, results: Mapping[str, Any]) -> dict[str, bytes]:
+    artifacts: dict[str, bytes] = {}
+    if "device" in results:
+        artifacts |= results["device"].artifacts
+    if "emulation" in results:
+        artifacts["emulation"] = results["emulation"].library
+    if "host" in results:
+        artifacts |= results["host"].artifacts
+    # A kernel that may be compiled again when it is called carries its source.
+    if options.is_jit or options.widens_on(target):
+        artifacts["mlir"] = canonical_form(results[PARSE_STAGE])
+    return artifacts
 
 
-def _replay(step: _Step, source: bytes) -> Any:
-    return step.stage.run(_replay(step.input, source) if step.input else source, step.settings)
-
-
-def _failure(error: Exception, stage: str, source: bytes, replay: Callable[[bytes], object]) -> Failure:
-    if isinstance(error, MemoryError):
-        raise error
-    if isinstance(error, ToolError):
-        return Failure(kind="fault", stage=stage, message=str(error), hint=_REPORT)
-    if not isinstance(error, Diagnostic):
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {str(error)[:1000]}"
-        return Failure(kind="fault", stage=stage, message=message, hint=_REPORT)
-
-    position, message = error.position, error.message
-    if not position and stage != PARSE.name:
-        try:
-            replay(located_by_callers(parse(source)))
-        except Diagnostic as again:
-            position = again.position
-    if position and not position.is_in_source:
-        message += f" (from {position.file}:{position.line}:{position.column})"
-        position = None
-    if not position and b"loc(" in source and not is_binary(source):
-        # The op carries a location of its own, which hides its place in this file.
-        try:
-            replay(blank_locations(decode(source)).encode())
-        except Diagnostic as again:
-            position, message = again.position, message.replace(error.message, again.message)
-    line, column = (position.line, position.column) if position else (None, None)
-    return Failure(kind="diagnostic", stage=stage, message=message, hint=error.hint, line=line, column=column)
+def _metadata(target: Target, options: Options, results: Mapping[str, Any], ir_digest: str) -> dict[str, Any]:
+    """Describe a build as metadata.json does. Equal keys must give equal metadata."""
+    signature = results["legalize"].signature
+    metadata = {
+        "format": METADATA_FORMAT,
+        "target": target.name,
+        "kind": target.backend.kind,
+        "host_triple": options.host_triple,
+        "signature": signature.describe() | describe_dropped(results[PARSE_STAGE], signature.name),
+        "device_functions": results["device"].functions if "device" in results else [],
+        "ir": ir_digest,
+        "options": options.keyed(target),
+        "toolchain": toolchain_of(target, emulated=options.emulate),
+        "workspace_bytes": None if options.is_jit else results["loops"].footprint.workspace_bytes,
+    }
+    if "emulation" in results:
+        warp_size = options.hardware_of(target).warp_size
+        metadata["emulation"] = {"warp_size": warp_size, "shared_memory": results["emulation"].shared_memory}
+    if "jit" in results:
+        metadata["jit"] = results["jit"].describe()
+    return metadata

@@ -6,7 +6,7 @@ from typing import Any
 from cache.keys import canonical_json
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.tools import native
-from workers.linking.parts import KINDS, Parts, Variant
+from workers.linking.parts import Parts, Variant
 
 KERNEL_MAGIC = int.from_bytes(b"FARMKERN", "little")
 KERNEL_VERSION = RECIPE_FORMAT = 1
@@ -59,7 +59,7 @@ def link_for_farm(parts: Parts) -> tuple[str, dict[str, bytes]]:
     ]
     glue.add(f"@{symbol} = constant {_KERNEL} {{ {', '.join(fields)} }}")
     object_file = parts.object_exporting(symbol)
-    computes = any(variant.target.kind == "cpu" for variant in parts.variants)
+    computes = any(variant.target.cpu for variant in parts.variants)
     return symbol, {
         "object": object_file,
         "library": native.shared_library([object_file], parts.triple, computes=computes),
@@ -80,7 +80,7 @@ def _variant(parts: Parts, variant: Variant) -> str:
     ]
     fields = [
         parts.glue.text(name),
-        f"i64 {KINDS.index(variant.target.kind)}",
+        f"i64 {variant.target.backend.link_rank}",
         f"ptr @{variant.entry}" if variant.entry else "ptr null",
         parts.geometry_table(variant),
         image,

@@ -13,8 +13,6 @@ from workers.spec.messages import CompileRequest, Outcome
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Target
 
-# In the order in which a runtime tries them.
-KINDS = ("cubin", "hsaco", "ptx", "cpu")
 GEOMETRY_FIELDS = ("block_size", "elements_per_thread", "max_blocks")
 
 
@@ -39,7 +37,7 @@ class Parts:
         self.triple: str = built[names[0]].metadata["host_triple"]
 
         ahead = [name for name in names if not link.members[name].is_jit]
-        on_gpus = [name for name in ahead if TARGETS[name].kind != "cpu"]
+        on_gpus = [name for name in ahead if TARGETS[name].device]
         compiles = [CompileRequest(target=name, options=link.members[name], toolchain="") for name in on_gpus]
         # A shard keeps its host code only as a shared library, which cannot be linked again.
         self.hosts = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
@@ -56,14 +54,15 @@ class Parts:
             for name in names
         ]
 
-        def images(*kinds: str) -> dict[str, bytes]:
-            return {name: built[name].artifacts[kind] for name in on_gpus if (kind := TARGETS[name].kind) in kinds}
+        def images(container: str) -> dict[str, bytes]:
+            held = [name for name in on_gpus if TARGETS[name].backend.container == container]
+            return {name: built[name].artifacts[TARGETS[name].backend.kind] for name in held}
 
         self.containers: list[Container] = []
-        if nvidia := images("cubin", "ptx"):
-            self.containers.append(fatbin(nvidia))
-        if amd := images("hsaco"):
-            self.containers.append(offload_bundle(amd, self.triple))
+        if in_fatbin := images("fatbin"):
+            self.containers.append(fatbin(in_fatbin))
+        if in_bundle := images("bundle"):
+            self.containers.append(offload_bundle(in_bundle, self.triple))
         # A pointer to each container, by its name.
         self.embedded = {
             each.name: self.glue.data(each.data, f', section "{each.section}", align {each.alignment}')
@@ -79,4 +78,4 @@ class Parts:
 
 def _preference(name: str) -> tuple[int, int, int, str]:
     """The newest architecture of the best kind first, and `sm_90a` before `sm_90`."""
-    return KINDS.index(TARGETS[name].kind), -int(re.sub(r"\D", "", name)), -len(name), name
+    return TARGETS[name].backend.link_rank or 0, -int(re.sub(r"\D", "", name)), -len(name), name

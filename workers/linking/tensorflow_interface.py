@@ -82,7 +82,7 @@ def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
 
     rank = [f"i64 {options.max_supported_rank}"] * (parts.link.interface == "tensorflow-max-rank")
     # Today's runtime has no parameter for the last, and ignores it.
-    flags = (options.enable_ftz, options.index_64bit or options.widens_on(variant.target), variant.target.kind == "cpu")
+    flags = (options.enable_ftz, options.index_64bit or options.widens_on(variant.target), bool(variant.target.cpu))
     arguments = [
         "ptr %context",
         glue.text(_as_main(parts.source, options.entry)),

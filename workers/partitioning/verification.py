@@ -9,15 +9,13 @@ from dataclasses import dataclass
 
 from workers.compiler.frontend.tiers import Policy
 from workers.compiler.ir.diagnostics import Diagnostic
-from workers.compiler.stages import PIPELINES
+from workers.compiler.pipeline import COMMON_STAGES
 from workers.partitioning.constraints import unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import outline
 from workers.partitioning.screening import Exclusion
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
-
-_SHARED_STAGES = [stage for stage in PIPELINES["cpu"] if stage in PIPELINES["ptx"]]
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,9 @@ class Verifier:
 def _compile(text: str) -> _Refusal | None:
     try:
         program: object = text.encode()
-        for stage in _SHARED_STAGES:
-            program = stage.run(program, stage.settings(TARGETS["x86-64"], Options()))
+        for stage in COMMON_STAGES:
+            settings = [stage.settings(TARGETS["x86-64"], Options())] if stage.settings else []
+            program = stage.run(program, *settings)
     except Diagnostic as error:
         return _Refusal(error.message, error.position.line if error.position and error.position.is_in_source else 0)
     except MemoryError:

@@ -4,12 +4,10 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator
-from typing import get_args
 
 from workers.sandbox import fork_server
 from workers.spec.messages import Outcome, SourceRequest
-from workers.spec.targets import Kind
-from workers.spec.toolchain import installation_digest, tool_path, toolchain_digest
+from workers.spec.toolchain import installation_digest, tool_path
 
 
 @contextlib.contextmanager
@@ -29,8 +27,6 @@ with _hiding("numpy"):
 
 def main(descriptor: str) -> None:
     # Read now, while the files are the ones that were just imported.
-    for kind in get_args(Kind):
-        toolchain_digest(kind)
     installation_digest()
     for library in ("libjax", "libmlir", "libllvm", "libllvmlite"):
         replace_libm(tool_path(library))

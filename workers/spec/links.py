@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 
-# Stands where a shard has its target.
+# A link is queued and stored like a shard, with this in place of a target's name.
 LINK = "link"
-# From each artifact of a link to its file, for the kernel's identifier.
+# The file name of each artifact of a link. The kernel's identifier fills the gap.
 LINK_FILES = {
     "object": "farm_{}.o",
     "library": "libfarm_{}.so",
@@ -19,33 +19,42 @@ LINK_FILES = {
 }
 # TensorFlow dropped the argument `max_supported_rank` from `tf_jit_compile`. The last is for releases that have it.
 Interface = Literal["farm", "tensorflow", "tensorflow-max-rank"]
-_VENDORS = {"cubin": "NVIDIA", "ptx": "NVIDIA", "hsaco": "AMD", "cpu": "CPU"}
 
 
 class Link(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # Of the exported symbol. TensorFlow's interface goes by the entry's name instead.
+    # The exported symbol is farm_kernel_IDENTIFIER. TensorFlow's interface goes by the entry's name instead.
     identifier: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]*$")]
     interface: Interface = "farm"
+    # The options of each target, by its name.
     members: dict[str, Options]
+
+    @field_validator("members")
+    @classmethod
+    def _keyed_options_only(cls, members: dict[str, Options]) -> dict[str, Options]:
+        """The linker writes options into the object, so it must not see one that the key leaves out."""
+        return {name: options.for_target(TARGETS[name]) for name, options in members.items()}
 
     @model_validator(mode="after")
     def _can_be_one_object(self) -> Self:
-        if not self.members or any(TARGETS[target].kind == "sim" for target in self.members):
+        backends = [TARGETS[name].backend for name in self.members]
+        if not backends or any(backend.link_rank is None for backend in backends):
             raise ValueError("a link needs a GPU or CPU target: the simulator runs only from Python")
-        if len(triples := {options.keyed(TARGETS[name])["host_triple"] for name, options in self.members.items()}) > 1:
+        if len(triples := {options.host_triple for options in self.members.values()}) > 1:
             raise ValueError(f"one object cannot be for both {' and '.join(sorted(triples))}: link each one's targets")
-        vendors = {_VENDORS[TARGETS[target].kind] for target in self.members}
-        if self.interface != "farm" and (len(vendors) > 1 or (vendors == {"CPU"} and len(self.members) > 1)):
+        # TensorFlow's runtime can choose only among the images in one container.
+        share_a_container = all(each.container and each.container == backends[0].container for each in backends)
+        if self.interface != "farm" and len(backends) > 1 and not share_a_container:
             raise ValueError("an object for TensorFlow is for NVIDIA's GPUs, for AMD's, or for one CPU target")
         return self
 
     def keyed(self) -> dict[str, Any]:
+        """Return the options part of the link's key."""
         members = {name: options.keyed(TARGETS[name]) for name, options in self.members.items()}
         return {"identifier": self.identifier, "interface": self.interface, "members": members}
 
 
 def read_settings(target: str, text: str) -> Options | Link:
-    """What the index holds as a shard's options."""
+    """Parse the JSON that the index holds as a shard's options, which is a `Link` if the shard is a link."""
     return (Link if target == LINK else Options).model_validate_json(text)

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from cache.records import Entry
 from workers.spec.links import Link
 from workers.spec.options import Options
+from workers.spec.targets import TARGETS
+from workers.spec.toolchain import toolchain_digest
 
 # The stages of failures that come before the compiler's own.
 TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
@@ -51,6 +53,12 @@ class CompileRequest(Message):
     options: Options
     # The digest that went into the key. A process with another toolchain refuses the request.
     toolchain: str
+
+    @classmethod
+    def of(cls, target: str, options: Options) -> Self:
+        """Make a request for the toolchain that is installed here."""
+        row = TARGETS[target]
+        return cls(target=target, options=options, toolchain=toolchain_digest(row, emulated=options.emulates(row)))
 
 
 Tier = Literal["tier0", "tier1", "tier1metadata", "tier1reductions", "all"]

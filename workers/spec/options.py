@@ -1,8 +1,11 @@
-"""Compile options: their types, limits and normal form."""
+"""The compile options. Each is checked and brought to one normal form, so that two spellings share a key.
+
+A backend lists the options that it reads, in `backends/`. A new option has no effect until one lists it.
+"""
 
 import dataclasses
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -12,14 +15,16 @@ from workers.spec.targets import AARCH64, X86_64, Device, Target, Triple
 
 MAX_UNROLL_FACTOR = 64
 MAX_TILE_SIZE = 1024
-# These print what a build makes and change nothing in it, so they are the only options left out of keys.
+# These print what a build makes and change nothing in it, so no key holds them.
 UNKEYED = frozenset({"print_ptx", "print_llvmir"})
 
-# A count of elements, or text such as "16B": that many bytes' worth of them.
+# An amount is a count of elements, or text such as "16B": that many bytes' worth of them.
 Amount = int | str
 
 
 def _amounts(limit: int) -> BeforeValidator:
+    """Make a validator that takes one amount, a list of them, or text with commas, and gives a tuple."""
+
     def parse_one(value: object) -> Amount:
         match = re.fullmatch(r"([0-9]{1,9}) ?(B?)", str(value).strip().upper())
         if not match or not 1 <= int(match[1]) <= limit:
@@ -43,6 +48,8 @@ def _triple(value: object) -> object:
 
 
 class DeviceOverrides(BaseModel):
+    """The `device` option. A field that is set replaces that of the target's `Device`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_threads_per_block: int | None = Field(default=None, ge=1, le=MAX_TILE_SIZE)
@@ -77,22 +84,41 @@ class Options(CpuOptions):
 
     @property
     def is_jit(self) -> bool:
-        """Only a program that is compiled at its calls can be specialized to them."""
+        """Whether the program is compiled at its calls. Only such a program can be specialized to them."""
         return self.jit or self.specialize != "needed"
 
     def widens_on(self, target: Target) -> bool:
-        """Whether 32-bit code gives way to a 64-bit variant. CPU code always has 64-bit indices."""
-        return self.jit_i64_indexed_for_large_tensors and not self.index_64bit and target.kind != "cpu"
+        """Whether 32-bit code gives way to a 64-bit variant for large tensors. CPU code always has 64-bit indices."""
+        is_read = "jit_i64_indexed_for_large_tensors" in target.backend.options
+        return is_read and self.jit_i64_indexed_for_large_tensors and not self.index_64bit
 
     def emulates(self, target: Target) -> bool:
-        """Whether the build also makes code that runs a GPU's on the CPU. Other targets run there as they are."""
-        return self.emulate and target.kind not in ("cpu", "sim")
+        """Whether the build also makes a library that runs a real GPU's code on the CPU."""
+        return self.emulate and "emulate" in target.backend.options
+
+    def for_target(self, target: Target) -> Self:
+        """Return these options with all that the target's backend does not read reset to their defaults.
+
+        The key is made of the result, and the stages are shown nothing else. A JIT kernel keeps the options of other
+        backends too, since it records them for whichever device, or whichever runtime, compiles it later.
+        """
+        fields = type(self).model_fields
+        unread = UNKEYED if self.is_jit else fields.keys() - target.backend.options
+        changes = {name: fields[name].default for name in unread}
+        # A CPU target is its own host.
+        changes |= {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
+        return self.model_copy(update=changes)
 
     def keyed(self, target: Target) -> dict[str, Any]:
-        """The options that make up a key. A CPU target is its own host."""
-        values = self.model_dump(mode="json", exclude=set(UNKEYED))
-        return values | {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
+        """Return the options part of a key, which is also what an artifact's metadata records."""
+        return self.for_target(target).model_dump(mode="json", exclude=set(UNKEYED))
 
     def device_of(self, target: Target) -> Device:
+        """Return the target's limits, with the overrides of the `device` option."""
         assert target.device
         return dataclasses.replace(target.device, **self.device.model_dump(exclude_none=True))
+
+    def hardware_of(self, target: Target) -> Device:
+        """Return the limits of what will run the code. The `device` option changes those only on the simulator."""
+        assert target.device
+        return self.device_of(target) if target.backend.has_configurable_hardware else target.device

@@ -1,75 +1,179 @@
-"""What the farm can build for."""
+"""The table of targets: one row of data for each architecture. To add an architecture, add a row.
+
+`hardware.py` explains the fields. A key covers its own target's row and not this file, so a new row changes no other
+target's keys. For the same reason, the compiler must take what it needs from the row that it is given.
+
+The figures come from NVIDIA's cuda_occupancy.h, CCCL's arch_traits.h and LLVM's AMDGPU back end.
+"""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
+from workers.spec.hardware import AARCH64, X86_64, Core, Cpu, Device, Target, Triple
 from workers.spec.spelling import suggest
 
-Kind = Literal["cubin", "ptx", "hsaco", "cpu", "sim"]
-Triple = Literal["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"]
-X86_64: Triple = "x86_64-unknown-linux-gnu"
-AARCH64: Triple = "aarch64-unknown-linux-gnu"
+__all__ = [
+    "AARCH64",
+    "TARGETS",
+    "X86_64",
+    "Cpu",
+    "Device",
+    "Target",
+    "Triple",
+    "UnknownTarget",
+    "find_target",
+    "nearest_target",
+]
+
+_KIB = 1024
+_CUDA, _ROCM = ("cuda", "gpu"), ("rocm", "gpu")
 
 
-@dataclass(frozen=True)
-class Device:
-    """The limits that launches respect."""
-
-    warp_size: int
-    shared_memory_per_block: int
-    max_blocks: int = 2**31 - 1
-    max_threads_per_block: int = 1024
-    max_threads_per_grid: int = 2**41
-    # An architecture does not fix the core count, so only the `device` option sets it.
-    cores: int | None = None
+def _nvidia(
+    name: str, core: Core, *, shared_kib: int, features: str = "", optimized_as: str | None = None, ptx: str = ""
+) -> Target:
+    """Make the row of a cubin. `shared_kib` is the most that a block can opt in to; static memory stops at 48 KiB."""
+    device = Device(warp_size=32, shared_memory_per_block=48 * _KIB, max_dynamic_shared_memory=shared_kib * _KIB)
+    return Target(name, "cubin", name, ptx, optimized_as, tuple(features.split()), _CUDA, device, core)
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    kind: Kind
-    processor: str
-    device: Device | None = None
-    triple: Triple | None = None
+def _amd(
+    name: str, core: Core, *, wave: int, shared_kib: int = 64, features: str = "", optimized_as: str | None = None
+) -> Target:
+    # An HSA dispatch packet counts work-items in 32 bits.
+    device = Device(wave, 64 * _KIB, shared_kib * _KIB, max_threads_per_grid=2**32 - 1)
+    # LLVM 22 aborts when it tries to make a `v_dot4` of a sum of vectors of 8-bit products.
+    return Target(name, "hsaco", name, "-dot7-insts", optimized_as, tuple(features.split()), _ROCM, device, core)
+
+
+def _cpu(name: str, processor: str, triple: Triple, cpu: Cpu) -> Target:
+    return Target(name, "cpu", processor, jax_platforms=("cpu",), cpu=cpu, triple=triple)
+
+
+def _sm(*, warps: int, blocks: int, kib: int) -> Core:
+    """Make the core of Ampere or a later NVIDIA GPU."""
+    return Core(warps, blocks, kib * _KIB, reserved_memory=_KIB, memory_unit=128)
+
+
+def _cu(*, waves: int, blocks: int, kib: int, registers: int, register_unit: int, memory_unit: int = 512) -> Core:
+    return Core(waves, blocks, kib * _KIB, registers, register_unit, memory_unit, limits_one_warp_blocks=False)
+
+
+_SM_50 = Core(warps=64, blocks=32, shared_memory=64 * _KIB)
+_SM_52 = Core(warps=64, blocks=32, shared_memory=96 * _KIB)
+_SM_75 = Core(warps=32, blocks=16, shared_memory=64 * _KIB)
+_SM_80 = _sm(warps=64, blocks=32, kib=164)
+_SM_86 = _sm(warps=48, blocks=16, kib=100)
+_SM_87 = _sm(warps=48, blocks=16, kib=164)
+_SM_89 = _sm(warps=48, blocks=24, kib=100)
+_SM_90 = _sm(warps=64, blocks=32, kib=228)
+_SM_101 = _sm(warps=48, blocks=24, kib=228)
+
+# Left alone, LLVM writes the oldest PTX that knows the processor. Shuffles need version 6.0, hence `ptx`.
+_NVIDIA = (
+    _nvidia("sm_50", _SM_50, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_52", _SM_52, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_53", _SM_50, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_60", _SM_50, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_61", _SM_52, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_62", _SM_50, shared_kib=48, ptx="+ptx60"),
+    _nvidia("sm_70", _SM_52, shared_kib=96),
+    _nvidia("sm_72", _SM_52, shared_kib=96),
+    _nvidia("sm_75", _SM_75, shared_kib=64, features="mma"),
+    _nvidia("sm_80", _SM_80, shared_kib=163, features="mma cp.async"),
+    _nvidia("sm_86", _SM_86, shared_kib=99, features="mma cp.async"),
+    _nvidia("sm_87", _SM_87, shared_kib=163, features="mma cp.async"),
+    _nvidia("sm_89", _SM_89, shared_kib=99, features="mma cp.async"),
+    _nvidia("sm_90", _SM_90, shared_kib=227, features="mma cp.async tma"),
+    _nvidia("sm_90a", _SM_90, shared_kib=227, features="mma cp.async tma wgmma"),
+    _nvidia("sm_100", _SM_90, shared_kib=227, features="mma cp.async tma"),
+    _nvidia("sm_100a", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_100f", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_101", _SM_101, shared_kib=227, features="mma cp.async tma"),
+    _nvidia("sm_101a", _SM_101, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_101f", _SM_101, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_103", _SM_90, shared_kib=227, features="mma cp.async tma"),
+    _nvidia("sm_103a", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_103f", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05"),
+    _nvidia("sm_120", _SM_89, shared_kib=99, features="mma cp.async tma"),
+    _nvidia("sm_120a", _SM_89, shared_kib=99, features="mma cp.async tma"),
+    _nvidia("sm_120f", _SM_89, shared_kib=99, features="mma cp.async tma"),
+    _nvidia("sm_121", _SM_89, shared_kib=99, features="mma cp.async tma"),
+    _nvidia("sm_121a", _SM_89, shared_kib=99, features="mma cp.async tma"),
+    _nvidia("sm_121f", _SM_89, shared_kib=99, features="mma cp.async tma"),
+)
+# Each NVIDIA architecture can also be had as PTX, under the name compute_NN.
+_PTX = tuple(replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx") for row in _NVIDIA)
+
+_GCN = _cu(waves=40, blocks=16, kib=64, registers=256, register_unit=4)
+_CDNA_2 = _cu(waves=32, blocks=16, kib=64, registers=512, register_unit=8)
+_CDNA_4 = _cu(waves=32, blocks=16, kib=160, registers=512, register_unit=8, memory_unit=1280)
+_RDNA_1 = _cu(waves=80, blocks=32, kib=128, registers=1024, register_unit=8)
+_RDNA_2 = _cu(waves=64, blocks=32, kib=128, registers=1024, register_unit=16)
+_RDNA_3 = _cu(waves=64, blocks=32, kib=128, registers=1536, register_unit=24)
+
+_AMD = (
+    _amd("gfx900", _GCN, wave=64),
+    _amd("gfx902", _GCN, wave=64),
+    _amd("gfx904", _GCN, wave=64),
+    _amd("gfx906", _GCN, wave=64),
+    _amd("gfx908", _GCN, wave=64, features="mfma"),
+    _amd("gfx909", _GCN, wave=64),
+    _amd("gfx90a", _CDNA_2, wave=64, features="mfma"),
+    _amd("gfx90c", _GCN, wave=64),
+    _amd("gfx942", _CDNA_2, wave=64, features="mfma", optimized_as="gfx90a"),
+    _amd("gfx950", _CDNA_4, wave=64, shared_kib=160, features="mfma", optimized_as="gfx90a"),
+    _amd("gfx1010", _RDNA_1, wave=32),
+    _amd("gfx1011", _RDNA_1, wave=32),
+    _amd("gfx1012", _RDNA_1, wave=32),
+    _amd("gfx1013", _RDNA_1, wave=32),
+    _amd("gfx1030", _RDNA_2, wave=32),
+    _amd("gfx1031", _RDNA_2, wave=32),
+    _amd("gfx1032", _RDNA_2, wave=32),
+    _amd("gfx1033", _RDNA_2, wave=32),
+    _amd("gfx1034", _RDNA_2, wave=32),
+    _amd("gfx1035", _RDNA_2, wave=32),
+    _amd("gfx1036", _RDNA_2, wave=32),
+    _amd("gfx1100", _RDNA_3, wave=32, features="wmma"),
+    _amd("gfx1101", _RDNA_3, wave=32, features="wmma"),
+    _amd("gfx1102", _RDNA_2, wave=32, features="wmma"),
+    _amd("gfx1103", _RDNA_2, wave=32, features="wmma"),
+    _amd("gfx1150", _RDNA_2, wave=32, features="wmma"),
+    _amd("gfx1151", _RDNA_3, wave=32, features="wmma"),
+    _amd("gfx1152", _RDNA_2, wave=32, features="wmma"),
+    _amd("gfx1153", _RDNA_2, wave=32, features="wmma"),
+    _amd("gfx1200", _RDNA_3, wave=32, features="wmma"),
+    _amd("gfx1201", _RDNA_3, wave=32, features="wmma"),
+)
+
+_CPUS = (
+    _cpu("x86-64", "x86-64", X86_64, Cpu(vector_bytes=16, vector_registers=16)),
+    _cpu("x86-64-v3", "x86-64-v3", X86_64, Cpu(vector_bytes=32, vector_registers=16, min_masked_bytes=4)),
+    _cpu("x86-64-v4", "x86-64-v4", X86_64, Cpu(64, vector_registers=32, min_masked_bytes=1, has_scalef=True)),
+    _cpu("aarch64", "generic", AARCH64, Cpu(vector_bytes=16, vector_registers=32)),
+)
+
+# These have the limits of sm_80 and of gfx90a, and run programs that were exported for either vendor.
+_SIMULATORS = (
+    Target("sim", "sim", "sim", jax_platforms=(*_CUDA, *_ROCM), device=Device(32, 48 * _KIB, 163 * _KIB)),
+    Target(
+        "sim64",
+        "sim",
+        "sim64",
+        jax_platforms=(*_ROCM, *_CUDA),
+        device=Device(64, 64 * _KIB, 64 * _KIB, max_threads_per_grid=2**32 - 1),
+    ),
+)
+
+TARGETS: dict[str, Target] = {row.name: row for row in (*_NVIDIA, *_PTX, *_AMD, *_CPUS, *_SIMULATORS)}
 
 
 class UnknownTarget(ValueError):
     pass
 
 
-_NVIDIA = Device(warp_size=32, shared_memory_per_block=48 * 1024)
-_NVIDIA_VERSIONS = [
-    *map(str, (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)),
-    "90a",
-    *(f"{version}{form}" for version in (100, 101, 103, 120, 121) for form in ("", "a", "f")),
-]
-_AMD_WAVE64 = ["900", "902", "904", "906", "908", "909", "90a", "90c", "942", "950"]
-_AMD_WAVE32 = [*range(1010, 1014), *range(1030, 1037), *range(1100, 1104), *range(1150, 1154), 1200, 1201]
-
-
-def _amd(wave_size: int) -> Device:
-    # An HSA dispatch packet counts work-items in 32 bits.
-    return Device(warp_size=wave_size, shared_memory_per_block=64 * 1024, max_threads_per_grid=2**32 - 1)
-
-
-TARGETS: dict[str, Target] = {
-    target.name: target
-    for target in (
-        *(Target(f"sm_{version}", "cubin", f"sm_{version}", _NVIDIA) for version in _NVIDIA_VERSIONS),
-        *(Target(f"compute_{version}", "ptx", f"sm_{version}", _NVIDIA) for version in _NVIDIA_VERSIONS),
-        *(Target(f"gfx{version}", "hsaco", f"gfx{version}", _amd(64)) for version in _AMD_WAVE64),
-        *(Target(f"gfx{version}", "hsaco", f"gfx{version}", _amd(32)) for version in _AMD_WAVE32),
-        *(Target(name, "cpu", name, triple=X86_64) for name in ("x86-64", "x86-64-v3", "x86-64-v4")),
-        Target("aarch64", "cpu", "generic", triple=AARCH64),
-        Target("sim", "sim", "sim", _NVIDIA),
-        Target("sim64", "sim", "sim64", _amd(64)),
-    )
-}
-
-
 def find_target(name: str) -> Target:
-    """The concrete target of this name. `host` is not one: it means something else on each machine."""
+    """Return the target of this name, in any case. `host` is refused, as it means something else on each machine."""
     spelling = name.strip().lower()
     if spelling in TARGETS:
         return TARGETS[spelling]
@@ -80,7 +184,7 @@ def find_target(name: str) -> Target:
 
 
 def nearest_target(device: str) -> str:
-    """An NVIDIA GPU that has no target of its own runs the newest PTX from before it."""
+    """Return the target to build for a device of this name. An unknown NVIDIA GPU runs the newest PTX before it."""
     if device in TARGETS or not (version := re.fullmatch(r"sm_(\d{1,4})", device)):
         return device
     earlier = (f"compute_{each}" for each in range(int(version[1]), 0, -1))

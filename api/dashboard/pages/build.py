@@ -19,7 +19,6 @@ from cache.records import FARM
 from farm.inspection.builds import Build, entry_row, source_of, why_it_missed
 from farm.inspection.search import MIN_DIGITS
 from farm.inspection.sources import suffix_of
-from farm.inspection.stages import FINAL_CODE
 from farm.runtime.artifact_folder import SUFFIXES
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
@@ -74,7 +73,7 @@ def router(service: Service) -> APIRouter:
             miss=why_it_missed(cache, service.lookup_forms, build) if has_missed else None,
             listing=listing,
             files=_files(build, source),
-            final_code=FINAL_CODE[TARGETS[build.target].kind],
+            backend=TARGETS[build.target].backend,
             resources=_resources(view.all_targets) if build.functions else {},
             more_functions=len(build.functions[_MAX_FUNCTIONS:]),
         )

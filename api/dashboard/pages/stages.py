@@ -13,11 +13,11 @@ from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.rendering import HEADERS, render
 from farm.inspection.builds import source_of
 from farm.inspection.sources import BinaryForm, binary_form
-from farm.inspection.stages import FINAL_CODE, Dump, Stages
+from farm.inspection.stages import Dump, Stages
 from farm.serving.service import Service
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
+from workers.spec.toolchain import installed_toolchains
 
 
 def router(service: Service, printer: IrPrinter) -> APIRouter:
@@ -44,7 +44,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
             else:
                 stages = await printer.stages(build.target, build.options, *found)
                 if name not in stages.dumps and (nearest or name == "last"):
-                    final = FINAL_CODE[TARGETS[build.target].kind][0]
+                    final = TARGETS[build.target].backend.final_stage
                     name = final if final in stages.dumps else next(reversed(stages.dumps), name)
                 if not (dump := stages.dumps.get(name)) and (plain or not stages.failure):
                     raise HTTPException(404, f"this build has no such stage for {build.target}")
@@ -67,11 +67,11 @@ def _page(
         view=view,
         build=view.build,
         stage=name,
-        is_final=name == FINAL_CODE[TARGETS[view.build.target].kind][0],
+        is_final=name == TARGETS[view.build.target].backend.final_stage,
         names=list(stages.dumps if stages else (entry and entry.stage_seconds) or ["parse"]),
         dump=dump,
         binary=binary,
         code=dump and listing(dump.text, dump.file_name.rpartition(".")[2]),
         failure=stages and stages.failure,
-        has_other_tools=entry and entry.toolchain != toolchain_digest(TARGETS[view.build.target].kind),
+        has_other_tools=entry and entry.toolchain not in installed_toolchains([view.build.target]),
     )

@@ -1,7 +1,6 @@
 """Ray's nodes and the workers on them."""
 
 from collections import Counter
-from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,8 +8,7 @@ from api.dashboard.rendering import render
 from api.dashboard.visitors import CurrentVisitor
 from farm.inspection.nodes import machines
 from farm.serving.service import Service
-from workers.spec.targets import Kind
-from workers.spec.toolchain import installation, installation_digest, toolchain_digest
+from workers.spec.toolchain import installation, installation_digest
 
 
 def router(service: Service) -> APIRouter:
@@ -30,7 +28,6 @@ def router(service: Service) -> APIRouter:
             memory_limit=service.settings.compile_memory_mib * 2**20,
             toolchain=installation_digest(),
             tools=installation(),
-            by_kind={kind: toolchain_digest(kind) for kind in get_args(Kind)},
         )
 
     return routes

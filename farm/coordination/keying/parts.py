@@ -1,5 +1,7 @@
 """What goes into a shard's keys."""
 
+import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +17,19 @@ def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
         "ir": ir,
         "options": digest_of(options.encode()),
         "target": target,
-        "toolchain": installation_digest() if target == LINK else toolchain_digest(TARGETS[target].kind),
+        "toolchain": _toolchain(target, options),
     }
+
+
+def _toolchain(target: str, options: str) -> str:
+    if target == LINK:
+        return installation_digest()
+    return toolchain_digest(TARGETS[target], emulated=_emulates(options))
+
+
+@functools.lru_cache(maxsize=4096)
+def _emulates(options: str) -> bool:
+    return bool(json.loads(options).get("emulate"))
 
 
 def member_parts(ir: str, link: Link) -> dict[str, dict[str, str]]:

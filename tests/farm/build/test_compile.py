@@ -13,6 +13,7 @@ import pytest
 import farm
 from tests.support import ADD, CRASHES, assert_same, numbered, rows, scale_by, tf_op, wait_until
 from workers.spec.options import UNKEYED, Options
+from workers.spec.targets import TARGETS
 
 OTHER_VALUES = {
     "entry": "main",
@@ -82,6 +83,13 @@ def test_the_program_the_target_and_each_option_change_the_key():
         *(farm.compile(whole, **{name: value}) for name, value in CPU_VALUES.items()),
     ]
     assert len({program.key for program in programs}) == len(programs)
+
+
+@pytest.mark.parametrize(("target", "ignored"), [("gfx942", {"vectorize": False}), ("host", {"tile_sizes": [64]})])
+def test_an_option_that_a_target_ignores_hits_with_the_same_metadata(target, ignored):
+    first, second = farm.compile(ADD, target, **ignored), farm.compile(ADD, target)
+    assert (second.key, second.cached) == (first.key, True)
+    assert first.metadata["options"] == Options().keyed(TARGETS[first.target])
 
 
 def test_printing_changes_no_key_and_works_on_a_hit(capsys):

@@ -17,11 +17,13 @@ from farm.spec.locations import Locations
 from tests.support import function
 from workers.pools.local import LocalPool
 from workers.spec import toolchain
+from workers.spec.cpu_options import CpuOptions
 from workers.spec.messages import Limits
 from workers.spec.options import UNKEYED, DeviceOverrides, Options
 from workers.spec.targets import TARGETS
 
 SWITCHES = ("vectorize", "fuse_fill", "codegen_transpose", "approximate_math", "multithread")
+GPU_ONLY = {"tile_sizes", "unroll_factors", "index_64bit", "jit_i64_indexed_for_large_tensors", "device"}
 # Values that differ, for each option. None leaves it unset.
 VALUES = {
     "entry": [None, "main"],
@@ -127,11 +129,15 @@ def test_any_edit_to_the_program_changes_the_key(key, data, program, target, set
 # Each example already tries every value of every option.
 @hypothesis.settings(max_examples=12)
 @given(programs, targets, options)
-def test_each_option_changes_the_key(key, program, target, settings):
+def test_an_option_changes_the_key_exactly_where_it_is_read(key, program, target, settings):
+    kind = TARGETS[target].kind
+    # A CPU target is its own host, and only a real GPU's code is emulated.
+    ignored = {"cpu": {"host_triple", "emulate"}, "sim": {"emulate"}}.get(kind, set())
+    # A JIT kernel records the other backends' options too.
+    if not settings["jit"] and not settings["specialize"]:
+        ignored |= GPU_ONLY if kind == "cpu" else CpuOptions.model_fields.keys()
     for name, values in VALUES.items():
-        # A CPU target is its own host, and only a real GPU's code is emulated.
-        is_ignored = {"host_triple": TARGETS[target].triple, "emulate": TARGETS[target].kind in ("cpu", "sim")}
-        expected = 1 if is_ignored.get(name) else len(values)
+        expected = 1 if name.partition(".")[0] in ignored else len(values)
         assert len({key(source_of(program), target, settings | {name: value}) for value in values}) == expected, name
 
 
@@ -142,11 +148,11 @@ def test_each_target_changes_the_key(key):
 
 @given(programs, targets, st.from_regex(r"9[0-9]\.[0-9]", fullmatch=True))
 def test_each_tool_that_a_target_uses_changes_its_key(key, program, target, version):
-    tools, source = toolchain.toolchain_of(TARGETS[target].kind), source_of(program)
+    tools, source = toolchain.toolchain_of(TARGETS[target], emulated=False), source_of(program)
     keys = [key(source, target, {})]
     for tool in tools:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(toolchain, "toolchain_of", lambda kind, tool=tool: tools | {tool: version})
+            patch.setattr(toolchain, "toolchain_of", lambda target, emulated, tool=tool: tools | {tool: version})
             toolchain.toolchain_digest.cache_clear()
             keys.append(key(source, target, {}))
         toolchain.toolchain_digest.cache_clear()

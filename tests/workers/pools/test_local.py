@@ -7,15 +7,10 @@ from tests.support import ADD, CRASHES, chain, function, wait_until
 from workers.pools.local import LocalPool
 from workers.spec.messages import CompileRequest, Limits, SourceRequest
 from workers.spec.options import Options
-from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
 
 
 def request(source, *targets, **options):
-    compiles = [
-        CompileRequest(target=name, options=Options(**options), toolchain=toolchain_digest(TARGETS[name].kind))
-        for name in targets
-    ]
+    compiles = [CompileRequest.of(name, Options(**options)) for name in targets]
     return SourceRequest(source=source.encode(), compiles=compiles)
 
 

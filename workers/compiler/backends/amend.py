@@ -1,5 +1,7 @@
 """The amend stage: what the host program guarantees goes onto the kernels' arguments.
 
+    llvm.func @kernel(%input: !llvm.ptr<1> {llvm.align = 16 : i64, llvm.noalias}, ...)
+
 Equal sizes and unit strides need no attribute, because outlining has already left them out of the arguments.
 """
 
@@ -10,15 +12,20 @@ from workers.compiler.ir.core import POINTER, Op, body_of, definitions_in, symbo
 from workers.compiler.kernels.kernel import ALIGNMENT
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
+from workers.compiler.stages import Stage
 
 
 def amend(lowered: DeviceModule, enable_ftz: bool) -> DeviceModule:
+    """Annotate a copy of the kernels. With `enable_ftz`, tell LLVM to flush f32 subnormals in every function."""
     amended = lowered.copy()
     annotate_buffers(amended.inner, {function.name for function in amended.functions})
     if enable_ftz:
         for function in definitions_in(amended.inner, "llvm.func"):
             function.attributes["denormal_fp_math_f32"] = back.string("preserve-sign,preserve-sign")
     return amended
+
+
+AMEND = Stage("amend", amend, lambda _, options: options.enable_ftz)
 
 
 def annotate_buffers(module: Op, kernels: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from workers.spec.toolchain import tool_path
 
 
 def _make_link_once(module: int) -> None:
-    """The linker takes a link-once function only when something asks for it. OCML's are so already."""
+    """Mark every definition link-once, so that the linker takes a function only when something calls it."""
     function = call.GetFirstFunction(module)
     while function:
         if not ask.IsDeclaration(function):
@@ -22,7 +22,7 @@ def _make_link_once(module: int) -> None:
 
 
 def library_for(module: Op, library: str) -> list[bytes]:
-    """Bitcode that defines what `module` declares: one piece, or none if it declares nothing."""
+    """Return bitcode that defines the functions that `module` declares, or an empty list if it declares none."""
     declared = [op for op in ops_in(body_of(module)) if op.name == "llvm.func" and not len(op.regions[0].blocks)]
     return [_extract(library, tuple(sorted(map(symbol_of, declared))))] if declared else []
 
@@ -34,12 +34,14 @@ def _contents(library: str) -> bytes:
 
 @functools.lru_cache(maxsize=512)
 def _extract(library: str, names: tuple[str, ...]) -> bytes:
+    """Link the library into a module that declares only these names, which pulls in them and what they call."""
     context, bitcode = call.ContextCreate(), _contents(library)
     try:
         buffer = call.CreateMemoryBufferWithMemoryRange(bitcode, len(bitcode), b"", 0)
         lazy = ctypes.c_size_t()
         if ask.GetBitcodeModuleInContext2(context, buffer, ctypes.byref(lazy)):
             raise ToolError(f"{tool_path(library)} is not readable bitcode")
+        # OCML's functions are link-once already.
         if library != "ocml":
             _make_link_once(lazy.value)
         wanted = call.ModuleCreateWithNameInContext(b"", context)

@@ -1,25 +1,15 @@
-"""What the device stages hand on."""
+"""The result of a GPU backend's device stage: the binary, and what metadata.json says of each function in it."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from workers.compiler.schedules.gpu.stage import Geometry
-from workers.compiler.tools import llvm
-
-
-@dataclass(frozen=True)
-class Optimized:
-    module: llvm.Module
-    functions: tuple[Geometry, ...]
-
-    def __str__(self) -> str:
-        return str(self.module)
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What one device function takes. None where the target leaves that to a later tool."""
+    """The resources of one device function. A figure is None if a later tool, such as the driver, decides it."""
 
     registers: int | None = None
     shared_memory: int | None = 0
@@ -31,7 +21,7 @@ class Usage:
 class Image:
     artifacts: dict[str, bytes]
     functions: list[dict[str, Any]]
-    # The assembly or the assembler's report, made only for a dump.
+    # This makes the assembly or the assembler's report. It is called only for a dump.
     listing: Callable[[], str]
 
     def __str__(self) -> str:
@@ -39,4 +29,5 @@ class Image:
 
 
 def describe(functions: tuple[Geometry, ...], usage: Callable[[str], Usage]) -> list[dict[str, Any]]:
+    """Return the `device_functions` of metadata.json. `usage` takes a function's name."""
     return [asdict(function) | asdict(usage(function.name)) for function in functions]

@@ -20,8 +20,6 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
 from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.options import Options
-from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
 
 EVERYWHERE = pytest.mark.parametrize("gpu", ["sim", "sm_80", "gfx942"])
 OWN = "%own = arith.index_cast %t : index to i32\n"
@@ -199,7 +197,7 @@ def test_each_barrier_of_a_reduction_and_a_matmul_is_missed_as_a_race(name, shap
     settings = {"emulate": True, "device": {"max_blocks": 1}}
     program = farm.compile(source, gpu, **settings)
     program(*arrays)
-    wanted = CompileRequest(target=gpu, options=Options(**settings), toolchain=toolchain_digest(TARGETS[gpu].kind))
+    wanted = CompileRequest.of(gpu, Options(**settings))
     (outcome,) = pipeline.run(SourceRequest(source=source.encode(), compiles=(wanted,), dump_stages=True))
     stage, pattern = BARRIERS[gpu]
     code = next(text for file, text in outcome.dumps.items() if f"-{stage}." in file)

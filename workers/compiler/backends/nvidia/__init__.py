@@ -1,1 +1,28 @@
-"""The NVIDIA backend: NVVM and LLVM make PTX, and nvJitLink makes a cubin of it."""
+"""The NVIDIA backend's stages: the gpu dialect becomes NVVM, LLVM IR, PTX and then, for `sm_NN`, a cubin."""
+
+from workers.compiler.backends.amend import AMEND
+from workers.compiler.backends.gpu import GPU
+from workers.compiler.backends.nvidia.cubin import cubin_image
+from workers.compiler.backends.nvidia.ptx import Ptx, machine_for, optimize, ptx_image, to_nvvm, to_ptx
+from workers.compiler.backends.optimizer import optimizer_settings
+from workers.compiler.stages import Input, Stage
+
+_TO_PTX = (
+    GPU,
+    Stage("lowlevel", to_nvvm),
+    AMEND,
+    Stage("llvm", optimize, optimizer_settings, suffix="ll"),
+    Stage("ptx", to_ptx, lambda target, _: machine_for(target), suffix="ptx"),
+)
+PTX_STAGES = (*_TO_PTX, Stage("device", ptx_image, suffix="txt"))
+CUBIN_STAGES = (*_TO_PTX, Stage("device", cubin_image, lambda target, _: target.processor, suffix="txt"))
+
+
+def _emulate(ptx: Ptx, triple: str) -> object:
+    # This is imported here, so that a build which does not emulate does not pay for the tables of instructions.
+    from workers.compiler.backends.emulation.stage import emulate_ptx
+
+    return emulate_ptx(ptx.text, triple)
+
+
+EMULATION = Stage("emulation", _emulate, lambda _, options: options.host_triple, inputs=(Input("ptx"),), suffix="ll")

@@ -1,1 +1,19 @@
-"""The simulator backend: GPU kernels become a CPU library that checks every access."""
+"""The simulator backend's stages: the GPU kernels become a CPU library that checks every access.
+
+`lowering.py` replaces the GPU's own ops by calls, `image.py` makes a coroutine of each kernel, and `checks.py` guards
+its accesses. `runtime/` holds the scheduler and the checks that the library runs.
+"""
+
+from workers.compiler.backends.amend import amend
+from workers.compiler.backends.gpu import GPU
+from workers.compiler.backends.simulator.image import simulator_image
+from workers.compiler.backends.simulator.lowering import to_simulator
+from workers.compiler.stages import Stage
+
+STAGES = (
+    GPU,
+    Stage("lowlevel", to_simulator, lambda _, options: options.enable_ftz),
+    # If LLVM were told that the hardware flushes subnormals, it would remove the code that flushes in its place.
+    Stage("amend", lambda lowered: amend(lowered, enable_ftz=False)),
+    Stage("device", simulator_image, lambda _, options: options.host_triple, suffix="ll"),
+)

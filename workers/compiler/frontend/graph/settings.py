@@ -32,7 +32,7 @@ class SpecializeSettings:
 
 
 def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
-    if target.kind != "cpu":
+    if not target.cpu:
         return SpecializeSettings(options.max_supported_rank)
     # Out of the caches, a CPU's prefetcher follows only so many rows at once.
     columns = Splitting(32, results=_ANY, terms=128, elements=2**19)

@@ -28,10 +28,6 @@ from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import functions_in
 from workers.spec.targets import Target
 
-_CUDA, _ROCM = ("cuda", "gpu"), ("rocm", "gpu")
-# These are JAX's platform names for each kind of target, the best first. A simulator can run either vendor's branch.
-_PLATFORMS = {"cpu": ("cpu",), "cubin": _CUDA, "ptx": _CUDA, "hsaco": _ROCM}
-_SIMULATED = {"sim": (*_CUDA, *_ROCM), "sim64": (*_ROCM, *_CUDA)}
 _CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 _INDEX_TYPES = (TensorType("i32"), TensorType("i64"))
 
@@ -58,7 +54,7 @@ def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None
         return None
     if not _reads_index(functions[MAIN], functions, set()):
         return Binding()
-    names = _SIMULATED.get(target.name) or _PLATFORMS[target.kind]
+    names = target.jax_platforms
     return next((Binding(platforms.index(name)) for name in names if name in platforms), Binding(missing=names[0]))
 
 

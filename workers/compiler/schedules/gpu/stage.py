@@ -52,7 +52,7 @@ class Schedule:
 def schedule_for(target: Target, options: Options) -> Schedule:
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     device = options.device_of(target)
-    hardware = device if target.kind == "sim" else Options().device_of(target)
+    hardware = options.hardware_of(target)
     shared_bytes = min(device.shared_memory_per_block, hardware.shared_memory_per_block)
     return Schedule(tile_size, unroll_factor, options.index_64bit, device, hardware.warp_size, shared_bytes)
 

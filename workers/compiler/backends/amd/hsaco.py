@@ -1,12 +1,13 @@
-"""ROCDL to an hsaco."""
+"""The stages that take GPU kernels to an hsaco: lowlevel, which makes ROCDL, then llvm and device."""
 
 from typing import Any
 
 import msgpack
 
-from workers.compiler.backends.device_libraries import library_for
-from workers.compiler.backends.image import Image, Optimized, Usage, describe
-from workers.compiler.ir.contexts import to_llvm_ir
+from workers.compiler.backends.gpu import lower
+from workers.compiler.backends.image import Image, Usage, describe
+from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
+from workers.compiler.schedules.gpu.shuffles import segments_to_rocdl
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import first_note
@@ -14,24 +15,28 @@ from workers.compiler.tools.lld import link
 from workers.spec.targets import Target
 
 _TRIPLE = "amdgcn-amd-amdhsa"
-# OCML, and the optimizer's cost model, treat these as they do gfx90a, so a build for several optimizes once.
-_OPTIMIZED_AS = {"gfx942": "gfx90a", "gfx950": "gfx90a"}
 # Version 5 loads on ROCm 5.5 and later; LLVM's default, 6, needs ROCm 6.3.
 _CODE_OBJECT_VERSION = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 _BYTES_PER_REGISTER = 4
 
 
 def machine_for(target: Target) -> llvm.Machine:
-    # LLVM 22 aborts when it tries to make a `v_dot4` of a sum of vectors of 8-bit products.
-    return llvm.Machine(_TRIPLE, target.processor, "-dot7-insts")
+    return llvm.Machine(_TRIPLE, target.processor, target.llvm_features)
 
 
-def optimizing_machine_for(target: Target) -> llvm.Machine:
-    return llvm.Machine(_TRIPLE, _OPTIMIZED_AS.get(target.processor, target.processor))
+def to_rocdl(gpu: DeviceModule, chipset: str) -> DeviceModule:
+    # With `math` allowed here, tanh becomes an intrinsic that the AMDGPU back end has no code for, and LLVM exits.
+    dialects = "arith,cf,complex,func,memref,ub,vector"
+    return lower(gpu, segments_to_rocdl, f"convert-gpu-to-rocdl{{allowed-dialects={dialects} chipset={chipset}}}")
+
+
+def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:
+    machine = llvm.Machine(_TRIPLE, settings.processor)
+    return link_and_optimize(amended, machine, "ocml", _library_settings(settings.processor, settings.enable_ftz))
 
 
 def _library_settings(processor: str, enable_ftz: bool) -> str:
-    """OCML reads its settings from these globals."""
+    """Return LLVM IR that defines the globals from which OCML reads its settings."""
     major, minor, stepping = int(processor[3:-2]), int(processor[-2], 16), int(processor[-1], 16)
     settings = {
         "ISA_version": f"i32 {major * 1000 + minor * 100 + stepping}",
@@ -42,14 +47,6 @@ def _library_settings(processor: str, enable_ftz: bool) -> str:
     }
     definitions = [f"@__oclc_{name} = addrspace(4) constant {value}" for name, value in settings.items()]
     return "\n".join([*definitions, _CODE_OBJECT_VERSION])
-
-
-def optimize(amended: DeviceModule, settings: tuple[llvm.Machine, bool]) -> Optimized:
-    machine, enable_ftz = settings
-    library_settings = _library_settings(machine.processor, enable_ftz)
-    module = llvm.parse(to_llvm_ir(amended.inner), machine, *library_for(amended.inner, "ocml"), library_settings)
-    llvm.optimize(module, machine, {function.name for function in amended.functions})
-    return Optimized(module, amended.functions)
 
 
 def hsaco_image(optimized: Optimized, machine: llvm.Machine) -> Image:
@@ -70,5 +67,6 @@ def hsaco_image(optimized: Optimized, machine: llvm.Machine) -> Image:
 
 
 def _kernel_notes(hsaco: bytes) -> dict[str, dict[str, Any]]:
+    """Return what the code object's metadata note says of each kernel, by name."""
     metadata = msgpack.unpackb(first_note(hsaco))
     return {kernel[".name"]: kernel for kernel in metadata["amdhsa.kernels"]}

@@ -1,0 +1,84 @@
+"""The stages that take GPU kernels to PTX: lowlevel, which makes NVVM, then llvm and ptx."""
+
+import re
+from dataclasses import dataclass
+
+from workers.compiler.backends.gpu import lower
+from workers.compiler.backends.image import Image, Usage, describe
+from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
+from workers.compiler.schedules.gpu.shuffles import segments_to_nvvm
+from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
+from workers.compiler.tools import llvm
+from workers.spec.targets import Target
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+# libdevice reads this flag to choose between its two versions of each f32 function.
+_FLUSH_TO_ZERO = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
+# Each matches a logical shift of 64 bits by a count that is not a constant.
+_WIDE_SHIFT_IN_PTX = re.compile(r"\bsh[lr]\.[bu]64\s[^;]*%r\d+;")
+_WIDE_SHIFT = re.compile(
+    r"^(?P<start>  \S+ = (?:shl|lshr)(?: \w+)*? (?P<type>i64|<\d+ x i64>) .*, )(?P<count>%[\w.]+)", re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Ptx:
+    text: str
+    functions: tuple[Geometry, ...]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def machine_for(target: Target) -> llvm.Machine:
+    return llvm.Machine(_TRIPLE, target.processor, target.llvm_features)
+
+
+def to_nvvm(gpu: DeviceModule) -> DeviceModule:
+    return lower(gpu, segments_to_nvvm, "convert-gpu-to-nvvm")
+
+
+def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:
+    machine = llvm.Machine(_TRIPLE, settings.processor)
+    return link_and_optimize(amended, machine, "libdevice", *[_FLUSH_TO_ZERO] * settings.enable_ftz)
+
+
+def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
+    text = llvm.emit_assembly(optimized.module, machine)
+    if _WIDE_SHIFT_IN_PTX.search(text) and (masked := _mask_wide_shifts(code := str(optimized.module))) != code:
+        text = llvm.emit_assembly(llvm.parse(masked, machine), machine)
+    return Ptx(text, optimized.functions)
+
+
+def _mask_wide_shifts(code: str) -> str:
+    """Mask each 64-bit shift's count that is also compared, which hides it from a faulty combine and changes no value.
+
+    LLVM 22 turns `count < 64 ? x << count : 0` into PTX's clamping shift, which reads only 32 bits of the count. So a
+    count of 2^32 + 1 would shift by 1. This must follow the optimizer, which would take the mask out again.
+    """
+
+    compared = set(re.findall(r"= icmp [^%\n]*(%[\w.]+)", code))
+
+    def masked(shift: re.Match[str]) -> str:
+        if shift["count"] not in compared:
+            return shift[0]
+        name, mask = f"%masked.{shift.start()}", "63" if shift["type"] == "i64" else "splat (i64 63)"
+        return f"  {name} = and {shift['type']} {shift['count']}, {mask}\n{shift['start']}{name}"
+
+    return _WIDE_SHIFT.sub(masked, code)
+
+
+def ptx_image(ptx: Ptx) -> Image:
+    """Make the image of a `compute_NN` target. Of a function's resources, PTX shows only its shared arrays."""
+    bodies = dict(re.findall(r"\.entry (\w+)\((.*?)^}", ptx.text, re.DOTALL | re.MULTILINE))
+    arrays = re.findall(r"\.shared \.align (\d+) \.[a-z](\d+) ([\w$]+)(?:\[(\d+)\])?;", ptx.text)
+
+    def usage(function: str) -> Usage:
+        # The arrays that the function names are laid end to end, each at its own alignment.
+        names, end = set(re.findall(r"[\w$]+", bodies[function])) if arrays else (), 0
+        for alignment, bits, name, count in arrays:
+            if name in names:
+                end += -end % int(alignment) + int(bits) // 8 * int(count or 1)
+        return Usage(shared_memory=end)
+
+    return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, usage), lambda: ptx.text)

@@ -1,0 +1,118 @@
+r"""Runs and times the stages for all the targets of one source, and does each distinct piece of work only once.
+
+    parse - legalize - ... - gpu - lowlevel - amend - llvm - ptx - device     sm_80
+                              |                         \--- ptx - device     sm_90
+                              \--- lowlevel - amend - llvm - device           gfx90a
+
+A stage that raises gives a `Failure` as its result, which ends the plans that needed it and no others.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workers.compiler.failures import failure_of
+from workers.compiler.stages import Input, Stage
+from workers.spec.messages import Failure
+
+# This is told which stage is starting, and the numbers of the plans that wait on it, so that a crash fails only those.
+Announce = Callable[[str, list[int]], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage in one target's plan. With no inputs, it takes the source's bytes."""
+
+    stage: Stage
+    settings: Hashable = None
+    inputs: tuple[Input, ...] = ()
+
+    def run(self, source: bytes, earlier: Sequence[object]) -> object:
+        """Run the stage on the results of the stages that `inputs` names."""
+        picked = [each.pick(value) if each.pick else value for each, value in zip(self.inputs, earlier, strict=True)]
+        return self.stage.run(*picked or [source], *([] if self.settings is None else [self.settings]))
+
+
+@dataclass(eq=False)
+class Result:
+    """What one run of a stage gave. The plans that share the run hold the same object."""
+
+    step: Step
+    inputs: tuple["Result", ...]
+    value: Any = None
+    seconds: float = 0
+    # This is an earlier result of the stage with an equal fingerprint, which later stages take in this one's place.
+    duplicate_of: "Result | None" = None
+
+    @functools.cached_property
+    def fingerprint(self) -> object:
+        assert self.step.stage.fingerprint
+        return self.step.stage.fingerprint(self.value)
+
+
+class Runner:
+    """Holds the results for one source, so a later call of `run` reuses those of an earlier one."""
+
+    def __init__(self, source: bytes, announce: Announce) -> None:
+        self._source = source
+        self._announce = announce
+        self._results: dict[Hashable, Result] = {}
+
+    def run(self, plans: Sequence[Sequence[Step]]) -> list[dict[str, Result]]:
+        """Return each plan's results by the stages' names, in order, up to and including its first failure."""
+        done: list[dict[str, Result]] = [{} for _ in plans]
+        # This holds the key of the next step of each plan that is not finished.
+        waiting = {number: _key(plan[0], {}) for number, plan in enumerate(plans) if plan}
+        while waiting:
+            # The plan with the most left to do goes first, so that all that need a step are waiting when it runs.
+            first = max(waiting, key=lambda number: len(plans[number]) - len(done[number]))
+            key, step = waiting[first], plans[first][len(done[first])]
+            sharing = [number for number, other in waiting.items() if other == key]
+            if key not in self._results:
+                self._announce(step.stage.name, sharing)
+                self._results[key] = self._run_step(step, _inputs(step, done[first]))
+            for number in sharing:
+                done[number][step.stage.name] = result = self._results[key]
+                if isinstance(result.value, Failure) or len(done[number]) == len(plans[number]):
+                    del waiting[number]
+                else:
+                    waiting[number] = _key(plans[number][len(done[number])], done[number])
+        return done
+
+    def _run_step(self, step: Step, inputs: tuple[Result, ...]) -> Result:
+        result, started = Result(step, inputs), time.perf_counter()
+        try:
+            result.value = step.run(self._source, [each.value for each in inputs])
+        except Exception as error:
+            result.value = failure_of(error, step.stage.name, self._source, functools.partial(_replay, result))
+        else:
+            result.duplicate_of = self._equal_to(result) if step.stage.fingerprint else None
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def _equal_to(self, result: Result) -> Result | None:
+        same_stage = (each for each in self._results.values() if each.step.stage is result.step.stage)
+        originals = (each for each in same_stage if not (each.duplicate_of or isinstance(each.value, Failure)))
+        return next((each for each in originals if each.fingerprint == result.fingerprint), None)
+
+
+def _inputs(step: Step, done: Mapping[str, Result]) -> tuple[Result, ...]:
+    return tuple(done[each.stage].duplicate_of or done[each.stage] for each in step.inputs)
+
+
+def _key(step: Step, done: Mapping[str, Result]) -> Hashable:
+    """Return a value that is equal for two steps exactly when one run can serve both."""
+    inputs = zip(step.inputs, _inputs(step, done), strict=True)
+    return step.stage, step.settings, *(each.pick(result.value) if each.pick else result for each, result in inputs)
+
+
+def _replay(last: Result, source: bytes) -> object:
+    """Run the steps that led to a result again, on another spelling of the source."""
+
+    @functools.cache
+    def again(result: Result) -> object:
+        return result.step.run(source, [again(each) for each in result.inputs])
+
+    return again(last)

@@ -1,0 +1,20 @@
+"""AMD's GPUs."""
+
+from workers.spec.backends.backend import GPU_OPTIONS, Backend
+
+
+class Amd(Backend):
+    """Lowers to ROCDL, links OCML, and has LLVM and lld make an hsaco."""
+
+    kind = "hsaco"
+    vendor = "AMD"
+    title = "AMD, as an hsaco"
+    options = GPU_OPTIONS | {"emulate"}
+    stages = "workers.compiler.backends.amd:STAGES"
+    emulation = "workers.compiler.backends.amd:EMULATION"
+    final_stage = "device"
+    final_code = "AMD assembly"
+    sources = ("spec/backends/amd.py", "compiler/backends/amd")
+    libraries = ("ocml",)
+    link_rank = 1
+    container = "bundle"

@@ -1,0 +1,30 @@
+"""NVIDIA's GPUs, as PTX or as a cubin."""
+
+from workers.spec.backends.backend import GPU_OPTIONS, Backend
+
+
+class NvidiaPtx(Backend):
+    """Lowers to NVVM, links libdevice, and has LLVM write PTX, which the driver assembles when it loads it."""
+
+    kind = "ptx"
+    vendor = "NVIDIA"
+    title = "NVIDIA, as PTX"
+    options = GPU_OPTIONS | {"emulate"}
+    stages = "workers.compiler.backends.nvidia:PTX_STAGES"
+    emulation = "workers.compiler.backends.nvidia:EMULATION"
+    final_stage = "ptx"
+    final_code = "PTX"
+    sources = ("spec/backends/nvidia.py", "compiler/backends/nvidia")
+    libraries = ("libdevice",)
+    link_rank = 2
+    container = "fatbin"
+
+
+class NvidiaCubin(NvidiaPtx):
+    """Goes on to assemble the PTX with nvJitLink."""
+
+    kind = "cubin"
+    title = "NVIDIA, as a cubin"
+    stages = "workers.compiler.backends.nvidia:CUBIN_STAGES"
+    packages = ("nvidia-nvjitlink-cu12",)
+    link_rank = 0

@@ -1,0 +1,18 @@
+"""The GPU simulator."""
+
+from workers.spec.backends.backend import GPU_OPTIONS, Backend
+
+
+class Simulator(Backend):
+    """Compiles the GPU kernels, unchanged, into a CPU library that runs their whole grid and checks every access."""
+
+    kind = "sim"
+    vendor = "simulator"
+    title = "The GPU kernels, simulated on the CPU with 32 or 64 lanes"
+    options = GPU_OPTIONS
+    has_configurable_hardware = True
+    stages = "workers.compiler.backends.simulator:STAGES"
+    final_stage = "device"
+    final_code = "LLVM IR"
+    sources = ("spec/backends/simulator.py", "compiler/backends/simulator")
+    link_rank = None

@@ -1,0 +1,87 @@
+"""The types of a row in the table of targets. The rows themselves are in `targets.py`.
+
+The two are apart because a key covers the code in this file, but only its own target's row.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from workers.spec.backends import BACKENDS, Backend
+
+Triple = Literal["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"]
+X86_64: Triple = "x86_64-unknown-linux-gnu"
+AARCH64: Triple = "aarch64-unknown-linux-gnu"
+
+
+@dataclass(frozen=True)
+class Device:
+    """The limits that a launch on a GPU must respect. The `device` option overrides some of them."""
+
+    warp_size: int
+    # The bytes that a block may declare statically.
+    shared_memory_per_block: int
+    # The bytes that a block may have in all, static ones included, when its launch asks for dynamic shared memory.
+    max_dynamic_shared_memory: int
+    max_blocks: int = 2**31 - 1
+    max_threads_per_block: int = 1024
+    max_threads_per_grid: int = 2**41
+    # An architecture does not fix the core count, so only the `device` option sets it.
+    cores: int | None = None
+
+
+@dataclass(frozen=True)
+class Core:
+    """What one core of a GPU can hold at once, which decides occupancy. A core is an SM, a CU, or on RDNA a WGP."""
+
+    warps: int
+    blocks: int
+    shared_memory: int
+    # A core has four register files, and a warp takes its registers from one. This is each file's size for one lane.
+    registers: int = 512
+    # Registers and shared memory are given out in multiples of these.
+    register_unit: int = 8
+    memory_unit: int = 256
+    # The system takes this much shared memory for each block.
+    reserved_memory: int = 0
+    # On AMD, `blocks` is the number of barriers, so it does not limit blocks of one wave, which need none.
+    limits_one_warp_blocks: bool = True
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What the CPU schedules need to know of an instruction set."""
+
+    vector_bytes: int
+    vector_registers: int
+    # The size in bytes of the smallest element that can be loaded and stored under a mask. None means no masks.
+    min_masked_bytes: int | None = None
+    # One instruction multiplies by a power of two, as AVX-512's `vscalef` does.
+    has_scalef: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """One architecture, with the form in which it gets its code. It has a `device` or a `cpu`, never both."""
+
+    name: str
+    # The kind of artifact, which selects the backend. Only the backends and this table may depend on its value.
+    kind: str
+    # LLVM's name for the architecture, and the features to switch on or off there, as in `-mattr`.
+    processor: str
+    llvm_features: str = ""
+    # A processor for which LLVM's optimizer makes the same code, so that a build for both optimizes once.
+    optimized_as: str | None = None
+    # The families of special instructions that it has: `mma`, `wgmma`, `tcgen05`, `cp.async`, `tma`, `mfma`, `wmma`.
+    features: tuple[str, ...] = ()
+    # JAX's names for the platforms whose programs it can run, the best first.
+    jax_platforms: tuple[str, ...] = ()
+    device: Device | None = None
+    # The simulator has none.
+    core: Core | None = None
+    cpu: Cpu | None = None
+    # Only a CPU has one. The host code of a GPU target is for the option `host_triple`.
+    triple: Triple | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.kind]
