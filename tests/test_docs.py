@@ -12,7 +12,7 @@ PATHS = [
 PAGES = [path for path in PATHS if path.suffix == ".md"]
 SOURCE_SUFFIXES = (".py", ".ll")
 # The manual tells the reader to write these.
-USERS_FILES = {"peers.py"}
+USERS_FILES = {"layer.py", "peers.py"}
 
 
 def prose_of(page):
