@@ -15,7 +15,8 @@ MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
 
 # Seconds since 1970, up to a year that a date can still hold.
 Time = Annotated[float, Field(ge=0, le=1e11)]
-Builds = dict[Annotated[str, AfterValidator(check_name)], Time]
+KernelName = Annotated[str, AfterValidator(check_name)]
+Builds = dict[KernelName, Time]
 
 
 class Archived(BaseModel):
@@ -25,6 +26,12 @@ class Archived(BaseModel):
     # The kernels whose last build it is: those of no project, and those of each project.
     kernels: Builds = {}
     projects: dict[Annotated[str, AfterValidator(check_project)], Builds] = {}
+    # The entry was also built or hit under these names, as a link or as an earlier build of a kernel.
+    names: list[KernelName] = []
+
+    @property
+    def all_names(self) -> set[str]:
+        return set(self.names).union(self.kernels, *self.projects.values())
 
 
 class Contents(BaseModel):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import shutil
 import zipfile
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +14,7 @@ from sqlalchemy import select
 from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.index.bulk import among, batches
-from cache.index.schema import entries, entry_details, last_builds
+from cache.index.schema import entries, entry_details, entry_names, last_builds
 from cache.maintenance.reindex import BATCH
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from cache.streams import Spool, verified_pieces
@@ -58,6 +59,9 @@ class _Writer:
         with self._cache.database.reading() as connection:
             query = select(entry_details.c.key, entry_details.c.source).where(among(entry_details.c.key, keys))
             sources = dict(connection.execute(query).all()) if self._with_sources else {}
+            names = defaultdict[str, set[str]](set)
+            for key, name in connection.execute(select(entry_names).where(among(entry_names.c.key, keys))):
+                names[key].add(name)
         source_sizes = self._cache.blob_sizes(set(filter(None, sources.values())))
         for entry in sorted(self._cache.entries(keys), key=lambda entry: entry.key):
             if all(self._add_blob(*blob) for blob in sorted(entry.sizes.items())):
@@ -67,6 +71,7 @@ class _Writer:
                 projects = dict(builds.get(entry.key, {}))
                 kernels = projects.pop(NO_PROJECT, {})
                 archived = Archived(source=source if has_source else None, kernels=kernels, projects=projects)
+                archived.names = sorted(names[entry.key] - archived.all_names)
                 self.contents.entries[entry.key] = archived
 
     def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:

@@ -1,16 +1,19 @@
 """Adds an archive's entries to a cache."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from sqlalchemy import select
+
 from cache.entries import Cache, Provenance
-from cache.index.bulk import batches, insert_rows
-from cache.index.schema import last_builds, toolchains
+from cache.index import schema
+from cache.index.bulk import among, batches, insert_rows
 from cache.keys import canonical_json
 from cache.maintenance.reindex import BATCH
 from cache.records import FARM, NAMESPACES, Entry
 from cache.streams import Spool
-from farm.archives.contents import Imported
+from farm.archives.contents import Archived, Imported
 from farm.archives.reader import Archive
 from farm.spec.projects import NO_PROJECT
 
@@ -25,7 +28,7 @@ def import_archive(cache: Cache, archive: Archive) -> Imported:
         present = {row.key for namespace in NAMESPACES for row in cache.use(keys, namespace)}
         for group in _groups(archive, (archive.entry(key) for key in keys if key not in present)):
             _add(cache, archive, group)
-            _remember_builds(cache, archive, [entry for entry in group if entry.namespace == FARM])
+            _record_history(cache, archive, [entry for entry in group if entry.namespace == FARM])
             outcome.added += len(group)
         outcome.present += len(present)
     return outcome
@@ -59,7 +62,14 @@ def _add(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
         cache.add_entries(entries, contents, lambda entry: Provenance(source_of[entry.key], _WORKER))
 
 
-def _remember_builds(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
+def _names_of(entry: Entry, archived: Archived) -> set[str]:
+    """Return the kernel names of an entry. A link that an older archive does not name goes by its C identifier."""
+    identifier = entry.metadata["options"].get("identifier")
+    is_usable = isinstance(identifier, str) and re.fullmatch(r"\w{1,200}", identifier)
+    return archived.all_names or ({identifier} if is_usable else set())
+
+
+def _record_history(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
     builds = [
         {"kernel": kernel, "target": entry.parts["target"], "key": entry.key, "parts": entry.parts}
         | {"source": archived.source, "options": canonical_json(entry.metadata["options"]), "built_at": built_at}
@@ -70,6 +80,13 @@ def _remember_builds(cache: Cache, archive: Archive, entries: Sequence[Entry]) -
         for kernel, built_at in kernels.items()
     ]
     tools = {entry.parts["toolchain"]: entry.metadata["toolchain"] for entry in entries}
+    names = {entry.key: _names_of(entry, archive.contents.entries[entry.key]) for entry in entries}
     with cache.database.writing() as connection:
-        insert_rows(connection, last_builds, builds, present="keep")
-        insert_rows(connection, toolchains, [{"digest": key, "tools": tools[key]} for key in tools], present="keep")
+        # An entry may have been evicted since it was added, and a name cannot outlive its entry.
+        kept = connection.scalars(select(schema.entries.c.key).where(among(schema.entries.c.key, names)))
+        rows = [{"key": key, "kernel": name} for key in kept for name in names[key]]
+        insert_rows(connection, schema.entry_names, rows, present="keep")
+        insert_rows(connection, schema.last_builds, builds, present="keep")
+        insert_rows(
+            connection, schema.toolchains, [{"digest": key, "tools": tools[key]} for key in tools], present="keep"
+        )

@@ -80,7 +80,7 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
 
 def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[tuple[str, str]]:
     query = select(table.c.key, table.c.kernel).where(among(table.c.key, keys))
-    return set(connection.execute(query).tuples()) if keys else set()
+    return {(key, kernel) for key, kernel in connection.execute(query)} if keys else set()
 
 
 def _by_name(text: str) -> list[Select[Any]]:

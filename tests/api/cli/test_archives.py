@@ -15,6 +15,7 @@ from farm.archives.exporter import export_archive
 from farm.archives.importer import import_archive
 from farm.archives.reader import Archive
 from farm.errors import UsageError
+from farm.inspection.search import search
 from farm.spec.settings import MaintenanceSettings
 from tests.support import blob_path, build_counts, farm_command, files_under, scale_by, sha256, write_project
 
@@ -59,6 +60,17 @@ def test_an_archive_holds_no_source_unless_asked_and_still_hits(exported, tmp_pa
     assert holds_source == [False, True]
     farm_command("cache", "import", plain)
     assert build_counts("build", exported / "project") == (4, 0, 0)
+
+
+def test_an_imported_link_is_found_by_its_kernels_name(tmp_path, open_at):
+    project = write_project(tmp_path / "project", {"my-kernel": scale_by(1)})
+    assert farm_command("build", project, "--link", "linked", "--store", "old", cwd=tmp_path).returncode == 0
+    export_archive(open_at(tmp_path / "old", tmp_path / "old/index.sqlite"), tmp_path / "cache.zip")
+    cache = open_at(tmp_path / "new", tmp_path / "new/index.sqlite")
+    with contextlib.closing(Archive(tmp_path / "cache.zip", MaintenanceSettings())) as archive:
+        import_archive(cache, archive)
+    for text in ("my-kernel", "libfarm_my_kernel.so"):
+        assert ("my-kernel", "link") in {(each.name, each.target) for each in search(cache.database, text).entries}
 
 
 def test_an_archive_passes_through_each_store_and_index(exported, cache, tmp_path):
