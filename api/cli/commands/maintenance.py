@@ -123,6 +123,7 @@ def purge(
 ) -> None:
     """Remove the entries that match any of these. `farm cache stats` names the workers and toolchains."""
     from farm.cache_access.maintenance import NAMESPACE_PATTERN, TOOLCHAIN_PATTERN, WORKER_PATTERN
+    from farm.cache_access.unwritable_index import purge_even_if_full
 
     keys = _checked(split_list(map(str.lower, key or ())), DIGEST_PATTERN, "--key takes 64 hexadecimal digits")
     workers = _checked(split_list(worker or ()), WORKER_PATTERN, "--worker takes HOST or HOST:PID")
@@ -130,8 +131,9 @@ def purge(
     toolchains = _checked(digits, TOOLCHAIN_PATTERN, "--toolchain takes 8 to 64 hexadecimal digits")
     tools = split_list(map(str.lower, namespace or ()))
     namespaces = _checked(tools, NAMESPACE_PATTERN, f"--namespace takes {', '.join(NAMESPACES)}")
-    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db)) as upkeep:
-        done = upkeep.purge(keys=keys, workers=workers, toolchains=toolchains, namespaces=namespaces)
+    settings = read_settings(MaintenanceSettings, server=server, store=store, db=db)
+    chosen = {"keys": keys, "workers": workers, "toolchains": toolchains, "namespaces": namespaces}
+    done = _even_if_unwritable(settings, purge_even_if_full, lambda maintenance: maintenance.purge(**chosen))
     if as_json:
         print_json(done)
     else:

@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 import farm
+from cache.records import Entry
 from tests.support import (
     FARM,
     blob_path,
@@ -18,6 +19,7 @@ from tests.support import (
     farm_command,
     files_under,
     need_program,
+    rows,
     scale_by,
     sha256,
     write_project,
@@ -74,20 +76,47 @@ def test_a_read_only_cache_explains_and_its_damage_is_compiled_again(project, ho
     assert not list(home.glob("index.sqlite-*"))
 
 
-def test_a_full_disk_serves_hits_and_gc_makes_room(project):
+def on_a_full_disk(project, commands):
+    """Run shell commands, in which `$0` is `farm`, with the project's cache on a disk that has no room left."""
     if subprocess.run([need_program("unshare"), "-rm", "true"]).returncode:
         pytest.skip("this user cannot mount a small disk")
     script = """
         mkdir disk && mount -t tmpfs -o size=2m none disk && cp -r home disk/ || exit
         cat /dev/zero > disk/filler
         export FARM_HOME=disk/home TMPDIR="$PWD/disk"
-        "$0" build --json && "$0" cache gc --json --max-size 0 --grace 0 && find disk/home/blobs -type f
     """
+    command = ["unshare", "-rm", "sh", "-c", script + commands, FARM]
+    return subprocess.run(command, cwd=project, capture_output=True, text=True)
+
+
+def test_a_full_disk_serves_hits_and_gc_makes_room(project):
     write_project(project, {"new": scale_by(2)})
-    done = subprocess.run(["unshare", "-rm", "sh", "-c", script, FARM], cwd=project, capture_output=True, text=True)
+    done = on_a_full_disk(
+        project, '"$0" build --json && "$0" cache gc --json --max-size 0 --grace 0 && find disk/home/blobs -type f'
+    )
     assert done.returncode == 0, done.stderr
     build, collected = map(json.loads, done.stdout.split("\n", 1))
     assert (build["hits"], build["compiled"], collected["entries"], collected["size"]) == (1, 1, 1, 0)
+
+
+def test_what_is_purged_on_a_full_disk_stays_a_miss(project):
+    done = on_a_full_disk(project, '"$0" cache purge --json --namespace farm && rm disk/filler && "$0" lookup --json')
+    assert done.stdout, done.stderr
+    purged, lookup = map(json.loads, done.stdout.split("\n", 1))
+    assert (purged["entries"], lookup["hits"]) == (1, 0)
+
+
+def test_a_purge_on_a_full_disk_fails_if_an_entry_would_still_hit(project, home, open_at):
+    """An entry whose blobs all belong to another entry too can only be removed by writing to the index."""
+    cache = open_at(home, home / "index.sqlite")
+    (key,) = rows(home, "SELECT key FROM entries")[0]
+    entry = cache.entry(key)
+    contents = {digest: cache.read(digest) for digest in entry.sizes}
+    twin = Entry.of({"ir": "another"}, {name: contents[digest] for name, digest in entry.artifacts.items()}, {})
+    cache.add_entries([twin], contents)
+    cache.database.close()
+    done = on_a_full_disk(project, f'"$0" cache purge --key {twin.key}')
+    assert (done.returncode != 0, "would still hit" in done.stderr) == (True, True), done.stderr
 
 
 def test_a_suspended_writer_stops_no_build(project, home):
