@@ -1,15 +1,17 @@
 """An output folder changes whole or not at all, and keeps the files that are not ours."""
 
 import itertools
+import multiprocessing
 import os
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import farm
+from farm.files import atomic_folder
 from farm.files.artifact_folder import write_folder
 from farm.project.partition_folder import PartitionFiles
 from tests.support import files_under, sha256
@@ -39,8 +41,22 @@ def put(folder, files):
         (folder / name).write_bytes(data)
 
 
-def is_killed_at(step, write, *arguments):
-    """Ends the writer, with no chance to tidy up, just before its `step`th change to the file system."""
+@pytest.fixture(scope="module")
+def is_killed_at():
+    """Runs `fork_and_kill` in a fresh interpreter, since this one may have threads, such as JAX's, when it forks."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda *arguments: process.submit(fork_and_kill, *arguments).result()
+
+
+def write_kernel_in_place(*arguments):
+    """Write as on a file system that cannot exchange folders. Only a forked writer calls this."""
+    atomic_folder._MAX_CLONED = 0
+    write_kernel(*arguments)
+
+
+def fork_and_kill(step, write, *arguments):
+    """Fork a writer, and end it just before its `step`th change to the file system. Return whether it got that far."""
+    assert "jax" not in sys.modules
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (0, 9)
@@ -56,7 +72,7 @@ def is_killed_at(step, write, *arguments):
 
 
 @pytest.mark.parametrize(("write", "is_new"), [(write_kernel, True), (write_kernel, False), (write_graph, False)])
-def test_a_writer_that_is_killed_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, write, is_new):
+def test_a_writer_that_is_killed_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, is_killed_at, write, is_new):
     write(tmp_path / "second", "2", "gfx90a", "gfx942")
     write(tmp_path / "third", "3", "gfx90a")
     own, out = {} if is_new else OWN, tmp_path / "out"
@@ -75,12 +91,12 @@ def test_a_writer_that_is_killed_at_any_step_leaves_the_old_folder_or_the_new(tm
     assert step > 2
 
 
-def test_a_folder_that_cannot_be_exchanged_is_completed_by_the_next_writer(tmp_path, monkeypatch):
-    monkeypatch.setattr("farm.files.atomic_folder._MAX_CLONED", 0)
+def test_a_folder_that_cannot_be_exchanged_is_completed_by_the_next_writer(tmp_path, is_killed_at, monkeypatch):
+    monkeypatch.setattr(atomic_folder, "_MAX_CLONED", 0)
     write_kernel(tmp_path / "third", "3", "gfx90a")
     put(folder := tmp_path / "out/k", OWN)
     for step in itertools.count():
-        was_killed = is_killed_at(step, write_kernel, folder, "2", "gfx90a", "gfx942")
+        was_killed = is_killed_at(step, write_kernel_in_place, folder, "2", "gfx90a", "gfx942")
         write_kernel(folder, "3", "gfx90a")
         assert files_under(folder) == files_under(tmp_path / "third") | OWN
         if not was_killed:
