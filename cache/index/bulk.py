@@ -25,8 +25,6 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 class _Among(FunctionElement[bool]):
     inherit_cache = True
     type = Boolean()
-    # Or SQLite's dialect appends "= 1", which hides the index from its planner.
-    _is_implicitly_boolean = True
 
 
 @compiles(_Among, "sqlite")
@@ -41,13 +39,18 @@ def _among_in_postgresql(element: _Among, compiler: SQLCompiler, **options: Any)
     return f"({column} = ANY (ARRAY(SELECT json_array_elements_text(CAST({values} AS json)))))"
 
 
+def _among(column: ColumnElement[str], json_list: ColumnElement[str]) -> ColumnElement[bool]:
+    # SQLite's dialect appends "= 1" to a boolean that is not a comparison, which hides the index from its planner.
+    return _Among(column, json_list).as_comparison(1, 2)
+
+
 def among(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
-    return _Among(column, literal(as_json(list(values)), Text))
+    return _among(column, literal(as_json(list(values)), Text))
 
 
 def among_parameter(column: ColumnElement[str]) -> ColumnElement[bool]:
     """For a statement that is built once, and run with `as_parameter`."""
-    return _Among(column, bindparam("among", type_=Text))
+    return _among(column, bindparam("among", type_=Text))
 
 
 def as_parameter(values: Iterable[str]) -> dict[str, str]:

@@ -93,6 +93,14 @@ def test_any_text_and_any_number_of_rows_go_through(database):
         assert connection.scalar(select(schema.diagnostics.c.failure).limit(1)) == [odd]
 
 
+def test_sqlite_answers_among_from_the_index(tmp_path):
+    query = select(schema.blobs).where(among(schema.blobs.c.digest, ["a"]), schema.blobs.c.size > 0)
+    with opened(tmp_path / "index") as database, database.reading() as connection:
+        statement = query.compile(connection, compile_kwargs={"literal_binds": True})
+        plan = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}").all()
+    assert plan[0].detail.startswith("SEARCH blobs USING INDEX")
+
+
 def test_the_schema_refuses_a_hit_without_a_key(database):
     shard = {"job": "j", "position": 0, "kernel": "k", "target": "t", "source": "s", "options": "", "state": "hit"}
     with pytest.raises(CacheError, match="keyed"), database.writing() as connection:
