@@ -112,19 +112,20 @@ class Cache:
             self.forget([digest])
             raise MissingBlob(f"the blob {digest} is damaged or not in the store")
 
-    def drop_lost(self, keys: Collection[str]) -> None:
-        """Makes misses of those entries whose blobs have left a remote store without the index being told.
+    def drop_lost(self, keys: Collection[str]) -> set[str]:
+        """Ask the store for the blobs of these entries. Drop the entries that have lost one, and return their keys.
 
-        A bucket's lifecycle rule does that, and so does a sweep by another index. It costs a request for each blob, so
-        lookups do not call it, and nor may anyone who has a writer's turn.
+        A bucket's lifecycle rule, or a sweep by another index, deletes blobs without telling this index. Finding that
+        out costs a request for each blob, so an ordinary lookup does not do it, and nor may anyone who holds the write
+        lock. It raises `CacheError` if the store does not answer.
         """
         with self.database.reading() as connection:
             rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": FARM}).all()
         sizes = {digest: size for row in rows for digest, size in row.sizes.items()}
-        # A store that does not answer proves no loss, and whoever reads a blob still checks it.
-        with contextlib.suppress(CacheError):
-            lost = self.store.probe({blob_name(digest): size for digest, size in sizes.items()})
-            self.forget([digest for digest in sizes if blob_name(digest) in lost])
+        missing = self.store.find_missing({blob_name(digest): size for digest, size in sizes.items()})
+        if lost := {digest for digest in sizes if blob_name(digest) in missing}:
+            self.forget(lost)
+        return {row.key for row in rows if not lost.isdisjoint(row.sizes)}
 
     def reject(self, digest: str, *, is_absent: bool) -> NoReturn:
         """For a reader that did not get the blob's bytes."""
@@ -237,7 +238,7 @@ class Cache:
         return rows if len(whole) == len(sizes) else [row for row in rows if row.sizes.keys() <= whole.keys()]
 
     def _whole_blobs(self, sizes: dict[str, int]) -> dict[str, int]:
-        lacking = self.store.lacks({blob_name(digest): size for digest, size in sizes.items()})
+        lacking = self.store.known_missing({blob_name(digest): size for digest, size in sizes.items()})
         return (
             {digest: size for digest, size in sizes.items() if blob_name(digest) not in lacking} if lacking else sizes
         )

@@ -10,6 +10,7 @@ Merged requests             test_cancelling_one_waiter_leaves_the_other_its_task
 """
 
 import contextlib
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +103,22 @@ def test_a_job_that_reads_nothing_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s
     on_s3.store.put({blob_name(digest): left}) if left else on_s3.store.delete([blob_name(digest)])
     assert [build_one(on_s3, factor).state for _ in range(2)] == ["compiled", "hit"]
     assert sha256(on_s3.client.blob(digest)) == digest
+
+
+@pytest.mark.parametrize(("factor", "command"), [(14, ["build", "--cached-only"]), (15, ["lookup"])])
+def test_a_command_that_only_looks_up_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s3, tmp_path, factor, command):
+    built = build_one(on_s3, factor)
+    on_s3.store.delete([blob_name(built.artifacts["cubin"])])
+    done = farm_command(*command, write_project(tmp_path, {"k": scale_by(factor)}), "--json", "--server", on_s3.url)
+    assert (done.returncode, json.loads(done.stdout)["hits"]) == (1, 0)
+    assert on_s3.client.lookup_keys([built.key]).hits == 0
+
+
+def test_a_lookup_that_must_check_its_blobs_fails_while_the_bucket_does_not_answer(on_s3, minio):
+    body = {"keys": [build_one(on_s3, 16).key]}
+    with minio.stopped():
+        answers = [on_s3.http.post(f"/v1/cache/lookup?check_blobs={check}", json=body) for check in ("always", "try")]
+    assert (answers[0].status_code, answers[1].json()["hits"]) == (503, 1)
 
 
 def test_fifty_cold_readers_at_once_all_succeed(on_s3):

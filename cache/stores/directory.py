@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cache.errors import error_for
-from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject
+from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
 _MAX_SYNCED_ALONE = 32
 
 
-class DirectoryStore:
+class DirectoryStore(Store):
     """Only what is flushed is synced to disk: every read is checked against its digest, so a torn file is a miss."""
 
     is_remote = False
@@ -55,11 +55,11 @@ class DirectoryStore:
                 pieces = self._pieces(opened.enter_context(open(f"{self.url}/{name}", "rb", buffering=0)))
             yield pieces
 
-    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
+    def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         return {name for name, size in sizes.items() if _size_of(f"{self.url}/{name}") != size}
 
-    def probe(self, sizes: Mapping[str, int]) -> set[str]:
-        return self.lacks(sizes)
+    def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
+        return self.known_missing(sizes)
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         for second in "0123456789abcdef":

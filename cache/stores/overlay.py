@@ -11,7 +11,7 @@ from cache.stores.store import ListedObject, Store
 SEPARATOR = "\0"
 
 
-class OverlayStore:
+class OverlayStore(Store):
     def __init__(self, upper: Store, lower: Store) -> None:
         self.url = f"{upper.url}{SEPARATOR}{lower.url}"
         self.is_remote = lower.is_remote
@@ -24,10 +24,6 @@ class OverlayStore:
     def flush(self, names: Collection[str]) -> None:
         self._upper.flush(names)
 
-    def get(self, name: str) -> bytes | None:
-        with self.open(name) as pieces:
-            return None if pieces is None else b"".join(pieces)
-
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
         with contextlib.ExitStack() as opened:
@@ -37,11 +33,11 @@ class OverlayStore:
                     pieces = opened.enter_context(self._lower.open(name))
             yield pieces
 
-    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
-        return self._upper.lacks({name: sizes[name] for name in self._lower.lacks(sizes)})
+    def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
+        return self._upper.known_missing({name: sizes[name] for name in self._lower.known_missing(sizes)})
 
-    def probe(self, sizes: Mapping[str, int]) -> set[str]:
-        return self._lower.probe({name: sizes[name] for name in self._upper.probe(sizes)})
+    def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
+        return self._lower.find_missing({name: sizes[name] for name in self._upper.find_missing(sizes)})
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         """Only what `delete` could remove."""

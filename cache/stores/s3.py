@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from cache.errors import CacheError, DiskFull, Outage
-from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject
+from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
@@ -20,7 +20,7 @@ _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded",
 _PASSING = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
 
 
-class S3Store:
+class S3Store(Store):
     is_remote = True
 
     def __init__(self, url: str) -> None:
@@ -37,10 +37,6 @@ class S3Store:
     def flush(self, names: Collection[str]) -> None:
         """An object is durable once its PUT is answered."""
 
-    def get(self, name: str) -> bytes | None:
-        with self.open(name) as pieces:
-            return None if pieces is None else b"".join(pieces)
-
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
         with contextlib.ExitStack() as opened:
@@ -51,10 +47,10 @@ class S3Store:
                 pieces = self._pieces(body)
             yield pieces
 
-    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
+    def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         return set()
 
-    def probe(self, sizes: Mapping[str, int]) -> set[str]:
+    def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
         found = self._requests.map(self._size_of, sizes)
         return {name for name, size in zip(sizes, found, strict=True) if size != sizes[name]}
 

@@ -1,9 +1,10 @@
 """The interface of an object store, and where things go in one."""
 
+import abc
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple
 
 BLOBS, ENTRIES = "blobs", "entries"
 PIECE_BYTES = 2**20
@@ -17,37 +18,46 @@ class ListedObject(NamedTuple):
     modified: float
 
 
-class Store(Protocol):
-    @property
-    def url(self) -> str:
-        """What `cache.stores.open_store` takes. It holds no secret."""
+class Store(abc.ABC):
+    """A set of named byte strings. Every method raises `CacheError` if the store cannot be used."""
 
-    @property
-    def is_remote(self) -> bool:
-        """Other machines can reach it."""
+    # `urls.open_store` opens this store again from its URL, which holds no secret.
+    url: str
+    # A remote store is reached over the network, so each access is a request and workers on other machines can use it.
+    is_remote: bool
 
+    @abc.abstractmethod
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
-        """A reader sees each old object or the whole new one, never a part."""
+        """Write objects by name. A reader sees each old object or the whole new one, never a part."""
 
+    @abc.abstractmethod
     def flush(self, names: Collection[str]) -> None:
-        """Make these outlast a power cut."""
+        """Make these objects survive a power cut."""
 
-    def get(self, name: str) -> bytes | None: ...
+    def get(self, name: str) -> bytes | None:
+        """Read a whole object into memory, or return None if it is absent."""
+        with self.open(name) as pieces:
+            return None if pieces is None else b"".join(pieces)
 
+    @abc.abstractmethod
     def open(self, name: str) -> AbstractContextManager[Iterator[bytes] | None]:
-        """The object in pieces."""
+        """Open an object to read it piece by piece. The context yields None if it is absent."""
 
-    def lacks(self, sizes: Mapping[str, int]) -> set[str]:
-        """Those of these objects that are absent or of another size, as far as can be told without a request."""
+    @abc.abstractmethod
+    def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
+        """Return the names whose objects are absent or of another size, as far as is known without a request."""
 
-    def probe(self, sizes: Mapping[str, int]) -> set[str]:
-        """Like `lacks`, but makes whatever requests it takes to be sure."""
+    @abc.abstractmethod
+    def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
+        """Return the names whose objects are absent or of another size, making whatever requests that takes."""
 
+    @abc.abstractmethod
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
-        """A sixteenth of `BLOBS` or `ENTRIES`: what lies under the digests that start with this digit."""
+        """List a sixteenth of `BLOBS` or `ENTRIES`: the objects whose digests start with this hexadecimal digit."""
 
+    @abc.abstractmethod
     def delete(self, names: Collection[str]) -> None:
-        """Absent ones are no error."""
+        """Delete these objects. An absent one is not an error."""
 
 
 def blob_name(digest: str) -> str:

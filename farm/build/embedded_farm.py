@@ -23,7 +23,7 @@ from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
 from farm.spec.projects import NO_PROJECT
 from farm.spec.shards import ShardSpec, link_specs, specs_of
-from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from farm.spec.status import BlobCheck, Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.pools.local import LocalPool
 from workers.spec.links import Interface
 
@@ -58,12 +58,14 @@ class EmbeddedFarm:
     ) -> JobStatus:
         return self._run(kernels, link_specs(specs_of(kernels), interface), on_progress)
 
-    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
+    def look_up(
+        self, kernels: Sequence[Kernel], with_metadata: bool = False, check_blobs: BlobCheck = "never"
+    ) -> Lookup:
         specs = specs_of(kernels)
 
         def ask(cache: Cache) -> Lookup:
             with contextlib.closing(CanonicalForms(cache, self.pool)) as forms:
-                return look_up(cache, forms, specs, _sources_of(kernels), with_metadata)
+                return look_up(cache, forms, specs, _sources_of(kernels), with_metadata, check_blobs)
 
         with public_errors():
             return self._try_cache(ask) or ask(self._overlay_for(kernels, specs))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from farm.spec.kernels import Kernel
-from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from farm.spec.status import BlobCheck, Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.spec.links import Interface
 
 
@@ -16,7 +16,9 @@ class Farm(Protocol):
     ) -> JobStatus:
         """A job with a result for each kernel."""
 
-    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup: ...
+    def look_up(
+        self, kernels: Sequence[Kernel], with_metadata: bool = False, check_blobs: BlobCheck = "never"
+    ) -> Lookup: ...
 
     def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation: ...
 

@@ -15,7 +15,7 @@ def build_from_cache(farm: Farm, kernels: Sequence[Kernel], on_progress: Callabl
     started = datetime.now(UTC)
     results = [
         ShardResult.model_validate(vars(found) | ({} if found.metadata else _failed(found.failure or _MISS)))
-        for found in farm.look_up(kernels, with_metadata=True).results
+        for found in farm.look_up(kernels, with_metadata=True, check_blobs="always").results
     ]
     hits = sum(result.is_built for result in results)
     return JobStatus(

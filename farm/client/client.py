@@ -47,7 +47,7 @@ class KernelRequest(NamedTuple):
 
 class _Accepted(BaseModel):
     id: str
-    priority: int | None = None
+    priority: int
 
 
 class Client:
@@ -58,7 +58,6 @@ class Client:
 
         Misses are explained by the earlier builds of `project`.
         """
-        # It goes in the query, which a server from before there were projects ignores.
         self._in_project = {"project": check_project(project)} if project else {}
         self._transport = Transport(url, token, retry_seconds)
 
@@ -193,11 +192,13 @@ class Client:
         accepted = self._transport.ask(
             _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers, params=self._in_project
         )
-        if accepted.priority not in (None, priority):
+        if accepted.priority != priority:
             _log.warning("The job runs at priority %s: a higher one takes the scope 'priority'.", accepted.priority)
         return accepted.id
 
-    def _ask_about(self, shape: type[Answer], route: str, kernels: Iterable[KernelRequest], **query: bool) -> Answer:
+    def _ask_about(
+        self, shape: type[Answer], route: str, kernels: Iterable[KernelRequest], **query: bool | str
+    ) -> Answer:
         """Every source goes in the body: a token that may only read cannot upload one."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
         return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)

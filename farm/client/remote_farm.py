@@ -13,7 +13,7 @@ from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
 from farm.spec.projects import NO_PROJECT
-from farm.spec.status import Explanation, JobStatus, Lookup, LookupResult, ShardResult
+from farm.spec.status import BlobCheck, Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.spec.links import Interface
 from workers.spec.options import Options
 
@@ -76,9 +76,13 @@ class RemoteFarm(Client):
 
         return self.wait(job, watch)
 
-    def look_up(self, kernels: Sequence[Kernel], with_metadata: bool = False) -> Lookup:
+    def look_up(
+        self, kernels: Sequence[Kernel], with_metadata: bool = False, check_blobs: BlobCheck = "never"
+    ) -> Lookup:
         self._check_health()
-        return self._ask_about(Lookup, "lookup", _kernel_requests(kernels), metadata=with_metadata)
+        return self._ask_about(
+            Lookup, "lookup", _kernel_requests(kernels), metadata=with_metadata, check_blobs=check_blobs
+        )
 
     def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
         return self._ask_about(Explanation, "explain", _kernel_requests(kernels))

@@ -1,11 +1,13 @@
 """Gives new shards their keys, and sorts them into hits, known failures and work to do."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, select, update
 
 from cache.entries import Cache
+from cache.errors import CacheError
 from cache.index.bulk import among, update_rows
 from cache.index.schema import jobs, shards
 from cache.keys import key_of
@@ -50,7 +52,9 @@ class Planner:
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
         if self._cache.store.is_remote:
             keyed = key_shards((row[1:] for rows in by_job.values() for row in rows if row.source in forms), forms)
-            self._cache.drop_lost(keys_of(keyed))
+            # A store that does not answer proves no loss, and whoever reads a blob still checks it.
+            with contextlib.suppress(CacheError):
+                self._cache.drop_lost(keys_of(keyed))
         # One transaction, so that no task can finish between a shard's miss and its joining the queue.
         with self._cache.database.writing() as connection:
             # Another server may have planned, cancelled or adopted some since they were read.

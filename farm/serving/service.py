@@ -21,7 +21,7 @@ from farm.serving.periodic_gc import PeriodicGc
 from farm.serving.server_registry import ServerRegistry
 from farm.spec.settings import ServerSettings
 from farm.spec.shards import ShardSpec
-from farm.spec.status import Explanation, JobStatus, JobSummary, Lookup
+from farm.spec.status import BlobCheck, Explanation, JobStatus, JobSummary, Lookup
 from workers.pools.local import LocalPool
 from workers.pools.ray.pool import RayPool
 from workers.spec.faults import PoolFault
@@ -90,8 +90,10 @@ class Service:
         if not job.is_finished and not self.registry.has_ready_workers:
             job.delay = self.pool.problem or job.delay
 
-    def look_up(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool) -> Lookup:
-        return look_up(self.cache, self.lookup_forms, specs, sources, with_metadata)
+    def look_up(
+        self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], with_metadata: bool, check_blobs: BlobCheck
+    ) -> Lookup:
+        return look_up(self.cache, self.lookup_forms, specs, sources, with_metadata, check_blobs)
 
     def explain(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str) -> Explanation:
         return explain(self.cache, self.lookup_forms, specs, sources, project)

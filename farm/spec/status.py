@@ -13,6 +13,10 @@ PAGE_SIZE = 1000
 JOB_ID_PATTERN = r"^[0-9a-fA-F]{4,32}$"
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
+# This says whether a lookup asks a bucket for the blobs of its hits, at a request for each. If the bucket does not
+# answer, `try` goes by the index alone and `always` fails. A folder's blobs are checked by every lookup.
+BlobCheck = Literal["never", "try", "always"]
+
 
 class _Model(BaseModel):
     model_config = ConfigDict(defer_build=True)

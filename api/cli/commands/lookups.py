@@ -15,6 +15,8 @@ from farm.spec.reports import printable
 from farm.spec.status import Cause, ExplainedResult, Explanation, Lookup, LookupResult
 
 _MAX_LISTED, _MAX_LISTED_ALIKE = 50, 10
+# Asking a bucket for the blobs of this many shards takes about as long as starting the command.
+_MAX_CHECKED_SHARDS = 100
 
 
 def lookup(
@@ -28,7 +30,8 @@ def lookup(
     """Say what a build would find in the cache, and compile nothing. Exits with 1 unless all is there."""
     kernels = read_manifest(manifest, targets or ())
     with FarmChoice.of(server, store, db, None).open() as farm:
-        found = farm.look_up(kernels)
+        is_small = sum(len(kernel.shards) for kernel in kernels) <= _MAX_CHECKED_SHARDS
+        found = farm.look_up(kernels, check_blobs="try" if is_small else "never")
     report_failures(found.results, kernels)
     if as_json:
         print_json(found)

@@ -11,11 +11,12 @@ from api.rest.problems import BY_KERNELS, BY_KEYS
 from api.rest.request_models import Body, KernelsBody, Project, at_most
 from api.rest.routes.blobs import Sha256
 from cache.records import FARM
+from farm.coordination.keying.lookup import find_hits
 from farm.serving.service import Service
 from farm.spec.fields import Digest
 from farm.spec.kernels import MAX_SHARDS
 from farm.spec.projects import NO_PROJECT
-from farm.spec.status import CacheEntry, Explanation, Lookup, LookupResult
+from farm.spec.status import BlobCheck, CacheEntry, Explanation, Lookup, LookupResult
 
 _MISS = LookupResult(state="miss").model_dump()
 
@@ -44,13 +45,13 @@ def router(service: Service) -> APIRouter:
         service.activity.looked_up(FARM, hits, asked - hits)
 
     @routes.post("/lookup", response_model=Lookup)
-    def lookup(body: LookupBody, metadata: bool = False) -> Response:
+    def lookup(body: LookupBody, metadata: bool = False, check_blobs: BlobCheck = "never") -> Response:
         """What a job with this body would find in the cache, or which of these keys are there."""
         if isinstance(body, KernelsBody):
-            answer = service.look_up(*body.shards(service.cache), metadata)
+            answer = service.look_up(*body.shards(service.cache), metadata, check_blobs)
             count(answer.hits, answer.shards)
             return _json(answer)
-        found = service.cache.find(body.keys)
+        found = find_hits(service.cache, body.keys, check_blobs)
         count(hits := sum(key in found for key in body.keys), len(body.keys))
         described = {entry.key: entry.metadata for entry in service.cache.entries(found)} if metadata else {}
         # Without a model for each result, which would cost more than finding it.

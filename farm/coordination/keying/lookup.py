@@ -1,13 +1,14 @@
-"""What a build would find in the cache, without compiling anything."""
+"""Answers what a build would find in the cache, without compiling anything."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from cache.entries import Cache
+from cache.errors import CacheError
 from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of
 from farm.spec.reports import summary
 from farm.spec.shards import ShardSpec
-from farm.spec.status import Lookup, LookupResult
+from farm.spec.status import BlobCheck, Lookup, LookupResult
 
 
 def look_up(
@@ -16,12 +17,14 @@ def look_up(
     specs: Sequence[ShardSpec],
     sources: Mapping[str, bytes],
     with_metadata: bool = False,
+    check_blobs: BlobCheck = "never",
 ) -> Lookup:
-    """`sources` are not stored."""
-    return look_up_keyed(cache, specs, key_specs(forms, specs, sources), with_metadata)
+    """Key these shards and look them up. `sources` holds source bytes by digest, and they are not stored."""
+    return look_up_keyed(cache, specs, key_specs(forms, specs, sources), with_metadata, check_blobs)
 
 
 def key_specs(forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> list[KeyedShard]:
+    """Compute each shard's key, waiting for any source that has to be parsed."""
     found, outage = forms.find(dict.fromkeys(spec.source for spec in specs), given=sources)
     if outage:
         raise outage
@@ -29,9 +32,14 @@ def key_specs(forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mappin
 
 
 def look_up_keyed(
-    cache: Cache, specs: Sequence[ShardSpec], keyed: Sequence[KeyedShard], with_metadata: bool = False
+    cache: Cache,
+    specs: Sequence[ShardSpec],
+    keyed: Sequence[KeyedShard],
+    with_metadata: bool = False,
+    check_blobs: BlobCheck = "never",
 ) -> Lookup:
-    artifacts = cache.find(keys_of(keyed))
+    """Look up shards that `key_specs` has already keyed."""
+    artifacts = find_hits(cache, keys_of(keyed), check_blobs)
     metadata = {entry.key: entry.metadata for entry in cache.entries(artifacts)} if with_metadata else {}
     with cache.database.reading() as connection:
         classify(connection, keyed, artifacts)
@@ -49,3 +57,16 @@ def look_up_keyed(
         for spec, shard in zip(specs, keyed, strict=True)
     ]
     return Lookup(shards=len(results), hits=sum(shard.is_hit for shard in keyed), results=results)
+
+
+def find_hits(cache: Cache, keys: Collection[str], check_blobs: BlobCheck) -> dict[str, dict[str, str]]:
+    """Return the artifacts, from name to digest, of each key that is a hit."""
+    found = cache.find(keys)
+    if check_blobs != "never" and cache.store.is_remote:
+        try:
+            for key in cache.drop_lost(found):
+                del found[key]
+        except CacheError:
+            if check_blobs == "always":
+                raise
+    return found
