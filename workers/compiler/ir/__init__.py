@@ -1,1 +1,11 @@
-"""Helpers for reading and building MLIR, which every stage uses."""
+"""Helpers for reading and building MLIR, which every stage uses.
+
+Start with `contexts` (the two builds of MLIR), `builder` (creating ops) and `core` (reading them, with types from
+`bindings`). The rest is what several stages must agree on:
+
+    elements, signature, host_interface    element types, an entry's arguments and results, the C interface
+    integers, vectors, buffers             emitting index arithmetic, vector ops and memref ops
+    marks, generic_bodies                  what a kernel's `linalg.generic` holds on its way between stages
+    cpu_lowering                           math on a CPU, for the CPU targets and the simulator
+    diagnostics                            errors in the user's source
+"""

@@ -1,4 +1,4 @@
-"""Between memrefs and the plain pointers that cross to kernels and to the runtime."""
+"""Emits ops on the memrefs of a host program, and converts between memrefs and the plain pointers that kernels take."""
 
 import functools
 import math
@@ -8,8 +8,9 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import DYNAMIC, POINTER, Op, Type, Value, defining_op, integer_array
 from workers.compiler.ir.elements import ELEMENTS, Element
 
-# On an allocation that is a result's storage: the result's number.
+# This attribute marks an allocation as the storage of a result, and holds that result's number.
 RESULT = "farm.result"
+# A `memref<?xi8>` is lowered to this struct.
 _BYTES_DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
 
 
@@ -18,6 +19,7 @@ def element_of(buffer: Value) -> Element:
 
 
 def sizes_of(buffer: Value) -> list[int | Value]:
+    """Return a buffer's sizes: an int for a static one, and a new `memref.dim` for a dynamic one."""
     return [
         size if size >= 0 else back.value("memref.dim", [buffer, back.constant(dimension, "index")], "index")
         for dimension, size in enumerate(buffer.type.shape)
@@ -25,11 +27,13 @@ def sizes_of(buffer: Value) -> list[int | Value]:
 
 
 def static_count_of(buffer: Value) -> int | None:
+    """Return the number of elements in a buffer, or None if any size is dynamic."""
     shape = buffer.type.shape
     return math.prod(shape) if min(shape, default=0) >= 0 else None
 
 
 def count_of(buffer: Value) -> Value:
+    """Emit the number of elements in a buffer, as an index."""
     return _as_index(_product(sizes_of(buffer)))
 
 
@@ -50,7 +54,7 @@ def allocate_like(buffer: Value) -> Value:
 
 
 def viewed_like(buffer: Value, allocation: Op) -> Value:
-    """A buffer with as many elements as the allocation, under its sizes."""
+    """View a buffer with the shape of a `memref.alloc`, which must have the same number of elements."""
     type_, dynamic = allocation.results[0].type, iter(allocation.operands)
     if buffer.type == type_ and not len(allocation.operands):
         return buffer
@@ -69,13 +73,14 @@ def viewed_like(buffer: Value, allocation: Op) -> Value:
 
 
 def root_of(buffer: Value) -> Value:
-    """The allocation that it is a view of."""
+    """Look through casts, and return the allocation or the argument that a buffer is a view of."""
     while (op := defining_op(buffer)) is not None and op.name in ("memref.cast", "memref.reinterpret_cast"):
         buffer = op.operands[0]
     return buffer
 
 
 def address_of(buffer: Value) -> Value:
+    """Emit the address of a buffer's data, as an `i64`."""
     return back.resize(back.value("memref.extract_aligned_pointer_as_index", [buffer], "index"), "i64")
 
 
@@ -84,6 +89,7 @@ def pointer_to(buffer: Value) -> Value:
 
 
 def as_buffer(data: Value, type_: Type, dynamic_sizes: Sequence[Value]) -> Value:
+    """Emit a memref of this type over the memory at an LLVM pointer."""
     descriptor = back.value("llvm.mlir.zero", [], _BYTES_DESCRIPTOR)
     for field in ("array<i64: 0>", "array<i64: 1>"):
         descriptor = back.value("llvm.insertvalue", [descriptor, data], _BYTES_DESCRIPTOR, position=field)

@@ -1,4 +1,9 @@
-"""A thin layer over MLIR's generic op builder, for both of the MLIR builds that the compiler loads."""
+"""Creates ops by name, in either build of MLIR. `contexts` has the two builders, `front` and `back`.
+
+with back.at(block):
+    total = back.value("arith.addi", [x, back.constant(1)])        %c1 = arith.constant 1 : i64
+                                                                   %total = arith.addi %x, %c1 : i64
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +15,10 @@ _INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ug
 
 
 class Builder:
-    """Creates ops by name. Types and attributes may be given as text, which is parsed once.
+    """Emits ops at the insertion point that `at` sets. Types and attributes may be text, which is parsed once.
 
-    The generated op classes would cost half a second of imports in every cold build, and differ between the builds.
+    It uses MLIR's generic op builder. The generated op classes would cost half a second of imports in every cold build,
+    and they differ between the two builds.
     """
 
     def __init__(self, ir: Any, passmanager: Any, context: Any) -> None:
@@ -20,6 +26,7 @@ class Builder:
         self.context = context
         self.location: Location = ir.Location.unknown(context)
         self._passmanager = passmanager
+        # To the bindings, False means that a new op goes into no block.
         self._point: Any = False
         self._types: dict[str, Type] = {}
         self._attributes: dict[str, Attribute] = {}
@@ -33,6 +40,7 @@ class Builder:
         return self._types[text]
 
     def attribute(self, text: str | int | Attribute) -> Attribute:
+        """Return an attribute from its text. An int becomes an `i64`, and an attribute is returned as it is."""
         if isinstance(text, int):
             text = f"{text} : i64"
         if not isinstance(text, str):
@@ -74,16 +82,18 @@ class Builder:
     def value(
         self, name: str, operands: Sequence[Value], result: str | Type | None = None, /, **attributes: Any
     ) -> Value:
-        """The result of a new op. Its type defaults to the last operand's."""
+        """Create an op with one result, and return that result. Its type defaults to that of the last operand."""
         return self.op(name, operands, [operands[-1].type if result is None else result], **attributes).results[0]
 
     def clone(self, op: Op) -> Op:
+        """Copy an op and its regions to the insertion point. The copy has the same operands."""
         return op.operation.clone(self._point).operation
 
     def clone_block(self, block: Block, values: dict[Value, Value]) -> list[Value]:
-        """Copy a block's ops to the insertion point, and give what its terminator yields.
+        """Copy a block's ops to the insertion point, and return the values that its terminator would yield.
 
-        `values` says what stands for each argument and captured value. An op whose result it already holds is skipped.
+        `values` maps each argument and captured value to its replacement, and gains each copied result. An op whose
+        result is already in it is skipped.
         """
         *ops, terminator = ops_in(block)
         for op in ops:
@@ -98,12 +108,15 @@ class Builder:
         return [values[operand] for operand in terminator.operands]
 
     def literal(self, text: str) -> Value:
-        """An `arith.constant` from its text. jaxlib's bindings cannot hold a dense complex attribute by itself."""
+        """Create an `arith.constant` from its text, such as `dense<1.0> : tensor<4xf32>`.
+
+        The whole op is parsed, because jaxlib's bindings cannot hold a dense complex attribute by itself.
+        """
         return self.clone(self.parse(f"arith.constant {text}")).results[0]
 
     @contextlib.contextmanager
     def at(self, place: Block | Op) -> Iterator[None]:
-        """Insert at the end of a block, or before an op."""
+        """Within this context, insert at the end of a block, or before an op."""
         outer, self._point = self._point, self.ir.InsertionPoint(place)
         try:
             yield
@@ -112,6 +125,7 @@ class Builder:
 
     @contextlib.contextmanager
     def located(self, location: Location) -> Iterator[None]:
+        """Within this context, give new ops this source location."""
         outer, self.location = self.location, location
         try:
             yield
@@ -119,6 +133,7 @@ class Builder:
             self.location = outer
 
     def block(self, region: Region, arguments: Sequence[str | Type] = ()) -> Block:
+        """Create a block at the start of a region, with arguments of these types."""
         types = [self.type(argument) for argument in arguments]
         block: Block = self.ir.Block.create_at_start(region, types, [self.location] * len(types))
         return block
@@ -132,7 +147,7 @@ class Builder:
         return self.parse("module {}")
 
     def copy_of(self, module: Op) -> Op:
-        """A stage's input may be shared between targets, so a stage that rewrites it works on a copy."""
+        """Return a deep copy of a module. Targets may share a stage's input, so a stage rewrites only a copy."""
         return module.clone(False).operation
 
     def function_type(self, inputs: Sequence[str | Type], results: Sequence[str | Type]) -> Attribute:
@@ -141,7 +156,7 @@ class Builder:
         return attribute
 
     def function(self, name: str, inputs: Sequence[str | Type], *, public: bool = False) -> Op:
-        """A function with an empty body. `finish` gives it its results."""
+        """Create a `func.func` with an empty body and no results. Fill the body, and then call `finish`."""
         visibility = {} if public else {"sym_visibility": '"private"'}
         signature = self.function_type(inputs, [])
         function = self.op("func.func", regions=1, sym_name=self.string(name), function_type=signature, **visibility)
@@ -149,12 +164,14 @@ class Builder:
         return function
 
     def finish(self, function: Op, results: Sequence[Value] = ()) -> None:
+        """End a function with a `return` of these values, and update its type to match."""
         with self.at(body_of(function)):
             self.op("func.return", results)
         inputs = [argument.type for argument in body_of(function).arguments]
         function.attributes["function_type"] = self.function_type(inputs, [result.type for result in results])
 
     def declare(self, name: str, inputs: Sequence[str | Type], results: Sequence[str | Type] = ()) -> None:
+        """Declare a function that is defined elsewhere."""
         signature = self.function_type(inputs, results)
         self.op("func.func", regions=1, sym_name=self.string(name), function_type=signature, sym_visibility='"private"')
 
@@ -165,18 +182,19 @@ class Builder:
         return self.value("arith.constant", [], type_, value=f"{number} : {type_}")
 
     def number(self, text: str, type_: str) -> Value:
-        """A constant, from the way that a dense attribute spells an element."""
+        """Create a scalar constant from its spelling in a dense attribute, such as `1.5`, `true` or `(1.0,2.0)`."""
         if type_.startswith("complex"):
             parts = ", ".join(f"{part} : {type_[8:-1]}" for part in text.strip("()").split(","))
             return self.value("complex.constant", [], type_, value=f"[{parts}]")
         return self.value("arith.constant", [], type_, value=text if text in ("true", "false") else f"{text} : {type_}")
 
     def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
+        """Compare two integers by a predicate of `arith.cmpi`, such as `ult`."""
         right = self.constant(right, left.type) if isinstance(right, int) else right
         return self.value("arith.cmpi", [left, right], "i1", predicate=_INTEGER_PREDICATES.index(predicate))
 
     def resize(self, value: Value, type_: str | Type) -> Value:
-        """An integer or index as another such type, read as unsigned."""
+        """Convert an integer or an index to another such type, reading it as unsigned."""
         have, want = str(value.type), str(type_)
         if have == want:
             return value
@@ -185,17 +203,21 @@ class Builder:
         return self.value("arith.extui" if int(have[1:]) < int(want[1:]) else "arith.trunci", [value], type_)
 
     def offset(self, pointer: Value, index: Value | int, element: str = "i64") -> Value:
+        """Advance an LLVM pointer by `index` elements."""
+        # Among the constant indices, the lowest i32 stands for an index that is an operand.
         operands, position = ([pointer], index) if isinstance(index, int) else ([pointer, index], -(2**31))
         indices = f"array<i32: {position}>"
         return self.value("llvm.getelementptr", operands, pointer.type, rawConstantIndices=indices, elem_type=element)
 
     def load_word(self, pointer: Value, index: int, type_: str | Type = "i64") -> Value:
+        """Load from the 64-bit word at `index` behind a pointer."""
         return self.value("llvm.load", [self.offset(pointer, index)], type_)
 
     def store_word(self, pointer: Value, index: int, value: Value) -> None:
         self.op("llvm.store", [value, self.offset(pointer, index)])
 
     def stack_words(self, count: int) -> Value:
+        """Allocate some 64-bit words on the stack, and return a pointer to them."""
         return self.value("llvm.alloca", [self.constant(count)], POINTER, elem_type="i64")
 
     def branch(
@@ -205,6 +227,7 @@ class Builder:
         otherwise: Callable[[], Sequence[Value] | None] | None = None,
         results: Sequence[str | Type] = (),
     ) -> list[Value]:
+        """Create an `scf.if` and return its results. Each callback emits one side, and returns what that side yields."""
         branch = self.op("scf.if", [condition], results, regions=2)
         for region, build in zip(branch.regions, (then, otherwise), strict=True):
             if build:
@@ -214,7 +237,7 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(self, start: Value, stop: Value, step: Value, **attributes: Any) -> Iterator[Value]:
-        """A loop over unsigned bounds. Yields its counter."""
+        """Create an `scf.for` with unsigned bounds. The context emits into its body, and gives its induction variable."""
         loop = self.op("scf.for", [start, stop, step], regions=1, unsignedCmp="unit", **attributes)
         body = self.block(loop.regions[0], [start.type])
         with self.at(body):
@@ -222,12 +245,12 @@ class Builder:
             self.op("scf.yield")
 
     def run(self, module: Op, *passes: str) -> None:
-        """On a module, or on one function."""
+        """Run passes, written as in a textual pass pipeline, on a module or on one function."""
         pipeline = f"{module.name}({','.join(passes)})"
         if pipeline not in self._pipelines:
             manager = self._passmanager.PassManager.parse(pipeline, self.context)
             manager.enable_verifier(False)
             self._pipelines[pipeline] = manager
-        # Once before the passes catches this compiler's own mistakes; after each pass would double their cost.
+        # Verifying once catches this compiler's own mistakes. Verifying after each pass would double their cost.
         module.verify()
         self._pipelines[pipeline].run(module)

@@ -1,4 +1,12 @@
-"""The two MLIR builds: jaxlib's has StableHLO, and upstream's has every other pass. IR crosses as text."""
+"""Loads the two builds of MLIR that the compiler needs, with one `Builder` for each.
+
+`front` uses jaxlib's build, which has StableHLO, and serves the front end. `back` uses upstream's build, which has
+every other pass, and serves the later stages. Their objects cannot be mixed, so IR passes from one to the other as
+text.
+
+The native modules are imported from `_mlir_libs`. Their public wrappers would also import the generated op classes,
+which are slow to load.
+"""
 
 from jaxlib.mlir import ir as front_ir
 from jaxlib.mlir import passmanager as front_passmanager
@@ -50,4 +58,5 @@ back = _back()
 
 
 def to_llvm_ir(module: Op) -> str:
+    """Translate a module of the `llvm` dialect to the text of LLVM IR."""
     return str(_mlirDialectsLLVM.translate_module_to_llvmir(module))

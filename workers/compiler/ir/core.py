@@ -1,4 +1,4 @@
-"""Reading and walking IR, in either MLIR build."""
+"""Reads, walks and edits IR, in either build of MLIR. `Op`, `Value` and the other static types are imported from here."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,16 @@ from workers.compiler.ir.bindings import Use as Use
 from workers.compiler.ir.bindings import Value as Value
 
 POINTER = "!llvm.ptr"
+# MLIR stores this number for a size, an offset or a stride that is not static.
 DYNAMIC = -(2**63)
 
 
 @dataclass(frozen=True)
 class TensorType:
-    """An element type and sizes: None for a dynamic size, and in place of them all for an unknown rank."""
+    """An element type and a shape as plain data, which belongs to neither build of MLIR.
+
+    A dynamic size is None. For a tensor of unknown rank, `sizes` itself is None.
+    """
 
     element: str
     sizes: tuple[int | None, ...] | None = ()
@@ -28,7 +32,7 @@ class TensorType:
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def of(type_: Type) -> "TensorType":
-        """A scalar counts as a tensor of rank 0."""
+        """Describe a tensor, memref or vector type. A scalar counts as a tensor of rank 0."""
         if not hasattr(type_, "has_rank"):
             return TensorType(str(type_))
         sizes = tuple(size if size >= 0 else None for size in type_.shape) if type_.has_rank else None
@@ -36,6 +40,7 @@ class TensorType:
 
     @property
     def body(self) -> str:
+        """The text between the angle brackets, such as `4x?xf32`."""
         if self.sizes is None:
             return f"*x{self.element}"
         return "".join(f"{'?' if size is None else size}x" for size in self.sizes) + self.element
@@ -45,20 +50,22 @@ class TensorType:
 
 
 def body_of(op: Op) -> Block:
+    """Return the first block of an op's first region, such as the body of a function or a module."""
     return op.regions[0].blocks[0]
 
 
 def ops_in(block: Block) -> list[Op]:
+    """Return a block's ops as a list, which stays valid while the block is edited."""
     return [op.operation for op in block.operations]
 
 
 def definitions_in(module: Op, name: str) -> list[Op]:
-    """The functions of one dialect that have a body."""
+    """Return a module's ops of one name, such as `func.func`, that have a body."""
     return [op for op in ops_in(body_of(module)) if op.name == name and len(op.regions[0].blocks)]
 
 
 def walk(op: Op) -> Iterator[Op]:
-    """Every op nested in `op`, parents first. The caller may erase the op in hand if it has no regions."""
+    """Yield every op nested in `op`, parents first. The caller may erase the op in hand if it has no regions."""
     for region in op.regions:
         for block in list(region.blocks):
             for inner in ops_in(block):
@@ -69,7 +76,7 @@ def walk(op: Op) -> Iterator[Op]:
 
 
 def host_ops(block: Block, name: str) -> list[Op]:
-    """Those of one name in a host program, without a look into its kernels."""
+    """Return the ops of one name in a host program. This looks into `scf` ops, but not into the bodies of kernels."""
     found = []
     for op in ops_in(block):
         if op.name == name:
@@ -80,19 +87,19 @@ def host_ops(block: Block, name: str) -> list[Op]:
 
 
 def defining_op(value: Value) -> Op | None:
-    """The op that a value is a result of, or None for a block's argument."""
+    """Return the op that a value is a result of, or None for a block's argument."""
     return getattr(value.owner, "operation", None)
 
 
 def producer_of(result: Value) -> Op:
-    """Like `defining_op`, for a value that is known not to be a block's argument."""
+    """Return the op that a value is a result of, where it is known not to be a block's argument."""
     op = defining_op(result)
     assert op is not None
     return op
 
 
 def parent_of(op: Op) -> Op:
-    """The op whose region holds `op`, which must not be the top-level module."""
+    """Return the op whose region holds `op`, which must not be the top-level module."""
     parent = op.parent
     assert parent is not None
     return parent
@@ -107,13 +114,14 @@ def symbol_of(op: Op) -> str:
 
 
 def replace(op: Op, values: Sequence[Value]) -> None:
+    """Replace every use of an op's results with these values, and erase the op."""
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
 
 
 def captured_by(op: Op) -> list[Value]:
-    """The values that the regions of `op` use but do not define, in order of first use."""
+    """Return the values that the regions of `op` use but do not define, in order of first use."""
     nested = list(walk(op))
     blocks = [block for owner in (op, *nested) for region in owner.regions for block in region.blocks]
     defined = {argument for block in blocks for argument in block.arguments}
@@ -122,9 +130,10 @@ def captured_by(op: Op) -> list[Value]:
 
 
 def integers(attribute: Attribute) -> list[int]:
-    """The numbers in an array or dense attribute."""
+    """Return the numbers in an array or dense attribute."""
     return [int(getattr(item, "value", item)) for item in attribute]
 
 
 def integer_array(numbers: Sequence[int], type_: str = "i64") -> str:
+    """Return the text of a dense array attribute, such as `array<i64: 1, 2>`."""
     return f"array<{type_}: {', '.join(map(str, numbers))}>" if numbers else f"array<{type_}>"

@@ -1,15 +1,21 @@
-"""Lowering of scalar code for a CPU, shared by CPU targets and the simulator."""
+"""Prepares the math ops of a module for a CPU. The CPU targets and the simulator share it.
+
+    %y = math.erf %x : f32        ->        %y = func.call @erff(%x)
+
+With `enable_ftz`, each f32 op also gets explicit code that flushes subnormals to zero.
+"""
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, replace, walk
 from workers.compiler.ir.vectors import filled, scalar_type, vector_of, width_of
 
+# These passes lower a module of `scf`, `arith` and `memref` ops to the `llvm` dialect.
 TO_LLVM = ("convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts")
 _SMALLEST_NORMAL_F32 = "0x00800000"
 # LLVM has no intrinsic for these, or, for expm1 and log1p, an expansion that loses its digits near zero.
 _ONLY_IN_LIBM = {f"math.{name}" for name in ("acosh", "asinh", "atanh", "cbrt", "erf", "erfc", "expm1", "log1p")}
 _THROUGH_LLVM = "acos asin atan atan2 cos cosh exp exp2 log log10 log2 powf sin sinh tan tanh"
-# Each is a call, for one value at a time.
+# Each of these ops ends up as a call of libm, which takes one value at a time and so cannot be vectorized.
 IN_LIBM = {*_ONLY_IN_LIBM, *(f"math.{name}" for name in _THROUGH_LLVM.split()), "arith.remf"}
 _MOVES_BITS_ONLY = ("arith.bitcast", "arith.constant", "arith.select", "math.copysign")
 
@@ -21,7 +27,10 @@ def lower_math(module: Op, enable_ftz: bool) -> None:
 
 
 def call_libm(module: Op) -> None:
-    """`convert-math-to-libm` would do, but it fails on any math op that it has no pattern for."""
+    """Replace the math ops that LLVM cannot lower well with calls of libm.
+
+    MLIR's `convert-math-to-libm` would do this, but it fails on any math op that it has no pattern for.
+    """
     declared = set()
     for op in walk(module):
         if op.name in _ONLY_IN_LIBM:
@@ -36,7 +45,10 @@ def call_libm(module: Op) -> None:
 
 
 def flush_subnormals(module: Op) -> None:
-    """The CPU's own flush mode would reach f64 and the caller's thread as well, so each f32 op flushes for itself."""
+    """Flush the operands and the result of every f32 op to zero where they are subnormal.
+
+    The CPU's own flush mode would also affect f64, and the caller's thread.
+    """
     for op in list(walk(module)):
         if not op.name.startswith(("arith.", "math.", "llvm.intr.fmuladd")) or op.name in _MOVES_BITS_ONLY:
             continue

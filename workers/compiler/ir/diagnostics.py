@@ -1,4 +1,4 @@
-"""Errors in the user's source, with their place in it."""
+"""The exception for an error in the user's source, and the helpers that find its line and column."""
 
 import re
 from dataclasses import dataclass
@@ -19,11 +19,12 @@ class Position:
 
     @property
     def is_in_source(self) -> bool:
+        """Whether this is in the text being compiled, and not in a file that a `loc(…)` annotation names."""
         return self.file == _OWN_FILE
 
 
 def position_of(location: Location | None) -> Position | None:
-    """The innermost file position in an MLIR location."""
+    """Return the innermost file position in an MLIR location, if it has one."""
     match = _FILE_LOCATION.search(str(location))
     return Position(match[1], int(match[2]), int(match[3])) if match else None
 

@@ -1,4 +1,4 @@
-"""The element types that kernels take, and how each is stored."""
+"""The table of the element types that kernels take, by their MLIR names, with how each is stored."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Element:
+    """An element type. `name` is MLIR's spelling, and `dtype` and `kind` are NumPy's."""
+
     name: str
     dtype: str
     kind: Literal["b", "i", "u", "f", "c"]
@@ -20,10 +22,12 @@ class Element:
 
     @property
     def signless(self) -> str:
+        """The MLIR type that code computes on. Unsigned integers become signless, and 8-bit floats become bytes."""
         return self.stored_as if self.kind == "u" or self.is_float8 else self.name
 
     @property
     def is_half(self) -> bool:
+        """Whether this is f16 or bf16."""
         return self.kind == "f" and self.bits == 16
 
     @property

@@ -1,7 +1,14 @@
-"""Equal bodies of `linalg.generic` ops become one function, so a model's equal layers are lowered once.
+"""Moves the body of each `linalg.generic` into a function, so that equal layers of a model are lowered only once.
 
-Each op is left with its counters and one call, which is never inlined by MLIR. Outlining puts the body back into the
-first op that calls it in a given way.
+    linalg.generic {                       linalg.generic {
+    ^bb0(%a: f32, %out: f32):              ^bb0(%a: f32, %out: f32):
+      %0 = math.exp %a              ->       %0 = func.call @nest.0(%a, %bias)
+      %1 = arith.addf %0, %bias              linalg.yield %0
+      linalg.yield %1                      }
+    }
+
+Ops with equal bodies call the same function. Each op keeps only its `linalg.index` ops and that call, which MLIR never
+inlines. When kernels are outlined, `inline_body` puts the body back into the first op of each `body_key`.
 """
 
 from collections.abc import Hashable, Iterator
@@ -24,14 +31,16 @@ _MARK = "no_inline"
 
 
 def is_shared(function: Op) -> bool:
+    """Say whether a function is one that `share_bodies` made."""
     return _MARK in function.attributes
 
 
 def share_bodies(module: Op, entry: Op) -> None:
+    """Replace the body of every `linalg.generic` in the entry function with a call, as shown above."""
     captures: dict[Op, dict[Value, list[tuple[Op, int]]]] = {
         generic: {} for generic in host_ops(body_of(entry), "linalg.generic")
     }
-    # From the outside in: the uses of the host's values are few beside the ops of the bodies.
+    # Following the uses of the host's values is quicker than walking every body, which has many more ops.
     for value in _host_values(body_of(entry)):
         for use in value.uses:
             holder = parent_of(use.owner.operation)
@@ -52,6 +61,7 @@ def share_bodies(module: Op, entry: Op) -> None:
 
 
 def _host_values(block: Block) -> Iterator[Value]:
+    """Yield every value that the host program defines outside the bodies of kernels."""
     yield from block.arguments
     for op in ops_in(block):
         yield from op.results
@@ -61,6 +71,10 @@ def _host_values(block: Block) -> Iterator[Value]:
 
 
 def _extract(module: Op, generic: Op, captured: dict[Value, list[tuple[Op, int]]]) -> Op:
+    """Move an op's body into a new function, and leave a call in its place.
+
+    `captured` gives each host value that the body reads, with the ops and operand positions that read it.
+    """
     moved = body_of(generic)
     outer = front.block(generic.regions[0], [argument.type for argument in moved.arguments])
     with front.at(body_of(module)):
@@ -68,45 +82,50 @@ def _extract(module: Op, generic: Op, captured: dict[Value, list[tuple[Op, int]]
     moved.append_to(function.regions[0])
 
     *ops, terminator = ops_in(moved)
-    given = [theirs for theirs, own in zip(outer.arguments, moved.arguments, strict=True) if is_used(own)]
+    arguments = [theirs for theirs, own in zip(outer.arguments, moved.arguments, strict=True) if is_used(own)]
     for position in reversed(range(len(moved.arguments))):
         if not is_used(moved.arguments[position]):
             moved.erase_argument(position)
     for value, uses in captured.items():
         parameter = moved.add_argument(value.type, generic.location)
-        given.append(value)
+        arguments.append(value)
         for user, position in uses:
             user.operands[position] = parameter
     with front.at(outer), front.located(generic.location):
-        for counter in (op for op in ops if op.name == "linalg.index"):
-            given += front.clone(counter).results
-            replace(counter, [moved.add_argument(front.type("index"), generic.location)])
+        for index in (op for op in ops if op.name == "linalg.index"):
+            arguments += front.clone(index).results
+            replace(index, [moved.add_argument(front.type("index"), generic.location)])
         results = list(terminator.operands)
         terminator.erase()
         front.finish(function, results)
-        front.op("linalg.yield", front.call("nest", given, [result.type for result in results]).results)
+        front.op("linalg.yield", front.call("nest", arguments, [result.type for result in results]).results)
     return function
 
 
 def call_in(generic: Op) -> Op:
+    """Return the call that `share_bodies` left in an op. Its operands are all that the body reads."""
     return ops_in(body_of(generic))[-2]
 
 
 def body_key(generic: Op) -> Hashable:
-    """Equal for two ops whose bodies would be equal, with `call_in`'s operands in the same parts."""
+    """Return a key that is equal for two ops if inlining their calls would give equal bodies.
+
+    It covers the callee, the op's `farm.` attributes, and the role of each of the call's operands.
+    """
     call = call_in(generic)
     operands = list(call.operands)
 
-    def part(value: Value) -> Hashable:
+    def role(value: Value) -> Hashable:
         if (op := defining_op(value)) is not None and (op.name == "linalg.index" or op.name.endswith(".constant")):
             return value.type, *(op.attributes[name] for name in op.attributes)
         return operands.index(value), value.arg_number if value.owner == body_of(generic) else None
 
     hints = [(name, generic.attributes[name]) for name in generic.attributes if name.startswith("farm.")]
-    return call.attributes["callee"], *hints, *map(part, operands)
+    return call.attributes["callee"], *hints, *map(role, operands)
 
 
 def inline_body(generic: Op, functions: dict[str, Op]) -> None:
+    """Undo `share_bodies` for one op, by replacing its call with a copy of the callee's body."""
     call = call_in(generic)
     block = body_of(functions[call.attributes["callee"].value])
     with back.at(call):

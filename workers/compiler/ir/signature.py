@@ -1,4 +1,4 @@
-"""Which function is the kernel, and what it takes and gives."""
+"""Finds the entry function of a source, and describes its arguments and results as a `Signature`."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from workers.compiler.ir.host_interface import MAX_RANK
 from workers.spec.spelling import suggest
 
 # NumPy's limit, and the room that the host interface has for a shape.
-# Small enough that a size in bytes never overflows.
+# With no more elements than this, a tensor's size in bytes cannot overflow 64 bits.
 MAX_ELEMENTS = 2**56
 
 
@@ -26,12 +26,15 @@ class Fixed:
     value: int | tuple[int, ...]
 
     def describe(self) -> dict[str, Any]:
+        """Return this argument's entry in metadata.json."""
         value = self.value if isinstance(self.value, int) else list(self.value)
         return {"position": self.position, "dtype": ELEMENTS[self.element].dtype, "value": value}
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The name, the arguments and the results of a compiled program, as its caller sees them."""
+
     name: str
     arguments: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
@@ -41,14 +44,17 @@ class Signature:
 
     @property
     def stem(self) -> str:
-        """The name in the letters that every assembler takes."""
+        """The prefix of the program's symbols: its name, reduced to the characters that every assembler accepts."""
         return "farm_" + re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:200]
 
     @property
     def symbol(self) -> str:
+        """The name of the C function that runs the program."""
         return f"{self.stem}_run"
 
     def describe(self) -> dict[str, Any]:
+        """Return the signature's part of metadata.json."""
+
         def tensors(types: tuple[TensorType, ...]) -> list[dict[str, Any]]:
             return [
                 {"dtype": ELEMENTS[type_.element].dtype, "shape": None if type_.sizes is None else list(type_.sizes)}
@@ -67,15 +73,17 @@ class Signature:
 
 
 def static_count(type_: TensorType) -> int | None:
-    """Its number of elements, if the type tells."""
+    """Return the number of elements in a tensor, or None if its shape is not static."""
     return None if type_.sizes is None or None in type_.sizes else math.prod(size or 0 for size in type_.sizes)
 
 
 def functions_in(module: Op) -> dict[str, Op]:
+    """Return the functions that a module defines, by name."""
     return {symbol_of(function): function for function in definitions_in(module, "func.func")}
 
 
 def find_entry(functions: dict[str, Op], name: str | None) -> Op:
+    """Return the function called `name`, or else the one marked `tf_entry`, or `main`, or the only public one."""
     if not functions:
         raise Diagnostic("the source defines no function", "Add a `func.func @main`.", position_in_source(1, 1))
     first = next(iter(functions.values())).location
@@ -100,11 +108,13 @@ def _is_public(function: Op) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_plain(type_: Type) -> bool:
+    """Say whether a type is a scalar, or a tensor or a memref with no encoding, layout or memory space."""
     tensor = TensorType.of(type_)
     return str(type_) in (str(tensor), tensor.element, f"memref<{tensor.body}>")
 
 
 def checked_type(type_: Type, location: Location | None) -> TensorType:
+    """Describe a type, or raise a `Diagnostic` at `location` if kernels do not support it."""
     tensor = TensorType.of(type_)
     if not _is_plain(type_) or tensor.element not in ELEMENTS or len(tensor.sizes or ()) > MAX_RANK:
         hint = f"Use tensors of at most rank {MAX_RANK}, without an encoding, of {', '.join(ELEMENTS)}."

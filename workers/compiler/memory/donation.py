@@ -1,7 +1,16 @@
-"""Keeps a program right when the storage for a result turns out to be the argument that was donated to it.
+"""Keeps a program correct when the caller passes a donated argument as the storage for a result.
 
-Only the caller knows whether it will be, so the host program compares the two addresses. Where the argument is still
-needed once the writing starts, the result takes a detour through a temporary.
+Only the caller knows whether it will, so the host program compares the two addresses at run time. If the kernel that
+writes the result reads the argument elementwise, it gets a second version that works in place:
+
+    %y = memref.alloc()                       scf.if (address of %y == address of %x) {
+    linalg.generic ins(%x) outs(%y)    ->       linalg.generic ins(%y) outs(%y)
+                                              } else {
+                                                linalg.generic ins(%x) outs(%y)
+                                              }
+
+If the argument is needed in any other way once the writing starts, the program writes a temporary instead, and copies
+that to the result at the end.
 """
 
 import functools
@@ -11,21 +20,23 @@ from dataclasses import dataclass
 from workers.compiler.ir.buffers import RESULT, address_of, allocate_like, count_of, root_of, viewed_like
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, defining_op, ops_in, parent_of, walk
-from workers.compiler.memory.in_place import Reading, read_from_outputs, reading_of
+from workers.compiler.memory.in_place import ReadPattern, read_from_outputs, read_pattern_of
 
 _VIEWS = ("memref.cast", "memref.reinterpret_cast")
 _CHECKS = ("farm_check", "farm_merge_dimensions")
 
 
 @dataclass(frozen=True)
-class _Donation:
+class _DonatedBuffer:
+    """A donated argument, the allocation of the result that may replace it, and how their uses overlap."""
+
     argument: Value
     allocation: Op
-    # The first op to touch the result, and its place in the function.
+    # This is the first op to access the result, and `position` is its index in the function.
     writer: Op
-    place: int
-    # How that op reads the argument, or None if the argument is done with by then.
-    reading: Reading | None
+    position: int
+    # This says how the writer reads the argument. It is None if the argument is dead by then.
+    pattern: ReadPattern | None
 
     @property
     def storage(self) -> Value:
@@ -33,54 +44,61 @@ class _Donation:
 
 
 def donate(function: Op, donations: Sequence[tuple[int, int]]) -> dict[int, bool]:
-    """Gives, for each donated result, whether it now has its storage. One from a loop or a branch does not."""
+    """Rewrite a function for its donations, and say for each donated result whether it now has its storage.
+
+    A result that comes from a loop or a branch does not, and is left to `place_results`.
+    """
     if not donations:
         return {}
     ops = ops_in(block := body_of(function))
-    # An op's hash follows its contents, so no op that changes is a key.
-    places = {op: place for place, op in enumerate(ops) if op.name != "memref.alloc"}
-    found: dict[int, _Donation] = {}
+    # An op's hash depends on its contents. The allocations are about to gain an attribute, so they cannot be keys.
+    positions = {op: position for position, op in enumerate(ops) if op.name != "memref.alloc"}
+    found: dict[int, _DonatedBuffer] = {}
     for argument, result in donations:
         allocation = defining_op(root_of(ops[-1].operands[result]))
         if allocation is not None and allocation.name == "memref.alloc":
             allocation.attributes[RESULT] = back.attribute(result)
-            # The state of the run comes before the arguments.
-            found[result] = _study(block.arguments[1 + argument], allocation, ops, places)
+            # The function's first parameter is the runtime's state, and the program's arguments follow it.
+            found[result] = _analyze(block.arguments[1 + argument], allocation, ops, positions)
 
-    # A call that is refused must leave the arguments as they were.
-    bounded = {each.allocation for each in found.values() if each.reading is Reading.IN_STEP}
-    last_refusal = max((place for place, op in enumerate(ops) if op not in bounded and _may_refuse(op)), default=-1)
-    in_step: dict[int, list[_Donation]] = {}
+    # A call that is rejected must leave its arguments unchanged, so nothing is written in place before the last check.
+    # An allocation that is as large as an existing argument cannot be too large.
+    bounded = {each.allocation for each in found.values() if each.pattern is ReadPattern.ELEMENTWISE}
+    last_check = max(
+        (position for position, op in enumerate(ops) if op not in bounded and _may_reject_call(op)), default=-1
+    )
+    elementwise: dict[int, list[_DonatedBuffer]] = {}
     for each in found.values():
-        if each.reading is Reading.ANYWHERE or each.place <= last_refusal:
+        if each.pattern is ReadPattern.ANYWHERE or each.position <= last_check:
             with back.at(each.writer):
-                _detour(each, _is_in_place(each), ops[-1])
-        elif each.reading:
-            in_step.setdefault(each.place, []).append(each)
-    for place, group in in_step.items():
-        with back.at(ops[place]):
-            _write_in_place(ops[place], group, ops[-1])
+                _write_through_temporary(each, _is_in_place(each), ops[-1])
+        elif each.pattern:
+            elementwise.setdefault(each.position, []).append(each)
+    for position, group in elementwise.items():
+        with back.at(ops[position]):
+            _write_in_place(ops[position], group, ops[-1])
     return {result: result in found for _, result in donations}
 
 
-def _study(argument: Value, allocation: Op, ops: Sequence[Op], places: dict[Op, int]) -> _Donation:
-    def place_of(op: Op) -> int:
-        while op not in places:
+def _analyze(argument: Value, allocation: Op, ops: Sequence[Op], positions: dict[Op, int]) -> _DonatedBuffer:
+    def position_of(op: Op) -> int:
+        while op not in positions:
             op = parent_of(op)
-        return places[op]
+        return positions[op]
 
-    place = min(map(place_of, _accesses(allocation.results[0])))
-    last_read, writer = max(map(place_of, _accesses(argument)), default=-1), ops[place]
-    reading: Reading | None = Reading.ANYWHERE
+    position = min(map(position_of, _accesses(allocation.results[0])))
+    last_read, writer = max(map(position_of, _accesses(argument)), default=-1), ops[position]
+    pattern: ReadPattern | None = ReadPattern.ANYWHERE
     # A copy of a buffer onto itself is skipped.
-    if last_read < place or (last_read == place and writer.name == "memref.copy"):
-        reading = None
-    elif last_read == place and writer.name == "linalg.generic":
-        reading = reading_of(writer, argument)
-    return _Donation(argument, allocation, writer, place, reading)
+    if last_read < position or (last_read == position and writer.name == "memref.copy"):
+        pattern = None
+    elif last_read == position and writer.name == "linalg.generic":
+        pattern = read_pattern_of(writer, argument)
+    return _DonatedBuffer(argument, allocation, writer, position, pattern)
 
 
 def _accesses(buffer: Value) -> Iterator[Op]:
+    """Yield the ops that read or write a buffer, directly or through a view."""
     for user in (use.owner.operation for use in buffer.uses):
         if user.name in _VIEWS:
             yield from _accesses(user.results[0])
@@ -88,8 +106,8 @@ def _accesses(buffer: Value) -> Iterator[Op]:
             yield user
 
 
-def _may_refuse(op: Op) -> bool:
-    """A check may fail, and a size that is not static may be too large."""
+def _may_reject_call(op: Op) -> bool:
+    """Say whether an op can end the call with an error: a failed check, or a dynamic size that is too large."""
     return any(
         (each.name == "func.call" and each.attributes["callee"].value in _CHECKS)
         or (each.name == "memref.alloc" and len(each.operands) > 0)
@@ -97,7 +115,8 @@ def _may_refuse(op: Op) -> bool:
     )
 
 
-def _is_in_place(donation: _Donation) -> Value:
+def _is_in_place(donation: _DonatedBuffer) -> Value:
+    """Emit a test of whether the caller passed the argument as the result's storage."""
     return back.compare("eq", address_of(donation.storage), address_of(donation.argument))
 
 
@@ -105,14 +124,17 @@ def _combined(name: str, conditions: Sequence[Value]) -> Value:
     return functools.reduce(lambda *pair: back.value(f"arith.{name}", pair), conditions)
 
 
-def _detour(donation: _Donation, is_needed: Value, terminator: Op) -> Value:
-    """Gives the buffer that the program now works on. The storage gets its contents last of all."""
+def _write_through_temporary(donation: _DonatedBuffer, is_needed: Value, terminator: Op) -> Value:
+    """Make the program write a temporary if `is_needed`, and copy it to the result's storage at the very end.
+
+    Return the buffer that the program now writes, which is the temporary or else the storage.
+    """
     storage = donation.storage
     accesses = [(use.owner.operation, use.operand_number) for use in storage.uses]
     (buffer,) = back.branch(is_needed, lambda: [allocate_like(storage)], lambda: [storage], [storage.type])
-    for user, position in accesses:
+    for user, number in accesses:
         if user.name not in ("memref.dim", "memref.extract_aligned_pointer_as_index"):
-            user.operands[position] = buffer
+            user.operands[number] = buffer
 
     def move() -> None:
         back.op("memref.copy", [buffer, storage])
@@ -124,29 +146,34 @@ def _detour(donation: _Donation, is_needed: Value, terminator: Op) -> Value:
     return buffer
 
 
-def _write_in_place(generic: Op, group: Sequence[_Donation], terminator: Op) -> None:
-    """One more kernel serves any choice of donations: the arguments that were held back are first copied over."""
+def _write_in_place(generic: Op, group: Sequence[_DonatedBuffer], terminator: Op) -> None:
+    """Add a version of a kernel that reads its donated arguments from its outputs, and choose between them at run time.
+
+    That one version serves any subset of the donations: an argument that the caller kept is first copied to its output.
+    """
     in_place = [_is_in_place(each) for each in group]
     sizes_agree = [
         back.compare("eq", count_of(each.argument), count_of(each.storage))
         for each in group
-        if each.reading is Reading.IN_STEP_IF_AS_LARGE
+        if each.pattern is ReadPattern.ELEMENTWISE_IF_SAME_SIZE
     ]
     outputs = {each.argument: each.storage for each in group}
     condition = _combined("ori", in_place)
     if sizes_agree:
         fits = _combined("andi", sizes_agree)
-        condition, misfits = back.value("arith.andi", [condition, fits]), back.compare("eq", fits, 0)
+        condition, sizes_differ = back.value("arith.andi", [condition, fits]), back.compare("eq", fits, 0)
         for each, is_in_place in zip(group, in_place, strict=True):
-            outputs[each.argument] = _detour(each, back.value("arith.andi", [is_in_place, misfits]), terminator)
+            outputs[each.argument] = _write_through_temporary(
+                each, back.value("arith.andi", [is_in_place, sizes_differ]), terminator
+            )
 
     def overwrite() -> None:
         for each in group if len(group) > 1 else ():
             back.op("memref.copy", [viewed_like(each.argument, each.allocation), outputs[each.argument]])
         read_from_outputs(back.clone(generic), outputs)
 
-    def write_apart() -> None:
+    def write_separately() -> None:
         back.clone(generic)
 
-    back.branch(condition, overwrite, write_apart)
+    back.branch(condition, overwrite, write_separately)
     generic.erase()

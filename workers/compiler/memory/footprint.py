@@ -1,4 +1,4 @@
-"""What can be said of a host program's memory before it runs."""
+"""Works out, at compile time, how much memory a host program needs for its temporaries."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,23 +10,27 @@ from workers.compiler.ir.host_interface import WORKSPACE_GRANULE
 
 @dataclass(frozen=True)
 class Footprint:
-    # For the allocator that docs/artifacts.md describes. None if a size, or the path taken, depends on the call.
+    # This many bytes suffice for the allocator that docs/artifacts.md describes.
+    # It is None if a size, or the path taken, depends on the call.
     workspace_bytes: int | None
-    # The most elements in a buffer of static shape.
+    # This is the number of elements in the largest buffer of static shape.
     largest_static: int
 
 
 def footprint_of(function: Op) -> Footprint:
-    tally = _Tally()
+    counter = _WorkspaceCounter()
     for argument in list(body_of(function).arguments)[1:]:
-        tally.size_of(argument)
-    tally.follow(body_of(function), Counter())
-    workspace = sum(size * count for size, count in tally.peaks.items())
-    return Footprint(workspace if tally.is_static else None, tally.largest)
+        counter.size_of(argument)
+    counter.follow(body_of(function), Counter())
+    workspace = sum(size * count for size, count in counter.peaks.items())
+    return Footprint(workspace if counter.is_static else None, counter.largest)
 
 
-class _Tally:
-    """That allocator reuses only blocks of equal size, so it needs of each size the most that are live at once."""
+class _WorkspaceCounter:
+    """Replays a program's allocations as the runtime's workspace allocator would serve them.
+
+    That allocator reuses only blocks of equal size, so for each size it needs the most blocks that are live at once.
+    """
 
     def __init__(self) -> None:
         self.peaks: Counter[int] = Counter()
@@ -34,13 +38,14 @@ class _Tally:
         self.largest = 0
 
     def size_of(self, buffer: Value) -> int:
+        """Return the bytes of a buffer's block, and note its size in `is_static` and `largest`."""
         count = static_count_of(buffer)
         self.is_static &= count is not None
         self.largest = max(self.largest, count or 0)
         return -(-(count or 0) * element_of(buffer).bytes // WORKSPACE_GRANULE) * WORKSPACE_GRANULE
 
     def follow(self, block: Block, before: Counter[int]) -> Counter[int]:
-        """Gives the blocks that are live after it."""
+        """Replay a block of IR. The argument and the result count the live allocations of each size."""
         live = before.copy()
         for op in ops_in(block):
             if op.name == "memref.alloc":
@@ -53,7 +58,7 @@ class _Tally:
             elif op.name == "farm.read":
                 self.is_static = False
             elif op.name.startswith("scf."):
-                # Each part of a branch or a loop starts with as many as the op does.
+                # Every region of a branch or a loop starts with the allocations that are live before the op.
                 start = live.copy()
                 for inner in (inner for region in op.regions for inner in region.blocks):
                     live |= self.follow(inner, start)

@@ -1,4 +1,8 @@
-"""Kernels that write over what they read.
+"""Lets a kernel write over a buffer that it reads.
+
+    %y = memref.alloc()
+    linalg.generic ins(%t) outs(%y)        ->        linalg.generic ins(%t) outs(%t)
+    memref.dealloc %t
 
 That is safe where each iteration reads only the element that it writes. The kernel then takes the buffer as one
 parameter, since no two of its parameters may alias.
@@ -13,10 +17,13 @@ from workers.compiler.ir.core import AffineMap, Block, Op, Value, defining_op, o
 from workers.compiler.ir.generic_bodies import call_in
 
 
-class Reading(Enum):
-    IN_STEP = auto()
-    # Through a broadcast that is decided at run time. It is in step if it turns out to repeat nothing.
-    IN_STEP_IF_AS_LARGE = auto()
+class ReadPattern(Enum):
+    """Which elements of a buffer each iteration of a kernel reads, from the safest case to the least safe."""
+
+    # Each iteration reads only the element at the position that it writes.
+    ELEMENTWISE = auto()
+    # The read goes through a broadcast that is decided at run time. It is elementwise if that repeats nothing.
+    ELEMENTWISE_IF_SAME_SIZE = auto()
     ANYWHERE = auto()
 
 
@@ -28,30 +35,31 @@ def outputs_of(generic: Op) -> list[Value]:
     return list(generic.operands)[generic.attributes["operandSegmentSizes"][0] :]
 
 
-def reading_of(generic: Op, root: Value) -> Reading:
+def read_pattern_of(generic: Op, root: Value) -> ReadPattern:
     """How a kernel reads a buffer that it does read, by any view of it."""
     reads_tables = any(isinstance(value.type, back.ir.MemRefType) for value in call_in(generic).operands)
     if reads_tables or generic.attributes["farm.team"].value != 1:
-        return Reading.ANYWHERE
+        return ReadPattern.ANYWHERE
     extents, maps = outputs_of(generic)[0].type.shape, generic.attributes["indexing_maps"]
     found = {
-        _reading(buffer, maps[position].value, extents)
+        _read_pattern(buffer, maps[position].value, extents)
         for position, buffer in enumerate(inputs_of(generic))
         if root_of(buffer) == root
     }
-    return max(found, key=lambda reading: reading.value, default=Reading.ANYWHERE)
+    return max(found, key=lambda pattern: pattern.value, default=ReadPattern.ANYWHERE)
 
 
-def _reading(buffer: Value, indexing: AffineMap, extents: list[int]) -> Reading:
+def _read_pattern(buffer: Value, indexing: AffineMap, extents: list[int]) -> ReadPattern:
+    """Classify one input, from its indexing map and the extents of the kernel's loops."""
     walked = [str(subscript) for subscript, size in zip(indexing.results, buffer.type.shape, strict=True) if size != 1]
     if indexing.n_dims != len(extents) or walked != [f"d{loop}" for loop, size in enumerate(extents) if size != 1]:
-        return Reading.ANYWHERE
+        return ReadPattern.ANYWHERE
     is_strided = isinstance(buffer.type.layout, back.ir.StridedLayoutAttr)
-    return Reading.IN_STEP_IF_AS_LARGE if is_strided else Reading.IN_STEP
+    return ReadPattern.ELEMENTWISE_IF_SAME_SIZE if is_strided else ReadPattern.ELEMENTWISE
 
 
 def read_from_outputs(generic: Op, outputs: Mapping[Value, Value]) -> None:
-    """Each of these buffers is now held by an output, and is read there."""
+    """Make a kernel read each buffer among the keys of `outputs` from the output that now holds its contents."""
     maps = list(generic.attributes["indexing_maps"])
     for position, buffer in enumerate(inputs_of(generic)):
         if (output := outputs.get(root_of(buffer))) is not None:
@@ -60,9 +68,10 @@ def read_from_outputs(generic: Op, outputs: Mapping[Value, Value]) -> None:
 
 
 def forward_buffers(block: Block) -> None:
-    """A kernel writes into a temporary that it is the last to read, in place of a new buffer."""
+    """Make each kernel write into a temporary that it is the last to read, instead of into a new buffer."""
     kernels: list[tuple[Op, list[Op], list[Op]]] = []
-    # A kernel's allocations stand right before it, and the frees of what it is the last to read right after.
+    # A kernel's outputs are allocated right before it, and the buffers that it is the last to read are freed right
+    # after it. So `frees` is still being filled when it is put into `kernels`.
     allocations: list[Op] = []
     frees: list[Op] = []
     for op in ops_in(block):
@@ -84,15 +93,17 @@ def forward_buffers(block: Block) -> None:
 
 
 def _forward(generic: Op, allocations: list[Op], frees: list[Op]) -> None:
+    """Pair the buffers that die at a kernel with its new outputs, and let each pair share one buffer."""
     outputs = outputs_of(generic)
     fresh = [each for each in allocations if each.results[0] in outputs and RESULT not in each.attributes]
     for free in frees:
         dead = root_of(free.operands[0])
-        twins = [each for each in fresh if each.results[0].type.element_type == dead.type.element_type]
-        # What a branch or a loop gives cannot be made in the caller's storage, should the output be a result.
+        matches = [each for each in fresh if each.results[0].type.element_type == dead.type.element_type]
+        # The output may be one of the program's results, and a buffer from a branch or a loop could not be placed in
+        # the caller's storage.
         is_plain = (origin := defining_op(dead)) is None or origin.name == "memref.alloc"
-        if twins and is_plain and reading_of(generic, dead) is Reading.IN_STEP:
-            fresh.remove(allocation := twins[0])
+        if matches and is_plain and read_pattern_of(generic, dead) is ReadPattern.ELEMENTWISE:
+            fresh.remove(allocation := matches[0])
             with back.at(generic):
                 output = viewed_like(dead, allocation)
             replace(allocation, [output])

@@ -1,8 +1,17 @@
 """Gives each buffer of the host program one owner, which frees it after its last use.
 
-A block owns what it allocates, what its branches and loops give it, and a loop's arguments. What it yields it hands
-on, so it copies anything that is not its own to give. MLIR's deallocation passes would instead track owners at run
-time, in tables that they allocate, and here every allocation is on the device.
+    %t = memref.alloc()                       %t = memref.alloc()
+    linalg.generic ins(%x) outs(%t)           linalg.generic ins(%x) outs(%t)
+    %y = memref.alloc()                 ->    %y = memref.alloc()
+    linalg.generic ins(%t) outs(%y)           linalg.generic ins(%t) outs(%y)
+    return %y, %x                             memref.dealloc %t
+                                              %copy = memref.alloc()
+                                              memref.copy %x, %copy
+                                              return %y, %copy
+
+A block owns what it allocates, the results of its branches and loops, and, in a loop, its arguments. Yielding a buffer
+transfers its ownership, so a block yields a copy of any that it does not own. MLIR's deallocation passes would instead
+track owners at run time, in tables that they allocate, and here every allocation is on the device.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,10 +20,11 @@ from workers.compiler.ir.buffers import RESULT, allocate_like, root_of
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Block, Op, Value, captured_by, defining_op, ops_in, producer_of, replace
 
-_FLOW = ("scf.if", "scf.while")
+_CONTROL_FLOW = ("scf.if", "scf.while")
 
 
 def copy_of(buffer: Value) -> Value:
+    """Emit a new buffer with the same contents."""
     copy = allocate_like(buffer)
     back.op("memref.copy", [buffer, copy])
     return copy
@@ -24,22 +34,26 @@ def _buffers(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if isinstance(value.type, back.ir.MemRefType)]
 
 
-def _made_by(op: Op) -> list[Value]:
-    return _buffers(op.results) if op.name in ("memref.alloc", *_FLOW) else []
+def _created_by(op: Op) -> list[Value]:
+    """Return the buffers that an op hands to its block to own."""
+    return _buffers(op.results) if op.name in ("memref.alloc", *_CONTROL_FLOW) else []
 
 
 def _written_by(op: Op) -> list[Value] | None:
-    """For an op that does nothing else."""
+    """Return the buffers that an op writes, or None if it is not an op whose only effect is to write."""
     if op.name == "linalg.generic":
         return list(op.operands)[op.attributes["operandSegmentSizes"][0] :]
     return [op.operands[1]] if op.name == "memref.copy" else None
 
 
 def free_buffers(block: Block, arguments: Sequence[Value] = ()) -> None:
-    """Also drops kernels whose results nothing reads. `arguments` are those of the block's that it owns."""
+    """Insert a `memref.dealloc` after the last use of each buffer that a block owns, in nested blocks too.
+
+    It also erases kernels whose results nothing reads. `arguments` are the block's arguments that it owns.
+    """
     ops = ops_in(block)
-    owned = {*arguments, *(buffer for op in ops for buffer in _made_by(op))}
-    # Going backwards: those that are used later, are freed later, or have a new owner by then.
+    owned = {*arguments, *(buffer for op in ops for buffer in _created_by(op))}
+    # The walk goes backwards. A buffer is settled once a later op is known to use it, free it or take it over.
     settled: set[Value] = set()
 
     def free(buffers: Iterable[Value], before: Op) -> None:
@@ -57,20 +71,23 @@ def free_buffers(block: Block, arguments: Sequence[Value] = ()) -> None:
         for inner in _blocks_of(op):
             free_buffers(inner, _buffers(inner.arguments))
         free(map(root_of, _buffers(captured_by(op) if len(op.regions) else ())), following)
-        free(_made_by(op), following)
+        free(_created_by(op), following)
         first = op
         if op.name == "scf.while" or op == ops[-1]:
-            first = _hand_on(op, owned, settled)
+            first = _transfer_ownership(op, owned, settled)
         elif not op.name.startswith("memref.") or op.name == "memref.copy":
             free(map(root_of, _buffers(op.operands)), following)
         following = first
     free(arguments, following)
 
 
-def _hand_on(op: Op, owned: set[Value], settled: set[Value]) -> Op:
-    """Makes each buffer among its operands one that it may keep. Gives the first op that this takes."""
+def _transfer_ownership(op: Op, owned: set[Value], settled: set[Value]) -> Op:
+    """Give a terminator or a loop the ownership of its operands, by copying each that cannot be given away.
+
+    Return the first op of what was inserted before it.
+    """
     with back.at(op):
-        # It only marks the place.
+        # This constant only marks where the copies start. Canonicalization removes it.
         first = producer_of(back.constant(0))
         for position, operand in enumerate(op.operands):
             for root in map(root_of, _buffers([operand])):
@@ -81,19 +98,23 @@ def _hand_on(op: Op, owned: set[Value], settled: set[Value]) -> Op:
 
 
 def _blocks_of(op: Op) -> list[Block]:
-    return [block for region in op.regions for block in region.blocks] if op.name in _FLOW else []
+    return [block for region in op.regions for block in region.blocks] if op.name in _CONTROL_FLOW else []
 
 
 def reuse_buffers(block: Block) -> None:
-    """Where a buffer is freed and one of the same size is allocated later, keep the first."""
+    """Where a buffer is freed and one of the same type and sizes is allocated later, keep the first.
+
+    memref.dealloc %a
+    %b = memref.alloc()        ->        (both are erased, and uses of %b become uses of %a)
+    """
     freed: dict[tuple[object, ...], list[Op]] = {}
     for op in ops_in(block):
         if op.name == "memref.dealloc":
             if (allocation := defining_op(root_of(op.operands[0]))) is not None and allocation.name == "memref.alloc":
                 freed.setdefault((allocation.results[0].type, *allocation.operands), []).append(op)
         elif op.name == "memref.alloc":
-            if RESULT not in op.attributes and (twins := freed.get((op.results[0].type, *op.operands))):
-                release = twins.pop()
+            if RESULT not in op.attributes and (matches := freed.get((op.results[0].type, *op.operands))):
+                release = matches.pop()
                 replace(op, [root_of(release.operands[0])])
                 release.erase()
         else:

@@ -1,4 +1,10 @@
-"""Says which allocations are the results' storage, so that the caller can supply it."""
+"""Marks the allocations that hold the program's results, so that the caller can supply their storage.
+
+%y = memref.alloc()                       %y = memref.alloc() {farm.result = 0}
+%z = scf.while ...                 ->     %z = scf.while ...
+return %y, %z                             %out = "farm.deliver"(%z) {farm.result = 1}
+                                          return %y, %out
+"""
 
 from collections.abc import Mapping
 
@@ -6,17 +12,20 @@ from workers.compiler.ir.buffers import RESULT, root_of
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Block, Op, Value, body_of, defining_op, ops_in
 
-# Takes a temporary and gives the result, which is a copy if the caller has storage for it.
+# This op turns a temporary into a result. It copies the contents if the caller supplied storage for that result.
 DELIVER = "farm.deliver"
 
 
 def place_results(function: Op, donated: Mapping[int, bool]) -> None:
-    """`donated` says of each donated result whether it has its storage already."""
+    """Mark each result's allocation, or deliver the result by a copy where there is no single one.
+
+    `donated` says for each donated result whether `donate` has already given it its storage.
+    """
     terminator = ops_in(body := body_of(function))[-1]
     for number, result in enumerate(terminator.operands):
         if donated.get(number):
             continue
-        # A donated argument may be read until the end.
+        # A donated argument may be read until the end, so its storage must not be written any earlier.
         allocations = None if number in donated else _allocations_of(result, body)
         for allocation in allocations or ():
             allocation.attributes[RESULT] = back.attribute(number)
@@ -28,7 +37,7 @@ def place_results(function: Op, donated: Mapping[int, bool]) -> None:
 
 
 def _allocations_of(buffer: Value, block: Block) -> list[Op] | None:
-    """Those that it may come from, if exactly one of them runs, and once."""
+    """Return the allocations that a buffer may come from, or None unless exactly one of them runs, once."""
     root = root_of(buffer)
     if (op := defining_op(root)) is None or op.block != block:
         return None

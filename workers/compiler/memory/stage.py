@@ -1,11 +1,15 @@
-"""The loops stage: each buffer gets an owner, and each loop nest becomes a kernel that the host program calls."""
+"""The loops stage: each buffer gets an owner, and each loop nest becomes a kernel that the host program calls.
 
+A program of `linalg.generic` ops on memrefs goes in. `Loops` comes out: the host program, which now only allocates,
+launches and frees, and the kernels that it launches. All targets share this result.
+"""
+
+import dataclasses
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from workers.compiler.ir import core as ir
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, body_of, host_ops
+from workers.compiler.ir.core import Op, body_of, host_ops, replace
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import Signature
 from workers.compiler.kernels.kernel import Kernel
@@ -20,7 +24,7 @@ from workers.compiler.memory.results import place_results
 @dataclass(frozen=True)
 class Loops:
     host: Program
-    # A module with the scalar function of each kernel.
+    # This module holds the scalar function of each kernel.
     bodies: Op
     kernels: tuple[Kernel, ...]
 
@@ -37,12 +41,12 @@ class Loops:
 
 
 def to_loops(linalg: Program) -> Loops:
-    program = replace(linalg, module=back.copy_of(linalg.module))
+    program = dataclasses.replace(linalg, module=back.copy_of(linalg.module))
     _upload_constants(program)
-    # First: canonicalization turns a branch into a select, after which nobody could tell whose the buffer is.
+    # This comes first, because canonicalization can turn a branch into a select, which hides who owns the buffer.
     free_buffers(body_of(program.function))
     back.run(program.module, "inline{default-pipeline=}", "canonicalize", "cse")
-    # Before buffers are shared, while each still has one writer.
+    # Donation comes before any buffer is reused, while each still has only one writer.
     donated = donate(program.function, program.signature.donations)
     forward_buffers(body_of(program.function))
     reuse_buffers(body_of(program.function))
@@ -56,11 +60,11 @@ def to_loops(linalg: Program) -> Loops:
 
 
 def _upload_constants(program: Program) -> None:
-    """A constant lives in the host's library, where a device cannot read it."""
+    """Copy each constant into a buffer of its own, since a device cannot read the host's library."""
     if host_ops(body_of(program.function), "bufferization.to_buffer"):
         back.run(program.module, "one-shot-bufferize{allow-unknown-ops}")
     for name in ("memref.get_global", "farm.data"):
         for constant in host_ops(body_of(program.function), name):
             with back.at(constant):
                 uploaded = copy_of(back.clone(constant).results[0])
-            ir.replace(constant, [uploaded])
+            replace(constant, [uploaded])

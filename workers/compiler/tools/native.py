@@ -1,4 +1,7 @@
-"""Shared libraries for a CPU, made without a system compiler or its libraries."""
+"""Links object files into a CPU shared library or one relocatable object, with no system compiler or libraries.
+
+It adds the support code that the objects need: `half.ll` for 16-bit floats, and `pool.ll` for the thread pool.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,11 +10,13 @@ from pathlib import Path
 from workers.compiler.tools import llvm
 from workers.compiler.tools.lld import link
 
+# Generated code may call only these functions of the system's libraries.
 _LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1 fabs floor
     fma fmax fmin fmod frexp ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan
     tanh trunc""".split()  # noqa: SIM905
 _LIBC = """calloc clock_gettime free getenv getpid malloc memcpy memmove memset sched_getaffinity sched_yield
     sigfillset strtol""".split()  # noqa: SIM905
+# Kernels call this function of `pool.ll` to run on several threads.
 POOL = "farm_pool_run"
 _SYSTEM_LIBRARIES = {
     "libm.so.6": [name + suffix for name in _LIBM for suffix in ("", "f")],
@@ -30,7 +35,7 @@ def support_object(name: str, triple: str) -> bytes:
 
 @functools.cache
 def _stub(soname: str, triple: str) -> bytes:
-    """Stands for a system library at link time: it has the name and the symbols, and no code."""
+    """Return a library that stands in for a system library at link time. It has the name and the symbols, but no code."""
     machine = llvm.Machine.baseline(triple, level=0)
     symbols = "\n".join(f'@"{symbol}" = alias void (), ptr @stub' for symbol in _SYSTEM_LIBRARIES[soname])
     module = llvm.parse(f"define internal void @stub() {{ ret void }}\n{symbols}", machine)
@@ -38,11 +43,15 @@ def _stub(soname: str, triple: str) -> bytes:
 
 
 def _pool_for(objects: Sequence[bytes], triple: str) -> list[bytes]:
+    """Return the thread pool's object if any of these objects calls it, and otherwise nothing."""
     return [support_object("pool", triple)] if any(POOL.encode() in each for each in objects) else []
 
 
 def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> bytes:
-    """Only code that `computes` on elements may call libm. An unresolved symbol fails here, not at load time."""
+    """Link a shared library. An unresolved symbol fails here, and not when the library is loaded.
+
+    With `computes`, the objects may call the support code, libm and libc. Host code for a GPU needs none of them.
+    """
     # The pool's threads outlive a call, so their code must not be unloaded.
     stays = ["-z", "nodelete"] if _pool_for(objects, triple) else []
     if computes:
@@ -57,4 +66,5 @@ def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> 
 
 
 def single_object(objects: Sequence[bytes], triple: str) -> bytes:
+    """Merge the objects and their support code into one object file, for users to link themselves."""
     return link(["--relocatable"], [*objects, *_pool_for(objects, triple), support_object("half", triple)])
