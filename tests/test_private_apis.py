@@ -47,6 +47,9 @@ for name in ("node_id", "get_session_dir_path", "kill_all_processes"):
 assert "self.all_processes" in node
 assert "_build_python_executable_command_memory_profileable(" in getsource(services.start_raylet)
 assert _raylet.persist_port and _raylet.wait_for_persisted_port
+with open(_raylet.__file__, "rb") as file:
+    native = file.read()
+assert b"enable_pipe_based_agent_to_parent_health_check" in native and b"worker_niceness" in native
 assert hasattr(ray._private.worker.global_worker, "node")
 assert all(f'"{name}"' in getsource(ray.init) for name in ("_node_ip_address", "_temp_dir"))
 taken = {"gcs_address", "node_ip_address", "temp_dir", "include_log_monitor", "dashboard_agent_listen_port"}

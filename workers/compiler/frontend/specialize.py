@@ -107,7 +107,7 @@ class _Specializer:
             for number, (argument, buffer) in enumerate(zip(block.arguments, buffers, strict=True))
         ]
         results = list(map(self._as_declared, self._block(block, arguments), signature.results))
-        stored = self._fusion.store(results, in_place={results[number] for _, number in signature.donations})
+        stored = self._fusion.store(results, in_place={results[each.result] for each in signature.donations})
         for number, node in enumerate(stored):
             self._host.call("set_result_shape", number, self._shapes.record(self._shapes.normal(node.shape)))
         return [node.buffer for node in stored]

@@ -3,7 +3,8 @@
 Start with `contexts` (the two builds of MLIR), `builder` (creating ops) and `core` (reading them, with types from
 `bindings`). The rest is what several stages must agree on:
 
-    elements, signature, host_interface    element types, an entry's arguments and results, the C interface
+    elements, signature, program           element types, an entry's arguments and results, a module with its signature
+    host_interface, c_structs              the C interface of compiled programs
     integers, vectors, buffers             emitting index arithmetic, vector ops and memref ops
     marks, generic_bodies                  what a kernel's `linalg.generic` holds on its way between stages
     cpu_lowering                           math on a CPU, for the CPU targets and the simulator

@@ -227,7 +227,7 @@ class Builder:
         otherwise: Callable[[], Sequence[Value] | None] | None = None,
         results: Sequence[str | Type] = (),
     ) -> list[Value]:
-        """Create an `scf.if` and return its results. Each callback emits one side, and returns what that side yields."""
+        """Create an `scf.if` and return its results. Each callback emits one side, and returns its yields."""
         branch = self.op("scf.if", [condition], results, regions=2)
         for region, build in zip(branch.regions, (then, otherwise), strict=True):
             if build:
@@ -237,7 +237,7 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(self, start: Value, stop: Value, step: Value, **attributes: Any) -> Iterator[Value]:
-        """Create an `scf.for` with unsigned bounds. The context emits into its body, and gives its induction variable."""
+        """Create an `scf.for` with unsigned bounds. Within the context, emit its body from the induction variable."""
         loop = self.op("scf.for", [start, stop, step], regions=1, unsignedCmp="unit", **attributes)
         body = self.block(loop.regions[0], [start.type])
         with self.at(body):

@@ -1,4 +1,4 @@
-"""Reads, walks and edits IR, in either build of MLIR. `Op`, `Value` and the other static types are imported from here."""
+"""Reads, walks and edits IR, in either build of MLIR. `Op`, `Value` and their kin are imported from here."""
 
 import functools
 from collections.abc import Iterator, Sequence

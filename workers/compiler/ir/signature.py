@@ -18,7 +18,7 @@ MAX_ELEMENTS = 2**56
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixedArgument:
     """An argument of the source's entry whose value is compiled in."""
 
     position: int
@@ -32,15 +32,22 @@ class Fixed:
 
 
 @dataclass(frozen=True)
+class Donation:
+    """The caller may pass the argument with this number as the storage for the result with that one."""
+
+    argument: int
+    result: int
+
+
+@dataclass(frozen=True)
 class Signature:
     """The name, the arguments and the results of a compiled program, as its caller sees them."""
 
     name: str
     arguments: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
-    # Each is an argument's number, and that of the result that may take its storage.
-    donations: tuple[tuple[int, int], ...] = ()
-    fixed: tuple[Fixed, ...] = ()
+    donations: tuple[Donation, ...] = ()
+    fixed: tuple[FixedArgument, ...] = ()
 
     @property
     def stem(self) -> str:
@@ -62,8 +69,8 @@ class Signature:
             ]
 
         arguments = tensors(self.arguments)
-        for argument, result in self.donations:
-            arguments[argument]["donated_to"] = result
+        for donation in self.donations:
+            arguments[donation.argument]["donated_to"] = donation.result
         return {
             "entry": self.name,
             "symbol": self.symbol,

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from workers.compiler.ir.buffers import RESULT, address_of, allocate_like, count_of, root_of, viewed_like
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, defining_op, ops_in, parent_of, walk
+from workers.compiler.ir.signature import Donation
 from workers.compiler.memory.in_place import ReadPattern, read_from_outputs, read_pattern_of
 
 _VIEWS = ("memref.cast", "memref.reinterpret_cast")
@@ -43,7 +44,7 @@ class _DonatedBuffer:
         return self.allocation.results[0]
 
 
-def donate(function: Op, donations: Sequence[tuple[int, int]]) -> dict[int, bool]:
+def donate(function: Op, donations: Sequence[Donation]) -> dict[int, bool]:
     """Rewrite a function for its donations, and say for each donated result whether it now has its storage.
 
     A result that comes from a loop or a branch does not, and is left to `place_results`.
@@ -54,12 +55,13 @@ def donate(function: Op, donations: Sequence[tuple[int, int]]) -> dict[int, bool
     # An op's hash depends on its contents. The allocations are about to gain an attribute, so they cannot be keys.
     positions = {op: position for position, op in enumerate(ops) if op.name != "memref.alloc"}
     found: dict[int, _DonatedBuffer] = {}
-    for argument, result in donations:
+    for donation in donations:
+        result = donation.result
         allocation = defining_op(root_of(ops[-1].operands[result]))
         if allocation is not None and allocation.name == "memref.alloc":
             allocation.attributes[RESULT] = back.attribute(result)
             # The function's first parameter is the runtime's state, and the program's arguments follow it.
-            found[result] = _analyze(block.arguments[1 + argument], allocation, ops, positions)
+            found[result] = _analyze(block.arguments[1 + donation.argument], allocation, ops, positions)
 
     # A call that is rejected must leave its arguments unchanged, so nothing is written in place before the last check.
     # An allocation that is as large as an existing argument cannot be too large.
@@ -77,7 +79,7 @@ def donate(function: Op, donations: Sequence[tuple[int, int]]) -> dict[int, bool
     for position, group in elementwise.items():
         with back.at(ops[position]):
             _write_in_place(ops[position], group, ops[-1])
-    return {result: result in found for _, result in donations}
+    return {donation.result: donation.result in found for donation in donations}
 
 
 def _analyze(argument: Value, allocation: Op, ops: Sequence[Op], positions: dict[Op, int]) -> _DonatedBuffer:

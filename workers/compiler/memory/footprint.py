@@ -10,7 +10,7 @@ from workers.compiler.ir.host_interface import WORKSPACE_GRANULE
 
 @dataclass(frozen=True)
 class Footprint:
-    # This many bytes suffice for the allocator that docs/artifacts.md describes.
+    # This many bytes suffice for the workspace allocator that the manual describes.
     # It is None if a size, or the path taken, depends on the call.
     workspace_bytes: int | None
     # This is the number of elements in the largest buffer of static shape.

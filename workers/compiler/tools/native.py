@@ -35,7 +35,7 @@ def support_object(name: str, triple: str) -> bytes:
 
 @functools.cache
 def _stub(soname: str, triple: str) -> bytes:
-    """Return a library that stands in for a system library at link time. It has the name and the symbols, but no code."""
+    """Return a stand-in for a system library at link time. It has the name and the symbols, but no code."""
     machine = llvm.Machine.baseline(triple, level=0)
     symbols = "\n".join(f'@"{symbol}" = alias void (), ptr @stub' for symbol in _SYSTEM_LIBRARIES[soname])
     module = llvm.parse(f"define internal void @stub() {{ ret void }}\n{symbols}", machine)

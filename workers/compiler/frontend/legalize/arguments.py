@@ -21,7 +21,7 @@ from workers.compiler.ir.core import Op, TensorType, Value, body_of, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.program import Program
-from workers.compiler.ir.signature import Fixed, Signature, checked_type, static_count
+from workers.compiler.ir.signature import Donation, FixedArgument, Signature, checked_type, static_count
 from workers.spec.per_argument import Numbers, Sizes, shapes_in, values_in
 
 # JAX puts this attribute on a donated argument. It holds the number of the result that may reuse the storage.
@@ -38,7 +38,9 @@ def annotate_arguments(program: Program, source_entry: Op, shapes_option: str, v
         signature = _fix_arguments(program.function, signature, shapes, values)
     # Arguments with fixed values are gone, so the donations are renumbered.
     kept = [position for position in range(len(program.signature.arguments)) if position not in values]
-    donations = tuple((number, donated[position]) for number, position in enumerate(kept) if position in donated)
+    donations = tuple(
+        Donation(number, donated[position]) for number, position in enumerate(kept) if position in donated
+    )
     return replace(program, signature=replace(signature, donations=donations))
 
 
@@ -86,7 +88,7 @@ def _fix_arguments(
                 _VALUES, position, types.pop(position), () if isinstance(numbers, int) else (len(numbers),)
             )
             _replace_uses(block.arguments[position], _constant(position, type_, numbers))
-            fixed.append(Fixed(position, type_.element, numbers))
+            fixed.append(FixedArgument(position, type_.element, numbers))
     for position in sorted(values, reverse=True):
         block.erase_argument(position)
     inputs = [argument.type for argument in block.arguments]
