@@ -12,7 +12,6 @@ from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.host_interface import MAX_RANK
 from workers.spec.spelling import suggest
 
-# NumPy's limit, and the room that the host interface has for a shape.
 # With no more elements than this, a tensor's size in bytes cannot overflow 64 bits.
 MAX_ELEMENTS = 2**56
 

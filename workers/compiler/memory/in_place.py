@@ -36,7 +36,7 @@ def outputs_of(generic: Op) -> list[Value]:
 
 
 def read_pattern_of(generic: Op, root: Value) -> ReadPattern:
-    """How a kernel reads a buffer that it does read, by any view of it."""
+    """Return the least safe way in which a kernel reads the buffer `root`, through any view of it."""
     reads_tables = any(isinstance(value.type, back.ir.MemRefType) for value in call_in(generic).operands)
     if reads_tables or generic.attributes["farm.team"].value != 1:
         return ReadPattern.ANYWHERE
