@@ -1,4 +1,8 @@
-"""Starts the commands. `farm` is also `python -m kernel_farm`."""
+"""The entry points of the `farm` and `tf_to_kernel` commands. `python -m kernel_farm` is the same as `farm`.
+
+This module imports almost nothing, so that its Ctrl-C handler is in place before the slow imports begin. The commands
+themselves are in `api.cli`.
+"""
 
 import gc
 import os
@@ -6,11 +10,11 @@ import signal
 import sys
 from collections.abc import Callable
 
-_INTERRUPTED = 130
+_EXIT_INTERRUPTED = 130
 
 
-def _start(command: Callable[[], None]) -> None:
-    """Runs a command so that Ctrl-C ends it with a message, wherever it lands."""
+def _run_command(command: Callable[[], None]) -> None:
+    """Run a command so that Ctrl-C ends it with a one-line message and no traceback, even during an import."""
     interrupts: list[KeyboardInterrupt] = []
 
     def interrupt(*_: object) -> None:
@@ -24,7 +28,7 @@ def _start(command: Callable[[], None]) -> None:
         # Imports run many finalizers, in which Python would print the interrupt and carry on.
         if unraisable.exc_value in interrupts:
             say_interrupted()
-            os._exit(_INTERRUPTED)
+            os._exit(_EXIT_INTERRUPTED)
         sys.__unraisablehook__(unraisable)
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -32,7 +36,7 @@ def _start(command: Callable[[], None]) -> None:
     sys.unraisablehook = on_unraisable
     try:
         try:
-            _prepare()
+            _prepare_for_imports()
             command()
         finally:
             if signal.getsignal(signal.SIGINT) is interrupt:
@@ -42,10 +46,10 @@ def _start(command: Callable[[], None]) -> None:
         if not interrupts:
             raise
         say_interrupted()
-        sys.exit(_INTERRUPTED)
+        sys.exit(_EXIT_INTERRUPTED)
 
 
-def _prepare() -> None:
+def _prepare_for_imports() -> None:
     from pathlib import Path
 
     # The working folder or PYTHONPATH may hold an `api.py`, `cache.py` or `workers.py` of the user's own.
@@ -70,11 +74,11 @@ def _tf_to_kernel() -> None:
 
 
 def main() -> None:
-    _start(_farm)
+    _run_command(_farm)
 
 
 def tf_to_kernel() -> None:
-    _start(_tf_to_kernel)
+    _run_command(_tf_to_kernel)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
-"""Pools of workers, on this machine or on Ray, and the work that one worker does."""
+"""Pools of workers, which turn an `Assignment` from the coordinator into stored results and a `Report`.
+
+Start at `pool`, which has the interface. `local` implements it for the commands, and `ray` for the server. The workers
+of both run `assignments.run_assignment`.
+"""

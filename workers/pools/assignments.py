@@ -1,4 +1,7 @@
-"""Does one assignment. This is the only code that writes compile results."""
+"""A worker's job: fetch an assignment's sources, compile them, upload the results and return a `Report`.
+
+This is the only code that writes compile results to the store. The coordinator adds them to the index afterwards.
+"""
 
 import os
 import socket
@@ -27,23 +30,28 @@ from workers.spec.messages import (
 
 
 def process_name() -> str:
+    """Return HOST:PID, by which workers and servers are listed."""
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str = "") -> Report:
+def run_assignment(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str = "") -> Report:
+    """Build everything in an assignment. A fault of the store or the pool is reported as a setback, not raised.
+
+    `send` passes a request to a compile process. `worker` is the name to report, and defaults to this process's.
+    """
     retried_crashes = 0
 
-    def counting(request: SourceRequest) -> Reply:
+    def send_and_count(request: SourceRequest) -> Reply:
         nonlocal retried_crashes
         reply = send(request)
         retried_crashes += reply.retried_crashes
         return reply
 
-    report = _carry_out(assignment, counting, worker)
+    report = _compile_and_upload(assignment, send_and_count, worker)
     return report.model_copy(update={"retried_crashes": retried_crashes})
 
 
-def _carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str) -> Report:
+def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str) -> Report:
     started = time.perf_counter()
     store = open_store(assignment.store)
     uploads, results = _Uploads(), []
@@ -59,11 +67,12 @@ def _carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], w
             reply = link_members(store, batch, request, send) if batch.link else send(request)
             cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(batch.parts)}
             results += [uploads.add(*pair, cost) for pair in zip(batch.parts, reply.outcomes, strict=True)]
+        # Blobs go first, so that no record ever names a blob that is not yet there.
         store.put(uploads.blobs)
         store.put(uploads.records)
     except CacheError as error:
-        is_passing, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)
-        return Report(setback="outage" if is_passing else "refusal", reason=str(error), is_disk_full=is_disk_full)
+        is_outage, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)
+        return Report(setback="outage" if is_outage else "refusal", reason=str(error), is_disk_full=is_disk_full)
     except PoolFault as fault:
         return Report(setback="loss", reason=str(fault))
     return Report(results=tuple(results), worker=worker or process_name(), seconds=time.perf_counter() - started)
@@ -71,10 +80,13 @@ def _carry_out(assignment: Assignment, send: Callable[[SourceRequest], Reply], w
 
 @dataclass
 class _Uploads:
+    """Collects an assignment's blobs and entry records, by their names in the store, to upload them in two batches."""
+
     blobs: dict[str, bytes] = field(default_factory=dict)
     records: dict[str, bytes] = field(default_factory=dict)
 
     def add(self, parts: Mapping[str, str], outcome: Outcome, cost: Mapping[str, Any]) -> Result:
+        """Queue an outcome's files for upload, and return the result that the coordinator gets for it."""
         if outcome.failure and outcome.failure.stage == TOOLCHAIN_CHECK:
             raise PoolFault(outcome.failure.message)
         if outcome.failure:

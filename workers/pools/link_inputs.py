@@ -1,4 +1,4 @@
-"""Gathers what a link joins."""
+"""Runs a link task: gathers the kernel's build for each target, and sends them all to the linker."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,13 @@ from workers.spec.messages import Linking, Outcome, Reply, SourceRequest, TaskBa
 def link_members(
     store: Store, batch: TaskBatch, members: SourceRequest, send: Callable[[SourceRequest], Reply]
 ) -> Reply:
-    """A member that is not in the store is compiled here. Equal keys give equal bytes, so the link is the same."""
+    """Link a batch's members, and return a reply with one outcome: the link's, or the first member's failure.
+
+    A member that is not in the store is compiled again here. Equal keys give equal bytes, so the link is the same.
+    """
     assert batch.link
     stored = zip(batch.compiles, batch.member_keys, strict=True)
-    built = {wanted.target: outcome for wanted, key in stored if (outcome := _read(store, key))}
+    built = {wanted.target: outcome for wanted, key in stored if (outcome := _read_member(store, key))}
     missing = [wanted for wanted in batch.compiles if wanted.target not in built]
     for start in range(0, len(missing), MAX_COMPILES):
         compiles = tuple(missing[start : start + MAX_COMPILES])
@@ -28,7 +31,8 @@ def link_members(
     return send(SourceRequest(source=members.source, linking=linking))
 
 
-def _read(store: Store, key: str) -> Outcome | None:
+def _read_member(store: Store, key: str) -> Outcome | None:
+    """Read a built member from the store. Return None if its record or any of its blobs is missing or damaged."""
     try:
         entry = Entry.from_record(store.get(entry_name(key)) or b"")
     except BadRecord:

@@ -1,4 +1,7 @@
-"""The fork server with the real compiler in it. The imports are its start-up time, paid once."""
+"""The fork server's program: it imports the real compiler once, and every compile process inherits it.
+
+`_answer` runs in a compile process. It routes each request to the compiler, the linker or the partitioner.
+"""
 
 import contextlib
 import gc
@@ -12,13 +15,15 @@ from workers.spec.toolchain import installation_digest, tool_path
 
 @contextlib.contextmanager
 def _hiding(module: str) -> Iterator[None]:
+    """Make importing a module fail within the block, unless it has already been imported."""
     sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     yield
     if not sys.modules[module]:
         del sys.modules[module]
 
 
-# MLIR's bindings import NumPy if they can, for builders that the compiler does not use. It is a sixth of the start.
+# MLIR's bindings import NumPy if they can, for builders that the compiler does not use. That import would take a sixth
+# of the start-up time.
 with _hiding("numpy"):
     from workers.compiler import pipeline
     from workers.compiler.frontend.parse.stage import may_hold_resources
@@ -26,13 +31,13 @@ with _hiding("numpy"):
 
 
 def main(descriptor: str) -> None:
-    # Read now, while the files are the ones that were just imported.
+    # The digests are computed and cached now, while the files on disk are still the ones that were just imported.
     installation_digest()
     for library in ("libjax", "libmlir", "libllvm", "libllvmlite"):
         replace_libm(tool_path(library))
     # Calls are inlined, and shape arithmetic is evaluated, by recursion.
     sys.setrecursionlimit(20_000)
-    # Nearly all that a compilation allocates lives until it ends.
+    # Nearly all that a compilation allocates lives until it ends, so frequent garbage collection would be wasted.
     gc.set_threshold(50_000)
     fork_server.serve(descriptor, _answer)
 

@@ -1,4 +1,4 @@
-"""Keeps track of a process's descendants, so that none outlives it, not even as a zombie."""
+"""Linux's process controls that make sure no descendant outlives a process, not even as a zombie."""
 
 import contextlib
 import ctypes
@@ -10,28 +10,35 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def wake_without_parent() -> None:
-    """For a process that cleans up and ends when its parent has gone, which it cannot do while it is stopped."""
+    """Have the kernel resume this process when its parent ends.
+
+    This is for a process that cleans up and exits once its parent has gone, which it cannot do while it is stopped.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parent ends become this process's children, not init's."""
+    """Make this process, and not init, the new parent of any descendant whose own parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def status_field(process: int | str, name: str) -> int:
-    """A number from the kernel's status of a process, or 0 if it is gone."""
+    """Read a numeric field, such as `VmRSS`, from /proc/PID/status. Return 0 if the process is gone."""
     with contextlib.suppress(OSError, IndexError):
         return int(Path(f"/proc/{process}/status").read_text(errors="replace").partition(f"\n{name}:")[2].split()[0])
     return 0
 
 
 def end_descendants() -> None:
-    """After `adopt_orphans`, killing children until there are none reaches every generation."""
+    """Kill and reap every descendant.
+
+    This relies on `adopt_orphans`: grandchildren become children as their parents die, and the next round finds them.
+    """
     while children := [
         int(each.name) for each in Path("/proc").glob("[0-9]*") if status_field(each.name, "PPid") == os.getpid()
     ]:

@@ -1,4 +1,4 @@
-"""Starts `workers.sandbox.fork_server`, and asks it for compile processes."""
+"""The caller's side of `workers.sandbox.fork_server`: starts it, and has it fork and reap compile processes."""
 
 import contextlib
 import os
@@ -27,20 +27,22 @@ _ENVIRONMENT = {
 
 
 def memory_file() -> int:
+    """Create an anonymous file in memory, and return its descriptor."""
     return os.memfd_create("kernel-farm")
 
 
-def last_words(log: int) -> str:
+def crash_message(log: int) -> str:
+    """Pick the line of a dead process's output that tells why it died: a traceback's last, or else the first."""
     lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
     is_python_error = any(line.startswith("Traceback") for line in lines)
     return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
 
 
 class ForkServer:
-    """The handle on a fork server process. It starts on first use, and again if it dies or freezes."""
+    """A handle on a fork server process. The process starts on first use, and again if it dies or freezes."""
 
     def __init__(self, compiler: str = COMPILER) -> None:
-        """`compiler` is a module whose `main` calls `workers.sandbox.fork_server.serve`."""
+        """`compiler` names a module whose `main` calls `workers.sandbox.fork_server.serve`."""
         self._compiler = compiler
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -49,33 +51,38 @@ class ForkServer:
         self._is_closed = self._has_forked = False
 
     def start(self) -> None:
+        """Start the process without waiting for its imports."""
         with self._lock:
             self._ensure_running()
 
     def fork(self, descriptors: list[int]) -> int:
+        """Fork a compile process that inherits these descriptors, and return its process id."""
         with self._lock:
             # The first try may find a server that has frozen.
             for _ in range(2):
                 self._ensure_running()
-                if (child := self._ask(b"fork", descriptors)) is not None:
+                if (child := self._send_command(b"fork", descriptors)) is not None:
                     self._has_forked = True
                     return child
-            raise PoolFault(f"the compiler did not start: {last_words(self._log)}")
+            raise PoolFault(f"the compiler did not start: {crash_message(self._log)}")
 
     def reap(self, child: int) -> int:
-        """Kill a child, and give its exit status. Children die with their server."""
+        """Kill a compile process and return its exit status. One whose fork server died has been killed with it."""
         with self._lock:
             is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
-            status = self._ask(str(child).encode(), []) if is_ours else None
+            status = self._send_command(str(child).encode(), []) if is_ours else None
             return -signal.SIGKILL if status is None else status
 
     def close(self) -> None:
         self._is_closed = True
         if self._process and not self._has_forked:
-            # Still importing, perhaps with a thread waiting on it under the lock.
+            # It may still be importing, while another thread holds the lock and waits for its answer.
             self._process.kill()
         with self._lock:
             self._stop()
+            if self._log >= 0:
+                os.close(self._log)
+                self._log = -1
 
     def _ensure_running(self) -> None:
         if self._is_closed:
@@ -85,7 +92,7 @@ class ForkServer:
         self._stop()
         self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with far_end:
-            # A session of its own keeps Ctrl-C from it: whoever started it decides when it ends.
+            # A session of its own keeps Ctrl-C from reaching the process, so its owner decides when it ends.
             self._process = subprocess.Popen(
                 python_command(self._compiler, far_end.fileno()),
                 pass_fds=[far_end.fileno()],
@@ -99,9 +106,9 @@ class ForkServer:
 
     def _stop(self) -> None:
         with contextlib.suppress(OSError):
-            # A forked copy of this process may hold the socket open too.
+            # Closing would not be enough, since a fork of this process may hold the socket open too.
             self._control.shutdown(socket.SHUT_WR)
-            # It then ends its children, and its own end closes as it exits.
+            # The server now ends its children, and its end of the socket closes as it exits.
             self._control.settimeout(_STOP_SECONDS)
             while self._control.recv(64):
                 pass
@@ -111,7 +118,8 @@ class ForkServer:
             self._process.wait()
         self._process, self._has_forked = None, False
 
-    def _ask(self, command: bytes, descriptors: list[int]) -> int | None:
+    def _send_command(self, command: bytes, descriptors: list[int]) -> int | None:
+        """Return the server's answer. If it has died or frozen, stop it and return None."""
         try:
             socket.send_fds(self._control, [command], descriptors)
             self._await_answer()
@@ -121,7 +129,10 @@ class ForkServer:
             return None
 
     def _await_answer(self) -> None:
-        """There is no deadline, since the first answer comes after the imports, which a busy machine drags out."""
+        """Wait until an answer can be read, or raise TimeoutError if the server has frozen.
+
+        There is no deadline, since the first answer comes after the imports, which can take long on a busy machine.
+        """
         assert self._process
         answers, watch = select.poll(), StallWatch(self._process.pid, with_descendants=False)
         answers.register(self._control, select.POLLIN)

@@ -1,6 +1,11 @@
-"""Forks warm compile processes for `workers.sandbox.fork_client`.
+"""The fork server's main loop, and that of each compile process that it forks.
 
-Its commands are `fork`, with three descriptors, and a process id to kill. It answers with an id or an exit status.
+`workers.sandbox.fork_client` sends it two commands over a Unix socket:
+
+- `fork`, with three descriptors: a channel for requests, a progress file and a log. The answer is the child's id.
+- A child's id, to kill that child. The answer is its exit status.
+
+A compile process reads a `SourceRequest` from its channel and writes back a `Reply`, until the channel closes.
 """
 
 import contextlib
@@ -17,11 +22,13 @@ from workers.sandbox import descendants
 from workers.sandbox.guard import PROGRESS_BYTES
 from workers.spec.messages import Outcome, Reply, SourceRequest
 
-# Given a request and a function to tell each stage to, it gives the outcomes and whether the process is now used up.
-Compile = Callable[[SourceRequest, Callable[[str, list[int]], None]], tuple[list[Outcome], bool]]
+# The compiler takes a request and a callback through which it announces each stage. It returns the outcomes, and
+# whether the process must be replaced before the next request.
+Compiler = Callable[[SourceRequest, Callable[[str, list[int]], None]], tuple[list[Outcome], bool]]
 
 
-def serve(descriptor: str, send: Compile) -> None:
+def serve(descriptor: str, send: Compiler) -> None:
+    """Answer commands on the socket with this descriptor. When it closes, end every descendant and exit."""
     control = socket.socket(fileno=int(descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     descendants.adopt_orphans()
@@ -34,9 +41,9 @@ def serve(descriptor: str, send: Compile) -> None:
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptors: list[int], send: Compile) -> int:
+def _fork(control: socket.socket, descriptors: list[int], send: Compiler) -> int:
     if child := os.fork():
-        # A group of its own, which its linker will share.
+        # The child gets a process group of its own, so that `_reap` kills its linker along with it.
         os.setpgid(child, child)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -44,7 +51,7 @@ def _fork(control: socket.socket, descriptors: list[int], send: Compile) -> int:
     try:
         descendants.die_with_parent()
         control.close()
-        _answer(send, *descriptors)
+        _answer_requests(send, *descriptors)
     except EOFError:
         pass
     except BaseException:
@@ -61,23 +68,24 @@ def _reap(child: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _answer(send: Compile, channel: int, progress: int, log: int) -> None:
+def _answer_requests(send: Compiler, channel: int, progress: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.set_inheritable(channel, False)
     connection = Connection(channel)
 
     def announce(stage: str, compiles: list[int]) -> None:
-        # A file in memory, so that the guard is not woken for each stage, yet can read it after a crash.
+        # Progress goes to a file and not to the channel, so that the guard is not woken for each stage, yet can read
+        # the last one after a crash.
         os.pwrite(progress, json.dumps([stage, compiles]).encode().ljust(PROGRESS_BYTES), 0)
 
     while True:
         request = SourceRequest.unpack(connection.recv_bytes())
-        outcomes, is_used_up = send(request, announce)
+        outcomes, must_retire = send(request, announce)
         reply = Reply(
             outcomes=tuple(outcomes),
             worker=f"{socket.gethostname()}:{os.getpid()}",
             peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            retiring=is_used_up,
+            retiring=must_retire,
         )
         connection.send_bytes(reply.pack())

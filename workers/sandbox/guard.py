@@ -1,4 +1,8 @@
-"""Runs the compiler in a child process with a deadline and a memory cap. MLIR and LLVM abort, hang and eat memory."""
+"""Sends requests to a compile process, and enforces its deadline and its memory cap.
+
+A `SourceRequest` goes in and a `Reply` always comes out: a process that crashes, freezes or passes a limit becomes a
+failure for the targets that it was working on, and is replaced.
+"""
 
 import contextlib
 import json
@@ -10,28 +14,36 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from workers.sandbox.descendants import status_field
-from workers.sandbox.fork_client import ForkServer, last_words, memory_file
+from workers.sandbox.fork_client import ForkServer, crash_message, memory_file
 from workers.sandbox.stalls import STALL_SECONDS, StallWatch, Timer, limit_transfers
 from workers.spec.faults import PoolFault
 from workers.spec.messages import Failure, Limits, Outcome, Reply, SourceRequest
 
+# A request has at most this many compiles, so that their numbers fit in the progress file of `PROGRESS_BYTES`.
 MAX_COMPILES = 64
 PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
 _RETIRE_AT_BYTES = 640 * 2**20
 _WATCH_MILLISECONDS = 50
-_ADVICE = "Split the kernel, or raise the limit with {}."
+_LIMIT_HINT = "Split the kernel, or raise the limit with {}."
 
 
 @dataclass(frozen=True)
-class _Death:
+class _PassedLimit:
+    description: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class _Crash:
     outcome: Outcome
+    # These are the positions in the request of the compiles that needed the stage in which the process died.
     compiles: list[int]
-    # Something other than this request may be to blame, so it deserves one more try in a new process.
-    is_doubtful: bool
+    # An earlier request or an outside signal may be to blame, so the request gets one more try in a new process.
+    deserves_retry: bool
 
 
-class _Child:
+class _CompileProcess:
     def __init__(self, server: ForkServer) -> None:
         self._server = server
         try:
@@ -52,18 +64,18 @@ class _Child:
         self._replies = select.poll()
         self._replies.register(self._connection, select.POLLIN)
 
-    def ask(self, request: SourceRequest, limits: Limits) -> Reply | _Death:
-        """After a `_Death`, this child is gone."""
+    def ask(self, request: SourceRequest, limits: Limits) -> Reply | _Crash:
+        """Send a request and wait for the reply. After a `_Crash`, the process is gone."""
         os.ftruncate(self._progress, 0)
         try:
             self._connection.send_bytes(request.pack())
-            if exceeded := self._watch(limits):
-                return self._death(request, exceeded)
+            if exceeded := self._await_reply(limits):
+                return self._reap_as_crash(request, exceeded)
             reply = Reply.unpack(self._connection.recv_bytes())
         except (TimeoutError, BlockingIOError):
-            return self._death(request, None, has_frozen=True)
+            return self._reap_as_crash(request, None, has_frozen=True)
         except (EOFError, OSError):
-            return self._death(request, None)
+            return self._reap_as_crash(request, None)
         self._is_fresh = False
         return reply
 
@@ -76,10 +88,11 @@ class _Child:
         os.close(self._progress)
         os.close(self._log)
 
-    def _watch(self, limits: Limits) -> tuple[str, str] | None:
-        """Wait for the reply. Gives the limit that was passed first, if any, and the advice for it.
+    def _await_reply(self, limits: Limits) -> _PassedLimit | None:
+        """Wait until the reply can be read and return None, or return the limit that the process passed first.
 
-        Raises TimeoutError if the process or its linker has frozen, which says nothing of the kernel.
+        The time limit applies to each stage. Raise TimeoutError if the process or its linker has frozen, which is no
+        fault of the source.
         """
         stage, in_stage, watch = b"", Timer(), StallWatch(self._id, with_descendants=True)
         while not self._replies.poll(_WATCH_MILLISECONDS):
@@ -88,55 +101,60 @@ class _Child:
                 in_stage.restart()
             if watch.has_stalled():
                 raise TimeoutError
-            if in_stage.read() - watch.still_seconds > limits.seconds:
-                return f"passed its time limit of {limits.seconds:g} s", _ADVICE.format("FARM_COMPILE_SECONDS")
+            if in_stage.read() - watch.stalled_seconds > limits.seconds:
+                hint = _LIMIT_HINT.format("FARM_COMPILE_SECONDS")
+                return _PassedLimit(f"passed its time limit of {limits.seconds:g} s", hint)
             if status_field(self._id, "VmRSS") * 1024 > limits.memory_mib * 2**20:
-                return f"passed its memory limit of {limits.memory_mib} MiB", _ADVICE.format("FARM_COMPILE_MEMORY_MIB")
+                hint = _LIMIT_HINT.format("FARM_COMPILE_MEMORY_MIB")
+                return _PassedLimit(f"passed its memory limit of {limits.memory_mib} MiB", hint)
         return None
 
-    def _death(self, request: SourceRequest, exceeded: tuple[str, str] | None, has_frozen: bool = False) -> _Death:
+    def _reap_as_crash(self, request: SourceRequest, exceeded: _PassedLimit | None, has_frozen: bool = False) -> _Crash:
         status = self._server.reap(self._id)
-        progress, said = os.pread(self._progress, PROGRESS_BYTES, 0), last_words(self._log)
+        progress, message = os.pread(self._progress, PROGRESS_BYTES, 0), crash_message(self._log)
         self._release()
         stage, compiles = json.loads(progress) if progress else ("parse", list(range(len(request.compiles) or 1)))
         if exceeded:
-            what, hint = exceeded
+            what, hint = exceeded.description, exceeded.hint
         elif has_frozen:
             what, hint = "froze", "Look for whatever suspends processes on this machine."
-        elif any(sign in said for sign in ("MemoryError", "bad_alloc", "out of memory")):
+        elif any(sign in message for sign in ("MemoryError", "bad_alloc", "out of memory")):
             what, hint = "ran out of memory", "Split the kernel."
         else:
             what = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            what += f": {said}" if said else ""
+            what += f": {message}" if message else ""
             hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
         failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
-        is_doubtful = not exceeded and (not self._is_fresh or status == -signal.SIGKILL)
-        return _Death(Outcome(failure=failure, is_over_limit=bool(exceeded)), compiles, is_doubtful)
+        deserves_retry = not exceeded and (not self._is_fresh or status == -signal.SIGKILL)
+        return _Crash(Outcome(failure=failure, is_over_limit=bool(exceeded)), compiles, deserves_retry)
 
 
 class GuardedCompiler:
-    """One compile process at a time, replaced as needed. For one thread."""
+    """Owns one compile process at a time, and replaces it as needed. It is not thread-safe."""
 
     def __init__(self, server: ForkServer, limits: Limits) -> None:
         self._server = server
         self._limits = limits
-        self._child: _Child | None = None
+        self._process: _CompileProcess | None = None
 
     def run(self, request: SourceRequest) -> Reply:
-        """A crash fails the compiles that needed the stage in which it happened. The others are built afresh."""
+        """Compile a request, and return an outcome for each of its compiles.
+
+        A crash fails only the compiles that needed the stage in which it happened. The rest are sent to a new process.
+        """
         assert len(request.compiles) <= MAX_COMPILES
         outcomes: dict[int, Outcome] = {}
         reply, retried = Reply(outcomes=()), 0
         while remaining := [number for number in range(len(request.compiles) or 1) if number not in outcomes]:
             compiles = tuple(wanted for number, wanted in enumerate(request.compiles) if number in remaining)
-            part = request.model_copy(update={"compiles": compiles})
-            answer = self._ask(part)
-            if isinstance(answer, _Death) and answer.is_doubtful:
+            rest = request.model_copy(update={"compiles": compiles})
+            answer = self._ask(rest)
+            if isinstance(answer, _Crash) and answer.deserves_retry:
                 retried += len(answer.compiles)
-                answer = self._ask(part)
+                answer = self._ask(rest)
             if isinstance(answer, Reply) and not outcomes and not retried:
                 return answer
-            if isinstance(answer, _Death):
+            if isinstance(answer, _Crash):
                 outcomes.update((remaining[number], answer.outcome) for number in answer.compiles)
             else:
                 reply = answer
@@ -145,15 +163,15 @@ class GuardedCompiler:
         return reply.model_copy(update={"outcomes": in_order, "retried_crashes": retried})
 
     def close(self) -> None:
-        if self._child:
-            self._child.end()
-            self._child = None
+        if self._process:
+            self._process.end()
+            self._process = None
 
-    def _ask(self, request: SourceRequest) -> Reply | _Death:
-        self._child = self._child or _Child(self._server)
-        answer = self._child.ask(request, self._limits)
-        if isinstance(answer, _Death):
-            self._child = None
+    def _ask(self, request: SourceRequest) -> Reply | _Crash:
+        self._process = self._process or _CompileProcess(self._server)
+        answer = self._process.ask(request, self._limits)
+        if isinstance(answer, _Crash):
+            self._process = None
         elif answer.retiring or answer.peak_memory > min(_RETIRE_AT_BYTES, self._limits.memory_mib * 2**20):
             self.close()
         return answer

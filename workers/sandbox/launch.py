@@ -1,10 +1,10 @@
-"""Starts helper processes that import this installation, whatever the working folder and PYTHONPATH hold."""
+"""Builds the command line of a helper process that imports this installation, whatever PYTHONPATH holds."""
 
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# Collections during the imports would find nothing, and once frozen, the imports' pages stay shared after a fork.
+# Garbage collection during the imports would find nothing. Freezing what they made keeps its pages shared after a fork.
 _BOOTSTRAP = """import gc, sys
 sys.path.insert(0, sys.argv[1])
 gc.disable()
@@ -15,5 +15,5 @@ main(*sys.argv[2:])"""
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
-    """Calls the module's `main` with the arguments as text."""
+    """Return a command that calls the module's `main` in a new interpreter, with the arguments as strings."""
     return [sys.executable, "-P", "-c", _BOOTSTRAP.format(module=module), str(ROOT), *map(str, arguments)]

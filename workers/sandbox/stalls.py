@@ -1,4 +1,7 @@
-"""Tells a process that has frozen from one that is only slow, for whoever waits on it."""
+"""Tells a frozen process from one that is only slow, by its state and CPU time in /proc.
+
+A process freezes when it is sent SIGSTOP, or deadlocks. A deadline could not tell that from a long compilation.
+"""
 
 import contextlib
 import socket
@@ -7,10 +10,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-# How long a process on this machine may stand still before it is replaced.
+# A process that makes no progress for this long is replaced.
 STALL_SECONDS = 5
-# Waiters look at least once a second, so a much longer gap means that the waiter itself was not running.
+# A waiter reads its timer at least once a second, so a much longer gap means that the waiter itself was not running.
 _LONGEST_GAP_SECONDS = 2
+# Reading /proc for a process and its children is too costly to repeat at every poll, and most requests end sooner.
+_SAMPLE_SECONDS = 0.25
+# Some kernels are built without this file.
 _LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
@@ -24,6 +30,7 @@ class Timer:
         self._seconds, self._read_at = 0.0, time.monotonic()
 
     def read(self) -> float:
+        """Return the seconds since the last restart."""
         now = time.monotonic()
         self._seconds += min(now - self._read_at, _LONGEST_GAP_SECONDS)
         self._read_at = now
@@ -31,30 +38,38 @@ class Timer:
 
 
 class StallWatch:
-    """Watches a process that owes an answer. It has stalled if it neither runs, nor waits for a core or a disk."""
+    """Watches a process that owes an answer. It makes progress while it runs, or waits for a core or a disk."""
 
     def __init__(self, process: int, *, with_descendants: bool) -> None:
         self._process = process
         self._with_descendants = with_descendants
         self._ticks = -1
-        self._still = Timer()
-        # For how long it has stood still, as of the last look.
-        self.still_seconds = 0.0
+        self._sampled_at = time.monotonic()
+        self._since_progress = Timer()
+        # This is the time without progress, as of the last sample.
+        self.stalled_seconds = 0.0
 
     def has_stalled(self) -> bool:
+        """Return whether the process has made no progress for `STALL_SECONDS`. Call this at least once a second."""
+        if (now := time.monotonic()) - self._sampled_at >= _SAMPLE_SECONDS:
+            self._sampled_at = now
+            if self._has_progressed():
+                self._since_progress.restart()
+            self.stalled_seconds = self._since_progress.read()
+        return self.stalled_seconds > STALL_SECONDS
+
+    def _has_progressed(self) -> bool:
         if self._with_descendants and not _LISTS_CHILDREN and not is_stopped(self._process):
-            # It may be waiting for a child that is at work.
-            self._still.restart()
-        stats = [_stat(each) for each in (_family(self._process) if self._with_descendants else [self._process])]
-        ticks = sum(used for _, used in stats)
-        if ticks != self._ticks or any(state in ("R", "D") for state, _ in stats):
-            self._ticks = ticks
-            self._still.restart()
-        self.still_seconds = self._still.read()
-        return self.still_seconds > STALL_SECONDS
+            # It may be waiting for a child that is at work, and there is no way to find that child.
+            return True
+        processes = _process_tree(self._process) if self._with_descendants else [self._process]
+        stats = [_stat(each) for each in processes]
+        earlier, self._ticks = self._ticks, sum(ticks for _, ticks in stats)
+        return self._ticks != earlier or any(state in ("R", "D") for state, _ in stats)
 
 
 def is_stopped(process: int) -> bool:
+    """Return whether a signal or a debugger has suspended the process."""
     return _stat(process)[0] in ("T", "t")
 
 
@@ -65,15 +80,15 @@ def limit_transfers(channel: socket.socket, seconds: int) -> None:
 
 
 def _stat(process: int) -> tuple[str, int]:
-    """Its state's letter, and the clock ticks for which it has run."""
+    """Return the letter of a process's state, and the clock ticks for which it has run."""
     with contextlib.suppress(OSError, IndexError):
         fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
         return fields[0].decode(), int(fields[11]) + int(fields[12])
     return "", 0
 
 
-def _family(process: int) -> Iterator[int]:
+def _process_tree(process: int) -> Iterator[int]:
     yield process
     with contextlib.suppress(OSError):
         for child in Path(f"/proc/{process}/task/{process}/children").read_text().split():
-            yield from _family(int(child))
+            yield from _process_tree(int(child))

@@ -1,10 +1,13 @@
-"""The Ray actor. It holds no compiler itself: a crash costs a fork, not an actor, and shows its signal."""
+"""The Ray actor that is one worker. `worker_handle` calls its methods, with messages packed as bytes.
+
+The compiler runs in a child of the actor, so a crash costs a fork and not a new actor, and its signal is known.
+"""
 
 from typing import Any
 
 from cache.stores.marker import store_id
 from cache.stores.urls import open_store
-from workers.pools.assignments import carry_out, process_name
+from workers.pools.assignments import process_name, run_assignment
 from workers.pools.ray.protocol import VERSION, RayOptions
 from workers.sandbox.fork_client import ForkServer
 from workers.sandbox.guard import GuardedCompiler
@@ -14,14 +17,14 @@ from workers.spec.toolchain import installation
 
 class CompileActor:
     def introduce(self) -> dict[str, Any]:
-        """Every release answers this alike, so that one can refuse another."""
+        """Describe this worker. The form must never change, so that a server can refuse a node of another release."""
         return {"name": process_name(), "toolchain": installation(), "protocol": VERSION}
 
     def ping(self) -> None:
-        """Answered on a second thread, so a worker that compiles answers and one that has frozen does not."""
+        """Answer from the actor's second thread, so that a busy worker answers and a frozen one does not."""
 
     def warm_up(self, packed_options: bytes, uses_store: bool) -> tuple[str | None, int]:
-        """Gives the id of the store as this machine sees it, and the compile process's memory."""
+        """Start a compile process. Return the id of the store as this machine sees it, and that process's memory."""
         options = RayOptions.unpack(packed_options)
         server = ForkServer(options.compiler)
         server.start()
@@ -29,9 +32,9 @@ class CompileActor:
         self._compiler = GuardedCompiler(server, options.limits)
         return found, self._compiler.run(SourceRequest(source=b"")).peak_memory
 
-    def carry_out(self, assignment: bytes) -> bytes:
-        return carry_out(Assignment.unpack(assignment), self._compiler.run).pack()
+    def run_assignment(self, assignment: bytes) -> bytes:
+        return run_assignment(Assignment.unpack(assignment), self._compiler.run).pack()
 
     def compile(self, request: bytes) -> bytes:
-        """For a store that only the server's machine can reach."""
+        """Compile a request and send the bytes back, for a store that only the server's machine can reach."""
         return self._compiler.run(SourceRequest.unpack(request)).pack()

@@ -1,4 +1,8 @@
-"""Ray's driver: a process between the server and its crew of actors."""
+"""The main program of Ray's driver, which `driver_process` starts as a child of the server.
+
+Assignments come in from the server and go to the workers. Their reports go back, along with the cluster's state a few
+times a second. HOME is a private temporary folder here, which the driver removes when it ends.
+"""
 
 import contextlib
 import os
@@ -14,53 +18,53 @@ from typing import NoReturn
 import msgpack
 
 from workers.pools.ray import cluster
-from workers.pools.ray.protocol import ASSIGN, CENSUS, ERROR, REPORT, RayOptions
+from workers.pools.ray.protocol import ASSIGN, ERROR, REPORT, STATE, RayOptions
 from workers.pools.ray.worker_set import WorkerSet
 from workers.sandbox import descendants
 
 _ROUND_SECONDS = 0.25
-# Leaving in good order takes the head's help, and the head may be gone.
+# An orderly shutdown needs the head, which may be gone, so the driver exits after this long regardless.
 _LEAVE_SECONDS = 5
 
 
-def main(descriptor: str, described_options: str) -> None:
+def main(descriptor: str, options_json: str) -> None:
     os.set_inheritable(int(descriptor), False)
     descendants.adopt_orphans()
     descendants.wake_without_parent()
-    _Driver(Connection(int(descriptor)), RayOptions.model_validate_json(described_options)).run()
+    _Driver(Connection(int(descriptor)), RayOptions.model_validate_json(options_json)).run()
 
 
 class _Driver:
-    """It ends when its connection closes, whether the server stopped or was killed, and whatever Ray is stuck in."""
+    """Runs until its connection closes, whether the server stopped or was killed, and whatever Ray is stuck in."""
 
     def __init__(self, connection: Connection, options: RayOptions) -> None:
         self._connection = connection
         self._options = options
         self._sending = threading.Lock()
-        self._crew = WorkerSet(options, lambda number, report: self._send(REPORT, number, report))
-        self._is_dismissed = threading.Event()
+        self._workers = WorkerSet(options, lambda number, report: self._send(REPORT, number, report))
+        self._stopping = threading.Event()
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             node = cluster.connect(self._options, Path.home())
-            # Ray has installed a handler of its own.
-            signal.signal(signal.SIGTERM, lambda *_: self._is_dismissed.set())
-            self._follow_until_dismissed(node)
+            # This replaces the handler that Ray has just installed.
+            signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
+            self._poll_until_stopped(node)
         except BaseException as error:
             traceback.print_exc()
             self._send(ERROR, " ".join(str(error).split())[:500] or type(error).__name__)
-        _end()
+        _clean_up_and_exit()
 
-    def _follow_until_dismissed(self, node: cluster.OwnNode) -> None:
-        while not self._is_dismissed.is_set():
+    def _poll_until_stopped(self, node: cluster.OwnNode) -> None:
+        while not self._stopping.is_set():
             node.check_processes()
-            node.check_membership(census := self._crew.follow())
-            self._send(CENSUS, census.pack())
-            self._is_dismissed.wait(_ROUND_SECONDS)
+            node.check_membership(state := self._workers.update())
+            self._send(STATE, state.pack())
+            self._stopping.wait(_ROUND_SECONDS)
         if self._options.address:
-            self._crew.request(0)
-        self._crew.dismiss()
+            self._workers.request_cpus(0)
+        self._workers.stop()
         node.leave()
 
     def _listen(self) -> NoReturn:
@@ -68,19 +72,19 @@ class _Driver:
             while True:
                 kind, *fields = msgpack.unpackb(self._connection.recv_bytes())
                 if kind == ASSIGN:
-                    self._crew.work.put((fields[0], fields[1]))
+                    self._workers.assignments.put((fields[0], fields[1]))
                 else:
-                    self._crew.backlog = fields[0]
-        self._is_dismissed.set()
+                    self._workers.backlog = fields[0]
+        self._stopping.set()
         time.sleep(_LEAVE_SECONDS)
-        _end()
+        _clean_up_and_exit()
 
     def _send(self, *frame: object) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send_bytes(msgpack.packb(frame))
 
 
-def _end() -> NoReturn:
+def _clean_up_and_exit() -> NoReturn:
     descendants.end_descendants()
     shutil.rmtree(Path.home(), ignore_errors=True)
     os._exit(0)

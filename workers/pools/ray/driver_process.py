@@ -1,4 +1,7 @@
-"""One run of `workers.pools.ray.driver`, in a private folder and with an environment that keeps Ray quiet."""
+"""The server's handle on one run of `workers.pools.ray.driver`.
+
+The driver gets a private HOME, and an environment that keeps Ray from contacting any other host.
+"""
 
 import contextlib
 import os
@@ -37,6 +40,7 @@ SILENCE = {
 
 
 def private_home() -> Path:
+    """Create a temporary folder to be HOME for Ray's processes."""
     is_short = len(tempfile.gettempdir()) <= _MAX_TEMPORARY_ROOT
     home = Path(tempfile.mkdtemp(prefix="farm-", dir=None if is_short else "/tmp"))
     # Ray takes this file to mean that it knows where it runs, and then asks no metadata service.
@@ -45,67 +49,71 @@ def private_home() -> Path:
 
 
 class DriverProcess:
+    """Starts a driver, and exchanges the frames of `protocol` with it."""
+
     def __init__(self, options: RayOptions) -> None:
-        self._home = private_home()
-        # Credentials for the store, and for a cluster.
-        for name in (".aws", ".ray") if options.address else (".aws",):
-            (self._home / name).symlink_to(Path.home() / name)
-        environment = {
-            **{name: value for name, value in os.environ.items() if _is_passed_on(name, options)},
-            **SILENCE,
-            "RAY_worker_niceness": "0",
-            "HOME": str(self._home),
-            "PYTHONUSERBASE": site.getuserbase(),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        }
-        self._socket, far_end = socket.socketpair()
-        limit_transfers(self._socket, _TRANSFER_SECONDS)
-        self._connection = Connection(os.dup(self._socket.fileno()))
         self._sending = threading.Lock()
-        with far_end, (self._home / "driver.log").open("wb") as log:
-            # The driver's working folder leads every Ray worker's sys.path, so it must not be the user's.
-            self._process = subprocess.Popen(
-                python_command("workers.pools.ray.driver", far_end.fileno(), options.model_dump_json()),
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._home,
-                env=environment,
-                start_new_session=True,
-            )
+        # The pool tries again every second, so a failed start must leave nothing behind.
+        with contextlib.ExitStack() as unless_started:
+            self._home = private_home()
+            unless_started.callback(shutil.rmtree, self._home, ignore_errors=True)
+            # These folders hold the credentials for the store and for a cluster.
+            for name in (".aws", ".ray") if options.address else (".aws",):
+                (self._home / name).symlink_to(Path.home() / name)
+            self._socket, far_end = socket.socketpair()
+            unless_started.enter_context(self._socket)
+            with far_end, (self._home / "driver.log").open("wb") as log:
+                limit_transfers(self._socket, _TRANSFER_SECONDS)
+                self._connection = unless_started.enter_context(Connection(os.dup(self._socket.fileno())))
+                # The driver's working folder leads every Ray worker's sys.path, so it must not be the user's.
+                self._process = subprocess.Popen(
+                    python_command("workers.pools.ray.driver", far_end.fileno(), options.model_dump_json()),
+                    pass_fds=[far_end.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=self._home,
+                    env=_environment(options, self._home),
+                    start_new_session=True,
+                )
+            unless_started.pop_all()
 
     def send(self, *frame: object) -> None:
-        """If the driver is gone, `receive` says so."""
+        """Send a frame. This never raises: if the driver is gone, the next `receive` says so."""
         with self._sending:
             try:
                 self._connection.send_bytes(msgpack.packb(frame))
             except OSError:
                 # Part of the frame may have gone out, so nothing can follow it.
-                self.dismiss()
+                self.disconnect()
 
     @property
     def is_stopped(self) -> bool:
         return is_stopped(self._process.pid)
 
     def receive(self, seconds: float) -> list[Any] | None:
+        """Return the next frame, or None if none came in time. Raise PoolFault if the driver has failed or ended."""
         try:
             if not self._connection.poll(seconds):
                 return None
             frame: list[Any] = msgpack.unpackb(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise PoolFault(f"its driver ended. {self._last_words()}".strip()) from None
+            raise PoolFault(f"its driver ended. {self._cause_of_exit()}".strip()) from None
         if frame[0] == ERROR:
             raise PoolFault(frame[1])
         return frame
 
-    def dismiss(self) -> None:
-        """From any thread. It also ends a `receive` or `send` that is waiting."""
+    def disconnect(self) -> None:
+        """Shut the connection from any thread. The driver exits, and a waiting `receive` or `send` ends."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:
-        self.dismiss()
+        """End the driver and all of Ray's processes, and remove their folder. A second call does nothing."""
+        if self._connection.closed:
+            # The driver's process id may belong to another process by now.
+            return
+        self.disconnect()
         # Only the driver knows all of Ray's processes, so one that is stopped has to run again to end them.
         self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -119,8 +127,8 @@ class DriverProcess:
         self._socket.close()
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def _last_words(self) -> str:
-        """A driver that was killed had no time for any, and its log's last line would mislead."""
+    def _cause_of_exit(self) -> str:
+        """Return the last line of the driver's log, unless it was killed, when that line would mislead."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self._process.wait(1) == -signal.SIGKILL:
                 return "It was killed by SIGKILL."
@@ -129,8 +137,20 @@ class DriverProcess:
         return ""
 
 
+def _environment(options: RayOptions, home: Path) -> dict[str, str]:
+    return {
+        **{name: value for name, value in os.environ.items() if _is_passed_on(name, options)},
+        **SILENCE,
+        "RAY_worker_niceness": "0",
+        "HOME": str(home),
+        # Packages that were installed with `pip --user` are found through the real HOME.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    }
+
+
 def _is_passed_on(name: str, options: RayOptions) -> bool:
-    """A cluster's token and TLS settings are. The farm's own secrets are not."""
+    """Decide whether the driver inherits a variable. It gets a cluster's token and TLS settings, but no farm secret."""
     if name.startswith("RAY_"):
         return bool(options.address) and name != "RAY_ADDRESS"
     return not name.startswith("FARM_")

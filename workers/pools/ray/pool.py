@@ -1,4 +1,8 @@
-"""The server's side of Ray. Ray can end its driver, and a driver never reconnects, so this pool supervises one."""
+"""The server's pool. It passes assignments to Ray's driver, and completes their futures as reports come back.
+
+Ray may end its driver's process, and a driver never reconnects. So the driver is a child process, which a thread of
+this pool watches and restarts. While it is down, every assignment is reported as an outage.
+"""
 
 import itertools
 import logging
@@ -15,7 +19,8 @@ from workers.spec.messages import Assignment, Report
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 60
-# A census comes several times a second while the head answers.
+# The driver sends the cluster's state several times a second while the head answers, so this long without one is an
+# outage.
 _SILENCE_SECONDS = 10
 _WARM_UP_SECONDS = 20
 _RESTART_PAUSE_SECONDS = 1
@@ -23,7 +28,7 @@ _RESTART_PAUSE_SECONDS = 1
 
 class RayPool:
     def __init__(self, options: RayOptions) -> None:
-        """Returns when Ray is up, and its workers have started or have had some time to."""
+        """Start the driver. Return when Ray is up, and its workers have started or have had some time to."""
         self.nodes: tuple[Node, ...] = ()
         self.workers: tuple[Worker, ...] = ()
         self._options = options
@@ -31,7 +36,7 @@ class RayPool:
         self._outage: str | None = None
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Report]] = {}
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
         self._closing = threading.Event()
         self._driver = DriverProcess(options)
         try:
@@ -48,7 +53,7 @@ class RayPool:
 
     @property
     def problem(self) -> str | None:
-        """Why nothing can compile. A cluster that has scaled down to no nodes has no problem."""
+        """The reason why nothing can compile, if any. A cluster that has scaled down to no nodes has no problem."""
         workers = self.workers
         if workers and all(worker.problem for worker in workers):
             return f"no worker can be used: {workers[0].name}: {workers[0].problem}"
@@ -56,9 +61,9 @@ class RayPool:
 
     def assign(self, assignment: Assignment) -> Future[Report]:
         future: Future[Report] = Future()
-        # Once sent, it cannot be called back.
+        # An assignment cannot be called back once it is sent, so its future cannot be cancelled.
         future.set_running_or_notify_cancel()
-        with self._changing:
+        with self._lock:
             if self._outage:
                 future.set_result(Report(setback="outage", reason=self._outage))
                 return future
@@ -68,14 +73,15 @@ class RayPool:
         return future
 
     def show_backlog(self, shards: int) -> None:
+        """Tell the driver how many shards are unfinished, which decides how many of a cluster's CPUs it takes."""
         if not self._outage:
             self._driver.send(BACKLOG, shards)
 
     def close(self) -> None:
         """End every process that the pool started, without waiting for work."""
-        with self._changing:
+        with self._lock:
             self._closing.set()
-            self._driver.dismiss()
+            self._driver.disconnect()
         self._supervisor.join()
 
     def _warm_up(self) -> None:
@@ -87,40 +93,43 @@ class RayPool:
             raise PoolFault(self.problem)
 
     def _supervise(self) -> None:
-        patience = _SILENCE_SECONDS
+        timeout = _SILENCE_SECONDS
         while True:
             try:
                 while True:
-                    self._receive(patience)
-                    patience = _SILENCE_SECONDS
+                    self._receive(timeout)
+                    timeout = _SILENCE_SECONDS
             except PoolFault as fault:
-                self._go_down(f"cannot use {self._name}: {fault}")
+                self._begin_outage(f"cannot use {self._name}: {fault}")
             self._driver.stop()
             self._closing.wait(_RESTART_PAUSE_SECONDS)
-            with self._changing:
+            with self._lock:
                 if self._closing.is_set():
                     return
-                self._start_again()
-            patience = _START_SECONDS
+                self._restart_driver()
+            timeout = _START_SECONDS
 
-    def _start_again(self) -> None:
+    def _restart_driver(self) -> None:
         try:
             self._driver = DriverProcess(self._options)
         except OSError as error:
             # The stopped driver stays, so the next round comes here again.
             _log.error("cannot start Ray's driver: %s", error.strerror)
 
-    def _go_down(self, reason: str) -> None:
+    def _begin_outage(self, reason: str) -> None:
         if not self._closing.is_set() and reason != self._outage:
             _log.error(reason)
-        with self._changing:
+        with self._lock:
             self._outage, self.nodes, self.workers = reason, (), ()
             lost, self._waiting = self._waiting, {}
         for future in lost.values():
             future.set_result(Report(setback="outage", reason=reason))
 
     def _receive(self, seconds: float) -> None:
-        """Take reports up to the next census. They can go on arriving from workers whose head has long gone."""
+        """Handle reports until the cluster's state arrives, or raise PoolFault after `seconds`.
+
+        Only a state proves that the head is alive: reports can go on arriving from workers whose head has long gone.
+        """
         waited = Timer()
         while waited.read() < seconds:
             if not (frame := self._driver.receive(1)):
@@ -128,15 +137,15 @@ class RayPool:
                     raise PoolFault("its driver has frozen")
                 continue
             if frame[0] != REPORT:
-                self._take_census(ClusterState.unpack(frame[1]))
+                self._update_state(ClusterState.unpack(frame[1]))
                 return
             self._waiting.pop(frame[1]).set_result(Report.unpack(frame[2]))
         raise PoolFault("its head does not answer")
 
-    def _take_census(self, census: ClusterState) -> None:
+    def _update_state(self, state: ClusterState) -> None:
         known = {(worker.node, worker.problem) for worker in self.workers}
         if self._outage:
             _log.info("%s is back", self._name)
-        self._outage, self.nodes, self.workers = None, census.nodes, census.workers
+        self._outage, self.nodes, self.workers = None, state.nodes, state.workers
         for node, problem in {(worker.node, worker.problem) for worker in self.workers if worker.problem} - known:
             _log.warning("a worker cannot be used", extra={"node": node, "reason": problem})

@@ -1,24 +1,26 @@
-"""What the server, Ray's driver and the actors say to each other."""
+"""The messages between the server, Ray's driver and the actors."""
 
 from workers.pools.pool import Node, Worker
 from workers.sandbox.fork_client import COMPILER
 from workers.spec.messages import Limits, Message
 
-# Raise it when any message changes. A worker of another version is refused.
+# Raise this when any message changes. A worker of another version is refused.
 VERSION = 5
-# Frames are msgpack lists that start with one of these.
+# The server sends the driver these frames, as msgpack lists: [ASSIGN, number, Assignment] and [BACKLOG, shards].
 ASSIGN, BACKLOG = "assign", "backlog"
-REPORT, CENSUS, ERROR = "report", "census", "error"
+# The driver sends back [REPORT, number, Report], [STATE, ClusterState] and, before it exits, [ERROR, reason].
+REPORT, STATE, ERROR = "report", "state", "error"
 
 
 class RayOptions(Message):
-    # HOST:PORT of a cluster's head. Without one, the pool starts a Ray of its own.
+    # This is the HOST:PORT of a cluster's head. Without one, the pool starts a private Ray.
     address: str | None = None
-    # A Ray of its own has exactly this many. Of a cluster, it takes at most this many.
+    # A private Ray has exactly this many workers. On a cluster, the pool takes at most this many CPUs.
     workers: int
     # A cluster gets a CPU back when its worker has had nothing to do for this long.
     idle_seconds: float = 300
     limits: Limits = Limits()
+    # These are the store's URL, and the id in its marker, by which a worker proves that it sees the same store.
     store: str
     store_id: str
     compiler: str = COMPILER

@@ -1,4 +1,10 @@
-"""One CPU of a node, and the actor that holds it while there is work."""
+"""The driver's handle on one worker: one CPU of a node, and the actor that holds that CPU while there is work.
+
+A running handle has a thread, which creates the actor, checks that it matches the server, and feeds it assignments:
+
+    resting -> starting -> idle <-> busy
+    any of these -> resting, failed or refused, from which `worker_set` starts it again
+"""
 
 import contextlib
 import threading
@@ -13,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cache.keys import key_of
 from cache.stores.urls import open_store
-from workers.pools.assignments import carry_out
+from workers.pools.assignments import run_assignment
 from workers.pools.pool import Worker
 from workers.pools.ray.actor import CompileActor
 from workers.pools.ray.protocol import VERSION, RayOptions
@@ -24,87 +30,93 @@ from workers.spec.toolchain import installation
 _START_SECONDS = 60
 # A worker is pinged this often, busy or idle, and is given up if it leaves a ping unanswered for this long.
 _PING_SECONDS, _SILENCE_SECONDS = 2, 10
-# Before another try. A refused node may be upgraded where it stands.
-_PAUSES = {"resting": 0, "failed": 3, "refused": 60}
+# A handle waits this long in each state before it starts again. Even a refused node is tried again, since it may be
+# upgraded in place.
+_RESTART_SECONDS = {"resting": 0, "failed": 3, "refused": 60}
 _ACTOR = ray.remote(num_cpus=1, max_concurrency=2)(CompileActor)
 
-# Numbered assignments come in through a queue that all seats share, and reports go out through a function.
-Work = SimpleQueue[tuple[int, bytes]]
-Answer = Callable[[int, bytes], None]
-_NO_WORK = (-1, b"")
+# Numbered, packed assignments come in through a queue that all handles share, and reports go out through a function.
+AssignmentQueue = SimpleQueue[tuple[int, bytes]]
+ReportSink = Callable[[int, bytes], None]
+_STOP = (-1, b"")
 
 
 class _Refused(Exception):
     pass
 
 
-class _Silent(Exception):
+class _Unresponsive(Exception):
     """The actor, its node or the network between has frozen. Ray itself would wait for ever."""
 
 
 class WorkerHandle:
-    def __init__(self, node: str, host: str, options: RayOptions, work: Work, answer: Answer) -> None:
+    def __init__(
+        self, node: str, host: str, options: RayOptions, assignments: AssignmentQueue, send_report: ReportSink
+    ) -> None:
         self.worker = Worker(name=host, node=node, state="resting")
-        # When it may next be taken. Zero until it has been tried once.
-        self.free_at = 0.0
-        self.is_taken = False
+        # This is the earliest time at which it may start again. It is zero until it has run once.
+        self.restart_at = 0.0
+        self.is_running = False
         self._host = host
         self._options = options
-        self._work = work
-        self._answer = answer
+        self._assignments = assignments
+        self._send_report = send_report
+        # A cluster's nodes cannot reach a folder on the server's machine, so the driver then reads and writes it for
+        # them.
         self._uses_store = not options.address or open_store(options.store).is_remote
         self._actor: Any = None
         self._assignment = b""
         self._is_gone = False
 
     def describe(self) -> Worker:
-        """The keys are worked out here, a few times a second, and not for each of the many assignments between."""
+        """Return the worker's state. The keys that it is building are computed only here, not for each assignment."""
         if (worker := self.worker).state != "busy":
             return worker
         first_batch = msgpack.unpackb(self._assignment)["batches"][0]
         return worker.model_copy(update={"building": tuple(map(key_of, first_batch["parts"]))})
 
-    def take(self) -> None:
-        self.is_taken = True
+    def start(self) -> None:
+        self.is_running = True
         if not self.worker.problem:
             self._update(state="starting")
-        threading.Thread(target=self._stint, daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def remove(self) -> None:
-        """Its node has left."""
+        """Let the thread end by itself, because the node has left the cluster."""
         self._is_gone = True
 
-    def dismiss(self) -> None:
-        """End the seat's thread at once, whether it waits for its actor or for work."""
+    def stop(self) -> None:
+        """End the thread at once, whether it is waiting for its actor or for an assignment."""
         self._is_gone = True
-        self._work.put(_NO_WORK)
+        self._assignments.put(_STOP)
         with contextlib.suppress(Exception):
             ray.kill(self._actor)
 
     def _update(self, **changes: Any) -> None:
         self.worker = self.worker.model_copy(update=changes)
 
-    def _stint(self) -> None:
+    def _run(self) -> None:
         state, problem = "resting", None
         try:
             placement = NodeAffinitySchedulingStrategy(self.worker.node, soft=False)
             self._actor = _ACTOR.options(scheduling_strategy=placement).remote()
-            self._admit()
+            self._check_and_warm_up()
             self._serve()
         except ray.exceptions.GetTimeoutError:
-            # Something else holds the node's CPUs. Another seat may have better luck.
+            # Something else holds the node's CPUs. A handle on another node may have better luck.
             pass
         except _Refused as refusal:
             state, problem = "refused", str(refusal)
         except Exception as error:
-            state, problem = "failed", _last_line(error)
+            state, problem = "failed", _short_message(error)
         self._update(name=self._host, state=state, problem=problem, memory=None)
         with contextlib.suppress(Exception):
             ray.kill(self._actor)
-        self.free_at = time.monotonic() + _PAUSES[state]
-        self.is_taken = False
+        self.restart_at = time.monotonic() + _RESTART_SECONDS[state]
+        self.is_running = False
 
-    def _admit(self) -> None:
+    def _check_and_warm_up(self) -> None:
+        """Raise _Refused unless the actor has the server's toolchain, release and store. Start its compiler."""
         introduction = ray.get(self._actor.introduce.remote(), timeout=_START_SECONDS)
         theirs, ours = introduction["toolchain"], installation()
         self._update(toolchain=key_of(theirs))
@@ -120,52 +132,57 @@ class WorkerHandle:
         self._update(name=introduction["name"], state="idle", problem=None, memory=memory)
 
     def _serve(self) -> None:
+        """Feed assignments to the actor until it is lost, is stopped, or has been idle for long enough."""
         last_busy = time.monotonic()
         while not self._is_gone:
             try:
-                number, assignment = self._work.get(timeout=_PING_SECONDS)
+                number, assignment = self._assignments.get(timeout=_PING_SECONDS)
             except Empty:
                 if self._options.address and time.monotonic() - last_busy > self._options.idle_seconds:
                     return
-                if not self._is_still_there():
+                if not self._is_alive():
                     return
                 continue
-            if (number, assignment) == _NO_WORK:
+            if (number, assignment) == _STOP:
                 return
             self._assignment = assignment
             self._update(state="busy")
             try:
-                packed = self._carry_out(assignment)
+                packed = self._run_assignment(assignment)
             except Exception as error:
-                reason = f"the worker {self.worker.name} was lost: {_last_line(error)}"
-                self._answer(number, Report(setback="loss", reason=reason).pack())
+                reason = f"the worker {self.worker.name} was lost: {_short_message(error)}"
+                self._send_report(number, Report(setback="loss", reason=reason).pack())
                 self._note_loss(error)
                 return
-            self._answer(number, packed)
-            # Not validated here: the server does that.
+            self._send_report(number, packed)
+            # The server validates the report. Only a few counts are needed here.
             report = msgpack.unpackb(packed)
             if report["setback"] == "loss":
                 self._update(losses=self.worker.losses + 1)
                 return
-            self._count(report["results"], report["retried_crashes"])
+            self._count_results(report["results"], report["retried_crashes"])
             last_busy = time.monotonic()
 
-    def _is_still_there(self) -> bool:
+    def _is_alive(self) -> bool:
         try:
             self._ping()
-        except (_Silent, ray.exceptions.RayError) as error:
+        except (_Unresponsive, ray.exceptions.RayError) as error:
             self._note_loss(error)
             return False
         return True
 
     def _note_loss(self, error: Exception) -> None:
-        """A dead worker is simply replaced. Silence may be its whole node's, so that shows until a worker answers."""
+        """Count a lost actor, and raise again if it was unresponsive.
+
+        A dead actor is simply replaced. Silence may mean that its whole node has frozen, so the worker shows as failed
+        until a new actor answers.
+        """
         self._update(losses=self.worker.losses + 1)
-        if isinstance(error, _Silent):
+        if isinstance(error, _Unresponsive):
             raise error
 
     def _result_of(self, call: Any) -> Any:
-        """Wait for a call, for as long as the actor shows signs of life."""
+        """Wait for a call's result, for as long as the actor answers pings."""
         while True:
             with contextlib.suppress(ray.exceptions.GetTimeoutError):
                 return ray.get(call, timeout=_PING_SECONDS)
@@ -177,9 +194,9 @@ class WorkerHandle:
             with contextlib.suppress(ray.exceptions.GetTimeoutError):
                 ray.get(ping, timeout=1)
                 return
-        raise _Silent(f"it did not answer for {_SILENCE_SECONDS} s")
+        raise _Unresponsive(f"it did not answer for {_SILENCE_SECONDS} s")
 
-    def _count(self, results: list[dict[str, Any]], retried_crashes: int) -> None:
+    def _count_results(self, results: list[dict[str, Any]], retried_crashes: int) -> None:
         failures = [result["failure"]["kind"] for result in results if result["failure"]]
         self._update(
             state="idle",
@@ -188,18 +205,18 @@ class WorkerHandle:
             memory=(results and results[-1]["peak_memory"]) or self.worker.memory,
         )
 
-    def _carry_out(self, assignment: bytes) -> bytes:
+    def _run_assignment(self, assignment: bytes) -> bytes:
         if self._uses_store:
-            return bytes(self._result_of(self._actor.carry_out.remote(assignment)))
+            return bytes(self._result_of(self._actor.run_assignment.remote(assignment)))
 
         def send(request: SourceRequest) -> Reply:
             return Reply.unpack(self._result_of(self._actor.compile.remote(request.pack())))
 
-        return carry_out(Assignment.unpack(assignment), send, self.worker.name).pack()
+        return run_assignment(Assignment.unpack(assignment), send, self.worker.name).pack()
 
 
-def _last_line(error: Exception) -> str:
-    """Ray's messages run to pages. Where one holds a traceback, the cause comes last."""
+def _short_message(error: Exception) -> str:
+    """Cut one of Ray's messages, which run to pages, down to the line with the cause. In a traceback it comes last."""
     if isinstance(error, ray.exceptions.RayTaskError):
         return str(error.cause)
     lines = str(error).strip().splitlines() or [type(error).__name__]

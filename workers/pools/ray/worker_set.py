@@ -1,4 +1,4 @@
-"""Follows a cluster's nodes as they come and go, and takes as many of their CPUs as the backlog calls for."""
+"""Keeps a worker handle for each CPU of the cluster as nodes come and go, and runs as many as the backlog calls for."""
 
 import contextlib
 import math
@@ -12,77 +12,83 @@ from ray.autoscaler.sdk import request_resources
 
 from workers.pools.pool import Node
 from workers.pools.ray.protocol import ClusterState, RayOptions
-from workers.pools.ray.worker_handle import Answer, Work, WorkerHandle
+from workers.pools.ray.worker_handle import AssignmentQueue, ReportSink, WorkerHandle
 from workers.spec.messages import Report
 
-# About one kernel's worth.
+# One worker is started for this many waiting shards, which is about one kernel's worth.
 _SHARDS_PER_WORKER = 4
-# A cluster holds one request, which another server may have overwritten or withdrawn.
+# A cluster's autoscaler holds only one request, which another server may overwrite or withdraw, so it is repeated.
 _REQUEST_AGAIN_SECONDS = 10
-_DISMISSAL_SECONDS = 3
+_STOP_SECONDS = 3
 
 
 class WorkerSet:
-    def __init__(self, options: RayOptions, answer: Answer) -> None:
-        self.work = Work()
-        # Unfinished shards, over all servers.
+    def __init__(self, options: RayOptions, send_report: ReportSink) -> None:
+        self.assignments = AssignmentQueue()
+        # This counts the unfinished shards of all servers that share the index.
         self.backlog = 0
         self._options = options
-        self._answer = answer
-        self._seats: dict[tuple[str, int], WorkerHandle] = {}
+        self._send_report = send_report
+        # The key is a node's id and the number of one of its CPUs.
+        self._handles: dict[tuple[str, int], WorkerHandle] = {}
         self._requested, self._requested_at = -1, 0.0
 
-    def follow(self) -> ClusterState:
-        """One round. It blocks while the head does not answer."""
-        nodes = tuple(map(_described, ray.nodes()))
-        self._follow_nodes(nodes)
+    def update(self) -> ClusterState:
+        """Bring the handles in line with the nodes and the backlog. This blocks while the head does not answer."""
+        nodes = tuple(map(_node_from, ray.nodes()))
+        self._sync_with_nodes(nodes)
         wanted = min(math.ceil(self.backlog / _SHARDS_PER_WORKER), self._options.workers)
         if self._options.address:
-            self.request(wanted)
-        self._take_seats(wanted if self._options.address else self._options.workers)
-        workers = tuple(seat.describe() for seat in self._seats.values())
+            self.request_cpus(wanted)
+        self._start_handles(wanted if self._options.address else self._options.workers)
+        workers = tuple(handle.describe() for handle in self._handles.values())
         if not any(worker.is_ready for worker in workers):
-            self._return_work()
+            self._return_assignments()
         return ClusterState(nodes=nodes, workers=workers)
 
-    def request(self, cpus: int) -> None:
-        """Show the backlog to Ray's autoscaler."""
+    def request_cpus(self, cpus: int) -> None:
+        """Ask Ray's autoscaler for this many CPUs."""
         if cpus != self._requested or (cpus and time.monotonic() - self._requested_at > _REQUEST_AGAIN_SECONDS):
             request_resources(num_cpus=cpus)
             self._requested, self._requested_at = cpus, time.monotonic()
 
-    def dismiss(self) -> None:
-        """Wait for the seats' threads to end. Ray kills a process that calls it after it has been shut down."""
-        for seat in self._seats.values():
-            seat.dismiss()
-        deadline = time.monotonic() + _DISMISSAL_SECONDS
-        while any(seat.is_taken for seat in self._seats.values()) and time.monotonic() < deadline:
+    def stop(self) -> None:
+        """End the handles' threads and wait for them, since Ray kills a process that calls it after its shutdown."""
+        for handle in self._handles.values():
+            handle.stop()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while any(handle.is_running for handle in self._handles.values()) and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _follow_nodes(self, nodes: Sequence[Node]) -> None:
+    def _sync_with_nodes(self, nodes: Sequence[Node]) -> None:
         hosts = {(node.id, number): node.host for node in nodes if node.is_alive for number in range(node.cpus)}
-        for place in self._seats.keys() - hosts.keys():
-            self._seats.pop(place).remove()
-        for place in sorted(hosts.keys() - self._seats.keys()):
-            self._seats[place] = WorkerHandle(place[0], hosts[place], self._options, self.work, self._answer)
+        for cpu in self._handles.keys() - hosts.keys():
+            self._handles.pop(cpu).remove()
+        for cpu in sorted(hosts.keys() - self._handles.keys()):
+            self._handles[cpu] = WorkerHandle(cpu[0], hosts[cpu], self._options, self.assignments, self._send_report)
 
-    def _take_seats(self, wanted: int) -> None:
-        """A seat that is new, or had a problem, is tried even with no work, so that what is shown of it is true."""
-        taken = sum(seat.is_taken for seat in self._seats.values())
-        for seat in sorted(self._seats.values(), key=lambda seat: seat.free_at):
-            limit = self._options.workers if not seat.free_at or seat.worker.problem else wanted
-            if not seat.is_taken and seat.free_at <= time.monotonic() and taken < limit:
-                seat.take()
-                taken += 1
+    def _start_handles(self, wanted: int) -> None:
+        """Start handles until `wanted` are running.
 
-    def _return_work(self) -> None:
-        """Another server may have workers for it."""
+        A handle that is new, or had a problem, is started even with no work, so that the state shown for it is true.
+        """
+        running = sum(handle.is_running for handle in self._handles.values())
+        for handle in sorted(self._handles.values(), key=lambda handle: handle.restart_at):
+            limit = self._options.workers if not handle.restart_at or handle.worker.problem else wanted
+            if not handle.is_running and handle.restart_at <= time.monotonic() and running < limit:
+                handle.start()
+                running += 1
+
+    def _return_assignments(self) -> None:
+        """Report every queued assignment as an outage, so that a server which has workers can take its tasks."""
         with contextlib.suppress(Empty):
             while True:
-                self._answer(self.work.get_nowait()[0], Report(setback="outage", reason="no worker is ready").pack())
+                self._send_report(
+                    self.assignments.get_nowait()[0], Report(setback="outage", reason="no worker is ready").pack()
+                )
 
 
-def _described(node: dict[str, Any]) -> Node:
+def _node_from(node: dict[str, Any]) -> Node:
     return Node(
         id=node["NodeID"],
         host=node["NodeManagerHostname"],
