@@ -1,1 +1,9 @@
-"""The ways in: the `farm` command and REST."""
+"""The ways into the farm. Each only translates requests into calls of the `farm` package.
+
+- `cli`: the `farm` and `tf_to_kernel` commands.
+- `rest`: the HTTP server's plumbing, and the REST routes.
+- `protocols`: the cache protocols of Bazel, ccache, sccache and Triton.
+- `dashboard`: the web pages.
+
+`server` assembles the last three for `farm serve`, with `metrics` and `logs`.
+"""

@@ -23,13 +23,13 @@ def configure_logs(settings: ServerSettings) -> None:
                 structlog.stdlib.add_log_level,
                 structlog.stdlib.add_logger_name,
                 structlog.stdlib.ExtraAdder(),
-                # As plain text: richer tracebacks show local variables, and those may be secrets.
+                # Tracebacks stay plain text, since richer ones show local variables, which may be secrets.
                 structlog.processors.format_exc_info,
             ],
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, renderer],
         )
     )
-    # Libraries stay at warnings whatever is asked: boto3's debug lines hold credentials.
+    # Libraries log only warnings at any level, since boto3's debug lines hold credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for layer in ("api", "farm", "workers", "cache"):
         logging.getLogger(layer).setLevel(settings.log_level.upper())

@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics."""
+"""The Prometheus metrics that /metrics exports."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -17,6 +17,8 @@ _COMPILE_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 
 
 class Metrics(ActivityCounter):
+    """Counts the coordinator's events for Prometheus, on top of the base class's counts for the dashboard."""
+
     def __init__(self) -> None:
         super().__init__()
         self.registry = CollectorRegistry()
@@ -44,6 +46,8 @@ class Metrics(ActivityCounter):
             self._setbacks.labels(kind)
 
     def watch(self, service: Service) -> None:
+        """Add the gauges that are read from the service at each scrape."""
+
         def workers_in(state: str) -> Callable[[], float]:
             return lambda: sum(worker.state == state for worker in service.pool.workers)
 
@@ -54,6 +58,7 @@ class Metrics(ActivityCounter):
             workers.labels(state).set_function(workers_in(state))
 
     def answered(self, method: str, route: str, status: int) -> None:
+        """Count an HTTP response."""
         self._requests(method, route, status).inc()
 
     def shards_ended(self, state: str, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Puts a server together, runs it, and takes it apart."""
+"""Runs `farm serve`: opens the cache, starts Ray and the coordinator, and serves HTTP until a signal comes."""
 
 import asyncio
 import contextlib
@@ -27,17 +27,19 @@ from workers.pools.ray.pool import RayPool
 from workers.pools.ray.protocol import RayOptions
 from workers.sandbox.fork_client import COMPILER, ForkServer
 
-# With two, a source that hangs the parser holds up nobody else.
+# The server's own compile processes parse sources to compute their keys. With two, a source that hangs one holds up
+# nobody else.
 _PARSERS = 2
 _BACKLOG = 4096
 _MAX_CLUSTER_WORKERS = 1024
 
 
 def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
+    """Serve until a signal comes. `compiler` names the fork server's module, which a benchmark replaces."""
     configure_logs(settings)
     with contextlib.suppress(KeyboardInterrupt), public_errors(), contextlib.ExitStack() as running:
         _stop_on_signals()
-        crowd = ConnectionLimiter(raise_descriptor_limit())
+        limiter = ConnectionLimiter(raise_descriptor_limit())
         cache = open_cache(locate(settings), is_durable=True)
         keyring = Keyring(cache.database)
         if not is_loopback(settings.host) and keyring.is_empty:
@@ -61,31 +63,34 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         running.enter_context(service.running())
 
         config = uvicorn.Config(
-            gate := create_app(service, keyring, metrics, crowd.max_streams),
-            http=connection_class(gate, crowd),
+            app := create_app(service, keyring, metrics, limiter.max_streams),
+            http=connection_class(app, limiter),
             log_config=None,
             access_log=False,
             proxy_headers=False,
             ws="none",
             timeout_graceful_shutdown=5,
-            # Longer than a proxy keeps an idle connection, or it would send requests into ones that are closing.
+            # This must be longer than a proxy keeps an idle connection, or the proxy would send requests into one that
+            # is closing.
             timeout_keep_alive=75,
         )
-        # Collections need not walk the imports again, nor run for each batch of rows that is about to be freed.
+        # Garbage collection need not walk the imports again, nor run for each batch of rows that is about to be freed.
         gc.freeze()
         gc.set_threshold(50_000)
         address = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(f"Serving at http://{address}:{listener.getsockname()[1]} with {pool.size} Ray workers", flush=True)
-        _Server(config, service, crowd, listener).run(sockets=[])
+        _Server(config, service, limiter, listener).run(sockets=[])
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server without sockets of its own: the limiter accepts connections for it."""
+
     def __init__(
-        self, config: uvicorn.Config, service: Service, crowd: ConnectionLimiter, listener: socket.socket
+        self, config: uvicorn.Config, service: Service, limiter: ConnectionLimiter, listener: socket.socket
     ) -> None:
         super().__init__(config)
         self._service = service
-        self._crowd = crowd
+        self._limiter = limiter
         self._listener = listener
 
     async def main_loop(self) -> None:
@@ -94,21 +99,21 @@ class _Server(uvicorn.Server):
             return protocol(self.config, self.server_state, self.lifespan.state)
 
         async with asyncio.TaskGroup() as group:
-            accepting = group.create_task(self._crowd.accept(self._listener, connection))
-            timing_out = group.create_task(self._crowd.time_out())
+            accepting = group.create_task(self._limiter.accept_forever(self._listener, connection))
+            timing_out = group.create_task(self._limiter.time_out_forever())
             await super().main_loop()
             accepting.cancel()
             timing_out.cancel()
         self._listener.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Event streams end on this, and uvicorn is about to wait for them.
+        # uvicorn is about to wait for every response, and event streams end only when this is set.
         self._service.stopping.set()
         await super().shutdown(sockets)
 
 
 def _stop_on_signals() -> None:
-    """The first one unwinds the server. Later ones must not cut its cleaning up short."""
+    """Turn the first stop signal into KeyboardInterrupt, and ignore later ones so that the clean-up finishes."""
     stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
     def stop(*_: object) -> None:
@@ -128,7 +133,8 @@ def _listen(host: str, port: int) -> socket.socket:
         raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     # Accepted connections inherit this. Without it, each answer's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Or the kernel would buffer megabytes for each stalled download, and a slow reader would look stalled.
+    # Without this limit, the kernel would buffer megabytes for each stalled download, and a slow reader would look
+    # stalled.
     with contextlib.suppress(OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**18)
     return listener

@@ -1,1 +1,5 @@
-"""The `farm` command. Each command imports what it needs when it runs, so that a warm build starts quickly."""
+"""The `farm` and `tf_to_kernel` commands. Start at `main`, which lists the subcommands in `commands/`.
+
+The other modules are what several commands share. Heavy modules are imported inside the functions that need them, so
+that a build with nothing to compile starts quickly.
+"""

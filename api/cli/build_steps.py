@@ -1,4 +1,7 @@
-"""What `farm build` and `farm compile` do once they have their kernels."""
+"""The steps of `farm build` and `farm compile`, from a list of kernels to files and a summary:
+
+build -> --check -> --locked -> write -o -> --link -> --dump-stages -> --junit -> summary
+"""
 
 import functools
 import json
@@ -24,26 +27,30 @@ from farm.spec.status import JobStatus
 
 @dataclass(frozen=True)
 class Build:
+    """A build as its flags describe it. `run` does every step, and `build_on` only those that need a farm."""
+
     kernels: Sequence[Kernel]
-    place: FarmChoice
+    farm_choice: FarmChoice
     output: Path | None = None
     is_cached_only: bool = False
-    is_checked: bool = False
+    # With --check, everything is compiled again here and the bytes are compared.
+    is_recompiled: bool = False
     lock: Lock | None = None
-    # What remains of the graphs that some of the kernels were cut from.
+    # Some kernels may be clusters of a partitioned graph. These are the rest of each graph, which is written beside
+    # them.
     graphs: Sequence[PartitionFiles] = ()
     link: Path | None = None
 
-    def on(self, farm: Farm) -> tuple[JobStatus, JobStatus | None]:
-        """The shards, and the links."""
+    def build_on(self, farm: Farm) -> tuple[JobStatus, JobStatus | None]:
+        """Build, verify, write and link. Return the status of the shards' job, and that of the links' job if any."""
         build = functools.partial(build_from_cache, farm) if self.is_cached_only else farm.build
 
         def deliver(status: JobStatus) -> None:
-            # First, so that no file is written for a shard that fails either check.
-            if self.is_checked:
+            # The checks come first, so that no file is written for a shard that fails either one.
+            if self.is_recompiled:
                 from farm.ci.rebuild_check import check_by_recompiling
 
-                with self.place.pool() as pool:
+                with self.farm_choice.pool() as pool:
                     check_by_recompiling(farm, self.kernels, status, pool, on_progress)
             if self.lock:
                 self.lock.verify(status)
@@ -66,12 +73,13 @@ class Build:
             raise
 
     def run(self, dumps: Path | None, junit: Path | None, as_json: bool) -> JobStatus:
+        """Run the whole build and print its outcome. The state that is returned covers the links too."""
         if self.link and self.is_cached_only:
             raise UsageError("--link may have to compile, which --cached-only forbids: give one of them")
         if self.link:
             check_linkable(self.kernels, self.link)
         started = time.monotonic()
-        status, links = self.place.do(self.on, self.kernels)
+        status, links = self.farm_choice.run(self.build_on, self.kernels)
         show_debugging(self.kernels, dumps)
         seconds = time.monotonic() - started
         if links and status.state == "succeeded":
@@ -86,7 +94,7 @@ class Build:
     def _summary(self, status: JobStatus, links: JobStatus | None, seconds: float) -> str:
         sentences = [f"{counted(status.shards, 'shard')} in {seconds:.1f} s: {counts(status)}."]
         if status.state == "succeeded":
-            sentences += ["Compiling again gave the same bytes."] * self.is_checked
+            sentences += ["Compiling again gave the same bytes."] * self.is_recompiled
             sentences += ["All match the lock file."] * bool(self.lock)
         if status.failed < status.shards and (self.output or not self.link):
             sentences.append(f"Files are in {self.output}." if self.output else "Give -o DIR to write the files.")

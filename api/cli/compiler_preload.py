@@ -1,6 +1,6 @@
-"""A build on an empty cache can only miss, so its compiler loads on one core while the command loads on another.
+"""Starts the fork server early when a build's cache is empty, so that its imports overlap with the command's.
 
-This runs before the flags are parsed. A wrong guess costs a little time, and changes nothing else.
+This runs before the flags are parsed, so it guesses from `sys.argv`. A wrong guess costs only a little time.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ import platformdirs
 
 from workers.sandbox.fork_client import ForkServer
 
-_started: list[ForkServer] = []
+_preloaded: list[ForkServer] = []
 
 
 @contextlib.contextmanager
 def preload_compiler() -> Iterator[None]:
+    """Start a fork server if the command looks sure to need one, and close it at the end if nobody took it."""
     if _will_miss(sys.argv[1:]):
-        _started.append(ForkServer())
-        _started[0].start()
+        _preloaded.append(ForkServer())
+        _preloaded[0].start()
     try:
         yield
     finally:
@@ -29,7 +30,8 @@ def preload_compiler() -> Iterator[None]:
 
 
 def take_preloaded() -> ForkServer | None:
-    return _started.pop() if _started else None
+    """Hand over the fork server that was started early, if any. The caller must close it."""
+    return _preloaded.pop() if _preloaded else None
 
 
 def _will_miss(arguments: list[str]) -> bool:

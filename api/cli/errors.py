@@ -1,4 +1,4 @@
-"""How errors become messages and exit codes."""
+"""Turns the farm's exceptions into a message on standard error and an exit code."""
 
 import contextlib
 import gc
@@ -15,11 +15,12 @@ def exiting_on_errors() -> Iterator[None]:
     try:
         yield
     except FarmError as error:
+        # A compiler's diagnostic already reads `FILE:LINE: error ...`, and needs no prefix.
         print(error if ": error" in str(error) else f"error: {error}", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
     except OSError as error:
         print(f"error: {error.filename or 'the system'}: {error.strerror or error}", file=sys.stderr)
         sys.exit(2)
     finally:
-        # Spares the interpreter a last collection over everything that was imported.
+        # This spares the interpreter a last garbage collection over everything that was imported.
         gc.freeze()

@@ -1,4 +1,4 @@
-"""The farm that a command's flags name."""
+"""Opens the farm that a command's flags and variables choose: a server, or an embedded one on this machine."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ Outcome = TypeVar("Outcome")
 
 
 def read_settings(kind: type[Kind], **flags: Any) -> Kind:
-    """A cache that is named on the command line outranks a server that is named in the environment."""
+    """Read the settings. A cache that is named by a flag outranks a server that is named in the environment."""
     if flags["server"] is None and (flags["store"] or flags["db"]):
         flags["server"] = ""
     return kind.read(**flags)
@@ -35,28 +35,38 @@ def read_settings(kind: type[Kind], **flags: Any) -> Kind:
 
 @dataclass(frozen=True)
 class FarmChoice:
-    """Where to build."""
+    """Where to build, and what to do if that is a server which cannot or may not compile."""
 
     settings: Settings
     jobs: int | None = None
     priority: int = 0
-    # If the server cannot be used, this machine is.
+    # With --fallback local, this machine builds if the server cannot be used.
     has_fallback: bool = False
-    # The server gives what it has, and this machine compiles the rest.
+    # With --read-only, the server supplies its hits and this machine compiles the rest.
     is_read_only: bool = False
     project: str = NO_PROJECT
 
     @classmethod
-    def of(cls, server: str | None, store: str | None, db: str | None, jobs: int | None, **more: Any) -> "FarmChoice":
+    def from_flags(
+        cls,
+        server: str | None = None,
+        store: str | None = None,
+        db: str | None = None,
+        jobs: int | None = None,
+        **more: Any,
+    ) -> "FarmChoice":
         return cls(read_settings(Settings, server=server, store=store, db=db), jobs, **more)
 
     def open(self) -> contextlib.AbstractContextManager[Farm]:
+        """Open the server if one is named, and otherwise the embedded farm. Unlike `run`, this never falls back."""
         return self._remote() if self.settings.server else self._embedded()
 
     def pool(self) -> contextlib.AbstractContextManager[LocalPool]:
+        """Open a pool of compile processes on this machine."""
         return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits, take_preloaded()))
 
-    def do(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
+    def run(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
+        """Call `work` with the chosen farm. If the server fails it, a fallback calls it again with the embedded one."""
         if self.settings.server:
             try:
                 with self._remote() as remote:
@@ -99,7 +109,7 @@ class FarmChoice:
 
 
 def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
-    """A build here could not use those that other tools made, since the tools are in the key."""
+    """Copy the server's hits into the local cache, except those from another toolchain, whose keys would not match."""
     usable, differences = [], set()
     for result in remote.look_up(kernels, with_metadata=True).results:
         if result.metadata and result.target:
@@ -114,6 +124,7 @@ def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
 
 
 def show_debugging(kernels: Sequence[Kernel], dump_stages: Path | None = None) -> None:
+    """Compile the kernels again here, if flags such as --dump-stages or --print-ptx ask to see their IR."""
     if dump_stages or wants_printing(kernels):
         with contextlib.closing(LocalPool(1, Settings.read().limits)) as pool:
             show_stages(pool, kernels, dump_stages)

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, as Typer annotations. A flag is named after the parameter that uses it."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,6 +35,7 @@ MaxSize = Annotated[str | None, typer.Option(help="The cache's budget, such as 5
 Grace = Annotated[str | None, typer.Option(help="Whatever was used within this time is not evicted. Default: 1h.")]
 KeepJobs = Annotated[str | None, typer.Option(help="How long a finished job is kept. Default: 7d.")]
 
+# The rest are compile options. `options_from` collects each whose parameter is named like a field of `Options`.
 Entry = Annotated[str | None, typer.Option(help="The function to compile.")]
 TileSizes = Annotated[str | None, typer.Option(help="Threads per block.")]
 UnrollFactors = Annotated[str | None, typer.Option(help="Elements per thread, or bytes per thread as in 16B.")]
@@ -67,7 +68,7 @@ PrintLlvmir = Annotated[bool, typer.Option("--print-llvmir", help="Print the LLV
 
 
 def options_from(context: typer.Context) -> Options:
-    """The compile options among a command's flags."""
+    """Build `Options` from those of a command's flags that are compile options."""
     given: dict[str, Any] = {name: value for name, value in context.params.items() if name in Options.model_fields}
     pairs = [pair.partition("=") for each in given.pop("device", None) or () for pair in each.split(",")]
     if not all(value.strip().isdecimal() for _, _, value in pairs):

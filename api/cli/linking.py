@@ -1,4 +1,4 @@
-"""`--link`: what follows a build."""
+"""The step that `--link` adds to a build: links each kernel's targets into one library, and writes the folder."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from farm.spec.status import JobStatus
 
 
 def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:
-    """Before anything is built."""
+    """Raise if the kernels cannot be linked or the folder cannot be used, before anything is built."""
     links_for(((kernel.name, kernel.shards) for kernel in kernels), "farm")
     earlier_files(folder)
 
@@ -21,7 +21,7 @@ def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:
 def link_built(
     farm: Farm, kernels: Sequence[Kernel], built: JobStatus, folder: Path, on_progress: Callable[[JobStatus], None]
 ) -> JobStatus | None:
-    """Links each kernel whose shards were all built. None if there is no such kernel."""
+    """Link each kernel whose shards were all built. Return the job's status, or None if there is no such kernel."""
     unbuilt = {result.kernel for result in built.results if not result.is_built}
     if not (whole := [kernel for kernel in kernels if kernel.name not in unbuilt]):
         write_links(farm, [], folder, is_whole=False)

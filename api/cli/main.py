@@ -1,4 +1,4 @@
-"""The command table."""
+"""The `farm` command: registers every subcommand with Typer, and runs the one that is named."""
 
 import importlib.metadata
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Lists as people and as programs read them."""
+"""Prints a command's results, as a table for people or as JSON for programs."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -11,7 +11,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cut or wrapped, so that an id can be copied."""
+    """Print a table whose cells are never cut or wrapped, so that an id can be copied."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -29,4 +29,5 @@ def _cell(value: object) -> str:
 
 
 def counted(count: int, one: str, many: str = "") -> str:
+    """Return a count with its noun, such as `1 entry` or `1,024 entries`."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -1,4 +1,4 @@
-"""Keeps a slip such as `farm build --junit farm.toml` from destroying a file."""
+"""Checks on output paths, which keep a slip such as `farm build --junit farm.toml` from destroying a file."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ class FileKind(NamedTuple):
     first_bytes: bytes
 
     def check_replaceable(self, path: Path) -> None:
+        """Raise if the path holds a file that has neither this kind's suffix nor its first bytes."""
         if str(path) == "-":
             raise UsageError(f"{self.name} needs a file's name: `-` does not stand for standard output")
         if path.is_file() and path.suffix != self.suffix:
@@ -26,7 +27,7 @@ ARCHIVE = FileKind("an archive", ".zip", b"PK")
 
 
 def clear_report(path: Path | None) -> None:
-    """A build that breaks off must not leave an earlier one's report to speak for it."""
+    """Delete an earlier JUnit report, so that it is not mistaken for that of a build which breaks off."""
     if path:
         REPORT.check_replaceable(path)
         if path.is_file():

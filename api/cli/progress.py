@@ -1,4 +1,4 @@
-"""What a build shows while it runs and when it ends."""
+"""A build's progress bar, and the report of its failures. Both go to standard error."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ _MAX_REPORTS = 20
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
-    """Gives the function to call with each status. The bar appears on a terminal, once there is work to wait for."""
+    """Yield the function to call with each status. The bar appears only on a terminal, at the first call."""
     if not sys.stderr.isatty():
         yield _delay_notices(lambda notice: print(notice, file=sys.stderr))
         return
@@ -40,6 +40,7 @@ def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
 
 
 def _delay_notices(say: Callable[[str], None]) -> Callable[[JobStatus], None]:
+    """Return a function that says why the farm is held up, once for each reason."""
     said: set[str] = set()
 
     def show(status: JobStatus) -> None:
@@ -51,12 +52,16 @@ def _delay_notices(say: Callable[[str], None]) -> Callable[[JobStatus], None]:
 
 
 def counts(job: JobSummary, made: str = "compiled") -> str:
+    """Return a job's counts, such as `3 cached, 1 compiled, 0 failed`."""
     cancelled = f", {job.cancelled:,} cancelled" if job.cancelled else ""
     return f"{job.hits:,} cached, {job.compiled:,} {made}, {job.failed:,} failed{cancelled}"
 
 
 def report_failures(all_results: Sequence[ShardResult | LookupResult], kernels: Sequence[Kernel]) -> None:
-    """One report for the targets of a kernel that failed alike. The results' errors get the user's own places too."""
+    """Print each failure once for all the targets of a kernel that share it.
+
+    Each result's `error` is replaced too, so that JSON and JUnit output name the user's own file and line.
+    """
     origins = {kernel.name: kernel.origin for kernel in kernels}
     alike: dict[tuple[str, Failure], list[ShardResult | LookupResult]] = {}
     for result in all_results:

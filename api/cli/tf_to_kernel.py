@@ -43,7 +43,7 @@ def _truth(text: str) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    """Not Typer's: LLVM's flags take one dash or two, and a switch may have a value."""
+    """Use argparse and not Typer, since LLVM's flags take one dash or two, and a switch may have a value."""
     parser = argparse.ArgumentParser(prog="tf_to_kernel", description=__doc__, allow_abbrev=False)
 
     def add(name: str, description: str, **more: Any) -> None:
@@ -68,7 +68,7 @@ def _targets(flags: argparse.Namespace, options: Options) -> list[str]:
     named = resolve_targets([name.partition(":")[0] for name in ",".join(flags.arch).split(",")])
     on_cpu = [name for name in named if TARGETS[name].cpu]
     if flags.cpu_codegen:
-        # Bazel passes the GPUs all the same.
+        # TensorFlow's Bazel rules pass the GPUs in --arch even for CPU code, so they are ignored.
         return on_cpu or ["aarch64" if options.host_triple == AARCH64 else "x86-64"]
     if not named and not flags.jit:
         raise UsageError("give --arch, such as --arch=sm_80,compute_90, or --cpu_codegen=True")
@@ -84,13 +84,13 @@ def _kernel(flags: argparse.Namespace) -> Kernel:
 
 def run() -> None:
     flags = _parser().parse_args(sys.argv[1:])
-    # The releases whose tool has this flag are those whose `tf_jit_compile` has that parameter.
+    # The TensorFlow releases that pass --max_supported_rank are also those whose `tf_jit_compile` takes that parameter.
     interface: Interface = "tensorflow" if flags.max_supported_rank is None else "tensorflow-max-rank"
     with exiting_on_errors():
         kernel = _kernel(flags)
         links_for([(kernel.name, kernel.shards)], interface)
         if flags.output.exists() and flags.output.samefile(flags.input):
             raise UsageError("--output names the input")
-        with FarmChoice.of(None, None, None, None).open() as farm:
+        with FarmChoice.from_flags().open() as farm:
             replace_file(flags.output, linked_artifact(farm, kernel, interface, "object"))
         show_debugging([kernel])

@@ -1,4 +1,7 @@
-"""Which blobs a Bazel ActionResult names. Only those fields of the Remote Execution API are declared."""
+"""Parses Bazel's ActionResult and Tree protobufs, and returns the blobs that they refer to.
+
+Only the fields of the Remote Execution API that are needed for that are declared, so no generated code is required.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,10 +17,11 @@ from cache.namespaces import Blob
 # A real output takes at least 70 bytes, so no real message within the limit on bytes has this many.
 MAX_ITEMS = 500_000
 _EMPTY = Blob(digest_of(b""), 0)
+# These are protobuf's wire types, and the widths of the two fixed ones.
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"string": _Field.TYPE_STRING, "int64": _Field.TYPE_INT64, "bytes": _Field.TYPE_BYTES}
-# Each field's number and type. A list is a repeated field.
+# This gives each field's number and type. A type in a list marks a repeated field.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Digest": {"hash": (1, "string"), "size_bytes": (2, "int64")},
     # An OutputFile and a FileNode agree on this field.
@@ -40,7 +44,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
 
 
 class Malformed(ValueError):
-    pass
+    """The bytes are not a message that Bazel could use."""
 
 
 def _message_classes() -> dict[str, Any]:
@@ -59,8 +63,8 @@ def _message_classes() -> dict[str, Any]:
 _CLASSES = _message_classes()
 
 
-def named_by_result(data: bytes) -> tuple[set[Blob], set[Blob]]:
-    """Its files with its two output streams, and its trees."""
+def blobs_of_result(data: bytes) -> tuple[set[Blob], set[Blob]]:
+    """Return the blobs of an ActionResult's files and output streams, and those of its directories' trees."""
     result = _parse("ActionResult", data, depth=1)
     streams = [stream for stream in (result.stdout_digest, result.stderr_digest) if stream.ListFields()]
     if not streams and all(field.name.endswith("_digest") for field, _ in result.ListFields()):
@@ -69,13 +73,17 @@ def named_by_result(data: bytes) -> tuple[set[Blob], set[Blob]]:
     return _blobs(files), _blobs([directory.tree_digest for directory in result.output_directories])
 
 
-def named_by_tree(data: bytes) -> set[Blob]:
+def blobs_of_tree(data: bytes) -> set[Blob]:
+    """Return the blobs of all the files in a Tree."""
     tree = _parse("Tree", data, depth=2)
     return _blobs([file.digest for directory in (tree.root, *tree.children) for file in directory.files])
 
 
 def _parse(name: str, data: bytes, depth: int) -> Any:
-    """Its lists lie within `depth` levels. Their items are counted first: two bytes of one can take a hundred."""
+    """Parse a message whose repeated fields lie within `depth` levels.
+
+    The items are counted first, since one that takes two bytes on the wire can take a hundred in memory.
+    """
     try:
         # Each item takes two bytes or more.
         if len(data) > 2 * MAX_ITEMS and any(islice(_fields(memoryview(data), depth), MAX_ITEMS, None)):
@@ -86,7 +94,7 @@ def _parse(name: str, data: bytes, depth: int) -> Any:
 
 
 def _fields(data: memoryview, depth: int) -> Iterator[bool]:
-    """Yields once for each field on the wire, without building any."""
+    """Yield once for each field on the wire, down to `depth` levels, without building any."""
     position = 0
     while position < len(data):
         tag, position = _varint(data, position)
@@ -103,6 +111,7 @@ def _fields(data: memoryview, depth: int) -> Iterator[bool]:
 
 
 def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    """Read a variable-length integer, and return it with the position after it."""
     value = 0
     for count in range(10):
         value |= (data[position + count] & 127) << 7 * count
@@ -112,7 +121,7 @@ def _varint(data: memoryview, position: int) -> tuple[int, int]:
 
 
 def _blobs(digests: list[Any]) -> set[Blob]:
-    """All but the empty blob, which every cache holds by definition."""
+    """Convert Digest messages to blobs. The empty blob is left out, since every cache holds it by definition."""
     blobs = {Blob(digest.hash, digest.size_bytes) for digest in digests} - {_EMPTY}
     if not all(blob.size > 0 and re.fullmatch(DIGEST_PATTERN, blob.digest) for blob in blobs):
         raise Malformed("an output of the ActionResult lacks a SHA-256 and a size by which it could be fetched")

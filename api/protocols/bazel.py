@@ -6,10 +6,10 @@ from collections.abc import Collection
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from api.protocols.action_results import Malformed, named_by_result, named_by_tree
-from api.protocols.key_value import ANY_NAME, MUTABLE, count, miss
+from api.protocols.action_results import Malformed, blobs_of_result, blobs_of_tree
+from api.protocols.key_value import ANY_NAME, MUTABLE, count_lookup, miss
 from api.protocols.names import Name
-from api.rest.blob_transfer import BINARY, NO_SNIFFING, immutable, received, send_blob
+from api.rest.blob_transfer import BINARY, NO_SNIFFING, immutable_headers, receive_upload, send_blob
 from api.rest.hot_blobs import HotBlobs
 from cache.errors import MissingBlob
 from cache.keys import digest_of
@@ -17,7 +17,7 @@ from cache.namespaces import Blob, Namespace
 from cache.streams import Spool
 from farm.coordination.observer import Observer
 
-# For a result and for a tree, which are parsed in memory.
+# Results and trees are parsed in memory, so they have a limit of their own.
 MAX_MESSAGE_BYTES = 32 * 2**20
 _EMPTY = digest_of(b"")
 
@@ -26,31 +26,31 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
     routes, cache = APIRouter(prefix=f"/{namespace.name}", include_in_schema=False), namespace.cache
 
     def has_all(blobs: Collection[Blob]) -> bool:
-        """Asking counts as a use, so they are not evicted before Bazel fetches them."""
+        """Return whether all are cached. This marks them as used, so they are not evicted before Bazel fetches them."""
         found = namespace.find(f"cas/{blob.digest}" for blob in blobs)
         return all(found.get(f"cas/{blob.digest}") == blob for blob in blobs)
 
     def files_among(digests: Collection[str]) -> set[str]:
         return {blob.digest for blob in namespace.find(f"cas/{digest}" for digest in digests).values()}
 
-    def whole_result(name: str) -> bytes | None:
-        """Given a result whose files are gone, Bazel may fail the build."""
+    def complete_result(name: str) -> bytes | None:
+        """Return a result only if all its files are cached too. Given one whose files are gone, Bazel may fail."""
         if not (blob := namespace.get(name)) or blob.size > MAX_MESSAGE_BYTES:
             return None
         try:
-            files, trees = named_by_result(result := cache.read(blob.digest))
+            files, trees = blobs_of_result(result := cache.read(blob.digest))
             if not has_all(files | trees) or any(tree.size > MAX_MESSAGE_BYTES for tree in trees):
                 return None
-            return result if all(has_all(named_by_tree(cache.read(tree.digest))) for tree in trees) else None
+            return result if all(has_all(blobs_of_tree(cache.read(tree.digest))) for tree in trees) else None
         except (MissingBlob, Malformed):
             return None
 
-    def keep_result(name: str, body: Spool) -> None:
+    def store_result(name: str, body: Spool) -> None:
         if body.size > MAX_MESSAGE_BYTES:
             raise HTTPException(413, f"the body is larger than the limit of {MAX_MESSAGE_BYTES >> 20} MiB for a result")
         contents = body.contents()
         try:
-            named_by_result(contents if isinstance(contents, bytes) else contents.read())
+            blobs_of_result(contents if isinstance(contents, bytes) else contents.read())
         except Malformed as error:
             raise HTTPException(400, str(error)) from None
         namespace.put(name, body)
@@ -58,9 +58,9 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
     @routes.api_route(ANY_NAME, methods=["GET", "HEAD"])
     def download(name: Name, request: Request) -> Response:
         if not (digest := _file_digest(name)):
-            result = whole_result(name)
+            result = complete_result(name)
             # Files are not counted: Bazel asks only for those that a result has named.
-            count(observer, namespace, request, is_hit=result is not None)
+            count_lookup(observer, namespace, request, is_hit=result is not None)
             if result is None:
                 raise miss(namespace)
             return Response(result, media_type=BINARY, headers=MUTABLE | NO_SNIFFING)
@@ -68,22 +68,25 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
             return Response(media_type=BINARY)
         if not (blob := namespace.get(f"cas/{digest}")) or blob.digest != digest:
             raise miss(namespace)
-        return hot.note(request, send_blob(cache, request, blob, immutable(digest)), digest, files_among)
+        return hot.note(request, send_blob(cache, request, blob, immutable_headers(digest)), digest, files_among)
 
     @routes.put(ANY_NAME)
     async def upload(name: Name, request: Request) -> Response:
-        async with received(cache, request, digest := _file_digest(name)) as body:
+        async with receive_upload(cache, request, digest := _file_digest(name)) as body:
             if digest:
                 await run_in_threadpool(namespace.put, f"cas/{digest}", body)
             else:
-                await run_in_threadpool(keep_result, name, body)
+                await run_in_threadpool(store_result, name, body)
         return Response()
 
     return routes
 
 
 def _file_digest(name: str) -> str | None:
-    """None for a result. What comes before `ac/` keeps projects' results apart; files are the same for all."""
+    """Return the digest in a `cas/` path, or None for an `ac/` path.
+
+    Any prefix before `ac/` keeps projects' results apart. One before `cas/` is ignored, so that files are shared.
+    """
     if not (match := re.fullmatch(r"(?:.+/)?(ac|cas)/([0-9a-f]{64})", name)):
         raise HTTPException(400, "Bazel's paths end in ac/ or cas/ and a SHA-256: 64 lower-case hexadecimal digits")
     return match[2] if match[1] == "cas" else None

@@ -1,15 +1,15 @@
-"""Bytes under names, by GET, HEAD, PUT and DELETE. ccache and Triton need no more."""
+"""A plain HTTP key-value cache: GET, HEAD, PUT and DELETE of bytes under a name. ccache and Triton need no more."""
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from api.protocols.names import Name
-from api.rest.blob_transfer import received, send_blob
+from api.rest.blob_transfer import receive_upload, send_blob
 from cache.namespaces import Namespace
 from farm.coordination.observer import Observer
 
 ANY_NAME = "/{name:path}"
-# A PUT may change what a name holds.
+# A PUT may change what a name holds, so no proxy may cache the response.
 MUTABLE = {"Cache-Control": "no-store"}
 
 
@@ -17,8 +17,8 @@ def miss(namespace: Namespace) -> HTTPException:
     return HTTPException(404, f"{namespace.name}'s cache has nothing under that name")
 
 
-def count(observer: Observer, namespace: Namespace, request: Request, *, is_hit: bool) -> None:
-    """A HEAD is how a tool asks before it writes, so it says nothing of how well the cache serves."""
+def count_lookup(observer: Observer, namespace: Namespace, request: Request, *, is_hit: bool) -> None:
+    """Count a GET as a hit or a miss. A HEAD is left out, since tools send one before each write."""
     if request.method == "GET":
         observer.looked_up(namespace.name, is_hit, not is_hit)
 
@@ -29,7 +29,7 @@ def router(namespace: Namespace, observer: Observer) -> APIRouter:
     @routes.api_route(ANY_NAME, methods=["GET", "HEAD"])
     def download(name: Name, request: Request) -> Response:
         blob = namespace.get(name)
-        count(observer, namespace, request, is_hit=bool(blob))
+        count_lookup(observer, namespace, request, is_hit=bool(blob))
         if not blob:
             raise miss(namespace)
         return send_blob(namespace.cache, request, blob, MUTABLE)
@@ -38,7 +38,7 @@ def router(namespace: Namespace, observer: Observer) -> APIRouter:
     async def upload(name: Name, request: Request) -> Response:
         if not name:
             raise HTTPException(400, f"give a name after /{namespace.name}/")
-        async with received(namespace.cache, request) as body:
+        async with receive_upload(namespace.cache, request) as body:
             await run_in_threadpool(namespace.put, name, body)
         return Response()
 

@@ -1,4 +1,7 @@
-"""The names under which tools keep things. A name is only ever hashed, but one that looks like an escape is refused."""
+"""Reads the name of a cache entry from a request's path.
+
+A name is only ever hashed, never used as a file's path. One that looks like a path traversal is refused all the same.
+"""
 
 from typing import Annotated
 
@@ -8,7 +11,7 @@ MAX_NAME_BYTES = 1024
 
 
 async def _name_in(request: Request) -> str:
-    # From the path itself: the router's pattern would drop a final line break.
+    # The name is taken from the path itself, since the router's pattern would drop a final line break.
     name: str = request.scope["path"].split("/", 2)[2]
     if len(name.encode()) > MAX_NAME_BYTES:
         raise HTTPException(414, f"a name in a cache has at most {MAX_NAME_BYTES:,} bytes")
@@ -18,5 +21,6 @@ async def _name_in(request: Request) -> str:
     return "/".join(parts)
 
 
-# A base URL is often written with a final slash, so empty parts count for nothing.
+# A route takes the name as a parameter of this type. Empty parts are dropped, since a base URL is often written with a
+# final slash.
 Name = Annotated[str, Depends(_name_in)]

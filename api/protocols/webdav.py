@@ -1,4 +1,7 @@
-"""As much of WebDAV as sccache uses. Folders are not stored: every one exists."""
+"""Adds PROPFIND and MKCOL to `key_value`, which is as much of WebDAV as sccache uses.
+
+Folders are not stored: any name that does not look like one of sccache's files is reported as a folder that exists.
+"""
 
 import re
 from email.utils import formatdate

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may."""
+"""Authentication and authorization: finds a request's token, and checks that it has the scope that the route needs."""
 
 import base64
 import contextlib
@@ -14,21 +14,22 @@ from cache.records import FARM, NAMESPACES
 from farm.client.transport import is_loopback
 from farm.serving.tokens import ANYBODY, Caller, Keyring
 
-OPEN_PATH = "/healthz"
+HEALTH_PATH = "/healthz"
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernel-farm", Bearer realm="kernel-farm"'}
 _READING_METHODS = ("GET", "HEAD", "OPTIONS", "PROPFIND")
 TOOL_PATHS = tuple(f"/{name}/" for name in NAMESPACES if name != FARM)
 
-# The first parts of the dashboard's paths. It knows visitors by a cookie too, so it does its own admitting.
+# The dashboard's paths start with one of these. It also accepts a session cookie, so it admits visitors itself.
 _PAGES = frozenset({"", "cache", "files", "jobs", "pulse", "sign-in", "sign-out", "static", "submit", "workers"})
 
 
 def is_page(path: str) -> bool:
+    """Return whether a path belongs to the dashboard."""
     return path[1:].partition("/")[0] in _PAGES
 
 
 def needed_scope(method: str, path: str) -> str:
-    """Decided before the body is read. Whatever is not named here takes the most."""
+    """Return the scope that a request needs. A path that is not named here needs `admin`."""
     if method in _READING_METHODS or path in ("/v1/cache/lookup", "/v1/cache/explain"):
         return "read"
     # A hold does no more than repeated lookups would.
@@ -40,12 +41,15 @@ def needed_scope(method: str, path: str) -> str:
 
 
 def is_delivery(method: str, path: str) -> bool:
-    """Whether a successful answer names results that the client may go on to fetch, or sends one."""
+    """Return whether a successful response sends a result, or names results that the client may go on to fetch."""
     return path == "/v1/cache/lookup" or (method == "GET" and path.startswith(("/v1/blobs/", "/files/", *TOOL_PATHS)))
 
 
 def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:
-    """None for a stranger at the health check or the dashboard."""
+    """Return the caller, or raise a 401 or a 403.
+
+    Without a valid token, the health check and the dashboard get None, and decide for themselves what to show.
+    """
     host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
     # A browser sends any page's requests to loopback, and adds the Basic credentials that it remembers.
     if origin is not None and origin.partition(b"://")[2] != host:
@@ -56,20 +60,19 @@ def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, byte
         return ANYBODY
     secret = _secret_in(headers.get(b"authorization", b""))
     caller = keyring.caller(secret)
-    if path == OPEN_PATH or is_page(path):
+    scope = needed_scope(method, path)
+    if (caller and caller.may(scope)) or path == HEALTH_PATH or is_page(path):
         return caller
     if caller is None:
         detail = "the token is unknown or revoked" if secret else "send a token, as Bearer or as Basic's password"
         raise HTTPException(401, f"{detail}. The farm command takes it from FARM_TOKEN.", _CHALLENGE)
-    if not caller.may(scope := needed_scope(method, path)):
-        advice = ". `farm build --read-only` and `--cached-only` do without it." if scope == "submit" else ""
-        raise HTTPException(403, f"the token '{caller.name}' lacks the scope '{scope}'{advice}")
-    return caller
+    advice = ". `farm build --read-only` and `--cached-only` do without it." if scope == "submit" else ""
+    raise HTTPException(403, f"the token '{caller.name}' lacks the scope '{scope}'{advice}")
 
 
 @functools.lru_cache(maxsize=64)
 def _names_loopback(host: bytes) -> bool:
-    """A page can also reach loopback under a name of its own that resolves there."""
+    """Check a Host header, since a web page can reach loopback through a name of its own (DNS rebinding)."""
     with contextlib.suppress(ValueError):
         return is_loopback(urlsplit(f"//{host.decode()}").hostname or "")
     return False
@@ -91,8 +94,9 @@ async def _caller_of(request: Request) -> Any:
 CurrentCaller = Annotated[Caller, Depends(_caller_of)]
 
 
-def document(app: FastAPI) -> None:
+def document_security(app: FastAPI) -> None:
+    """Add the ways to authenticate to the OpenAPI document."""
     schema = app.openapi()
     schema["components"]["securitySchemes"] = {name: {"type": "http", "scheme": name} for name in ("bearer", "basic")}
-    # The empty one is a server without tokens.
+    # The empty requirement stands for a server without tokens.
     schema["security"] = [{"bearer": []}, {"basic": []}, {}]

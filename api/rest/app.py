@@ -1,4 +1,4 @@
-"""The application that `farm serve` runs."""
+"""Assembles the ASGI application: the REST routes, other tools' protocols and the dashboard, behind the middleware."""
 
 import importlib.metadata
 
@@ -10,17 +10,17 @@ from api.protocols import bazel, key_value, webdav
 from api.rest import access, problems
 from api.rest.downloads import Downloads
 from api.rest.hot_blobs import HotBlobs
-from api.rest.json_bodies import BodyRoom
+from api.rest.json_bodies import BodyBudget
 from api.rest.middleware import AccessMiddleware
 from api.rest.routes import admin, blobs, entries, holds, jobs, monitoring
-from api.rest.routes.events import Events
+from api.rest.routes.events import EventStreams
 from cache.namespaces import Namespace
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 
 
 def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams: int) -> AccessMiddleware:
-    # FastAPI's documentation pages load their scripts from another host. /openapi.json remains.
+    # FastAPI's documentation pages load their scripts from another host, so only /openapi.json is served.
     app = FastAPI(
         title="kernel-farm",
         version=importlib.metadata.version("kernel-farm"),
@@ -30,7 +30,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     )
     problems.install(app)
     cache, hot = service.cache, HotBlobs(service.cache)
-    app.include_router(jobs.router(service, Events(service, max_streams)))
+    app.include_router(jobs.router(service, EventStreams(service, max_streams)))
     app.include_router(entries.router(service))
     app.include_router(blobs.router(cache, hot))
     app.include_router(holds.router(cache))
@@ -40,8 +40,8 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     app.include_router(key_value.router(Namespace(cache, "ccache"), metrics))
     app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
     app.include_router(key_value.router(Namespace(cache, "triton"), metrics))
-    access.document(app)
-    pages = create_dashboard(service, keyring)
-    app.state.body_room = BodyRoom()
-    app.state.downloads = pages.state.downloads = Downloads(cache)
-    return AccessMiddleware(app, pages, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)
+    access.document_security(app)
+    dashboard = create_dashboard(service, keyring)
+    app.state.body_budget = BodyBudget()
+    app.state.downloads = dashboard.state.downloads = Downloads(cache)
+    return AccessMiddleware(app, dashboard, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)

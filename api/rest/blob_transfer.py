@@ -1,4 +1,4 @@
-"""Bodies of any size, between a connection and the cache."""
+"""Receives uploads and sends blobs of any size in bounded memory, for every route that moves files."""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
@@ -19,8 +19,8 @@ NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
 @contextlib.asynccontextmanager
-async def received(cache: Cache, request: Request, digest: str | None = None) -> AsyncIterator[Spool]:
-    """The whole body, which must have this digest if one is given."""
+async def receive_upload(cache: Cache, request: Request, digest: str | None = None) -> AsyncIterator[Spool]:
+    """Read the whole body, into a temporary file if it is large. It must have this digest, if one is given."""
     with contextlib.closing(Spool(cache.store)) as body:
         try:
             async for piece in request.stream():
@@ -35,13 +35,13 @@ async def received(cache: Cache, request: Request, digest: str | None = None) ->
         yield body
 
 
-def immutable(digest: str) -> dict[str, str]:
-    """The headers for a blob that is asked for by its digest."""
+def immutable_headers(digest: str) -> dict[str, str]:
+    """Return the caching headers for a blob that is asked for by its digest."""
     return {"ETag": f'"{digest}"', "Cache-Control": "max-age=31536000, immutable"}
 
 
 def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, str]) -> Response:
-    """For a GET or a HEAD."""
+    """Answer a GET or a HEAD with a blob. A blob that is missing or damaged in the store gives a 404."""
     headers = {**headers, **NO_SNIFFING}
     if headers.get("ETag", "\n") in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)

@@ -1,7 +1,9 @@
-"""One HTTP connection. It tells the crowd what it waits for, and answers for a hot blob itself.
+"""uvicorn's protocol for one HTTP connection, extended in two ways:
 
-An ASGI task costs more than all else in a request for a hot blob. This reaches into uvicorn's protocol class, which is
-why pyproject.toml holds uvicorn to one minor version.
+- It reports to `connection_limits` what it is waiting for, so that an idle client can be dropped.
+- It answers a GET of a blob in `hot_blobs` itself, since an ASGI task would cost more than the rest of the request.
+
+Both use internals of uvicorn's protocol class, which is why pyproject.toml holds uvicorn to one minor version.
 """
 
 from asyncio import Transport
@@ -14,8 +16,8 @@ from api.rest.connection_limits import ConnectionLimiter, Wait
 from api.rest.middleware import AccessMiddleware
 from api.rest.problems import busy
 
-# A request with any of these has a body, or wants another answer than the plain one.
-_UNUSUAL = frozenset((b"content-length", b"transfer-encoding", b"upgrade", b"if-none-match"))
+# A request with any of these headers has a body, or wants another response than the whole blob.
+_NOT_HOT_HEADERS = frozenset((b"content-length", b"transfer-encoding", b"upgrade", b"if-none-match"))
 # A request on one of these may keep a file open for as long as its client takes.
 _TRANSFER_PATHS = (*TOOL_PATHS, "/v1/blobs/", "/files/", "/submit")
 _MAX_HEAD_BYTES = 64 * 2**10
@@ -24,10 +26,15 @@ _STALL_SECONDS = 60
 _PROGRESS_BYTES = 4096
 
 
-def connection_class(gate: AccessMiddleware, crowd: ConnectionLimiter) -> type[HttpToolsProtocol]:
+def connection_class(middleware: AccessMiddleware, limiter: ConnectionLimiter) -> type[HttpToolsProtocol]:
+    """Return the protocol class to give uvicorn as its `http` setting."""
+
     class Connection(HttpToolsProtocol):
-        _hot: bytes | None = None
-        _start: tuple[Any, bytes] = (None, b"")
+        # This is the response to the request that is being parsed, if that is for a hot blob.
+        _hot_response: bytes | None = None
+        # This caches the status line and uvicorn's default headers, along with the list that they were made from.
+        _response_start: tuple[Any, bytes] = (None, b"")
+        # These counters only show whether the client has made progress, except that `_head_bytes` also has a limit.
         _requests = _drains = _head_bytes = _body_bytes = 0
 
         def waiting(self) -> Wait | None:
@@ -44,10 +51,10 @@ def connection_class(gate: AccessMiddleware, crowd: ConnectionLimiter) -> type[H
 
         def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            crowd.join(self)
+            limiter.add(self)
 
         def connection_lost(self, exc: Exception | None) -> None:
-            crowd.leave(self)
+            limiter.remove(self)
             super().connection_lost(exc)
 
         def resume_writing(self) -> None:
@@ -63,15 +70,17 @@ def connection_class(gate: AccessMiddleware, crowd: ConnectionLimiter) -> type[H
 
         def on_headers_complete(self) -> None:
             if not self._requests:
-                crowd.note_first_request(self)
+                limiter.note_first_request(self)
             self._requests += 1
-            self._hot, self._head_bytes = None, 0
+            self._hot_response, self._head_bytes = None, 0
             is_next_to_answer = self.cycle is None or self.cycle.response_complete
             is_plain = self.parser.get_method() == b"GET" and self.parser.get_http_version() == "1.1"
             if is_plain and is_next_to_answer and not self.flow.write_paused and self.parser.should_keep_alive():
                 headers = dict(self.headers)
-                self._hot = gate.hot_answer(self.url, headers) if _UNUSUAL.isdisjoint(headers) else None
-            if self._hot is None:
+                self._hot_response = (
+                    middleware.hot_response(self.url, headers) if _NOT_HOT_HEADERS.isdisjoint(headers) else None
+                )
+            if self._hot_response is None:
                 super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
@@ -80,22 +89,26 @@ def connection_class(gate: AccessMiddleware, crowd: ConnectionLimiter) -> type[H
             super().on_body(body)
 
         def on_message_complete(self) -> None:
-            if self._hot is None:
+            if self._hot_response is None:
                 super().on_message_complete()
                 return
             # uvicorn replaces this list each second, for the date in it.
-            if (common := self.server_state.default_headers) is not self._start[0]:
-                self._start = common, b"HTTP/1.1 200 OK\r\n" + b"".join(b"%s: %s\r\n" % each for each in common)
-            self.transport.write(self._start[1] + self._hot)
+            if (defaults := self.server_state.default_headers) is not self._response_start[0]:
+                self._response_start = (
+                    defaults,
+                    b"HTTP/1.1 200 OK\r\n" + b"".join(b"%s: %s\r\n" % each for each in defaults),
+                )
+            self.transport.write(self._response_start[1] + self._hot_response)
 
         def on_response_complete(self) -> None:
-            crowd.return_file(self)
+            limiter.release_file(self)
             super().on_response_complete()
-            # uvicorn's timer for idle connections would close this one only once its client had read everything.
+            # uvicorn has just set its own idle timer, which would close the connection only once the client had read
+            # everything. The limiter's timeouts take its place.
             self._unset_keepalive_if_required()
 
         def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-            if cycle.scope["path"].startswith(_TRANSFER_PATHS) and not crowd.take_file(self):
+            if cycle.scope["path"].startswith(_TRANSFER_PATHS) and not limiter.reserve_file(self):
                 app, cycle.keep_alive = busy("the server has as many transfers as it has room for"), False
             super()._start_asgi_task(cycle, app)
 

@@ -1,7 +1,7 @@
-"""Reads a route's JSON body within bounds, and checks a large one in a thread.
+"""A route class that reads a JSON body within limits, and validates a large one in a thread.
 
-Left to itself, FastAPI parses and checks any body on the event loop, where it holds up every other request. A few bytes
-of JSON also become a hundred in Python, so values are counted before any is built.
+FastAPI would parse and validate any body on the event loop, where a large one holds up every other request. A few bytes
+of JSON can also become a hundred in Python, so a body's values are counted before any is built.
 """
 
 import json
@@ -16,87 +16,89 @@ from starlette.requests import ClientDisconnect
 
 from api.rest.problems import RETRY_AFTER
 
-# That is 30 for each kernel of the largest job, which as a rule has about ten.
+# This allows 30 values for each kernel of the largest job, and a kernel usually has about ten.
 MAX_VALUES = 3_000_000
 MAX_ITEMS = 100_000
-# A body up to this size is checked more quickly than a thread is woken, and needs no room.
+# A body up to this size is validated on the event loop, which is quicker than waking a thread.
 _SMALL_BYTES = 16 * 2**10
-# A body up to this size never waits behind a larger one, and is never refused for want of room.
+# A body up to this size does not count against the budget, and never waits behind a larger one.
 _MEDIUM_BYTES = 2**20
 _MAX_BYTES_IN_MEMORY = 512 * 2**20
 _SLICE_BYTES = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[]{}'))
 
 
-class BodyRoom:
-    """What the large bodies of all routes share."""
+class BodyBudget:
+    """The memory and the one validating thread that the large bodies of all routes share."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        self.checking = anyio.CapacityLimiter(1)
+        self.validating = anyio.CapacityLimiter(1)
 
 
-class _CheckedRequest(Request):
-    def __init__(self, request: Request, checked: Any) -> None:
+class _ValidatedRequest(Request):
+    """A request that hands FastAPI a model in place of the JSON that it would have parsed."""
+
+    def __init__(self, request: Request, validated: Any) -> None:
         super().__init__(request.scope, request.receive)
-        self._checked = checked
+        self._validated = validated
 
     async def body(self) -> bytes:
-        """FastAPI asks only whether there is one."""
+        """Return a placeholder, since FastAPI only asks whether there is a body."""
         return b"{}"
 
     async def json(self) -> Any:
-        """FastAPI's own check lets a model's instance pass."""
-        return self._checked
+        """Return the model, which FastAPI's own validation lets through as it is."""
+        return self._validated
 
 
 class BoundedRoute(APIRoute):
-    """It takes a `BodyRoom` from the application's state."""
+    """Validates a route's body before FastAPI sees it. The application's state must have a `body_budget`."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_checked(request: Request) -> Response:
-            room: BodyRoom = request.app.state.body_room
+        async def validate_and_handle(request: Request) -> Response:
+            budget: BodyBudget = request.app.state.body_budget
             body, counted = bytearray(), 0
             try:
                 async for piece in request.stream():
                     body += piece
                     if len(body) > _MEDIUM_BYTES:
-                        room.bytes, counted = room.bytes + len(body) - counted, len(body)
-                        if room.bytes > _MAX_BYTES_IN_MEMORY:
+                        budget.bytes, counted = budget.bytes + len(body) - counted, len(body)
+                        if budget.bytes > _MAX_BYTES_IN_MEMORY:
                             raise HTTPException(503, "the server is busy with other large requests", RETRY_AFTER)
-                _check_type(request, body)
+                _check_content_type(request, body)
                 if len(body) <= _SMALL_BYTES:
-                    checked = self._check(body)
+                    validated = self._validate(body)
                 else:
-                    limiter = room.checking if counted else None
-                    checked = await anyio.to_thread.run_sync(self._check, body, limiter=limiter)
-                if isinstance(checked, Exception):
-                    raise checked
-                return await handle(_CheckedRequest(request, checked))
+                    limiter = budget.validating if counted else None
+                    validated = await anyio.to_thread.run_sync(self._validate, body, limiter=limiter)
+                if isinstance(validated, Exception):
+                    raise validated
+                return await handle(_ValidatedRequest(request, validated))
             except ClientDisconnect:
                 raise HTTPException(400, "the body was cut short") from None
             finally:
-                room.bytes -= counted
+                budget.bytes -= counted
 
-        return handle_checked if self.body_field else handle
+        return validate_and_handle if self.body_field else handle
 
-    def _check(self, body: bytearray) -> Any:
-        """Gives the body's model, or the error to raise: a traceback from here would keep all that was parsed."""
+    def _validate(self, body: bytearray) -> Any:
+        """Return the body's model, or the error to raise. A traceback from here would keep all that was parsed."""
         assert self.body_field
         try:
-            checked, errors = self.body_field.validate(_parse(body), loc=("body",))
+            validated, errors = self.body_field.validate(_parse(body), loc=("body",))
         except HTTPException as refusal:
             return HTTPException(refusal.status_code, refusal.detail)
         if not errors:
-            return checked
+            return validated
         first = errors[0]
         context = {"pattern": first.get("ctx", {}).get("pattern")}
         return RequestValidationError([{**first, "input": None, "ctx": context}])
 
 
-def _check_type(request: Request, body: bytearray) -> None:
+def _check_content_type(request: Request, body: bytearray) -> None:
     if not body:
         raise HTTPException(422, "the body: Field required")
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -105,7 +107,7 @@ def _check_type(request: Request, body: bytearray) -> None:
 
 
 def _parse(body: bytearray) -> Any:
-    """Empties `body`, so that a large one is not held in three forms at once."""
+    """Parse a body, and empty it on the way, so that a large one is not held in three forms at once."""
     if len(body) > MAX_VALUES and _count_values(body) > MAX_VALUES:
         raise HTTPException(422, f"the body has more than the limit of {MAX_VALUES:,} JSON values: split it")
     try:
@@ -126,9 +128,11 @@ def _bounded_mapping(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _count_values(body: bytearray) -> int:
-    """Counts the commas, opening brackets and opening braces outside strings. It stops once there are too many."""
+    """Estimate a body's values by its commas, opening brackets and opening braces outside strings, up to the limit."""
     count, is_in_string, carried = 0, False, b""
     for start in range(0, len(body), _SLICE_BYTES):
+        # Escapes are removed first, so that each quote that remains opens or closes a string. A slice may end in the
+        # middle of an escape, whose backslash is then carried over.
         text = (carried + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         carried = b"\\" if text.endswith(b"\\") else b""
         parts = text.translate(None, _NOT_STRUCTURE).split(b'"')

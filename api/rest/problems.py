@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problem details."""
+"""Turns exceptions into error responses, in the JSON form of RFC 9457 (problem details)."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -18,7 +18,7 @@ from farm.spec.kernels import describe_option_error
 from workers.spec.faults import PoolFault
 
 MEDIA_TYPE = "application/problem+json"
-# They pick a body's form, and are no part of it.
+# These tag the two forms of a lookup's body. pydantic puts them in an error's path, from which they are removed.
 UNION_TAGS = BY_KEYS, BY_KERNELS = "by keys", "by kernels"
 RETRY_AFTER = {"Retry-After": "2"}
 
@@ -37,13 +37,14 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> JSONResponse:
+    """Make an error response. Any `members` are added to its JSON."""
     printable = detail[:2000].encode(errors="replace").decode()
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=printable)
     return JSONResponse(body.model_dump() | members, status, headers, MEDIA_TYPE)
 
 
 def problem_of(fault: Exception) -> JSONResponse:
-    """For a fault of the farm."""
+    """Make the response for a fault of the farm: 507 for a full disk, and otherwise 503."""
     return problem(507, str(fault)) if isinstance(fault, DiskFull) else problem(503, str(fault), RETRY_AFTER)
 
 
@@ -52,6 +53,8 @@ def busy(reason: str) -> JSONResponse:
 
 
 def install(app: FastAPI) -> None:
+    """Register the handlers that turn each kind of exception into a problem."""
+
     @app.exception_handler(HTTPException)
     def refused(_: Request, error: HTTPException) -> JSONResponse:
         return problem(error.status_code, error.detail, error.headers)

@@ -1,4 +1,7 @@
-"""The kernels of a request, as jobs and lookups take them."""
+"""The request bodies of jobs, links and lookups, as pydantic models that expand into shards.
+
+Every list and string has a limit that is checked before its items are, so a huge body is refused cheaply.
+"""
 
 import base64
 import functools
@@ -36,7 +39,7 @@ def _check_length(value: Any, limit: int, what: str = "it") -> Any:
 
 
 def at_most(limit: int) -> BeforeValidator:
-    """Bounds a list, a mapping or a string before anything in it is looked at."""
+    """Return a validator that bounds the length of a list, a mapping or a string before its items are validated."""
     return BeforeValidator(lambda value: _check_length(value, limit))
 
 
@@ -61,38 +64,40 @@ def _check_nested(value: list[Any] | dict[str, Any], what: str, depth: int = 1) 
 
 
 def target_names(given: Sequence[str]) -> list[str]:
-    """Each string may name several targets, so their length is bounded before they are split."""
+    """Split strings such as `sm_80,gfx942` into names, after bounding their total length."""
     if sum(map(len, given)) > _MAX_TARGETS_CHARACTERS:
         raise UsageError(f"the targets have more than the limit of {_MAX_TARGETS_CHARACTERS:,} characters")
     return split_list(given)
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(value: Any) -> Any:
-    """One object for equal ones: most of a large job's kernels have the same targets and options."""
+def _intern(value: Any) -> Any:
+    """Return one object for all equal values, since most of a large job's kernels have the same targets and options."""
     return value
 
 
-def _concrete(names: tuple[str, ...]) -> Any:
-    return _shared(tuple(dict.fromkeys(find_target(name).name for name in target_names(names))))
+def _resolve_targets(names: tuple[str, ...]) -> Any:
+    return _intern(tuple(dict.fromkeys(find_target(name).name for name in target_names(names))))
 
 
 Targets = Annotated[
     tuple[str, ...],
     Field(max_length=_MAX_TARGETS, fail_fast=True, examples=[["sm_80", "gfx942"]]),
     at_most(_MAX_TARGETS),
-    AfterValidator(_concrete),
+    AfterValidator(_resolve_targets),
 ]
 Project = Annotated[str, AfterValidator(check_project), Query(description="Whose last builds explain a miss.")]
 
 
 class Body(BaseModel):
+    """A request body that refuses an unknown key, and suggests the nearest known one."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
     def _suggest_keys(cls, given: Any) -> Any:
-        for key in given.keys() - cls.__pydantic_fields__.keys() if isinstance(given, dict) else ():
+        for key in given.keys() - cls.model_fields.keys() if isinstance(given, dict) else ():
             raise ValueError(f"unknown key {key[:80]!a}. {suggest(key[:200], cls.model_fields)}".strip())
         return given
 
@@ -102,7 +107,7 @@ class KernelBody(Body):
     source: str | None = None
     source_base64: str | None = Field(None, description="For bytes that are not text.")
     source_digest: Digest | None = None
-    options: Annotated[Options, BeforeValidator(_bounded_options), AfterValidator(_shared)] = Options()
+    options: Annotated[Options, BeforeValidator(_bounded_options), AfterValidator(_intern)] = Options()
     targets: Targets = Field((), description="In place of the job's.")
 
     @model_validator(mode="after")
@@ -112,6 +117,7 @@ class KernelBody(Body):
         return self
 
     def contents(self) -> bytes:
+        """Return the bytes of a source that came in the body, as text or as base64."""
         too_large = f"the source of '{self.name}' is larger than the limit of 64 MiB"
         if max(len(self.source or ""), len(self.source_base64 or "") * 3 // 4 - 2) > MAX_SOURCE_BYTES:
             raise HTTPException(413, too_large)
@@ -143,7 +149,7 @@ class KernelsBody(Body):
     priority: int = Field(0, ge=-100, le=100, description="Higher runs first. Above 0 takes the scope `priority`.")
 
     def shards(self, cache: Cache) -> tuple[list[ShardSpec], dict[str, bytes]]:
-        """With the sources that came along, by digest."""
+        """Return a shard for each kernel and target, and the sources that came in the body, by digest."""
         check_shard_count(sum(len(kernel.targets or self.targets) for kernel in self.kernels))
         specs, sources = [], {}
         for kernel in self.kernels:

@@ -1,1 +1,4 @@
-"""One module for each command, or group of commands. `api.cli.main` registers them."""
+"""One module for each command, or group of commands, which `api.cli.main` registers.
+
+A command's docstring is its --help text.
+"""

@@ -1,4 +1,4 @@
-"""`farm cache export` and `import`."""
+"""`farm cache export` and `farm cache import`, which move a cache's entries through a ZIP file."""
 
 import contextlib
 import sys
@@ -39,16 +39,16 @@ def export_cache(
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
     ARCHIVE.check_replaceable(file)
-    place, keys, unkeyed = FarmChoice.of(server, store, db, None), None, 0
+    farm_choice, keys, unkeyed = FarmChoice.from_flags(server, store, db), None, 0
     if manifest:
         kernels = read_manifest(manifest, targets or ())
-        with place.open() as farm:
+        with farm_choice.open() as farm:
             results = farm.look_up(kernels, with_metadata=True).results
             farm.fetch([result for result in results if result.metadata])
         keys, unkeyed = [result.key for result in results if result.key], sum(not result.key for result in results)
-        locations = locate(place.settings)
+        locations = locate(farm_choice.settings)
     else:
-        locations = _locate_without_server(place.settings)
+        locations = _locate_without_server(farm_choice.settings)
         if "://" not in locations.store and not Path(locations.store).is_dir():
             raise UsageError(f"there is no cache in {locations.store}")
     with public_errors():

@@ -1,4 +1,4 @@
-"""`farm build` and `farm compile`."""
+"""`farm build` and `farm compile`, which turn a manifest or source files into kernels for `api.cli.build_steps`."""
 
 import dataclasses
 from pathlib import Path
@@ -35,34 +35,33 @@ def build_manifest(
     junit: flags.Junit = None,
     emulate: flags.Emulate = False,
     locked: Annotated[bool, typer.Option("--locked", help="Fail unless the bytes are those in the lock file.")] = False,
-    renew: Annotated[bool, typer.Option("--write-lock", help="Write the lock file, if all goes well.")] = False,
+    writes_lock: Annotated[bool, typer.Option("--write-lock", help="Write the lock file, if all goes well.")] = False,
     lock_file: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: farm.lock for farm.toml.")] = None,
 ) -> None:
     """Build the kernels of a manifest."""
     clear_report(junit)
-    if locked and renew:
+    if locked and writes_lock:
         raise UsageError("--locked verifies the lock file and --write-lock replaces it: give one of them")
-    if lock_file and not (locked or renew):
+    if lock_file and not (locked or writes_lock):
         raise UsageError("--lock-file needs --locked or --write-lock")
     project, kernels, graphs = read_project(manifest, targets or ())
     if emulate:
         kernels = list(map(_emulated, kernels))
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
-    if renew:
+    if writes_lock:
         LOCK_FILE.check_replaceable(lock_file)
     # With -t, this build speaks for only some of the lock file's targets.
-    lock = read_lock(lock_file) if locked or (renew and targets and lock_file.exists()) else None
+    lock = read_lock(lock_file) if locked or (writes_lock and targets and lock_file.exists()) else None
     if lock and locked:
         lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
-    place = FarmChoice.of(
+    farm_choice = FarmChoice.from_flags(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only, project=project
     )
-    status = Build(kernels, place, output, cached_only, check, lock if locked else None, graphs, link).run(
-        dump_stages, junit, as_json
-    )
+    build = Build(kernels, farm_choice, output, cached_only, check, lock if locked else None, graphs, link)
+    status = build.run(dump_stages, junit, as_json)
     if status.state != "succeeded":
         raise typer.Exit(1)
-    if renew:
+    if writes_lock:
         write_lock(lock_file, status, lock)
         if not as_json:
             print(f"Wrote {lock_file}.")
@@ -121,16 +120,15 @@ def compile_files(
 ) -> None:
     """Compile source files, for `host` unless -t says otherwise."""
     clear_report(junit)
+    # The compile options look unused, but are read from `context`.
     resolved, options = resolve_targets(targets or "host"), flags.options_from(context)
     if not resolved:
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
     kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
-    place = FarmChoice.of(
+    farm_choice = FarmChoice.from_flags(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only
     )
-    if (
-        Build(kernels, place, output, cached_only, check, link=link).run(dump_stages, junit, as_json).state
-        != "succeeded"
-    ):
+    build = Build(kernels, farm_choice, output, cached_only, check, link=link)
+    if build.run(dump_stages, junit, as_json).state != "succeeded":
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""`farm jit`, which the C runtime starts."""
+"""`farm jit`, which the C runtime starts to compile a JIT kernel at its first call."""
 
 import sys
 from typing import Annotated
@@ -20,5 +20,5 @@ def jit(
     if sys.stdin.isatty() or sys.stdout.isatty():
         raise UsageError("this command is for the C runtime. To build a JIT kernel, use `farm compile --jit`")
     kernel = kernel_for(sys.stdin.buffer.read(), target, index_64bit=index_64bit)
-    with FarmChoice.of(None, None, None, None).open() as farm:
+    with FarmChoice.from_flags().open() as farm:
         sys.stdout.buffer.write(linked_artifact(farm, kernel, "farm", "library"))

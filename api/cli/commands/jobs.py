@@ -1,4 +1,4 @@
-"""`farm jobs` and `farm cancel`."""
+"""`farm jobs` and `farm cancel`, which list and cancel a server's jobs."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,4 +1,4 @@
-"""`farm lookup` and `farm explain`."""
+"""`farm lookup` and `farm explain`, which report a manifest's hits and misses without compiling."""
 
 import textwrap
 from collections.abc import Iterable
@@ -29,14 +29,14 @@ def lookup(
 ) -> None:
     """Say what a build would find in the cache, and compile nothing. Exits with 1 unless all is there."""
     kernels = read_manifest(manifest, targets or ())
-    with FarmChoice.of(server, store, db, None).open() as farm:
+    with FarmChoice.from_flags(server, store, db).open() as farm:
         is_small = sum(len(kernel.shards) for kernel in kernels) <= _MAX_CHECKED_SHARDS
         found = farm.look_up(kernels, check_blobs="try" if is_small else "never")
     report_failures(found.results, kernels)
     if as_json:
         print_json(found)
     else:
-        for line in _listed([result for result in found.results if result.state == "miss"], _MAX_LISTED):
+        for line in _kernel_lines([result for result in found.results if result.state == "miss"], _MAX_LISTED):
             print(f"miss: {line}")
         print(_summary(found))
     raise typer.Exit(0 if found.hits == found.shards else 1)
@@ -52,27 +52,28 @@ def explain(
 ) -> None:
     """For each miss, say how it differs from that kernel's last build."""
     project, kernels, _ = read_project(manifest, targets or ())
-    with FarmChoice.of(server, store, db, None, project=project).open() as farm:
+    with FarmChoice.from_flags(server, store, db, project=project).open() as farm:
         found = farm.explain_misses(kernels)
     report_failures(found.results, kernels)
     if as_json:
         print_json(found)
         return
-    # After an upgrade, thousands of shards have the same story.
+    # Misses are grouped by their causes, since after an upgrade thousands of shards have the same ones.
     alike: dict[str, list[ExplainedResult]] = {}
     for result in found.results:
         if result.state == "miss":
-            alike.setdefault("\n".join(map(_told, result.causes)), []).append(result)
-    for story, results in alike.items():
-        print(*_listed(results, _MAX_LISTED_ALIKE), printable(textwrap.indent(story, "  ")), "", sep="\n")
+            alike.setdefault("\n".join(map(_describe, result.causes)), []).append(result)
+    for causes, results in alike.items():
+        print(*_kernel_lines(results, _MAX_LISTED_ALIKE), printable(textwrap.indent(causes, "  ")), "", sep="\n")
     print(_summary(found))
 
 
-def _told(cause: Cause) -> str:
+def _describe(cause: Cause) -> str:
     return f"{cause.message}:\n{textwrap.indent(cause.diff, '  ')}" if cause.diff else cause.message
 
 
-def _listed(results: Iterable[LookupResult], limit: int) -> list[str]:
+def _kernel_lines(results: Iterable[LookupResult], limit: int) -> list[str]:
+    """Return a line for each kernel with its targets, up to `limit` of them."""
     targets: dict[str | None, list[str]] = {}
     for result in results:
         targets.setdefault(result.kernel, []).append(result.target or "")

@@ -1,4 +1,4 @@
-"""`farm cache stats`, `gc`, `verify`, `reindex` and `purge`."""
+"""`farm cache stats`, `gc`, `verify`, `reindex` and `purge`, on a local cache or through a server."""
 
 import contextlib
 import re
@@ -35,7 +35,7 @@ def stats(
     from farm.cache_access.unwritable_index import inspect_cache
 
     settings = read_settings(MaintenanceSettings, server=server, store=store, db=db)
-    found = _even_if_unwritable(settings, inspect_cache, lambda upkeep: upkeep.stats())
+    found = _even_if_unwritable(settings, inspect_cache, lambda maintenance: maintenance.stats())
     if as_json:
         print_json(found)
         return
@@ -66,7 +66,7 @@ def gc(
     given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
     settings = read_settings(MaintenanceSettings, server=server, store=store, db=db, **given)
     overrides = {name: getattr(settings, name) for name, value in given.items() if value}
-    done = _even_if_unwritable(settings, make_room, lambda upkeep: upkeep.gc(overrides))
+    done = _even_if_unwritable(settings, make_room, lambda maintenance: maintenance.gc(overrides))
     if as_json:
         print_json(done)
         return
@@ -80,8 +80,8 @@ def verify(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Read everything, and drop what is damaged. Exits with 1 if anything was."""
-    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db)) as upkeep:
-        done = upkeep.verify()
+    with _open_maintenance(read_settings(MaintenanceSettings, server=server, store=store, db=db)) as maintenance:
+        done = maintenance.verify()
     if as_json:
         print_json(done)
     else:
@@ -100,8 +100,9 @@ def reindex(
     server: flags.Server = None, store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = False
 ) -> None:
     """Bring the index in line with the store, such as after the database was lost."""
-    with _upkeep(read_settings(MaintenanceSettings, server=server, store=store, db=db), pair_anew=True) as upkeep:
-        done = upkeep.reindex()
+    settings = read_settings(MaintenanceSettings, server=server, store=store, db=db)
+    with _open_maintenance(settings, pair_anew=True) as maintenance:
+        done = maintenance.reindex()
     if as_json:
         print_json(done)
     else:
@@ -141,7 +142,9 @@ def purge(
 
 
 @contextlib.contextmanager
-def _upkeep(settings: MaintenanceSettings, pair_anew: bool = False) -> Iterator["LocalMaintenance | RemoteMaintenance"]:
+def _open_maintenance(
+    settings: MaintenanceSettings, pair_anew: bool = False
+) -> Iterator["LocalMaintenance | RemoteMaintenance"]:
     from farm.cache_access.connections import open_cache, public_errors
     from farm.cache_access.maintenance import LocalMaintenance
     from farm.client.maintenance import RemoteMaintenance
@@ -159,6 +162,7 @@ def _even_if_unwritable(
     run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
     work: Callable[["LocalMaintenance | RemoteMaintenance"], Outcome],
 ) -> Outcome:
+    """Do `work` on the server, or on a local cache that `run` opens even if its disk is full or read-only."""
     from farm.cache_access.connections import public_errors
     from farm.cache_access.maintenance import LocalMaintenance
     from farm.client.maintenance import RemoteMaintenance
@@ -170,6 +174,7 @@ def _even_if_unwritable(
 
 
 def _checked(values: list[str], pattern: str, rule: str) -> list[str]:
+    """Return the values, or raise with `rule` if one does not match the pattern."""
     for value in values:
         if not re.fullmatch(pattern, value):
             raise UsageError(f"{rule}, not {value[:80]!r}")

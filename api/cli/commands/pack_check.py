@@ -1,4 +1,4 @@
-"""`farm pack-check`."""
+"""`farm pack-check`, which packs built kernels and their CPU results into one file that checks them on a real GPU."""
 
 import dataclasses
 import tempfile
@@ -31,14 +31,16 @@ def pack_check(
     from farm.runtime import load
 
     kernels, timed_kernels = (read_manifest(each, targets or ()) if each else [] for each in (manifest, timed))
-    cpu, place = machine.cpu_targets()[0], FarmChoice.of(server, store, db, jobs)
-    with tempfile.TemporaryDirectory() as scratch, place.open() as farm:
+    cpu, farm_choice = machine.cpu_targets()[0], FarmChoice.from_flags(server, store, db, jobs)
+    with tempfile.TemporaryDirectory() as scratch, farm_choice.open() as farm:
 
         def build(kernels: list[Kernel], part: str) -> Built:
             on_cpu = [dataclasses.replace(each, shards={cpu: next(iter(each.shards.values()))}) for each in kernels]
             built, references = Path(scratch, part), Path(scratch, f"{part}-references")
-            if Build(kernels, place, built).on(farm)[0].failed or Build(on_cpu, place, references).on(farm)[0].failed:
-                raise typer.Exit(1)
+            for wanted, folder in ((kernels, built), (on_cpu, references)):
+                status, _ = Build(wanted, farm_choice, folder).build_on(farm)
+                if status.failed:
+                    raise typer.Exit(1)
             return Built(built, {kernel.name: load(references / kernel.name) for kernel in kernels})
 
         to_time = build(timed_kernels, "timed") if timed else None

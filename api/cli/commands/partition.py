@@ -1,4 +1,4 @@
-"""`farm partition`."""
+"""`farm partition`, which cuts a TensorFlow graph into clusters and writes them as a project for `farm build`."""
 
 import contextlib
 import shlex
@@ -44,22 +44,22 @@ def partition(
     if as_json:
         print_json(project.record)
     else:
-        print(printable(_account(found, file, output)))
+        print(printable(_summary(found, file, output)))
 
 
 def _manifest_targets(given: list[str]) -> list[str]:
-    """`host` stays a word, so that the manifest builds on any machine."""
+    """Resolve the targets' names, but leave `host` as it is, so that the manifest builds on any machine."""
     names = ["host" if name.lower() == "host" else resolve_targets(name)[0] for name in split_list(given)]
     if not names:
         raise UsageError("-t names no target. `farm targets` lists them.")
     return list(dict.fromkeys(names))
 
 
-def _account(found: Partition, file: Path, output: Path) -> str:
-    clusters = [f"{cluster.name}: {counted(cluster.size, 'op')} ({_kinds(cluster)})" for cluster in found.clusters]
+def _summary(found: Partition, file: Path, output: Path) -> str:
+    clusters = [f"{cluster.name}: {counted(cluster.size, 'op')} ({_op_names(cluster)})" for cluster in found.clusters]
     left_out = [
         f"{file}{f':{each.line}' if each.line else ''}: {each.op} stays out [{each.reason}]: it {each.message}"
-        # Constants last: they say the least, and a model has many.
+        # Constants come last, since they say the least and a model has many.
         for each in sorted(found.left_out, key=lambda each: each.reason == "constant")
     ]
     lines = []
@@ -73,6 +73,6 @@ def _account(found: Partition, file: Path, output: Path) -> str:
     return "\n".join([*lines, summary + ending])
 
 
-def _kinds(cluster: Cluster) -> str:
+def _op_names(cluster: Cluster) -> str:
     kinds = list(dict.fromkeys(each.op.removeprefix("tf.") for each in cluster.ops if each.op != "tf.Const"))
     return ", ".join(kinds[:_MAX_KINDS]) + (", …" if len(kinds) > _MAX_KINDS else "")

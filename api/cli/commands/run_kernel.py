@@ -1,4 +1,4 @@
-"""`farm run`."""
+"""`farm run`, which compiles or loads one kernel, calls it on .npy files, and prints or saves the results."""
 
 import io
 from pathlib import Path
@@ -50,12 +50,12 @@ def run_kernel(
             raise UsageError("`farm run` takes one target")
         kernel = kernel_from_file(file, targets, flags.options_from(context))
         show_debugging([kernel])
-        with FarmChoice.of(server, store, db, jobs=1).open() as farm:
+        with FarmChoice.from_flags(server, store, db, jobs=1).open() as farm:
             program = compile_kernel(farm, kernel)
 
     signature = program.metadata["signature"]
     dtypes = [dtype_named(argument["dtype"]) for argument in signature["arguments"]]
-    results = program(*map(_named_as, kept_arguments(signature, arrays), dtypes))
+    results = program(*map(_restore_dtype, kept_arguments(signature, arrays), dtypes))
     files = {}
     for number, result in enumerate(results if isinstance(results, tuple) else [results]):
         print(f"result {number}: {result.dtype}{list(result.shape)}\n{result}")
@@ -70,8 +70,8 @@ def _is_float8(dtype: Any) -> bool:
     return bool(dtype.name.startswith("float8"))
 
 
-def _named_as(array: Any, dtype: Any) -> Any:
-    """NumPy saves bfloat16 and the 8-bit floats as anonymous bytes."""
+def _restore_dtype(array: Any, dtype: Any) -> Any:
+    """Give an array back its dtype if that is bfloat16 or an 8-bit float, which NumPy saves as anonymous bytes."""
     is_anonymous = array.dtype == f"V{dtype.itemsize}" and (dtype.name == "bfloat16" or _is_float8(dtype))
     return array.view(dtype) if is_anonymous else array
 

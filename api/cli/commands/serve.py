@@ -1,4 +1,4 @@
-"""`farm serve`."""
+"""`farm serve`: its flags. The server itself is `api.server`."""
 
 from typing import Annotated
 

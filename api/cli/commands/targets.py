@@ -1,4 +1,4 @@
-"""`farm targets`."""
+"""`farm targets`, which lists the targets by the kind of file that each gives."""
 
 import json
 import textwrap

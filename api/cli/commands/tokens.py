@@ -1,4 +1,4 @@
-"""`farm token`. It works on the index itself, so the first token needs no server."""
+"""`farm token create`, `revoke` and `list`. They work on the index itself, so the first token needs no server."""
 
 import contextlib
 import sys
@@ -34,7 +34,7 @@ def create(
     """Print a new token. From the first one on, the server wants a token with every request."""
     from farm.serving.tokens import create_token
 
-    with _changing(store, db) as database:
+    with _change_tokens(store, db) as database:
         secret = create_token(database, name, split_list(scopes))
     print(secret)
     print(f"The token '{name}' is for servers on {database.name}. It cannot be shown again.", file=sys.stderr)
@@ -45,7 +45,7 @@ def revoke(name: Name, store: flags.Store = None, db: flags.Db = None) -> None:
     """Revoke a token. When this returns, no server takes it."""
     from farm.serving.tokens import revoke_token
 
-    with _changing(store, db) as database:
+    with _change_tokens(store, db) as database:
         revoke_token(database, name)
     print(f"Revoked '{name}'.")
 
@@ -55,7 +55,7 @@ def show(store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = F
     """List the tokens' names and scopes."""
     from farm.serving.tokens import list_tokens
 
-    with _opened(store, db) as database:
+    with _open_index(store, db) as database:
         found = list_tokens(database)
     if as_json:
         print_json({"tokens": found})
@@ -65,7 +65,7 @@ def show(store: flags.Store = None, db: flags.Db = None, as_json: flags.Json = F
 
 
 @contextlib.contextmanager
-def _opened(store: str | None, db: str | None) -> Iterator["Database"]:
+def _open_index(store: str | None, db: str | None) -> Iterator["Database"]:
     from farm.cache_access.connections import open_database, public_errors
 
     locations = locate(Settings.read(store=store, db=db))
@@ -74,10 +74,10 @@ def _opened(store: str | None, db: str | None) -> Iterator["Database"]:
 
 
 @contextlib.contextmanager
-def _changing(store: str | None, db: str | None) -> Iterator["Database"]:
+def _change_tokens(store: str | None, db: str | None) -> Iterator["Database"]:
+    """Open the index, and afterwards wait until every server has had to read the tokens again."""
     from farm.serving.tokens import FRESH_SECONDS
 
-    with _opened(store, db) as database:
+    with _open_index(store, db) as database:
         yield database
-    # By then every server has to read the tokens again.
     time.sleep(FRESH_SECONDS)

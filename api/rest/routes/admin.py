@@ -1,4 +1,4 @@
-"""The routes behind `farm cache … --server`. Each answers when its work is done."""
+"""/v1/admin: the routes behind `farm cache … --server`. Each answers only when its work is done."""
 
 from typing import Annotated
 
@@ -35,31 +35,31 @@ class PurgeBody(Body):
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/admin", route_class=BoundedRoute)
-    upkeep = LocalMaintenance(service.cache, service.settings)
+    maintenance = LocalMaintenance(service.cache, service.settings)
 
     @routes.get("/stats")
     def stats() -> Statistics:
         """What the cache holds."""
-        return upkeep.stats()
+        return maintenance.stats()
 
     @routes.post("/gc")
     def gc(body: CollectBody) -> Collected:
         """Prune old jobs, sweep orphans, and evict down to the budget."""
-        return upkeep.gc(body.model_dump(exclude_none=True))
+        return maintenance.gc(body.model_dump(exclude_none=True))
 
     @routes.post("/verify")
     def verify() -> Verified:
         """Read everything, and drop what is damaged."""
-        return upkeep.verify()
+        return maintenance.verify()
 
     @routes.post("/reindex")
     def reindex() -> Reindexed:
         """Bring the index in line with the store."""
-        return upkeep.reindex()
+        return maintenance.reindex()
 
     @routes.post("/purge")
     def purge(body: PurgeBody) -> Removed:
         """Remove the entries that match any of these."""
-        return upkeep.purge(**body.model_dump())
+        return maintenance.purge(**body.model_dump())
 
     return routes

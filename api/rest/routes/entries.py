@@ -1,4 +1,4 @@
-"""The routes that ask what is in the cache. None compiles anything."""
+"""/v1/cache: looks up entries and explains misses. None of these routes compiles anything."""
 
 from typing import Annotated, Any
 
@@ -54,7 +54,7 @@ def router(service: Service) -> APIRouter:
         found = find_hits(service.cache, body.keys, check_blobs)
         count(hits := sum(key in found for key in body.keys), len(body.keys))
         described = {entry.key: entry.metadata for entry in service.cache.entries(found)} if metadata else {}
-        # Without a model for each result, which would cost more than finding it.
+        # The results are plain dicts, since making a model for each would cost more than finding it.
         results = [
             {**_MISS, "key": key, "state": "hit", "artifacts": found[key], "metadata": described.get(key)}
             if key in found

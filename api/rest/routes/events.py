@@ -1,4 +1,8 @@
-"""Event streams. However many there are, and of however many jobs, one query in each round serves them all."""
+"""The server-sent events of /v1/jobs/{id}/events.
+
+One task polls the index a few times a second, with a single query for all the jobs that are watched. It then wakes each
+stream whose job has changed. So the load on the index does not grow with the number of streams.
+"""
 
 import asyncio
 import contextlib
@@ -15,18 +19,18 @@ from farm.serving.service import Service
 from farm.spec.status import JobSummary
 
 _ROUND_SECONDS = 0.25
-# Rounds come less often when there are many streams, so that sending events takes a bounded share of the server.
+# Beyond this rate the polls slow down, so that sending events takes a bounded share of the server.
 _EVENTS_A_SECOND = 400
-# Other requests get a turn after each this many events.
+# Other requests are served after each batch of this many events.
 _EVENTS_AT_ONCE = 8
-# A comment keeps a proxy from closing a quiet stream, and finds a client that has vanished.
+# A ping is a comment line. It keeps a proxy from closing a quiet stream, and detects a client that has vanished.
 _PING_SECONDS, _PING = 15, b": ping\n\n"
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 @dataclass(eq=False)
 class _Watcher:
-    """It keeps only the latest event, so a client that reads slowly skips some and costs no memory."""
+    """One open stream. It keeps only the latest event, so a client that reads slowly skips some and costs no memory."""
 
     job: str
     event: bytes
@@ -34,7 +38,7 @@ class _Watcher:
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Events:
+class EventStreams:
     def __init__(self, service: Service, max_streams: int) -> None:
         self._service = service
         self._max_streams = max_streams
@@ -42,6 +46,7 @@ class Events:
         self._polling: asyncio.Task[None] | None = None
 
     def stream(self, job: JobSummary) -> Response:
+        """Return the response that follows a job to its end, or a 503 if too many streams are open."""
         if len(self._watchers) >= self._max_streams and not job.is_finished:
             return busy(f"the server has its limit of {self._max_streams:,} event streams")
         return EventSourceResponse(self._follow(job), headers=_HEADERS)
@@ -65,17 +70,19 @@ class Events:
         try:
             while self._watchers and not self._service.stopping.is_set():
                 await asyncio.sleep(_ROUND_SECONDS)
-                # A watcher that joins during the query may already know better than its answer.
+                # The list is copied first, since a watcher that joins during the query may already have newer counts
+                # than its result.
                 watchers = list(self._watchers)
                 if is_ping_due := loop.time() - pinged_at > _PING_SECONDS:
                     pinged_at = loop.time()
-                await self._round(watchers, is_ping_due)
+                await self._poll_once(watchers, is_ping_due)
         finally:
             for watcher in self._watchers:
                 watcher.is_over = True
                 watcher.has_news.set()
 
-    async def _round(self, watchers: Sequence[_Watcher], is_ping_due: bool) -> None:
+    async def _poll_once(self, watchers: Sequence[_Watcher], is_ping_due: bool) -> None:
+        """Query the watched jobs, and wake the watchers that have news. While the index is down, none has any."""
         latest = None
         with contextlib.suppress(CacheError):
             jobs = await asyncio.to_thread(self._service.summaries, {watcher.job for watcher in watchers})
@@ -90,7 +97,8 @@ class Events:
         for number, batch in enumerate(batches(changed, _EVENTS_AT_ONCE)):
             if self._service.stopping.is_set():
                 return
-            for watcher, (watcher.event, watcher.is_over) in batch:
+            for watcher, news in batch:
+                watcher.event, watcher.is_over = news
                 watcher.has_news.set()
             is_in_allowance = (number + 1) * _EVENTS_AT_ONCE <= _EVENTS_A_SECOND * _ROUND_SECONDS
             await asyncio.sleep(0 if is_in_allowance else _EVENTS_AT_ONCE / _EVENTS_A_SECOND)

@@ -1,4 +1,4 @@
-"""The route by which a client keeps results from eviction while it downloads them."""
+"""/v1/holds: lets a client keep results from being evicted while it downloads them."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The job routes."""
+"""/v1/jobs and /v1/links: submits, lists, follows and cancels jobs."""
 
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from api.rest.access import CurrentCaller
 from api.rest.json_bodies import BoundedRoute
 from api.rest.request_models import KernelsBody, LinksBody, Project
-from api.rest.routes.events import Events
+from api.rest.routes.events import EventStreams
 from farm.coordination.job_status import list_jobs
 from farm.coordination.jobs import Submission
 from farm.serving.service import Service
@@ -19,7 +19,7 @@ from farm.spec.status import JOB_ID_PATTERN, PAGE_SIZE, JobList, JobState, JobSt
 
 _EVENT = {"type": "object", "properties": {"data": {"contentSchema": {"$ref": "#/components/schemas/JobSummary"}}}}
 _EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"itemSchema": _EVENT}}}}
-_Key = Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$")]
+_IdempotencyKey = Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$")]
 
 
 class Accepted(BaseModel):
@@ -27,7 +27,7 @@ class Accepted(BaseModel):
     priority: int = Field(description="What the job was given: at most 0 without the scope `priority`.")
 
 
-def router(service: Service, streams: Events) -> APIRouter:
+def router(service: Service, streams: EventStreams) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=BoundedRoute)
 
     def find(id: str, offset: int = 0, limit: int = 0) -> JobStatus:
@@ -52,14 +52,16 @@ def router(service: Service, streams: Events) -> APIRouter:
         body: KernelsBody,
         response: Response,
         caller: CurrentCaller,
-        idempotency_key: _Key = None,
+        idempotency_key: _IdempotencyKey = None,
         project: Project = NO_PROJECT,
     ) -> Accepted:
         """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
         return start(body, response, caller, idempotency_key, project)
 
     @routes.post("/links", status_code=202)
-    def link(body: LinksBody, response: Response, caller: CurrentCaller, idempotency_key: _Key = None) -> Accepted:
+    def link(
+        body: LinksBody, response: Response, caller: CurrentCaller, idempotency_key: _IdempotencyKey = None
+    ) -> Accepted:
         """Start a job that links each kernel's targets into one object. Its results have the target `link`."""
         return start(body, response, caller, idempotency_key)
 
@@ -80,7 +82,8 @@ def router(service: Service, streams: Events) -> APIRouter:
         limit: Annotated[int, Query(ge=0, le=PAGE_SIZE)] = PAGE_SIZE,
     ) -> JobStatus:
         """A job's state and counts, and a page of its results."""
-        # A first page may be a mere poll, but whoever reads on is collecting the results.
+        # A request for the first page may be a mere poll, but a client that reads on is collecting the results, so
+        # eviction must spare them.
         if offset:
             service.deliveries.note()
         return find(id, offset, limit)

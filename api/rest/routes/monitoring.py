@@ -1,4 +1,4 @@
-"""The routes that say how the farm is doing."""
+"""/healthz, /metrics and /v1/workers, which say how the farm is doing."""
 
 import asyncio
 from typing import Annotated, Literal, get_args
@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
 from api.metrics import Metrics
-from api.rest.access import OPEN_PATH
+from api.rest.access import HEALTH_PATH
 from api.rest.problems import problem
 from farm.serving.health import Part
 from farm.serving.service import Service
@@ -29,7 +29,7 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
         """Those of every server that shares this index."""
         return WorkerList(toolchain=installation_digest(), workers=service.registry.workers(service.pool.workers))
 
-    @routes.get(OPEN_PATH, response_model=Healthy)
+    @routes.get(HEALTH_PATH, response_model=Healthy)
     async def health(request: Request, part: Annotated[list[Part] | None, Query()] = None) -> Healthy | Response:
         """503 if a part fails. Anybody may ask, but only a token learns why."""
         asked = list(dict.fromkeys(part or get_args(Part)))
