@@ -2,7 +2,7 @@
 
 A target goes through the common stages, then its backend's, then the host stage:
 
-    parse  legalize  specialize  linalg  loops    gpu  lowlevel  amend  llvm  ptx  device    host
+    parse  legalize  specialize  linalg  loops    schedule  gpu  lowlevel  amend  llvm  ptx  device    host
 
 A JIT kernel stops after `legalize`. With the option `emulate`, the backend's emulation stage comes last.
 """
@@ -26,7 +26,7 @@ from workers.compiler.host.stage import HostCode, HostSettings, host_for_cpu, ho
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.memory.stage import to_loops
 from workers.compiler.runner import Announce, Result, Runner, Step
-from workers.compiler.schedules.gpu.stage import MAX_ELEMENTS_32_BIT
+from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT
 from workers.compiler.stages import Input, Stage
 from workers.spec.backends import BACKENDS
 from workers.spec.messages import (
@@ -64,7 +64,9 @@ COMMON_STAGES = (
     Stage("loops", to_loops),
 )
 _JIT_STAGES = (_PARSE, _LEGALIZE, Stage("jit", find_needs, suffix="txt"))
-_HOST_FOR_DEVICE = Stage("host", host_for_device, _host_settings, inputs=(Input("loops"),), suffix="ll")
+# Host code takes only the grids from the schedules, so all GPUs whose grids agree share it.
+_HOST_INPUTS = (Input("loops"), Input("schedule", pick=lambda plan: plan.grids))
+_HOST_FOR_DEVICE = Stage("host", host_for_device, _host_settings, inputs=_HOST_INPUTS, suffix="ll")
 _HOST_FOR_CPU = Stage("host", host_for_cpu, _host_settings, suffix="ll")
 # These are loaded now, so that the fork server pays for the imports once, and not each compile process.
 _BACKEND_STAGES: dict[str, tuple[Stage, ...]] = {

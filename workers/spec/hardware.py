@@ -53,6 +53,8 @@ class Cpu:
 
     vector_bytes: int
     vector_registers: int
+    # The rows of a matmul's sums that fit in the registers beside its operands, when each row takes an eighth of them.
+    matmul_rows: int
     # The size in bytes of the smallest element that can be loaded and stored under a mask. None means no masks.
     min_masked_bytes: int | None = None
     # One instruction multiplies by a power of two, as AVX-512's `vscalef` does.

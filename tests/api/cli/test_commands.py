@@ -136,10 +136,11 @@ def test_stages_are_dumped_even_on_a_hit(tmp_path):
         "sm_80/00-parse.mlir": b'"tf.AddV2"',
         "sm_80/01-legalize.mlir": b"stablehlo.add",
         "sm_80/03-linalg.mlir": b"linalg.generic",
-        "sm_80/05-gpu.mlir": b"gpu.func",
-        "sm_80/06-lowlevel.mlir": b"nvvm.",
-        "sm_80/07-amend.mlir": b"llvm.noalias",
-        "sm_80/09-ptx.ptx": b".entry",
+        "sm_80/05-schedule.txt": b"VectorMap(block_size=",
+        "sm_80/06-gpu.mlir": b"gpu.func",
+        "sm_80/07-lowlevel.mlir": b"nvvm.",
+        "sm_80/08-amend.mlir": b"llvm.noalias",
+        "sm_80/10-ptx.ptx": b".entry",
         "x86-64/06-host.ll": b"@farm_main_run",
     }.items():
         assert holds in dumps[name]

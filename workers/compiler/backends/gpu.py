@@ -1,41 +1,48 @@
-"""The start of every GPU backend: the gpu stage, and the means to lower its `gpu.module` to a vendor's dialect."""
+"""What every GPU backend starts with: the schedule and gpu stages, and the lowering of their `gpu.module`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, definitions_in
 from workers.compiler.memory.stage import Loops
-from workers.compiler.schedules.gpu.stage import MAX_ELEMENTS_32_BIT, DeviceModule, Schedule, schedule_for, to_gpu
+from workers.compiler.schedules.gpu.stage import DeviceModule, GpuPlan, plan_kernels, to_gpu
+from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
-from workers.compiler.stages import Stage
+from workers.compiler.stages import Input, Stage
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
 
 @dataclass(frozen=True)
 class _Settings:
-    usual: Schedule
-    # This is for a program whose types already show that it is too large for 32-bit indices.
-    for_large: Schedule
+    target: GpuTarget
+    # If set, a program whose types already show that it is too large for 32-bit indices gets 64-bit ones.
+    may_widen: bool
 
 
 def _settings(target: Target, options: Options) -> _Settings:
-    for_large = options.model_copy(update={"index_64bit": True}) if options.widens_on(target) else options
-    return _Settings(schedule_for(target, options), schedule_for(target, for_large))
+    tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
+    hardware, device = options.hardware_of(target), options.device_of(target)
+    return _Settings(
+        GpuTarget(hardware, device, tile_size, unroll_factor, options.index_64bit), options.widens_on(target)
+    )
 
 
-def _to_gpu(loops: Loops, settings: _Settings) -> DeviceModule:
-    is_large = loops.footprint.largest_static > MAX_ELEMENTS_32_BIT
-    return to_gpu(loops, settings.for_large if is_large else settings.usual)
+def _schedule(loops: Loops, settings: _Settings) -> GpuPlan:
+    widens = settings.may_widen and loops.footprint.largest_static > MAX_ELEMENTS_32_BIT
+    return plan_kernels(loops, replace(settings.target, index_64bit=True) if widens else settings.target)
 
 
 def fingerprint(module: DeviceModule) -> object:
-    """Return every field, with the IR as text. Most kernels come out the same on architectures whose limits differ."""
+    """Return every field, with the IR as text. Most kernels are lowered alike for every chipset of a vendor."""
     return vars(module) | {"module": str(module.module)}
 
 
-GPU = Stage("gpu", _to_gpu, _settings, fingerprint=fingerprint)
+GPU_STAGES = (
+    Stage("schedule", _schedule, _settings, fingerprint=lambda plan: plan, suffix="txt"),
+    Stage("gpu", to_gpu, inputs=(Input("loops"), Input("schedule"))),
+)
 
 
 def lower(gpu: DeviceModule, lower_shuffles: Callable[[Op], None], conversion: str) -> DeviceModule:

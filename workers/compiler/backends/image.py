@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from workers.compiler.schedules.gpu.stage import Geometry
+from workers.compiler.schedules.gpu.stage import DeviceFunction
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,6 @@ class Image:
         return self.listing()
 
 
-def describe(functions: tuple[Geometry, ...], usage: Callable[[str], Usage]) -> list[dict[str, Any]]:
+def describe(functions: tuple[DeviceFunction, ...], usage: Callable[[str], Usage]) -> list[dict[str, Any]]:
     """Return the `device_functions` of metadata.json. `usage` takes a function's name."""
     return [asdict(function) | asdict(usage(function.name)) for function in functions]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.device_libraries import library_for
 from workers.compiler.ir.contexts import to_llvm_ir
-from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
+from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
 from workers.compiler.tools import llvm
 from workers.spec.options import Options
 from workers.spec.targets import Target
@@ -25,7 +25,7 @@ class Optimized:
     """LLVM IR in which the kernels are the only functions that are visible."""
 
     module: llvm.Module
-    functions: tuple[Geometry, ...]
+    functions: tuple[DeviceFunction, ...]
 
     def __str__(self) -> str:
         return str(self.module)

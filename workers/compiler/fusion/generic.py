@@ -9,7 +9,7 @@ from workers.compiler.frontend.graph.views import contiguous_strides, view
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value, integer_array
 from workers.compiler.ir.integers import Int
-from workers.compiler.kernels.kernel import Form
+from workers.compiler.ir.marks import NEST_KIND, NestKind
 
 # A buffer, and the subscript of each of its dimensions.
 Operand = tuple[Value, list[str]]
@@ -38,8 +38,7 @@ def emit_nest(
     extents: Sizes,
     operands: Sequence[Operand],
     build: Build,
-    form: Form = "map",
-    team: int = 1,
+    kind: NestKind = NestKind.MAP,
 ) -> list[Value]:
     """Gives the new buffers that it fills."""
     buffers, loops = [allocate(extents, element) for element in elements], _loops(extents)
@@ -53,8 +52,7 @@ def emit_nest(
         iterator_types=f"[{', '.join(['#linalg.iterator_type<parallel>'] * len(loops))}]",
         operandSegmentSizes=integer_array([len(operands), len(buffers)], "i32"),
     )
-    generic.attributes["farm.form"] = front.string(form)
-    generic.attributes["farm.team"] = front.attribute(team)
+    generic.attributes[NEST_KIND] = front.string(kind.value)
     block = front.block(generic.regions[0], [operand.type.element_type for operand in generic.operands])
     counters: dict[int, Int] = {}
 

@@ -20,7 +20,7 @@ from workers.compiler.frontend.graph.nodes import (
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, is_static
 from workers.compiler.fusion.generic import emit_generic
 from workers.compiler.fusion.row_reductions import emit_row_kernel
-from workers.compiler.kernels.kernel import MAX_ARGUMENTS
+from workers.compiler.ir.marks import MAX_ARGUMENTS
 
 # LLVM and ptxas are superlinear in a function's length, so a longer chain continues in another kernel.
 MAX_DEPTH = 1024

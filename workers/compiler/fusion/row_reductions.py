@@ -10,12 +10,9 @@ from workers.compiler.frontend.graph.shapes import Shapes, Sizes, type_of
 from workers.compiler.fusion.generic import emit_nest
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value, defining_op, is_used, replace
-from workers.compiler.ir.integers import Int, product
-from workers.compiler.kernels.kernel import MAX_ARGUMENTS, TERM
+from workers.compiler.ir.integers import Int
+from workers.compiler.ir.marks import MAX_ARGUMENTS, TERM, NestKind
 
-LARGEST_TEAM = 256
-# Four loads of 16 bytes, for f32.
-_TERMS_FOR_A_LANE = 16
 # Each reads the row again, and recomputes what leads up to it.
 _MOST_FOLDS = 4
 
@@ -36,14 +33,6 @@ def marked_fold(
         return combine(marked[: len(so_far)], marked[len(so_far) :])
 
     return fold(0, terms, 1, initial, add)
-
-
-def team_for_row(terms: Int, rows: Int, unknown: int = 32) -> int:
-    """A warp at least, where there are that many terms, so that its reads coalesce."""
-    if not terms.is_known:
-        return LARGEST_TEAM if rows.is_known and rows.size < LARGEST_TEAM else unknown
-    wanted = max(terms.size // _TERMS_FOR_A_LANE, min(terms.size // 4, 32), 1)
-    return min(1 << (int(wanted).bit_length() - 1), LARGEST_TEAM)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,8 +97,7 @@ def emit_row_kernel(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
             totals[each] = total(each)
         return elements(outputs, counter(len(extents) - 1))
 
-    team = team_for_row(Int(extents[-1]), product(map(Int, extents[:-1])), unknown=128)
-    return emit_nest([node.element for node in outputs], extents, [], build, "whole rows", team)
+    return emit_nest([node.element for node in outputs], extents, [], build, NestKind.FUSED_ROWS)
 
 
 @dataclass(frozen=True)

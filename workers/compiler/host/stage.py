@@ -30,6 +30,7 @@ from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import Kernel
 from workers.compiler.memory.results import DELIVER
 from workers.compiler.memory.stage import Loops
+from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.tools import llvm, native
 
 _REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
@@ -65,25 +66,25 @@ class CpuKernels(Protocol):
     def object_file(self) -> bytes: ...
 
 
-def host_for_device(loops: Loops, settings: HostSettings) -> HostCode:
-    module, objects = _compile(loops, settings, on_cpu=False)
+def host_for_device(loops: Loops, grids: Sequence[Grid], settings: HostSettings) -> HostCode:
+    module, objects = _compile(loops, grids, settings)
     return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
 
 
 def host_for_cpu(cpu: CpuKernels, settings: HostSettings) -> HostCode:
-    module, objects = _compile(cpu.loops, settings, on_cpu=True)
+    module, objects = _compile(cpu.loops, None, settings)
     objects.append(cpu.object_file)
     callbacks = cpu_callbacks_object(settings.triple)
     library = native.shared_library([*objects, callbacks], settings.triple, computes=True)
     return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
 
 
-def _compile(loops: Loops, settings: HostSettings, on_cpu: bool) -> tuple[llvm.Module, list[bytes]]:
+def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings) -> tuple[llvm.Module, list[bytes]]:
     if settings.widens and loops.footprint.largest_static > settings.max_elements:
         # No call could use 32-bit code, so this is the 64-bit variant already.
         settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, widens=False)
     program = dataclasses.replace(loops.host, module=back.copy_of(loops.host.module))
-    _Rewriter(program, loops.kernels, settings, on_cpu).run()
+    _Rewriter(program, loops.kernels, grids, settings).run()
     back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
     # This code runs once for each call, and optimizing it would cost more than all of its kernels do.
     machine = llvm.Machine.baseline(settings.triple, level=0)
@@ -104,11 +105,14 @@ def _data_object(name: str, data: bytes, machine: llvm.Machine) -> bytes:
 class _Rewriter:
     """Gives the program its C signature, and sends everything that it asks of the outside to the support library."""
 
-    def __init__(self, program: Program, kernels: Sequence[Kernel], settings: HostSettings, on_cpu: bool) -> None:
+    def __init__(
+        self, program: Program, kernels: Sequence[Kernel], grids: Sequence[Grid] | None, settings: HostSettings
+    ) -> None:
+        """`grids` has each kernel's grid on a GPU. It is None for a CPU, whose kernels are called directly."""
         self._program = program
         self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
         self._settings = settings
-        self._on_cpu = on_cpu
+        self._grids = grids
         self._texts: dict[str, str] = {}
         self._function = program.function
         with back.at(ops_in(body_of(self._function))[0]):
@@ -235,11 +239,11 @@ class _Rewriter:
 
     def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
         host = self._host
-        if self._on_cpu:
+        if self._grids is None:
             # Both CPU calling conventions pass a pointer and a 64-bit integer alike.
             back.branch(back.compare("eq", host.call("status"), 0), lambda: back.call(kernel.name, words).results)
         else:
-            host.stage(words)
+            host.stage([self._grids[number].work(kernel, words).typed("i64"), *words[1:]])
             host.call("launch", kernel.name, number)
         count = kernel.count if isinstance(kernel.count, int) else words[kernel.count.position]
         for output, access in enumerate(kernel.outputs if self._settings.prints else ()):

@@ -123,6 +123,10 @@ class Builder:
         finally:
             self._point = outer
 
+    @property
+    def is_inserting(self) -> bool:
+        return self._point is not False
+
     @contextlib.contextmanager
     def located(self, location: Location) -> Iterator[None]:
         """Within this context, give new ops this source location."""

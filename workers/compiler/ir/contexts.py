@@ -57,6 +57,11 @@ front = _front()
 back = _back()
 
 
+def current_builder() -> Builder:
+    """Return the builder that has an insertion point. No stage emits into both MLIR builds at once."""
+    return back if back.is_inserting else front
+
+
 def to_llvm_ir(module: Op) -> str:
     """Translate a module of the `llvm` dialect to the text of LLVM IR."""
     return str(_mlirDialectsLLVM.translate_module_to_llvmir(module))

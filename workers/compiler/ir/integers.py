@@ -1,95 +1,161 @@
-"""Sizes, indices and conditions with arithmetic, for the host program and for kernels. What is known is folded."""
+"""Symbolic integers and conditions, for sizes and indices in the host program and in kernels.
+
+An `Int` is a Python number or an IR value. Its operators fold what is known at compile time, and emit `arith` ops at
+the current insertion point for the rest, so one piece of code serves static and dynamic shapes:
+
+    (Int(8) * 4).known              # 32, and nothing is emitted
+    Int(size).divided_up(4)         # %0 = arith.addi %size, 3; %1 = arith.divui %0, 4
+"""
 
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
-from workers.compiler.ir.contexts import front
+from workers.compiler.ir.contexts import current_builder
 from workers.compiler.ir.core import Value
 
 Integral: TypeAlias = "Int | int"
 
 
-def _arithmetic(name: str, fold: Callable[[int, int], int], neutral: int | None) -> Callable[["Int", Integral], "Int"]:
-    def apply(left: "Int", other: Integral) -> "Int":
-        right = Int.of(other)
-        if left.is_known and right.is_known:
-            return Int(fold(left.size, right.size))
-        if right.is_known and right.size == neutral:
-            return left
-        return Int(front.value(f"arith.{name}", [left.value, right.value]))
-
-    return apply
-
-
-def _comparison(predicate: str, fold: Callable[[int, int], bool]) -> Callable[["Int", Integral], "Bit"]:
-    def apply(left: "Int", other: Integral) -> "Bit":
-        right = Int.of(other)
-        if left.is_known and right.is_known:
-            return Bit(fold(left.size, right.size))
-        return Bit(front.compare(predicate, left.value, right.value))
-
-    return apply
-
-
 @dataclass(frozen=True, eq=False)
 class Int:
-    """A number, or a value of type `index`. `//` and `%` are for operands that are not negative."""
+    """A number, or an IR value of type `index` or of any integer type. Both operands of an op must have one type.
+
+    Comparisons, `at_most` and `at_least` are signed. `//` and `%` are only for operands that are not negative.
+    """
 
     size: int | Value
+    # The letter that `arith` uses for this signedness, as in `slt` and `minsi`.
+    _SIGN: ClassVar[str] = "s"
 
-    @staticmethod
-    def of(number: Integral) -> "Int":
-        return number if isinstance(number, Int) else Int(number)
+    @classmethod
+    def of(cls, number: "Integral | Value") -> Self:
+        return number if isinstance(number, cls) else cls(number.size if isinstance(number, Int) else number)
+
+    @property
+    def known(self) -> int | None:
+        """The number, if it is known at compile time."""
+        return self.size if isinstance(self.size, int) else None
 
     @property
     def is_known(self) -> bool:
         return isinstance(self.size, int)
 
     def is_exactly(self, number: int) -> bool:
-        return self.is_known and bool(self.size == number)
+        return self.known == number
+
+    def is_multiple_of(self, number: int) -> bool:
+        """Return whether this is known at compile time to be a multiple of `number`."""
+        return number == 1 or (isinstance(self.size, int) and self.size % number == 0)
 
     @property
     def value(self) -> Value:
-        return front.constant(self.size, "index") if self.is_known else self.size
+        """The IR value. A known number becomes a constant of type `index`."""
+        return current_builder().constant(self.size, "index") if isinstance(self.size, int) else self.size
 
-    def __mul__(self, other: Integral) -> "Int":
-        return Int(0) if self.is_exactly(0) or Int.of(other).is_exactly(0) else self._times(other)
+    def typed(self, type_: str) -> Value:
+        """Return the IR value as `type_`, zero-extended or truncated."""
+        builder = current_builder()
+        return builder.constant(self.size, type_) if isinstance(self.size, int) else builder.resize(self.size, type_)
 
-    def __floordiv__(self, other: Integral) -> "Int":
-        # Whatever divides by an empty size is never run.
-        return Int(0) if Int.of(other).is_exactly(0) else self._over(other)
+    def __add__(self, other: Integral) -> Self:
+        return self.of(other) if self.known == 0 else self._apply("addi", operator.add, other, neutral=0)
 
-    def __mod__(self, other: Integral) -> "Int":
-        return Int(0) if Int.of(other).is_exactly(0) or Int.of(other).is_exactly(1) else self._remainder(other)
+    def __radd__(self, other: int) -> Self:
+        return self + other
 
-    def __rsub__(self, other: int) -> "Int":
-        return Int(other) - self
+    def __sub__(self, other: Integral) -> Self:
+        return self._apply("subi", operator.sub, other, neutral=0)
 
-    def divided_up(self, other: Integral) -> "Int":
-        return (self + other - 1) // other
+    def __rsub__(self, other: int) -> Self:
+        return self.of(other) - self
 
-    def clamped(self, low: Integral, high: Integral) -> "Int":
+    def __mul__(self, other: Integral) -> Self:
+        if self.known == 0 or _known(other) == 0:
+            return self.of(0)
+        return self.of(other) if self.known == 1 else self._apply("muli", operator.mul, other, neutral=1)
+
+    def __floordiv__(self, other: Integral) -> Self:
+        # Code that divides by the size of an empty dimension never runs, so any result will do.
+        return self.of(0) if _known(other) == 0 else self._apply("divui", operator.floordiv, other, neutral=1)
+
+    def __mod__(self, other: Integral) -> Self:
+        return self.of(0) if _known(other) in (0, 1) else self._apply("remui", operator.mod, other)
+
+    def __and__(self, other: Integral) -> Self:
+        return self._apply("andi", operator.and_, other)
+
+    def divided_up(self, other: Integral) -> Self:
+        return (self + (self.of(other) - 1)) // other
+
+    def at_most(self, other: Integral) -> Self:
+        return self._apply(f"min{self._SIGN}i", min, other)
+
+    def at_least(self, other: Integral) -> Self:
+        return self._apply(f"max{self._SIGN}i", max, other)
+
+    def clamped(self, low: Integral, high: Integral) -> Self:
         return self.at_most(high).at_least(low)
 
-    __add__ = __radd__ = _arithmetic("addi", operator.add, 0)
-    __sub__ = _arithmetic("subi", operator.sub, 0)
-    _times = _arithmetic("muli", operator.mul, 1)
-    _over = _arithmetic("divui", operator.floordiv, 1)
-    _remainder = _arithmetic("remui", operator.mod, None)
-    at_most, at_least = _arithmetic("minsi", min, None), _arithmetic("maxsi", max, None)
-    __lt__, __le__ = _comparison("slt", operator.lt), _comparison("sle", operator.le)
-    __gt__, __ge__ = _comparison("sgt", operator.gt), _comparison("sge", operator.ge)
-    equals = _comparison("eq", operator.eq)
-    # From 0 up to a bound that is not negative, without it.
-    is_within = _comparison("ult", lambda number, bound: 0 <= number < bound)
+    def __lt__(self, other: Integral) -> "Bit":
+        return self._compare(f"{self._SIGN}lt", operator.lt, other)
+
+    def __le__(self, other: Integral) -> "Bit":
+        return self._compare(f"{self._SIGN}le", operator.le, other)
+
+    def __gt__(self, other: Integral) -> "Bit":
+        return self._compare(f"{self._SIGN}gt", operator.gt, other)
+
+    def __ge__(self, other: Integral) -> "Bit":
+        return self._compare(f"{self._SIGN}ge", operator.ge, other)
+
+    def equals(self, other: Integral) -> "Bit":
+        return self._compare("eq", operator.eq, other)
+
+    def is_within(self, bound: Integral) -> "Bit":
+        """Test `0 <= self < bound` with one comparison. The bound must not be negative."""
+        return self._compare("ult", lambda number, limit: 0 <= number < limit, bound)
+
+    def _apply(self, name: str, fold: Callable[[int, int], int], other: Integral, neutral: int | None = None) -> Self:
+        left, right = self.size, other.size if isinstance(other, Int) else other
+        if isinstance(right, int):
+            if isinstance(left, int):
+                return self.of(fold(left, right))
+            if right == neutral:
+                return self
+        return self.of(current_builder().value(f"arith.{name}", _values(left, right)))
+
+    def _compare(self, predicate: str, fold: Callable[[int, int], bool], other: Integral) -> "Bit":
+        left, right = self.size, other.size if isinstance(other, Int) else other
+        if isinstance(left, int) and isinstance(right, int):
+            return Bit(fold(left, right))
+        return Bit(current_builder().compare(predicate, *_values(left, right)))
+
+
+class Unsigned(Int):
+    """An `Int` that compares as unsigned. Schedules count with these, since no position in a kernel is negative."""
+
+    _SIGN = "u"
+
+
+_Number = TypeVar("_Number", bound=Int)
+
+
+def _known(number: Integral) -> int | None:
+    return number.known if isinstance(number, Int) else number
+
+
+def _values(left: int | Value, right: int | Value) -> list[Value]:
+    """Return both operands as IR values. A number becomes a constant of the other operand's type."""
+    type_ = next(each.type for each in (left, right) if not isinstance(each, int))
+    return [current_builder().constant(each, type_) if isinstance(each, int) else each for each in (left, right)]
 
 
 @dataclass(frozen=True, eq=False)
 class Bit:
-    """A truth, or a value of type `i1`."""
+    """A condition: a Python bool, or an IR value of type `i1`."""
 
     truth: bool | Value
 
@@ -99,34 +165,41 @@ class Bit:
 
     @property
     def value(self) -> Value:
-        return front.number(str(self.truth).lower(), "i1") if self.is_known else self.truth
+        if isinstance(self.truth, bool):
+            return current_builder().number(str(self.truth).lower(), "i1")
+        return self.truth
 
     def __bool__(self) -> bool:
         raise TypeError("a condition of the compiled program cannot steer the compiler")
 
     def __and__(self, other: "Bit") -> "Bit":
         for one, rest in ((self, other), (other, self)):
-            if one.is_known:
+            if isinstance(one.truth, bool):
                 return rest if one.truth else one
-        return Bit(front.value("arith.andi", [self.truth, other.truth]))
+        return Bit(current_builder().value("arith.andi", [self.value, other.value]))
 
     def __or__(self, other: "Bit") -> "Bit":
         return ~(~self & ~other)
 
     def __invert__(self) -> "Bit":
-        return Bit(not self.truth if self.is_known else front.value("arith.xori", [self.truth, Bit(True).value]))
+        if isinstance(self.truth, bool):
+            return Bit(not self.truth)
+        return Bit(current_builder().value("arith.xori", [self.truth, Bit(True).value]))
 
     def select(self, then: Integral, otherwise: Integral) -> Int:
-        if self.is_known:
+        """Choose between two integers of type `index`."""
+        if isinstance(self.truth, bool):
             return Int.of(then if self.truth else otherwise)
         return Int(self.pick(Int.of(then).value, Int.of(otherwise).value))
 
     def pick(self, then: Value, otherwise: Value) -> Value:
-        if self.is_known:
+        """Choose between two IR values of any one type."""
+        if isinstance(self.truth, bool):
             return then if self.truth else otherwise
-        return front.value("arith.select", [self.truth, then, otherwise])
+        return current_builder().value("arith.select", [self.truth, then, otherwise])
 
 
+# One integer for each dimension, outermost first: the coordinates of an element, or the sizes of a tensor.
 Index: TypeAlias = Sequence[Int]
 
 
@@ -139,41 +212,52 @@ def product(sizes: Iterable[Int]) -> Int:
 
 
 @dataclass(frozen=True, eq=False)
-class _Digit(Int):
-    """The place of a position in one dimension. It remembers, so that putting the places together divides nothing."""
+class _Coordinate(Int):
+    """A coordinate that remembers the flat position that it came from, so that `flatten` can undo `unflatten`."""
 
-    whole: Int
-    # Of all the dimensions that are longer than 1, and which of them this is.
+    position: Int
+    # The sizes, other than those of 1, that the position was split by.
     sizes: Index
-    number: int
+    dimension: int
+
+    @classmethod
+    def of(cls, number: "Integral | Value") -> Int:  # type: ignore[override]
+        """Arithmetic on a coordinate gives a plain integer."""
+        return Int.of(number)
 
 
 def flatten(index: Index, sizes: Index) -> Int:
+    """Return the row-major position of an element. Coordinates from `unflatten` cost no division or multiplication."""
     position, rest = Int(0), [pair for pair in zip(index, sizes, strict=True) if not pair[1].is_exactly(1)]
     while rest:
-        (place, size), count = rest[0], 1
-        if isinstance(place, _Digit) and _are_all_digits(place, rest):
-            size, count = product(place.sizes), len(place.sizes)
-            place = place.whole
-        position, rest = place + position * size, rest[count:]
+        (coordinate, size), count = rest[0], 1
+        if isinstance(coordinate, _Coordinate) and _starts_whole_split(coordinate, rest):
+            size, count = product(coordinate.sizes), len(coordinate.sizes)
+            coordinate = coordinate.position
+        position, rest = coordinate + position * size, rest[count:]
     return position
 
 
-def _are_all_digits(first: _Digit, places: Sequence[tuple[Int, Int]]) -> bool:
-    return len(places) >= len(first.sizes) and all(
-        isinstance(place, _Digit) and place.sizes is first.sizes and place.number == number and size.size == own.size
-        for number, ((place, size), own) in enumerate(zip(places, first.sizes, strict=False))
+def _starts_whole_split(first: _Coordinate, dimensions: Sequence[tuple[Int, Int]]) -> bool:
+    """Return whether the (coordinate, size) pairs start with all the coordinates of `first`'s position, in order."""
+    return len(dimensions) >= len(first.sizes) and all(
+        isinstance(each, _Coordinate) and each.sizes is first.sizes and each.dimension == at and size.size == own.size
+        for at, ((each, size), own) in enumerate(zip(dimensions, first.sizes, strict=False))
     )
 
 
 def unflatten(position: Int, sizes: Index) -> list[Int]:
-    wide, places, rest = [size for size in sizes if not size.is_exactly(1)], [], position
-    for size in reversed(wide[1:]):
-        places.append(rest % size)
+    """Return the coordinates of the element at a row-major position."""
+    longer, inner, rest = [size for size in sizes if not size.is_exactly(1)], [], position
+    for size in reversed(longer[1:]):
+        inner.append(rest % size)
         rest //= size
-    digits = (_Digit(place.size, position, wide, at) for at, place in enumerate([rest, *reversed(places)]))
-    return [Int(0) if size.is_exactly(1) else next(digits) if len(wide) > 1 else position for size in sizes]
+    found = (_Coordinate(each.size, position, longer, at) for at, each in enumerate([rest, *reversed(inner)]))
+    return [Int(0) if size.is_exactly(1) else next(found) if len(longer) > 1 else position for size in sizes]
 
 
-def replaced(index: Index, dimension: int, place: Integral) -> list[Int]:
-    return [*index[:dimension], Int.of(place), *index[dimension + 1 :]]
+def replaced(index: Sequence[_Number], dimension: int, coordinate: "_Number | int") -> list[_Number]:
+    """Return a copy of `index` with one coordinate changed. A negative dimension counts from the end."""
+    result = list(index)
+    result[dimension] = result[dimension].of(coordinate)
+    return result

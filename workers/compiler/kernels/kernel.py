@@ -1,87 +1,200 @@
-"""One loop nest, described apart from any schedule. The GPU and CPU stages both start from this."""
+"""The kinds of kernel. Each says what one launch computes, and nothing of threads, tiles or vectors.
+
+    Kernel
+      UserKernel              a `gpu.func` from the source
+      LoopNest                loops over the results, around a scalar body
+        Map                   independent results
+        Reduction             prologue -> reduction loop -> epilogue
+          RowReduction        terms adjacent in memory
+          ColumnReduction     terms apart in memory
+          FusedRowReduction   softmax and the norms
+          Contraction         matmuls
+
+Kernels compare by value, so equal layers of a model share one.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from workers.compiler.ir import host_interface
 from workers.compiler.ir.elements import Element
+from workers.compiler.kernels.body import Body, Subgraph
 
-MAX_ARGUMENTS = 64
-# Every buffer starts at a multiple of this. The host program checks the caller's.
+# Every buffer starts at a multiple of this many bytes. The host program checks the caller's.
 ALIGNMENT = host_interface.ALIGNMENT
 GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", "!llvm.ptr<3>"
-# In a reduction's loop: gives back its operands, which are the results so far and then a term's values.
-TERM = "farm.term"
-# In its reducer: gives back `true`, except where a schedule combines results whose terms are interleaved.
-IN_ORDER = "farm.in_order"
-# In a matrix product's term: gives back its operands, which are a row's element and a column's.
-FACTORS = "farm.factors"
-# A GPU block computes a square of a matrix product with this side, and has this many threads.
-PRODUCT_TILE, PRODUCT_THREADS = 64, 256
 
-# map         nothing is known of the body
-# rows        each result is a reduction whose terms are neighbours in memory
-# columns     each is one whose terms are not, though neighbouring results' may be
-# whole rows  the body's reductions do not depend on the last loop, which runs along their terms
-# product     the loops are the batch, rows and columns of a matrix product, and the body is its bare sum
-Form: TypeAlias = Literal["map", "rows", "columns", "whole rows", "product"]
+# A size has the target's index type, and a scalar is always an i64.
+ParameterKind: TypeAlias = Literal["buffer", "size", "scalar"]
+Layout: TypeAlias = Literal["contiguous", "uniform", "either", "strided"]
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A reference to one of the kernel's parameters."""
+
     position: int
 
 
+# A size is either static or passed at launch.
 Size: TypeAlias = int | Parameter
 
 
 @dataclass(frozen=True)
 class Access:
-    """How a kernel finds the element of a buffer for one iteration.
+    """How a loop nest finds an iteration's element in a buffer. The layout says at which position it lies.
 
-    contiguous  at the iteration's number
-    uniform     at 0
-    either      one of those two: `steps[0]` is 1 or 0 at run time
-    strided     at the sum of each loop's counter times its step
+    contiguous  The iteration's row-major number.
+    uniform     Always 0: a broadcast scalar.
+    either      One of those two. `strides[0]` is 1 or 0 at run time.
+    strided     The sum of each loop's counter times its stride.
     """
 
     element: Element
     buffer: Parameter
-    layout: Literal["contiguous", "uniform", "either", "strided"]
-    steps: tuple[Size, ...] = ()
+    layout: Layout
+    strides: tuple[Size, ...] = ()
 
 
-@dataclass(frozen=True)
-class GivenKernel:
-    """A `gpu.func` from the source. The kernel's extents are its grid, x first."""
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """What every kernel has: a symbol and the parameters that the host program passes."""
+
+    name: str = ""
+    # Parameter 0 is always `count`. For a GPU, host code passes the launch's work in its place: see `Grid`.
+    parameters: tuple[ParameterKind, ...]
+    # The number of results, or of a user kernel's threads. Nothing is launched if it is 0.
+    count: Size
+    outputs: tuple[Access, ...] = ()
+
+    def parameter_types(self, pointer_type: str, index_type: str) -> list[str]:
+        types = {"buffer": pointer_type, "size": index_type, "scalar": "i64"}
+        return [types[kind] for kind in self.parameters]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserKernel(Kernel):
+    """A `gpu.func` that the user wrote, with the grid and block of its launch (x first)."""
 
     text: str
+    grid: tuple[Parameter, ...]
     block: tuple[int, ...]
-    # For each of its arguments: a word, or a buffer and then its sizes.
+    # What each of the function's arguments is made from: one scalar, or a buffer followed by its sizes.
     arguments: tuple[tuple[Parameter, ...], ...]
 
 
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    # Takes the stored lanes of each input, the counters and the scalars as i64, and the tables. Gives the lanes of each
-    # output.
-    body: str
-    # Roughly the instructions in the body.
-    cost: int
-    # Parameter 0 is always the number of threads' worth of work: for a map, the iterations.
-    parameters: tuple[Literal["buffer", "size", "scalar"], ...]
-    count: Size
-    # The loops, outermost first. Empty where no access or counter tells them apart.
+@dataclass(frozen=True, kw_only=True)
+class LoopNest(Kernel):
+    """A kernel that runs `body` once for each element of its outputs.
+
+    The body takes, in order: an element of each of `inputs`, the loop counters listed in `counters`, `scalars`, and
+    `tables`. It returns an element of each output.
+    """
+
+    body: Body
+    # The trip counts, outermost first. A map leaves them out if no access or counter tells its loops apart.
     extents: tuple[Size, ...]
     inputs: tuple[Access, ...]
-    outputs: tuple[Access, ...]
     counters: tuple[int, ...]
     scalars: tuple[Parameter, ...]
-    # Buffers that the body reads wherever it likes.
-    tables: tuple[Parameter, ...] = ()
-    form: Form = "map"
-    # How many GPU threads would best share a reduction.
-    team: int = 1
-    # In place of a body.
-    given: GivenKernel | None = None
+    # Buffers that the body indexes by itself, as a gather or a reduction does.
+    tables: tuple[Parameter, ...]
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return (*self.inputs, *self.outputs)
+
+    @property
+    def widest_element_bytes(self) -> int:
+        """The size of the largest element of `inputs` and `outputs`."""
+        return max(access.element.bytes for access in self.accesses)
+
+    @property
+    def loaded_element_bytes(self) -> list[int]:
+        """The size of each element that one iteration loads, from inputs and from tables."""
+        return [*self.body.table_load_bytes, *(access.element.bytes for access in self.inputs)]
+
+    @property
+    def has_complex_access(self) -> bool:
+        return any(access.element.lanes > 1 for access in self.accesses)
+
+
+@dataclass(frozen=True)
+class Transposition:
+    """Inputs of a map that are contiguous along an outer loop, while the outputs are contiguous along the last."""
+
+    loop: int
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(LoopNest):
+    """Elementwise ops, fused with the broadcasts, transposes, slices and gathers that feed them."""
+
+    def transposition(self, *, min_extent: int, max_inputs: int) -> Transposition | None:
+        """Find inputs that are read transposed, unless either loop is known to be shorter than `min_extent`."""
+        if self.has_complex_access:
+            return None
+        inputs_by_loop: dict[int, list[int]] = {}
+        for number, access in enumerate(self.inputs):
+            if access.layout == "strided" and access.strides[-1] not in (0, 1) and 1 in access.strides:
+                innermost_unit_stride = len(access.strides) - 1 - access.strides[::-1].index(1)
+                inputs_by_loop.setdefault(innermost_unit_stride, []).append(number)
+        for loop, inputs in inputs_by_loop.items():
+            if not any(isinstance(size, int) and size < min_extent for size in (self.extents[loop], self.extents[-1])):
+                return Transposition(loop, tuple(inputs[:max_inputs]))
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction(LoopNest):
+    """A loop nest whose body holds reduction loops, each with its fused prologue, and then an epilogue.
+
+    `body.reductions` is empty if canonicalization has removed a loop of at most one iteration.
+    """
+
+    @property
+    def epilogue(self) -> Subgraph:
+        """The ops that compute the results from the reductions' totals."""
+        return self.body.outputs
+
+    @property
+    def has_epilogue(self) -> bool:
+        totals = [total for reduction in self.body.reductions for total in reduction.totals]
+        return list(self.epilogue.values) != totals
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowReduction(Reduction):
+    """Each result reduces terms that are adjacent in memory, as `x.sum(-1)` does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnReduction(Reduction):
+    """Each result reduces terms that lie apart in memory, as `x.sum(0)` or a convolution does."""
+
+    # If false, the terms of one result must be combined in order, by one thread.
+    commutes: bool = True
+    # Adjacent results read adjacent elements and no element is read twice, so memory bandwidth bounds the kernel.
+    is_streaming: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedRowReduction(Reduction):
+    """Reductions along the last loop, whose epilogue runs for every element of the row, as in softmax.
+
+    The totals do not depend on the last loop's counter, so a schedule computes them once for each row.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Reduction):
+    """A batched matmul. Its loops are the batch, M and N, and its one reduction runs over K."""
+
+    @property
+    def operands(self) -> tuple[Subgraph, Subgraph]:
+        """The prologues, which compute the left operand's element (m, k) and the right operand's (k, n)."""
+        assert self.body.factors is not None
+        lhs, rhs = self.body.factors.operands
+        blocks = (self.body.block, self.body.reductions[0].block)
+        return Subgraph([lhs], blocks), Subgraph([rhs], blocks)

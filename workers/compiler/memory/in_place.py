@@ -38,7 +38,7 @@ def outputs_of(generic: Op) -> list[Value]:
 def read_pattern_of(generic: Op, root: Value) -> ReadPattern:
     """Return the least safe way in which a kernel reads the buffer `root`, through any view of it."""
     reads_tables = any(isinstance(value.type, back.ir.MemRefType) for value in call_in(generic).operands)
-    if reads_tables or generic.attributes["farm.team"].value != 1:
+    if reads_tables:
         return ReadPattern.ANYWHERE
     extents, maps = outputs_of(generic)[0].type.shape, generic.attributes["indexing_maps"]
     found = {

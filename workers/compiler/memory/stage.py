@@ -55,7 +55,7 @@ def to_loops(linalg: Program) -> Loops:
     for generic in host_ops(body_of(program.function), "linalg.generic"):
         outliner.outline(generic)
     for launch in host_ops(body_of(program.function), "farm.launch"):
-        outliner.outline_given(launch)
+        outliner.outline_user_kernel(launch)
     return Loops(program, outliner.bodies.module, tuple(outliner.kernels.values()))
 
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.amd.hsaco import hsaco_image, machine_for, optimize, to_rocdl
 from workers.compiler.backends.amend import AMEND
-from workers.compiler.backends.gpu import GPU, fingerprint
+from workers.compiler.backends.gpu import GPU_STAGES, fingerprint
 from workers.compiler.backends.optimizer import Optimized, optimizer_settings
 from workers.compiler.stages import Input, Stage
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
 STAGES = (
-    GPU,
+    *GPU_STAGES,
     Stage("lowlevel", to_rocdl, lambda target, _: target.processor, fingerprint=fingerprint),
     AMEND,
     Stage("llvm", optimize, optimizer_settings, suffix="ll"),

@@ -1,14 +1,14 @@
 """The NVIDIA backend's stages: the gpu dialect becomes NVVM, LLVM IR, PTX and then, for `sm_NN`, a cubin."""
 
 from workers.compiler.backends.amend import AMEND
-from workers.compiler.backends.gpu import GPU
+from workers.compiler.backends.gpu import GPU_STAGES
 from workers.compiler.backends.nvidia.cubin import cubin_image
 from workers.compiler.backends.nvidia.ptx import Ptx, machine_for, optimize, ptx_image, to_nvvm, to_ptx
 from workers.compiler.backends.optimizer import optimizer_settings
 from workers.compiler.stages import Input, Stage
 
 _TO_PTX = (
-    GPU,
+    *GPU_STAGES,
     Stage("lowlevel", to_nvvm),
     AMEND,
     Stage("llvm", optimize, optimizer_settings, suffix="ll"),

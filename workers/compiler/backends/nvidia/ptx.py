@@ -7,7 +7,7 @@ from workers.compiler.backends.gpu import lower
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
 from workers.compiler.schedules.gpu.shuffles import segments_to_nvvm
-from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
+from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
 from workers.compiler.tools import llvm
 from workers.spec.targets import Target
 
@@ -24,7 +24,7 @@ _WIDE_SHIFT = re.compile(
 @dataclass(frozen=True)
 class Ptx:
     text: str
-    functions: tuple[Geometry, ...]
+    functions: tuple[DeviceFunction, ...]
 
     def __str__(self) -> str:
         return self.text

@@ -5,13 +5,13 @@ its accesses. `runtime/` holds the scheduler and the checks that the library run
 """
 
 from workers.compiler.backends.amend import amend
-from workers.compiler.backends.gpu import GPU
+from workers.compiler.backends.gpu import GPU_STAGES
 from workers.compiler.backends.simulator.image import simulator_image
 from workers.compiler.backends.simulator.lowering import to_simulator
 from workers.compiler.stages import Stage
 
 STAGES = (
-    GPU,
+    *GPU_STAGES,
     Stage("lowlevel", to_simulator, lambda _, options: options.enable_ftz),
     # If LLVM were told that the hardware flushes subnormals, it would remove the code that flushes in its place.
     Stage("amend", lambda lowered: amend(lowered, enable_ftz=False)),

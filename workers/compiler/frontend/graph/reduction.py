@@ -1,7 +1,7 @@
 """Reductions, which dots, convolutions, windows and Fourier sums share.
 
-Each becomes a kernel with one marked loop, which the back end shares among lanes. What is decided here is what takes
-the host: whether a long one is first cut into parts, and how many GPU threads a launch has for each result.
+Each becomes a kernel with one marked loop, which the back end shares among lanes. This module decides only what the
+host program must know: whether a long reduction is first split into parts.
 
 Lanes take terms in turn, which reorders them. So where the reducer may not commute, one lane takes a whole run of
 neighbouring terms, and a long reduction becomes a tree of such runs.
@@ -16,14 +16,10 @@ from workers.compiler.frontend.graph.nodes import Node
 from workers.compiler.frontend.graph.settings import Splitting
 from workers.compiler.frontend.graph.shapes import type_of
 from workers.compiler.frontend.graph.tensors import Tensors
-from workers.compiler.fusion.row_reductions import LARGEST_TEAM, marked_fold, team_for_row
+from workers.compiler.fusion.row_reductions import marked_fold
 from workers.compiler.ir.integers import Bit, Index, Int, product
-from workers.compiler.kernels.kernel import Form
+from workers.compiler.ir.marks import NestKind
 
-_TERMS_FOR_A_LANE = 4
-_ENOUGH_THREADS = 4096
-# Down columns, a team's threads read different rows. This leaves each row of a block 128 bytes of neighbours.
-_COLUMN_TEAM, _ENOUGH_COLUMN_THREADS = 32, 2**19
 # Each level of a tree of runs is a kernel to compile, and two leave a 16,384th of the terms or fewer.
 _LEVELS_IN_ORDER = 2
 # So few terms are not even regrouped, which gives XLA's result for a short reducer that is not associative.
@@ -111,7 +107,7 @@ def _whole(t: Tensors, reduction: Reduction) -> list[Node]:
         initial = reduction.initial(index)
         return marked_fold(reduction.terms, initial, lambda number: reduction.term(index, number), reduction.combine)
 
-    return t.compute(reduction.elements, reduction.sizes, at, *_form_of(reduction))
+    return t.compute(reduction.elements, reduction.sizes, at, _kind_of(reduction))
 
 
 def _parts_of(t: Tensors, whole: Reduction) -> Reduction:
@@ -132,30 +128,19 @@ def _parts_of(t: Tensors, whole: Reduction) -> Reduction:
         unused = whole.initial(index)
         return marked_fold(terms, unused, lambda number: whole.term(index, start + number), whole.combine, is_part=True)
 
-    form: tuple[Form, int] = ("columns", _COLUMN_TEAM) if is_down else ("rows", LARGEST_TEAM)
-    if not whole.commutes:
-        form = "columns", 1
-    parts = t.compute(whole.elements, placed(whole.sizes, count, *unit), part, *form)
+    kind = NestKind.ORDERED if not whole.commutes else NestKind.COLUMNS if is_down else NestKind.ROWS
+    parts = t.compute(whole.elements, placed(whole.sizes, count, *unit), part, kind)
     rest = replace(
         whole, terms=count, term=lambda at, number: t.read_all(parts, placed(at, number, *[Int(0)] * len(unit)))
     )
     return replace(rest, is_along_rows=not is_down)
 
 
-def _form_of(reduction: Reduction) -> tuple[Form, int]:
-    terms, results = reduction.terms, product(reduction.sizes)
+def _kind_of(reduction: Reduction) -> NestKind:
     if reduction.is_product:
-        return "product", 1
+        return NestKind.MATMUL
     if not reduction.commutes:
-        return "columns", 1
+        return NestKind.ORDERED
     if reduction.is_along_rows:
-        return "rows", team_for_row(terms, results)
-    # Neighbouring results read neighbouring elements, so teams only make up for there being few.
-    wanted = terms.size // _TERMS_FOR_A_LANE if terms.is_known else LARGEST_TEAM // 2
-    if not results.is_known:
-        wanted = min(wanted, 8)
-    elif reduction.is_down_columns and results.size >= _COLUMN_TEAM:
-        wanted = min(wanted, _ENOUGH_COLUMN_THREADS // results.size, _COLUMN_TEAM)
-    else:
-        wanted = min(wanted, _ENOUGH_THREADS // max(results.size, 1))
-    return "columns", 1 if wanted < 4 else min(1 << (int(wanted).bit_length() - 1), LARGEST_TEAM)
+        return NestKind.ROWS
+    return NestKind.COLUMNS if reduction.is_down_columns else NestKind.STRIDED

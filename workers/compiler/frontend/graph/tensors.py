@@ -32,7 +32,7 @@ from workers.compiler.ir.core import Op, Value
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Index, Int
-from workers.compiler.kernels.kernel import Form
+from workers.compiler.ir.marks import NestKind
 
 # Past these, a tensor is computed once and not wherever it is read. They also bound a kernel's arguments.
 MAX_INLINED_WEIGHT, _MAX_INLINED_DEPTH = 20, 96
@@ -178,14 +178,11 @@ class Tensors:
         elements: Sequence[str],
         sizes: Index,
         at: Callable[[Index], Sequence[Value]],
-        form: Form = "map",
-        team: int = 1,
+        kind: NestKind = NestKind.MAP,
     ) -> list[Node]:
-        """One kernel, now. `form` and `team` tell the back end what it may do with the body."""
+        """Emit one kernel now. `kind` tells the schedules what they may assume of its body."""
         shape = self.shape(sizes)
-        buffers = emit_nest(
-            elements, shape, [], lambda _, counter: at(list(map(counter, range(len(shape))))), form, team
-        )
+        buffers = emit_nest(elements, shape, [], lambda _, counter: at(list(map(counter, range(len(shape))))), kind)
         return [Stored(element, shape, buffer) for element, buffer in zip(elements, buffers, strict=True)]
 
     def scalar(self, name: str, rule: Callable[..., Scalar], elements: Sequence[str], *values: Value) -> Value:

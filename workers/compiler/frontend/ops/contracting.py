@@ -15,7 +15,7 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Index, Int, product, unflatten
-from workers.compiler.kernels.kernel import FACTORS
+from workers.compiler.ir.marks import FACTORS
 
 Labels = Sequence[Hashable]
 _TILED = ("f32", "f64", "i32")

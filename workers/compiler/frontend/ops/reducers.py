@@ -12,7 +12,7 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import is_used
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit
-from workers.compiler.kernels.kernel import IN_ORDER
+from workers.compiler.ir.marks import IN_ORDER
 
 Combine = Callable[[Values, Values], Values]
 # The attribute in which the legalize stage lists the names that `legalize/reducers.py` gives a body.

@@ -1,117 +1,162 @@
-"""The CPU schedule of a matrix product.
+"""The CPU schedule of a matmul, with packed operands and a register-blocked microkernel, as in BLIS.
 
-A unit is a block of the result. For each run of terms, it packs the right operand into panels that stay in the second
-cache, and the left one a few rows at a time into the first. A tile of sums stays in registers meanwhile.
+    for each tile of the result:                        // Threads share these.
+        for k0 in range(0, K, 256):
+            pack rhs[k0 : k0 + 256, the tile's columns] into panels, which stay in the L2 cache
+            for each band of `register_rows` rows:
+                pack lhs[the band, k0 : k0 + 256], which stays in the L1 cache
+                for each panel: result += microkernel(band, panel), whose sums stay in registers
+
+Packing runs each operand's prologue, so whatever has fused in front of the matmul is computed there.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
-from workers.compiler.schedules.cpu.tiles import Tiler, Units, fitted, stack_array
-from workers.compiler.schedules.cpu.vectorizer import CpuWidener
-from workers.compiler.schedules.vectorize.loops import Carried, Num, Strips, each, loop
-from workers.compiler.schedules.vectorize.reduction import RUN, Folding
-from workers.compiler.schedules.vectorize.vectorizer import Address
+from workers.compiler.ir.integers import Unsigned
+from workers.compiler.kernels.kernel import Contraction
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, stack_array
+from workers.compiler.schedules.cpu.target import CpuTarget
+from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer, cpu_lanes
+from workers.compiler.schedules.vectorize.lanes import Address
+from workers.compiler.schedules.vectorize.loops import ONE, ZERO, Carried, StripMining, for_each, loop, unrolled, when
+from workers.compiler.schedules.vectorize.nest import Nest
+from workers.compiler.schedules.vectorize.reduction import SUMMATION_BLOCK
 
-# Of a thread's stack.
+# K is taken in blocks of the same length as any other sum's, which bounds the rounding error alike.
+_K_BLOCK = SUMMATION_BLOCK
+# Packed panels live on the stack, so this bounds how much of each thread's stack a matmul uses.
 _PACKED_BYTES = 256 * 1024
-# Each unit packs its columns anew, so it has enough rows to pay for that.
-_MOST_ROWS, _FEWEST_UNITS = 512, 8
-_UNROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <count = 2 : i32>>"
+# Each tile packs its columns anew, so it needs enough bands to pay for that. Threads, though, need enough tiles.
+_MIN_BANDS_PER_TILE, _MAX_ROWS_PER_TILE, _MIN_TILES = 10, 512, 8
+_MAX_VECTOR_WIDTH = 16
 
 
-class _Product:
-    def __init__(self, tiler: Tiler) -> None:
-        self._nest, self._lanes = tiler.nest, CpuWidener(Folding(Strips(1)))
-        element = self._nest.outputs[0].element
-        self._type, self._bytes = element.stored_as, element.bytes
-        batch, self._rows, self._columns = self._nest.extents
-        self._vector = min(tiler.settings.lanes(self._bytes), 16)
-        self._height, count = tiler.settings.processor.product_tile
-        self._width = fitted(self._vector * count, self._columns)
-        self._unit_columns = fitted(_PACKED_BYTES // (RUN * self._bytes), self._columns)
-        across = self._columns.divided_up(self._unit_columns)
-        bands = self._rows.divided_up(_MOST_ROWS).at_least(Num(_FEWEST_UNITS).divided_up(batch * across))
-        self._unit_rows = self._rows.divided_up(bands * self._height).at_least(10) * self._height
-        self.units = Units([batch, across, self._rows.divided_up(self._unit_rows)], self._run, self._prepare)
+@dataclass(frozen=True)
+class PackedMatmul(CpuSchedule[Contraction]):
+    kernel_types = (Contraction,)
+
+    # The microkernel keeps this many rows of sums in registers, each of this many vectors.
+    register_rows: int
+    register_vectors: int
+
+    @classmethod
+    def candidates(cls, kernel: Contraction, target: CpuTarget) -> Iterator[Self]:
+        # The microkernel's multiply-adds would not flush subnormals, and the output holds partial sums until the end.
+        if target.enable_ftz or not kernel.body.reductions or kernel.has_epilogue or not target.may_vectorize(kernel):
+            return
+        width = min(target.lanes(kernel.outputs[0].element.bytes), _MAX_VECTOR_WIDTH)
+        rows, vectors_per_row = target.cpu.matmul_rows, target.cpu.vector_registers // 8
+        yield cls(width, rows, vectors_per_row)
+        yield cls(width, 2 * rows, vectors_per_row // 2)
+
+    def cost_per_term(self, kernel: Contraction) -> int:
+        return 1
+
+    def emit(self, kernel: Contraction, nest: Nest) -> Tiles:
+        return _Emitter(self, kernel, nest).tiles
+
+
+class _Emitter:
+    def __init__(self, config: PackedMatmul, kernel: Contraction, nest: Nest) -> None:
+        self._nest, (self._lhs, self._rhs) = nest, kernel.operands
+        self._type, self._bytes = kernel.outputs[0].element.stored_as, kernel.outputs[0].element.bytes
+        batches, self._rows, self._columns = nest.extents
+        self._vector_width, self._band_rows = config.vector_width, config.register_rows
+        self._panel_width = fitted(config.vector_width * config.register_vectors, self._columns)
+        self._tile_columns = fitted(_PACKED_BYTES // (_K_BLOCK * self._bytes), self._columns)
+        across = self._columns.divided_up(self._tile_columns)
+        down = self._rows.divided_up(_MAX_ROWS_PER_TILE).at_least(Unsigned(_MIN_TILES).divided_up(batches * across))
+        bands = self._rows.divided_up(down * self._band_rows).at_least(_MIN_BANDS_PER_TILE)
+        self._tile_rows = bands * self._band_rows
+        self.tiles = Tiles([batches, across, self._rows.divided_up(self._tile_rows)], self._tile, self._prepare)
 
     def _prepare(self) -> None:
-        self._left = stack_array(self._type, self._height * RUN)
-        self._right = stack_array(self._type, self._unit_columns * RUN)
-        self._terms = self._nest.terms(self._lanes.scope())
+        self._packed_lhs = stack_array(self._type, self._band_rows * _K_BLOCK)
+        self._packed_rhs = stack_array(self._type, self._tile_columns * _K_BLOCK)
+        self._k_extent = self._nest.reduction_length(cpu_lanes())
 
-    def _packed(self, lanes: CpuWidener, buffer: Value, position: Num) -> Address:
-        return Address(buffer, lanes.ramp(position, Num(1)), self._bytes)
+    def _address(self, lanes: CpuVectorizer, packed: Value, position: Unsigned) -> Address:
+        return Address(packed, lanes.ramp(position, ONE), self._bytes)
 
-    def _run(self, places: Sequence[Num]) -> None:
-        batch, left, top = places[0], places[1] * self._unit_columns, places[2] * self._unit_rows
-        columns = (left, (left + self._unit_columns).at_most(self._columns), Num(self._width))
-        is_whole = self._columns.is_multiple_of(self._width)
+    def _tile(self, counters: Sequence[Unsigned]) -> None:
+        batch, left, top = counters[0], counters[1] * self._tile_columns, counters[2] * self._tile_rows
+        width, right = self._panel_width, (left + self._tile_columns).at_most(self._columns)
+        for_each_panel = functools.partial(
+            StripMining(width).run, left, right, is_exact=self._columns.is_multiple_of(width)
+        )
 
-        def run_of_terms(first: Num) -> None:
-            count = (
-                Num(RUN)
-                if self._terms.is_multiple_of(RUN) and self._terms.known
-                else (self._terms - first).at_most(RUN)
-            )
+        def k_block(first_k: Unsigned) -> None:
+            is_full = self._k_extent.is_multiple_of(_K_BLOCK) and self._k_extent.known
+            depth = Unsigned(_K_BLOCK) if is_full else (self._k_extent - first_k).at_most(_K_BLOCK)
 
-            def pack_right(term: Num) -> None:
-                def strip(column: Num, active: Num | None, _: Carried) -> None:
-                    lanes, full = self._lanes.scope(self._width, active), self._lanes.scope(self._width)
-                    values = self._nest.factor(lanes, 1, [batch, Num(0), column], first + term, -1)
-                    full.store(self._packed(full, self._right, (column - left) * RUN + term * self._width), values)
+            def pack_rhs_row(k: Unsigned) -> None:
+                def pack(column: Unsigned, active: Unsigned | None, _: Carried) -> None:
+                    lanes, full = cpu_lanes(width, active), cpu_lanes(width)
+                    values = self._nest.matmul_operand(lanes, self._rhs, [batch, ZERO, column], first_k + k, -1)
+                    full.store(self._address(full, self._packed_rhs, (column - left) * _K_BLOCK + k * width), values)
 
-                Strips(self._width).run(columns, is_whole, strip)
+                for_each_panel(pack)
 
-            def band(row: Num) -> None:
-                def tile(column: Num, active: Num | None, _: Carried) -> None:
-                    self._add([batch, row, column], active, first, self._sums((column - left) * RUN, count))
+            def band(row: Unsigned) -> None:
+                def multiply(column: Unsigned, active: Unsigned | None, _: Carried) -> None:
+                    sums = self._microkernel((column - left) * _K_BLOCK, depth)
+                    self._add_to_result([batch, row, column], active, first_k, sums)
 
-                each(0, self._height, 1, lambda at: self._pack_left(batch, row, at, first, count))
-                Strips(self._width).run(columns, is_whole, tile)
+                for_each(0, self._band_rows, 1, lambda at: self._pack_lhs_row(batch, row, at, first_k, depth))
+                for_each_panel(multiply)
 
-            each(0, count, 1, pack_right)
-            each(top, (top + self._unit_rows).at_most(self._rows), self._height, band)
+            for_each(0, depth, 1, pack_rhs_row)
+            for_each(top, (top + self._tile_rows).at_most(self._rows), self._band_rows, band)
 
-        # Without terms, one empty run writes the zeros.
-        each(0, self._terms.at_least(1), RUN, run_of_terms)
+        # If K is 0, one empty block writes the zeros.
+        for_each(0, self._k_extent.at_least(1), _K_BLOCK, k_block)
 
-    def _pack_left(self, batch: Num, top: Num, row: Num, first: Num, count: Num) -> None:
-        """Past the last row, it repeats that one."""
-        place, full = [batch, (top + row).at_most(self._rows - 1), Num(0)], self._lanes.scope(self._vector)
+    def _pack_lhs_row(self, batch: Unsigned, top: Unsigned, row: Unsigned, first_k: Unsigned, depth: Unsigned) -> None:
+        """Pack one row of the band that starts at `top`. A row past the matrix's edge repeats the last one."""
+        width = self._vector_width
+        counters, full = [batch, (top + row).at_most(self._rows - 1), ZERO], cpu_lanes(width)
 
-        def strip(term: Num, active: Num | None, _: Carried) -> None:
-            values = self._nest.factor(self._lanes.scope(self._vector, active), 0, place, first + term, None)
-            full.store(self._packed(full, self._left, row * RUN + term), values)
+        def pack(k: Unsigned, active: Unsigned | None, _: Carried) -> None:
+            values = self._nest.matmul_operand(cpu_lanes(width, active), self._lhs, counters, first_k + k, None)
+            full.store(self._address(full, self._packed_lhs, row * _K_BLOCK + k), values)
 
-        Strips(self._vector).run((Num(0), count, Num(self._vector)), self._terms.is_multiple_of(self._vector), strip)
+        StripMining(width).run(ZERO, depth, pack, is_exact=self._k_extent.is_multiple_of(width))
 
-    def _sums(self, panel: Num, count: Num) -> Carried:
-        full, one = self._lanes.scope(self._width), self._lanes
+    def _microkernel(self, panel_start: Unsigned, depth: Unsigned) -> Carried:
+        """Multiply the packed band by one packed panel, and return a vector of sums for each row."""
+        width = self._panel_width
+        full, scalar = cpu_lanes(width), cpu_lanes()
 
-        def step(term: Num, sums: Carried) -> Carried:
-            right = full.vector(full.load(self._packed(full, self._right, panel + term * self._width), self._type))
-            lefts = (one.load(self._packed(one, self._left, term + row * RUN), self._type) for row in range(len(sums)))
-            return [vectors.multiply_add(full.vector(left), right, own) for left, own in zip(lefts, sums, strict=True)]
+        def rank_1_update(k: Unsigned, sums: Carried) -> Carried:
+            rhs = full.vector(full.load(self._address(full, self._packed_rhs, panel_start + k * width), self._type))
+            slots = (self._address(scalar, self._packed_lhs, k + row * _K_BLOCK) for row in range(len(sums)))
+            return [
+                vectors.multiply_add(full.vector(scalar.load(slot, self._type)), rhs, total)
+                for slot, total in zip(slots, sums, strict=True)
+            ]
 
-        return loop(0, count, 1, step, [vectors.zeros(self._type, self._width)] * self._height, _UNROLLED)
+        return loop(0, depth, 1, rank_1_update, [vectors.zeros(self._type, width)] * self._band_rows, unrolled(2))
 
-    def _add(self, corner: Sequence[Num], active: Num | None, first: Num, sums: Carried) -> None:
+    def _add_to_result(
+        self, corner: Sequence[Unsigned], active: Unsigned | None, first_k: Unsigned, sums: Carried
+    ) -> None:
+        """Add the sums to the output, which the first block of K overwrites instead."""
         batch, top, column = corner
-        lanes, zero = self._lanes.scope(self._width, active), vectors.zeros(self._type, self._width)
+        lanes, zero = cpu_lanes(self._panel_width, active), vectors.zeros(self._type, self._panel_width)
 
-        def add(row: Num, own: Value) -> None:
+        def add_row(row: Unsigned, row_sums: Value) -> None:
             address = self._nest.outputs[0].address(lanes, [batch, row, column])
-            earlier = lambda: [lanes.vector(lanes.load(address, self._type))]  # noqa: E731
-            (before,) = back.branch(first.equals(0), lambda: [zero], earlier, [zero.type])
-            lanes.store(address, back.value("arith.addi" if self._type == "i32" else "arith.addf", [before, own]))
+            (earlier,) = when(
+                first_k.equals(0), lambda: [zero], lambda: [lanes.vector(lanes.load(address, self._type))], [zero.type]
+            )
+            lanes.store(address, back.value("arith.addi" if self._type == "i32" else "arith.addf", [earlier, row_sums]))
 
-        for number, own in enumerate(sums):
+        for number, row_sums in enumerate(sums):
             row = top + number
-            back.branch(row < self._rows, lambda row=row, own=own: add(row, own))  # type: ignore[misc]
-
-
-def product_units(tiler: Tiler) -> Units:
-    return _Product(tiler).units
+            when(row < self._rows, functools.partial(add_row, row, row_sums))

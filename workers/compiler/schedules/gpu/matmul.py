@@ -1,176 +1,184 @@
-"""The GPU schedules that pass tiles through shared memory: transposes and matrix products."""
+"""The GPU schedule of a matmul, with scalar multiply-adds. Each block computes a square tile of the result.
+
+sums[4][4] = 0                                  // Each thread owns 4 by 4 results, in registers.
+for k0 in range(0, K, k_tile):
+    shared_lhs[k][m] = lhs prologue(m, k0 + k)  // The block stages a slab of each operand, zero past the edges.
+    shared_rhs[k][n] = rhs prologue(k0 + k, n)
+    barrier
+    for k in range(k_tile):
+        sums += outer product of shared_lhs[k][own 4 rows] and shared_rhs[k][own 4 columns]
+    barrier
+store epilogue(sums)
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
-from workers.compiler.kernels.kernel import ALIGNMENT, PRODUCT_THREADS, PRODUCT_TILE, Kernel
-from workers.compiler.schedules.gpu.block import Block, GpuWidener
-from workers.compiler.schedules.vectorize.loops import Carried, Num, Strips, both, digits, each, loop, product
-from workers.compiler.schedules.vectorize.nest import Nest, replaced
-from workers.compiler.schedules.vectorize.reduction import Folding
-from workers.compiler.schedules.vectorize.vectorizer import Ramp, Wide
+from workers.compiler.ir.elements import ELEMENTS, Element
+from workers.compiler.ir.integers import Bit, Unsigned, replaced
+from workers.compiler.kernels.kernel import ALIGNMENT, Contraction
+from workers.compiler.schedules.gpu.block import Block, barrier, gpu_index
+from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
+from workers.compiler.schedules.gpu.target import GpuTarget
+from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
+from workers.compiler.schedules.vectorize.lanes import Address, Ramp
+from workers.compiler.schedules.vectorize.loops import (
+    ZERO,
+    Carried,
+    active_lanes,
+    delinearize,
+    loop,
+    trip_count,
+    unrolled,
+    when,
+)
+from workers.compiler.schedules.vectorize.nest import Nest
 
-# A thread's square of a product, and the terms in a tile.
-_OWN, _DEPTH = 4, 16
-# Padding keeps the threads that write down a column in different banks, and rows aligned.
-_PITCH = PRODUCT_TILE + _OWN
-_UNROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <count = 2 : i32>>"
-
-
-def _lanes(width: int = 1, active: Num | None = None) -> GpuWidener:
-    return GpuWidener(Folding(Strips(1))).scope(width, active)
-
-
-def _within(first: Num, extent: Num, width: int) -> Num | None:
-    return None if extent.is_multiple_of(width) else (extent - first).at_most(width)
-
-
-def transpose_shape(kernel: Kernel, turned: Sequence[int]) -> tuple[int, int, int]:
-    """The side of a tile, the elements in an access, and the bytes of shared memory."""
-    widest = max(access.element.bytes for access in (*kernel.inputs, *kernel.outputs))
-    side = 32 if widest >= 4 else 64
-    return side, ALIGNMENT // widest, sum(side * (side + 1) * kernel.inputs[at].element.bytes for at in turned)
+# The side of one thread's square of results, and the width of every vector.
+_THREAD_TILE = 4
+# The two operands, as indices into `Contraction.operands`. The left one runs along loop 1, and the right along loop 2.
+_LHS, _RHS = 0, 1
 
 
-def emit_transpose(nest: Nest, block: Block, across: int, turned: Sequence[int]) -> None:
-    """Both the reads and the writes run along rows. The odd pitch between them spreads a column over the banks."""
-    side, width, _ = transpose_shape(nest.kernel, turned)
-    height, length = nest.extents[across], nest.extents[-1]
-    tiles = replaced(replaced(nest.extents, across, height.divided_up(side)), -1, length.divided_up(side))
-    order = sorted(turned, key=lambda number: -nest.inputs[number].element.bytes)
-    sizes = [side * (side + 1) * nest.inputs[number].element.bytes for number in order]
+@dataclass(frozen=True)
+class TiledMatmul(GpuSchedule[Contraction]):
+    kernel_types = (Contraction,)
 
-    def slot(number: int, row: Num, column: Num) -> Value:
-        type_ = nest.inputs[number].element.stored_as
-        return block.shared_at(row * (side + 1) + column, type_, sum(sizes[: order.index(number)]))
+    # The side of a block's square of results.
+    tile: int
+    # How much of K is staged at a time. It is a multiple of `tile / 4`, so that all threads stage equally much.
+    k_tile: int
 
-    def turn(tile: Num) -> None:
-        corner = digits(tile, tiles, block.index_type)
+    @classmethod
+    def candidates(cls, kernel: Contraction, target: GpuTarget) -> Iterator[Self]:
+        if not (kernel.body.reductions and kernel.body.is_straight_line):
+            return
+        for config in (cls(64, 16), cls(64, 32), cls(128, 64), cls(32, 8)):
+            launch = config.launch(kernel, target)
+            if (
+                launch.block_size <= target.device.max_threads_per_block
+                and launch.shared_bytes <= target.max_shared_bytes
+            ):
+                yield config
 
-        def for_groups(run: "functools.partial[None]", along: int) -> None:
-            def group(number: Num) -> None:
-                line, first = number // (side // width), number % (side // width) * width
-                row, column = (first, line) if along == across else (line, first)
-                place = replaced(replaced(corner, across, corner[across] * side + row), -1, corner[-1] * side + column)
-                lanes = _lanes(width, _within(place[along], nest.extents[along], width))
-                back.branch(both(place[across] < height, place[-1] < length), lambda: run(lanes, place, row, column))
+    @property
+    def pitch(self) -> int:
+        """The length of a staged row. Its padding keeps rows aligned, and a column's stores in different banks."""
+        return self.tile + _THREAD_TILE
 
-            each(block.thread, side * side // width, block.threads, group)
-            back.op("gpu.barrier")
+    def launch(self, kernel: Contraction, target: GpuTarget) -> Launch:
+        threads = (self.tile // _THREAD_TILE) ** 2
+        shared_bytes = 2 * self.k_tile * self.pitch * _accumulator(kernel).bytes
+        return Launch(threads, 1, shared_bytes, Grid((1, self.tile, self.tile), threads))
 
-        def read(lanes: GpuWidener, place: Sequence[Num], row: Num, column: Num) -> None:
-            for number in turned:
-                operand = nest.inputs[number]
-                loaded = lanes.vector(lanes.load(operand.address(lanes, place, across), operand.element.stored_as))
-                for lane, value in enumerate(vectors.split(loaded)):
-                    back.op("llvm.store", [value, slot(number, row + lane, column)])
-
-        def write(lanes: GpuWidener, place: Sequence[Num], row: Num, column: Num) -> None:
-            def staged(number: int) -> Wide:
-                type_ = nest.inputs[number].element.stored_as
-                # A lane past the tensor's edge reads what the last busy one does, since its own slot was never written.
-                busy = [Num(at).at_most(lanes.active - 1) if lanes.active else Num(at) for at in range(width)]
-                values = [back.value("llvm.load", [slot(number, row, column + lane)], type_) for lane in busy]
-                return lanes.spread(vectors.join(values))
-
-            nest.run(lanes, place, {number: functools.partial(staged, number) for number in turned})
-
-        for_groups(functools.partial(read), across)
-        for_groups(functools.partial(write), -1)
-
-    block.share_out(product(tiles), turn)
+    def emit(self, kernel: Contraction, block: Block) -> None:
+        _Emitter(self, kernel, block).emit()
 
 
-def product_bytes(kernel: Kernel) -> int:
-    return 2 * _DEPTH * _PITCH * kernel.outputs[0].element.bytes
+def _accumulator(kernel: Contraction) -> Element:
+    return ELEMENTS[str(kernel.body.reductions[0].totals[0].type)]
 
 
-def emit_product(nest: Nest, block: Block) -> None:
-    """For each run of terms, a block stages both operands, a term to a row. Each thread then adds to its own square."""
-    assert block.threads == PRODUCT_THREADS
-    element, terms = nest.outputs[0].element, nest.terms(_lanes())
-    type_, alignment = element.stored_as, math.gcd(ALIGNMENT, element.bytes * _OWN)
-    tiles = [nest.extents[0], *(extent.divided_up(PRODUCT_TILE) for extent in nest.extents[1:])]
-    zero, groups = vectors.zeros(type_, _OWN), PRODUCT_TILE // _OWN
+class _Emitter:
+    def __init__(self, config: TiledMatmul, kernel: Contraction, block: Block) -> None:
+        self._config, self._kernel, self._block = config, kernel, block
+        self._nest, self._thread_id = Nest(kernel, block.parameters), gpu_index("thread_id")
+        element = _accumulator(kernel)
+        self._type, self._alignment = element.stored_as, math.gcd(ALIGNMENT, element.bytes * _THREAD_TILE)
+        self._k_extent = self._nest.reduction_length(gpu_lanes())
+        self._zero = vectors.zeros(self._type, _THREAD_TILE)
 
-    def slot(side: int, term: Num, place: Num) -> Value:
-        return block.shared_at((term + side * _DEPTH) * _PITCH + place, type_)
+    def emit(self) -> None:
+        batches, *matrix = self._nest.extents
+        tiles = [batches, *(extent.divided_up(self._config.tile) for extent in matrix)]
+        self._block.grid_stride(
+            trip_count(tiles), lambda at: self._tile(delinearize(at, tiles, self._block.index_type))
+        )
 
-    def turn(tile: Num) -> None:
-        batch, *corner = digits(tile, tiles, block.index_type)
+    def _tile(self, tile: Sequence[Unsigned]) -> None:
+        config, threads_per_row = self._config, self._config.tile // _THREAD_TILE
+        batch, *corner = tile[0], tile[1] * config.tile, tile[2] * config.tile
+        # These are the first row and the first column of this thread's square, within the tile.
+        own = [self._thread_id // threads_per_row * _THREAD_TILE, self._thread_id % threads_per_row * _THREAD_TILE]
 
-        def stage(side: int, first: Num) -> None:
-            """Each thread brings four elements that are neighbours in memory. Past an edge they are zeros."""
-            extent, is_along_terms = nest.extents[1 + side], _runs_along_terms(nest, side)
-            per_line = _DEPTH // _OWN if is_along_terms else groups
-            line, start = block.thread // per_line, block.thread % per_line * _OWN
-            place, term = (line, start) if is_along_terms else (start, line)
-            at, number = corner[side] * PRODUCT_TILE + place, first + term
-
-            def fetch() -> Carried:
-                lanes = _lanes(_OWN, _within(number, terms, _OWN) if is_along_terms else _within(at, extent, _OWN))
-                counters = replaced([batch, Num(0), Num(0)], 1 + side, at)
-                values, mask = (
-                    nest.factor(lanes, side, counters, number, None if is_along_terms else 1 + side),
-                    lanes.mask(),
-                )
-                return [values if mask is None else vectors.select(mask, values, zero)]
-
-            if extent.is_multiple_of(PRODUCT_TILE) and terms.is_multiple_of(_DEPTH):
-                (values,) = fetch()
-            else:
-                (values,) = back.branch(both(at < extent, number < terms), fetch, lambda: [zero], [zero.type])
-            if is_along_terms:
-                for lane, value in enumerate(vectors.split(values)):
-                    back.op("llvm.store", [value, slot(side, term + lane, place)])
-            else:
-                back.op("llvm.store", [values, slot(side, term, place)], alignment=alignment)
-
-        own = [block.thread // groups * _OWN, block.thread % groups * _OWN]
-
-        def multiply(term: Num, sums: Carried) -> Carried:
-            left, right = (
-                back.value("llvm.load", [slot(side, term, own[side])], zero.type, alignment=alignment)
-                for side in (0, 1)
+        def outer_product(k: Unsigned, sums: Carried) -> Carried:
+            lhs, rhs = (
+                back.value("llvm.load", [self._slot(side, k, own[side])], self._zero.type, alignment=self._alignment)
+                for side in (_LHS, _RHS)
             )
-            pairs = zip(vectors.split(left), sums, strict=True)
-            return [vectors.multiply_add(vectors.splat(each, _OWN), right, total) for each, total in pairs]
+            rows = zip(vectors.split(lhs), sums, strict=True)
+            return [vectors.multiply_add(vectors.splat(each, _THREAD_TILE), rhs, total) for each, total in rows]
 
-        def run_of_terms(first: Num, sums: Carried) -> Carried:
-            stage(0, first)
-            stage(1, first)
-            back.op("gpu.barrier")
-            sums = loop(0, _DEPTH, 1, multiply, sums, _UNROLLED)
-            back.op("gpu.barrier")
+        def slab(first_k: Unsigned, sums: Carried) -> Carried:
+            for side in (_LHS, _RHS):
+                self._stage(side, batch, corner[side], first_k)
+            barrier()
+            sums = loop(0, config.k_tile, 1, outer_product, sums, unrolled(2))
+            barrier()
             return sums
 
-        top, left = (corner[side] * PRODUCT_TILE + own[side] for side in (0, 1))
-        for number, total in enumerate(loop(0, terms, _DEPTH, run_of_terms, [zero] * _OWN)):
-            lanes = _lanes(_OWN, _within(left, nest.extents[2], _OWN))
-            store = functools.partial(nest.store, lanes, [batch, top + number, left], [total])
-            if all(extent.is_multiple_of(PRODUCT_TILE) for extent in nest.extents[1:]):
-                store()
+        sums = loop(0, self._k_extent, config.k_tile, slab, [self._zero] * _THREAD_TILE)
+        top, left = corner[_LHS] + own[_LHS], corner[_RHS] + own[_RHS]
+        _, rows, columns = self._nest.extents
+        is_tiled_exactly = rows.is_multiple_of(config.tile) and columns.is_multiple_of(config.tile)
+        for number, row_sums in enumerate(sums):
+            is_inside = Bit(True) if is_tiled_exactly else (top + number < rows) & (left < columns)
+            when(is_inside, functools.partial(self._finish, [batch, top + number, left], row_sums))
+
+    def _finish(self, counters: Sequence[Unsigned], sums: Value) -> None:
+        """Run the epilogue on one row of a thread's sums, and store the results."""
+        lanes = gpu_lanes(_THREAD_TILE, active_lanes(counters[-1], self._nest.extents[-1], _THREAD_TILE))
+        lanes.values[self._kernel.body.reductions[0].totals[0]] = lanes.varying(sums)
+        self._nest.run(lanes, counters)
+
+    def _slot(self, side: int, k: Unsigned, offset: Unsigned) -> Value:
+        return self._block.shared_element((k + side * self._config.k_tile) * self._config.pitch + offset, self._type)
+
+    def _stage(self, side: int, batch: Unsigned, corner: Unsigned, first_k: Unsigned) -> None:
+        """Copy a slab of one operand to shared memory. Each vector is contiguous in global memory."""
+        config, is_along_k = self._config, self._is_contiguous_along_k(side)
+        vectors_per_line = (config.k_tile if is_along_k else config.tile) // _THREAD_TILE
+        for done in range(0, config.tile * config.k_tile // _THREAD_TILE, self._block.size):
+            vector = self._thread_id + done
+            line, start = vector // vectors_per_line, vector % vectors_per_line * _THREAD_TILE
+            offset, k = (line, start) if is_along_k else (start, line)
+            values = self._fetch(side, batch, corner + offset, first_k + k, is_along_k)
+            if is_along_k:
+                for lane, value in enumerate(vectors.split(values)):
+                    back.op("llvm.store", [value, self._slot(side, k + lane, offset)])
             else:
-                back.branch(both(top + number < nest.extents[1], left < nest.extents[2]), store)
+                back.op("llvm.store", [values, self._slot(side, k, offset)], alignment=self._alignment)
 
-    block.share_out(product(tiles), turn)
+    def _fetch(self, side: int, batch: Unsigned, at: Unsigned, k: Unsigned, is_along_k: bool) -> Value:
+        """Emit one vector of an operand's prologue, at row or column `at`. Lanes past an edge are zero."""
+        extent, k_extent, own_loop = self._nest.extents[1 + side], self._k_extent, 1 + side
 
+        def inside() -> Carried:
+            first, end = (k, k_extent) if is_along_k else (at, extent)
+            lanes = gpu_lanes(_THREAD_TILE, active_lanes(first, end, _THREAD_TILE))
+            counters, operand = replaced([batch, ZERO, ZERO], own_loop, at), self._kernel.operands[side]
+            values = self._nest.matmul_operand(lanes, operand, counters, k, None if is_along_k else own_loop)
+            return [values if (mask := lanes.mask()) is None else vectors.select(mask, values, self._zero)]
 
-def _runs_along_terms(nest: Nest, side: int) -> bool:
-    """Whether an operand's neighbours in memory are neighbouring terms. It tries, in code that is never run."""
+        if extent.is_multiple_of(self._config.tile) and k_extent.is_multiple_of(self._config.k_tile):
+            return inside()[0]
+        return when((at < extent) & (k < k_extent), inside, lambda: [self._zero], [self._zero.type])[0]
 
-    def attempt() -> None:
-        nest.factor(lanes, side, [Num(0)] * 3, Num(0), None)
-
-    lanes = _lanes(_OWN)
-    never = back.value("arith.constant", [], "i1", value="false")
-    back.branch(never, attempt)
-    positions = [getattr(each, "position", None) for each in lanes.values.values()]
-    steps = [position.step for position in positions if isinstance(position, Ramp)]
-    is_along = all(step.known == 1 for step in steps) if any(step.known for step in steps) else side == 0
-    next(iter(never.uses)).owner.operation.erase()
-    return is_along
+    def _is_contiguous_along_k(self, side: int) -> bool:
+        """Find out from the strides of the prologue's loads, by emitting it along K in a region that is then erased."""
+        lanes = gpu_lanes(_THREAD_TILE)
+        scratch = back.op("scf.execute_region", regions=1)
+        with back.at(back.block(scratch.regions[0])):
+            self._nest.matmul_operand(lanes, self._kernel.operands[side], [ZERO] * 3, ZERO, None)
+        positions = [each.position for each in lanes.values.values() if isinstance(each, Address)]
+        strides = [position.step.known for position in positions if isinstance(position, Ramp)]
+        scratch.erase()
+        # If every stride is dynamic, assume that both operands are row-major.
+        return all(stride == 1 for stride in strides) if any(strides) else side == _LHS

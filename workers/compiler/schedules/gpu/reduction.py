@@ -1,175 +1,279 @@
-"""The GPU schedules of reductions: teams of threads share each, and pass values by shuffles and shared memory."""
+"""The GPU schedules of reductions. In each, a group of threads shares the terms of a result.
 
-import functools
-from collections.abc import Callable, Sequence
+They differ in what a thread's vector holds and in which threads form a group, so that a warp's loads coalesce:
+
+                        A group computes        A vector holds      A group's threads are
+    RowGroups           one result              adjacent terms      adjacent
+    FusedRowGroups      one row of results      adjacent terms      adjacent
+    ColumnGroups        one vector of results   adjacent results    spread over the block
+
+A group that is past the last result repeats that one and stores nothing, so that no thread misses a barrier.
+"""
+
+import abc
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self, TypeVar
 
-from workers.compiler.ir import vectors
-from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Value
-from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.kernels.bodies import from_lanes, to_lanes
-from workers.compiler.kernels.kernel import ALIGNMENT, Kernel
-from workers.compiler.schedules.gpu.block import Block, GpuWidener
-from workers.compiler.schedules.vectorize.loops import ROLLED, Carried, Num, Strips, both, digits, loop, product
-from workers.compiler.schedules.vectorize.nest import Body, Nest
-from workers.compiler.schedules.vectorize.reduction import Folding, Merge, Team
-from workers.spec.targets import Device
+from workers.compiler.ir.integers import Bit, Unsigned
+from workers.compiler.kernels.kernel import (
+    ALIGNMENT,
+    ColumnReduction,
+    Contraction,
+    FusedRowReduction,
+    Reduction,
+    RowReduction,
+    Size,
+)
+from workers.compiler.schedules.gpu.block import Block
+from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET, GpuSchedule, Launch
+from workers.compiler.schedules.gpu.target import GpuTarget
+from workers.compiler.schedules.gpu.thread_group import WORD_BYTES, GpuThreadGroup, word_count
+from workers.compiler.schedules.gpu.vectorizer import GpuVectorizer
+from workers.compiler.schedules.vectorize.loops import (
+    NO_UNROLL,
+    Carried,
+    StripMining,
+    active_lanes,
+    delinearize,
+    trip_count,
+    unrolled,
+    when,
+)
+from workers.compiler.schedules.vectorize.nest import Nest
+from workers.compiler.schedules.vectorize.reduction import ReductionPlan
 
-_WORD = 4
-# Wide accesses to fewer terms than this in all would only cost compile time.
-_FEW = 4096
-# So that a thread has several loads in flight.
-_UNROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <count = 4 : i32>>"
-_SHORT_BODY, _LONG_BODY = 24, 256
+_MAX_GROUP_SIZE = 256
+# Vector accesses to fewer terms than this in all would only cost compile time.
+_MIN_VECTORIZED_TERMS = 4096
+# The loop over the terms is unrolled for a body of at most this many ops, so that several loads are in flight.
+_MAX_UNROLLED_OPS = 24
+# Along a row, each thread should get this many terms: four loads of 16 bytes, for f32.
+_ROW_TERMS_PER_THREAD = 16
+_MIN_TERMS_PER_THREAD = 4
+# Down columns, groups only make up for there being fewer results than it takes threads to fill a GPU.
+_ENOUGH_THREADS, _ENOUGH_STREAMING_THREADS = 4096, 2**19
+# A group's threads read different rows, so a larger one would leave a block under 128 adjacent bytes of each.
+_MAX_STREAMING_GROUP_SIZE = 32
+
+_ReductionT = TypeVar("_ReductionT", bound=Reduction)
 
 
 @dataclass(frozen=True)
-class Teams:
-    """How a block's threads are grouped."""
+class _GroupSchedule(GpuSchedule[_ReductionT]):
+    # Both sizes are powers of two.
+    block_size: int
+    group_size: int
+    vector_width: int
+    # The distance between the ids of a group's threads.
+    spacing: int = 1
 
-    lanes: int
-    # From one thread of a team to the next. Down columns, those between them have the neighbouring results.
-    spacing: int
-    # Terms or results that a thread takes side by side.
-    width: int
-    shared_bytes: int
-
-
-def plan_teams(kernel: Kernel, body: Body, threads: int, device: Device, warp_size: int) -> Teams:
-    is_down = kernel.form in ("columns", "product")
-    length = kernel.extents[-1] if is_down and kernel.extents else 1 if is_down else body.most_terms
-    width = ALIGNMENT // max(body.element_sizes(kernel), default=ALIGNMENT)
-    if not body.is_straight or len(body.ops) > _LONG_BODY:
-        width = 1
-    elif isinstance(kernel.count, int) and body.most_terms is not None:
-        terms = 1 if kernel.form == "whole rows" else body.most_terms
-        width = width if kernel.count * terms >= _FEW else 1
-    while isinstance(length, int) and length % width:
-        width //= 2
-    if kernel.form != "rows":
-        width = min(width, ALIGNMENT // max(access.element.bytes for access in kernel.outputs) * (1 if is_down else 4))
-
-    # A shuffle takes whole warps.
-    lanes = min(kernel.team, threads) if threads >= warp_size else 1
-    words = max((sum(map(_words_of, fold.results)) for fold in body.folds), default=0) * (width if is_down else 1)
-    spacing = threads // lanes if is_down else 1
-    if lanes == 1 or lanes * spacing <= warp_size:
-        return Teams(lanes, spacing, width, 0)
-    shared_bytes = _WORD * words * (threads // max(warp_size // spacing, 1))
-    if shared_bytes <= device.shared_memory_per_block:
-        return Teams(lanes, spacing, width, shared_bytes)
-    return Teams(min(lanes, warp_size), 1, width, 0)
-
-
-def _words_of(value: Value) -> int:
-    return -(-ELEMENTS[str(value.type)].bytes // _WORD)
-
-
-def _to_words(values: Carried) -> list[Value]:
-    words = []
-    for part in (part for value in values for scalar in vectors.split(value) for part in to_lanes(scalar)):
-        integer = f"i{part.type.width}"
-        bits = back.value("arith.bitcast", [part], integer)
-        for shift in range(0, part.type.width, 32):
-            words.append(back.resize(back.value("arith.shrui", [bits, back.constant(shift, integer)]), "i32"))
-    return words
-
-
-def _from_words(words: Sequence[Value], models: Carried) -> Carried:
-    remaining = iter(words)
-
-    def part(type_: str) -> Value:
-        integer = f"i{back.type(type_).width}"
-        pieces = [
-            back.value("arith.shli", [back.resize(next(remaining), integer), back.constant(shift, integer)])
-            for shift in range(0, int(integer[1:]), 32)
+    @classmethod
+    def _fitting(
+        cls, kernel: _ReductionT, target: GpuTarget, group_size: int, vector_width: int, *, is_spread: bool = False
+    ) -> Iterator[Self]:
+        """Yield the wanted group size, and then smaller ones, down to those that need no shared memory."""
+        block_size = _floor_power_of_two(target.block_size(kernel, threads_per_result=group_size))
+        # A shuffle needs a whole warp.
+        size = min(group_size, block_size) if block_size >= target.warp_size else 1
+        configs = [
+            cls(block_size, size, vector_width, block_size // size if is_spread else 1),
+            cls(block_size, min(size, target.warp_size), vector_width),
+            cls(block_size, 1, vector_width),
         ]
-        return back.value("arith.bitcast", [functools.reduce(lambda *two: back.value("arith.ori", two), pieces)], type_)
+        for config in dict.fromkeys(configs):
+            if config.launch(kernel, target).shared_bytes <= target.max_static_shared_bytes:
+                yield config
 
-    def like(model: Value) -> Value:
-        element, lanes = ELEMENTS[vectors.scalar_type(model)], range(vectors.width_of(model))
-        return vectors.join(
-            [from_lanes([part(element.stored_as) for _ in range(element.lanes)], element) for _ in lanes]
+    def _shared_bytes(self, kernel: _ReductionT, target: GpuTarget, results_per_thread: int = 1) -> int:
+        """Return the room for each warp's partial results, if a group spans several warps."""
+        if self.group_size == 1 or self.group_size * self.spacing <= target.warp_size:
+            return 0
+        words = max((sum(map(word_count, each.totals)) for each in kernel.body.reductions), default=0)
+        writers = self.block_size // max(target.warp_size // self.spacing, 1)
+        return WORD_BYTES * words * results_per_thread * writers
+
+    def emit(self, kernel: _ReductionT, block: Block) -> None:
+        nest, group = Nest(kernel, block.parameters), GpuThreadGroup(block, self.group_size, self.spacing)
+        extents, groups_per_block = self._group_extents(nest), block.size // self.group_size
+        count = trip_count(extents)
+
+        def iteration(block_id: Unsigned) -> None:
+            number = block_id * groups_per_block + group.number
+            counters = delinearize(number.at_most(count - 1), extents, block.index_type)
+            lanes = GpuVectorizer(ReductionPlan(self._term_strips(kernel), group))
+            self._emit_group(nest, lanes, group, counters, number < count)
+
+        block.grid_stride(count.divided_up(groups_per_block), iteration)
+
+    def _loop_annotation(self, kernel: _ReductionT) -> str:
+        return unrolled(4) if len(kernel.body.ops) <= _MAX_UNROLLED_OPS and self.vector_width > 1 else NO_UNROLL
+
+    @abc.abstractmethod
+    def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
+        """Return the extents of the loops that have one iteration for each group."""
+
+    @abc.abstractmethod
+    def _term_strips(self, kernel: _ReductionT) -> StripMining:
+        """Return how one thread takes its terms."""
+
+    @abc.abstractmethod
+    def _emit_group(
+        self, nest: Nest, lanes: GpuVectorizer, group: GpuThreadGroup, counters: list[Unsigned], is_in_range: Bit
+    ) -> None:
+        """Emit one group's work. Only a group that `is_in_range` may store."""
+
+
+@dataclass(frozen=True)
+class RowGroups(_GroupSchedule[RowReduction]):
+    kernel_types = (RowReduction,)
+
+    @classmethod
+    def candidates(cls, kernel: RowReduction, target: GpuTarget) -> Iterator[Self]:
+        terms = kernel.body.max_terms
+        size = _MAX_GROUP_SIZE if _is_partial(kernel) else _row_group_size(terms, _static(kernel.count), dynamic=32)
+        return cls._fitting(kernel, target, size, _vector_width(kernel, terms, terms))
+
+    def launch(self, kernel: RowReduction, target: GpuTarget) -> Launch:
+        grid = Grid((1,) * len(kernel.extents), self.group_size)
+        return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
+
+    def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
+        return nest.extents
+
+    def _term_strips(self, kernel: RowReduction) -> StripMining:
+        return StripMining(self.vector_width, annotation=self._loop_annotation(kernel))
+
+    def _emit_group(
+        self, nest: Nest, lanes: GpuVectorizer, group: GpuThreadGroup, counters: list[Unsigned], is_in_range: Bit
+    ) -> None:
+        results = nest.compute(lanes, counters)
+        when(group.rank.equals(0) & is_in_range, lambda: nest.store(lanes, counters, results))
+
+
+@dataclass(frozen=True)
+class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
+    """A group reads its row once for each reduction and once more for the epilogue, and counts on the cache."""
+
+    kernel_types = (FusedRowReduction,)
+
+    @classmethod
+    def candidates(cls, kernel: FusedRowReduction, target: GpuTarget) -> Iterator[Self]:
+        *outer, length = map(_static, kernel.extents)
+        rows = None if None in outer else math.prod(extent or 0 for extent in outer)
+        # Each iteration of the loop nest is one term, since the last loop runs along the row.
+        width = _vector_width(kernel, kernel.body.max_terms, None if kernel.body.max_terms is None else 1)
+        width = min(width, 4 * _output_vector_width(kernel))
+        return cls._fitting(kernel, target, _row_group_size(length, rows, dynamic=128), width)
+
+    def launch(self, kernel: FusedRowReduction, target: GpuTarget) -> Launch:
+        grid = Grid((*(1 for _ in kernel.extents[1:]), None), self.group_size)
+        return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
+
+    def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
+        return nest.extents[:-1]
+
+    def _term_strips(self, kernel: FusedRowReduction) -> StripMining:
+        return StripMining(self.vector_width)
+
+    def _emit_group(
+        self, nest: Nest, lanes: GpuVectorizer, group: GpuThreadGroup, counters: list[Unsigned], is_in_range: Bit
+    ) -> None:
+        width, length = self.vector_width, nest.extents[-1]
+        nest.reduce_row(lanes, counters)
+
+        def strip(first: Unsigned, active: Unsigned | None, _: Carried) -> None:
+            nest.run(lanes.scope(width, active), [*counters, first])
+
+        def epilogue() -> None:
+            start, step = group.rank * width, group.size * width
+            StripMining(width).run(start, length, strip, is_exact=length.is_multiple_of(width), step=step)
+
+        when(is_in_range, epilogue)
+
+
+@dataclass(frozen=True)
+class ColumnGroups(_GroupSchedule[Reduction]):
+    """It also serves a contraction that `TiledMatmul` cannot take."""
+
+    kernel_types = (ColumnReduction, Contraction)
+
+    @classmethod
+    def candidates(cls, kernel: Reduction, target: GpuTarget) -> Iterator[Self]:
+        row_length = _static(kernel.extents[-1]) if kernel.extents else 1
+        width = min(_vector_width(kernel, row_length, kernel.body.max_terms), _output_vector_width(kernel))
+        return cls._fitting(kernel, target, _column_group_size(kernel), width, is_spread=True)
+
+    def launch(self, kernel: Reduction, target: GpuTarget) -> Launch:
+        shared_bytes = self._shared_bytes(kernel, target, self.vector_width)
+        return Launch(
+            self.block_size, self.vector_width, shared_bytes, Grid((1,) * len(kernel.extents), self.group_size)
         )
 
-    return list(map(like, models))
+    def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
+        return [*nest.extents[:-1], nest.extents[-1].divided_up(self.vector_width)]
+
+    def _term_strips(self, kernel: Reduction) -> StripMining:
+        return StripMining(1, annotation=self._loop_annotation(kernel))
+
+    def _emit_group(
+        self, nest: Nest, lanes: GpuVectorizer, group: GpuThreadGroup, counters: list[Unsigned], is_in_range: Bit
+    ) -> None:
+        counters[-1] *= self.vector_width
+        lanes = lanes.scope(self.vector_width, active_lanes(counters[-1], nest.extents[-1], self.vector_width))
+        results = nest.compute(lanes, counters)
+        when(group.rank.equals(0) & is_in_range, lambda: nest.store(lanes, counters, results))
 
 
-class _Team(Team):
-    def __init__(self, block: Block, teams: Teams) -> None:
-        self._block, self._teams = block, teams
-        self.lane, self.lanes = block.thread // teams.spacing % teams.lanes, Num(teams.lanes)
-        self.number = block.thread // (teams.spacing * teams.lanes) * teams.spacing + block.thread % teams.spacing
-
-    def total(self, own: Carried, merge: Merge, has_terms: Callable[[Num], Value]) -> Carried:
-        block, (lanes, spacing) = self._block, (self._teams.lanes, self._teams.spacing)
-        in_warp = min(lanes, max(block.warp_size // spacing, 1))
-
-        def butterfly(level: Num, values: Carried) -> Carried:
-            distance = Num(back.value("arith.shli", [Num(1).value, level.value]))
-            others = _from_words([block.shuffle(word, distance * spacing) for word in _to_words(values)], values)
-            # Both threads of a pair combine in one order, so that they agree to the bit.
-            is_lower = (self.lane & distance).equals(0)
-            lower, upper = (
-                [vectors.select(is_lower, *pair) for pair in zip(*sides, strict=True)]
-                for sides in ((values, others), (others, values))
-            )
-            first_upper = self.lane - (self.lane & (distance * 2 - 1)) + distance
-            return merge(lower, upper, lambda: has_terms(first_upper))
-
-        own = loop(0, in_warp.bit_length() - 1, 1, butterfly, own, None if len(_to_words(own)) == 1 else ROLLED)
-        if in_warp == lanes:
-            return own
-        words, warps = _to_words(own), lanes // in_warp
-        teams = block.threads // lanes
-
-        def slot(word: int, warp: Num) -> Value:
-            return block.shared_at((warp + word * warps) * teams + self.number, "i32")
-
-        def write() -> None:
-            for number, word in enumerate(words):
-                back.op("llvm.store", [word, slot(number, self.lane // in_warp)])
-
-        def read(warp: Num) -> Carried:
-            return _from_words([back.value("llvm.load", [slot(at, warp)], "i32") for at in range(len(words))], own)
-
-        def add(warp: Num, so_far: Carried) -> Carried:
-            return merge(so_far, read(warp), lambda: has_terms(warp * in_warp))
-
-        back.branch((self.lane % in_warp).equals(0), write)
-        back.op("gpu.barrier")
-        total = loop(1, warps, 1, add, read(Num(0)))
-        back.op("gpu.barrier")
-        return total
+def _static(size: Size) -> int | None:
+    return size if isinstance(size, int) else None
 
 
-def emit_teams(nest: Nest, block: Block, teams: Teams) -> None:
-    """A team that is past the end repeats the last result and stores nothing, so that none misses a barrier."""
-    team, form, width = _Team(block, teams), nest.kernel.form, teams.width
-    is_down = form in ("columns", "product")
-    *outer, length = nest.extents
-    extents = outer if form == "whole rows" else [*outer, length.divided_up(width)] if is_down else nest.extents
-    count, per_block = product(extents), block.threads // teams.lanes
-    hint = _UNROLLED if len(nest.body.ops) <= _SHORT_BODY and width > 1 and form != "whole rows" else ROLLED
-    lanes = functools.partial(GpuWidener, Folding(Strips(1 if is_down else width, hint=hint), team))
+def _floor_power_of_two(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
 
-    def turn(number: Num) -> None:
-        own = number * per_block + team.number
-        places, is_real, shared = digits(own.at_most(count - 1), extents, block.index_type), own < count, lanes()
-        if form == "whole rows":
-            nest.fold_row(shared, places)
 
-            def strip(first: Num, active: Num | None, _: Carried) -> None:
-                nest.run(shared.scope(width, active), [*places, first])
+def _is_partial(kernel: Reduction) -> bool:
+    """Return whether the kernel is the first half of a split reduction, whose parts are all long."""
+    return any(reduction.is_partial for reduction in kernel.body.reductions)
 
-            bounds = (team.lane * width, length, team.lanes * width)
-            back.branch(is_real, lambda: Strips(width).run(bounds, length.is_multiple_of(width), strip))
-            return
-        if is_down:
-            places[-1] *= width
-            shared = shared.scope(width, None if length.is_multiple_of(width) else (length - places[-1]).at_most(width))
-        results = nest.compute(shared, places)
-        back.branch(both(team.lane.equals(0), is_real), lambda: nest.store(shared, places, results))
 
-    block.share_out(count.divided_up(per_block), turn)
+def _vector_width(kernel: Reduction, loop_length: int | None, terms_per_iteration: int | None) -> int:
+    """Return the widest vector that loads at most 16 bytes, and that divides the vectorized loop if that is static."""
+    count = _static(kernel.count)
+    if count is not None and terms_per_iteration is not None and count * terms_per_iteration < _MIN_VECTORIZED_TERMS:
+        return 1
+    if not kernel.body.is_straight_line or len(kernel.body.ops) > INSTRUCTION_BUDGET:
+        return 1
+    return math.gcd(ALIGNMENT // max(kernel.loaded_element_bytes, default=ALIGNMENT), loop_length or 0)
+
+
+def _output_vector_width(kernel: Reduction) -> int:
+    return ALIGNMENT // max(access.element.bytes for access in kernel.outputs)
+
+
+def _row_group_size(terms: int | None, rows: int | None, *, dynamic: int) -> int:
+    """Return the threads for a row: at least 32 where it is long enough, so that their loads coalesce."""
+    if terms is None:
+        return _MAX_GROUP_SIZE if rows is not None and rows < _MAX_GROUP_SIZE else dynamic
+    wanted = max(terms // _ROW_TERMS_PER_THREAD, min(terms // _MIN_TERMS_PER_THREAD, 32), 1)
+    return min(_floor_power_of_two(wanted), _MAX_GROUP_SIZE)
+
+
+def _column_group_size(kernel: Reduction) -> int:
+    if not isinstance(kernel, ColumnReduction) or not kernel.commutes:
+        return 1
+    if _is_partial(kernel):
+        return _MAX_STREAMING_GROUP_SIZE
+    terms, results = kernel.body.max_terms, _static(kernel.count)
+    wanted = _MAX_GROUP_SIZE // 2 if terms is None else terms // _MIN_TERMS_PER_THREAD
+    if results is None:
+        wanted = min(wanted, 8)
+    elif kernel.is_streaming and results >= _MAX_STREAMING_GROUP_SIZE:
+        wanted = min(wanted, _ENOUGH_STREAMING_THREADS // results, _MAX_STREAMING_GROUP_SIZE)
+    else:
+        wanted = min(wanted, _ENOUGH_THREADS // max(results, 1))
+    # A group of two or three would not pay for its all-reduce.
+    return 1 if wanted < 4 else min(_floor_power_of_two(wanted), _MAX_GROUP_SIZE)

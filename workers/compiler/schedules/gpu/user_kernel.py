@@ -1,93 +1,127 @@
-"""A `gpu.func` of the user's, inside a kernel that has the farm's arguments and one-dimensional grid.
+"""The schedule of a `gpu.func` that the user wrote: it is wrapped in a kernel with a one-dimensional grid.
 
-Blocks and threads are numbered as a GPU numbers them, x fastest, so its warps are the same.
+    for block in range(block_id, grid_x * grid_y * grid_z, max_blocks):
+        the user's body, with each `gpu.block_id` and `gpu.thread_id` computed from the flat numbers
+
+Blocks and threads are numbered as a GPU numbers them, x fastest, so the user's warps stay the same.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from workers.compiler.ir.buffers import as_buffer
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import POINTER, Op, Value, body_of, ops_in, replace, walk
+from workers.compiler.ir.core import POINTER, Op, Type, Value, body_of, ops_in, replace, walk
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.kernels.kernel import ALIGNMENT, GivenKernel, Kernel, Parameter
+from workers.compiler.ir.integers import Unsigned
+from workers.compiler.kernels.kernel import ALIGNMENT, UserKernel
 from workers.compiler.schedules.gpu.atomics import rewrite_user_atomic
-from workers.compiler.schedules.gpu.block import gpu_index
+from workers.compiler.schedules.gpu.block import Block, add_workgroup_buffer, barrier, gpu_index
+from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.shuffles import rewrite_user_shuffle
+from workers.compiler.schedules.gpu.target import GpuTarget
+from workers.compiler.schedules.vectorize.loops import trip_count
 
-# Marks the function that holds a user's kernel, of which later stages may assume less.
+# This attribute marks a function that holds a user's kernel, about which later stages may assume less.
 USER_KERNEL = "farm.user_kernel"
-_POSITIONS = ("gpu.block_dim", "gpu.block_id", "gpu.global_id", "gpu.grid_dim", "gpu.thread_id")
 
 
 def is_user_kernel(function: Op) -> bool:
     return USER_KERNEL in function.attributes
 
 
-def parse_given(given: GivenKernel, warp_size: int) -> Op:
-    """Gives the module, which keeps its one function alive."""
-    module = back.ir.Operation.parse(f"gpu.module @given {{ {given.text} }}", context=back.context).operation
+@dataclass(frozen=True)
+class AsWritten(GpuSchedule[UserKernel]):
+    """The user has made every choice, so there is one configuration, and a launch that does not fit is an error."""
+
+    kernel_types = (UserKernel,)
+
+    @classmethod
+    def candidates(cls, kernel: UserKernel, target: GpuTarget) -> Iterator[Self]:
+        if (threads := math.prod(kernel.block)) > (limit := target.device.max_threads_per_block):
+            message = f"a launch has {threads} threads, but the device allows {limit} a block"
+            raise Diagnostic(message, "Use smaller blocks.")
+        types = _workgroup_types(kernel, _parse(kernel))
+        sizes = [math.prod(each.shape) * ELEMENTS[str(each.element_type)].bytes for each in types]
+        if (total := sum(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)) > (
+            room := target.max_static_shared_bytes
+        ):
+            message = f"a kernel has {total} bytes of workgroup memory, but the device allows {room} a block"
+            raise Diagnostic(message, "Use smaller workgroup buffers.")
+        yield cls()
+
+    def launch(self, kernel: UserKernel, target: GpuTarget) -> Launch:
+        return Launch(math.prod(kernel.block))
+
+    def emit(self, kernel: UserKernel, block: Block) -> None:
+        module = _parse(kernel)
+        _legalize(module, block.warp_size)
+        block.function.attributes[USER_KERNEL] = back.attribute("unit")
+        source = body_of(ops_in(body_of(module))[0])
+        shared = [add_workgroup_buffer(block.function, str(each)) for each in _workgroup_types(kernel, module)]
+        arguments = [
+            _argument(argument.type, [block.parameters[each.position] for each in parameters])
+            for argument, parameters in zip(source.arguments, kernel.arguments, strict=False)
+        ]
+        grid_dim = [Unsigned(back.resize(block.parameters[each.position], "index")) for each in kernel.grid]
+        block_dim = list(map(Unsigned, kernel.block))
+        thread_id = _xyz(gpu_index("thread_id"), block_dim)
+        bounds = (gpu_index("block_id"), trip_count(grid_dim), Unsigned(block.max_blocks))
+        with back.loop(*(each.value for each in bounds)) as flat_block:
+            block_id = _xyz(Unsigned(flat_block), grid_dim)
+            positions = {
+                "gpu.block_dim": block_dim,
+                "gpu.block_id": block_id,
+                "gpu.global_id": [
+                    own * size + at for own, size, at in zip(block_id, block_dim, thread_id, strict=True)
+                ],
+                "gpu.grid_dim": grid_dim,
+                "gpu.thread_id": thread_id,
+            }
+            back.clone_block(source, dict(zip(source.arguments, (*arguments, *shared), strict=True)))
+            # The next block of this loop reuses the shared memory.
+            if shared and block.size > 1:
+                barrier()
+        for op in walk(ops_in(body_of(block.function))[-1]):
+            if op.name in positions:
+                with back.at(op):
+                    replace(op, [positions[op.name]["xyz".index(str(op.attributes["dimension"])[-2])].value])
+
+
+def _parse(kernel: UserKernel) -> Op:
+    """Return a module that holds the user's function. The function lives only as long as the module does."""
+    return back.parse(f"gpu.module @user {{ {kernel.text} }}")
+
+
+def _workgroup_types(kernel: UserKernel, module: Op) -> list[Type]:
+    return [each.type for each in list(body_of(ops_in(body_of(module))[0]).arguments)[len(kernel.arguments) :]]
+
+
+def _legalize(module: Op, warp_size: int) -> None:
+    """Rewrite the ops that some backend cannot lower, or that the backends would lower differently."""
     back.run(module, "arith-expand", "math-extend-to-supported-types{target-type=f32}")
     for op in list(walk(module)):
         if op.name == "gpu.shuffle":
             rewrite_user_shuffle(op, warp_size)
         elif op.name == "memref.atomic_rmw":
             rewrite_user_atomic(op)
-    return module
 
 
-def shared_memory_of(module: Op, kernel: Kernel, limit: int) -> list[str]:
-    """Return the types of the kernel's workgroup memory, which together may take `limit` bytes."""
-    assert kernel.given
-    types = [each.type for each in list(body_of(ops_in(body_of(module))[0]).arguments)[len(kernel.given.arguments) :]]
-    sizes = [math.prod(each.shape) * ELEMENTS[str(each.element_type)].bytes for each in types]
-    if (total := sum(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)) > limit:
-        message = f"a kernel has {total} bytes of workgroup memory, but the device allows {limit} a block"
-        raise Diagnostic(message, "Use smaller workgroup buffers.")
-    return list(map(str, types))
+def _xyz(flat: Unsigned, sizes: Sequence[Unsigned]) -> list[Unsigned]:
+    rest = flat // sizes[0]
+    return [flat % sizes[0], rest % sizes[1], rest // sizes[1]]
 
 
-def emit_given(module: Op, kernel: Kernel, parameters: Sequence[Value], max_blocks: int) -> None:
-    """`parameters` end with its shared memory."""
-    given, block = kernel.given, body_of(ops_in(body_of(module))[0])
-    assert given
-    arguments = [
-        _argument(argument.type, [parameters[each.position] for each in own])
-        for argument, own in zip(block.arguments, given.arguments, strict=False)
-    ]
-    shared = parameters[len(kernel.parameters) :]
-    grid = [back.resize(parameters[each.position], "index") for each in kernel.extents if isinstance(each, Parameter)]
-    sizes = [back.constant(size, "index") for size in given.block]
-    blocks = back.value("arith.muli", [back.value("arith.muli", grid[:2]), grid[2]])
-    threads = _coordinates(gpu_index("thread_id", "index"), sizes)
-    with back.loop(gpu_index("block_id", "index"), blocks, back.constant(max_blocks, "index")) as number:
-        places = _coordinates(number, grid)
-        starts = [back.value("arith.muli", pair) for pair in zip(places, sizes, strict=True)]
-        overall = [back.value("arith.addi", pair) for pair in zip(starts, threads, strict=True)]
-        back.clone_block(block, dict(zip(block.arguments, (*arguments, *shared), strict=True)))
-        if shared and math.prod(given.block) > 1:
-            back.op("gpu.barrier")
-    by_name = dict(zip(_POSITIONS, (sizes, places, overall, grid, threads), strict=True))
-    for op in walk(number.owner.owner.operation):
-        if op.name in by_name:
-            replace(op, [by_name[op.name]["xyz".index(str(op.attributes["dimension"])[-2])]])
-
-
-def _coordinates(number: Value, sizes: Sequence[Value]) -> list[Value]:
-    rest = back.value("arith.divui", [number, sizes[0]])
-    later = [back.value(f"arith.{name}", [rest, sizes[1]]) for name in ("remui", "divui")]
-    return [back.value("arith.remui", [number, sizes[0]]), *later]
-
-
-def _argument(type_: Op, words: Sequence[Value]) -> Value:
-    first, *sizes = words
+def _argument(type_: Type, parameters: Sequence[Value]) -> Value:
+    """Rebuild one of the user's arguments from the kernel parameters that carry it."""
+    first, *sizes = parameters
     if isinstance(type_, back.ir.MemRefType):
-        return as_buffer(
-            back.value("llvm.addrspacecast", [first], POINTER),
-            type_,
-            [size for size, declared in zip(sizes, type_.shape, strict=True) if declared < 0],
-        )
+        dynamic_sizes = [size for size, declared in zip(sizes, type_.shape, strict=True) if declared < 0]
+        return as_buffer(back.value("llvm.addrspacecast", [first], POINTER), type_, dynamic_sizes)
+    # A scalar that was computed on the device arrives as a buffer of one element.
     if str(first.type).startswith(POINTER):
         first = back.value("llvm.load", [first], "i64" if str(type_) == "index" else type_)
     return back.resize(first, type_)

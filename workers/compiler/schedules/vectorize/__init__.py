@@ -1,1 +1,6 @@
-"""Runs the scalar body of a kernel on several lanes at once. CPU and GPU schedules are both written with this."""
+"""Emits a kernel's scalar body for several iterations at once. CPU and GPU schedules are both written with this.
+
+A schedule builds its loops with `loops.py`, and then asks `nest.py` to run the body at some position. `vectorizer.py`
+emits the body's ops on vectors, and `reduction.py` its reduction loops. So every schedule serves whatever has fused
+into its kernel.
+"""

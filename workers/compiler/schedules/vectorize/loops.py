@@ -1,166 +1,135 @@
-"""The positions and loops of a schedule. Nothing here is negative, and what is known is folded."""
+"""The loops and branches that schedules are built from. What is known at compile time is folded away."""
 
-import functools
-import operator
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Value
+from workers.compiler.ir.core import Type, Value
+from workers.compiler.ir.integers import Bit, Unsigned
 
-ROLLED = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <disable = true>>"
+# By default LLVM is told to leave a schedule's loops alone, which keeps compile times short.
+NO_UNROLL = "#llvm.loop_annotation<vectorize = <disable = true>, unroll = <disable = true>>"
+ZERO, ONE = Unsigned(0), Unsigned(1)
 
-Numeric: TypeAlias = "Num | int"
+# The values that a loop carries from one iteration to the next.
 Carried: TypeAlias = Sequence[Value]
 
 
-def _arithmetic(name: str, fold: Callable[[int, int], int], neutral: int | None) -> Callable[["Num", Numeric], "Num"]:
-    def apply(left: "Num", other: Numeric) -> "Num":
-        right = Num.of(other)
-        if left.known is not None and right.known is not None:
-            return Num(fold(left.known, right.known))
-        if neutral is not None and right.known == neutral:
-            return left
-        if name in ("addi", "muli") and left.known == neutral:
-            return right
-        if (name == "muli" and 0 in (left.known, right.known)) or (name == "remui" and right.known == 1):
-            return Num(0)
-        return Num(back.value(f"arith.{name}", [left.value, right.value]))
-
-    return apply
+def unrolled(count: int) -> str:
+    """Return the annotation that has LLVM unroll a loop this many times."""
+    return f"#llvm.loop_annotation<vectorize = <disable = true>, unroll = <count = {count} : i32>>"
 
 
-def _comparison(predicate: str) -> Callable[["Num", Numeric], Value]:
-    return lambda left, right: back.compare(predicate, left.value, Num.of(right).value)
+def trip_count(extents: Iterable[Unsigned]) -> Unsigned:
+    """Return the number of iterations of a nest of loops."""
+    return math.prod(extents, start=ONE)
 
 
-@dataclass(frozen=True, eq=False)
-class Num:
-    """A number, or a value of type `index`."""
+def delinearize(iteration: Unsigned, extents: Sequence[Unsigned], divide_as: str = "index") -> list[Unsigned]:
+    """Split a row-major iteration number into each loop's counter, outermost first.
 
-    held: int | Value
-
-    @staticmethod
-    def of(number: Numeric) -> "Num":
-        return number if isinstance(number, Num) else Num(number)
-
-    @property
-    def known(self) -> int | None:
-        return self.held if isinstance(self.held, int) else None
-
-    @property
-    def value(self) -> Value:
-        return self.typed("index")
-
-    def typed(self, type_: str) -> Value:
-        return back.constant(self.held, type_) if isinstance(self.held, int) else back.resize(self.held, type_)
-
-    def is_multiple_of(self, number: int) -> bool:
-        return number == 1 or (self.known is not None and self.known % number == 0)
-
-    def divided_up(self, other: Numeric) -> "Num":
-        return (self + (Num.of(other) - 1)) // other
-
-    __add__ = _arithmetic("addi", operator.add, 0)
-    __sub__ = _arithmetic("subi", operator.sub, 0)
-    __mul__ = _arithmetic("muli", operator.mul, 1)
-    __floordiv__ = _arithmetic("divui", operator.floordiv, 1)
-    __mod__ = _arithmetic("remui", operator.mod, None)
-    __and__ = _arithmetic("andi", operator.and_, None)
-    at_most, at_least = _arithmetic("minui", min, None), _arithmetic("maxui", max, None)
-    __lt__, equals = _comparison("ult"), _comparison("eq")
-
-
-def product(numbers: Iterable[Num]) -> Num:
-    return functools.reduce(operator.mul, numbers, Num(1))
-
-
-def dot(left: Sequence[Num], right: Sequence[Num]) -> Num:
-    return functools.reduce(operator.add, (one * other for one, other in zip(left, right, strict=True)), Num(0))
-
-
-def digits(number: Num, extents: Sequence[Num], type_: str = "index") -> list[Num]:
-    """Its place in each of these loops, outermost first. They are divided as `type_`, which may be cheaper."""
-    places = []
+    An `index` is 64 bits wide, and a GPU divides those slowly, so `divide_as` may name a narrower type that suffices.
+    """
+    inner = []
     for extent in reversed(extents[1:]):
-        if extent.known == 1 or type_ == "index":
-            rest = number // extent
+        if extent.known == 1 or divide_as == "index":
+            quotient = iteration // extent
         else:
-            rest = Num(back.resize(back.value("arith.divui", [number.typed(type_), extent.typed(type_)]), "index"))
-        places.append(Num(0) if extent.known == 1 else number - rest * extent)
-        number = rest
-    return [number, *reversed(places)] if extents else []
+            narrow = back.value("arith.divui", [iteration.typed(divide_as), extent.typed(divide_as)])
+            quotient = Unsigned(back.resize(narrow, "index"))
+        inner.append(ZERO if extent.known == 1 else iteration - quotient * extent)
+        iteration = quotient
+    return [iteration, *reversed(inner)] if extents else []
 
 
-def pick(condition: Value, then: Numeric, otherwise: Numeric) -> Num:
-    return Num(back.value("arith.select", [condition, Num.of(then).value, Num.of(otherwise).value]))
+def active_lanes(first: Unsigned, extent: Unsigned, width: int) -> Unsigned | None:
+    """Return how many of `width` iterations from `first` lie within a loop, or None if all are known to."""
+    return None if extent.is_multiple_of(width) else (extent - first).at_most(width)
 
 
-def both(left: Value, right: Value) -> Value:
-    return back.value("arith.andi", [left, right])
+def when(
+    condition: Bit,
+    then: Callable[[], Sequence[Value] | None],
+    otherwise: Callable[[], Sequence[Value] | None] | None = None,
+    results: Sequence[str | Type] = (),
+) -> list[Value]:
+    """Emit an `scf.if`, or only the side that is taken if the condition is known."""
+    if not isinstance(condition.truth, bool):
+        return back.branch(condition.truth, then, otherwise, results)
+    taken = then if condition.truth else otherwise
+    return list(taken() or ()) if taken else []
 
 
 def loop(
-    start: Numeric,
-    stop: Numeric,
-    step: Numeric,
-    body: Callable[[Num, Carried], Carried | None],
+    start: Unsigned | int,
+    stop: Unsigned | int,
+    step: Unsigned | int,
+    body: Callable[[Unsigned, Carried], Carried | None],
     initial: Carried = (),
-    hint: str | None = ROLLED,
+    annotation: str | None = NO_UNROLL,
 ) -> Carried:
-    """By default LLVM leaves it as it is, which is what keeps a schedule cheap to compile."""
-    start, stop, step = map(Num.of, (start, stop, step))
+    """Emit an `scf.for` over `index`, and return its results. A loop known to run at most once is left out."""
+    start, stop, step = map(Unsigned.of, (start, stop, step))
     if start.known is not None and stop.known is not None and step.known and stop.known <= start.known + step.known:
         return (body(start, initial) or ()) if start.known < stop.known else initial
     types = [value.type for value in initial]
     op = back.op("scf.for", [start.value, stop.value, step.value, *initial], types, regions=1)
-    if hint:
-        op.attributes["loop_annotation"] = back.attribute(hint)
+    if annotation:
+        op.attributes["loop_annotation"] = back.attribute(annotation)
     block = back.block(op.regions[0], ["index", *types])
     counter, *carried = block.arguments
     with back.at(block):
-        back.op("scf.yield", body(Num(counter), carried) or ())
+        back.op("scf.yield", body(Unsigned(counter), carried) or ())
     return list(op.results)
 
 
-def each(
-    start: Numeric, stop: Numeric, step: Numeric, body: Callable[[Num], object], hint: str | None = ROLLED
+def for_each(
+    start: Unsigned | int, stop: Unsigned | int, step: Unsigned | int, body: Callable[[Unsigned], object]
 ) -> None:
-    def turn(counter: Num, _: Carried) -> None:
+    """Emit a loop that carries no values."""
+
+    def iteration(counter: Unsigned, _: Carried) -> None:
         body(counter)
 
-    loop(start, stop, step, turn, hint=hint)
+    loop(start, stop, step, iteration)
 
 
 @dataclass(frozen=True)
-class Strips:
-    """How a loop is cut into runs of neighbours, one for each lane."""
+class StripMining:
+    """How a loop is cut into strips of `width` adjacent iterations, one for each lane of a vector."""
 
     width: int
-    # The last run gets code of its own, so that the others need no mask.
+    # If set, a last strip that is short gets code of its own, so that the others need no mask.
     is_peeled: bool = False
-    hint: str | None = ROLLED
+    annotation: str | None = NO_UNROLL
 
     def run(
         self,
-        bounds: tuple[Num, Num, Num],
-        is_whole: bool,
-        body: Callable[[Num, Num | None, Carried], Carried | None],
+        start: Unsigned,
+        stop: Unsigned,
+        body: Callable[[Unsigned, Unsigned | None, Carried], Carried | None],
+        *,
+        is_exact: bool,
+        step: Unsigned | None = None,
         initial: Carried = (),
     ) -> Carried:
-        """`body` takes a run's start, and its length if that may be short. With `is_whole`, none is."""
-        start, stop, step = bounds
+        """Emit the loop over the strips, which start `step` apart (by default, `width`).
 
-        def full(first: Num, carried: Carried) -> Carried | None:
+        `body` takes a strip's first iteration, its number of active lanes (None if all are), and the carried values.
+        `is_exact` promises that no strip is short.
+        """
+        step = step or Unsigned(self.width)
+
+        def full(first: Unsigned, carried: Carried) -> Carried | None:
             return body(first, None, carried)
 
-        def partial(first: Num, carried: Carried) -> Carried | None:
+        def masked(first: Unsigned, carried: Carried) -> Carried | None:
             return body(first, (stop - first).at_most(self.width), carried)
 
-        if is_whole or not self.is_peeled:
-            return loop(start, stop, step, full if is_whole else partial, initial, self.hint)
+        if is_exact or not self.is_peeled:
+            return loop(start, stop, step, full if is_exact else masked, initial, self.annotation)
         last = stop - (stop - start) % step
-        carried = loop(start, last, step, full, initial, self.hint)
-        types = [value.type for value in initial]
-        return back.branch(last < stop, lambda: partial(last, carried), lambda: carried, types)
+        carried = loop(start, last, step, full, initial, self.annotation)
+        return when(last < stop, lambda: masked(last, carried), lambda: carried, [value.type for value in initial])

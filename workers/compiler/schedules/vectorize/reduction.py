@@ -1,148 +1,170 @@
-"""A reduction's loop, with its terms shared among the lanes of a vector and the threads of a team."""
+"""Emits a reduction loop, with its terms dealt out to the lanes of a vector and the threads of a group.
 
-from collections.abc import Callable, Sequence
+For a group of T threads with W lanes each, thread t runs:
+
+    accumulators = identity
+    for first in range(t * W, length, T * W):
+        accumulators = combine(accumulators, prologue(first : first + W))
+    partial = combine the lanes of accumulators
+    total = combine(initial, combine the partials of all threads)
+
+A thread that works alone can instead give each lane a different result, and take the terms one at a time.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, body_of, ops_in
-from workers.compiler.kernels.kernel import IN_ORDER
-from workers.compiler.schedules.vectorize.loops import Carried, Num, Strips
-from workers.compiler.schedules.vectorize.vectorizer import NotWidened, Wide, Widener, as_number, is_uniform, term_of
+from workers.compiler.ir.core import Value, defining_op
+from workers.compiler.ir.integers import Bit, Unsigned
+from workers.compiler.kernels.body import ReductionLoop, Subgraph
+from workers.compiler.schedules.vectorize.lanes import Lanes, as_integer, is_uniform
+from workers.compiler.schedules.vectorize.loops import ONE, ZERO, Carried, StripMining
+from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize, Vectorizer
 
-# Floats are summed in runs of this many, and then the runs are, which keeps a long sum's rounding small.
-RUN = 256
-_INFINITIES = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0x7F800000, "f64": 0x7FF << 52}
+# Floats are summed in blocks of this many terms, and then the blocks are. That keeps a long sum's rounding error small.
+SUMMATION_BLOCK = 256
+_INFINITY_BITS = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0x7F800000, "f64": 0x7FF << 52}
+_INTEGER_IDENTITIES = {"arith.addi": "0", "arith.ori": "0", "arith.maxui": "0", "arith.muli": "1"}
 
-# Takes two partial results, and a way to ask whether the second has any term.
+# This combines two partial results. Its third argument emits the test of whether the second one covers any term.
 Merge = Callable[[Carried, Carried, Callable[[], Value]], Carried]
 
 
-class Team:
-    """The threads that share a reduction. This one is a thread on its own."""
+class ThreadGroup:
+    """The threads that share one reduction. This base class is a thread that works alone."""
 
-    lane, lanes = Num(0), Num(1)
+    # This thread's number within the group, and the number of threads in the group.
+    rank, size = ZERO, ONE
 
-    def total(self, own: Carried, merge: Merge, has_terms: Callable[[Num], Value]) -> Carried:
-        """Gives every thread the result of all. `has_terms` tells whether a lane had any."""
-        return own
+    def all_reduce(self, partial: Carried, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
+        """Combine all threads' partial results, and give each the total. `has_terms` tells if a rank had any term."""
+        return partial
 
 
 @dataclass(frozen=True)
-class Folding:
-    # How a thread takes neighbouring terms side by side. With more than one, results cannot be side by side too.
-    strips: Strips
-    team: Team = field(default_factory=Team)
+class ReductionPlan:
+    """How a schedule shares out the terms of its kernel's reductions. A `Vectorizer` calls it for each loop."""
 
-    def __call__(self, outer: Widener, op: Op) -> Sequence[Wide]:
-        return _Fold(self, outer, op).results()
+    # With a width above 1, the lanes take adjacent terms, and so cannot also take adjacent results.
+    terms: StripMining
+    group: ThreadGroup = field(default_factory=ThreadGroup)
+
+    def __call__(self, outer: Vectorizer, loop: ReductionLoop) -> list[Lanes]:
+        return _Emitter(self, outer, loop).emit()
 
 
-class _Fold:
-    def __init__(self, folding: Folding, outer: Widener, op: Op) -> None:
-        mark, self._block = term_of(op), body_of(op)
-        assert mark
-        # Such a loop has a term, and its initial value does not count.
-        self._is_part = bool(mark.attributes["is_part"].value)
-        count = len(mark.results) // 2
-        self._op, self._outer, self._team = op, outer, folding.team
-        self._term, self._pair = list(mark.operands)[count:], list(mark.results)
-        self._combined = list(ops_in(self._block)[-1].operands)
-        self._order_marks = [inner.results[0] for inner in ops_in(self._block) if inner.name == IN_ORDER]
-        if not is_uniform(terms := outer.values[op.operands[1]]):
-            raise NotWidened
-        self._terms, self._strips = as_number(terms), folding.strips
-        self._across = folding.strips.width
-        self._width = max(self._across, outer.width)
-        self._neutral = self._find_neutral()
+# One thread takes all the terms, one after another.
+SERIAL = ReductionPlan(StripMining(1))
 
-    def results(self) -> list[Wide]:
-        outer, team, terms = self._outer, self._team, self._terms
-        initial = outer.vectors(list(self._op.operands)[3:])
-        step = team.lanes * self._across
-        is_alone = step.known == 1
-        has_begun = is_alone and not self._is_part
-        is_rounded = any("f" in str(value.type) for value in self._combined)
-        is_short = terms.known is not None and terms.known <= 4 * RUN * (step.known or 1)
-        # Without a neutral value, a lane's first term takes the place of this.
-        blank = [vectors.splat(each, self._across) for each in initial]
-        if self._neutral:
-            blank = [vectors.filled(self._neutral, str(self._combined[0].type), self._width)]
 
-        def run_from(start: Num, _: Num | None) -> Carried:
-            bounds = (start, (start + step * RUN).at_most(terms), step)
-            return self._accumulate(self._strips, bounds, blank, False, self._terms_at)
+class _Emitter:
+    def __init__(self, plan: ReductionPlan, outer: Vectorizer, loop: ReductionLoop) -> None:
+        if not is_uniform(length := outer.values[loop.length]):
+            raise CannotVectorize
+        self._plan, self._outer, self._loop, self._length = plan, outer, loop, as_integer(length)
+        self._prologue, self._combiner = loop.prologue, loop.combiner
+        self._term_lanes = plan.terms.width
+        self._identity = _identity_of(loop)
 
-        start, first = team.lane * self._across, initial if has_begun else blank
-        if is_rounded and not is_short:
-            own = self._accumulate(Strips(self._across), (start, terms, step * RUN), first, has_begun, run_from)
+    def emit(self) -> list[Lanes]:
+        outer, group, length, strips = self._outer, self._plan.group, self._length, self._plan.terms
+        initial = outer.vectors(Subgraph(self._loop.initial, ()))
+        step = group.size * self._term_lanes
+        is_serial = step.known == 1
+        starts_from_initial = is_serial and not self._loop.is_partial
+        # Without an identity, this is only a placeholder, which each lane's first term replaces.
+        empty: Carried = [vectors.splat(each, self._term_lanes) for each in initial]
+        if self._identity:
+            type_ = str(self._combiner.values[0].type)
+            empty = [vectors.filled(self._identity, type_, max(self._term_lanes, outer.width))]
+
+        def sum_of_block(first: Unsigned, _: Unsigned | None) -> Carried:
+            stop = (first + step * SUMMATION_BLOCK).at_most(length)
+            return self._accumulate(strips, first, stop, step, self._terms_at, empty, is_empty=True)
+
+        rounds = any("f" in str(value.type) for value in self._combiner.values)
+        is_short = length.known is not None and length.known <= 4 * SUMMATION_BLOCK * (step.known or 1)
+        start, seed = group.rank * self._term_lanes, initial if starts_from_initial else empty
+        if rounds and not is_short:
+            blocks, block_step = StripMining(self._term_lanes), step * SUMMATION_BLOCK
+            total = self._accumulate(blocks, start, length, block_step, sum_of_block, seed, not starts_from_initial)
         else:
-            own = self._accumulate(self._strips, (start, terms, step), first, has_begun, self._terms_at)
-        if not is_alone:
-            own = team.total(self._across_lanes(own, start), self._merge, lambda lane: lane * self._across < terms)
-            own = own if self._is_part else self._merge(initial, own, lambda: Num(0) < terms)
-        return list(map(outer.spread, own))
+            total = self._accumulate(strips, start, length, step, self._terms_at, seed, not starts_from_initial)
+        if not is_serial:
+            partial = self._combine_lanes(total, start)
+            total = group.all_reduce(partial, self._merge, lambda rank: rank * self._term_lanes < length)
+            if not self._loop.is_partial:
+                total = self._merge(initial, total, lambda: (length > 0).value)
+        return list(map(outer.varying, total))
 
-    def _find_neutral(self) -> str | None:
-        """As MLIR spells it."""
-        op = getattr(self._combined[0].owner, "operation", None)
-        if len(self._combined) > 1 or op is None or set(op.operands) != set(self._pair):
-            return None
-        type_ = str(op.results[0].type)
-        if type_ not in _INFINITIES:
-            return {"arith.addi": "0", "arith.ori": "0", "arith.maxui": "0", "arith.muli": "1"}.get(op.name)
-        infinity, sign = _INFINITIES[type_], 1 << (op.results[0].type.width - 1)
-        extremes = {"arith.minimumf": hex(infinity), "arith.maximumf": hex(infinity | sign)}
-        return {"arith.addf": "-0.0", "arith.mulf": "1.0", **extremes}.get(op.name)
-
-    def _terms_at(self, number: Num, active: Num | None) -> Carried:
-        is_across = self._across > 1
-        inner = self._outer.scope(self._across, active) if is_across else self._outer.scope()
-        inner.values[self._block.arguments[0]] = inner.ramp(number, Num(int(is_across)))
-        return inner.vectors(self._term, self._block)
+    def _terms_at(self, first: Unsigned, active: Unsigned | None) -> Carried:
+        """Emit the prologue for the terms from `first` on."""
+        has_term_lanes = self._term_lanes > 1
+        inner = self._outer.scope(self._term_lanes, active) if has_term_lanes else self._outer.scope()
+        inner.values[self._loop.counter] = inner.ramp(first, ONE if has_term_lanes else ZERO)
+        return inner.vectors(self._prologue)
 
     def _accumulate(
         self,
-        strips: Strips,
-        bounds: tuple[Num, Num, Num],
-        first: Carried,
-        has_begun: bool,
-        values_at: Callable[[Num, Num | None], Carried],
+        strips: StripMining,
+        start: Unsigned,
+        stop: Unsigned,
+        step: Unsigned,
+        values_at: Callable[[Unsigned, Unsigned | None], Carried],
+        seed: Carried,
+        is_empty: bool,
     ) -> Carried:
-        def add(number: Num, active: Num | None, so_far: Carried) -> Carried:
-            values = values_at(number, active)
-            added = self._combine(so_far, values, is_in_order=True)
-            if not (has_begun or self._neutral):
-                added = _picked(number.equals(bounds[0]), values, added)
-            if active is None:
-                return added
-            return _picked(vectors.first_lanes(active.typed("i32"), self._across), added, so_far)
+        """Emit a loop that combines `values_at` each position into `seed`. An empty seed covers no term yet."""
 
-        return strips.run(bounds, self._terms.is_multiple_of(self._across), add, first)
+        def iteration(first: Unsigned, active: Unsigned | None, accumulators: Carried) -> Carried:
+            values = values_at(first, active)
+            combined = self._combine(accumulators, values, is_in_order=True)
+            if is_empty and not self._identity:
+                combined = _select(first.equals(start).value, values, combined)
+            if active is None:
+                return combined
+            return _select(vectors.first_lanes(active.typed("i32"), self._term_lanes), combined, accumulators)
+
+        is_exact = self._length.is_multiple_of(self._term_lanes)
+        return strips.run(start, stop, iteration, is_exact=is_exact, step=step, initial=seed)
 
     def _combine(self, left: Carried, right: Carried, *, is_in_order: bool) -> Carried:
-        width = vectors.width_of(left[0])
-        inner = self._outer.scope(width) if self._across > 1 else self._outer.scope()
-        inner.values.update(zip(self._pair, map(inner.spread, (*left, *right)), strict=True))
-        inner.values.update((mark, back.constant(int(is_in_order), "i1")) for mark in self._order_marks)
-        return inner.vectors(self._combined, self._block)
+        inner = self._outer.scope(vectors.width_of(left[0])) if self._term_lanes > 1 else self._outer.scope()
+        inner.values.update(zip(self._loop.combiner_arguments, map(inner.varying, (*left, *right)), strict=True))
+        inner.values.update((flag, back.constant(int(is_in_order), "i1")) for flag in self._loop.in_order_flags)
+        return inner.vectors(self._combiner)
 
-    def _merge(self, left: Carried, right: Carried, has_terms: Callable[[], Value]) -> Carried:
+    def _merge(self, left: Carried, right: Carried, right_has_terms: Callable[[], Value]) -> Carried:
         combined = self._combine(left, right, is_in_order=False)
-        return combined if self._neutral else _picked(has_terms(), combined, left)
+        return combined if self._identity else _select(right_has_terms(), combined, left)
 
-    def _across_lanes(self, values: Carried, start: Num) -> Carried:
-        """Folds each vector's upper half onto its lower, until one lane is left."""
-        for half in (self._across >> halvings for halvings in range(1, self._across.bit_length())):
+    def _combine_lanes(self, values: Carried, start: Unsigned) -> Carried:
+        """Combine each vector's upper half with its lower half, until one lane is left."""
+        for half in (self._term_lanes >> halvings for halvings in range(1, self._term_lanes.bit_length())):
             lower, upper = ([vectors.shuffle(each, each, range(at, at + half)) for each in values] for at in (0, half))
 
-            def has_terms(half: int = half) -> Value:
-                beyond = self._terms.at_least(start + half) - (start + half)
-                return vectors.first_lanes(beyond.at_most(half).typed("i32"), half)
+            def upper_has_terms(half: int = half) -> Value:
+                remaining = self._length.at_least(start + half) - (start + half)
+                return vectors.first_lanes(remaining.at_most(half).typed("i32"), half)
 
-            values = self._merge(lower, upper, has_terms)
+            values = self._merge(lower, upper, upper_has_terms)
         return values
 
 
-def _picked(condition: Value, then: Carried, otherwise: Carried) -> Carried:
+def _identity_of(loop: ReductionLoop) -> str | None:
+    """Return the identity element as an MLIR literal, if the combiner is one op that has a known one."""
+    result, *others = loop.combiner.values
+    op = defining_op(result)
+    if others or op is None or set(op.operands) != set(loop.combiner_arguments):
+        return None
+    if (infinity := _INFINITY_BITS.get(str(result.type))) is None:
+        return _INTEGER_IDENTITIES.get(op.name)
+    sign = 1 << (result.type.width - 1)
+    extremes = {"arith.minimumf": hex(infinity), "arith.maximumf": hex(infinity | sign)}
+    return {"arith.addf": "-0.0", "arith.mulf": "1.0", **extremes}.get(op.name)
+
+
+def _select(condition: Value, then: Carried, otherwise: Carried) -> Carried:
     return [vectors.select(condition, *pair) for pair in zip(then, otherwise, strict=True)]

@@ -1,0 +1,49 @@
+"""The marks by which the front end tells the later stages what a loop nest computes.
+
+Every kernel leaves the front end as a `linalg.generic` whose loops run over its results. A reduction is an `scf.for`
+in that op's body. An attribute says which kind of kernel it is, and three identity ops mark the parts of the loop:
+
+    linalg.generic {farm.nest = "matmul"} outs(%c) {
+      %sum = scf.for %k = %c0 to %K iter_args(%total = %zero) {
+        %a = ...; %b = ...                         // The prologue: whatever fused into the operands.
+        %lhs, %rhs = "farm.factors"(%a, %b)
+        %product = arith.mulf %lhs, %rhs
+        %left, %right = "farm.term"(%total, %product)
+        scf.yield arith.addf(%left, %right)        // The combiner.
+      }
+      linalg.yield %sum                            // The epilogue: whatever fused behind the reduction.
+    }
+"""
+
+from enum import StrEnum, auto
+
+# A kernel takes at most this many arguments, so fusion stops before a group would need more.
+MAX_ARGUMENTS = 64
+
+# The attribute of a `linalg.generic` that holds its `NestKind`.
+NEST_KIND = "farm.nest"
+# This op separates a reduction's prologue from its combiner. It passes on the accumulators, then one term's values.
+TERM = "farm.term"
+# A combiner may read this op, which is `true` unless a schedule is merging partial results of interleaved terms.
+IN_ORDER = "farm.in_order"
+# This op passes on the two elements that a matmul multiplies: one of the left operand and one of the right.
+FACTORS = "farm.factors"
+
+
+class NestKind(StrEnum):
+    """What a loop nest computes. `kernels/outline.py` turns each kind into a typed kernel."""
+
+    # Each result is independent, and nothing is known of how it is computed.
+    MAP = auto()
+    # Each result is a reduction whose terms are adjacent in memory.
+    ROWS = auto()
+    # Each result is a reduction, adjacent results read adjacent elements, and each element is read once.
+    COLUMNS = auto()
+    # Each result is a reduction with any other access pattern, such as a convolution's.
+    STRIDED = auto()
+    # Each result is a reduction whose combiner may not commute, so its terms must stay in order.
+    ORDERED = auto()
+    # Each row is reduced, and then every element of the row uses the totals, as in softmax.
+    FUSED_ROWS = auto()
+    # The loops are the batch, M and N of a matmul, and the reduction runs over K.
+    MATMUL = auto()

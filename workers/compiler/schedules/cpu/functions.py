@@ -1,0 +1,99 @@
+"""Picks a CPU schedule for a kernel, and emits the functions through which host code and the thread pool run it.
+
+NAME(parameters...)                   Host code calls this. It returns at once if there are no results.
+NAME_all(parameters...)               This runs every tile: by itself if there is little work, or else on the pool.
+NAME_task(record, start, stop)        The pool calls this. It reads the parameters from the record.
+NAME_units(parameters..., start, stop)  This holds the schedule's loops, for a range of tiles.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from workers.compiler.ir.contexts import back
+from workers.compiler.ir.core import POINTER, Value, body_of
+from workers.compiler.ir.integers import Unsigned
+from workers.compiler.kernels.kernel import FusedRowReduction, LoopNest
+from workers.compiler.schedules.cpu.registry import SCHEDULES
+from workers.compiler.schedules.cpu.schedule import CpuSchedule
+from workers.compiler.schedules.cpu.target import CpuTarget
+from workers.compiler.schedules.cpu.vectorizer import cpu_lanes
+from workers.compiler.schedules.vectorize.loops import trip_count, when
+from workers.compiler.schedules.vectorize.nest import Nest
+from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize
+from workers.compiler.tools.native import POOL
+
+# A thread is woken only for this much work, in the units of `cost_per_term`. It takes some ten microseconds.
+_WORK_PER_THREAD = 2**19
+
+
+def loops_function_name(kernel: LoopNest) -> str:
+    """Return the name of the function that holds the kernel's loops."""
+    return f"{kernel.name}_units"
+
+
+def declare_thread_pool() -> None:
+    """Declare the pool's entry, which takes a task, its record, the number of tiles and the most threads to use."""
+    back.declare(POOL, [POINTER, POINTER, "i64", "i64"])
+
+
+def emit_functions(kernel: LoopNest, target: CpuTarget) -> None:
+    types, loops_name = kernel.parameter_types(POINTER, "i64"), loops_function_name(kernel)
+    config = _emit_loops(kernel, target, types)
+
+    def task(record: Value, *tile_range: Value) -> None:
+        back.call(loops_name, [*(back.load_word(record, *each) for each in enumerate(types)), *tile_range])
+
+    def run_all(*parameters: Value) -> None:
+        tiles = config.emit(kernel, nest := Nest(kernel, parameters))
+        threads = _term_count(nest) * config.cost_per_term(kernel) // _WORK_PER_THREAD
+        tile_count, record = tiles.count.typed("i64"), back.stack_words(len(types))
+        if not target.options.multithread or (threads.known is not None and threads.known < 2):
+            back.call(loops_name, [*parameters, back.constant(0), tile_count])
+            return
+        for number, parameter in enumerate(parameters):
+            back.store_word(record, number, parameter)
+        function = back.value("func.constant", [], f"({POINTER}, i64, i64) -> ()", value=f"@{kernel.name}_task")
+        address = back.value("builtin.unrealized_conversion_cast", [function], POINTER)
+        back.call(POOL, [address, record, tile_count, threads.typed("i64")])
+
+    def unless_empty(*parameters: Value) -> None:
+        count = Nest(kernel, parameters).size(kernel.count)
+        when(count > 0, lambda: back.call(f"{kernel.name}_all", parameters).results)
+
+    _define(f"{kernel.name}_task", [POINTER, "i64", "i64"], task)
+    _define(f"{kernel.name}_all", types, run_all)
+    _define(kernel.name, types, unless_empty, public=True)
+
+
+def _emit_loops(kernel: LoopNest, target: CpuTarget, types: Sequence[str]) -> CpuSchedule[Any]:
+    """Emit the first configuration that the body allows, and return it. Every kernel's last candidate is scalar."""
+    for config in SCHEDULES.candidates(kernel, target):
+
+        def run_range(*parameters: Value, config: CpuSchedule[Any] = config) -> None:
+            tiles = config.emit(kernel, Nest(kernel, parameters))
+            tiles.emit_range(*(Unsigned(back.resize(each, "index")) for each in parameters[-2:]))
+
+        with contextlib.suppress(CannotVectorize):
+            _define(loops_function_name(kernel), [*types, "i64", "i64"], run_range)
+            return config
+    raise AssertionError(f"no CPU schedule takes {kernel}")
+
+
+def _define(name: str, types: Sequence[str], emit_body: Callable[..., None], *, public: bool = False) -> None:
+    function = back.function(name, types, public=public)
+    try:
+        with back.at(body_of(function)):
+            emit_body(*body_of(function).arguments)
+    except CannotVectorize:
+        function.erase()
+        raise
+    back.finish(function)
+
+
+def _term_count(nest: Nest) -> Unsigned:
+    """Emit the number of terms that the whole kernel reduces, or of elements that it computes."""
+    count = trip_count(nest.extents)
+    if nest.kernel.body.reductions and not isinstance(nest.kernel, FusedRowReduction):
+        return count * nest.reduction_length(cpu_lanes())
+    return count

@@ -1,0 +1,92 @@
+"""The CPU schedules of reductions. Each keeps several registers of accumulators, to hide the latency of the combiner.
+
+Along rows, the lanes take adjacent terms of one result, and are combined at the end. Down columns, the lanes take
+adjacent results, and step through the terms together.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from workers.compiler.ir.integers import Unsigned
+from workers.compiler.kernels.kernel import ColumnReduction, Contraction, FusedRowReduction, Reduction, RowReduction
+from workers.compiler.schedules.cpu.map import emit_row, row_chunks
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, strips_of
+from workers.compiler.schedules.cpu.target import SMALL_BODY_OPS, CpuTarget
+from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer
+from workers.compiler.schedules.vectorize.loops import ZERO
+from workers.compiler.schedules.vectorize.nest import Nest
+from workers.compiler.schedules.vectorize.reduction import ReductionPlan
+from workers.spec.cpu_options import MAX_LANES
+
+# These are the numbers of registers of accumulators that each schedule aims for.
+_ROW_REGISTERS, _COLUMN_REGISTERS = 4, 8
+
+
+@dataclass(frozen=True)
+class VectorRows(CpuSchedule[Reduction]):
+    """Each tile is one row. In a fused row reduction, its epilogue then runs along the row in vectors."""
+
+    kernel_types = (RowReduction, FusedRowReduction)
+
+    # The number of terms that one iteration takes, which may fill several registers.
+    accumulators: int = 1
+    is_peeled: bool = False
+
+    @classmethod
+    def candidates(cls, kernel: Reduction, target: CpuTarget) -> Iterator[Self]:
+        if target.may_vectorize(kernel):
+            usual = _accumulator_lanes(kernel, target, _ROW_REGISTERS, kernel.body.max_terms)
+            lanes = target.options.reduction_1d_tile_size or usual
+            if terms := kernel.body.max_terms:
+                lanes = fitted(lanes, Unsigned(terms))
+            yield cls(target.vector_width(kernel), lanes, target.peels(kernel))
+        yield cls(1)
+
+    def emit(self, kernel: Reduction, nest: Nest) -> Tiles:
+        nest.collapse_loops()
+        plan = ReductionPlan(strips_of(self.accumulators, self.is_peeled))
+        if isinstance(kernel, RowReduction):
+            return Tiles(nest.extents, lambda counters: nest.run(CpuVectorizer(plan), counters))
+        length = nest.extents[-1]
+
+        def emit_tile(row: Sequence[Unsigned]) -> None:
+            nest.reduce_row(lanes := CpuVectorizer(plan), row)
+            emit_row(nest, lanes, row, strips_of(fitted(self.vector_width, length), self.is_peeled), ZERO, length)
+
+        return Tiles(nest.extents[:-1], emit_tile)
+
+
+@dataclass(frozen=True)
+class VectorColumns(CpuSchedule[Reduction]):
+    """Each tile is `vector_width` adjacent results. It also serves a contraction that `PackedMatmul` cannot take."""
+
+    kernel_types = (ColumnReduction, Contraction)
+
+    is_peeled: bool = False
+
+    @classmethod
+    def candidates(cls, kernel: Reduction, target: CpuTarget) -> Iterator[Self]:
+        if target.may_vectorize(kernel):
+            length, chosen = kernel.extents[-1] if kernel.extents else 1, target.options.reduction_2d_tile_sizes
+            usual = _accumulator_lanes(kernel, target, _COLUMN_REGISTERS, length if isinstance(length, int) else None)
+            yield cls(chosen[1] if chosen else usual, target.peels(kernel))
+        yield cls(1)
+
+    def emit(self, kernel: Reduction, nest: Nest) -> Tiles:
+        nest.collapse_loops()
+        width = fitted(self.vector_width, nest.extents[-1])
+        return row_chunks(nest, strips_of(width, self.is_peeled), width)
+
+
+def _accumulator_lanes(kernel: Reduction, target: CpuTarget, registers: int, loop_length: int | None) -> int:
+    """Return the lanes in up to `registers` vectors, for a vectorized loop of this length (None if it is dynamic)."""
+    width, ops = target.vector_width(kernel), kernel.body.ops
+    # A long or branching body has enough independent work of its own.
+    if len(ops) > 4 * SMALL_BODY_OPS or any(op.name == "scf.if" for op in ops):
+        return width
+    is_exact = loop_length is not None and (loop_length or 1) % (width * registers) == 0
+    # Without masked accesses, the last strip takes code for every lane.
+    if not is_exact and not target.has_masks_for(kernel):
+        return width * (2 if width <= 4 else 1)
+    return min(width * (registers if is_exact else min(registers, _ROW_REGISTERS)), MAX_LANES)

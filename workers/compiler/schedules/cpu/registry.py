@@ -1,0 +1,15 @@
+"""The CPU schedules, in order of preference. To add one, write its file and list it here."""
+
+from typing import Any
+
+from workers.compiler.schedules.cpu import map, matmul, reduction, transpose
+from workers.compiler.schedules.cpu.schedule import CpuSchedule
+from workers.compiler.schedules.schedule import Registry
+
+SCHEDULES = Registry[CpuSchedule[Any]](
+    transpose.RegisterTranspose,
+    map.VectorMap,
+    matmul.PackedMatmul,
+    reduction.VectorRows,
+    reduction.VectorColumns,
+)

@@ -1,0 +1,17 @@
+"""The GPU schedules, in order of preference. To add one, write its file and list it here."""
+
+from typing import Any
+
+from workers.compiler.schedules.gpu import map, matmul, reduction, transpose, user_kernel
+from workers.compiler.schedules.gpu.schedule import GpuSchedule
+from workers.compiler.schedules.schedule import Registry
+
+SCHEDULES = Registry[GpuSchedule[Any]](
+    transpose.TiledTranspose,
+    map.VectorMap,
+    matmul.TiledMatmul,
+    reduction.RowGroups,
+    reduction.FusedRowGroups,
+    reduction.ColumnGroups,
+    user_kernel.AsWritten,
+)

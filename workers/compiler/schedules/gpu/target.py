@@ -1,0 +1,73 @@
+"""What the GPU schedules know of a target and of the user's options."""
+
+from dataclasses import dataclass
+
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.signature import MAX_ELEMENTS
+from workers.compiler.kernels.kernel import LoopNest
+from workers.spec.options import Amount
+from workers.spec.targets import Device
+
+MAX_ELEMENTS_32_BIT = 2**31 - 1
+_DEFAULT_BLOCK_SIZE = 256
+_RESIDENT_THREADS_PER_CORE = 2048
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    # The target's row, and the same row with the overrides of the `device` option.
+    hardware: Device
+    device: Device
+    # The first entries of the options `tile_sizes` and `unroll_factors`.
+    tile_size: Amount | None = None
+    unroll_factor: Amount | None = None
+    index_64bit: bool = False
+
+    @property
+    def index_type(self) -> str:
+        return "i64" if self.index_64bit else "i32"
+
+    @property
+    def max_elements(self) -> int:
+        return MAX_ELEMENTS if self.index_64bit else MAX_ELEMENTS_32_BIT
+
+    @property
+    def warp_size(self) -> int:
+        """The lanes that a shuffle reaches, which no option can change."""
+        return self.hardware.warp_size
+
+    @property
+    def max_static_shared_bytes(self) -> int:
+        return min(self.device.shared_memory_per_block, self.hardware.shared_memory_per_block)
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """The most that a block can have, by asking for it at launch. The `device` option lowers this too."""
+        is_overridden = self.device.shared_memory_per_block != self.hardware.shared_memory_per_block
+        most = self.hardware.max_dynamic_shared_memory
+        return min(most, self.device.shared_memory_per_block) if is_overridden else most
+
+    def max_blocks(self, block_size: int) -> int:
+        """Return the largest grid worth launching. A kernel with more work than that runs a grid-stride loop."""
+        device = self.device
+        most = min(device.max_blocks, device.max_threads_per_grid // block_size)
+        return min(most, device.cores * (_RESIDENT_THREADS_PER_CORE // block_size)) if device.cores else most
+
+    def block_size(self, kernel: LoopNest, *, threads_per_result: int = 1, results_per_thread: int = 1) -> int:
+        """Return the size that `tile_sizes` asks for, or else the default, cut down to the warps that have work."""
+        limit, warp_size = self.device.max_threads_per_block, self.device.warp_size
+        if self.tile_size:
+            if (threads := elements_in(self.tile_size, kernel)) > limit:
+                message = f"option `tile_sizes`: {threads} threads, but the device allows {limit} a block"
+                raise Diagnostic(message, "Lower the tile size.")
+            return threads
+        threads = min(_DEFAULT_BLOCK_SIZE, limit)
+        if isinstance(kernel.count, int):
+            warps = max(-(-kernel.count * threads_per_result // (results_per_thread * warp_size)), 1)
+            threads = min(threads, warps * warp_size)
+        return threads
+
+
+def elements_in(amount: Amount, kernel: LoopNest) -> int:
+    """Resolve an option that is a count, or a size such as "16B", to a count of the kernel's widest elements."""
+    return amount if isinstance(amount, int) else max(int(amount[:-1]) // kernel.widest_element_bytes, 1)

@@ -1,0 +1,53 @@
+"""The contract of every schedule.
+
+A schedule is a frozen dataclass, and each instance of it is one configuration, such as `TiledMatmul(tile=64, k=16)`.
+It lists its configurations for a kernel and a target, and each of those emits the kernel's loops. The fields are plain
+numbers and booleans, so a configuration can be stored as JSON and be part of a key.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from workers.compiler.kernels.kernel import Kernel
+
+KernelT = TypeVar("KernelT", bound=Kernel)
+TargetT = TypeVar("TargetT")
+ContextT = TypeVar("ContextT")
+ScheduleT = TypeVar("ScheduleT", bound="Schedule[Any, Any, Any]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(abc.ABC, Generic[KernelT, TargetT, ContextT]):
+    # `candidates` is asked only about kernels of these types.
+    kernel_types: ClassVar[tuple[type[Kernel], ...]]
+
+    @classmethod
+    @abc.abstractmethod
+    def candidates(cls, kernel: KernelT, target: TargetT) -> Iterator[Self]:
+        """Yield the configurations that fit the kernel and the target, best guess first, or none at all."""
+
+    @abc.abstractmethod
+    def emit(self, kernel: KernelT, context: ContextT) -> object:
+        """Emit the kernel's loops at the current insertion point."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schedule": type(self).__name__, **dataclasses.asdict(self)}
+
+
+class Registry(Generic[ScheduleT]):
+    """The schedules of one kind of processor, in order of preference."""
+
+    def __init__(self, *schedules: type[ScheduleT]) -> None:
+        self._schedules = {schedule.__name__: schedule for schedule in schedules}
+
+    def candidates(self, kernel: Kernel, target: object) -> Iterator[ScheduleT]:
+        """Yield every schedule's configurations for the kernel. A build takes the first."""
+        for schedule in self._schedules.values():
+            if isinstance(kernel, schedule.kernel_types):
+                yield from schedule.candidates(kernel, target)
+
+    def from_json(self, stored: dict[str, Any]) -> ScheduleT:
+        fields = dict(stored)
+        return self._schedules[fields.pop("schedule")](**fields)
