@@ -17,7 +17,7 @@ from workers.compiler.backends.amend import amend
 from workers.compiler.backends.simulator.image import simulator_image
 from workers.compiler.backends.simulator.lowering import to_simulator
 from workers.compiler.ir.contexts import back
-from workers.compiler.schedules.gpu.stage import DeviceModule, Geometry
+from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
 from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.options import Options
 
@@ -184,7 +184,7 @@ BARRIERS = {
 def library_of(code, gpu, program):
     if gpu != "sim":
         return {"emulation": Emulated(code, 64 if gpu == "gfx942" else None).built.library}
-    functions = tuple(Geometry(each["name"], 1, 1, 1) for each in program.metadata["device_functions"])
+    functions = tuple(DeviceFunction(each["name"], 1, 1, 1) for each in program.metadata["device_functions"])
     module = DeviceModule(back.ir.Operation.parse(code, context=back.context).operation, functions)
     return simulator_image(amend(to_simulator(module, False), False), machine.host_triple()).artifacts
 
