@@ -14,14 +14,15 @@ from typing import Any
 
 from cache.keys import digest_of
 from workers.compiler.failures import PARSE_STAGE, failure_of
+from workers.compiler.frontend.graph.settings import specialize_settings
 from workers.compiler.frontend.jit import find_needs
 from workers.compiler.frontend.legalize.stage import legalize, legalize_settings
 from workers.compiler.frontend.parse.canonical import canonical_digest, canonical_form
 from workers.compiler.frontend.parse.jax_convention import describe_dropped
 from workers.compiler.frontend.parse.platforms import bind_platform, binding_for
 from workers.compiler.frontend.parse.stage import parse
-from workers.compiler.frontend.specialize import specialize, specialize_settings
 from workers.compiler.frontend.to_linalg import to_linalg
+from workers.compiler.fusion.stage import specialize
 from workers.compiler.host.stage import HostCode, HostSettings, host_for_cpu, host_for_device
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.memory.stage import to_loops

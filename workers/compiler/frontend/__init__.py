@@ -4,7 +4,7 @@ Its stages run in this order. Start with `legalize/`, which defines the ops that
 
     parse       parse/          reads text, bytecode or a `jax.export` file into an MLIR module
     legalize    legalize/       rewrites every input dialect into one small set of `farm` ops
-    specialize  specialize.py   finds shapes, lowers each op with `ops/` into the tensors of `graph/`, and fuses
+    specialize  specialize.py   lowers each op with `ops/` into the nodes of `graph/`; `../fusion/` forms kernels
     linalg      to_linalg.py    lowers the scalar bodies to arith and math, and moves to upstream MLIR
 
 For a JIT kernel, `jit.py` replaces everything after `legalize`. `scalar/` says what each elementwise op computes.
@@ -14,7 +14,7 @@ To add an op:
 
 - An elementwise TensorFlow op is one rule in `scalar/tensorflow_rules.py`.
 - An elementwise StableHLO or CHLO op is one name in `scalar/hlo_ops.py`.
-- Any other op is one function in `ops/`, listed in its table. `legalize` accepts every op of that table.
+- Any other op is one function in `ops/`, and one line in `ops/table.py`. `legalize` accepts every op listed there.
 
 To add an input dialect, see `legalize/dialects/__init__.py`.
 """

@@ -1,87 +1,117 @@
-"""Decides which ops share a kernel: all that a stored result needs, within a kernel's limits.
+"""Groups nodes into kernels: each kernel takes all that its results need, up to a limit on arguments and on depth.
 
-MLIR's elementwise fusion copies the growing body at each step, which is superlinear in a chain's length, and stops at
-any value with two users. Pulling each result through the graph once has neither fault.
+    a = tanh(x); return a + y, a * z        one kernel with two results, which computes `a` once
+    return x0 + x1 + ... + x99              two kernels, since one cannot take 100 buffers
+
+MLIR's own elementwise fusion copies the growing body at each step, which is superlinear in a chain's length, and it
+stops at any value with two users. Pulling each result through the graph once has neither fault.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
+from workers.compiler.frontend.graph.fuser import Fuser, RowReduction
 from workers.compiler.frontend.graph.nodes import (
-    Applied,
-    Dims,
+    Elementwise,
     Indexed,
     Node,
     Stored,
+    Use,
     depth_of,
     identity,
     leaves_of,
-    weight_of,
+    total_weight_of,
 )
-from workers.compiler.frontend.graph.shapes import Shape, Shapes, is_static
-from workers.compiler.fusion.generic import emit_generic
-from workers.compiler.fusion.row_reductions import emit_row_kernel
+from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, is_static
+from workers.compiler.fusion.maps import emit_map
+from workers.compiler.fusion.row_reductions import RowBuffers, RowTotal, emit_fused_rows
+from workers.compiler.ir.core import Value
 from workers.compiler.ir.marks import MAX_ARGUMENTS
 
-# LLVM and ptxas are superlinear in a function's length, so a longer chain continues in another kernel.
+# LLVM and ptxas take time that is superlinear in a function's length, so a longer chain continues in another kernel.
 MAX_DEPTH = 1024
 
 
-class Fusion:
+class GreedyFuser(Fuser):
+    """Fuses whatever fits. `Fuser` documents the methods."""
+
     def __init__(self, shapes: Shapes, max_rank: int) -> None:
         self._shapes = shapes
         self._max_rank = max_rank
         self._stored: dict[Node, Stored] = {}
+        self._row_buffers: list[RowBuffers] = []
 
-    def apply(self, build: Callable[[list[tuple[Node, Dims]]], Applied], inputs: list[tuple[Node, Dims]]) -> Applied:
-        """Build a node on `inputs`, first storing those that would make its kernel too large."""
-        while True:
-            node = build([(self.latest(operand), dims) for operand, dims in inputs])
-            pending = [operand for operand, _ in node.inputs if isinstance(operand, Applied | Indexed)]
-            if pending and node.depth > MAX_DEPTH:
-                self.store([max(pending, key=depth_of)])
-            elif pending and self._arguments(node.shape, node.leaves, outputs=1) > MAX_ARGUMENTS:
-                self.store([max(pending, key=lambda operand: sum(weight_of(leaf) for leaf, _ in leaves_of(operand)))])
-            else:
-                return node
-
-    def latest(self, node: Node) -> Node:
-        """Its buffer, if it has one by now."""
-        return self._stored.get(node, node)
-
-    def store(self, nodes: Sequence[Node], in_place: Collection[Node] = ()) -> list[Stored]:
-        """Compute these nodes into buffers. Those of one shape share a kernel.
-
-        Those `in_place` may overwrite an argument, which only a plain map can do.
-        """
-        groups: dict[Shape, list[list[Node]]] = {}
-        for node in dict.fromkeys(nodes):
-            if isinstance(node, Stored) or node in self._stored:
-                continue
-            kernels = groups.setdefault(self._shapes.normal(node.shape), [[]])
-            together = [*kernels[-1], node]
-            leaves = frozenset().union(*map(leaves_of, together))
-            if kernels[-1] and self._arguments(node.shape, leaves, len(together)) > MAX_ARGUMENTS:
-                kernels.append([])
-            kernels[-1].append(node)
-        for shape, kernels in groups.items():
-            for outputs in kernels:
+    def materialize(self, nodes: Sequence[Node], in_place: Collection[Node] = ()) -> list[Stored]:
+        for shape, groups in self._group(nodes).items():
+            for outputs in groups:
                 buffers = None
                 if isinstance(shape, tuple) and not any(node in in_place for node in outputs):
-                    buffers = emit_row_kernel(outputs, shape, self._shapes)
-                buffers = buffers or emit_generic(outputs, shape, self._shapes, self._max_rank)
+                    buffers = emit_fused_rows(outputs, shape, self._shapes)
+                buffers = buffers or emit_map(outputs, shape, self._shapes, self._max_rank)
                 for node, buffer in zip(outputs, buffers, strict=True):
                     self._stored[node] = Stored(node.element, node.shape, buffer)
         return [node if isinstance(node, Stored) else self._stored[node] for node in nodes]
 
-    def _arguments(self, shape: Shape, leaves: Collection[tuple[Node, Dims]], outputs: int) -> int:
-        """An upper bound: a count, then buffers, and extents and strides unless they are static or not needed."""
-        inlined = sum(leaf.weight for leaf in {leaf for leaf, _ in leaves} if isinstance(leaf, Indexed))
-        if is_static(shape):
-            return 1 + outputs + len(leaves) + inlined
-        rank = len(shape) if isinstance(shape, tuple) else self._max_rank
-        normal = self._shapes.normal
-        costs = [
-            1 if leaf.shape == () or (dims == identity(shape) and normal(leaf.shape) == normal(shape)) else 1 + rank
-            for leaf, dims in leaves
+    def latest(self, node: Node) -> Node:
+        return self._stored.get(node, node)
+
+    def bounded(self, node: Elementwise) -> Elementwise:
+        while True:
+            if any(operand in self._stored for operand, _ in node.inputs):
+                node = replace(node, inputs=[(self.latest(operand), dims) for operand, dims in node.inputs])
+            lazy = [operand for operand, _ in node.inputs if isinstance(operand, Elementwise | Indexed)]
+            if lazy and node.depth > MAX_DEPTH:
+                self.materialize([max(lazy, key=depth_of)])
+            elif lazy and self._count_arguments(node.shape, node.leaves, outputs=1) > MAX_ARGUMENTS:
+                self.materialize([max(lazy, key=total_weight_of)])
+            else:
+                return node
+
+    def reduce_rows(self, reduction: RowReduction, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> list[Node]:
+        self._row_buffers.append(pending := RowBuffers.of(reduction, sizes, emit))
+        return [
+            RowTotal(source.element, sizes, buffer, reduction=reduction, number=number)
+            for number, (source, buffer) in enumerate(zip(reduction.sources, pending.buffers, strict=True))
         ]
-        return 1 + rank + outputs + sum(costs) + inlined
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        outside = self._stored.copy()
+        yield
+        self._stored = outside
+
+    def finish(self) -> None:
+        # A later reduction may be the only reader of an earlier one, so the later ones are resolved first.
+        for pending in reversed(self._row_buffers):
+            pending.resolve()
+
+    def _group(self, nodes: Sequence[Node]) -> dict[Shape, list[list[Node]]]:
+        """Sort the nodes that have no buffer by shape, and cut those of one shape into groups that fit in a kernel."""
+        by_shape: dict[Shape, list[list[Node]]] = {}
+        for node in dict.fromkeys(nodes):
+            if isinstance(node, Stored) or node in self._stored:
+                continue
+            groups = by_shape.setdefault(self._shapes.canonical(node.shape), [[]])
+            together = [*groups[-1], node]
+            leaves = frozenset[Use]().union(*map(leaves_of, together))
+            if groups[-1] and self._count_arguments(node.shape, leaves, len(together)) > MAX_ARGUMENTS:
+                groups.append([])
+            groups[-1].append(node)
+        return by_shape
+
+    def _count_arguments(self, shape: Shape, leaves: Collection[Use], outputs: int) -> int:
+        """Bound a kernel's arguments from above.
+
+        It takes an element count and its buffers. With dynamic sizes it also takes its extents, and the strides of each
+        operand that it does not read contiguously.
+        """
+        indexed = sum(leaf.weight for leaf in {leaf for leaf, _ in leaves} if isinstance(leaf, Indexed))
+        if is_static(shape):
+            return 1 + outputs + len(leaves) + indexed
+        rank, canonical = len(shape) if isinstance(shape, tuple) else self._max_rank, self._shapes.canonical
+        strided = sum(
+            leaf.shape != () and (dims != identity(shape) or canonical(leaf.shape) != canonical(shape))
+            for leaf, dims in leaves
+        )
+        return 1 + rank + outputs + len(leaves) + strided * rank + indexed

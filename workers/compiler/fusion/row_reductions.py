@@ -1,134 +1,139 @@
-"""The marked loop of a reduction, and kernels that reduce each row and then use the result all along it."""
+"""Fuses reductions over rows into the kernel that uses their totals along the same rows, as softmax and layer norm do.
 
+    for row, column:                                    # One nest, of kind FUSED_ROWS.
+        top = max(x[row, k] for k in columns)           # These loops do not depend on `column`,
+        total = sum(exp(x[row, k] - top) for k in ...)  # so a schedule runs them once for each row.
+        out[row, column] = exp(x[row, column] - top) / total
+
+Whether every reader will fuse a reduction is known only at the end of the program. So its results start out as buffers
+that any kernel may read, and the kernel that fills them is left out if none does.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from workers.compiler.frontend.graph.flow import Values, fold
-from workers.compiler.frontend.graph.nodes import Node, Stored, identity, is_static_throughout, leaves_of, weight_of
-from workers.compiler.frontend.graph.reading import Use, evaluate, in_order
-from workers.compiler.frontend.graph.shapes import Shapes, Sizes, type_of
-from workers.compiler.fusion.generic import emit_nest
+from workers.compiler.frontend.graph.buffers import memref_type
+from workers.compiler.frontend.graph.flow import Values
+from workers.compiler.frontend.graph.fuser import RowReduction
+from workers.compiler.frontend.graph.loop_nest import emit_nest, reduction_loop
+from workers.compiler.frontend.graph.nodes import (
+    Dims,
+    Node,
+    Stored,
+    Use,
+    identity,
+    is_static_throughout,
+    leaves_of,
+    weight_of,
+)
+from workers.compiler.frontend.graph.reading import evaluate, post_order
+from workers.compiler.frontend.graph.shapes import Shapes, Sizes
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import Value, defining_op, is_used, replace
+from workers.compiler.ir.core import Value, is_used, producer_of, replace
 from workers.compiler.ir.integers import Int
-from workers.compiler.ir.marks import MAX_ARGUMENTS, TERM, NestKind
+from workers.compiler.ir.marks import MAX_ARGUMENTS, NestKind
 
-# Each reads the row again, and recomputes what leads up to it.
-_MOST_FOLDS = 4
-
-
-def marked_fold(
-    terms: Int,
-    initial: Values,
-    term: Callable[[Int], Values],
-    combine: Callable[[Values, Values], Values],
-    *,
-    is_part: bool = False,
-) -> Values:
-    """A plain loop, with a mark between each term and its combining, which lets a schedule regroup them."""
-
-    def add(number: Int, so_far: Values) -> Values:
-        values = [*so_far, *term(number)]
-        marked = list(front.op(TERM, values, [value.type for value in values], is_part=int(is_part)).results)
-        return combine(marked[: len(so_far)], marked[len(so_far) :])
-
-    return fold(0, terms, 1, initial, add)
+# Each fused reduction reads the row again, and recomputes all that leads up to it.
+_MAX_REDUCTIONS = 4
 
 
-@dataclass(frozen=True, eq=False)
-class RowFold:
-    """A reduction of the last dimension."""
+@dataclass(eq=False, kw_only=True)
+class RowTotal(Stored):
+    """A result of a row reduction. A kernel over the same rows recomputes it, and any other reads its buffer."""
 
-    sources: Sequence[Node]
-    initial: Sequence[Node]
-    combine: Callable[[Values, Values], Values]
-
-
-@dataclass(eq=False)
-class Folded(Stored):
-    """One result of such a reduction. A kernel over the same rows works it out again, and needs no buffer."""
-
-    fold: RowFold = field(kw_only=True)
-    number: int = field(kw_only=True)
+    reduction: RowReduction
+    # Which of the reduction's results this is.
+    number: int
 
 
-def emit_row_kernel(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> list[Value] | None:
-    """Gives its buffers, or None if these nodes use no reduction of their own rows, or too much else."""
+def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> list[Value] | None:
+    """Emit one kernel for `outputs` and the reductions of their rows, and return its buffers.
+
+    Return None, with nothing emitted, if they use no such reduction or if the kernel would be too large.
+    """
+    if not any(isinstance(leaf, RowTotal) for node in outputs for leaf, _ in leaves_of(node)):
+        return None
     whole = identity(extents)
 
-    def folds_in(nodes: Sequence[Node]) -> list[tuple[Use, Folded]]:
+    def totals_in(nodes: Sequence[Node]) -> list[tuple[RowTotal, Dims]]:
+        """List the totals that reduce a tensor of this kernel's shape, and are broadcast back along the same rows."""
         return [
-            ((node, dims), node)
-            for node, dims in in_order([(each, whole) for each in nodes])
-            if isinstance(node, Folded)
-            and shapes.normal(node.fold.sources[0].shape) == extents
-            and all(loop == at or extents[at] == 1 for at, loop in enumerate(dims or ()))
+            (node, dims)
+            for node, dims in post_order([(each, whole) for each in nodes])
+            if isinstance(node, RowTotal)
+            and shapes.canonical(node.reduction.sources[0].shape) == extents
+            and all(loop == dim or extents[dim] == 1 for dim, loop in enumerate(dims or ()))
         ]
 
-    if not any(isinstance(leaf, Folded) for node in outputs for leaf, _ in leaves_of(node)):
+    # Each reduction comes after those that its sources use.
+    reductions: dict[RowReduction, None] = {}
+
+    def collect(nodes: Sequence[Node], depth: int) -> None:
+        for total, _ in totals_in(nodes) if depth < _MAX_REDUCTIONS else ():
+            if total.reduction not in reductions:
+                collect(total.reduction.sources, depth + 1)
+                reductions[total.reduction] = None
+
+    collect(outputs, 0)
+    computed = [*outputs, *(node for each in reductions for node in (*each.sources, *each.initial))]
+    weight = sum(map(weight_of, {leaf for node in computed for leaf, _ in leaves_of(node)}))
+    if not 0 < len(reductions) <= _MAX_REDUCTIONS or 2 + len(extents) + len(outputs) + weight > MAX_ARGUMENTS:
         return None
-    folds: dict[RowFold, None] = {}
 
-    def gather(nodes: Sequence[Node], depth: int) -> None:
-        for _, node in folds_in(nodes) if depth < _MOST_FOLDS else ():
-            if node.fold not in folds:
-                gather(node.fold.sources, depth + 1)
-                folds[node.fold] = None
-
-    gather(outputs, 0)
-    read = [*outputs, *(node for each in folds for node in (*each.sources, *each.initial))]
-    weight = sum(map(weight_of, {leaf for node in read for leaf, _ in leaves_of(node)}))
-    if not 0 < len(folds) <= _MOST_FOLDS or 2 + len(extents) + len(outputs) + weight > MAX_ARGUMENTS:
-        return None
-
-    def build(_: Sequence[Value], counter: Callable[[int], Int]) -> Values:
-        totals: dict[RowFold, Values] = {}
+    def body(_: Values, counter: Callable[[int], Int]) -> Values:
+        done: dict[RowReduction, Values] = {}
         row = [counter(loop) for loop in range(len(extents) - 1)]
 
         def elements(nodes: Sequence[Node], column: Int) -> Values:
-            known = {use: totals[node.fold][node.number] for use, node in folds_in(nodes) if node.fold in totals}
+            known: dict[Use, Value] = {
+                (total, dims): done[total.reduction][total.number]
+                for total, dims in totals_in(nodes)
+                if total.reduction in done
+            }
             return evaluate([(node, whole) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
 
-        def total(of: RowFold) -> Values:
-            initial = evaluate([(node, ()) for node in of.initial], {}, counter, (), shapes)
-            return marked_fold(Int(extents[-1]), initial, lambda column: elements(of.sources, column), of.combine)
-
-        for each in folds:
-            totals[each] = total(each)
+        for reduction in reductions:
+            initial = evaluate([(node, ()) for node in reduction.initial], {}, counter, (), shapes)
+            term = functools.partial(elements, reduction.sources)
+            done[reduction] = reduction_loop(Int(extents[-1]), initial, term, reduction.combine)
         return elements(outputs, counter(len(extents) - 1))
 
-    return emit_nest([node.element for node in outputs], extents, [], build, NestKind.FUSED_ROWS)
+    return emit_nest([node.element for node in outputs], extents, [], body, NestKind.FUSED_ROWS)
 
 
 @dataclass(frozen=True)
-class StoredFold:
-    """The buffers of a `RowFold`, which are not needed if every reader works it out for itself."""
+class RowBuffers:
+    """The buffers of a row reduction, which are needed only if some reader does not fuse it."""
 
     buffers: Sequence[Value]
-    # Fills them, if that has been put off.
+    # Emits the reduction, if that was put off. Until then, the buffers are the results of a placeholder op.
     emit: Callable[[], Sequence[Value]] | None = None
 
     @staticmethod
-    def of(fold: RowFold, shape: Sizes, emit: Callable[[], Sequence[Value]]) -> "StoredFold":
-        """Only static shapes mean the same later on."""
-        if not all(map(is_static_throughout, (*fold.sources, *fold.initial))):
-            return StoredFold(emit())
-        types = [f"memref<{type_of(shape, node.element).body}>" for node in fold.sources]
-        return StoredFold(list(front.op("farm.later", [], types).results), emit)
+    def of(reduction: RowReduction, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> "RowBuffers":
+        """Put off emitting a reduction if its shapes are static, and otherwise emit it now.
 
-    def settle(self) -> None:
-        """After all its readers have been emitted or dropped."""
+        Later checks may equate a dynamic size with a value that does not exist yet at this point of the host program.
+        """
+        if not all(map(is_static_throughout, (*reduction.sources, *reduction.initial))):
+            return RowBuffers(emit())
+        types = [memref_type(sizes, node.element) for node in reduction.sources]
+        return RowBuffers(list(front.op("farm.later", [], types).results), emit)
+
+    def resolve(self) -> None:
+        """Make sure that the reduction is in the program if something reads its buffers, and is not otherwise."""
         for user in [use.owner.operation for buffer in self.buffers for use in buffer.uses]:
             if user.name == "memref.dim" and not is_used(user.results[0]):
                 user.erase()
         users = {use.owner.operation for buffer in self.buffers for use in buffer.uses}
-        origin = defining_op(self.buffers[0])
-        assert origin
+        origin = producer_of(self.buffers[0])
+        # An allocation has the kernel that fills it as a user. A placeholder or a host branch has only readers.
+        writer_count = 1 if origin.name == "memref.alloc" else 0
         if self.emit and users:
             with front.at(origin), front.located(origin.location):
                 filled = self.emit()
             replace(origin, filled)
-        # A branch gives its buffers, and a kernel is the one user of its own.
-        elif len(users) == (origin.name == "memref.alloc"):
+        elif len(users) == writer_count:
             for op in users or [origin]:
                 op.erase()

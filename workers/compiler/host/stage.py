@@ -157,7 +157,7 @@ class _Rewriter:
         state.replace_all_uses_with(host.state)
         with back.at(ops_in(block)[2]):
             too_large = ErrorCode.TOO_LARGE if self._settings.widens else ErrorCode.BAD_ARGUMENT
-            host.call("begin", *interface, self._settings.max_elements, too_large.value)
+            host.run("begin", *interface, self._settings.max_elements, too_large.value)
             for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
                 data, shape = host.call("argument", number), host.call("argument_shape", number)
                 if type_.sizes is None:
@@ -167,7 +167,7 @@ class _Rewriter:
                 buffer.replace_all_uses_with(as_buffer(data, buffer.type, sizes))
                 if self._settings.prints:
                     dtype = ELEMENTS[type_.element].dtype
-                    host.call("print", f"argument {number}", dtype, data, host.pure("element_count", shape))
+                    host.run("print", f"argument {number}", dtype, data, host.pure("element_count", shape))
         for _ in (state, *buffers):
             block.erase_argument(0)
 
@@ -175,7 +175,7 @@ class _Rewriter:
         terminator = ops_in(body_of(self._function))[-1]
         with back.at(terminator):
             for number, result in enumerate(terminator.operands):
-                self._host.call("set_result", number, pointer_to(result))
+                self._host.run("set_result", number, pointer_to(result))
             status = back.resize(self._host.call("end", len(terminator.operands)), "i32")
         terminator.erase()
         back.finish(self._function, [status])
@@ -196,7 +196,7 @@ class _Rewriter:
             data = host.call("deliver", number, pointer_to(buffer), count, element_of(buffer).bytes)
             replace(op, [as_buffer(data, buffer.type, [size for size in sizes if not isinstance(size, int)])])
         elif op.name == "memref.dealloc":
-            host.call("free", pointer_to(op.operands[0]))
+            host.run("free", pointer_to(op.operands[0]))
             op.erase()
         elif op.name == "memref.copy":
             self._copy(*op.operands)
@@ -220,7 +220,7 @@ class _Rewriter:
             for place, word in enumerate(words, number * TENSOR.words):
                 back.store_word(tensors, place, word)
         texts = (op.attributes[name].value for name in ("target", "config", "dtypes"))
-        self._host.call("call", *texts, tensors, inputs, len(op.operands) - inputs)
+        self._host.run("call", *texts, tensors, inputs, len(op.operands) - inputs)
 
     def _hoist(self, words: Op) -> None:
         """In a loop, each round would take more of the stack."""
@@ -235,7 +235,7 @@ class _Rewriter:
         size = self._product([*sizes_of(source), element_of(source).bytes])
         is_constant = (origin := defining_op(source)) is not None and origin.name in ("memref.get_global", "farm.data")
         direction = CopyDirection.HOST_TO_DEVICE if is_constant else CopyDirection.DEVICE_TO_DEVICE
-        self._host.call("copy", pointer_to(destination), pointer_to(source), size, direction.value)
+        self._host.run("copy", pointer_to(destination), pointer_to(source), size, direction.value)
 
     def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
         host = self._host
@@ -244,11 +244,11 @@ class _Rewriter:
             back.branch(back.compare("eq", host.call("status"), 0), lambda: back.call(kernel.name, words).results)
         else:
             host.stage([self._grids[number].work(kernel, words).typed("i64"), *words[1:]])
-            host.call("launch", kernel.name, number)
+            host.run("launch", kernel.name, number)
         count = kernel.count if isinstance(kernel.count, int) else words[kernel.count.position]
         for output, access in enumerate(kernel.outputs if self._settings.prints else ()):
             data = back.value("llvm.inttoptr", [words[access.buffer.position]], POINTER)
-            host.call("print", f"{kernel.name} output {output}", access.element.dtype, data, count)
+            host.run("print", f"{kernel.name} output {output}", access.element.dtype, data, count)
 
     def _text(self, text: str) -> Value:
         if text not in self._texts:

@@ -1,3 +1,5 @@
+"""Which ops share a kernel, and where a kernel that would be too large is cut."""
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def test_many_inputs_are_split_between_kernels_of_at_most_64_arguments(type_, ta
     assert_same(program(*(numbered(7) * number for number in range(150))), numbered(7) * sum(range(150)))
 
 
-def test_many_results_are_too(target):
+def test_many_results_are_split_between_kernels(target):
     lines = [f"%y{at} = stablehlo.add %x0, {f'%y{at - 1}' if at else '%x0'} : {VECTOR}" for at in range(100)]
     results = farm.compile(function([VECTOR], [VECTOR] * 100, *lines), target)(numbered(3))
     assert_same(np.stack(results), (numbered(100, 1) + 1) * numbered(3))

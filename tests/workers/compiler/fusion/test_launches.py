@@ -1,4 +1,4 @@
-"""What a whole program launches, keeps and reads back, by the simulator's record."""
+"""Counts what whole programs launch, allocate and read back, as the simulator records it."""
 
 import math
 
@@ -45,14 +45,14 @@ def test_a_producer_fuses_into_its_reduction():
 )
 def test_a_million_elements_get_thousands_of_threads(work, shapes, request):
     program = check(work, *(random(*shape) for shape in shapes), targets=["sim"])
-    # Only what is left of a sum, once its parts are done, may take fewer.
+    # A split sum's second kernel only adds up the parts, so it may have fewer threads.
     launches = program.launches[:1] if "sum" in request.node.name else program.launches
     assert min(math.prod((*launch.grid, *launch.block)) for launch in launches) >= 2048
 
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """Of the CPU's runtime, and so the simulator's: the reads by the host, and the buffers alive at each step."""
+    """Record how many buffers are alive at each read, allocation and close of the CPU device, which `sim` uses too."""
     seen = {"read": [], "allocate": [], "close": []}
 
     def spy(name, method):
@@ -75,7 +75,7 @@ def test_a_counted_loop_reads_nothing_back_and_frees_as_it_goes(traffic):
     assert (traffic["read"], traffic["close"], max(traffic["allocate"]) < 12) == ([], [4], True)
 
 
-def test_a_loop_that_depends_on_data_reads_one_value_a_round(traffic):
+def test_a_loop_that_depends_on_data_reads_one_value_in_each_iteration(traffic):
     check(lambda x: lax.while_loop(lambda y: y.max() > 1, lambda y: y / 2, x), np.float32([8, 3]), targets=["sim"])
     assert (len(traffic["read"]), traffic["close"]) == (4, [2])
 

@@ -78,33 +78,41 @@ class HostCalls:
         self.state = state
 
     def pure(self, name: str, *arguments: Value | int | str) -> Value:
-        """Call `farm_NAME` with just these arguments, and return its result if it has one."""
-        signature = _signatures()[f"farm_{name}"]
-        values = [
-            self.word(argument) if type_ == "i64" else self._text(argument) if isinstance(argument, str) else argument
-            for type_, argument in zip(signature.parameters, arguments, strict=True)
-        ]
-        call: Op = self._builder.call(f"farm_{name}", values, signature.results)
-        return call.results[0] if signature.results else None
+        """Call `farm_NAME` with just these arguments, and return its result."""
+        return self._emit(name, arguments).results[0]
 
     def call(self, name: str, *arguments: Value | int | str) -> Value:
-        """Call `farm_NAME` with the state and then these arguments."""
+        """Call `farm_NAME` with the state and then these arguments, and return its result."""
         return self.pure(name, self.state, *arguments)
+
+    def run(self, name: str, *arguments: Value | int | str) -> None:
+        """Like `call`, for a function that has no result."""
+        self._emit(name, (self.state, *arguments))
 
     def check(self, holds: Value, message: str, *values: Value | int) -> None:
         """Fail the call with `message` unless `holds`. In it, `%d` shows the next value, and `%s` the next shape."""
         self.stage(values)
-        self.call("check", holds, message)
+        self.run("check", holds, message)
 
     def stage(self, values: Sequence[Value | int]) -> None:
         """Store the values in the scratch words, for the next call to read."""
         for index, value in enumerate(values):
-            is_pointer = not isinstance(value, int) and str(value.type) == POINTER
-            self._builder.store_word(self.state, index, value if is_pointer else self.word(value))
+            word = self.word(value) if isinstance(value, int) or str(value.type) != POINTER else value
+            self._builder.store_word(self.state, index, word)
 
     def word(self, value: Value | int) -> Value:
         """Return an integer of any width as an i64."""
         return self._builder.constant(value) if isinstance(value, int) else self._builder.resize(value, "i64")
+
+    def _emit(self, name: str, arguments: Sequence[Value | int | str]) -> Op:
+        signature = _signatures()[f"farm_{name}"]
+        values = [self._argument(*pair) for pair in zip(arguments, signature.parameters, strict=True)]
+        return self._builder.call(f"farm_{name}", values, signature.results)
+
+    def _argument(self, argument: Value | int | str, type_: str) -> Value:
+        if isinstance(argument, str):
+            return self._text(argument)
+        return self.word(argument) if isinstance(argument, int) or type_ == "i64" else argument
 
     def _text(self, text: str) -> Value:
         return self._builder.value("func.call", [], POINTER, callee=f"@{TEXT}", text=self._builder.string(text))

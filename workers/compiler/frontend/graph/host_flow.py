@@ -1,119 +1,162 @@
-"""Branches and loops of the host program, over whole tensors."""
+"""Emits branches and loops of the host program, whose bodies launch kernels and whose values are whole tensors.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+A lazy node cannot cross the boundary of an `scf` region. So each tensor that does is materialized and packed into IR
+values on one side, and unpacked into a new node on the other.
+"""
 
-from workers.compiler.frontend.graph import flow
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from workers.compiler.frontend.graph.buffers import view
+from workers.compiler.frontend.graph.builder import GraphBuilder
+from workers.compiler.frontend.graph.flow import Values, if_else, while_loop
 from workers.compiler.frontend.graph.nodes import HostSize, Node, Stored
 from workers.compiler.frontend.graph.shape_vectors import as_vector, shape_in
-from workers.compiler.frontend.graph.shapes import Unranked, as_value, type_of
-from workers.compiler.frontend.graph.tensors import Tensors
-from workers.compiler.frontend.graph.views import view
+from workers.compiler.frontend.graph.shapes import Unranked, type_of
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import POINTER, TensorType, Value
 from workers.compiler.ir.integers import Bit, Index, Int
 
-Nodes = Sequence[Node]
-# How a value crosses the edge of a region: in a buffer of a type, or if the host keeps it, as an index or a
-# shape's record. An unranked tensor crosses as a flat buffer and a record.
-Carrier = tuple[TensorType, bool]
+Nodes: TypeAlias = Sequence[Node]
+
+
+@dataclass(frozen=True)
+class Carried:
+    """How one tensor crosses the boundary of a region.
+
+    A ranked tensor crosses as its buffer, and an unranked one as a flat buffer and a shape record. One that stays on
+    the host needs no buffer: a scalar crosses as an `index`, and a shape as a pointer to its record.
+    """
+
+    type: TensorType
+    is_on_host: bool = False
+
+    @property
+    def ir_types(self) -> list[str]:
+        if self.is_on_host:
+            return [POINTER if self.type.sizes else "index"]
+        if self.type.sizes is None:
+            return [f"memref<?x{self.type.element}>", POINTER]
+        return [f"memref<{self.type.body}>"]
 
 
 def branch(
-    t: Tensors, condition: Bit, types: Sequence[TensorType], *sides: Callable[[], Nodes], on_host: Collection[int] = ()
+    graph: GraphBuilder,
+    condition: Bit,
+    results: Sequence[Carried],
+    then: Callable[[], Nodes],
+    otherwise: Callable[[], Nodes],
 ) -> list[Node]:
+    """Emit an `if` on the host, or only one side if the condition is known."""
     if condition.is_known:
-        return list(sides[0 if condition.truth else 1]())
-    carriers = [(type_, at in on_host) for at, type_ in enumerate(types)]
+        return list(then() if condition.truth else otherwise())
 
-    def side(build: Callable[[], Nodes]) -> Callable[[], list[Value]]:
-        def scoped() -> list[Value]:
-            with t.scope():
-                return _pack(t, build(), carriers)
+    def side(build: Callable[[], Nodes]) -> list[Value]:
+        with graph.scope():
+            return _pack(graph, build(), results)
 
-        return scoped
+    types = [type_ for carried in results for type_ in carried.ir_types]
+    return _unpack(if_else(condition, types, lambda: side(then), lambda: side(otherwise)), results)
 
-    crossing = [type_ for carrier in carriers for type_ in _types_of(carrier)]
-    return _unpack(flow.choose(condition, crossing, *map(side, sides)), carriers)
+
+def either(
+    graph: GraphBuilder,
+    condition: Bit,
+    elements: Sequence[str],
+    sizes: Index,
+    then: Callable[[], Nodes],
+    otherwise: Callable[[], Nodes],
+) -> list[Node]:
+    """Choose between two algorithms for the same results, all of which have these sizes."""
+    results = [Carried(type_of(graph.shape(sizes), element)) for element in elements]
+    return _with_sizes(graph, branch(graph, condition, results, then, otherwise), sizes)
 
 
 def loop(
-    t: Tensors,
+    graph: GraphBuilder,
     initial: Nodes,
-    carriers: Sequence[Carrier],
-    goes_on: Callable[[Nodes], Bit],
+    state: Sequence[Carried],
+    condition: Callable[[Nodes], Bit],
     body: Callable[[Nodes], Nodes],
 ) -> list[Node]:
-    def test(values: Sequence[Value]) -> Bit:
-        with t.scope():
-            # After a failure nothing is computed, so no condition would ever change.
-            return goes_on(_unpack(values, carriers)) & Bit(front.compare("eq", t.host.call("status"), 0))
+    """Emit a `while` on the host, and return its final state."""
 
-    def step(values: Sequence[Value]) -> list[Value]:
-        with t.scope():
-            return _pack(t, body(_unpack(values, carriers)), carriers)
+    def test(values: Values) -> Bit:
+        with graph.scope():
+            # After a failed check no kernel runs, so the condition would never change. The status ends the loop then.
+            return condition(_unpack(values, state)) & Int(graph.host.call("status")).equals(0)
 
-    return _unpack(flow.repeat(_pack(t, initial, carriers), test, step), carriers)
+    def step(values: Values) -> list[Value]:
+        with graph.scope():
+            return _pack(graph, body(_unpack(values, state)), state)
+
+    return _unpack(while_loop(_pack(graph, initial, state), test, step), state)
 
 
-def passes(
-    t: Tensors, initial: Nodes, counting: tuple[int, Int, Callable[[Int], Int]], body: Callable[[Int, Nodes], Nodes]
+def counted_loop(
+    graph: GraphBuilder,
+    initial: Nodes,
+    body: Callable[[Int, Nodes], Nodes],
+    *,
+    start: int,
+    stop: Int,
+    advance: Callable[[Int], Int],
 ) -> list[Node]:
-    """Tensors of one shape, computed anew for each value of a counter: its start, its bound and its next value."""
-    start, stop, advance = counting
-    sizes = t.sizes(initial[0])
-    carriers = [(TensorType("index"), True), *((type_of(t.shape(sizes), node.element), False) for node in initial)]
+    """Emit `for (i = start; i < stop; i = advance(i)) state = body(i, state)`, over tensors that keep one shape."""
+    sizes = graph.sizes(initial[0])
+    tensors = [Carried(type_of(graph.shape(sizes), node.element)) for node in initial]
+
+    def counter_in(state: Nodes) -> Int:
+        return Int(graph.host_values.element(state[0]))
 
     def step(state: Nodes) -> Nodes:
-        counter = Int(t.host_values.size(state[0]))
-        return [HostSize("index", (), advance(counter).size), *body(counter, with_sizes(t, state[1:], sizes))]
+        counter = counter_in(state)
+        return [HostSize("index", (), advance(counter).size), *body(counter, _with_sizes(graph, state[1:], sizes))]
 
     first = [HostSize("index", (), start), *initial]
-    return with_sizes(
-        t, loop(t, first, carriers, lambda state: Int(t.host_values.size(state[0])) < stop, step)[1:], sizes
-    )
+    carried = [Carried(TensorType("index"), is_on_host=True), *tensors]
+    last = loop(graph, first, carried, lambda state: counter_in(state) < stop, step)
+    return _with_sizes(graph, last[1:], sizes)
 
 
-def with_sizes(t: Tensors, nodes: Nodes, sizes: Index) -> list[Node]:
-    """Buffers that have crossed an edge, under the sizes that they are known to have."""
-    return [Stored(node.element, t.shape(sizes), t.store(node).buffer) for node in nodes]
+def _with_sizes(graph: GraphBuilder, nodes: Nodes, sizes: Index) -> list[Node]:
+    """Give back to unpacked tensors the sizes that they are known to have, which spares checking them again."""
+    return [Stored(node.element, graph.shape(sizes), graph.materialize(node).buffer) for node in nodes]
 
 
-def _types_of(carrier: Carrier) -> list[str]:
-    type_, is_on_host = carrier
-    if is_on_host:
-        return [POINTER if type_.sizes else "index"]
-    return [f"memref<?x{type_.element}>", POINTER] if type_.sizes is None else [f"memref<{type_.body}>"]
-
-
-def _pack(t: Tensors, nodes: Nodes, carriers: Sequence[Carrier]) -> list[Value]:
-    pairs = list(zip(nodes, carriers, strict=True))
-    stored = iter(t.fusion.store([node for node, (_, is_on_host) in pairs if not is_on_host]))
+def _pack(graph: GraphBuilder, nodes: Nodes, layout: Sequence[Carried]) -> list[Value]:
+    pairs = list(zip(nodes, layout, strict=True))
+    stored = iter(graph.fuser.materialize([node for node, carried in pairs if not carried.is_on_host]))
     values = []
-    for node, (type_, is_on_host) in pairs:
-        if is_on_host:
-            values.append(t.shapes.record(shape_in(t, node)) if type_.sizes else as_value(t.host_values.size(node)))
-        elif type_.sizes is None:
-            shape = t.shapes.normal(node.shape)
-            values += [view(next(stored).buffer, [as_value(t.shapes.count(shape))]), t.shapes.record(shape)]
+    for node, carried in pairs:
+        if carried.is_on_host and carried.type.sizes:
+            values.append(graph.shapes.record(shape_in(graph, node)))
+        elif carried.is_on_host:
+            values.append(Int(graph.host_values.element(node)).value)
+        elif carried.type.sizes is None:
+            shape = graph.shapes.canonical(node.shape)
+            count = Int(graph.shapes.element_count(shape)).value
+            values += [view(next(stored).buffer, [count]), graph.shapes.record(shape)]
         else:
-            buffer, wanted = next(stored).buffer, front.type(f"memref<{type_.body}>")
+            buffer, wanted = next(stored).buffer, front.type(carried.ir_types[0])
             values.append(buffer if buffer.type == wanted else front.value("memref.cast", [buffer], wanted))
     return values
 
 
-def _unpack(values: Sequence[Value], carriers: Sequence[Carrier]) -> list[Node]:
+def _unpack(values: Values, layout: Sequence[Carried]) -> list[Node]:
     remaining = iter(values)
-    return [_unpacked(remaining, *carrier) for carrier in carriers]
+    return [_unpack_one(remaining, carried) for carried in layout]
 
 
-def _unpacked(values: Iterator[Value], type_: TensorType, is_on_host: bool) -> Node:
-    value = next(values)
-    if is_on_host:
+def _unpack_one(values: Iterator[Value], carried: Carried) -> Node:
+    value, type_ = next(values), carried.type
+    if carried.is_on_host:
         return as_vector(Unranked.at(value)) if type_.sizes else HostSize(type_.element, (), value)
     if type_.sizes is None:
         return Stored(type_.element, Unranked.at(next(values)), value)
     sizes = [
-        front.value("memref.dim", [value, as_value(dimension)], "index") if size is None else size
+        front.value("memref.dim", [value, Int(dimension).value], "index") if size is None else size
         for dimension, size in enumerate(type_.sizes)
     ]
     return Stored(type_.element, tuple(sizes), value)

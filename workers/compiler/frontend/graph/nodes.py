@@ -1,4 +1,12 @@
-"""Tensors that have not been computed yet. Each says how to get any one of its elements."""
+"""The nodes of the graph. Each stands for a tensor, and says how to get any one of its elements.
+
+For `tanh(x) + y[::-1]`, where `x` and `y` are arguments, the graph is
+
+    Elementwise(add) --+-- Elementwise(tanh) -- Stored(x)
+                       +-- Indexed(reverse) --- Stored(y)
+
+Nodes are compared by identity. A *leaf* is a node at which a tree of `Elementwise` nodes ends.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,86 +14,97 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from workers.compiler.frontend.graph.shapes import Shape, Size, is_static
-from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Index
 
 # For each dimension of an operand, the dimension of its user that it runs along, or -1 where only index 0 is read.
-# None, under an unranked user, lines the shapes up by NumPy's rule.
+# An unranked user has None instead, which lines the shapes up by NumPy's rule at run time.
 Dims: TypeAlias = tuple[int, ...] | None
+# A node, and how its dimensions map to those of whatever reads it. One node may be used in several arrangements.
+Use: TypeAlias = tuple["Node", Dims]
+# The coordinates of an element, where all of them are known at compile time.
+StaticIndex: TypeAlias = tuple[int, ...]
+
+# An `Indexed` node's index arithmetic counts as a chain of this many ops.
+_INDEXING_DEPTH = 8
+_MAX_CHEAP_DEPTH = 24
 
 
 @dataclass(eq=False)
 class Node:
+    # The element type is signless. A lowering that needs the sign takes it from the source op.
     element: str
     shape: Shape
 
 
 @dataclass(eq=False)
 class Stored(Node):
-    """In a contiguous buffer. For an unranked shape, the buffer may have any rank."""
+    """A tensor in a contiguous, row-major buffer. If the shape is unranked, the buffer may have any rank."""
 
     buffer: Value
-    # A short constant vector's numbers, for when it gives a shape.
+    # A short constant vector keeps its numbers here, so that it can serve as a shape at compile time.
     numbers: tuple[int, ...] | None = None
 
 
 @dataclass(eq=False)
 class Splat(Node):
-    # As MLIR spells it.
+    """A constant whose elements all equal `number`, which is spelled as in MLIR."""
+
     number: str
 
 
 @dataclass(eq=False)
 class HostSize(Node):
+    """An integer scalar that the host program holds, such as a dimension's size. Kernels get it as an argument."""
+
     size: Size
 
 
 @dataclass(eq=False)
-class Counter(Node):
-    """Each element is its own index along one dimension."""
+class Iota(Node):
+    """A tensor in which each element is its own coordinate along one dimension."""
 
     dimension: int
 
 
 @dataclass(eq=False)
-class Given(Node):
-    """A scalar inside a kernel: an argument of a region."""
+class RegionArgument(Node):
+    """A scalar that exists only inside a kernel: an argument of a region, such as the comparator of a sort."""
 
     value: Value
 
 
 @dataclass(eq=False)
 class Indexed(Node):
-    """Code of its own gives each element, by reading its sources wherever it likes."""
+    """A tensor whose elements a callback emits, reading `sources` at any index. Slices, pads and gathers are such."""
 
-    at: Callable[[Index], Value]
+    element_at: Callable[[Index], Value]
     sources: Sequence[Node]
-    # For a known index, the element of a source that it is, if the host can tell.
-    origin_of: Callable[[tuple[int, ...]], tuple[Node, tuple[int, ...]]] | None = None
+    # If every element is a copy of a source's, this tells which. With it, the host can evaluate a slice of a shape.
+    origin_of: Callable[[StaticIndex], tuple[Node, StaticIndex]] | None = None
     depth: int = field(init=False)
     weight: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.depth = 8 + max(map(depth_of, self.sources), default=0)
-        inner = sum(weight_of(leaf) for source in self.sources for leaf, _ in leaves_of(source))
-        self.weight = inner + weight_of(self, as_stored=True)
+        self.depth = _INDEXING_DEPTH + max(map(depth_of, self.sources), default=0)
+        self.weight = sum(map(total_weight_of, self.sources)) + buffer_weight_of(self)
 
 
 @dataclass(eq=False)
-class Applied(Node):
-    """A scalar function of its inputs or, without a body, its one input read in another arrangement."""
+class Elementwise(Node):
+    """A scalar function applied to its inputs. With no function, it is a broadcast or a transpose of its one input."""
 
+    # The name of a function in the module.
     body: str | None
-    inputs: list[tuple[Node, Dims]]
-    # A conversion between wide integers, which leaves a size as it is.
+    inputs: list[Use]
+    # True for a conversion between integer types that can both hold any size, so that a size passes through as is.
     keeps_sizes: bool = False
-    # It does no more than change its input's type.
+    # True for any conversion of the element type.
     converts: bool = False
-    # What it gives for small known integers.
-    fold: Callable[..., int] | None = None
+    # Computes the function at compile time, for small integers.
+    constant_fold: Callable[..., int] | None = None
     depth: int = field(init=False)
-    leaves: frozenset[tuple[Node, Dims]] = field(init=False)
+    leaves: frozenset[Use] = field(init=False)
 
     def __post_init__(self) -> None:
         self.depth = 1 + max((depth_of(node) for node, _ in self.inputs), default=0)
@@ -95,48 +114,56 @@ class Applied(Node):
 
 
 def identity(shape: Shape) -> Dims:
+    """Return the `Dims` of an operand that has its user's shape."""
     return tuple(range(len(shape))) if isinstance(shape, tuple) else None
 
 
 @functools.lru_cache(maxsize=4096)
 def compose(inner: Dims, outer: Dims) -> Dims:
+    """Return how A maps to C, given that `inner` maps A to B and `outer` maps B to C."""
     if inner is None or outer is None:
         return None if inner else inner
     return tuple(-1 if dimension < 0 else outer[dimension] for dimension in inner)
 
 
+def leaves_of(node: Node) -> frozenset[Use]:
+    """Return the leaves that a kernel must read to compute this node. A splat is a literal, so it does not count."""
+    if isinstance(node, Elementwise):
+        return node.leaves
+    return frozenset() if isinstance(node, Splat) else frozenset({(node, identity(node.shape))})
+
+
 def depth_of(node: Node) -> int:
-    return node.depth if isinstance(node, Applied | Indexed) else 0
+    """Estimate the longest chain of ops that computes one element."""
+    return node.depth if isinstance(node, Elementwise | Indexed) else 0
 
 
-def weight_of(leaf: Node, *, as_stored: bool = False) -> int:
-    """About how many loads and kernel arguments it takes to read it at any index."""
-    if isinstance(leaf, Indexed) and not as_stored:
-        return leaf.weight
-    return 1 + (sum(not isinstance(size, int) for size in leaf.shape) if isinstance(leaf.shape, tuple) else 0)
+def weight_of(leaf: Node) -> int:
+    """Estimate how many loads and kernel arguments it takes to read a leaf at an arbitrary index."""
+    return leaf.weight if isinstance(leaf, Indexed) else buffer_weight_of(leaf)
+
+
+def total_weight_of(node: Node) -> int:
+    """Add up the weights of a node's leaves."""
+    return sum(weight_of(leaf) for leaf, _ in leaves_of(node))
+
+
+def buffer_weight_of(node: Node) -> int:
+    """Return the weight that a node has once it is materialized: one for its buffer and one for each dynamic size."""
+    return 1 + (sum(not isinstance(size, int) for size in node.shape) if isinstance(node.shape, tuple) else 0)
 
 
 def is_cheap(node: Node) -> bool:
-    """It is another tensor's elements, at most in another place and type."""
-    if depth_of(node) > 24:
+    """Return whether the node only moves or converts one tensor's elements, so that rereading it costs one load."""
+    if depth_of(node) > _MAX_CHEAP_DEPTH:
         return False
-    if isinstance(node, Applied):
+    if isinstance(node, Elementwise):
         return (node.body is None or node.converts) and all(is_cheap(operand) for operand, _ in node.inputs)
     return len(node.sources) == 1 and is_cheap(node.sources[0]) if isinstance(node, Indexed) else True
 
 
 def is_static_throughout(node: Node) -> bool:
+    """Return whether the node and everything that it reads have static shapes."""
     sources = [source for leaf, _ in leaves_of(node) if isinstance(leaf, Indexed) for source in leaf.sources]
     shapes = [node.shape, *(leaf.shape for leaf, _ in leaves_of(node))]
     return all(map(is_static, shapes)) and all(map(is_static_throughout, sources))
-
-
-def as_element(size: Size, element: str) -> Value:
-    return front.constant(size, element) if isinstance(size, int) else front.resize(size, element)
-
-
-def leaves_of(node: Node) -> frozenset[tuple[Node, Dims]]:
-    """What a kernel for this node would have to be given."""
-    if isinstance(node, Applied):
-        return node.leaves
-    return frozenset() if isinstance(node, Splat) else frozenset({(node, identity(node.shape))})

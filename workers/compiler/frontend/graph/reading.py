@@ -1,33 +1,39 @@
-"""Emits the code for elements of tensors that have not been computed, inside a kernel."""
+"""Emits, inside a kernel, the code that computes one element of some nodes.
+
+This is where lazy nodes fuse into their reader. Reading `tanh(x) + y` at `[i, j]`, where `y` is a row, emits
+
+    %x = "farm.load"(%x_buffer, i * columns + j)
+    %t = func.call @tanh(%x)
+    %y = "farm.load"(%y_buffer, j)
+    %r = func.call @add(%t, %y)
+"""
 
 from collections.abc import Callable, Sequence
 
 from workers.compiler.frontend.graph.nodes import (
-    Applied,
-    Counter,
     Dims,
-    Given,
+    Elementwise,
     HostSize,
     Indexed,
+    Iota,
     Node,
+    RegionArgument,
     Splat,
     Stored,
-    as_element,
+    Use,
     compose,
     identity,
 )
-from workers.compiler.frontend.graph.shapes import Shapes, Size, Sizes, as_value
+from workers.compiler.frontend.graph.shapes import Shapes, Size, Sizes
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Index, Int, flatten
 
-Use = tuple[Node, Dims]
 
-
-def read(nodes: Sequence[Node], index: Index, shapes: Shapes) -> list[Value]:
-    """Of nodes with one ranked shape. The index must be in bounds."""
+def read_elements(nodes: Sequence[Node], index: Index, shapes: Shapes) -> list[Value]:
+    """Emit the element at `index` of each node. The nodes have one ranked shape, and the index must be in bounds."""
     roots = [(node, identity(node.shape)) for node in nodes]
-    extents = shapes.normal(nodes[0].shape)
+    extents = shapes.canonical(nodes[0].shape)
     assert isinstance(extents, tuple)
     return evaluate(roots, {}, index.__getitem__, extents, shapes)
 
@@ -35,67 +41,71 @@ def read(nodes: Sequence[Node], index: Index, shapes: Shapes) -> list[Value]:
 def evaluate(
     roots: Sequence[Use], values: dict[Use, Value], counter: Callable[[int], Int], extents: Sizes, shapes: Shapes
 ) -> list[Value]:
-    """`values` holds those that are loaded already, and `counter` gives the place in each loop."""
+    """Emit one element of each root, in a nest of loops with these extents. `counter` gives each loop's counter.
 
-    def place(loop: int, size: Size) -> Int:
+    `values` holds the elements that the caller already has. Each other element is emitted once, and added to it.
+    """
+
+    def coordinate(loop: int, size: Size) -> Int:
         if loop < 0 or size == 1:
             return Int(0)
-        own = counter(loop)
-        return Int(zero_if_broadcast(own.size, size, extents[loop])) if may_broadcast(size, extents[loop]) else own
+        count = counter(loop)
+        return Int(zero_if_broadcast(count.size, size, extents[loop])) if may_broadcast(size, extents[loop]) else count
 
     def index_of(node: Node, dims: Dims) -> list[Int]:
         assert isinstance(node.shape, tuple)
-        return [place(loop, size) for loop, size in zip(dims or (), shapes.sizes(node.shape), strict=True)]
+        return [coordinate(loop, size) for loop, size in zip(dims or (), shapes.canonical(node.shape), strict=True)]
 
     def element(use: Use) -> Value:
         match use[0]:
-            case Applied(body=body) as node:
+            case Elementwise(body=body) as node:
                 inputs = [values[each] for each in _inputs(use)]
                 return front.call(body, inputs, [node.element]).results[0] if body else inputs[0]
             case Splat() as node:
                 return front.number(node.number, node.element)
             case HostSize() as node:
-                return as_element(node.size, node.element)
-            case Given(value=value):
+                return Int(node.size).typed(node.element)
+            case RegionArgument(value=value):
                 return value
-            case Counter(dimension=dimension):
+            case Iota(dimension=dimension):
                 return index_of(*use)[dimension].value
-            case Indexed(at=at):
-                return at(index_of(*use))
+            case Indexed(element_at=element_at):
+                return element_at(index_of(*use))
             case Stored(shape=tuple(sizes)) as node:
-                position = flatten(index_of(*use), list(map(Int, shapes.sizes(sizes))))
+                position = flatten(index_of(*use), list(map(Int, shapes.canonical(sizes))))
                 return front.value("farm.load", [node.buffer, position.value], node.element)
         raise AssertionError(use)
 
-    for use in in_order(roots):
+    for use in post_order(roots):
         if use not in values:
             values[use] = element(use)
     return [values[root] for root in roots]
 
 
-def _inputs(use: Use) -> list[Use]:
-    node, dims = use
-    return [(operand, compose(inner, dims)) for operand, inner in node.inputs] if isinstance(node, Applied) else []
-
-
-def in_order(roots: Sequence[Use]) -> list[Use]:
-    """Everything that the roots need, each after its inputs."""
+def post_order(roots: Sequence[Use]) -> list[Use]:
+    """List the roots and all that they use, down to the leaves, each once and after its inputs."""
     done: dict[Use, None] = {}
+    # A chain may be a thousand ops long, which is too deep for recursion.
     stack = [(root, False) for root in reversed(roots)]
     while stack:
-        use, has_inputs = stack.pop()
-        if has_inputs or not isinstance(use[0], Applied):
+        use, inputs_are_done = stack.pop()
+        if inputs_are_done or not isinstance(use[0], Elementwise):
             done[use] = None
         elif use not in done:
             stack += [(use, True), *((each, False) for each in reversed(_inputs(use)))]
     return list(done)
 
 
+def _inputs(use: Use) -> list[Use]:
+    node, dims = use
+    return [(operand, compose(inner, dims)) for operand, inner in node.inputs] if isinstance(node, Elementwise) else []
+
+
 def may_broadcast(size: Size, extent: Size) -> bool:
+    """Return whether only the run can tell if an operand's size is 1 or the extent of the loop along it."""
     return not isinstance(size, int) and size != extent
 
 
-def zero_if_broadcast(value: Size, size: Size, extent: Size) -> Size:
-    if not may_broadcast(size, extent):
-        return value
-    return front.value("arith.select", [front.compare("eq", size, 1), as_value(0), as_value(value)])
+def zero_if_broadcast(number: Size, size: Size, extent: Size) -> Size:
+    """Return a coordinate or a stride, or 0 in its place if the dimension turns out to be broadcast at run time."""
+    return Int(size).equals(1).select(0, Int(number)).size if may_broadcast(size, extent) else number

@@ -1,146 +1,147 @@
-"""Reductions, which dots, convolutions, windows and Fourier sums share.
+"""Emits the kernels of a reduction. Reduces, dots, convolutions, windows and Fourier transforms all come here.
 
-Each becomes a kernel with one marked loop, which the back end shares among lanes. This module decides only what the
-host program must know: whether a long reduction is first split into parts.
+A `Reduction` goes in, and usually one kernel comes out, with a marked loop that a schedule shares among lanes:
 
-Lanes take terms in turn, which reorders them. So where the reducer may not commute, one lane takes a whole run of
-neighbouring terms, and a long reduction becomes a tree of such runs.
+    for each result index:  out[index] = reduce(initial(index), term(index, k) for k in range(length))
+
+A long reduction with few results would leave most of a device idle, so it is split. A first kernel reduces parts of
+adjacent terms, and a second one reduces the parts. With dynamic sizes, the host program chooses at run time.
+
+Lanes take interleaved terms, which reorders them. So where the combiner may not commute, one lane takes a whole part,
+and a long reduction becomes a tree of parts.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from workers.compiler.frontend.graph import host_flow
-from workers.compiler.frontend.graph.flow import Values, fold
+from workers.compiler.frontend.graph.builder import GraphBuilder
+from workers.compiler.frontend.graph.flow import Combine, Values, for_loop
+from workers.compiler.frontend.graph.loop_nest import reduction_loop
 from workers.compiler.frontend.graph.nodes import Node
 from workers.compiler.frontend.graph.settings import Splitting
-from workers.compiler.frontend.graph.shapes import type_of
-from workers.compiler.frontend.graph.tensors import Tensors
-from workers.compiler.fusion.row_reductions import marked_fold
 from workers.compiler.ir.integers import Bit, Index, Int, product
 from workers.compiler.ir.marks import NestKind
 
-# Each level of a tree of runs is a kernel to compile, and two leave a 16,384th of the terms or fewer.
-_LEVELS_IN_ORDER = 2
-# So few terms are not even regrouped, which gives XLA's result for a short reducer that is not associative.
-_SHORT_IN_ORDER = 256
+# Each level of an ordered tree is another kernel to compile, and two levels leave a 16,384th of the terms or fewer.
+_ORDERED_LEVELS = 2
+# Up to this many terms are not even regrouped, so that a short reducer that is not associative gives XLA's result.
+_MAX_SEQUENTIAL_LENGTH = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reduction:
+    """One or more tensors of one shape, each of whose elements combines `length` terms with an initial value."""
+
+    # The signless element types and the sizes of the results.
     elements: Sequence[str]
-    # Of the result.
     sizes: Index
-    terms: Int
-    # The values for a result's index and a term's number.
+    length: Int
+    # Emits the values of one term, given a result's index and the term's number.
     term: Callable[[Index, Int], Values]
     initial: Callable[[Index], Values]
-    combine: Callable[[Values, Values], Values]
-    # Only then may the terms be reordered.
+    combine: Combine
+    # The terms may be reordered only if the combiner commutes.
     commutes: bool
-    # Neighbouring terms are neighbours in memory, so a team reads them together.
-    is_along_rows: bool = False
-    # Such a body may not even be associative, so one thread takes all the terms in order.
+    # True if the combiner may not even be associative, so that one thread must take all the terms in order.
     is_sequential: bool = False
-    # Neighbouring results read neighbours, and each element once, so memory bounds it.
-    is_down_columns: bool = False
-    # Its results are a batch, rows and columns, and each term is marked as the product of a row's and a column's.
-    is_product: bool = False
+    # How the terms lie in memory: `ROWS`, `COLUMNS`, `STRIDED` or `MATMUL`.
+    kind: NestKind = NestKind.STRIDED
 
 
-def reduce(t: Tensors, reduction: Reduction) -> list[Node]:
-    if reduction.is_product:
-        return _whole(t, reduction)
-    if not t.settings.fuse_fill:
-        filled = t.compute(reduction.elements, reduction.sizes, reduction.initial)
-        reduction = replace(reduction, initial=lambda index: t.read_all(filled, index))
+def reduce(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+    """Emit a reduction's kernels now, and return its results."""
+    if reduction.kind is NestKind.MATMUL:
+        return _unsplit(graph, reduction)
+    if not graph.settings.fuse_fill:
+        filled = graph.compute(reduction.elements, reduction.sizes, reduction.initial)
+        reduction = replace(reduction, initial=lambda index: graph.read_all(filled, index))
     if reduction.commutes:
-        return _tree(t, reduction, levels=1)
-    is_sequential = Bit(reduction.is_sequential) | (reduction.terms <= _SHORT_IN_ORDER)
-    return _either(
-        t, is_sequential, reduction, lambda: _sequential(t, reduction), lambda: _tree(t, reduction, _LEVELS_IN_ORDER)
+        return _tree(graph, reduction, levels=1)
+    return host_flow.either(
+        graph,
+        Bit(reduction.is_sequential) | (reduction.length <= _MAX_SEQUENTIAL_LENGTH),
+        reduction.elements,
+        reduction.sizes,
+        lambda: _sequential(graph, reduction),
+        lambda: _tree(graph, reduction, _ORDERED_LEVELS),
     )
 
 
-def _either(t: Tensors, condition: Bit, reduction: Reduction, *ways: Callable[[], list[Node]]) -> list[Node]:
-    types = [type_of(t.shape(reduction.sizes), element) for element in reduction.elements]
-    return host_flow.with_sizes(t, host_flow.branch(t, condition, types, *ways), reduction.sizes)
+def is_split(graph: GraphBuilder, reduction: Reduction) -> Bit:
+    """Return the condition under which a reduction is first split into parts."""
+    rule, results = _splitting(graph, reduction), product(reduction.sizes)
+    is_long = (results < rule.results_below) & (reduction.length > rule.length_above)
+    return is_long & (results * reduction.length > rule.elements_above) if rule.elements_above else is_long
 
 
-def _splitting(t: Tensors, reduction: Reduction) -> Splitting:
+def _splitting(graph: GraphBuilder, reduction: Reduction) -> Splitting:
     if not reduction.commutes:
-        return t.settings.in_order
-    return t.settings.columns if reduction.is_down_columns else t.settings.rows
+        return graph.settings.ordered
+    return graph.settings.columns if reduction.kind is NestKind.COLUMNS else graph.settings.rows
 
 
-def is_split(t: Tensors, reduction: Reduction) -> Bit:
-    rule, results = _splitting(t, reduction), product(reduction.sizes)
-    is_long = (results < rule.results) & (reduction.terms > rule.terms)
-    return is_long & (results * reduction.terms > rule.elements) if rule.elements else is_long
+def _sequential(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+    """Emit a map with an unmarked loop in its body, which no schedule will regroup."""
+
+    def elements_at(index: Index) -> Values:
+        def step(number: Int, totals: Values) -> Values:
+            return reduction.combine(totals, reduction.term(index, number))
+
+        return for_loop(0, reduction.length, 1, reduction.initial(index), step)
+
+    return graph.compute(reduction.elements, reduction.sizes, elements_at)
 
 
-def _sequential(t: Tensors, reduction: Reduction) -> list[Node]:
-    def at(index: Index) -> Values:
-        def add(number: Int, so_far: Values) -> Values:
-            return reduction.combine(so_far, reduction.term(index, number))
-
-        return fold(0, reduction.terms, 1, reduction.initial(index), add)
-
-    return t.compute(reduction.elements, reduction.sizes, at)
-
-
-def _tree(t: Tensors, reduction: Reduction, levels: int) -> list[Node]:
-    """Cut a long reduction into parts, up to `levels` times."""
+def _tree(graph: GraphBuilder, reduction: Reduction, levels: int) -> list[Node]:
+    """Split a reduction for as long as it is worth splitting, up to `levels` times."""
     if not levels:
-        return _whole(t, reduction)
-    return _either(
-        t,
-        is_split(t, reduction),
-        reduction,
-        lambda: _tree(t, _parts_of(t, reduction), levels - 1),
-        lambda: _whole(t, reduction),
+        return _unsplit(graph, reduction)
+    return host_flow.either(
+        graph,
+        is_split(graph, reduction),
+        reduction.elements,
+        reduction.sizes,
+        lambda: _tree(graph, _reduce_parts(graph, reduction), levels - 1),
+        lambda: _unsplit(graph, reduction),
     )
 
 
-def _whole(t: Tensors, reduction: Reduction) -> list[Node]:
-    def at(index: Index) -> Values:
-        initial = reduction.initial(index)
-        return marked_fold(reduction.terms, initial, lambda number: reduction.term(index, number), reduction.combine)
+def _unsplit(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+    def elements_at(index: Index) -> Values:
+        term = functools.partial(reduction.term, index)
+        return reduction_loop(reduction.length, reduction.initial(index), term, reduction.combine)
 
-    return t.compute(reduction.elements, reduction.sizes, at, _kind_of(reduction))
-
-
-def _parts_of(t: Tensors, whole: Reduction) -> Reduction:
-    """Reduce each run of neighbouring terms, and give what is left to do. The initial value counts once, in that."""
-    is_down, length = whole.is_down_columns, _splitting(t, whole).part
-    count = whole.terms.divided_up(length)
-
-    # Lanes run along the last loop in this form, and parts of unequal lengths cannot share a vector.
-    unit = [] if whole.commutes else [Int(1)]
-
-    def placed(index: Index, part: Int, *unit: Int) -> Index:
-        return [part, *index] if is_down else [*index, part, *unit]
-
-    def part(place: Index) -> Values:
-        rank = len(whole.sizes)
-        index, start = (place[1:], place[0] * length) if is_down else (place[:rank], place[rank] * length)
-        terms = Int(length) if (whole.terms % length).is_exactly(0) else (whole.terms - start).at_most(length)
-        unused = whole.initial(index)
-        return marked_fold(terms, unused, lambda number: whole.term(index, start + number), whole.combine, is_part=True)
-
-    kind = NestKind.ORDERED if not whole.commutes else NestKind.COLUMNS if is_down else NestKind.ROWS
-    parts = t.compute(whole.elements, placed(whole.sizes, count, *unit), part, kind)
-    rest = replace(
-        whole, terms=count, term=lambda at, number: t.read_all(parts, placed(at, number, *[Int(0)] * len(unit)))
-    )
-    return replace(rest, is_along_rows=not is_down)
+    kind = reduction.kind if reduction.commutes else NestKind.ORDERED
+    return graph.compute(reduction.elements, reduction.sizes, elements_at, kind)
 
 
-def _kind_of(reduction: Reduction) -> NestKind:
-    if reduction.is_product:
-        return NestKind.MATMUL
-    if not reduction.commutes:
-        return NestKind.ORDERED
-    if reduction.is_along_rows:
-        return NestKind.ROWS
-    return NestKind.COLUMNS if reduction.is_down_columns else NestKind.STRIDED
+def _reduce_parts(graph: GraphBuilder, whole: Reduction) -> Reduction:
+    """Emit the kernel that reduces each part, and return the reduction over the parts, which has the initial value."""
+    is_columns, part_length = whole.kind is NestKind.COLUMNS, _splitting(graph, whole).part_length
+    part_count, rank = whole.length.divided_up(part_length), len(whole.sizes)
+    # An ordered kernel's lanes run along its last loop, and parts of unequal lengths cannot share a vector. So the
+    # parts get a last dimension of size 1 behind their own.
+    padding = 0 if whole.commutes else 1
+
+    def with_part(index: Index, part: Int, padded_by: int) -> Index:
+        return [part, *index] if is_columns else [*index, part, *[Int(padded_by)] * padding]
+
+    def reduce_part(loops: Index) -> Values:
+        index, part = (loops[1:], loops[0]) if is_columns else (loops[:rank], loops[rank])
+        start = part * part_length
+        is_exact = (whole.length % part_length).is_exactly(0)
+        length = Int(part_length) if is_exact else (whole.length - start).at_most(part_length)
+        return reduction_loop(
+            length, whole.initial(index), lambda number: whole.term(index, start + number), whole.combine, is_part=True
+        )
+
+    kind = NestKind.COLUMNS if is_columns else NestKind.ROWS
+    sizes = with_part(whole.sizes, part_count, padded_by=1)
+    parts = graph.compute(whole.elements, sizes, reduce_part, kind if whole.commutes else NestKind.ORDERED)
+
+    def term(index: Index, number: Int) -> Values:
+        return graph.read_all(parts, with_part(index, number, padded_by=0))
+
+    return replace(whole, length=part_count, term=term, kind=kind)

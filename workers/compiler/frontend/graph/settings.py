@@ -1,44 +1,54 @@
-"""What the specialize stage reads of a target and its options. All GPUs agree on it, so they share their host code."""
+"""What the `specialize` stage reads of a target and its options. All GPUs agree on it, so they share the stage."""
 
 from dataclasses import dataclass
 
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
-_ANY = 2**62
+_UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
 class Splitting:
-    """A reduction with fewer results and more terms and elements than these is first cut into parts of `part` terms."""
+    """When a long reduction is split into parts, and how many terms each part has. All three bounds must be met."""
 
-    part: int
-    results: int
-    terms: int
-    elements: int = 0
+    part_length: int
+    # It has fewer results than this, more terms for each than this, and more terms in all than this.
+    results_below: int
+    length_above: int
+    elements_above: int = 0
 
 
 @dataclass(frozen=True)
 class SpecializeSettings:
+    """The defaults are those of a GPU."""
+
+    # An unranked broadcast gets this many loops.
     max_rank: int
-    # One team cannot fill a GPU.
-    rows: Splitting = Splitting(8192, results=256, terms=32768)
-    columns: Splitting = Splitting(256, results=2**15, terms=1024)
-    # For a reducer that may not commute, where one thread or lane takes all of a part.
-    in_order: Splitting = Splitting(128, results=2**15, terms=256)
+    # A few long rows are split, because each has only one thread group, and those cannot fill a GPU.
+    rows: Splitting = Splitting(8192, results_below=256, length_above=32768)
+    columns: Splitting = Splitting(256, results_below=2**15, length_above=1024)
+    # This applies where the combiner may not commute, so that one thread or lane takes a whole part.
+    ordered: Splitting = Splitting(128, results_below=2**15, length_above=256)
+    # If this is false, a reduction's initial values are written by a kernel of their own.
     fuse_fill: bool = True
-    # A sort takes shorter tiles until it has this many.
-    sort_threads: int = 4096
+    # A sort takes shorter tiles until it has this many threads.
+    min_sort_threads: int = 4096
 
 
 def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
     if not target.cpu:
         return SpecializeSettings(options.max_supported_rank)
-    # Out of the caches, a CPU's prefetcher follows only so many rows at once.
-    columns = Splitting(32, results=_ANY, terms=128, elements=2**19)
+    # Once a matrix is too large for the caches, it matters that a CPU's prefetcher follows only so many rows at once.
+    columns = Splitting(32, results_below=_UNLIMITED, length_above=128, elements_above=2**19)
     if options.reduction_2d_tile_sizes:
         height = max(options.reduction_2d_tile_sizes[0], 2)
-        columns = Splitting(height, results=_ANY, terms=height)
-    rows = Splitting(16384, results=16, terms=65536)
-    in_order = Splitting(1024, results=16, terms=65536)
-    return SpecializeSettings(options.max_supported_rank, rows, columns, in_order, options.fuse_fill, sort_threads=0)
+        columns = Splitting(height, results_below=_UNLIMITED, length_above=height)
+    return SpecializeSettings(
+        options.max_supported_rank,
+        rows=Splitting(16384, results_below=16, length_above=65536),
+        columns=columns,
+        ordered=Splitting(1024, results_below=16, length_above=65536),
+        fuse_fill=options.fuse_fill,
+        min_sort_threads=0,
+    )

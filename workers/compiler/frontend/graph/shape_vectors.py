@@ -1,11 +1,13 @@
-"""Shapes as values of the program: vectors of indices that live on the host, and may have a run-time length."""
+"""Converts between shapes and the vectors of `index` that stand for them in a program, as `shape.shape_of` gives.
+
+Such a vector lives on the host. The vector of an unranked shape has a length that is known only at run time.
+"""
 
 from dataclasses import dataclass
 
+from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.nodes import HostSize, Indexed, Node
-from workers.compiler.frontend.graph.shape_records import rank_in
 from workers.compiler.frontend.graph.shapes import Shape, Sizes, Unranked
-from workers.compiler.frontend.graph.tensors import Tensors
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.diagnostics import Diagnostic
@@ -14,43 +16,42 @@ from workers.compiler.ir.integers import Index, Int
 
 
 @dataclass(eq=False, kw_only=True)
-class _OpenVector(Indexed):
-    """A kernel has no room for every size that it might hold, so only the host can read it."""
+class UnrankedVector(Indexed):
+    """The vector of an unranked shape. Only the host can read it: a kernel has no room for every size it may hold."""
 
     held: Unranked
 
 
 def as_vector(shape: Shape) -> Node:
+    """Return the vector whose elements are a shape's sizes."""
     if isinstance(shape, tuple):
-        return _listed(shape)
+        return _ranked_vector(shape)
     location = front.location
 
     def refuse(_: Index) -> Value:
         hint = "Use it in `shape` ops and reshapes, or `tensor.cast` it to a known length."
         raise Diagnostic("a shape of unknown rank cannot be used as a tensor", hint, location)
 
-    return _OpenVector("index", (rank_in(shape.record).size,), refuse, (), held=shape)
+    rank = front.resize(front.load_word(shape.record, 0), "index")
+    return UnrankedVector("index", (rank,), refuse, (), held=shape)
 
 
-def is_open(vector: Node) -> bool:
-    return isinstance(vector, _OpenVector)
-
-
-def shape_in(t: Tensors, vector: Node) -> Shape:
-    if isinstance(vector, _OpenVector):
+def shape_in(graph: GraphBuilder, vector: Node) -> Shape:
+    """Return the shape whose sizes are a vector's elements."""
+    if isinstance(vector, UnrankedVector):
         return vector.held
-    if len(sizes := t.shape(t.integers(vector))) > MAX_RANK:
+    if len(sizes := graph.shape(graph.host_integers(vector))) > MAX_RANK:
         raise Diagnostic(f"this shape has rank {len(sizes)}", f"Use at most rank {MAX_RANK}.", front.location)
     return sizes
 
 
-def _listed(sizes: Sizes) -> Node:
-    elements = [HostSize("index", (), size) for size in sizes]
+def _ranked_vector(sizes: Sizes) -> Node:
+    scalars = [HostSize("index", (), size) for size in sizes]
 
-    def at(index: Index) -> Value:
+    def element_at(index: Index) -> Value:
         found = Int(0)
         for position, size in enumerate(sizes):
             found = index[0].equals(position).select(Int(size), found)
         return found.value
 
-    return Indexed("index", (len(sizes),), at, elements, lambda place: (elements[place[0]], ()))
+    return Indexed("index", (len(sizes),), element_at, scalars, lambda index: (scalars[index[0]], ()))

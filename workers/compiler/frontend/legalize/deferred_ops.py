@@ -21,8 +21,9 @@ from typing import Any
 from workers.compiler.frontend.legalize.commutative_reducers import reducer_names
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
 from workers.compiler.frontend.legalize.tuples import Legalized, flatten, flatten_types, unflatten
-from workers.compiler.frontend.ops import reducers, table
+from workers.compiler.frontend.ops import table
 from workers.compiler.frontend.ops.op import PREFIX
+from workers.compiler.frontend.ops.reductions import reducers
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Block, Op, Type
 from workers.compiler.ir.signature import checked_type

@@ -22,8 +22,8 @@ from workers.compiler.frontend.legalize.deferred_ops import defer
 from workers.compiler.frontend.legalize.dialects.shape_dispatch import is_redundant_branch
 from workers.compiler.frontend.legalize.source_op import Lowering, SourceOp
 from workers.compiler.frontend.legalize.tuples import Legalized
-from workers.compiler.frontend.ops import shape_arithmetic
 from workers.compiler.frontend.ops.op import PREFIX
+from workers.compiler.frontend.ops.table import SHAPE_DIALECT
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import TensorType, Value, body_of, parent_of
 from workers.compiler.ir.signature import checked_type
@@ -125,7 +125,7 @@ def _if(source: SourceOp) -> Sequence[Legalized]:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys((name for name in shape_arithmetic.LOWERINGS if name.startswith("shape.")), _defer_arithmetic),
+    **dict.fromkeys(SHAPE_DIALECT, _defer_arithmetic),
     **dict.fromkeys(("mhlo.dynamic_reshape", "stablehlo.dynamic_reshape", "tensor.reshape"), _reshape),
     **dict.fromkeys(("shape.from_extent_tensor", "shape.to_extent_tensor", "tensor.cast"), _cast),
     **dict.fromkeys(("shape.index_to_size", "shape.size_to_index"), lambda source: source.operands),

@@ -1,11 +1,14 @@
-"""The body of a reduction, with what is known of it: whether it commutes, and which values change nothing."""
+"""Turns the region of a reduction into a combiner, and says what a schedule may do with it.
+
+The `legalize` stage has already recognized the common regions: see `legalize/commutative_reducers.py`.
+"""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workers.compiler.frontend.graph.flow import Values
-from workers.compiler.frontend.graph.nodes import Applied, Counter, Node, Splat
+from workers.compiler.frontend.graph.flow import Combine, Values
+from workers.compiler.frontend.graph.nodes import Elementwise, Iota, Node, Splat
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.contexts import front
@@ -14,9 +17,9 @@ from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit
 from workers.compiler.ir.marks import IN_ORDER
 
-Combine = Callable[[Values, Values], Values]
-# The attribute in which the legalize stage lists the names that `legalize/reducers.py` gives a body.
+# The attribute in which `legalize` names the commutative op behind each result. It is empty for any other region.
 NAMES = "farm.reducer"
+# For each of JAX's index reducers, the comparison by which the left value is at least as good as the right one.
 _ARG_EXTREMES = {"argmax": "GE", "argmin": "LE"}
 _IDEMPOTENT = ("and", "maximum", "minimum", "or")
 _IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
@@ -25,14 +28,14 @@ _IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 @dataclass(frozen=True)
 class Reducer:
     combine: Combine
-    # Only then may a schedule reorder the terms. Any reducer's terms may be regrouped.
+    # A schedule may regroup the terms of any reducer, but may reorder only those of one that commutes.
     commutes: bool
-    # Combining the initial values in again changes no result, so they may stand in for a window's padding.
+    # True if combining the initial values in again changes nothing, so that they can stand in for a window's padding.
     absorbs_initial: bool = False
 
 
 def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) -> Reducer:
-    function, names = op.function(), op.value(NAMES).split()
+    function, names = op.scalar_function(), op.attribute(NAMES).split()
 
     def as_written(left: Values, right: Values) -> Values:
         return function(*left, *right)
@@ -40,13 +43,14 @@ def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) ->
     if names and names[0] in _ARG_EXTREMES:
         if ELEMENTS[op.argument_elements()[0]].kind != "f":
             return Reducer(as_written, commutes=True)
-        # Its index commutes but for NaNs, and its value but for those and for the sign of a zero.
-        gives_first_place = (
+        # On floats, the order decides between two NaNs, and also between the values -0 and +0. That can be mended only
+        # where the value is unused and the indices count the terms from 0.
+        is_plain_index = (
             not is_used(op.op.results[0])
-            and op.integers("dimensions") == [_counted_dimension(inputs[1])]
+            and op.integers("dimensions") == [_iota_dimension(inputs[1])]
             and _is_constant(initial[1], 0)
         )
-        if not gives_first_place:
+        if not is_plain_index:
             return Reducer(as_written, commutes=False)
         return Reducer(_lowest_index_wins(op, _ARG_EXTREMES[names[0]]), commutes=True)
     absorbed = [
@@ -56,36 +60,37 @@ def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) ->
 
 
 def _lowest_index_wins(op: TensorOp, direction: str) -> Combine:
-    """JAX's reducer gives the left one of two NaNs. This gives the one of lower index, which is the same in order.
+    """Return a commutative argmax or argmin. Of two NaNs, JAX's takes the left one, and this takes the lower index.
 
-    Each lane meets its own terms in order, so indices are compared only where the lanes' results are merged.
+    Each lane meets its own terms in order, so the indices are compared only where the lanes' results are merged.
     """
+    graph, value_types, index_types = op.graph, op.argument_elements()[::2], op.argument_elements()[1::2]
 
     def is_as_good(one: Values, other: Values) -> Bit:
         def rule(value: Scalar, other_value: Scalar) -> Scalar:
             return value.compare(direction, other_value) | value.differs(value)
 
-        return Bit(op.t.scalar(f"{direction} or NaN", rule, op.argument_elements()[::2], one[0], other[0]))
+        return Bit(graph.scalar(f"{direction} or NaN", rule, value_types, one[0], other[0]))
 
     def combine(left: Values, right: Values) -> Values:
         is_in_order = Bit(front.value(IN_ORDER, [Bit(True).value]))
-        is_lower = Bit(op.t.scalar("less", operator.lt, op.argument_elements()[1::2], left[1], right[1]))
+        is_lower = Bit(graph.scalar("less", operator.lt, index_types, left[1], right[1]))
         wins = is_as_good(left, right) & (is_in_order | is_lower | ~is_as_good(right, left))
         return list(map(wins.pick, left, right))
 
     return combine
 
 
-def _counted_dimension(node: Node) -> int | None:
-    """The dimension along which each element is its own index, if the node is such an iota."""
-    if isinstance(node, Applied) and (node.body is None or node.keeps_sizes):
+def _iota_dimension(node: Node) -> int | None:
+    """Return the dimension along which the node counts, if it is an iota behind broadcasts and conversions."""
+    if isinstance(node, Elementwise) and (node.body is None or node.keeps_sizes):
         ((source, dims),) = node.inputs
-        inner = _counted_dimension(source)
+        inner = _iota_dimension(source)
         return None if inner is None or dims is None else dims[inner]
-    return node.dimension if isinstance(node, Counter) else None
+    return node.dimension if isinstance(node, Iota) else None
 
 
 def _is_constant(node: Node, number: int) -> bool:
-    if isinstance(node, Applied) and node.body is None:
+    if isinstance(node, Elementwise) and node.body is None:
         return _is_constant(node.inputs[0][0], number)
     return isinstance(node, Splat) and node.number in (str(number), f"{number:e}")

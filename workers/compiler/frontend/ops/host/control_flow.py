@@ -1,0 +1,124 @@
+"""Lowers `while`, `if` and `case` to control flow of the host program, whose bodies launch kernels.
+
+A condition that depends on a tensor's contents is read back from the device. One that follows from constants, sizes
+and loop counters is computed on the host, so a counted loop never waits for the device.
+"""
+
+from collections.abc import Sequence
+
+from workers.compiler.frontend.graph import host_flow
+from workers.compiler.frontend.graph.builder import GraphBuilder
+from workers.compiler.frontend.graph.host_flow import Carried
+from workers.compiler.frontend.graph.nodes import Node
+from workers.compiler.frontend.ops.op import TensorOp, signless
+from workers.compiler.ir.core import TensorType, captured_by, ops_in
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.integers import Bit
+
+# The host can evaluate these ops on integers, given their operands.
+_HOST_EVALUABLE = ("farm.splat", "farm.map", "farm.cast", "farm.broadcast", "farm.reshape")
+
+
+def case(op: TensorOp) -> list[Node]:
+    """Lower `case` and `if` to a binary tree of branches. An index that is out of range takes the last region."""
+    graph, results, count = op.graph, list(map(Carried, ranked_results(op))), len(op.op.regions)
+    (selector,) = graph.host_integers(op.operands[0])
+    region = 1 - selector if op.name.endswith(".if") else selector.is_within(count).select(selector, count - 1)
+
+    def among(low: int, high: int) -> Sequence[Node]:
+        if (middle := (low + high) // 2) == low:
+            return _checked_as_results(op, op.lower_block(op.block(low), []))
+        is_below = region < middle
+        return host_flow.branch(graph, is_below, results, lambda: among(low, middle), lambda: among(middle, high))
+
+    return list(among(0, count))
+
+
+def scf_if(op: TensorOp) -> list[Node]:
+    """Lower to one branch. Its results may be unranked, and the sizes and shapes among them stay on the host."""
+    graph, (condition,) = op.graph, op.graph.host_integers(op.operands[0])
+    types = [TensorType(signless(result), result.sizes) for result in op.results]
+
+    def side(region: int) -> Sequence[Node]:
+        nodes = op.lower_block(op.block(region), []) if region < len(op.op.regions) else []
+        for node, type_ in zip(nodes, types, strict=True):
+            if type_.sizes is not None:
+                graph.shapes.check_type(node.shape, type_)
+        return nodes
+
+    results = [Carried(type_, type_.element == "index" and type_.sizes in ((), (None,))) for type_ in types]
+    return host_flow.branch(graph, ~condition.equals(0), results, lambda: side(0), lambda: side(1))
+
+
+def while_(op: TensorOp) -> list[Node]:
+    """Lower to a loop that carries only the values that the body changes. The others are computed before it."""
+    graph, types, body = op.graph, ranked_results(op), op.block(1)
+    for value in captured_by(op.op):
+        _hoisted(graph, op.nodes[value])
+    yielded = list(ops_in(body)[-1].operands)
+    changing = [number for number, argument in enumerate(body.arguments) if yielded[number] != argument]
+    initial = [
+        node if number in changing else _hoisted(graph, node)
+        for number, node in enumerate(_checked_as_results(op, op.operands))
+    ]
+    counters = _kept_on_host(op, changing)
+
+    def with_invariants(state: Sequence[Node]) -> list[Node]:
+        return list((dict(enumerate(initial)) | dict(zip(changing, state, strict=True))).values())
+
+    def condition(state: Sequence[Node]) -> Bit:
+        (result,) = op.lower_block(op.block(0), with_invariants(state))
+        return ~graph.host_integers(result)[0].equals(0)
+
+    def step(state: Sequence[Node]) -> list[Node]:
+        results = _checked_as_results(op, op.lower_block(body, with_invariants(state)))
+        return [results[number] for number in changing]
+
+    carried = [Carried(types[number], is_on_host=number in counters) for number in changing]
+    return with_invariants(host_flow.loop(graph, [initial[number] for number in changing], carried, condition, step))
+
+
+def ranked_results(op: TensorOp) -> list[TensorType]:
+    """Return the op's result types, made signless. An unranked one is the user's error."""
+    if any(result.sizes is None for result in op.results):
+        raise op.error("has a result of unknown rank", "Give it a ranked type; its sizes may stay dynamic.")
+    return [TensorType(signless(result), result.sizes) for result in op.results]
+
+
+def _checked_as_results(op: TensorOp, nodes: Sequence[Node]) -> Sequence[Node]:
+    """Check nodes against the op's result types. A region may yield a dynamic size where the op has a static one."""
+    for node, type_ in zip(nodes, op.results, strict=True):
+        op.graph.shapes.check_type(node.shape, type_)
+    return nodes
+
+
+def _hoisted(graph: GraphBuilder, node: Node) -> Node:
+    """Compute a loop invariant now, since a lazy node would be computed again in each iteration."""
+    return node if graph.host_values.is_on_host(node) else graph.rereadable(node)
+
+
+def _kept_on_host(op: TensorOp, changing: Sequence[int]) -> set[int]:
+    """Find the loop's integers that never depend on the device.
+
+    This starts from all that begin on the host, and drops those whose next value does not, until nothing changes.
+    """
+    body, is_on_host = op.block(1), op.graph.host_values.is_on_host
+    *ops, terminator = ops_in(body)
+    outside = {value for value in captured_by(op.op) if is_on_host(op.nodes[value])}
+    kept = {
+        number
+        for number, node in enumerate(op.operands)
+        if is_on_host(node) and (node.shape == () or number not in changing)
+    }
+    while True:
+        known = outside | {body.arguments[number] for number in kept}
+        for inner in ops:
+            is_evaluable = (
+                inner.name in _HOST_EVALUABLE and ELEMENTS[TensorType.of(inner.results[0].type).element].kind in "biu"
+            )
+            if inner.name == "farm.size" or (is_evaluable and known.issuperset(inner.operands)):
+                known.add(inner.results[0])
+        still_kept = {number for number in kept if terminator.operands[number] in known}
+        if still_kept == kept:
+            return kept
+        kept = still_kept

@@ -1,0 +1,112 @@
+"""Lowers the linalg ops that are not elementwise, in the form that `legalize/dialects/linalg_nests.py` gives them.
+
+The loops that index the outputs become the kernel's loops, and all the others are flattened into one reduction.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from workers.compiler.frontend.graph.flow import Values
+from workers.compiler.frontend.graph.nodes import Node
+from workers.compiler.frontend.graph.reduction import Reduction, reduce
+from workers.compiler.frontend.ops.op import TensorOp
+from workers.compiler.ir.integers import Index, Int, product, unflatten
+from workers.compiler.ir.marks import NestKind
+
+# An affine subscript: a coefficient for each loop, and then a constant.
+Subscript: TypeAlias = Sequence[int]
+_MAX_SHAPES_SHOWN = 8
+
+
+def nest(op: TensorOp) -> list[Node]:
+    """Emit a parallel reduction if the nest has a second region, its combiner, and otherwise a sequential one."""
+    graph, output_count, body = op.graph, len(op.results), op.scalar_function(0)
+    subscripts: list[list[Subscript]] = json.loads(op.attribute("factors"))
+    input_subscripts, output_subscripts = subscripts[:-output_count], subscripts[-output_count:]
+    loop_count = len(op.argument_elements()) - len(op.operands)
+    extents = _extents(op, subscripts, loop_count)
+    parallel = [loop for loop in map(_sole_loop, subscripts[-1]) if loop is not None]
+    if len(set(parallel)) != len(subscripts[-1]) or any(each != subscripts[-1] for each in output_subscripts):
+        raise op.error("has outputs that are not all indexed alike, by distinct loops", "Split it into several ops.")
+    reduced = [loop for loop in range(loop_count) if loop not in parallel]
+
+    def prepared(node: Node, own: Sequence[Subscript]) -> Node:
+        is_read_once = len(own) == loop_count and set(map(_sole_loop, own)) == set(range(loop_count))
+        return graph.fusible(node, max_weight=8) if is_read_once else graph.rereadable(node)
+
+    inputs = list(map(prepared, op.operands, input_subscripts))
+    outputs = [graph.fusible(node, max_weight=8) for node in op.operands[-output_count:]]
+
+    def inputs_and_counters(index: Index, number: Int) -> Values:
+        inner = unflatten(number, [extents[loop] for loop in reduced])
+        by_loop = dict(zip((*parallel, *reduced), (*index, *inner), strict=True))
+        counters = [by_loop[loop] for loop in range(loop_count)]
+        elements = [
+            graph.read(node, [_evaluate(subscript, counters) for subscript in own])
+            for node, own in zip(inputs, input_subscripts, strict=True)
+        ]
+        return [*elements, *(counter.value for counter in counters)]
+
+    def step(totals: Values, term: Values) -> Values:
+        return body(*term[: len(inputs)], *totals, *term[len(inputs) :])
+
+    def initial(index: Index) -> Values:
+        return graph.read_all(outputs, index)
+
+    sequential = Reduction(
+        elements=[node.element for node in outputs],
+        sizes=graph.sizes(outputs[0]),
+        length=product(extents[loop] for loop in reduced),
+        term=inputs_and_counters,
+        initial=initial,
+        combine=step,
+        commutes=False,
+        is_sequential=True,
+    )
+    if len(op.op.regions) == 1:
+        return reduce(graph, sequential)
+
+    # With a combiner, the first region yields a term. It takes the outputs' elements too, but ignores them.
+    combiner = op.scalar_function(1)
+    is_along_rows = all(own and _sole_loop(own[-1]) in reduced for own in input_subscripts)
+    commutative = replace(
+        sequential,
+        term=lambda index, number: step(initial(index), inputs_and_counters(index, number)),
+        combine=lambda left, right: combiner(*left, *right),
+        commutes=True,
+        is_sequential=False,
+        kind=NestKind.ROWS if is_along_rows else NestKind.STRIDED,
+    )
+    return reduce(graph, commutative)
+
+
+def _sole_loop(subscript: Subscript) -> int | None:
+    """Return the loop whose counter the subscript is, or None if it is any other expression."""
+    return subscript.index(1) if sorted(subscript) == [*[0] * (len(subscript) - 1), 1] and not subscript[-1] else None
+
+
+def _evaluate(subscript: Subscript, counters: Index) -> Int:
+    return sum((counter * factor for counter, factor in zip(counters, subscript, strict=False)), Int(subscript[-1]))
+
+
+def _extents(op: TensorOp, subscripts: Sequence[Sequence[Subscript]], loop_count: int) -> list[Int]:
+    """Take each loop's extent from a dimension that it alone indexes, and check that every access is in bounds."""
+    graph, shapes = op.graph, [op.graph.sizes(node) for node in op.operands]
+    accesses = [pair for own, sizes in zip(subscripts, shapes, strict=True) for pair in zip(own, sizes, strict=True)]
+    found: dict[int, Int] = {}
+    for subscript, size in accesses:
+        if (loop := _sole_loop(subscript)) is not None:
+            found[loop] = graph.require_equal(found.get(loop, size), size)
+    if len(found) != loop_count:
+        raise op.error("has a loop whose length no operand gives", "Index some dimension by that loop alone.")
+    extents, in_bounds = [found[loop] for loop in range(loop_count)], []
+    # An affine subscript takes its least and greatest values at corners of the iteration space.
+    for subscript, size in accesses:
+        for sign in (-1, 1) if _sole_loop(subscript) is None else ():
+            corner = [(extent - 1) * (factor * sign > 0) for extent, factor in zip(extents, subscript, strict=False)]
+            in_bounds.append(_evaluate(subscript, corner).is_within(size) | product(extents).equals(0))
+    shown = shapes[:_MAX_SHAPES_SHOWN]
+    graph.check(f"linalg: the shapes {', '.join(['%s'] * len(shown))} do not suit the op's loops", in_bounds, *shown)
+    return extents

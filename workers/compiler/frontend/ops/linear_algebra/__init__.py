@@ -1,0 +1,1 @@
+"""Lowerings of dots, convolutions, Fourier transforms and solvers. Start with `contraction.py`."""

@@ -1,0 +1,135 @@
+"""Lowers transposes, slices, reversals and pads. Each maps an index of its result back to one of its operand."""
+
+import operator
+from collections.abc import Sequence
+
+from workers.compiler.frontend.graph.builder import GraphBuilder
+from workers.compiler.frontend.graph.flow import if_else
+from workers.compiler.frontend.graph.nodes import Node
+from workers.compiler.frontend.ops.op import TensorOp
+from workers.compiler.ir.core import Value
+from workers.compiler.ir.integers import Bit, Index, Int, all_of
+
+
+def transpose(op: TensorOp) -> list[Node]:
+    return [transposed(op.graph, op.operands[0], op.integers("permutation"))]
+
+
+def transposed(graph: GraphBuilder, node: Node, permutation: Sequence[int]) -> Node:
+    """Describe a tensor whose dimension `i` is the node's dimension `permutation[i]`."""
+    sizes = graph.sizes(node)
+    inverse = list(map(permutation.index, range(len(sizes))))
+    return graph.rearranged(node, [sizes[dim] for dim in permutation], inverse)
+
+
+def reverse(op: TensorOp) -> list[Node]:
+    """Read the operand at `size - 1 - i` along each reversed dimension."""
+    (node,), flipped = op.operands, op.integers("dimensions")
+    sizes = op.graph.sizes(node)
+
+    def source_index(index: Index) -> Index:
+        return [sizes[dim] - 1 - coordinate if dim in flipped else coordinate for dim, coordinate in enumerate(index)]
+
+    return [op.graph.reindexed(node, sizes, source_index, is_static=all(size.is_known for size in sizes))]
+
+
+def slice_(op: TensorOp) -> list[Node]:
+    """Check the bounds on the host, and read at `start + i * stride`. The bounds are attributes or operands."""
+    graph, (node, *bounds) = op.graph, op.operands
+    static = [op.sizes(name) for name in ("start_indices", "limit_indices", "strides")]
+    starts, limits, strides = list(map(graph.host_integers, bounds)) or static
+    sizes = graph.sizes(node)
+    in_bounds = [
+        (start >= 0) & (start <= limit) & (limit <= size) & (stride > 0)
+        for start, limit, size, stride in zip(starts, limits, sizes, strides, strict=True)
+    ]
+    graph.check(f"{op.name}: the slice from %s to %s is not within the shape %s", in_bounds, starts, limits, sizes)
+    lengths = [
+        (limit - start).divided_up(step.at_least(1)) for start, limit, step in zip(starts, limits, strides, strict=True)
+    ]
+    return [sliced(graph, node, starts, lengths, strides)]
+
+
+def sliced(graph: GraphBuilder, node: Node, starts: Index, sizes: Index, strides: Index | None = None) -> Node:
+    """Describe a slice with these sizes. The caller must have checked its bounds."""
+    steps = strides or [Int(1)] * len(sizes)
+
+    def source_index(index: Index) -> Index:
+        return [coordinate * step + start for coordinate, step, start in zip(index, steps, starts, strict=True)]
+
+    return graph.reindexed(node, sizes, source_index, is_static=all(each.is_known for each in (*starts, *steps)))
+
+
+def dynamic_slice(op: TensorOp) -> list[Node]:
+    """Read the operand at an offset. The kernel loads and clamps the starts, so the host never waits for them."""
+    graph = op.graph
+    node, starts = graph.fusible(op.operands[0]), [graph.fusible(each, max_weight=2) for each in op.operands[1:]]
+    sizes, window = graph.sizes(node), op.sizes("slice_sizes")
+    check_slice_fits(op, window, sizes)
+
+    def element_at(index: Index) -> Value:
+        return graph.read(node, list(map(operator.add, index, _clamped_starts(op, starts, sizes, window))))
+
+    return [graph.indexed(node.element, window, [node, *starts], element_at)]
+
+
+def dynamic_update_slice(op: TensorOp) -> list[Node]:
+    """Read the update inside its window, and the operand elsewhere."""
+    graph = op.graph
+    starts = [graph.fusible(each, max_weight=2) for each in op.operands[2:]]
+    node, update = map(graph.fusible, op.operands[:2])
+    sizes, window = graph.sizes(node), graph.sizes(update)
+    check_slice_fits(op, window, sizes)
+
+    def element_at(index: Index) -> Value:
+        inner = list(map(operator.sub, index, _clamped_starts(op, starts, sizes, window)))
+        is_inside = all_of(map(Int.is_within, inner, window))
+        return if_else(
+            is_inside, [node.element], lambda: [graph.read(update, inner)], lambda: [graph.read(node, index)]
+        )[0]
+
+    return [graph.indexed(node.element, sizes, [node, update, *starts], element_at)]
+
+
+def check_slice_fits(op: TensorOp, window: Index, sizes: Index) -> None:
+    fits = [(length >= 0) & (length <= size) for length, size in zip(window, sizes, strict=True)]
+    op.graph.check(f"{op.name}: a slice of shape %s does not fit in %s", fits, window, sizes)
+
+
+def _clamped_starts(op: TensorOp, starts: Sequence[Node], sizes: Index, window: Index) -> list[Int]:
+    return [
+        op.graph.read_index(start, op.elements[-1]).clamped(0, size - length)
+        for start, size, length in zip(starts, sizes, window, strict=True)
+    ]
+
+
+def pad(op: TensorOp) -> list[Node]:
+    """Read the operand where the index falls on one of its elements, and the padding value elsewhere."""
+    graph = op.graph
+    node, padding_value = map(graph.fusible, op.operands[:2])
+    static = [op.sizes(name) for name in ("edge_padding_low", "edge_padding_high", "interior_padding")]
+    lows, highs, gaps = list(map(graph.host_integers, op.operands[2:])) or static
+    sizes, steps = graph.sizes(node), [gap + 1 for gap in gaps]
+    padded = [
+        dilated_size(size, step) + low + high for size, step, low, high in zip(sizes, steps, lows, highs, strict=True)
+    ]
+    graph.check(f"{op.name}: padding %s gives %s", [each >= 0 for each in (*padded, *gaps)], sizes, padded)
+
+    def element_at(index: Index) -> Value:
+        found = list(map(undilated, map(operator.sub, index, lows), sizes, steps))
+        inner, is_inside = [coordinate for _, coordinate in found], all_of(exists for exists, _ in found)
+        return if_else(
+            is_inside, [node.element], lambda: [graph.read(node, inner)], lambda: [graph.read(padding_value)]
+        )[0]
+
+    return [graph.indexed(node.element, padded, [node, padding_value], element_at)]
+
+
+def dilated_size(size: Int, step: Int) -> Int:
+    """Return the length that `size` elements span when they lie `step` apart."""
+    return size if step.is_exactly(1) else ((size - 1) * step + 1).at_least(0)
+
+
+def undilated(coordinate: Int, size: Int, step: Int) -> tuple[Bit, Int]:
+    """Return whether a coordinate falls on one of `size` elements that lie `step` apart, and on which."""
+    return coordinate.is_within(dilated_size(size, step)) & (coordinate % step).equals(0), coordinate // step

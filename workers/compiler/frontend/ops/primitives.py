@@ -1,0 +1,117 @@
+"""Lowers the ops that `legalize/farm_ops.py` lists: constants, broadcasts, reshapes, sizes and assertions.
+
+Each becomes a lazy node, a view or host code, and has no kernel of its own.
+"""
+
+import re
+
+from workers.compiler.frontend.graph.buffers import data_buffer
+from workers.compiler.frontend.graph.host_calls import SCRATCH_WORDS
+from workers.compiler.frontend.graph.host_values import indices_of
+from workers.compiler.frontend.graph.nodes import HostSize, Iota, Node, Splat, Stored
+from workers.compiler.frontend.ops.movement.concatenate import concatenated
+from workers.compiler.frontend.ops.op import TensorOp, signless
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import TensorType, Value, integers
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.host_interface import MAX_RANK
+from workers.compiler.ir.integers import Int
+
+
+def splat(op: TensorOp) -> list[Node]:
+    (result,) = op.results
+    return [Splat(signless(result), _static_sizes(result), op.attribute("number"))]
+
+
+def constant(op: TensorOp) -> list[Node]:
+    """Lower a small constant to a read-only buffer. One that could be a shape also keeps its numbers."""
+    (result,) = op.results
+    sizes, numbers = _static_sizes(result), None
+    if ELEMENTS[result.element].kind == "i" and len(sizes) == 1 and sizes[0] <= MAX_RANK:
+        value = op.op.attributes["value"]
+        numbers = tuple(integers(value)) if isinstance(value, front.ir.DenseIntElementsAttr) else None
+    tensor = front.clone(op.op).results
+    buffer = front.value("bufferization.to_buffer", tensor, f"memref<{result.body}>", read_only="unit")
+    return [Stored(result.element, sizes, buffer, numbers)]
+
+
+def data(op: TensorOp) -> list[Node]:
+    """Lower a large constant, which is held as bytes, to a read-only buffer."""
+    element, sizes = signless(op.results[0]), _static_sizes(op.results[0])
+    return [Stored(element, sizes, data_buffer(op.op.attributes["bytes"].value_bytes, element, sizes))]
+
+
+def cast(op: TensorOp) -> list[Node]:
+    """Pass the operand on. The driver checks every result against its type, which is all that a cast asks."""
+    return list(op.operands)
+
+
+def broadcast(op: TensorOp) -> list[Node]:
+    node, *shape = op.operands
+    return [op.graph.broadcast(node, _result_sizes(op, *shape), op.integers("dims"))]
+
+
+def reshape(op: TensorOp) -> list[Node]:
+    node, *shape = op.operands
+    return [op.graph.reshaped(node, _result_sizes(op, *shape))]
+
+
+def iota(op: TensorOp) -> list[Node]:
+    return [Iota("index", op.graph.shape(_result_sizes(op, *op.operands)), op.attribute("dimension"))]
+
+
+def size(op: TensorOp) -> list[Node]:
+    """Lower the size of one dimension to a scalar on the host."""
+    graph = op.graph
+    found = graph.sizes(op.operands[0])[op.attribute("dimension")]
+    return [HostSize("index", (), graph.host_values.note_tensor_size(found))]
+
+
+def pack(op: TensorOp) -> list[Node]:
+    """Concatenate scalars into a tensor."""
+    graph, (result,) = op.graph, op.results
+    if not op.operands:
+        return [Splat(signless(result), (0,), "0")]
+    parts = [graph.rearranged(scalar, [Int(1)], []) for scalar in op.operands]
+    return [graph.reshaped(concatenated(graph, parts, 0, "tensor.from_elements"), _result_sizes(op))]
+
+
+def pick(op: TensorOp) -> list[Node]:
+    """Take one element of a vector, at a constant position."""
+    (vector,), position = op.operands, op.attribute("position")
+    if (position,) not in indices_of(vector, op.graph.shapes):
+        raise Diagnostic(f"the index {position} is out of range", "Count from 0.", op.op.location)
+    return [op.graph.reindexed(vector, [], lambda _: [Int(position)], is_static=True)]
+
+
+def assert_(op: TensorOp) -> list[Node]:
+    """Lower an assertion to a check on the host. As in JAX, `{0}` in the message stands for the first extra operand."""
+    host_values, (condition, *details) = op.graph.host_values, op.operands
+    shown: list[Value] = []
+
+    def placeholder(match: re.Match[str]) -> str:
+        if int(match[1]) >= len(details) or len(shown) == SCRATCH_WORDS:
+            return match[0]
+        shown.append(Int(host_values.element(details[int(match[1])])).value)
+        return "%d"
+
+    message = re.sub(r"\{(\d+)\}", placeholder, op.attribute("message").replace("%", "%%"))
+    op.graph.host.check(Int(host_values.element(condition)).typed("i1"), message, *shown)
+    return []
+
+
+def _static_sizes(type_: TensorType) -> tuple[int, ...]:
+    sizes = tuple(size for size in type_.sizes or () if size is not None)
+    assert len(sizes) == len(type_.sizes or ())
+    return sizes
+
+
+def _result_sizes(op: TensorOp, shape: Node | None = None) -> list[Int]:
+    """Return the sizes in a shape operand or, if the op has none, those of its static type."""
+    graph = op.graph
+    if shape is None:
+        return list(map(Int, _static_sizes(op.results[0])))
+    sizes = list(map(Int, graph.shape(graph.host_integers(shape))))
+    graph.check_not_negative(sizes)
+    return sizes

@@ -1,0 +1,84 @@
+"""Lowers `reduce`. The kept dimensions become the kernel's loops, and the reduced ones are flattened into one.
+
+Whatever produces the operands fuses into the reduction. A reduction of the last dimension alone is handed to the fuser,
+since it may also fuse into its readers.
+"""
+
+from collections.abc import Collection, Sequence
+
+from workers.compiler.frontend.graph.builder import MAX_FUSED_WEIGHT, GraphBuilder
+from workers.compiler.frontend.graph.flow import Values
+from workers.compiler.frontend.graph.fuser import RowReduction
+from workers.compiler.frontend.graph.nodes import Node, Stored, identity, leaves_of
+from workers.compiler.frontend.graph.reduction import Reduction, is_split, reduce
+from workers.compiler.frontend.ops.op import TensorOp
+from workers.compiler.frontend.ops.reductions.reducers import Reducer, reducer_of
+from workers.compiler.ir.core import Value
+from workers.compiler.ir.integers import Index, Int, product, unflatten
+from workers.compiler.ir.marks import NestKind
+
+
+def reduce_dimensions(op: TensorOp) -> list[Node]:
+    inputs, initial, reducer = reduction_operands(op)
+    return reduced(op.graph, inputs, op.integers("dimensions"), initial, reducer)
+
+
+def reduction_operands(op: TensorOp) -> tuple[list[Node], list[Node], Reducer]:
+    """Return the inputs, the initial values and the reducer. The first two have the reducer's types, maybe wider."""
+    graph, count = op.graph, len(op.results)
+    converted = list(map(graph.converted, op.operands[: 2 * count], op.elements, op.argument_elements()))
+    inputs, initial = converted[:count], converted[count:]
+    op.common_sizes(inputs)
+    return inputs, [graph.fusible(each, max_weight=2) for each in initial], reducer_of(op, inputs, initial)
+
+
+def reduced(
+    graph: GraphBuilder, nodes: Sequence[Node], dimensions: Collection[int], initial: Sequence[Node], reducer: Reducer
+) -> list[Node]:
+    """Reduce some dimensions of several tensors of one shape together."""
+    sources = [graph.fusible(node, 2 * MAX_FUSED_WEIGHT // len(nodes)) for node in nodes]
+    sizes = graph.sizes(nodes[0])
+    reduced_sizes = [size for dim, size in enumerate(sizes) if dim in dimensions]
+    kept_sizes = [size for dim, size in enumerate(sizes) if dim not in dimensions]
+    innermost = max((dim for dim, size in enumerate(sizes) if not size.is_exactly(1)), default=0)
+    # In a column reduction, lanes run along the last loop. So the kept dimensions behind the last reduced one collapse
+    # into one long loop, where that costs no divisions.
+    trailing = len(sizes) - 1 - max(dimensions, default=-1)
+    collapses = trailing > 1 and all(_is_read_contiguously(graph, source) for source in sources)
+    loops = [*kept_sizes[:-trailing], product(kept_sizes[-trailing:])] if collapses else kept_sizes
+
+    def term(index: Index, number: Int) -> Values:
+        outer = iter([*index[:-1], *unflatten(index[-1], kept_sizes[-trailing:])] if collapses else index)
+        inner = iter(unflatten(number, reduced_sizes))
+        return graph.read_all(sources, [next(inner if dim in dimensions else outer) for dim in range(len(sizes))])
+
+    reduction = Reduction(
+        elements=[node.element for node in nodes],
+        sizes=loops,
+        length=product(reduced_sizes),
+        term=term,
+        initial=lambda _: [graph.read(each) for each in initial],
+        combine=reducer.combine,
+        commutes=reducer.commutes,
+        kind=NestKind.ROWS if innermost in dimensions else NestKind.COLUMNS,
+    )
+    if collapses:
+        return [graph.viewed(node, kept_sizes) for node in reduce(graph, reduction)]
+    is_of_last_dimension = set(dimensions) == {innermost} and innermost == len(sizes) - 1
+    if not (is_of_last_dimension and reducer.commutes) or is_split(graph, reduction).truth is True:
+        return reduce(graph, reduction)
+
+    def emit() -> list[Value]:
+        return [graph.materialize(node).buffer for node in reduce(graph, reduction)]
+
+    return graph.fuser.reduce_rows(RowReduction(sources, initial, reducer.combine), graph.shape(kept_sizes), emit)
+
+
+def _is_read_contiguously(graph: GraphBuilder, node: Node) -> bool:
+    """Return whether the node reads only scalars, and buffers of its own shape at its own index."""
+    shape = graph.shapes.canonical(node.shape)
+    return all(
+        leaf.shape == ()
+        or (isinstance(leaf, Stored) and (graph.shapes.canonical(leaf.shape), dims) == (shape, identity(shape)))
+        for leaf, dims in leaves_of(node)
+    )

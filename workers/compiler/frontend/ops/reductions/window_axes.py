@@ -1,0 +1,64 @@
+"""The geometry of a sliding window, which pooling and convolution share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.compiler.frontend.ops.movement.slices import dilated_size, undilated
+from workers.compiler.frontend.ops.op import TensorOp
+from workers.compiler.ir.integers import Bit, Index, Int, all_of
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    """How a window slides along one dimension of its operand."""
+
+    size: Int
+    window: Int
+    stride: Int
+    # The padding before and after the operand. It may be negative.
+    low: Int
+    high: Int
+    # The distance between the operand's elements, and that between the window's.
+    base_dilation: Int
+    window_dilation: Int
+
+    def count_positions(self) -> Int:
+        """Return how many positions the window takes, which is the result's size."""
+        padded = dilated_size(self.size, self.base_dilation) + self.low + self.high
+        room = padded - dilated_size(self.window, self.window_dilation)
+        return ((room >= 0) & (padded > 0)).select(room // self.stride.at_least(1) + 1, 0)
+
+    @property
+    def is_always_inside(self) -> bool:
+        """Whether it is known that no window covers padding, or a hole between dilated elements."""
+        return all(each.known is not None and each.known <= 0 for each in (self.low, self.high, self.base_dilation - 1))
+
+    def source(self, position: Int, offset: Int) -> tuple[Bit, Int]:
+        """Return whether an offset into the window at `position` falls on an element of the operand, and on which."""
+        coordinate = position * self.stride + offset * self.window_dilation - self.low
+        if self.is_always_inside:
+            return Bit(True), coordinate
+        return undilated(coordinate, self.size, self.base_dilation)
+
+
+def window_axes(
+    op: TensorOp,
+    sizes: Index,
+    window: Index,
+    padding: Index = (),
+    base_dilations: str = "base_dilations",
+    window_dilations: str = "window_dilations",
+) -> list[WindowAxis]:
+    """Read the axes from an op's attributes. The last two parameters are the names of two of those.
+
+    `padding` has the low and the high padding of each dimension in turn. By default it is an attribute too.
+    """
+    steps = [op.sizes(name, [1] * len(sizes)) for name in ("window_strides", base_dilations, window_dilations)]
+    padding = padding or op.sizes("padding", [0] * 2 * len(sizes))
+    return list(map(WindowAxis, sizes, window, steps[0], padding[::2], padding[1::2], steps[1], steps[2]))
+
+
+def window_source(axes: Sequence[WindowAxis], positions: Index, offsets: Index) -> tuple[Bit, list[Int]]:
+    """Apply `WindowAxis.source` to every dimension."""
+    found = list(map(WindowAxis.source, axes, positions, offsets))
+    return all_of(is_inside for is_inside, _ in found), [coordinate for _, coordinate in found]
