@@ -1,1 +1,5 @@
-"""Linked kernels, as a client asks for them and writes them out. `c` holds the runtime that goes with them."""
+"""The client's side of linking: it asks a farm for linked kernels, and writes them out for C programs.
+
+Start at `folder.py`, which writes what `--link` gives. `c/` is the runtime that goes into that folder. The link itself
+is done by a worker, in `workers/linking`.
+"""

@@ -1,4 +1,4 @@
-"""The folder that `--link` writes. docs/c.md gives the format."""
+"""Writes the folder that `--link` gives: each kernel's files, libfarm.a and the C runtime. docs/c.md lists them."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from farm.build.delivery import describe
 from farm.build.farm_protocol import Farm
 from farm.errors import UsageError
 from farm.files.atomic_folder import differing, update_folder
-from farm.linking.static_library import Member, static_library
+from farm.linking.static_library import static_library
 from farm.spec.status import ShardResult
 from workers.spec.links import LINK_FILES, Link
 
@@ -20,7 +20,7 @@ _RUNTIME = ("farm.h", "farm.c")
 
 
 def earlier_files(folder: Path) -> set[str]:
-    """Those that an earlier link wrote, which are the only ones that may be removed."""
+    """Return the names of the files that an earlier link wrote, which are the only ones that may be removed."""
     path = folder / CONTENTS
     try:
         document = json.loads(path.read_bytes())
@@ -34,21 +34,24 @@ def earlier_files(folder: Path) -> set[str]:
 
 
 def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_whole: bool) -> None:
-    """The folder ends up with this build's files and no other's. Only a whole build has a static library."""
+    """Write these links into the folder, and remove an earlier build's files.
+
+    The static library is written only if the build `is_whole`, which means that none of its kernels failed.
+    """
     farm.fetch(results)
     contents = {name: (files("farm.linking") / "c" / name).read_bytes() for name in _RUNTIME}
-    kernels, members = {}, []
+    kernels, objects = {}, {}
     for result in results:
         description = describe(result)
         # A server's answer must not choose where files go.
         identifier = Link.model_validate(description["options"]).identifier
         names = {artifact: LINK_FILES[artifact].format(identifier) for artifact in result.artifacts}
         contents |= {names[artifact]: farm.blob(digest) for artifact, digest in result.artifacts.items()}
-        members.append(Member(names["object"], description["symbol"], contents[names["object"]]))
+        objects[names["object"]] = contents[names["object"]]
         described = {field: description[field] for field in ("key", "symbol", "targets", "host_triple", "signature")}
         kernels[result.kernel] = described | {"files": names}
     if is_whole:
-        contents[STATIC_LIBRARY] = static_library(members)
+        contents[STATIC_LIBRARY] = static_library(objects)
 
     digests = {name: digest_of(data) for name, data in contents.items()}
     document = {"format": FOLDER_FORMAT, "kernels": kernels, "files": digests}

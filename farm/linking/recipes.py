@@ -1,4 +1,8 @@
-"""What a linked JIT kernel holds in place of code, and the kernel that it becomes on a device."""
+"""Turns a recipe into a kernel to build.
+
+A recipe is what a linked JIT kernel holds in place of code: a JSON document with its IR and its options. farm.c pipes
+it to `farm jit`, which builds it for the device that the program found.
+"""
 
 from typing import Any, Literal
 
@@ -15,11 +19,12 @@ _NAME = "jit"
 class _Recipe(BaseModel):
     format: Literal[1]
     source: str
-    # By the targets that it was built for.
+    # These are the options of each target that the kernel was built for.
     options: dict[str, dict[str, Any]] = Field(min_length=1)
 
 
 def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
+    """Return the recipe's kernel, for the target that is nearest to the architecture `device`."""
     try:
         read = _Recipe.model_validate_json(recipe)
     except ValidationError:

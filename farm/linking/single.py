@@ -1,4 +1,4 @@
-"""One kernel, built and linked, for a caller that wants one file."""
+"""Builds and links one kernel, for `farm jit` and `tf_to_kernel`, which each want just one file."""
 
 from farm.build.delivery import build_and_deliver
 from farm.build.farm_protocol import Farm
@@ -10,6 +10,8 @@ from workers.spec.links import Interface
 
 
 def linked_artifact(farm: Farm, kernel: Kernel, interface: Interface, artifact: str) -> bytes:
+    """Return one artifact of the kernel's link, such as `object`. Raises CompileError if either step fails."""
+
     def succeeded(status: JobStatus) -> JobStatus:
         if failure := next((result.failure for result in status.results if result.failure), None):
             raise (CompilerCrashed if failure.kind == "crash" else CompileError)(report(failure, kernel.origin))

@@ -1,37 +1,30 @@
-"""A static library in the format of GNU `ar`, with its index of symbols, and with no times or owners."""
+"""Makes a static library from object files, with the `llvm-ar` that is installed with kernel-farm."""
 
-import itertools
-import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 
-from farm.errors import UsageError
+from farm.errors import ArtifactError
+from workers.spec.toolchain import tool_path
 
-_MAGIC = b"!<arch>\n"
-
-
-class Member(NamedTuple):
-    file: str
-    symbol: str
-    data: bytes
+_TIMEOUT_SECONDS = 600
 
 
-def static_library(members: Sequence[Member]) -> bytes:
-    # Any name fits in the table of long ones.
-    names = [f"{member.file}/\n".encode() for member in members]
-    name_starts = itertools.accumulate(map(len, names), initial=0)
-    entries = [_entry(f"/{start}", member.data) for start, member in zip(name_starts, members, strict=False)]
-    symbols, long_names = b"".join(f"{member.symbol}\0".encode() for member in members), _entry("//", b"".join(names))
-
-    def index(starts: Sequence[int]) -> bytes:
-        return _entry("/", struct.pack(f">{1 + len(starts)}I", len(starts), *starts) + symbols)
-
-    first = len(_MAGIC + index([0] * len(members)) + long_names)
-    *starts, end = itertools.accumulate(map(len, entries), initial=first)
-    if end >= 2**32:
-        raise UsageError("the static library would pass its limit of 4 GiB: link fewer kernels at once")
-    return b"".join([_MAGIC, index(starts), long_names, *entries])
-
-
-def _entry(name: str, data: bytes) -> bytes:
-    return f"{name:<16}{0:<12}{0:<6}{0:<6}{644:<8}{len(data):<10}`\n".encode() + data + b"\n" * (len(data) % 2)
+def static_library(objects: Mapping[str, bytes]) -> bytes:
+    """Return an archive of these files, with its index of symbols. Equal files give equal bytes."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, data in objects.items():
+                Path(scratch, name).write_bytes(data)
+            # The names go in a response file, since a large library's would not fit on a command line.
+            Path(scratch, "members").write_text("\n".join(objects))
+            # The letters ask to append, to create quietly, to write the index, and to leave out times and owners.
+            command = [str(tool_path("ar")), "--format=gnu", "qcsD", "archive", "@members"]
+            done = subprocess.run(command, cwd=scratch, capture_output=True, timeout=_TIMEOUT_SECONDS)
+            if not done.returncode:
+                return Path(scratch, "archive").read_bytes()
+            cause = done.stderr.decode(errors="replace").strip() or f"llvm-ar ended with status {done.returncode}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    raise ArtifactError(f"cannot make the static library: {cause}")

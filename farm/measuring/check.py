@@ -1,10 +1,15 @@
-"""Runs a packed GPU check: `python check.pyz`. `farm pack-check` puts this file into the archive."""
+"""The main program of a packed GPU check, which `python gpu-check.pyz` runs.
+
+It calls each kernel in the archive on the stored inputs, compares the results with the stored ones, and prints what
+differs. `check_packing.py` describes the archive.
+"""
 
 import argparse
 import json
 import sys
 import tempfile
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,33 +30,46 @@ _TOLERANCES = {
     "complex64": 2e-4,
     "complex128": 1e-9,
 }
-# One step of the coarsest format.
+# This is the distance between neighbouring values of the coarsest 8-bit float.
 _FLOAT8_TOLERANCE = 0.25
+# A timed kernel's results are too large to store, so this many of their elements are compared.
 _SAMPLES = 10_007
+# The check stops after this many failures if no kernel has run at all, as when there is no driver.
+_MAX_FAILURES_TO_RUN = 5
 
 
 def sample_of(result: Array) -> Array:
-    """Elements from all over it, with the first and the last."""
+    """Return evenly spaced elements of a result, including the first and the last."""
     return result.reshape(-1)[np.linspace(0, result.size - 1, min(result.size, _SAMPLES)).astype(np.int64)]
 
 
 def difference(got: Array, want: Array) -> str | None:
+    """Describe how two arrays differ beyond their dtype's tolerance, or return None if they agree."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
     agrees = got == want
     if tolerance := _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name):
-        wide = np.complex128 if want.dtype.kind == "c" else np.float64
-        agrees = np.isclose(got.astype(wide), want.astype(wide), rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+        precise = np.complex128 if want.dtype.kind == "c" else np.float64
+        agrees = np.isclose(
+            got.astype(precise), want.astype(precise), rtol=tolerance, atol=tolerance / 10, equal_nan=True
+        )
     if not (wrong := np.flatnonzero(~agrees)).size:
         return None
     return f"{wrong.size} of {want.size} differ; element {wrong[0]} is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
 
 
-def _check(folder: Path, target: str | None, timings: Timings | None) -> tuple[str, str | None]:
-    """The target that ran, and the first thing that was wrong. Only a kernel that is right is timed."""
+@dataclass(frozen=True)
+class _Verdict:
+    # This is None if the kernel could not be loaded or run.
+    target: str | None
+    problem: str | None = None
+
+
+def _check(folder: Path, target: str | None, timings: Timings | None) -> _Verdict:
+    """Run one kernel's cases, up to the first that is wrong. With `timings`, a kernel that is right is timed too."""
 
     def array(spec: dict[str, Any]) -> Array:
-        """A large one is stored as the run that it repeats."""
+        """Read one array from values.bin. A large one is stored as the few values that it repeats."""
         stored = np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"])
         return np.resize(stored, spec["shape"])
 
@@ -61,10 +79,10 @@ def _check(folder: Path, target: str | None, timings: Timings | None) -> tuple[s
         results = results if isinstance(results, tuple) else (results,)
         for got, want in zip(results, case["expected"], strict=True):
             if found := difference(sample_of(got) if timings else got, array(want)):
-                return program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}"
+                return _Verdict(program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}")
         if timings:
             timings.add(folder.name, program, inputs, results)
-    return program.target, None
+    return _Verdict(program.target)
 
 
 def main() -> None:
@@ -77,14 +95,17 @@ def main() -> None:
         timings = Timings(Path(scratch))
         for folder in (*sorted(Path(scratch).glob("kernels/*")), *sorted(Path(scratch).glob("timed/*"))):
             try:
-                used, problem = _check(folder, target, timings if folder.parent.name == "timed" else None)
-                ran.add(used)
+                verdict = _check(folder, target, timings if folder.parent.name == "timed" else None)
             except FarmError as error:
-                problem = str(error)
-            if problem:
-                print(f"{folder.name}: {problem}")
-            passed, failed = passed + (not problem), failed + bool(problem)
-            if failed >= 5 and not ran:
+                verdict = _Verdict(None, str(error))
+            if verdict.target:
+                ran.add(verdict.target)
+            if verdict.problem:
+                print(f"{folder.name}: {verdict.problem}")
+                failed += 1
+            else:
+                passed += 1
+            if failed >= _MAX_FAILURES_TO_RUN and not ran:
                 break
     timings.show()
     print(f"{', '.join(sorted(ran)) or 'nothing ran'}: {passed} passed, {failed} failed")

@@ -1,4 +1,12 @@
-"""Packs built kernels, inputs and expected values into one archive that runs without the compiler."""
+"""Packs built kernels, inputs and expected values into one archive that runs without the compiler.
+
+The archive is a zip file that Python can run. It holds:
+
+    __main__.py, farm/       the check and the runtime
+    kernels/NAME/            a kernel's built files, with cases.json, which describes the arrays in values.bin
+    timed/NAME/              the same, for a kernel that is timed too
+    peers.py                 PyTorch's versions of the timed kernels, if the user has written any
+"""
 
 import contextlib
 import json
@@ -20,7 +28,8 @@ from farm.runtime.dtypes import dtype_named
 _PACKAGE = Path(__file__).parent.parent
 # The archive holds these files of `farm`, which import no others.
 _PACKED_CODE = ("errors.py", "measuring/*.py", "runtime/**/*.py")
-# For unranked arguments in turn: several blocks and a tail, scalars, nothing, and two kinds of broadcast.
+# Each row is one case, whose shapes the unranked arguments take in turn. The cases are: several blocks and a tail,
+# scalars, an empty tensor, a scalar on either side, and two general broadcasts.
 _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
     [(9287,)],
     [()],
@@ -30,22 +39,24 @@ _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
     [(3, 1, 5), (4, 1)],
     [(2, 1, 2, 1, 2), (2, 1, 3, 1)],
 ]
+# In each case, every dynamic size takes one of these values.
 _DYNAMIC_SIZES = (67, 1, 0)
-# Inputs repeat with this period, which is prime to any block size, and lets the archive compress.
+# Inputs repeat with a prime period, which never lines up with a block size and lets the archive compress. Timed kernels
+# have the longer one.
 _PERIOD, _LONG_PERIOD = 37, 4099
 _SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
 
 
 @dataclass(frozen=True)
 class Built:
-    # Has a folder for each kernel.
+    """Built kernels: a folder that has a folder for each, and each one's CPU code, which gives the expected values."""
+
     folder: Path
-    # Their CPU code, which gives the expected values.
     references: Mapping[str, Program]
 
 
 def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path | None = None) -> list[str]:
-    """Gives the kernels that were left out because they took none of the shapes tried."""
+    """Write the archive. Return the kernels that were left out, since they took none of the shapes tried."""
     left_out = []
     parts = {"kernels": (checked, _cases), **({"timed": (timed, _timed_case)} if timed else {})}
     with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -68,13 +79,16 @@ def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path |
 
 
 def check_timeable(name: str, reference: Program) -> None:
+    """Raise UsageError unless the kernel's calls can be captured in a graph, which is how it is timed."""
     if reference.metadata.get("workspace_bytes") is None:
         raise UsageError(f"{name} cannot be timed: that takes static shapes, and no control flow by values")
 
 
 class _Values(bytearray):
+    """The contents of one kernel's values.bin."""
+
     def add(self, array: Array, shape: Sequence[int] | None = None) -> dict[str, Any]:
-        """With a `shape`, the array repeats to fill it."""
+        """Append an array, and return its description. With a `shape`, the check repeats the array to fill that."""
         spec = {"dtype": array.dtype.name, "shape": array.shape if shape is None else shape, "count": array.size}
         spec["offset"] = len(self)
         self.extend(array.tobytes())
@@ -87,21 +101,26 @@ def _results_of(reference: Program, inputs: Sequence[Array]) -> Sequence[Array]:
 
 
 def _cases(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
-    for inputs in _inputs_for(reference.metadata["signature"]["arguments"]):
+    """Yield a case for each set of inputs that the kernel accepts."""
+    for inputs in inputs_for(reference.metadata["signature"]["arguments"]):
         with contextlib.suppress(ArgumentError):
             expected = _results_of(reference, inputs)
             yield {"inputs": [*map(values.add, inputs)], "expected": [*map(values.add, expected)]}
 
 
 def _timed_case(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
-    """Its tensors are too large to pack whole."""
+    """Yield one case. Its tensors are large, so only one period of each input and a sample of each result are kept."""
     random, arguments = np.random.default_rng(0), reference.metadata["signature"]["arguments"]
-    runs = [(_ordinary(random, dtype_named(each["dtype"]), _LONG_PERIOD), each["shape"]) for each in arguments]
-    expected = _results_of(reference, [np.resize(*run) for run in runs])
-    yield {"inputs": [values.add(*run) for run in runs], "expected": [values.add(sample_of(each)) for each in expected]}
+    periods = [(_ordinary(random, dtype_named(each["dtype"]), _LONG_PERIOD), each["shape"]) for each in arguments]
+    expected = _results_of(reference, [np.resize(*each) for each in periods])
+    yield {
+        "inputs": [values.add(*each) for each in periods],
+        "expected": [values.add(sample_of(each)) for each in expected],
+    }
 
 
-def _inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
+def inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
+    """Yield inputs for these arguments: ordinary values in several shapes, and then NaNs, infinities and zeros."""
     random = np.random.default_rng(0)
     dtypes = [dtype_named(argument["dtype"]) for argument in arguments]
     tried = []
@@ -116,6 +135,7 @@ def _inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]
         if shapes not in tried:
             tried.append(shapes)
             yield [_repeated(_ordinary(random, dtype), shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+    # Neighbouring arguments step through the special values at different rates, so that every pair of them meets.
     yield [
         _repeated(np.repeat(np.array(_SPECIALS).astype(dtype), len(_SPECIALS) ** (position % 2)), shape)
         if dtype.kind in "fV"

@@ -1,4 +1,4 @@
-"""The part of a packed GPU check that times kernels, and its table."""
+"""Times the kernels of a packed GPU check, and prints a table that compares them with a plain copy and PyTorch."""
 
 import importlib
 import runpy
@@ -10,11 +10,14 @@ from farm.measuring.stopwatch import Stopwatch, stopwatch_for
 from farm.runtime.dtypes import Array
 from farm.runtime.program import Program
 
+# This file of the user's has a PyTorch function, called a peer, under the name of each kernel that it computes too.
 PEERS = "peers.py"
 _COLUMNS = ("µs", "GB/s", "of a copy", "PyTorch, µs", "torch.compile")
 
 
 class Timings:
+    """Collects the table's rows. `folder` is the unpacked archive."""
+
     def __init__(self, folder: Path) -> None:
         self._peers_file = folder / PEERS
         self._copy_seconds: dict[int, float] = {}
@@ -22,7 +25,7 @@ class Timings:
         self._notes: dict[str, None] = {}
 
     def add(self, name: str, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> None:
-        """Its bytes are those of its arguments and results, and the copy is of the largest of them."""
+        """Time a kernel. Its rate counts the bytes of all its tensors, and is compared with a copy of the largest."""
         stopwatch, sizes = stopwatch_for(program), [each.nbytes for each in (*inputs, *results)]
         seconds, largest = stopwatch.kernel(program, inputs, results), max(*sizes, 1)
         if largest not in self._copy_seconds:
@@ -32,6 +35,7 @@ class Timings:
         self._rows.append((name, f"{seconds * 1e6:.1f}", f"{rate / 1e9:.1f}", f"{rate / copy_rate:.0%}", *peers))
 
     def _peer(self, stopwatch: Stopwatch, name: str, inputs: Sequence[Array], is_compiled: bool) -> str:
+        """Return the cell for a kernel's peer: its time in microseconds, or a dash if it cannot be timed."""
         if not self._peers_file.exists():
             return "-"
         try:

@@ -1,4 +1,4 @@
-"""Times a kernel where it runs, beside a plain copy and PyTorch. The packed GPU check uses it."""
+"""Times a kernel, a plain copy or a PyTorch function on the device that the kernel runs on."""
 
 import contextlib
 import importlib
@@ -22,7 +22,7 @@ _NON_BLOCKING, _RELAXED_CAPTURE = c_uint(1), c_int(2)
 
 
 def _median_seconds(run: Callable[[], object]) -> float:
-    """The first round warms up."""
+    """Return the median time of `run`, after one round that only warms up."""
     rounds = []
     for _ in range(1 + _ROUNDS):
         started = time.perf_counter()
@@ -32,7 +32,7 @@ def _median_seconds(run: Callable[[], object]) -> float:
 
 
 class Stopwatch:
-    """For code that runs on the host. Times are in seconds."""
+    """Times code that runs on the host. Each method returns the seconds for one call."""
 
     TORCH_DEVICE = "cpu"
 
@@ -45,17 +45,17 @@ class Stopwatch:
         return _median_seconds(lambda: np.copyto(destination, source))
 
     def peer(self, function: Callable[..., Any], inputs: Sequence[Array]) -> float:
-        """Of a function of PyTorch's tensors."""
+        """Time a function of PyTorch's tensors."""
         torch = importlib.import_module("torch")
         tensors = [torch.from_dlpack(HostTensor(each)).to(self.TORCH_DEVICE) for each in inputs]
-        return self._of_torch(torch, lambda: function(*tensors))
+        return self._time_torch(torch, lambda: function(*tensors))
 
-    def _of_torch(self, torch: Any, call: Callable[[], object]) -> float:
+    def _time_torch(self, torch: Any, call: Callable[[], object]) -> float:
         return _median_seconds(call)
 
 
 class _GpuStopwatch(Stopwatch):
-    """Replays a graph of calls, so that the host's time to launch them does not count."""
+    """Times code on a GPU by replaying a graph of calls, so that the host's time to launch them does not count."""
 
     TORCH_DEVICE = "cuda"
 
@@ -65,14 +65,14 @@ class _GpuStopwatch(Stopwatch):
     def kernel(self, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> float:
         arguments, out = list(map(self._uploaded, inputs)), tuple(map(self._uploaded, results))
         workspace = self._uploaded(np.zeros(program.metadata["workspace_bytes"] or 1, np.uint8))
-        return self._replayed(lambda stream: program(*arguments, out=out, workspace=workspace, stream=stream))
+        return self._time_in_graph(lambda stream: program(*arguments, out=out, workspace=workspace, stream=stream))
 
     def copy(self, size: int) -> float:
         source, destination = (self._uploaded(np.ones(size, np.uint8)) for _ in range(2))
-        return self._replayed(lambda on: self._driver.call("copy", destination.address, source.address, size, on))
+        return self._time_in_graph(lambda on: self._driver.call("copy", destination.address, source.address, size, on))
 
-    def _of_torch(self, torch: Any, call: Callable[[], object]) -> float:
-        # It compiles and picks its algorithms in the first calls, which cannot be captured.
+    def _time_torch(self, torch: Any, call: Callable[[], object]) -> float:
+        # PyTorch compiles and picks its algorithms in the first calls, which cannot be captured.
         for _ in range(3):
             call()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -93,11 +93,13 @@ class _GpuStopwatch(Stopwatch):
 
     @contextlib.contextmanager
     def _handle(self, *destroy: str) -> Iterator[c_void_p]:
+        """Yield a handle for the driver to fill in. Afterwards, destroy it by the function of these two names."""
         handle = c_void_p()
         yield handle
         self._driver.call_either(destroy, handle)
 
-    def _replayed(self, enqueue: Callable[[int | None], object]) -> float:
+    def _time_in_graph(self, enqueue: Callable[[int | None], object]) -> float:
+        """Capture calls of `enqueue`, which takes a stream, into a graph, and return the seconds for one of them."""
         call = self._driver.call_either
         with (
             self._driver.current(),

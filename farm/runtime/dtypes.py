@@ -1,4 +1,4 @@
-"""NumPy's side of the kernels' types."""
+"""NumPy's dtypes for the type names in a kernel's signature, and the addresses of NumPy's arrays."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ Array = np.ndarray[Any, Any]
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
+    """Return the dtype of this name. bfloat16 and the 8-bit floats come from ml_dtypes."""
     return np.dtype(getattr(ml_dtypes, name) if name.startswith(("bfloat", "float8")) else name)
 
 

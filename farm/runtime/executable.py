@@ -1,17 +1,18 @@
-"""One target's code, loaded into this process."""
+"""One target's code, loaded into this process. It takes a call's checked operands, and returns its results."""
 
 import contextlib
 import ctypes
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from farm.errors import ArtifactError, RunError
 from farm.runtime import abi, machine
 from farm.runtime.artifact_folder import Description
 from farm.runtime.calls.call import Call, Operand
-from farm.runtime.calls.fast_path import Repeat, native_callbacks
+from farm.runtime.calls.fast_path import ArrayType, RepeatableCall, native_callbacks
 from farm.runtime.calls.run import Run
 from farm.runtime.calls.storage import Storage
 from farm.runtime.devices.cpu import Cpu
@@ -23,13 +24,21 @@ from farm.runtime.dtypes import dtype_named
 from farm.runtime.libraries import load_library
 
 _SIMULATED_WARP_SIZES = {"sim": 32, "sim64": 64}
-# Past this a call's overhead no longer counts, and NumPy's allocator, which asks for huge pages, does better.
-_MOST_REPEATED_BYTES = 2**20
+# A call that allocates more than this at once stays off the fast path. Its overhead no longer counts, and the general
+# path has NumPy's allocator, which asks for huge pages.
+_MAX_FAST_PATH_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Returned:
+    results: list[Operand]
+    # This is set if the fast path can make the same call on other arrays.
+    repeatable: RepeatableCall | None = None
 
 
 class Executable:
     def __init__(self, description: Description, artifacts: Mapping[str, bytes], is_emulated: bool) -> None:
-        """Raises if this machine cannot run it. A GPU's image is loaded for each device as it is needed."""
+        """Load the host code, or raise RunError if this CPU cannot run it. Device code is loaded when it is needed."""
         self._description = description
         # Emulated code has the interface of the simulator's, and runs in its place.
         self._kind: str = "sim" if is_emulated else description["kind"]
@@ -40,24 +49,28 @@ class Executable:
         if self._kind == "cpu" and target not in machine.cpu_targets():
             raise RunError(f"this CPU cannot run {target} code; it runs {', '.join(machine.cpu_targets())}")
         functions = description["device_functions"]
-        table = [(each["block_size"], each["elements_per_thread"], each["max_blocks"]) for each in functions]
+        table = [[each[field[0]] for field in abi.Geometry._fields_] for each in functions]
         if any(number < 1 for row in table for number in row):
             raise ArtifactError(f"the metadata of {target} is damaged: a launch would have no threads")
         self._geometries = (abi.Geometry * len(table))(*(abi.Geometry(*row) for row in table))
-        self._shared_memory = {each["name"]: each["shared_memory"] for each in functions}
+        # The first folders that were stored have no such field.
+        self._dynamic_shared_memory = {each["name"]: each.get("dynamic_shared_memory", 0) for each in functions}
+        if not all(0 <= size < 2**31 for size in self._dynamic_shared_memory.values()):
+            raise ArtifactError(f"the metadata of {target} is damaged: no launch can have that much shared memory")
         library = load_library(artifacts["library" if self._kind == "cpu" else "host"])
         self._entry = _function_in(library, signature["symbol"])
         self._callbacks = native_callbacks(library)
         self._image = artifacts.get("emulation" if is_emulated else self._kind, b"")
         self._dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
         self._shapes = [each["shape"] for each in signature["results"]]
-        self._donors = {
+        self._donated_arguments = {
             each["donated_to"]: number for number, each in enumerate(signature["arguments"]) if "donated_to" in each
         }
         self._images: dict[int, LoadedImage] = {}
         self._loading = threading.Lock()
 
     def prepare(self) -> None:
+        """Load the device code now, for the caller's current GPU. Raises RunError if it does not run there."""
         if self._kind == "sim":
             _ = self._new_simulator
         elif self._kind != "cpu":
@@ -65,56 +78,62 @@ class Executable:
 
     def run(
         self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
-    ) -> tuple[list[Operand], Repeat | None]:
-        """The results, and a quicker way to make the same call on other arrays, if there is one."""
+    ) -> Returned:
+        """Run the host code once. `outputs` has the caller's tensor for each result, or None to allocate it."""
         with contextlib.closing(self._device_for(call, [*arguments, *outputs, workspace])) as device:
-            storage = Storage(device, arguments, outputs, self._donors, call.settings.donate)
+            storage = Storage(device, arguments, outputs, self._donated_arguments, call.settings.donate)
             storage.check_outputs(self._shapes)
-            # Older host code takes its results from the same allocator, and they must outlive the workspace.
+            # Host code without `workspace_bytes` is too old to tell its results from its temporaries. Results must
+            # outlive the workspace, so such code does not get one.
             if workspace is not None and "workspace_bytes" in self._description:
                 is_captured = isinstance(device, Gpu) and device.is_captured
-                storage.work_in(workspace, self._description["workspace_bytes"], is_captured)
+                storage.use_workspace(workspace, self._description["workspace_bytes"], is_captured)
             run = Run(device, storage, call)
             placed = run.call(self._entry, self._geometries, [each.tensor for each in arguments], len(outputs))
-            shapes = [shape for _, shape in placed]
+            shapes = [each.shape for each in placed]
             storage.check_outputs(shapes)
             results = [
-                storage.result(number, address, dtype, shape)
-                for number, ((address, shape), dtype) in enumerate(zip(placed, self._dtypes, strict=True))
+                storage.result(number, each.address, dtype, each.shape)
+                for number, (each, dtype) in enumerate(zip(placed, self._dtypes, strict=True))
             ]
             if call.stream is None:
                 device.wait()
         if isinstance(device, Gpu):
             device.mark_written(result.tensor if result.given is None else result.given for result in results)
-        if not self._callbacks or run.saw_values or storage.most_bytes > _MOST_REPEATED_BYTES:
-            return results, None
-        inputs = [each.tensor.shape for each in arguments]
-        return results, Repeat(self._entry, self._callbacks, inputs, list(zip(shapes, self._dtypes, strict=True)))
+        if not self._callbacks or run.saw_values or storage.largest_allocation > _MAX_FAST_PATH_BYTES:
+            return Returned(results)
+        argument_types = [ArrayType(each.tensor.shape, each.tensor.dtype) for each in arguments]
+        result_types = list(map(ArrayType, shapes, self._dtypes))
+        return Returned(results, RepeatableCall(self._entry, self._callbacks, argument_types, result_types))
 
-    def _device_for(self, call: Call, lent: Sequence[object]) -> Device:
+    def _device_for(self, call: Call, borrowed: Sequence[object]) -> Device:
         if self._kind == "cpu":
             return Cpu()
         if self._kind == "sim":
             return self._new_simulator()
-        keeps_results = call.ordinal is not None or call.settings.from_dlpack is not None
-        return Gpu(self._image_on(call.ordinal), call.stream, keeps_results, lent)
+        results_stay_on_device = call.ordinal is not None or call.settings.from_dlpack is not None
+        return Gpu(self._image_on(call.ordinal), call.stream, results_stay_on_device, borrowed)
 
     @functools.cached_property
     def _new_simulator(self) -> Callable[[], Simulator]:
+        """A function that makes a simulated GPU for one call."""
         description, image = self._description, load_library(self._image)
-        for name in self._shared_memory:
+        for name in self._dynamic_shared_memory:
             _function_in(image, f"{name}_thread")
         if self._emulation:
-            return functools.partial(Simulator, image, self._emulation["warp_size"], self._emulation["shared_memory"])
-        warp_size = description["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[description["target"]]
-        return functools.partial(Simulator, image, warp_size, self._shared_memory)
+            warp_size, static = self._emulation["warp_size"], self._emulation["shared_memory"]
+        else:
+            warp_size = description["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[description["target"]]
+            static = {each["name"]: each["shared_memory"] for each in description["device_functions"]}
+        shared_memory = {name: static[name] + dynamic for name, dynamic in self._dynamic_shared_memory.items()}
+        return functools.partial(Simulator, image, warp_size, shared_memory)
 
     def _image_on(self, ordinal: int | None) -> LoadedImage:
-        """None stands for the caller's current device."""
+        """Return the image as loaded on this GPU. None stands for the caller's current one."""
         driver, target = driver_for(self._kind, ordinal), self._description["target"]
         with self._loading:
             if driver.ordinal not in self._images:
-                self._images[driver.ordinal] = LoadedImage(driver, target, self._image, list(self._shared_memory))
+                self._images[driver.ordinal] = LoadedImage(driver, target, self._image, self._dynamic_shared_memory)
             return self._images[driver.ordinal]
 
 

@@ -12,11 +12,12 @@ from farm.errors import ArtifactError
 
 @functools.lru_cache(maxsize=4096)
 def load_library(contents: bytes) -> ctypes.CDLL:
-    """From memory, so that it works where temporary files may not be executed."""
+    """Load a shared library from a file in memory, which works even where temporary files may not be executed."""
     with os.fdopen(os.memfd_create("kernel-farm"), "wb") as file, tempfile.TemporaryDirectory() as folder:
         file.write(contents)
         file.flush()
-        # The loader answers a path that it has seen with the library it saw there, and descriptors are reused.
+        # Given a path that it has seen, the loader returns the library that it saw there. Descriptors' numbers are
+        # reused, so each library is opened through a link that is named after its contents.
         unique = Path(folder, hashlib.sha256(contents).hexdigest())
         unique.symlink_to(f"/proc/self/fd/{file.fileno()}")
         try:

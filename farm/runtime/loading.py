@@ -1,4 +1,4 @@
-"""`farm.load`."""
+"""`farm.load`: picks a target from a kernel's folder, and makes a `Program` of its files."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from farm.runtime import machine
 from farm.runtime.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
 from farm.runtime.program import Program, can_be_emulated
 
+# Without a named target, the kinds are tried in this order.
 _PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")
 
 
@@ -24,7 +25,7 @@ def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bo
             return _program(folder, _named(descriptions, target.strip().lower(), folder), emulate)
         reasons: dict[str, list[str]] = {}
         emulable = [each for each in descriptions.values() if emulate and can_be_emulated(each)]
-        for description in sorted(emulable or descriptions.values(), key=_rank):
+        for description in sorted(emulable or descriptions.values(), key=_preference):
             program = _program(folder, description, emulate)
             try:
                 program._check_machine()
@@ -39,7 +40,7 @@ def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bo
 
 
 def _kernel_folder(path: Path) -> Path:
-    """A build's whole output folder will do if it holds one kernel."""
+    """Return the kernel's own folder. `path` may also be a build's output folder, if that holds just one kernel."""
     inner = [] if (path / METADATA).exists() else sorted(each.parent for each in path.glob(f"*/{METADATA}"))
     if len(inner) > 1:
         raise ArtifactError(f"{path} holds {len(inner)} kernels: load one of them, such as {inner[0]}")
@@ -47,6 +48,7 @@ def _kernel_folder(path: Path) -> Path:
 
 
 def _named(descriptions: dict[str, Description], target: str, folder: Path) -> Description:
+    """Return a target's description. `host` is the best CPU target that runs here, or else a JIT kernel for a CPU."""
     for name in machine.cpu_targets() if target == "host" else [target]:
         if name in descriptions:
             return descriptions[name]
@@ -56,8 +58,8 @@ def _named(descriptions: dict[str, Description], target: str, folder: Path) -> D
     raise ArtifactError(f"{folder} was not built for {target}; it holds {', '.join(descriptions)}")
 
 
-def _rank(description: Description) -> tuple[int, int, int]:
-    """The newest architecture of the best kind first. The driver refuses those that do not fit the device."""
+def _preference(description: Description) -> tuple[int, int, int]:
+    """Sort by kind, and then with the newest architecture first. The driver refuses any that does not fit."""
     target = description["target"]
     return _PREFERENCE.index(description["kind"]), -int(re.sub(r"\D", "", target) or 0), -len(target)
 

@@ -4,6 +4,7 @@ import functools
 import platform
 from pathlib import Path
 
+# These are the flags of /proc/cpuinfo that each level adds to the one before.
 _X86_LEVELS = {
     "x86-64": set(),
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"},
@@ -12,12 +13,13 @@ _X86_LEVELS = {
 
 
 def host_triple() -> str:
+    """Return LLVM's triple for this machine."""
     return f"{platform.machine()}-unknown-linux-gnu"
 
 
 @functools.cache
 def cpu_targets() -> tuple[str, ...]:
-    """Best first."""
+    """Return the CPU targets whose code runs here, with the fastest first."""
     if platform.machine() == "aarch64":
         return ("aarch64",)
     with Path("/proc/cpuinfo").open() as lines:

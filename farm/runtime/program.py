@@ -1,4 +1,8 @@
-"""A built kernel for one target."""
+"""`farm.Program`: a built kernel for one target, which is called with arrays. docs/python.md describes its members.
+
+A call that repeats a small CPU call takes the fast path. Any other has its arguments checked, and goes to the program's
+`Executable`, or to one of its `Variants` if code must be compiled for it.
+"""
 
 import functools
 import hashlib
@@ -13,12 +17,12 @@ from farm.errors import ArtifactError
 from farm.runtime import full_install
 from farm.runtime.artifact_folder import Description
 from farm.runtime.calls.call import PLAIN, Call, Operand, Settings, kept_arguments
-from farm.runtime.calls.fast_path import Repeat, Repeats
+from farm.runtime.calls.fast_path import FastPath
 from farm.runtime.calls.run import TooLarge
 from farm.runtime.devices.device import Launch, Tensor
 from farm.runtime.devices.dlpack import HostTensor
 from farm.runtime.dtypes import dtype_named
-from farm.runtime.executable import Executable
+from farm.runtime.executable import Executable, Returned
 from farm.runtime.variants import Variants
 
 
@@ -32,7 +36,7 @@ class Program:
         self.key: str = description["key"]
         self.target: str = description["target"]
         self.cached = cached
-        # Of the call that ended last.
+        # These are the launches of the call that ended last.
         self.launches: list[Launch] = []
         self._custom_calls: dict[str, Callable[..., Any]] = {}
         self._artifacts = artifacts
@@ -45,20 +49,20 @@ class Program:
             for side in ("arguments", "results")
         )
         self._variants = Variants(description, artifacts["mlir"], self.emulated) if "mlir" in artifacts else None
-        # The variants, if they are all the code that it has.
+        # A JIT kernel has no code of its own, so every call goes to a variant.
         self._jit = self._variants if "jit" in description else None
-        self._repeats = Repeats()
+        self._fast_path = FastPath()
 
     @property
     def device_binary(self) -> bytes:
-        """One image with all the device functions, or empty if there are none; for a CPU, the shared library."""
+        """The image with all the device functions, which is empty if there are none. For a CPU, the shared library."""
         if self._kind == "cpu" and not self._jit:
             return self._artifacts["library"]
         return self._artifacts[self._kind] if self.metadata["device_functions"] else b""
 
     @property
     def variants(self) -> list["Program"]:
-        """What calls have had compiled, and it still holds. The one that was used last comes last."""
+        """The programs that were compiled for its calls and are still held, with the most recently used last."""
         return self._variants.programs if self._variants else []
 
     def __repr__(self) -> str:
@@ -67,16 +71,16 @@ class Program:
     def __call__(self, /, *arrays: Any, **settings: Any) -> Any:
         if settings:
             return self._call(arrays, Settings.of(settings))
-        results = self._repeats.run(arrays)
+        results = self._fast_path.run(arrays)
         return self._call(arrays, PLAIN) if results is None else results
 
     def using(self, **settings: Any) -> Callable[..., Any]:
-        """The program as a function whose every call has these settings."""
+        """Return the program as a function whose every call has these settings."""
         checked = Settings.of(settings)
         return lambda *arrays: self._call(arrays, checked)
 
     def register(self, target: str, function: Callable[..., Any]) -> None:
-        """Says what a `custom_call` does. The function takes its operands as arrays and its settings as keywords."""
+        """Set the function for a `custom_call`. It takes the operands as arrays, and the settings as keywords."""
         self._custom_calls[target] = function
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -94,7 +98,7 @@ class Program:
             general.prepare()
 
     def _check_machine(self) -> None:
-        """Raises if this machine cannot run it. Compiles nothing."""
+        """Raise RunError if this machine cannot run the program. Unlike `prepare`, this compiles nothing."""
         if self._jit:
             self._jit.target_on(None)
         else:
@@ -109,37 +113,41 @@ class Program:
         kept = kept_arguments(self.metadata["signature"], given)
         arguments = list(map(call.argument, range(len(kept)), kept, self._inputs))
         arrays: list[Any] = [argument.tensor for argument in arguments]
-        if settings is PLAIN and (repeated := self._repeats.run(arrays)) is not None:
+        if settings is PLAIN and (repeated := self._fast_path.run(arrays)) is not None:
             return repeated
         try:
-            results, repeat = self._run(call, arguments, call.outputs(self._outputs), call.workspace())
+            returned = self._run(call, arguments, call.outputs(self._outputs), call.workspace())
         finally:
             self.launches = call.launches
-        if repeat and settings is PLAIN:
-            self._repeats.remember(arrays, repeat)
-        handed = [_handed_back(result, settings) for result in results]
-        return handed[0] if len(handed) == 1 else tuple(handed)
+        if returned.repeatable and settings is PLAIN:
+            self._fast_path.remember(arrays, returned.repeatable)
+        results = [_for_caller(result, settings) for result in returned.results]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _run(
         self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
-    ) -> tuple[list[Operand], Repeat | None]:
+    ) -> Returned:
         if self._jit:
             variant, taken = self._jit.choose([argument.tensor for argument in arguments], call.ordinal)
-            results, repeat = variant._run(call, [arguments[number] for number in taken], outputs, workspace)
-            return results, repeat if len(taken) == len(arguments) and not self._jit.goes_by_values else None
+            returned = variant._run(call, [arguments[number] for number in taken], outputs, workspace)
+            # The fast path goes by shapes alone, so it cannot stand in for a choice that looks at values.
+            is_chosen_by_shapes = len(taken) == len(arguments) and not self._jit.depends_on_values
+            return returned if is_chosen_by_shapes else Returned(returned.results)
         try:
             return self._executable.run(call, arguments, outputs, workspace)
         except TooLarge:
             if not self._variants:
                 raise
-        return self._variants.wide()._run(call, arguments, outputs, workspace)
+        return self._variants.with_64bit_indices()._run(call, arguments, outputs, workspace)
 
 
 def can_be_emulated(description: Description) -> bool:
+    """Return whether this GPU target has code for the emulator, or is a JIT kernel, which can have some compiled."""
     return "emulation" in description or ("jit" in description and description["kind"] not in ("cpu", "sim"))
 
 
-def _handed_back(result: Operand, settings: Settings) -> Any:
+def _for_caller(result: Operand, settings: Settings) -> Any:
+    """Return the caller's own object if the result was written into one, and otherwise the new tensor."""
     if result.given is not None:
         return result.given
     if not settings.from_dlpack:

@@ -1,10 +1,16 @@
-"""Compiles a kernel's IR while its program runs, and holds the variants that result."""
+"""Compiles a kernel's IR while its program runs, and holds the variants that result. docs/jit.md has the rules.
+
+A variant is the kernel compiled for the device at hand, with some facts about its arguments fixed: an argument's rank,
+its shape or its value. The compiler has recorded the least that must be fixed for each argument, and the option
+`specialize` may ask for more.
+"""
 
 import os
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farm.errors import ArgumentError, ArtifactError
 from farm.runtime import full_install, machine
@@ -17,17 +23,37 @@ if TYPE_CHECKING:
     from farm.runtime.program import Program
 
 JIT_FORMAT = 1
-# A variant has the key of a kernel that was built ahead of time without these.
+# A variant is compiled without these options, so that it has the key of the same kernel built ahead of time.
 _NOT_INHERITED = ("host_triple", "jit", "max_variants", "specialize")
-_NOTHING, _RANK, _SHAPE, _VALUE = _NEEDS = range(4)
-_NEED_NAMES = ("nothing", "rank", "shape", "value")
-_MAX_NEEDED_VALUES, _MAX_WANTED_VALUES = 64, 16
+# An argument whose value must be compiled in may have this many elements.
+_MAX_NEEDED_VALUES = 64
+# With `specialize="values"`, an integer argument of at most this many elements is compiled in too.
+_MAX_WANTED_VALUES = 16
 
-# For each argument: how much of it is fixed, and to what.
-_Facts = tuple[tuple[int, Any], ...]
+
+class _Need(IntEnum):
+    """How much of an argument is fixed. Each level includes those before it."""
+
+    NOTHING = 0
+    RANK = 1
+    SHAPE = 2
+    VALUE = 3
+
+
+class _Fact(NamedTuple):
+    """What a variant has fixed about one argument."""
+
+    need: _Need
+    # This is the shape, with None for a size that stays dynamic, or the value.
+    fixed_to: tuple[int | None, ...] | int | None = None
+
+
+_Facts = tuple[_Fact, ...]
 
 
 class Variants:
+    """One program's variants. It holds at most `max_variants`, and drops the least recently used."""
+
     def __init__(self, description: Description, source: bytes, is_emulated: bool) -> None:
         self._is_emulated = is_emulated
         self._description = description
@@ -38,14 +64,14 @@ class Variants:
             raise ArtifactError(
                 f"the kernel has JIT format {record['format']}, and this kernel-farm reads 1: upgrade it"
             )
-        self._needs = [_NEED_NAMES.index(name) for name in record["needs"]]
+        self._needs = [_Need[name.upper()] for name in record["needs"]]
         self._declared = [each["shape"] for each in signature["arguments"]]
         self._specialize, self._limit = options["specialize"], options["max_variants"]
-        # Options count the arguments that are compiled in too.
+        # An option numbers the arguments as the source does, so its positions skip those that are compiled in already.
         fixed = {each["position"] for each in signature.get("fixed_arguments", ())}
         self._positions = [at for at in range(len(self._declared) + len(fixed)) if at not in fixed]
         self._targets: dict[int, str] = {}
-        # The one that was used last comes last.
+        # The most recently used variant comes last.
         self._held: dict[Hashable, Program] = {}
         self._make_locks()
         _LIVING.add(self)
@@ -59,11 +85,11 @@ class Variants:
             return list(self._held.values())
 
     @property
-    def goes_by_values(self) -> bool:
-        return _VALUE in self._needs or self._specialize == "values"
+    def depends_on_values(self) -> bool:
+        return _Need.VALUE in self._needs or self._specialize == "values"
 
     def target_on(self, ordinal: int | None) -> str:
-        """Raises if there is no such device. None stands for the caller's current one."""
+        """Return the target to compile for, on this GPU or with None on the current one. Raises if there is no GPU."""
         kind, own = self._description["kind"], self._description["target"]
         if kind in ("cpu", "sim") or self._is_emulated:
             return machine.cpu_targets()[0] if kind == "cpu" else own
@@ -73,69 +99,73 @@ class Variants:
             self._targets[driver.ordinal] = own if own in (f"{found}a", f"{found}f") else found
         return self._targets[driver.ordinal]
 
-    def wide(self) -> "Program":
-        """With 64-bit indices, and otherwise the same."""
+    def with_64bit_indices(self) -> "Program":
+        """Return the variant for tensors that are too large for 32-bit indices."""
         changes = {"index_64bit": True, "jit_i64_indexed_for_large_tensors": False}
-        return self._variant("wide", self._description["target"], changes)
+        return self._variant("64-bit", self._description["target"], changes)
 
     def general(self) -> "Program | None":
-        """The one that serves every call, if there can be one."""
+        """Return the variant that serves every call, or None if each call must fix something."""
         if any(self._needs) or self._specialize != "needed":
             return None
-        return self._specialized(self.target_on(None), ((_NOTHING, None),) * len(self._needs))
+        return self._specialized(self.target_on(None), (_Fact(_Need.NOTHING),) * len(self._needs))
 
     def choose(self, tensors: Sequence[Tensor], ordinal: int | None) -> tuple["Program", list[int]]:
-        """A variant for this call, and the numbers of the arguments that it still takes."""
+        """Return a variant for this call, and the numbers of the arguments that are not compiled into it."""
         target, facts = self.target_on(ordinal), self._facts(tensors, self._wanted(tensors))
         # The last place is kept for the variant that fixes the least, and so serves the most.
         if (target, facts) not in self._held and len(self._held) >= self._limit - 1:
             facts = self._facts(tensors, self._needs)
-        return self._specialized(target, facts), [at for at, (need, _) in enumerate(facts) if need != _VALUE]
+        return self._specialized(target, facts), [at for at, fact in enumerate(facts) if fact.need != _Need.VALUE]
 
-    def _wanted(self, tensors: Sequence[Tensor]) -> list[int]:
-        def wish(tensor: Tensor) -> int:
+    def _wanted(self, tensors: Sequence[Tensor]) -> list[_Need]:
+        """Return how much of each argument the option `specialize` would like to have fixed."""
+
+        def wanted_for(tensor: Tensor) -> _Need:
             is_index = tensor.dtype.name in ("int32", "int64") and tensor.ndim <= 1
             is_small = is_index and tensor.size <= _MAX_WANTED_VALUES
-            return _VALUE if is_small and self._specialize == "values" else _SHAPE
+            return _Need.VALUE if is_small and self._specialize == "values" else _Need.SHAPE
 
         if self._specialize == "needed":
             return self._needs
-        return [max(need, wish(tensor)) for need, tensor in zip(self._needs, tensors, strict=True)]
+        return [max(need, wanted_for(tensor)) for need, tensor in zip(self._needs, tensors, strict=True)]
 
-    def _facts(self, tensors: Sequence[Tensor], needs: Sequence[int]) -> _Facts:
+    def _facts(self, tensors: Sequence[Tensor], needs: Sequence[_Need]) -> _Facts:
         return tuple(map(self._fact, range(len(tensors)), tensors, needs))
 
-    def _fact(self, number: int, tensor: Tensor, need: int) -> tuple[int, Any]:
-        if need == _NOTHING:
-            return need, None
+    def _fact(self, number: int, tensor: Tensor, need: _Need) -> _Fact:
+        if need == _Need.NOTHING:
+            return _Fact(need)
         declared = self._declared[number]
         declared = (None,) * tensor.ndim if declared is None else tuple(declared)
         pairs = zip(declared, tensor.shape, strict=False)
         if len(declared) != tensor.ndim or any(size not in (None, own) for size, own in pairs):
             wanted = str(list(declared)).replace("None", "?")
             raise ArgumentError(f"argument {number} has shape {list(tensor.shape)}, but the kernel takes {wanted}")
-        if need != _VALUE:
-            return need, declared if need == _RANK else tensor.shape
+        if need != _Need.VALUE:
+            return _Fact(need, declared if need == _Need.RANK else tensor.shape)
         if tensor.ndim > 1 or tensor.size > _MAX_NEEDED_VALUES:
             problem = f"is compiled in, so it is a scalar or at most {_MAX_NEEDED_VALUES} numbers"
             raise ArgumentError(f"argument {number} {problem}, not of shape {list(tensor.shape)}")
         value = value_of(tensor)
-        return need, tuple(map(int, value)) if tensor.ndim else int(value)
+        return _Fact(need, tuple(map(int, value)) if tensor.ndim else int(value))
 
     def _specialized(self, target: str, facts: _Facts) -> "Program":
+        """Return the variant with these facts, which reach the compiler as `argument_shapes` and `argument_values`."""
         if (held := self._use((target, facts))) is not None:
             return held
         changes = {}
-        for option, needs in (("argument_shapes", (_RANK, _SHAPE)), ("argument_values", (_VALUE,))):
+        for option, needs in (("argument_shapes", (_Need.RANK, _Need.SHAPE)), ("argument_values", (_Need.VALUE,))):
             added = [
-                f"{position}={list(fact) if isinstance(fact, tuple) else fact}".replace("None", "?")
-                for position, (need, fact) in zip(self._positions, facts, strict=True)
+                f"{position}={list(fixed) if isinstance(fixed, tuple) else fixed}".replace("None", "?")
+                for position, (need, fixed) in zip(self._positions, facts, strict=True)
                 if need in needs
             ]
             changes[option] = ",".join(filter(None, [self._description["options"][option], *added]))
         return self._variant((target, facts), target, changes)
 
     def _use(self, key: Hashable) -> "Program | None":
+        """Return a variant if it is held, and mark it as the most recently used."""
         with self._holding:
             if key in self._held:
                 self._held[key] = self._held.pop(key)
@@ -158,7 +188,7 @@ class Variants:
 
 
 def _unlock_all() -> None:
-    """A thread that was compiling a variant does not exist in a forked child, and would never let go."""
+    """Give a forked child new locks, since a thread that held one in the parent does not exist there to release it."""
     for variants in _LIVING:
         variants._make_locks()
 

@@ -6,15 +6,17 @@
  *  - A module may not be unloaded while a launch of it is queued, or launched on another device than its own.
  *  - While a stream is captured, nothing may wait for it or for the device, and it may not wait for an event from
  *    outside. Allocating, freeing, loading, unloading and querying take the relaxed mode.
+ *  - On CUDA, a launch has at most 48 KiB of dynamic shared memory, unless its function has opted in to more.
  *  - As in ROCm 7, a thread's last error stays set until it is read. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { NO_MEMORY = 2, NO_SUCH_DEVICE = 101, NO_IMAGE = 209, NOT_READY = 600, RELAXED = 2, ROOM = 4096 };
+enum { MAX_DYNAMIC_SHARED_BYTES = 8, DEFAULT_SHARED_BYTES = 48 << 10, DEVICE_SHARED_BYTES = 163 << 10 };
+enum { INVALID_VALUE = 1, NO_MEMORY = 2, NO_SUCH_DEVICE = 101, NO_IMAGE = 209, NOT_READY = 600, RELAXED = 2, ROOM = 4096 };
 
-typedef struct { int device, is_loaded; } Module;
+typedef struct { int device, is_loaded, max_shared_bytes; } Module;
 typedef struct { void *stream, *to; const void *from; size_t bytes; Module *module; int is_done; } Work;
 typedef struct { void *stream; int end, is_captured; } Event;
 
@@ -84,7 +86,7 @@ BOTH(cuModuleLoadData, hipModuleLoadData, (Module **module, const unsigned char 
     int own = is_elf ? image[image[8] >= 8 ? 49 : 48] : atoi(strstr((const char *)image, ".target sm_") + 11);
     fits = own <= version(device) && (!is_elf || own / 10 == version(device) / 10);
   }
-  if (fits) *(*module = &modules[module_count++]) = (Module){device, 1};
+  if (fits) *(*module = &modules[module_count++]) = (Module){device, 1, DEFAULT_SHARED_BYTES};
   return fits ? 0 : fail(NO_IMAGE);
 }
 BOTH(cuModuleUnload, hipModuleUnload, (Module *module)) {
@@ -121,6 +123,8 @@ BOTH(cuLaunchKernel, hipModuleLaunchKernel, (Module *function, unsigned gx, unsi
                                              unsigned by, unsigned bz, unsigned shared, void *stream, void **arguments,
                                              void **extra)) {
   require(function->device == current(), "a kernel is launched on another device than its module's");
+  require(is_hip() || shared <= function->max_shared_bytes, "a launch has more shared memory than was opted in to");
+  if (shared) printf("shared %u\n", shared);
   printf("launch %ux%u on %zu\n", gx * gy * gz, bx * by * bz, (size_t)stream);
   return enqueue((Work){.stream = stream, .module = function});
 }
@@ -133,11 +137,17 @@ BOTH(cuCtxSynchronize, hipDeviceSynchronize, (void)) {
   return puts("wait for all"), finish(NULL, 1, queued);
 }
 
-const char *hipGetErrorString(int status) { return status == NO_MEMORY ? "out of memory" : "no image for this device"; }
+const char *hipGetErrorString(int status) {
+  return status == NO_MEMORY ? "out of memory" : status == INVALID_VALUE ? "invalid argument" : "no image for this device";
+}
 int hipGetLastError(void) { int status = last_error; return last_error = 0, status; }
 int cuGetErrorString(int status, const char **text) { return *text = hipGetErrorString(status), 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
   return *value = which == 75 ? version(device) / 10 : version(device) % 10, 0;
+}
+int cuFuncSetAttribute(Module *function, int which, int bytes) {
+  require(!is_hip() && which == MAX_DYNAMIC_SHARED_BYTES, "an unknown attribute is set"), current();
+  return bytes > DEVICE_SHARED_BYTES ? INVALID_VALUE : (function->max_shared_bytes = bytes, 0);
 }
 int cuCtxGetCurrent(size_t *context) { return *context = contexts[depth], 0; }
 int cuDeviceGet(int *device, int number) { return *device = number, architecture(number) ? 0 : NO_SUCH_DEVICE; }

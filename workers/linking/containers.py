@@ -1,4 +1,7 @@
-"""The vendors' containers for device code. Neither is compressed, so an image can be loaded where it lies."""
+"""Packs device images into the vendors' containers: NVIDIA's fatbin, and AMD's offload bundle.
+
+Neither is compressed, so farm.c can hand one image to the driver from where it lies inside its container.
+"""
 
 import ctypes
 import functools
@@ -10,21 +13,30 @@ from workers.compiler.tools.errors import ToolError
 from workers.spec.toolchain import tool_path
 
 _FATBIN_HEADER_BYTES = 16
-# An entry's kind and version, the size of its header, and the size of its image.
+# An entry starts with its kind, its version, the size of its header and the size of its image.
 _FATBIN_ENTRY = struct.Struct("<HHIQ")
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+# An entry of a bundle has the offset and the size of its image, and the length of the name that follows.
+_BUNDLE_ENTRY = struct.Struct("<QQQ")
 _PAGE = 4096
 
 
 @dataclass(frozen=True)
+class Extent:
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Container:
+    # This is the name of the artifact that holds a copy of it.
     name: str
     data: bytes
-    # Where the vendor's tools look for it.
+    # The vendor's tools look for it in this section of an object file.
     section: str
     alignment: int
-    # The offset and size of each target's image.
-    places: dict[str, tuple[int, int]]
+    # Each target's image lies here in `data`.
+    extents: dict[str, Extent]
 
 
 @functools.cache
@@ -35,6 +47,7 @@ def _nvfatbin() -> ctypes.CDLL:
 
 
 def fatbin(images: Mapping[str, bytes]) -> Container:
+    """Pack cubins and PTX, which are given by target, with NVIDIA's nvFatbin library."""
     library, handle, size = _nvfatbin(), ctypes.c_void_p(), ctypes.c_size_t()
 
     def call(name: str, *arguments: object) -> None:
@@ -55,26 +68,26 @@ def fatbin(images: Mapping[str, bytes]) -> Container:
     finally:
         library.nvFatbinDestroy(ctypes.byref(handle))
 
-    data, places, start = buffer.raw, {}, _FATBIN_HEADER_BYTES
+    data, extents, start = buffer.raw, {}, _FATBIN_HEADER_BYTES
     for target in images:
         _, _, header_bytes, image_bytes = _FATBIN_ENTRY.unpack_from(data, start)
-        places[target] = (start + header_bytes, image_bytes)
+        extents[target] = Extent(start + header_bytes, image_bytes)
         start += header_bytes + image_bytes
-    return Container("fatbin", data, ".nv_fatbin", 16, places)
+    return Container("fatbin", data, ".nv_fatbin", 16, extents)
 
 
 def offload_bundle(images: Mapping[str, bytes], triple: str) -> Container:
-    """As `clang-offload-bundler` lays one out, with the empty host entry that it wants first."""
+    """Pack hsacos, which are given by target, as `clang-offload-bundler` does, with an empty host entry first."""
     entries = {f"host-{triple}-": b"", **{f"hipv4-amdgcn-amd-amdhsa--{name}": data for name, data in images.items()}}
-    header, body, places = _BUNDLE_MAGIC + struct.pack("<Q", len(entries)), b"", []
-    start = _whole_pages(len(header) + sum(24 + len(name) for name in entries))
+    header, body, extents = _BUNDLE_MAGIC + struct.pack("<Q", len(entries)), b"", []
+    start = _whole_pages(len(header) + sum(_BUNDLE_ENTRY.size + len(name) for name in entries))
     for name, image in entries.items():
         body = body.ljust(_whole_pages(len(body)), b"\0")
-        places.append((start + len(body), len(image)))
-        header += struct.pack("<QQQ", *places[-1], len(name)) + name.encode()
+        extents.append(extent := Extent(start + len(body), len(image)))
+        header += _BUNDLE_ENTRY.pack(extent.offset, extent.size, len(name)) + name.encode()
         body += image
     data = header.ljust(start, b"\0") + body
-    return Container("bundle", data, ".hip_fatbin", _PAGE, dict(zip(images, places[1:], strict=True)))
+    return Container("bundle", data, ".hip_fatbin", _PAGE, dict(zip(images, extents[1:], strict=True)))
 
 
 def _whole_pages(size: int) -> int:

@@ -1,4 +1,4 @@
-"""A kernel as the `FarmKernel` of farm.h, with its header."""
+"""Links a kernel for farm.h. Its object exports one `FarmKernel`, whose layout is in `kernel_record.py`."""
 
 import zlib
 from typing import Any
@@ -6,14 +6,12 @@ from typing import Any
 from cache.keys import canonical_json
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.tools import native
+from workers.linking.kernel_record import FIRST_VERSION, KERNEL, MAGIC, SHARED_MEMORY_VERSION, TENSOR_INFO, VARIANT
+from workers.linking.objects import Linked
 from workers.linking.parts import Parts, Variant
 
-KERNEL_MAGIC = int.from_bytes(b"FARMKERN", "little")
-KERNEL_VERSION = RECIPE_FORMAT = 1
+RECIPE_FORMAT = 1
 ELEMENT_BYTES = {element.dtype: element.bytes for element in ELEMENTS.values()}
-_SLOT = "{ ptr, i64, i64 }"
-_VARIANT = "{ ptr, i64, ptr, ptr, ptr, i64, i64, i64, ptr }"
-_KERNEL = "{ i64, i64, ptr, i64, i64, ptr, i64, ptr, ptr, i64 }"
 
 _HEADER = """/* Written by kernel-farm, for {targets}.
  *
@@ -37,69 +35,81 @@ extern const FarmKernel {symbol};
 """
 
 
-def link_for_farm(parts: Parts) -> tuple[str, dict[str, bytes]]:
-    """The exported symbol, and the artifacts."""
-    glue, identifier = parts.glue, parts.link.identifier
-    symbol, signature = f"farm_kernel_{identifier}", parts.signature
-    slots = [
-        f"{{ {glue.text(each['dtype'])}, i64 {ELEMENT_BYTES[each['dtype']]}, i64 {each.get('donated_to', -1)} }}"
-        for each in (*signature["arguments"], *signature["results"])
-    ]
-    variants = [_variant(parts, variant) for variant in parts.variants]
-    recipe = _recipe(parts)
-    fields = [
-        f"i64 {KERNEL_MAGIC}, i64 {KERNEL_VERSION}",
-        glue.text(identifier),
-        f"i64 {len(signature['arguments'])}, i64 {len(signature['results'])}",
-        glue.array(_SLOT, slots),
-        f"i64 {len(variants)}",
-        glue.array(_VARIANT, variants),
-        glue.text(recipe) if recipe else "ptr null",
-        f"i64 {len(recipe)}",
-    ]
-    glue.add(f"@{symbol} = constant {_KERNEL} {{ {', '.join(fields)} }}")
+def link_for_farm(parts: Parts) -> Linked:
+    """Return an object and a shared library that export the kernel's record, and a header that declares it."""
+    symbol = f"farm_kernel_{parts.link.identifier}"
+    parts.glue.add(f"@{symbol} = constant {_kernel_record(parts)}")
     object_file = parts.object_exporting(symbol)
     computes = any(variant.target.cpu for variant in parts.variants)
-    return symbol, {
-        "object": object_file,
-        "library": native.shared_library([object_file], parts.triple, computes=computes),
-        "header": _header(parts, symbol).encode(),
+    library = native.shared_library([object_file], parts.triple, computes=computes)
+    return Linked(symbol, {"object": object_file, "library": library, "header": _header(parts, symbol).encode()})
+
+
+def _kernel_record(parts: Parts) -> str:
+    """Return the record's LLVM type and value."""
+    glue, signature = parts.glue, parts.signature
+    tensors = [
+        TENSOR_INFO.llvm_constant(
+            dtype=glue.text(each["dtype"]),
+            element_bytes=ELEMENT_BYTES[each["dtype"]],
+            donated_to=each.get("donated_to", -1),
+        )
+        for each in (*signature["arguments"], *signature["results"])
+    ]
+    variants = [_variant_record(parts, variant) for variant in parts.variants]
+    recipe = _recipe(parts)
+    fields: dict[str, str | int] = {
+        "magic": int.from_bytes(MAGIC, "little"),
+        "name": glue.text(parts.link.identifier),
+        "argument_count": len(signature["arguments"]),
+        "result_count": len(signature["results"]),
+        "tensors": glue.array(TENSOR_INFO.llvm_type, tensors),
+        "variant_count": len(variants),
+        "variants": glue.array(VARIANT.llvm_type, variants),
+        "recipe": glue.text(recipe) if recipe else "null",
+        "recipe_bytes": len(recipe),
     }
+    version, layout = FIRST_VERSION, KERNEL.before("dynamic_shared_memory")
+    if any(size for variant in parts.variants for size in variant.dynamic_shared_memory):
+        version, layout = SHARED_MEMORY_VERSION, KERNEL
+        sizes = [glue.array("i64", variant.dynamic_shared_memory) for variant in parts.variants]
+        fields["dynamic_shared_memory"] = glue.array("ptr", sizes)
+    return f"{layout.llvm_type} {layout.llvm_constant(version=version, **fields)}"
 
 
-def _variant(parts: Parts, variant: Variant) -> str:
-    name, image = variant.target.name, "ptr null, i64 0, i64 0"
+def _variant_record(parts: Parts, variant: Variant) -> str:
+    name, metadata = variant.target.name, variant.built.metadata
+    image, image_bytes, checksum = "null", 0, 0
     for container in parts.containers:
-        if name in container.places:
-            start, size = container.places[name]
-            checksum = zlib.crc32(container.data[start : start + size])
-            image = f"ptr getelementptr (i8, {parts.embedded[container.name]}, i64 {start}), i64 {size}, i64 {checksum}"
-    workspace = variant.built.metadata["workspace_bytes"]
-    functions = [
-        parts.glue.text(each["name"]).removeprefix("ptr ") for each in variant.built.metadata["device_functions"]
-    ]
-    fields = [
-        parts.glue.text(name),
-        f"i64 {variant.target.backend.link_rank}",
-        f"ptr @{variant.entry}" if variant.entry else "ptr null",
-        parts.geometry_table(variant),
-        image,
-        f"i64 {-1 if workspace is None else workspace}",
-        parts.glue.array("ptr", [*functions, "null"]),
-    ]
-    return f"{{ {', '.join(fields)} }}"
+        if extent := container.extents.get(name):
+            image = f"getelementptr (i8, ptr {parts.embedded[container.name]}, i64 {extent.offset})"
+            image_bytes, checksum = extent.size, zlib.crc32(container.data[extent.offset : extent.offset + extent.size])
+    functions = [parts.glue.text(each["name"]) for each in metadata["device_functions"]]
+    return VARIANT.llvm_constant(
+        target=parts.glue.text(name),
+        kind=variant.kind,
+        entry=f"@{variant.entry}" if variant.entry else "null",
+        geometries=parts.geometry_table(variant),
+        image=image,
+        image_bytes=image_bytes,
+        image_crc32=checksum,
+        workspace_bytes=-1 if metadata["workspace_bytes"] is None else metadata["workspace_bytes"],
+        functions=parts.glue.array("ptr", [*functions, "null"]),
+    )
 
 
 def _recipe(parts: Parts) -> str:
-    """What `farm jit` reads, if any call may need it."""
-    if not (later := [each for each in parts.variants if "mlir" in each.built.artifacts]):
+    """Return the IR and the options that `farm jit` needs, as JSON, or an empty string if no call can need them."""
+    if not (with_ir := [each for each in parts.variants if "mlir" in each.built.artifacts]):
         return ""
-    options = {each.target.name: each.options.model_dump(mode="json", exclude_defaults=True) for each in later}
-    source = later[0].built.artifacts["mlir"].decode()
+    options = {each.target.name: each.options.model_dump(mode="json", exclude_defaults=True) for each in with_ir}
+    source = with_ir[0].built.artifacts["mlir"].decode()
     return canonical_json({"format": RECIPE_FORMAT, "source": source, "options": options})
 
 
 def _header(parts: Parts, symbol: str) -> str:
+    """Return farm_NAME.h, whose opening comment gives the kernel's signature."""
+
     def spelled(tensor: dict[str, Any]) -> str:
         sizes = ["*"] if tensor["shape"] is None else ["?" if size is None else str(size) for size in tensor["shape"]]
         donation = f", donated to result {tensor['donated_to']}" if "donated_to" in tensor else ""

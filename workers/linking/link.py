@@ -1,4 +1,4 @@
-"""One link, in a compile process."""
+"""Runs one link, in a compile process. It takes a source and its built targets, and returns the linked files."""
 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.pipeline import Announce
@@ -14,6 +14,7 @@ METADATA_FORMAT = 1
 
 
 def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
+    """Link one kernel. A failure is returned in the outcome, and is not raised."""
     link = linking.link
     if linking.toolchain != installation_digest():
         message = "the installed compiler is not the one that this link was keyed for"
@@ -21,7 +22,7 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
     announce(LINK, [0])
     try:
         parts = Parts(source, link, linking.built)
-        symbol, artifacts = (link_for_farm if link.interface == "farm" else link_for_tensorflow)(parts)
+        linked = (link_for_farm if link.interface == "farm" else link_for_tensorflow)(parts)
     except Diagnostic as error:
         return Outcome(failure=Failure(kind="diagnostic", stage=LINK, message=error.message, hint=error.hint))
     except ToolError as error:
@@ -30,7 +31,7 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
     metadata = {
         "format": METADATA_FORMAT,
         "target": LINK,
-        "symbol": symbol,
+        "symbol": linked.symbol,
         "targets": [variant.target.name for variant in parts.variants],
         "host_triple": parts.triple,
         "signature": parts.signature,
@@ -38,4 +39,5 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
         "options": link.keyed(),
         "toolchain": installation(),
     }
-    return Outcome(artifacts=artifacts | {each.name: each.data for each in parts.containers}, metadata=metadata)
+    containers = {each.name: each.data for each in parts.containers}
+    return Outcome(artifacts=linked.artifacts | containers, metadata=metadata)

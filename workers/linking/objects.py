@@ -1,7 +1,8 @@
-"""Object files: made from constants and a little LLVM IR, joined, and left with only the symbols that are wanted."""
+"""Makes an object file from constants and a little LLVM IR, and joins object files into one that exports little."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import check_whole
@@ -9,12 +10,23 @@ from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.lld import link
 from workers.spec.toolchain import tool_path
 
-# The kernels of a program share one pool of threads.
+# These stay global, so that all the kernels in a user's program share one pool of threads.
 _SHARED_SYMBOLS = "farm_pool*"
 
 
+@dataclass(frozen=True)
+class Linked:
+    """What either interface makes of a kernel: its files, by artifact name, and the one symbol that they export."""
+
+    symbol: str
+    artifacts: dict[str, bytes]
+
+
 class Glue:
-    """The LLVM IR that joins a kernel's parts to their caller."""
+    """The LLVM IR that joins a kernel's parts to their caller.
+
+    Each method that adds a constant returns its name, such as `@constant.3`, which is a pointer to it.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -23,12 +35,12 @@ class Glue:
         self._lines.append(line)
 
     def constant(self, typed_value: str, placement: str = "") -> str:
-        """Gives a pointer to it."""
+        """Add a constant. `placement` follows its value, and may give a section and an alignment."""
         name = f"@constant.{len(self._lines)}"
         self.add(f"{name} = private constant {typed_value}{placement}")
-        return f"ptr {name}"
+        return name
 
-    def array(self, type_: str, items: Sequence[str]) -> str:
+    def array(self, type_: str, items: Sequence[str | int]) -> str:
         return self.constant(f"[{len(items)} x {type_}] [{', '.join(f'{type_} {item}' for item in items)}]")
 
     def data(self, data: bytes, placement: str = "") -> str:
@@ -40,13 +52,16 @@ class Glue:
 
     def compiled(self, triple: str) -> bytes:
         machine = llvm.Machine.baseline(triple, level=1)
-        # Drops what is private and unused, with what it imports.
+        # The optimizer drops what is private and unused, so the object does not import what only that calls.
         llvm.optimize(module := llvm.parse("\n".join(self._lines), machine), machine)
         return llvm.emit_object(module, machine)
 
 
 def joined(objects: Sequence[bytes], exports: Mapping[str, str]) -> bytes:
-    """Every kernel has the same names inside, so all become local but `exports`: each with its new name."""
+    """Link objects into one, which exports only the keys of `exports`, each under its value.
+
+    Every kernel has the same names inside, so the other symbols must become local.
+    """
     command = [str(tool_path("objcopy")), "--wildcard", f"--keep-global-symbol={_SHARED_SYMBOLS}"]
     for old, new in exports.items():
         command += [f"--redefine-sym={old}={new}", f"--keep-global-symbol={old}", f"--keep-global-symbol={new}"]

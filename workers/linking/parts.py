@@ -1,4 +1,4 @@
-"""A kernel's built targets, made ready for either interface."""
+"""Gathers what a link joins: each target's host code as an object file, and the device images in their containers."""
 
 import re
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workers.compiler import pipeline
+from workers.compiler.ir.host_interface import GEOMETRY
 from workers.linking.containers import Container, fatbin, offload_bundle
 from workers.linking.objects import Glue, joined
 from workers.spec.links import Link
@@ -13,37 +14,54 @@ from workers.spec.messages import CompileRequest, Outcome
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Target
 
-GEOMETRY_FIELDS = ("block_size", "elements_per_thread", "max_blocks")
-
 
 @dataclass(frozen=True)
 class Variant:
+    """One target of a linked kernel."""
+
     target: Target
     options: Options
     built: Outcome
-    # The symbol of its host code. None if it is compiled at its first call.
+    # This is the symbol of its host code, or None if it is compiled at its first call.
     entry: str | None
 
     @property
+    def kind(self) -> int:
+        """The number by which farm.c knows this kind of code."""
+        assert self.target.backend.link_rank is not None
+        return self.target.backend.link_rank
+
+    @property
     def geometries(self) -> list[list[int]]:
-        return [[each[field] for field in GEOMETRY_FIELDS] for each in self.built.metadata["device_functions"]]
+        """The fields of a FarmGeometry, for each device function."""
+        return [[each[field.name] for field in GEOMETRY.fields] for each in self.built.metadata["device_functions"]]
+
+    @property
+    def dynamic_shared_memory(self) -> list[int]:
+        """The bytes that a launch of each device function asks for."""
+        return [each.get("dynamic_shared_memory", 0) for each in self.built.metadata["device_functions"]]
 
 
 class Parts:
+    """What either interface links. The interface adds its own LLVM IR to `glue`, and then calls `object_exporting`.
+
+    `variants` has the targets, with the best first. Those whose host code is the same share one entry.
+    """
+
     def __init__(self, source: bytes, link: Link, built: Mapping[str, Outcome]) -> None:
         self.source, self.link, self.glue = source, link, Glue()
         names = sorted(link.members, key=_preference)
         self.signature: dict[str, Any] = built[names[0]].metadata["signature"]
         self.triple: str = built[names[0]].metadata["host_triple"]
 
-        ahead = [name for name in names if not link.members[name].is_jit]
-        on_gpus = [name for name in ahead if TARGETS[name].device]
+        ahead_of_time = [name for name in names if not link.members[name].is_jit]
+        on_gpus = [name for name in ahead_of_time if TARGETS[name].device]
         compiles = [CompileRequest(target=name, options=link.members[name], toolchain="") for name in on_gpus]
-        # A shard keeps its host code only as a shared library, which cannot be linked again.
+        # A GPU shard keeps its host code only as a shared library, which cannot be linked, so it is compiled again.
         self.hosts = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
         code = {
             name: tuple(self.hosts[name].objects) if name in self.hosts else (built[name].artifacts["object"],)
-            for name in ahead
+            for name in ahead_of_time
         }
         entries = {objects: f"farm_entry_{number}" for number, objects in enumerate(dict.fromkeys(code.values()))}
         self.objects = [joined(objects, {self.signature["symbol"]: entry}) for objects, entry in entries.items()]
@@ -63,19 +81,21 @@ class Parts:
             self.containers.append(fatbin(in_fatbin))
         if in_bundle := images("bundle"):
             self.containers.append(offload_bundle(in_bundle, self.triple))
-        # A pointer to each container, by its name.
+        # This maps each container's name to the constant that holds it.
         self.embedded = {
             each.name: self.glue.data(each.data, f', section "{each.section}", align {each.alignment}')
             for each in self.containers
         }
 
     def geometry_table(self, variant: Variant) -> str:
-        return self.glue.array("i64", [str(number) for geometry in variant.geometries for number in geometry])
+        """Add the variant's array of FarmGeometry to the glue, and return its name."""
+        return self.glue.array("i64", [number for geometry in variant.geometries for number in geometry])
 
     def object_exporting(self, symbol: str) -> bytes:
+        """Return the glue and all the host code as one object file."""
         return joined([self.glue.compiled(self.triple), *self.objects], {symbol: symbol})
 
 
 def _preference(name: str) -> tuple[int, int, int, str]:
-    """The newest architecture of the best kind first, and `sm_90a` before `sm_90`."""
+    """Sort by kind, and then with the newest architecture first, and `sm_90a` before `sm_90`."""
     return TARGETS[name].backend.link_rank or 0, -int(re.sub(r"\D", "", name)), -len(name), name

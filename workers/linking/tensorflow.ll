@@ -1,11 +1,12 @@
-; Runs a host program on the callbacks of TensorFlow's tf_framework_c_interface.h.
+; Runs a host program on the callbacks of TensorFlow's tf_framework_c_interface.h. The entry that
+; tensorflow_interface.py writes calls @run, which turns TensorFlow's descriptors into FarmTensors and back.
 ; Everything here is internal, so that what a kernel does not use is dropped, with its imports.
+; compiler/host/support.py explains the placeholders. tensorflow_interface.py defines %Kernel.
 
-%Unranked = type { i64, ptr }                      ; a rank, and { allocated, aligned, offset, sizes[], strides[] }
-%Tensor = type { ptr, i64, [64 x i64] }
-%Kernel = type { ptr, ptr, ptr, i64, i64, ptr }    ; entry, geometries, device code, arguments, results, element sizes
-%Run = type { ptr, ptr }                           ; TensorFlow's context, and the device code
-%Runtime = type { i64, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
+; A tensor of TensorFlow's is a rank, and a pointer to { allocated, aligned, offset, sizes[], strides[] }.
+%Unranked = type { i64, ptr }
+; The callbacks' context holds TensorFlow's context, and the device code.
+%Run = type { ptr, ptr }
 
 declare ptr @_mlir_ciface_tf_alloc(ptr, i64, i64, i32, i32, ptr)
 declare void @_mlir_ciface_tf_dealloc(ptr, ptr)
@@ -16,10 +17,8 @@ declare ptr @malloc(i64)
 declare ptr @memmove(ptr, ptr, i64)
 declare i32 @dprintf(i32, ptr, ...)
 
-@not_contiguous = private constant [70 x i8] c"an argument is not contiguous and row-major, or has a rank of over 64\00"
-@printed = private constant [22 x i8] c"%s: %lld of %s at %p\0A\00"
-; TensorFlow's codes for ours: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, INTERNAL.
-@codes = private constant [4 x i32] [i32 0, i32 3, i32 8, i32 13]
+@not_contiguous = private constant [? x i8] c"an argument is not contiguous and row-major, or has a rank of over $MAX_RANK"
+@printed = private constant [? x i8] c"%s: %lld of %s at %p\0A"
 
 define internal i64 @word(ptr %words, i64 %index) nounwind {
   %slot = getelementptr i64, ptr %words, i64 %index
@@ -48,7 +47,7 @@ define internal void @release(ptr %run, ptr %data) nounwind {
   ret void
 }
 
-; On a CPU only, as both `copy` and `read`. The link step refuses a GPU program that needs either.
+; This serves as both `copy` and `read`, on a CPU only. The link step refuses a GPU program that needs either.
 define internal i32 @copy(ptr %run, ptr %to, ptr %from, i64 %bytes) nounwind {
   call ptr @memmove(ptr %to, ptr %from, i64 %bytes)
   ret i32 0
@@ -64,14 +63,17 @@ define internal i32 @launch(ptr %run, ptr %name, ptr %grid, ptr %block, ptr %arg
   ret i32 0
 }
 
-; Code 4 is no error yet: the call goes on to the 64-bit variant.
+; Passes an error on, as TensorFlow's INVALID_ARGUMENT (3), RESOURCE_EXHAUSTED (8) or INTERNAL (13). A tensor that is too
+; large is no error yet, since the call goes on to the 64-bit variant.
 define internal void @report(ptr %run, i32 %code, ptr %message) nounwind {
-  %is_error = icmp ult i32 %code, 4
+  %is_error = icmp ne i32 %code, $TOO_LARGE
   br i1 %is_error, label %error, label %done
 error:
   %context = load ptr, ptr %run
-  %slot = getelementptr i32, ptr @codes, i32 %code
-  %theirs = load i32, ptr %slot
+  %is_bad_argument = icmp eq i32 %code, $BAD_ARGUMENT
+  %is_no_memory = icmp eq i32 %code, $NO_MEMORY
+  %otherwise = select i1 %is_no_memory, i32 8, i32 13
+  %theirs = select i1 %is_bad_argument, i32 3, i32 %otherwise
   call void @_mlir_ciface_tf_report_error(ptr %context, i32 %theirs, ptr %message)
   br label %done
 done:
@@ -85,8 +87,8 @@ define internal void @print(ptr %run, ptr %label, ptr %dtype, ptr %data, i64 %co
 
 ; ---- Descriptors.
 
-; Gives the tensor's size in bytes, or -1 if no kernel can take its layout.
-define internal i64 @take(ptr %tensor, ptr %unranked, i64 %element_bytes) nounwind {
+; Fills in a FarmTensor from one of TensorFlow's. Returns its size in bytes, or -1 if no kernel can take its layout.
+define internal i64 @read_descriptor(ptr %tensor, ptr %unranked, i64 %element_bytes) nounwind {
 entry:
   %both = load %Unranked, ptr %unranked
   %rank = extractvalue %Unranked %both, 0
@@ -95,12 +97,12 @@ entry:
   %offset = call i64 @word(ptr %descriptor, i64 2)
   %skipped = mul i64 %offset, %element_bytes
   %data = add i64 %aligned, %skipped
-  call void @set_word(ptr %tensor, i64 0, i64 %data)
-  call void @set_word(ptr %tensor, i64 1, i64 %rank)
+  call void @set_word(ptr %tensor, i64 $FarmTensor.data.word, i64 %data)
+  call void @set_word(ptr %tensor, i64 $FarmTensor.rank.word, i64 %rank)
   %sizes = getelementptr i64, ptr %descriptor, i64 3
   %strides = getelementptr i64, ptr %sizes, i64 %rank
-  %own = getelementptr i64, ptr %tensor, i64 2
-  %fits = icmp ule i64 %rank, 64
+  %own = getelementptr i64, ptr %tensor, i64 $FarmTensor.sizes.word
+  %fits = icmp ule i64 %rank, $MAX_RANK
   br i1 %fits, label %test, label %refuse
 test:
   %above = phi i64 [ %rank, %entry ], [ %at, %dimension ]
@@ -133,12 +135,12 @@ refuse:
   ret i64 -1
 }
 
-; The caller frees the descriptor, also after a failure.
-define internal void @give(ptr %unranked, ptr %tensor) nounwind {
+; Describes a FarmTensor to TensorFlow, in a new descriptor. The caller frees that, also after a failure.
+define internal void @write_descriptor(ptr %unranked, ptr %tensor) nounwind {
 entry:
-  %data = call i64 @word(ptr %tensor, i64 0)
-  %rank = call i64 @word(ptr %tensor, i64 1)
-  %own = getelementptr i64, ptr %tensor, i64 2
+  %data = call i64 @word(ptr %tensor, i64 $FarmTensor.data.word)
+  %rank = call i64 @word(ptr %tensor, i64 $FarmTensor.rank.word)
+  %own = getelementptr i64, ptr %tensor, i64 $FarmTensor.sizes.word
   %pairs = mul i64 %rank, 16
   %bytes = add i64 %pairs, 24
   %descriptor = call ptr @malloc(i64 %bytes)
@@ -169,11 +171,12 @@ done:
 
 ; ---- A call.
 
-; A CPU's argument may be a slice that starts anywhere. Gives its aligned copy, or null if it needs none or gets none.
+; Points a misaligned argument at an aligned copy, since on a CPU it may be a slice that starts anywhere. Returns the
+; copy, or null if none was needed or there was no memory for one.
 define internal ptr @realign(ptr %run, ptr %tensor, i64 %bytes) nounwind {
   %data = load ptr, ptr %tensor
-  %low_bits = ptrtoint ptr %data to i4
-  %is_aligned = icmp eq i4 %low_bits, 0
+  %low_bits = ptrtoint ptr %data to i$ALIGNMENT_BITS
+  %is_aligned = icmp eq i$ALIGNMENT_BITS %low_bits, 0
   br i1 %is_aligned, label %none, label %make
 make:
   %copy = call ptr @allocate(ptr %run, i64 %bytes)
@@ -187,27 +190,37 @@ none:
   ret ptr null
 }
 
-; Gives whether the call is one for the 64-bit variant, in which case it leaves the results unwritten.
+; Runs the kernel, which is for a CPU if %launch is null. Returns whether the call needs the 64-bit variant instead, in
+; which case the results are left unwritten.
 define internal i1 @run(ptr %kernel, ptr %launch, ptr %results, ptr %context, ptr %arguments) nounwind {
 entry:
   %fields = load %Kernel, ptr %kernel
-  %program = extractvalue %Kernel %fields, 0
-  %geometries = extractvalue %Kernel %fields, 1
-  %code = extractvalue %Kernel %fields, 2
-  %argument_count = extractvalue %Kernel %fields, 3
-  %result_count = extractvalue %Kernel %fields, 4
-  %element_sizes = extractvalue %Kernel %fields, 5
+  %program = extractvalue %Kernel %fields, $Kernel.entry
+  %geometries = extractvalue %Kernel %fields, $Kernel.geometries
+  %code = extractvalue %Kernel %fields, $Kernel.device_code
+  %argument_count = extractvalue %Kernel %fields, $Kernel.argument_count
+  %result_count = extractvalue %Kernel %fields, $Kernel.result_count
+  %element_sizes = extractvalue %Kernel %fields, $Kernel.element_bytes
   %is_on_cpu = icmp eq ptr %launch, null
   %run = alloca %Run
-  %with_context = insertvalue %Run poison, ptr %context, 0
-  %both = insertvalue %Run %with_context, ptr %code, 1
+  %half = insertvalue %Run poison, ptr %context, 0
+  %both = insertvalue %Run %half, ptr %code, 1
   store %Run %both, ptr %run
-  %runtime = alloca %Runtime
-  %callbacks = insertvalue %Runtime { i64 1, i64 80, ptr null, ptr @allocate, ptr @release, ptr @copy, ptr null, ptr @report, ptr @print, ptr @copy }, ptr %run, 2
-  %table = insertvalue %Runtime %callbacks, ptr %launch, 6
-  store %Runtime %table, ptr %runtime
-  %inputs = alloca %Tensor, i64 %argument_count
-  %outputs = alloca %Tensor, i64 %result_count
+  ; The table ends after `read`, since TensorFlow has nothing for the later callbacks.
+  %runtime = alloca %FarmRuntime
+  %with_version = insertvalue %FarmRuntime zeroinitializer, i64 $VERSION, $FarmRuntime.version
+  %with_size = insertvalue %FarmRuntime %with_version, i64 $FarmRuntime.read.end, $FarmRuntime.size
+  %with_context = insertvalue %FarmRuntime %with_size, ptr %run, $FarmRuntime.context
+  %with_allocate = insertvalue %FarmRuntime %with_context, ptr @allocate, $FarmRuntime.allocate
+  %with_free = insertvalue %FarmRuntime %with_allocate, ptr @release, $FarmRuntime.free
+  %with_copy = insertvalue %FarmRuntime %with_free, ptr @copy, $FarmRuntime.copy
+  %with_launch = insertvalue %FarmRuntime %with_copy, ptr %launch, $FarmRuntime.launch
+  %with_report_error = insertvalue %FarmRuntime %with_launch, ptr @report, $FarmRuntime.report_error
+  %with_print = insertvalue %FarmRuntime %with_report_error, ptr @print, $FarmRuntime.print
+  %with_read = insertvalue %FarmRuntime %with_print, ptr @copy, $FarmRuntime.read
+  store %FarmRuntime %with_read, ptr %runtime
+  %inputs = alloca %FarmTensor, i64 %argument_count
+  %outputs = alloca %FarmTensor, i64 %result_count
   %copies = alloca ptr, i64 %argument_count
   %nothing = alloca [2 x i64]
   store [2 x i64] zeroinitializer, ptr %nothing
@@ -217,14 +230,14 @@ next_argument:
   %has_all = icmp eq i64 %taken, %argument_count
   br i1 %has_all, label %call, label %argument
 argument:
-  %input = getelementptr %Tensor, ptr %inputs, i64 %taken
+  %input = getelementptr %FarmTensor, ptr %inputs, i64 %taken
   %given = getelementptr %Unranked, ptr %arguments, i64 %taken
   %element_bytes = call i64 @word(ptr %element_sizes, i64 %taken)
-  %bytes = call i64 @take(ptr %input, ptr %given, i64 %element_bytes)
+  %bytes = call i64 @read_descriptor(ptr %input, ptr %given, i64 %element_bytes)
   %is_refused = icmp slt i64 %bytes, 0
   br i1 %is_refused, label %refuse, label %accept
 refuse:
-  call void @report(ptr %run, i32 1, ptr @not_contiguous)
+  call void @report(ptr %run, i32 $BAD_ARGUMENT, ptr @not_contiguous)
   br label %ended
 accept:
   br i1 %is_on_cpu, label %align, label %taking_done
@@ -241,7 +254,7 @@ call:
   %returned = call i32 %program(ptr %runtime, ptr %geometries, ptr %inputs, ptr %outputs)
   br label %ended
 ended:
-  %status = phi i32 [ 1, %refuse ], [ %returned, %call ]
+  %status = phi i32 [ $BAD_ARGUMENT, %refuse ], [ %returned, %call ]
   br label %next_copy
 next_copy:
   %freed = phi i64 [ 0, %ended ], [ %next_freed, %look ], [ %next_freed, %free_copy ]
@@ -258,17 +271,17 @@ free_copy:
   br label %next_copy
 judge:
   %succeeded = icmp eq i32 %status, 0
-  %is_too_large = icmp eq i32 %status, 4
+  %is_too_large = icmp eq i32 %status, $TOO_LARGE
   br i1 %is_too_large, label %done, label %next_result
 next_result:
   %number = phi i64 [ 0, %judge ], [ %following, %result ]
   %has_given_all = icmp eq i64 %number, %result_count
   br i1 %has_given_all, label %done, label %result
 result:
-  %output = getelementptr %Tensor, ptr %outputs, i64 %number
+  %output = getelementptr %FarmTensor, ptr %outputs, i64 %number
   %described = select i1 %succeeded, ptr %output, ptr %nothing
   %place = getelementptr %Unranked, ptr %results, i64 %number
-  call void @give(ptr %place, ptr %described)
+  call void @write_descriptor(ptr %place, ptr %described)
   %following = add i64 %number, 1
   br label %next_result
 done:

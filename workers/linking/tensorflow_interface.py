@@ -1,18 +1,36 @@
-"""A kernel as TensorFlow's kernel generator writes one. `tensorflow.ll` translates between the two interfaces."""
+"""Links a kernel as TensorFlow's kernel generator would. docs/inputs/tensorflow.md describes the object.
+
+The object exports `_mlir_ciface_NAME`, which is written here. That calls `tensorflow.ll`, which runs our host code on
+TensorFlow's callbacks, or else hands the source to TensorFlow's JIT.
+"""
 
 import re
 from pathlib import Path
 
 from workers.compiler.frontend.parse.stage import parse
+from workers.compiler.host.support import expand
+from workers.compiler.ir.c_structs import Field, Struct
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import find_entry, functions_in
 from workers.linking.farm_interface import ELEMENT_BYTES
+from workers.linking.objects import Linked
 from workers.linking.parts import Parts, Variant
 from workers.spec.options import Amount
 
 _RUNTIME = Path(__file__).with_name("tensorflow.ll")
-# What a host program does with each callback that TensorFlow has nothing for. On a CPU, only the last is missing.
+# This is what tensorflow.ll is told of the kernel.
+_KERNEL = Struct(
+    "Kernel",
+    Field("FarmEntry *entry"),
+    Field("const FarmGeometry *geometries"),
+    Field("const void *device_code"),
+    Field("int64_t argument_count"),
+    Field("int64_t result_count"),
+    Field("const int64_t *element_bytes"),
+)
+# On a GPU, TensorFlow has no callback for these functions of the support library. Each has its purpose here, for the
+# message. On a CPU only the custom call is missing, and a program that makes one fails when it runs.
 _MISSING = {
     "farm_copy": "copies a buffer or uploads a constant",
     "farm_read": "reads a value back from the device",
@@ -20,29 +38,33 @@ _MISSING = {
 }
 
 
-def link_for_tensorflow(parts: Parts) -> tuple[str, dict[str, bytes]]:
-    """The exported symbol, and the artifacts."""
+def link_for_tensorflow(parts: Parts) -> Linked:
+    """Return the object, or raise Diagnostic for a program that TensorFlow's runtime cannot run."""
     glue, first, signature = parts.glue, parts.variants[0], parts.signature
     if not re.fullmatch(r"[\w$.]+", signature["entry"], re.ASCII):
         raise Diagnostic(f"the entry's name, {signature['entry']!a}, cannot be part of a symbol", "Rename it.")
     _check_callbacks(parts)
+    if size := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
+        message = f"a launch needs {size:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
+        raise Diagnostic(message, "Choose smaller tiles, or link the kernel for farm.h instead.")
     if any((each.entry, each.geometries) != (first.entry, first.geometries) for each in parts.variants):
         message = "these targets need different launches, and TensorFlow's runtime does not say which image it loads"
         raise Diagnostic(message, "Give them the same options, and `tile_sizes`.")
 
     symbol, count = f"_mlir_ciface_{signature['entry']}", len(signature["arguments"])
-    sizes = [str(ELEMENT_BYTES[each["dtype"]]) for each in (*signature["arguments"], *signature["results"])]
-    fields = [
-        f"ptr @{first.entry}" if first.entry else "ptr null",
-        parts.geometry_table(first),
-        next(iter(parts.embedded.values()), "ptr null"),
-        f"i64 {count}, i64 {len(signature['results'])}",
-        glue.array("i64", sizes),
-    ]
-    glue.add(_RUNTIME.read_text("utf-8"))
-    kernel = glue.constant(f"%Kernel {{ {', '.join(fields)} }}")
+    sizes = [ELEMENT_BYTES[each["dtype"]] for each in (*signature["arguments"], *signature["results"])]
+    record = _KERNEL.llvm_constant(
+        entry=f"@{first.entry}" if first.entry else "null",
+        geometries=parts.geometry_table(first),
+        device_code=next(iter(parts.embedded.values()), "null"),
+        argument_count=count,
+        result_count=len(signature["results"]),
+        element_bytes=glue.array("i64", sizes),
+    )
+    glue.add(expand(_RUNTIME.read_text("utf-8"), [_KERNEL]))
+    kernel = glue.constant(f"%Kernel {record}")
 
-    # An object imports only what it calls, so a runtime with no JIT, or with no GPU, links the others.
+    # An object imports only what it calls, so a TensorFlow with no JIT, or no GPU, can link those that need none.
     steps = [f"%arguments = alloca [{count + 1} x %Unranked]"]
     for number in range(count):
         steps += [
@@ -53,15 +75,16 @@ def link_for_tensorflow(parts: Parts) -> tuple[str, dict[str, bytes]]:
     if first.entry:
         launch = "@launch" if parts.containers else "null"
         steps.append(
-            f"%is_too_large = call i1 @run({kernel}, ptr {launch}, ptr %results, ptr %context, ptr %arguments)"
+            f"%is_too_large = call i1 @run(ptr {kernel}, ptr {launch}, ptr %results, ptr %context, ptr %arguments)"
         )
     if "mlir" in first.built.artifacts:
-        steps += ["br i1 %is_too_large, label %jit, label %done", "done:", "ret void", "jit:"] * bool(first.entry)
+        if first.entry:
+            steps += ["br i1 %is_too_large, label %jit, label %done", "done:", "ret void", "jit:"]
         steps += _jit_steps(parts, first, count)
     parameters = "".join(f", ptr %argument{number}" for number in range(count))
     glue.add(f'define void @"{symbol}"(ptr %results, ptr %context{parameters}) nounwind {{')
     glue.add("\n".join([*steps, "ret void", "}"]))
-    return symbol, {"object": parts.object_exporting(symbol)}
+    return Linked(symbol, {"object": parts.object_exporting(symbol)})
 
 
 def _check_callbacks(parts: Parts) -> None:
@@ -73,19 +96,21 @@ def _check_callbacks(parts: Parts) -> None:
 
 
 def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
+    """Return the instructions that have TensorFlow's JIT compile the source, and run it on the `count` arguments."""
     glue, options = parts.glue, variant.options
     widest = max((ELEMENT_BYTES[each["dtype"]] for each in parts.signature["results"]), default=1)
 
     def amounts(given: tuple[Amount, ...]) -> str:
+        """Return a length and an array of element counts. An amount such as `16B` is in bytes."""
         numbers = [each if isinstance(each, int) else max(int(each[:-1]) // widest, 1) for each in given]
-        return f"i64 {len(numbers)}, {glue.array('i64', list(map(str, numbers)))}"
+        return f"i64 {len(numbers)}, ptr {glue.array('i64', numbers)}"
 
     rank = [f"i64 {options.max_supported_rank}"] * (parts.link.interface == "tensorflow-max-rank")
-    # Today's runtime has no parameter for the last, and ignores it.
+    # The last flag asks for CPU code. TensorFlow's latest runtime has no parameter for it, and so ignores it.
     flags = (options.enable_ftz, options.index_64bit or options.widens_on(variant.target), bool(variant.target.cpu))
     arguments = [
         "ptr %context",
-        glue.text(_as_main(parts.source, options.entry)),
+        f"ptr {glue.text(_as_main(parts.source, options.entry))}",
         amounts(options.tile_sizes),
         amounts(options.unroll_factors),
         *rank,
@@ -101,7 +126,7 @@ def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
 
 
 def _as_main(source: bytes, entry_name: str | None) -> str:
-    """TensorFlow's JIT calls the function of that name."""
+    """Return the source with its entry renamed `main`, which is the function that TensorFlow's JIT calls."""
     module = parse(source)
     entry = find_entry(functions := functions_in(module), entry_name)
     if functions.get("main", entry) != entry:

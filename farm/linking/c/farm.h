@@ -1,6 +1,7 @@
 /* Runs kernel-farm's linked kernels on a CPU, CUDA or HIP. Compile farm.c with your program; it needs no toolkit.
  *
- * Every function may be called from any thread. One that fails gives a status other than 0, and farm_error() says why.
+ * Every function may be called from any thread. One that fails returns a status other than FARM_OK, and farm_error()
+ * says why. The usual order is farm_load, then farm_run any number of times, and then farm_unload.
  */
 #ifndef FARM_H
 #define FARM_H
@@ -12,72 +13,80 @@
 extern "C" {
 #endif
 
+/* The statuses. FARM_FAILED means that the driver or a custom call failed. */
 enum {
   FARM_OK = 0,
+  /* BEGIN GENERATED codes: from kernel-farm's host interface. */
   FARM_BAD_ARGUMENT = 1,
   FARM_NO_MEMORY = 2,
-  FARM_FAILED = 3,       /* the driver, or a custom call */
-  FARM_BAD_KERNEL = 5,   /* damaged, foreign, or from a later release */
-  FARM_NO_DEVICE = 6,    /* no driver, or none of the kernel's targets runs here */
-  FARM_NOT_COMPILED = 7  /* a JIT kernel could not be compiled */
+  FARM_FAILED = 3,
+  /* END GENERATED */
+  FARM_BAD_KERNEL = 5,  /* The kernel is damaged, is not kernel-farm's, or is from a later release. */
+  FARM_NO_DEVICE = 6,   /* There is no driver, or none of the kernel's targets runs here. */
+  FARM_NOT_COMPILED = 7 /* A JIT kernel could not be compiled. */
 };
 
 typedef enum { FARM_ANY, FARM_CPU, FARM_CUDA, FARM_HIP } FarmBackend;
 
+/* BEGIN GENERATED tensor: from kernel-farm's host interface. */
 typedef struct {
-  void *data; /* the device's memory: contiguous, row-major, at a multiple of 16 bytes; a bool is a byte */
+  /* Device memory: contiguous, row-major, and at a multiple of 16 bytes. A bool is a byte. */
+  void *data;
   int64_t rank;
   int64_t sizes[64];
 } FarmTensor;
+/* END GENERATED */
 
 typedef struct {
   void *data;
   size_t bytes;
 } FarmBuffer;
 
-/* `config` is a JSON object. `dtypes` has NumPy's name for each tensor, with commas between. The tensors are the
- * arguments and then the results, which are allocated already. Gives 0 for success. */
+/* Makes a program's custom call, and returns 0 for success. `config` is a JSON object. `dtypes` has NumPy's name for
+ * each tensor, with commas between. The tensors are the arguments and then the results, which are allocated already. */
 typedef int32_t FarmCustomCall(void *context, const char *target, const char *config, const char *dtypes,
                                const FarmTensor *tensors, int64_t arguments, int64_t results);
 
-/* Start from FARM_CALL_INIT, and set what you need. */
+/* The settings of one call. Start from FARM_CALL_INIT, and set what you need. */
 typedef struct {
   size_t size;
-  void *stream;          /* a CUstream or hipStream_t; NULL is the default stream */
-  const FarmBuffer *out; /* one for each result. Where `data` is NULL, that result is allocated */
-  FarmBuffer workspace;  /* for temporaries, at a multiple of 16 bytes */
+  void *stream;          /* This is a CUstream or a hipStream_t, or NULL for the default stream. */
+  const FarmBuffer *out; /* This has a buffer for each result. Where `data` is NULL, that result is allocated. */
+  FarmBuffer workspace;  /* Temporaries come from this, which must be aligned as a tensor is. */
   FarmCustomCall *custom_call;
   void *custom_context;
 } FarmCall;
 #define FARM_CALL_INIT {sizeof(FarmCall), NULL, NULL, {NULL, 0}, NULL, NULL}
 
-/* What a kernel's header declares, as farm_kernel_NAME. */
+/* A linked kernel, with all of its targets. Its header declares it, as farm_kernel_NAME. */
 typedef struct FarmKernel FarmKernel;
-/* A kernel on one device. */
+/* A kernel that is loaded on one device. */
 typedef struct FarmProgram FarmProgram;
 
-/* Picks the best of the kernel's targets for the thread's current GPU, or else the first GPU, or else the CPU. */
+/* Loads the best of the kernel's targets for the thread's current GPU, or else the first GPU, or else the CPU. */
 int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **program);
-/* Waits for the program's own queued calls. A graph that captured a call must not be replayed afterwards. */
+/* Waits for the program's own queued calls, and frees it. A graph that captured a call must not be replayed after. */
 void farm_unload(FarmProgram *program);
 
-/* `call` may be NULL. Free each result that is not in `out` with farm_buffer_free; an empty one's data is NULL.
- * On a GPU the results are ready in the stream's order. After a failure there is nothing to free. */
+/* Calls the kernel, and fills in `results`. `call` may be NULL. On a GPU the results are ready in the stream's order.
+ * Free each result that is not in `out` with farm_buffer_free; an empty one's data is NULL. After a failure there is
+ * nothing to free. */
 int32_t farm_run(FarmProgram *program, const FarmTensor *arguments, FarmTensor *results, const FarmCall *call);
 
 FarmBackend farm_backend(const FarmProgram *program);
-/* Such as "sm_80". */
+/* Returns the name of the target that was loaded, such as "sm_80". */
 const char *farm_target(const FarmProgram *program);
-/* Enough for every temporary, or -1 if that depends on the call. A JIT kernel knows after its first call. */
+/* Returns the size of a workspace that holds every temporary, or -1 if that depends on the call. A JIT kernel knows
+ * it after its first call. */
 int64_t farm_workspace_bytes(FarmProgram *program);
 
-/* Memory on the program's device. The copies wait for the stream, which may be NULL. */
+/* These manage memory on the program's device. The copies wait for the stream, which may be NULL. */
 int32_t farm_buffer_new(FarmProgram *program, size_t bytes, void **data);
 void farm_buffer_free(FarmProgram *program, void *data);
 int32_t farm_upload(FarmProgram *program, void *to, const void *from, size_t bytes, void *stream);
 int32_t farm_download(FarmProgram *program, void *to, const void *from, size_t bytes, void *stream);
 
-/* This thread's last failure. */
+/* Returns the message of this thread's last failure. */
 const char *farm_error(void);
 
 #ifdef __cplusplus

@@ -1,4 +1,8 @@
-"""One call as the caller made it: its settings checked, and its tensors in the two forms that devices take."""
+"""Checks what the caller passed, and turns each tensor into one of the two forms that devices take.
+
+A tensor on the host becomes a NumPy array. One on the kernel's GPU becomes a `DeviceArray`, through DLPack, and is not
+copied.
+"""
 
 import itertools
 import operator
@@ -14,16 +18,16 @@ from farm.runtime.devices.device import Array, Launch, Tensor
 from farm.runtime.devices.device_array import DeviceArray
 from farm.runtime.devices.drivers import driver_for, driver_type
 
-# The kinds of dtype that a Python number may become: its own and wider ones. bfloat16's is V.
+# A Python number may become a dtype of its own kind or of a wider one. NumPy gives bfloat16 the kind V.
 _TAKES_NUMBER = {bool: "biufVc", int: "iufVc", float: "fVc", complex: "c"}
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST, dlpack.ROCM_HOST)
-# What libraries raise for a tensor that they cannot share.
+# Other libraries raise these for a tensor that they cannot share.
 _REFUSALS = (AssertionError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/python.md describes them."""
+    """The keyword arguments of a call. docs/python.md describes each."""
 
     out: Any = None
     donate: bool = False
@@ -33,6 +37,7 @@ class Settings:
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Settings":
+        """Return the settings for these keywords, or raise ArgumentError for one that is unknown or of a wrong type."""
         if unknown := given.keys() - _SETTINGS:
             raise ArgumentError(f"a call has no setting `{min(unknown)}`. The settings are {', '.join(_SETTINGS)}")
         settings = Settings(**given)
@@ -44,11 +49,14 @@ class Settings:
 
 
 _SETTINGS = [each.name for each in fields(Settings)]
+# A call without keywords has this very object as its settings, which is what lets it take the fast path.
 PLAIN = Settings()
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor of a call, beside the caller's own object for it. That is None for a result that the call allocated."""
+
     given: Any
     tensor: Tensor
 
@@ -63,17 +71,21 @@ class Operand:
 
 @dataclass
 class Call:
+    """One call of a program. It converts the caller's tensors, and notes which GPU they are on."""
+
+    # This is the kind of the program's target, as its metadata names it.
     kind: str
     settings: Settings
     custom_calls: Mapping[str, Callable[..., Any]]
     launches: list[Launch] = field(default_factory=list)
-    # The GPU that the caller's tensors are on, if any is on one.
+    # This is the number of the GPU that the caller's tensors are on, if any is on one.
     ordinal: int | None = None
 
     def __post_init__(self) -> None:
         self.stream = _handle_of(self.settings.stream)
 
     def argument(self, number: int, given: Any, dtype: np.dtype[Any]) -> Operand:
+        """Convert an argument, which must have this dtype in either byte order."""
         tensor = given if type(given) is np.ndarray else self._tensor(f"argument {number}", given, dtype)
         if tensor.dtype == dtype:
             return Operand(given, tensor)
@@ -82,6 +94,7 @@ class Call:
         raise ArgumentError(f"argument {number} has dtype {tensor.dtype}, but the kernel takes {dtype}")
 
     def outputs(self, dtypes: Sequence[np.dtype[Any]]) -> list[Operand | None]:
+        """Convert `out`, which has a tensor for each result, or None for one that is to be allocated."""
         if (out := self.settings.out) is None:
             return [None] * len(dtypes)
         listed = out if isinstance(out, tuple | list) else [out]
@@ -117,10 +130,11 @@ class Call:
             raise ArgumentError(f"{label} cannot become {wanted}: {error}") from None
 
     def _borrow(self, label: str, given: Any) -> Tensor:
+        """Take another library's tensor through DLPack. One on a device that the kernel cannot use is copied."""
         try:
             device, ordinal = map(int, given.__dlpack_device__())
         except _REFUSALS:
-            # As for an array that is spread over several devices.
+            # An array that is spread over several devices has no one device to name.
             return np.asarray(given)
         if device in _ON_HOST:
             return _host_array(given)
@@ -151,7 +165,7 @@ def _host_array(given: Any) -> Array:
 
 
 def _handle_of(stream: Any) -> int | None:
-    """From a number, or from a stream of PyTorch, CuPy or cuda.core."""
+    """Return the driver's handle for a stream of PyTorch, CuPy or cuda.core. A number is a handle already."""
     if stream is None:
         return None
     if hasattr(stream, "__cuda_stream__"):
@@ -165,7 +179,11 @@ def _handle_of(stream: Any) -> int | None:
 
 
 def kept_arguments(signature: Mapping[str, Any], given: Sequence[Any]) -> Sequence[Any]:
-    """Those that the entry takes. A call may also give the ones that JAX dropped, and the ones that are compiled in."""
+    """Return the arguments that the entry takes.
+
+    A caller may also pass the ones that JAX dropped as unused, and the ones whose values are compiled in. The latter
+    must have those values.
+    """
     if len(given) == (count := len(signature["arguments"])):
         return given
     kept, fixed = signature.get("kept_arguments"), signature.get("fixed_arguments", ())
@@ -184,7 +202,7 @@ def kept_arguments(signature: Mapping[str, Any], given: Sequence[Any]) -> Sequen
 
 
 def value_of(given: Any) -> Any:
-    """As Python's numbers and lists. A tensor on a GPU is read back."""
+    """Return a tensor's value as Python's numbers and lists. One on a GPU is read back."""
     try:
         return (given if hasattr(given, "tolist") else np.asarray(given)).tolist()
     except _REFUSALS as error:

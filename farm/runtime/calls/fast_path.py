@@ -1,11 +1,15 @@
-"""A CPU call on small arrays, made again at little cost.
+"""Repeats a small CPU call at little cost.
 
-A run that looks at no element takes the same path for the same shapes. So its results can be allocated beforehand, and
-the library's own callbacks can serve it, with no Python in between.
+Host code that reads no element takes the same path whenever its arguments have the same shapes. So after one call on
+the general path, the results' shapes are known and their memory can be allocated beforehand. The native callbacks in
+the kernel's own library can then serve the call, with no Python in between.
+
+Every line of a `run` method counts here: the whole call takes a few microseconds.
 """
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,87 +20,145 @@ from numpy import empty, ndarray
 from farm.runtime import abi
 from farm.runtime.dtypes import Array, address_of
 
-_MAX_REPEATS = 256
-_RUNTIME_WORDS = ctypes.sizeof(abi.Runtime) // 8
-_TENSOR_WORDS = ctypes.sizeof(abi.Tensor) // 8
-# The words of the table that come before its callbacks.
-_HEADER_WORDS = 3
+_MAX_REMEMBERED_CALLS = 256
+# Up to this size, copying an array costs less than asking NumPy for its address.
+_MAX_COPIED_BYTES = 4096
+_WORD_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_TENSOR_WORDS = ctypes.sizeof(abi.Tensor) // _WORD_BYTES
 
-# In NumPy's binary interface, an array's address follows its object's header. Asking NumPy costs ten times as much.
-_ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
-_probe = empty(1)
-_ADDRESSES_HOLD = _ADDRESSES[id(_probe) >> 3] == address_of(_probe)
-
-# The entry with its arguments bound, and the memory that they point into.
-_Frame = tuple[Callable[[], int], memoryview]
+_view_of_buffer: Callable[[Any], ctypes.Array[ctypes.c_char]] = (ctypes.c_char * 0).from_buffer
 
 
-def native_callbacks(library: ctypes.CDLL) -> list[int]:
-    """Those of support/cpu_callbacks.ll. None are in a GPU's host code, or in an older library."""
+def native_callbacks(library: ctypes.CDLL) -> abi.Runtime | None:
+    """Return a table of the library's own callbacks. A GPU's host code has none, and nor has an older CPU library."""
+    start = abi.Runtime.allocate.offset
     try:
-        return list((ctypes.c_size_t * (_RUNTIME_WORDS - _HEADER_WORDS)).in_dll(library, "farm_cpu_callbacks"))
+        exported = (ctypes.c_char * (ctypes.sizeof(abi.Runtime) - start)).in_dll(library, "farm_cpu_callbacks")
     except ValueError:
-        return []
+        return None
+    table = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime))
+    ctypes.memmove(ctypes.addressof(table) + start, exported, len(exported))
+    return table
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass
-class Repeat:
-    entry: Any
-    callbacks: list[int]
-    arguments: list[tuple[int, ...]]
-    results: list[tuple[tuple[int, ...], np.dtype[Any]]]
-    # A call takes one for itself while it lasts.
-    frames: list[_Frame] = field(default_factory=list)
+class RepeatableCall:
+    """What a call on the general path showed: with arguments of these types, the entry gives results of those."""
 
-    def new_frame(self) -> _Frame:
-        """The results' addresses, which are the callbacks' context, then the arguments, the results and the table."""
-        first_argument = len(self.results)
-        first_result = first_argument + _TENSOR_WORDS * len(self.arguments)
-        table = first_result + _TENSOR_WORDS * len(self.results)
-        words = (ctypes.c_size_t * (table + _RUNTIME_WORDS))()
-        words[table:] = [abi.VERSION, ctypes.sizeof(abi.Runtime), ctypes.addressof(words), *self.callbacks]
-        for number, shape in enumerate(self.arguments):
-            rank = first_argument + _TENSOR_WORDS * number + 1
-            words[rank : rank + 1 + len(shape)] = [len(shape), *shape]
-        runtime, arguments, results = (ctypes.byref(words, 8 * at) for at in (table, first_argument, first_result))
-        return functools.partial(self.entry, runtime, None, arguments, results), memoryview(words).cast("B").cast("Q")
+    entry: Callable[..., int]
+    callbacks: abi.Runtime
+    arguments: list[ArrayType]
+    results: list[ArrayType]
+    # These frames are idle. A call takes one for itself while it lasts, so that threads never share one.
+    frames: list["_Frame"] = field(default_factory=list)
+
+    def new_frame(self) -> "_Frame":
+        is_small = all(each.nbytes <= _MAX_COPIED_BYTES for each in (*self.arguments, *self.results))
+        return _CopyingFrame(self) if is_small else _Frame(self)
 
 
-class Repeats:
+class _Frame:
+    """The entry's parameters for one call at a time. Only the arrays' addresses change from call to call."""
+
+    def __init__(self, call: RepeatableCall) -> None:
+        self._result_types = call.results
+        arguments, results = (abi.Tensor * len(call.arguments))(), (abi.Tensor * len(call.results))()
+        for tensor, type_ in zip(arguments, call.arguments, strict=True):
+            tensor.rank = len(type_.shape)
+            tensor.sizes[: tensor.rank] = type_.shape
+        # The native `result` callback finds each result's address in its context.
+        context = (ctypes.c_void_p * len(call.results))()
+        runtime = abi.Runtime.from_buffer_copy(call.callbacks)
+        runtime.context = ctypes.addressof(context)
+        self._enter = functools.partial(call.entry, ctypes.byref(runtime), None, arguments, results)
+        # A store through a memoryview is several times quicker than one through ctypes.
+        self._argument_words, self._result_addresses = _words_of(arguments), _words_of(context)
+
+    def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
+        """Return the result, or a tuple of several, or None if the call fails."""
+        results = [empty(each.shape, each.dtype) for each in self._result_types]
+        self._point_at(arrays, results)
+        if self._enter():
+            return None
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _point_at(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
+        # A tensor's first word is its `data`.
+        words, at = self._argument_words, 0
+        for array in arguments:
+            words[at] = _quick_address_of(array)
+            at += _TENSOR_WORDS
+        for number, array in enumerate(results):
+            self._result_addresses[number] = _quick_address_of(array)
+
+
+class _CopyingFrame(_Frame):
+    """A frame for tiny arrays. It points at arrays of its own, and copies the caller's into and out of those."""
+
+    def __init__(self, call: RepeatableCall) -> None:
+        super().__init__(call)
+        self._arguments = [empty(each.shape, each.dtype) for each in call.arguments]
+        self._results = [empty(each.shape, each.dtype) for each in call.results]
+        self._point_at(self._arguments, self._results)
+
+    def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
+        for number, own in enumerate(self._arguments):
+            own[...] = arrays[number]
+        if self._enter():
+            return None
+        results = self._results
+        return results[0].copy() if len(results) == 1 else tuple([each.copy() for each in results])
+
+
+def _words_of(memory: ctypes.Array[Any]) -> memoryview:
+    return memoryview(memory).cast("B").cast("Q") if len(memory) else memoryview(b"")
+
+
+def _quick_address_of(array: Array) -> int:
+    """Return a contiguous array's address. The buffer protocol is the quickest public way to it."""
+    try:
+        return ctypes.addressof(_view_of_buffer(array))
+    except (TypeError, ValueError):
+        # The array is read-only, or has one of the types of ml_dtypes, which that protocol cannot describe.
+        return address_of(array)
+
+
+class FastPath:
+    """One program's repeatable calls, by the shapes, strides and dtypes of their arguments."""
+
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Repeat] = {}
+        self._known: dict[tuple[object, ...], RepeatableCall] = {}
 
-    def remember(self, arrays: Sequence[Array], repeat: Repeat) -> None:
-        if _ADDRESSES_HOLD and all(array.flags.c_contiguous for array in arrays):
-            if len(self._known) >= _MAX_REPEATS:
+    def remember(self, arrays: Sequence[Array], call: RepeatableCall) -> None:
+        if all(array.flags.c_contiguous for array in arrays):
+            if len(self._known) >= _MAX_REMEMBERED_CALLS:
                 self._known.clear()
             key = tuple(part for array in arrays for part in (array.shape, array.strides, array.dtype))
-            self._known.setdefault(key, repeat)
+            self._known.setdefault(key, call)
 
-    def run(self, arrays: Sequence[Any]) -> Any:
-        """None for a call that is new, or that fails. The general path then makes it, and names any error."""
-        key: tuple[Any, ...] = ()
+    def run(self, arrays: Sequence[Any]) -> Array | tuple[Array, ...] | None:
+        """Make the call, or return None if it is new or fails. The general path then makes it, and names any error."""
+        key: tuple[object, ...] = ()
         for array in arrays:
             if type(array) is not ndarray:
                 return None
             key += (array.shape, array.strides, array.dtype)
-        if (repeat := self._known.get(key)) is None:
+        if (call := self._known.get(key)) is None:
             return None
         try:
-            frame = repeat.frames.pop()
+            frame = call.frames.pop()
         except IndexError:
-            frame = repeat.new_frame()
-        enter, words = frame
-        results, at = [], 0
-        for shape, dtype in repeat.results:
-            results.append(result := empty(shape, dtype))
-            words[at] = _ADDRESSES[id(result) >> 3]
-            at += 1
-        for array in arrays:
-            words[at] = _ADDRESSES[id(array) >> 3]
-            at += _TENSOR_WORDS
-        status = enter()
-        repeat.frames.append(frame)
-        if status:
-            return None
-        return result if len(results) == 1 else tuple(results)
+            frame = call.new_frame()
+        results = frame.run(arrays)
+        call.frames.append(frame)
+        return results

@@ -1,4 +1,4 @@
-"""One call of a host program: the callbacks that it reaches its device through."""
+"""Enters a kernel's host code, and serves the callbacks through which it reaches its device."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,49 +18,66 @@ from farm.runtime.calls.storage import Storage
 from farm.runtime.devices.device import Array, Device, Launch, Tensor
 from farm.runtime.dtypes import dtype_named
 
+# A callback's context is the address of a ctypes reference to its `Run`.
+_reference_at: Callable[[int], Any] = ctypes.py_object.from_address
+
 
 class TooLarge(ArgumentError):
-    """The call is one for the kernel's 64-bit variant."""
+    """A tensor is too large for 32-bit indices, so the call needs the kernel's 64-bit variant."""
+
+
+@dataclass(frozen=True)
+class PlacedResult:
+    """Where the host code left a result. The address of an empty one is 0."""
+
+    address: int
+    shape: tuple[int, ...]
 
 
 class Run:
+    """One execution of the host code. Every callback gets it back from its context pointer."""
+
     def __init__(self, device: Device, storage: Storage, call: Call) -> None:
         self.device = device
         self.storage = storage
         self.custom_calls = call.custom_calls
         self.launches = call.launches
         self.error: BaseException | None = None
-        # Whether any element reached the host program, or the user.
+        # This is set once an element has reached the host code or the user, after which the call is not repeatable.
         self.saw_values = False
 
-    def call(
-        self, entry: Any, geometries: Any, tensors: Sequence[Tensor], result_count: int
-    ) -> list[tuple[int, tuple[int, ...]]]:
-        """Each result's address and shape."""
+    def call(self, entry: Any, geometries: Any, tensors: Sequence[Tensor], result_count: int) -> list[PlacedResult]:
+        """Call the entry on these tensors. If a callback raised an exception, it is raised again here."""
         arguments, results = (abi.Tensor * len(tensors))(), (abi.Tensor * result_count)()
         for argument, tensor in zip(arguments, tensors, strict=True):
             argument.data = self.storage.for_argument(tensor) if tensor.size else None
             argument.rank = tensor.ndim
             argument.sizes[: tensor.ndim] = tensor.shape
-        runtime = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime), id(self), *_CALLBACKS)
+        reference = ctypes.py_object(self)
+        runtime = abi.Runtime.from_buffer_copy(_TABLE)
+        runtime.context = ctypes.addressof(reference)
         entry(ctypes.byref(runtime), geometries, arguments, results)
         if self.error:
             raise self.error
-        return [(result.data or 0, tuple(result.sizes[: result.rank])) for result in results]
+        return [PlacedResult(result.data or 0, tuple(result.sizes[: result.rank])) for result in results]
 
     def read(self, address: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+        """Return the contents of one of the device's buffers as an array."""
         if not (count := math.prod(shape)):
             return np.empty(shape, dtype)
         return self.device.download(address, count * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def _callback(prototype: Any, on_error: int | None = None) -> Callable[[Callable[..., Any]], Any]:
-    """An exception cannot cross native code. It waits in the run, while the host program sees a failure."""
+    """Turn a function that takes a `Run` into a C callback.
+
+    An exception cannot cross native code. So it waits in the run, and the host code is given `on_error`.
+    """
 
     def wrap(function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def guarded(context: int, *arguments: Any) -> Any:
-            run = ctypes.cast(context, ctypes.py_object).value
+            run: Run = _reference_at(context).value
             try:
                 return function(run, *arguments)
             except BaseException as error:
@@ -118,6 +136,7 @@ def _read(run: Run, destination: int, source: int, size: int) -> int:
 
 @_callback(abi.Call, on_error=1)
 def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, inputs: int, outputs: int) -> int:
+    """Make a custom call: run the user's function on the first `inputs` tensors, and copy its results to the rest."""
     if (function := run.custom_calls.get(name := target.decode())) is None:
         raise RunError(f"the custom call {name!r} has no function: give it one with `program.register`")
     run.saw_values = True
@@ -126,7 +145,7 @@ def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, i
         (tensor.data, dtype_named(dtype), tuple(tensor.sizes[: tensor.rank]))
         for tensor, dtype in zip(tensors, dtypes.decode().split(","), strict=False)
     ]
-    # Copies, since on a CPU these are the program's own buffers, and the function may keep or change them.
+    # The function gets copies, since it may keep or change them, and on a CPU these are the program's own buffers.
     given = function(*(run.read(*each).copy() for each in described[:inputs]), **json.loads(config))
     results = [
         np.asarray(each, order="C") for each in (given if isinstance(given, tuple | list) else [given][:outputs])
@@ -138,7 +157,7 @@ def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, i
     for (data, _, _), result in zip(described[inputs:], results, strict=True):
         if result.size:
             run.device.copy(data, result.ctypes.data, result.nbytes, from_host=True)
-    # The copies' sources are about to go.
+    # The copies must finish now, since the arrays that they read are dropped when this returns.
     run.device.wait()
     return 0
 
@@ -148,4 +167,17 @@ def _result(run: Run, number: int, size: int) -> int:
     return run.storage.for_result(number, size)
 
 
-_CALLBACKS = (_allocate, _free, _copy, _launch, _report_error, _print, _read, _call, _result)
+# Each run takes a copy of this table, and sets its `context`.
+_TABLE = abi.Runtime(
+    version=abi.VERSION,
+    size=ctypes.sizeof(abi.Runtime),
+    allocate=_allocate,
+    free=_free,
+    copy=_copy,
+    launch=_launch,
+    report_error=_report_error,
+    print=_print,
+    read=_read,
+    call=_call,
+    result=_result,
+)

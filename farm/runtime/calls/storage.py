@@ -1,4 +1,4 @@
-"""Where a call's results and temporaries go."""
+"""Decides where a call's arguments, results and temporaries lie: in the caller's tensors, or in new allocations."""
 
 import itertools
 import math
@@ -15,7 +15,11 @@ from farm.runtime.devices.device_array import DeviceArray
 
 
 class Storage:
-    """A result goes straight into the caller's tensor where that is safe, and is otherwise copied there at the end."""
+    """The memory of one call.
+
+    A result's destination is its `out` tensor, or the argument that is donated to it. Kernels write straight into the
+    destination where that is safe. Otherwise they write elsewhere, and the result is copied there at the end.
+    """
 
     def __init__(
         self,
@@ -25,37 +29,41 @@ class Storage:
         donors: Mapping[int, int],
         donates: bool,
     ) -> None:
-        """`donors` is from results to the arguments that the program can update in place."""
+        """`donors` maps a result to the argument that the program can update in place, if the caller `donates`."""
         self._device = device
         self._arguments = arguments
         self._outputs = {number: output for number, output in enumerate(outputs) if output}
         for (first, one), (second, other) in itertools.combinations(self._outputs.items(), 2):
             if _overlap(one.tensor, other.tensor):
                 raise ArgumentError(f"`out` {first} and {second} share memory")
-        self._targets = dict(self._outputs)
+        self._destinations = dict(self._outputs)
         for result, argument in donors.items() if donates else ():
             donated = arguments[argument]
-            is_free = not any(_overlap(donated.tensor, each.tensor) for each in self._targets.values())
-            if result not in self._targets and donated.is_writable and is_free:
-                self._targets[result] = donated
+            is_free = not any(_overlap(donated.tensor, each.tensor) for each in self._destinations.values())
+            if result not in self._destinations and donated.is_writable and is_free:
+                self._destinations[result] = donated
+        # These are the addresses of the destinations that kernels write straight into.
         self._direct = {
             result: address
-            for result, target in self._targets.items()
-            if (address := device.adopt(target.tensor)) and self._is_clear(target.tensor, donors.get(result))
+            for result, destination in self._destinations.items()
+            if (address := device.adopt(destination.tensor))
+            and self._is_safe_to_write(destination.tensor, donors.get(result))
         }
         self._workspace: Workspace | None = None
-        # Of any one allocation.
-        self.most_bytes = 0
+        self.largest_allocation = 0
 
-    def _is_clear(self, target: Tensor, donor: int | None) -> bool:
+    def _is_safe_to_write(self, destination: Tensor, donor: int | None) -> bool:
+        """Return whether a destination overlaps no argument, unless it is exactly the one that is donated to it."""
+
         def is_donor(number: int, tensor: Tensor) -> bool:
             adopt = self._device.adopt
-            return number == donor and (adopt(tensor), tensor.nbytes) == (adopt(target), target.nbytes)
+            return number == donor and (adopt(tensor), tensor.nbytes) == (adopt(destination), destination.nbytes)
 
         tensors = enumerate(argument.tensor for argument in self._arguments)
-        return all(not _overlap(target, tensor) or is_donor(number, tensor) for number, tensor in tensors)
+        return all(not _overlap(destination, tensor) or is_donor(number, tensor) for number, tensor in tensors)
 
-    def work_in(self, workspace: Tensor, needed: int | None, is_captured: bool) -> None:
+    def use_workspace(self, workspace: Tensor, needed: int | None, is_captured: bool) -> None:
+        """Take temporaries from the caller's tensor. A call that is being captured needs room for its copies too."""
         if workspace.nbytes < (needed or 0):
             raise ArgumentError(f"the workspace has {workspace.nbytes:,} bytes, and the kernel needs {needed:,}")
         if (address := self._device.adopt(workspace) if workspace.size else 0) is None:
@@ -71,42 +79,46 @@ class Storage:
 
     def _bytes_to_copy(self) -> int:
         copied = [each.tensor for each in self._arguments if self._device.adopt(each.tensor) is None]
-        copied += [target.tensor for number, target in self._targets.items() if number not in self._direct]
+        copied += [
+            destination.tensor for number, destination in self._destinations.items() if number not in self._direct
+        ]
         return sum(whole_blocks(tensor.nbytes) for tensor in copied)
 
     def allocate(self, size: int) -> int:
-        self.most_bytes = max(self.most_bytes, size)
+        """Return the address for a temporary."""
+        self.largest_allocation = max(self.largest_allocation, size)
         if not self._workspace or (address := self._workspace.allocate(size)) is None:
             return self._device.allocate(size)
-        self._device.lend(address, size)
+        self._device.add_buffer(address, size)
         return address
 
     def free(self, address: int) -> None:
         (self._workspace if self._workspace and address in self._workspace else self._device).free(address)
 
     def for_argument(self, tensor: Tensor) -> int:
-        """Where kernels read it: in place if they can, or else from a copy."""
+        """Return the address at which kernels read an argument: its own if they can, or else that of a copy."""
         if (address := self._device.adopt(tensor)) is not None:
             return address
         return self._device.upload(tensor, self._room_for_copy(tensor.nbytes))
 
     def _room_for_copy(self, size: int) -> int | None:
         if address := self._workspace.room_for_copy(size) if self._workspace else None:
-            self._device.lend(address, size)
+            self._device.add_buffer(address, size)
         return address
 
     def for_result(self, number: int, size: int) -> int:
+        """Return the address at which kernels write a result."""
         if (output := self._outputs.get(number)) and output.tensor.nbytes != size:
             count = size // output.tensor.dtype.itemsize
             raise ArgumentError(f"`out` {number} has shape {list(output.tensor.shape)}, for {count} elements")
-        is_callers = number in self._targets and self._targets[number].tensor.nbytes == size
+        is_callers = number in self._destinations and self._destinations[number].tensor.nbytes == size
         if is_callers and (address := self._direct.get(number) or self._room_for_copy(size)):
             return address
-        self.most_bytes = max(self.most_bytes, size)
+        self.largest_allocation = max(self.largest_allocation, size)
         return self._device.allocate(size)
 
     def check_outputs(self, shapes: Sequence[Sequence[int | None] | None]) -> None:
-        """Against as much as is known of the results' shapes."""
+        """Check the `out` tensors against the results' shapes, in which None stands for what is not known yet."""
         for number, output in self._outputs.items():
             have, want = output.tensor.shape, shapes[number]
             if want is None:
@@ -116,13 +128,13 @@ class Storage:
                 raise ArgumentError(f"`out` {number} has shape {list(have)}, and the result has {spelled}")
 
     def result(self, number: int, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Operand:
-        """What the program left at this address. `given` is the caller's own object, if that is the result."""
-        target = self._targets.get(number)
-        if not target or target.tensor.size != math.prod(shape):
-            return Operand(None, self._device.hand_over(address, dtype, shape))
+        """Return the result that the program left at this address, after copying it to its destination if need be."""
+        destination = self._destinations.get(number)
+        if not destination or destination.tensor.size != math.prod(shape):
+            return Operand(None, self._device.as_result(address, dtype, shape))
         if address and address != self._direct.get(number):
-            self._device.write(target.tensor, address)
-        return target if target.tensor.shape == shape else Operand(None, target.tensor.reshape(shape))
+            self._device.write(destination.tensor, address)
+        return destination if destination.tensor.shape == shape else Operand(None, destination.tensor.reshape(shape))
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:

@@ -1,22 +1,26 @@
-"""Temporaries in the caller's memory, by the rule that `workspace_bytes` is worked out for."""
+"""Allocates temporaries in the caller's memory, by the rule for which the compiler computed `workspace_bytes`.
+
+Each size is rounded up to whole blocks. A freed block is reused only for exactly its own size, and any other request
+takes the next bytes.
+"""
 
 from farm.errors import RunError
-
-_BLOCK_BYTES = 256
+from farm.runtime.abi import WORKSPACE_GRANULE
 
 
 def whole_blocks(size: int) -> int:
-    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+    """Round a size up to the bytes that it takes in a workspace."""
+    return -(-size // WORKSPACE_GRANULE) * WORKSPACE_GRANULE
 
 
 class Workspace:
-    """Temporaries fill it from the start. Copies of the caller's tensors fill it from the end."""
+    """One call's workspace. Temporaries fill it from the start, and copies of the caller's tensors from the end."""
 
     def __init__(self, address: int, size: int, for_temporaries: int) -> None:
         self._start = self._next = address
         self._end = address + size
         self._reserved_end = address + for_temporaries
-        self._copies_start = address + size // _BLOCK_BYTES * _BLOCK_BYTES
+        self._copies_start = address + size // WORKSPACE_GRANULE * WORKSPACE_GRANULE
         self._sizes: dict[int, int] = {}
         self._freed: dict[int, list[int]] = {}
 
@@ -24,7 +28,7 @@ class Workspace:
         return address in self._sizes
 
     def allocate(self, size: int) -> int | None:
-        """None if the room is there but a copy took it, which only a program of dynamic shapes can meet."""
+        """Return a temporary's address, or None if a copy has taken its room, as only dynamic shapes can cause."""
         size = whole_blocks(size)
         if freed := self._freed.get(size):
             return freed.pop()
@@ -41,7 +45,7 @@ class Workspace:
         self._freed.setdefault(self._sizes[address], []).append(address)
 
     def room_for_copy(self, size: int) -> int | None:
-        """A block that lasts for the whole call, if the temporaries leave enough."""
+        """Return the address of a block that lasts for the whole call, or None if the temporaries need that room."""
         if (address := self._copies_start - whole_blocks(size)) < max(self._next, self._reserved_end):
             return None
         self._copies_start = address

@@ -15,37 +15,40 @@ _CACHE_LINE = 64
 
 
 class Cpu:
+    """Implements `Device`."""
+
     def __init__(self) -> None:
+        # Every buffer of the call is here by its address, as an array of bytes, which keeps it alive.
         self.buffers: dict[int, Array] = {}
 
     def adopt(self, tensor: Tensor) -> int | None:
         assert isinstance(tensor, np.ndarray)
         if not tensor.flags.c_contiguous or (address := address_of(tensor)) % ALIGNMENT:
             return None
-        # Two arguments may be views from one address. The longer bounds both.
+        # Two arguments may be views that start at one address. The longer one then stands for both.
         if address not in self.buffers or self.buffers[address].nbytes < tensor.nbytes:
             self.buffers[address] = tensor.reshape(-1).view(np.uint8)
         return address
 
-    def lend(self, address: int, size: int) -> None:
+    def add_buffer(self, address: int, size: int) -> None:
         self.buffers[address] = array_at(address, np.dtype(np.uint8), (size,), None)
 
     def upload(self, tensor: Tensor, address: int | None = None) -> int:
         if address is None and (adopted := self.adopt(tensor)) is not None:
             return adopted
         address = address or self.allocate(tensor.nbytes)
-        self.hand_over(address, tensor.dtype, tensor.shape)[...] = tensor
+        self.as_result(address, tensor.dtype, tensor.shape)[...] = tensor
         return address
 
     def download(self, address: int, size: int) -> Array:
         return self.buffers[address][:size]
 
-    def hand_over(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    def as_result(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return np.ndarray(shape, dtype, self.buffers[address]) if address else np.empty(shape, dtype)
 
     def write(self, tensor: Tensor, address: int) -> None:
         assert isinstance(tensor, np.ndarray)
-        tensor[...] = self.hand_over(address, tensor.dtype, tensor.shape)
+        tensor[...] = self.as_result(address, tensor.dtype, tensor.shape)
 
     def read(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)
@@ -66,7 +69,7 @@ class Cpu:
         raise RunError("a CPU program asked for a launch")
 
     def wait(self) -> None:
-        """Nothing is ever left running."""
+        """Do nothing, since no work is ever left running."""
 
     def close(self) -> None:
         self.buffers.clear()

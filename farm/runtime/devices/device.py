@@ -1,4 +1,4 @@
-"""What a run needs of the device that it is on."""
+"""What a call needs of the device that it runs on."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -13,34 +13,36 @@ Tensor = Array | DeviceArray
 
 
 class Launch(NamedTuple):
+    """One launch of a device function, as `Program.launches` lists it."""
+
     function: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
 
 
 class Device(Protocol):
-    """Serves one run. Addresses are the device's own."""
+    """The memory and the queue of work for one call. Addresses are the device's own, and sizes are in bytes."""
 
     def adopt(self, tensor: Tensor) -> int | None:
-        """Its address, if kernels can work on it where it is."""
+        """Return the tensor's address if kernels can use it where it is, or None if it must be copied."""
 
-    def lend(self, address: int, size: int) -> None:
-        """Part of the caller's workspace is now a buffer."""
+    def add_buffer(self, address: int, size: int) -> None:
+        """Note that this part of the caller's workspace is now a buffer of its own."""
 
     def upload(self, tensor: Tensor, address: int | None = None) -> int:
-        """A contiguous, aligned buffer with the tensor's elements: the one at `address`, if that is given."""
+        """Return the address of a contiguous, aligned buffer with the tensor's elements. `address` may choose it."""
 
     def download(self, address: int, size: int) -> Array:
-        """The bytes of a buffer."""
+        """Return a buffer's bytes."""
 
-    def hand_over(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
-        """An allocation as a result."""
+    def as_result(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
+        """Return an allocation's contents as a tensor that outlives the call."""
 
     def write(self, tensor: Tensor, address: int) -> None:
-        """Fills one of the caller's tensors from a buffer."""
+        """Fill one of the caller's tensors from a buffer."""
 
     def read(self, destination: int, source: int, size: int) -> None:
-        """Into the host's memory, from anywhere in a buffer."""
+        """Copy from anywhere in a buffer to the host's memory, once earlier work has finished."""
 
     def allocate(self, size: int) -> int: ...
 
@@ -49,10 +51,10 @@ class Device(Protocol):
     def copy(self, destination: int, source: int, size: int, from_host: bool) -> None: ...
 
     def launch(self, launch: Launch, arguments: int) -> None:
-        """`arguments` is the address of an array of pointers, one to each."""
+        """Start a device function. `arguments` is the address of an array with a pointer to each argument."""
 
     def wait(self) -> None:
-        """Until its work so far is done."""
+        """Wait until the work so far is done."""
 
     def close(self) -> None:
-        """Free whatever is left."""
+        """Free whatever the call still holds."""

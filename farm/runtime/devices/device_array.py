@@ -9,17 +9,18 @@ from farm.runtime.devices.drivers import LEGACY_STREAM, Driver
 from farm.runtime.devices.lifetimes import Event
 from farm.runtime.dtypes import Array, address_of
 
+# A consumer passes this stream to `__dlpack__` if it will order the work itself.
 _NO_WAITING = -1
 
 
 class DeviceArray:
-    """Give it to any library's `from_dlpack`, or to another call. `numpy.asarray` copies it to the host."""
+    """A tensor on a GPU. Give it to any library's `from_dlpack` or to another call, or copy it by `numpy.asarray`."""
 
     def __init__(self, driver: Driver, layout: Array) -> None:
-        """`layout` has the device's address for its own, so its elements are never touched."""
+        """`layout` is a NumPy array that points at the device's memory, so its elements must never be touched."""
         self._driver = driver
         self._layout = layout
-        # The end of the last call that wrote it, if that call did not wait.
+        # This marks the end of the last call that wrote the tensor, if that call did not wait for its work.
         self._ready: Event | None = None
         self.shape: tuple[int, ...] = layout.shape
         self.dtype: np.dtype[Any] = layout.dtype
@@ -64,6 +65,7 @@ class DeviceArray:
         return dlpack.capsule_of(self._layout, self.__dlpack_device__(), max_version)
 
     def _order_after(self, ready: Event, stream: int) -> None:
+        """Make the stream's later work wait for the event."""
         if not self._driver.is_capturing(stream):
             self._driver.call("wait_for_event", stream, ready.handle, 0)
         elif stream != ready.stream:

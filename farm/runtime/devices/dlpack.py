@@ -1,4 +1,8 @@
-"""DLPack capsules, read and made. NumPy's own functions take neither a GPU's memory nor the types of ml_dtypes."""
+"""Reads and makes DLPack capsules, through which array libraries share their tensors.
+
+NumPy's own functions for this take neither a GPU's memory nor the types of ml_dtypes. So a tensor is described here by
+a NumPy array that points at its memory, wherever that is.
+"""
 
 import ctypes
 from ctypes import POINTER, Structure, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
@@ -9,11 +13,12 @@ import numpy as np
 
 from farm.runtime.dtypes import Array, dtype_named
 
+# These are DLPack's device types.
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 _VERSION = (1, 1)
 _READ_ONLY, _IS_COPY = 1, 2
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
-# By DLPack's code and bits.
+# DLPack names a dtype by a type code and a number of bits.
 _DTYPES = {
     (code, 8 * dtype_named(name).itemsize): dtype_named(name)
     for code, names in {
@@ -34,6 +39,8 @@ _pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsul
 
 
 class _Tensor(Structure):
+    """DLPack's DLTensor."""
+
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -49,6 +56,8 @@ class _Tensor(Structure):
 
 
 class _Versioned(Structure):
+    """DLPack's DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
@@ -61,6 +70,8 @@ class _Versioned(Structure):
 
 @dataclass(frozen=True)
 class _Memory:
+    """The base of an array that NumPy makes from an address. The array keeps it alive, and so `owner` too."""
+
     __array_interface__: dict[str, Any]
     owner: object
 
@@ -74,7 +85,7 @@ def array_at(
     *,
     is_writable: bool = True,
 ) -> Array:
-    """NumPy's description of some memory, which keeps `owner` alive. A device's must never be read through it."""
+    """Return an array over this memory, which keeps `owner` alive. A GPU's memory must never be read through it."""
     if not address:
         return np.empty(shape, dtype)
     layout = {"version": 3, "typestr": f"|V{dtype.itemsize}", "shape": shape, "strides": strides}
@@ -82,7 +93,10 @@ def array_at(
 
 
 def borrow(given: Any, stream: int | None) -> Array:
-    """The producer's memory, ready for work on that stream. The capsule is never consumed, so it frees itself."""
+    """Return an array over another library's tensor, which is ready for work on that stream.
+
+    The array holds the capsule without consuming it, so the capsule releases the tensor when the array is dropped.
+    """
     try:
         capsule = given.__dlpack__(stream=stream, max_version=_VERSION)
     except TypeError:
@@ -105,7 +119,10 @@ def is_of_jax(given: object) -> bool:
 
 
 def capsule_of(array: Array, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """NumPy makes it, so that its deleter is native code. Only the device and the type are put right."""
+    """Return a capsule for the array, which says that it is on this device.
+
+    NumPy makes the capsule, so that its deleter is native code. Only the device and the type are corrected here.
+    """
     plain = array.view(f"u{array.itemsize}") if array.dtype.kind == "V" or array.dtype.name[:6] == "float8" else array
     takes_version = max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
     capsule = plain.__dlpack__(max_version=max_version) if takes_version else plain.__dlpack__()
@@ -116,7 +133,7 @@ def capsule_of(array: Array, device: tuple[int, int], max_version: tuple[int, in
 
 
 def _open(capsule: Any) -> tuple[_Tensor, int]:
-    """The tensor and its flags."""
+    """Return the capsule's tensor and its flags."""
     name = _name_of(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_pointer_in(capsule, name)), 0
@@ -129,7 +146,7 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 
 @dataclass(frozen=True)
 class HostTensor:
-    """Exports a NumPy array of any of the kernels' types."""
+    """Exports a NumPy array through DLPack, even if it has one of the types of ml_dtypes."""
 
     array: Array
 

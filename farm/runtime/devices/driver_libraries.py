@@ -14,13 +14,17 @@ _HIP_NAMES = [f"libamdhip64.so{version}" for version in (".7", ".6", ".5", "")]
 
 @functools.cache
 def cuda_library() -> ctypes.CDLL:
-    """It has only one name, under which the loader also finds a copy that is loaded already."""
+    """Open CUDA's driver. It has only one name, under which the loader also finds a copy that is loaded already."""
     return _first_of("NVIDIA", ["libcuda.so.1"])
 
 
 @functools.cache
 def hip_library() -> ctypes.CDLL:
-    """A second HIP runtime would not know the caller's streams and memory, and wheels bundle theirs under any name."""
+    """Open the HIP runtime that the process has loaded, or else the system's.
+
+    A second one would not know the caller's streams and memory. Wheels bundle theirs under any name, so the loaded one
+    is found in the process's memory map.
+    """
     for path in re.findall(rb"(?m) (/(?:.*/)?libamdhip64[^/\n]*)$", Path("/proc/self/maps").read_bytes()):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)

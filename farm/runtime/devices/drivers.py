@@ -8,48 +8,61 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from farm.errors import RunError
 from farm.runtime.devices import dlpack
 from farm.runtime.devices.driver_libraries import cuda_library, hip_library
 
+
+class _Function(NamedTuple):
+    parameters: list[Any]
+    cuda_name: str
+    hip_name: str
+
+
 _COPY = [c_void_p, c_void_p, c_size_t, c_void_p]
-# What the runtime calls each function, its parameters, and its name in CUDA and in HIP.
-_FUNCTIONS: dict[str, tuple[list[Any], str, str]] = {
-    "init": ([c_uint], "cuInit", "hipInit"),
-    "load": ([c_void_p, c_char_p], "cuModuleLoadData", "hipModuleLoadData"),
-    "unload": ([c_void_p], "cuModuleUnload", "hipModuleUnload"),
-    "function": ([c_void_p, c_void_p, c_char_p], "cuModuleGetFunction", "hipModuleGetFunction"),
-    "allocate": ([c_void_p, c_size_t], "cuMemAlloc_v2", "hipMalloc"),
-    "free": ([c_void_p], "cuMemFree_v2", "hipFree"),
-    "upload": (_COPY, "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"),
-    "download": (_COPY, "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"),
-    "copy": (_COPY, "cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"),
-    "launch": ([c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p], "cuLaunchKernel", "hipModuleLaunchKernel"),
-    "synchronize": ([], "cuCtxSynchronize", "hipDeviceSynchronize"),
-    "finish_stream": ([c_void_p], "cuStreamSynchronize", "hipStreamSynchronize"),
-    "new_event": ([c_void_p, c_uint], "cuEventCreate", "hipEventCreateWithFlags"),
-    "record": ([c_void_p, c_void_p], "cuEventRecord", "hipEventRecord"),
-    "wait_for_event": ([c_void_p, c_void_p, c_uint], "cuStreamWaitEvent", "hipStreamWaitEvent"),
-    "destroy_event": ([c_void_p], "cuEventDestroy_v2", "hipEventDestroy"),
-    "query_event": ([c_void_p], "cuEventQuery", "hipEventQuery"),
-    "finish_event": ([c_void_p], "cuEventSynchronize", "hipEventSynchronize"),
-    "capture_status": ([c_void_p, c_void_p], "cuStreamIsCapturing", "hipStreamIsCapturing"),
-    "swap_capture_mode": ([c_void_p], "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"),
+# The runtime asks for one of these functions by its role, which is the key here.
+_FUNCTIONS = {
+    "init": _Function([c_uint], "cuInit", "hipInit"),
+    "load": _Function([c_void_p, c_char_p], "cuModuleLoadData", "hipModuleLoadData"),
+    "unload": _Function([c_void_p], "cuModuleUnload", "hipModuleUnload"),
+    "function": _Function([c_void_p, c_void_p, c_char_p], "cuModuleGetFunction", "hipModuleGetFunction"),
+    "allocate": _Function([c_void_p, c_size_t], "cuMemAlloc_v2", "hipMalloc"),
+    "free": _Function([c_void_p], "cuMemFree_v2", "hipFree"),
+    "upload": _Function(_COPY, "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"),
+    "download": _Function(_COPY, "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"),
+    "copy": _Function(_COPY, "cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"),
+    "launch": _Function(
+        [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p], "cuLaunchKernel", "hipModuleLaunchKernel"
+    ),
+    "synchronize": _Function([], "cuCtxSynchronize", "hipDeviceSynchronize"),
+    "finish_stream": _Function([c_void_p], "cuStreamSynchronize", "hipStreamSynchronize"),
+    "new_event": _Function([c_void_p, c_uint], "cuEventCreate", "hipEventCreateWithFlags"),
+    "record": _Function([c_void_p, c_void_p], "cuEventRecord", "hipEventRecord"),
+    "wait_for_event": _Function([c_void_p, c_void_p, c_uint], "cuStreamWaitEvent", "hipStreamWaitEvent"),
+    "destroy_event": _Function([c_void_p], "cuEventDestroy_v2", "hipEventDestroy"),
+    "query_event": _Function([c_void_p], "cuEventQuery", "hipEventQuery"),
+    "finish_event": _Function([c_void_p], "cuEventSynchronize", "hipEventSynchronize"),
+    "capture_status": _Function([c_void_p, c_void_p], "cuStreamIsCapturing", "hipStreamIsCapturing"),
+    "swap_capture_mode": _Function(
+        [c_void_p], "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"
+    ),
 }
+# These are values of the drivers' enums: attributes of a device and of a function, a status, and a capture mode.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
 _NOT_READY = 600
 _RELAXED_CAPTURE = 2
 # Both vendors have these handles for the default streams, beside 0.
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
-# More than any release's hipDeviceProp_t.
+# This is more than the size of any release's hipDeviceProp_t.
 _PROPERTIES_BYTES = 16384
 _opening = threading.Lock()
 
 
 class Driver(abc.ABC):
-    """Works on one of the devices that the vendor's `*_VISIBLE_DEVICES` leaves."""
+    """A vendor's driver, for one GPU. Its ordinal counts among those that `*_VISIBLE_DEVICES` leaves visible."""
 
     VENDOR: ClassVar[str]
     DLPACK_DEVICE: ClassVar[int]
@@ -61,25 +74,27 @@ class Driver(abc.ABC):
         self._functions = {}
         for role, name in names.items():
             self._functions[role] = self._function(name)
-            self._functions[role].argtypes = _FUNCTIONS[role][0]
+            self._functions[role].argtypes = _FUNCTIONS[role].parameters
         self.call("init", 0)
 
     def __str__(self) -> str:
         return f"{self.VENDOR} GPU {self.ordinal}"
 
     def call(self, role: str, *arguments: Any) -> None:
+        """Call the function that has this role, and raise RunError if it fails."""
         self._check(self._functions[role](*arguments), self._functions[role].__name__)
 
     def call_either(self, names: Sequence[str], *arguments: Any) -> None:
-        """A function that no kernel's call needs, by its name in CUDA and in HIP. The arguments are ctypes values."""
+        """Call a function that has no role, by its names in CUDA and in HIP. The arguments are ctypes values."""
         self._invoke(names[isinstance(self, _Hip)], *arguments)
 
     def release(self, role: str, handle: Any) -> None:
-        """After a fault every call fails, and the first error is the one to show."""
+        """Free a handle, and ignore a failure. After a fault every call fails, and only the first error matters."""
         with contextlib.suppress(RunError), self.current():
             self.call(role, handle)
 
     def download(self, destination: int, source: int, size: int, stream: int) -> None:
+        """Copy from the device to the host, and wait for the copy."""
         self.call("download", destination, source, size, stream)
         self.call("finish_stream", stream)
 
@@ -89,13 +104,13 @@ class Driver(abc.ABC):
         return not status
 
     def is_capturing(self, stream: int) -> bool:
-        """Whether work on this stream goes into a graph instead of running."""
+        """Return whether work on this stream goes into a graph instead of running."""
         self.call("capture_status", stream, byref(status := c_int()))
         return bool(status.value)
 
     @contextlib.contextmanager
     def beside_captures(self) -> Iterator[None]:
-        """Lets this thread make calls that have no part in a graph, which would otherwise break any open capture."""
+        """Let this thread make calls that have no part in a graph, which would otherwise break any open capture."""
         self.call("swap_capture_mode", byref(mode := c_int(_RELAXED_CAPTURE)))
         try:
             yield
@@ -104,23 +119,27 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def callers_ordinal(self) -> int:
-        """The device that is current in this thread, or else the first."""
+        """Return the number of the device that is current in this thread, or else 0."""
 
     @abc.abstractmethod
     def dlpack_stream(self, stream: int) -> int:
-        """The number that `__dlpack__` takes for this stream."""
+        """Return the number that `__dlpack__` takes for this stream."""
 
     @abc.abstractmethod
     def check_fits(self, target: str) -> None:
-        """Raises for a target that is better not offered to the driver at all."""
+        """Raise RunError for a target whose image should not even be offered to the driver."""
+
+    @abc.abstractmethod
+    def allow_dynamic_shared_memory(self, function: c_void_p, size: int) -> None:
+        """Let launches of a device function ask for this many bytes. The device must be current."""
 
     @abc.abstractmethod
     def current(self) -> contextlib.AbstractContextManager[None]:
-        """Makes the device current in this thread, and then the caller's own again."""
+        """Make the device current in this thread, and afterwards restore the caller's own."""
 
     @abc.abstractmethod
     def architecture(self) -> str:
-        """The target that is made for this device."""
+        """Return the name of the target that is made for this device."""
 
     def _function(self, name: str) -> Any:
         try:
@@ -138,7 +157,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def _forget_error(self) -> None:
-        """Keeps a failure of ours from being reported again to the next library that asks the driver for errors."""
+        """Keep a failure of ours from being reported again to the next library that asks the driver for errors."""
 
     @abc.abstractmethod
     def _describe(self, status: int) -> str: ...
@@ -148,7 +167,7 @@ class _Cuda(Driver):
     VENDOR, DLPACK_DEVICE = "NVIDIA", dlpack.CUDA
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(ordinal, cuda_library(), {role: each[1] for role, each in _FUNCTIONS.items()})
+        super().__init__(ordinal, cuda_library(), {role: each.cuda_name for role, each in _FUNCTIONS.items()})
         self._device = c_int()
         self._invoke("cuDeviceGet", byref(self._device), ordinal)
         self._push, self._pop = map(self._function, ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
@@ -170,10 +189,14 @@ class _Cuda(Driver):
         return stream or LEGACY_STREAM
 
     def check_fits(self, target: str) -> None:
-        """CUDA's driver is the judge of which images fit, and a refusal leaves nothing behind."""
+        """Accept any target. CUDA's driver judges which images fit, and a refusal leaves nothing behind."""
+
+    def allow_dynamic_shared_memory(self, function: c_void_p, size: int) -> None:
+        # Without this, a block may have only 48 KiB of static and dynamic shared memory together.
+        self._invoke("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
 
     def _forget_error(self) -> None:
-        """CUDA's driver API keeps no last error."""
+        """Do nothing, since CUDA's driver API keeps no last error."""
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -199,7 +222,7 @@ class _Hip(Driver):
     VENDOR, DLPACK_DEVICE = "AMD", dlpack.ROCM
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(ordinal, hip_library(), {role: each[2] for role, each in _FUNCTIONS.items()})
+        super().__init__(ordinal, hip_library(), {role: each.hip_name for role, each in _FUNCTIONS.items()})
         self._get, self._set = map(self._function, ("hipGetDevice", "hipSetDevice"))
 
     def callers_ordinal(self) -> int:
@@ -211,9 +234,12 @@ class _Hip(Driver):
         return 0 if stream in (LEGACY_STREAM, _PER_THREAD_STREAM) else stream
 
     def check_fits(self, target: str) -> None:
-        """An hsaco runs on one architecture. A failed load would overwrite an error that the caller has yet to read."""
+        # An hsaco runs on one architecture. A failed load would overwrite an error that the caller has yet to read.
         if (found := self.architecture()) != target:
             raise RunError(f"{self} is a {found}")
+
+    def allow_dynamic_shared_memory(self, function: c_void_p, size: int) -> None:
+        """Do nothing, since a launch on AMD's GPUs may use all of the shared memory without asking first."""
 
     def _forget_error(self) -> None:
         # From ROCm 7 on, a thread's last error stays set until it is read.
@@ -229,7 +255,7 @@ class _Hip(Driver):
             self._set(before)
 
     def architecture(self) -> str:
-        """The field `gcnArchName` moves between releases, and is the last that spells a processor."""
+        # The field `gcnArchName` moves between releases, but it is always the last text that names a processor.
         properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
         suffix = "R0600" if hasattr(self._library, "hipGetDevicePropertiesR0600") else ""
         self._invoke(f"hipGetDeviceProperties{suffix}", properties, self.ordinal)
@@ -247,11 +273,12 @@ _BY_KIND: dict[str, type[_Cuda | _Hip]] = {"cubin": _Cuda, "ptx": _Cuda, "hsaco"
 
 
 def driver_type(kind: str) -> type[Driver] | None:
+    """Return the class of driver that runs this kind of target, or None if it is not for a GPU."""
     return _BY_KIND.get(kind)
 
 
 def driver_for(kind: str, ordinal: int | None = None) -> Driver:
-    """Without an ordinal, it is for the device that is current in this thread."""
+    """Return the driver for this kind of target on one GPU. Without an ordinal, that is the thread's current GPU."""
     if ordinal is None:
         ordinal = driver_for(kind, 0).callers_ordinal()
     with _opening:

@@ -1,7 +1,7 @@
-"""A real GPU as a device."""
+"""A real GPU as a device: its loaded code, and one call's allocations, copies and launches."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
@@ -18,13 +18,15 @@ from farm.runtime.dtypes import address_of
 
 
 class LoadedImage:
-    """An image on the device. Loading fails if it is for another architecture."""
+    """A device image, loaded on one GPU. Loading raises RunError if it does not run there."""
 
-    def __init__(self, driver: Driver, target: str, image: bytes, functions: list[str]) -> None:
+    def __init__(self, driver: Driver, target: str, image: bytes, dynamic_shared_memory: Mapping[str, int]) -> None:
+        """`dynamic_shared_memory` names every device function, with the bytes that its launches ask for."""
         self.driver = driver
         self.lifetimes = lifetimes_of(driver)
-        self.functions = {name: c_void_p() for name in functions}
-        if not functions:
+        self.dynamic_shared_memory = dynamic_shared_memory
+        self.functions = {name: c_void_p() for name in dynamic_shared_memory}
+        if not self.functions:
             return
         driver.check_fits(target)
         module = c_void_p()
@@ -35,21 +37,26 @@ class LoadedImage:
             self.lifetimes.release_after(self, "unload", module, uses=image)
             for name, function in self.functions.items():
                 driver.call("function", byref(function), module, name.encode())
+                if size := dynamic_shared_memory[name]:
+                    driver.allow_dynamic_shared_memory(function, size)
 
 
 class Gpu:
-    """Does all of one call's work on one stream, and waits for it only to read back or to free."""
+    """Implements `Device`. It puts all of one call's work on one stream, and waits only to read back or to free."""
 
-    def __init__(self, image: LoadedImage, stream: int | None, keeps_results: bool, lent: Sequence[object]) -> None:
-        """`lent` are the caller's tensors, whose memory stays valid for as long as they are referred to."""
+    def __init__(
+        self, image: LoadedImage, stream: int | None, results_stay_on_device: bool, borrowed: Sequence[object]
+    ) -> None:
+        """`borrowed` has the caller's tensors, whose memory stays valid for as long as they are referred to."""
         self._image = image
         self._driver = image.driver
         self._lifetimes = image.lifetimes
         self._stream = stream or 0
-        self._keeps_results = keeps_results
+        self._results_stay_on_device = results_stay_on_device
+        # These allocations have been neither freed nor given to the caller.
         self._live: set[int] = set()
         # Queued work reads or writes all of these. The sources are the host's side of copies.
-        self._tensors = list(lent)
+        self._tensors = list(borrowed)
         self._sources: list[Array] = []
         self._has_queued_work = False
         self._done: Event | None = None
@@ -63,8 +70,8 @@ class Gpu:
     def adopt(self, tensor: Tensor) -> int | None:
         return tensor.address if isinstance(tensor, DeviceArray) and tensor.address % ALIGNMENT == 0 else None
 
-    def lend(self, address: int, size: int) -> None:
-        """Nothing here goes by buffers' bounds."""
+    def add_buffer(self, address: int, size: int) -> None:
+        """Do nothing, since only the simulator checks buffers' bounds."""
 
     def upload(self, tensor: Tensor, address: int | None = None) -> int:
         if address is None and (adopted := self.adopt(tensor)) is not None:
@@ -73,7 +80,8 @@ class Gpu:
         if isinstance(tensor, DeviceArray):
             self.copy(destination, tensor.address, tensor.nbytes, from_host=False)
         else:
-            # A call that has allocated waits before it returns. After any other, the caller may change its array.
+            # A call that allocates waits before it returns. One that was given an address may not, and the caller may
+            # then change its array before the copy has run, so the copy reads a snapshot.
             self._sources.append(np.array(tensor, order="C", copy=True if address else None))
             self.copy(destination, address_of(self._sources[-1]), tensor.nbytes, from_host=True)
         return destination
@@ -83,9 +91,9 @@ class Gpu:
         self.read(address_of(contents), address, size)
         return contents
 
-    def hand_over(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
+    def as_result(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
         layout = array_at(address, dtype, shape, None)
-        if not self._keeps_results:
+        if not self._results_stay_on_device:
             return self._on_host(address, layout) if address else layout
         if address:
             self._live.remove(address)
@@ -129,9 +137,9 @@ class Gpu:
         self._driver.call("upload" if from_host else "copy", destination, source, size, self._stream)
 
     def launch(self, launch: Launch, arguments: int) -> None:
-        function = self._image.functions[launch.function]
+        function, shared = self._image.functions[launch.function], self._image.dynamic_shared_memory[launch.function]
         self._has_queued_work = True
-        self._driver.call("launch", function, *launch.grid, *launch.block, 0, self._stream, arguments, None)
+        self._driver.call("launch", function, *launch.grid, *launch.block, shared, self._stream, arguments, None)
 
     def wait(self) -> None:
         self._driver.call("finish_stream", self._stream)
@@ -162,7 +170,7 @@ class Gpu:
             self._lifetimes.keep_until(self._done, (self._image, self._tensors, self._sources))
 
     def mark_written(self, tensors: Iterable[object]) -> None:
-        """Makes whoever takes one of these by DLPack wait for this call, which must be closed by now."""
+        """Make whoever takes one of these through DLPack wait for this call's work. Call this after `close`."""
         for tensor in tensors:
             if self._done and isinstance(tensor, DeviceArray):
                 tensor._ready = self._done

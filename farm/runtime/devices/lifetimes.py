@@ -33,18 +33,22 @@ class Allocation:
 
 
 class _Queued(NamedTuple):
+    """A call whose work may still be running, and the objects that the work uses."""
+
     done: Event
     uses: object
 
 
 class _Dropped(NamedTuple):
+    """A handle whose owner is gone, with the role of the driver's function that frees it."""
+
     role: str
     handle: c_void_p
     uses: object
 
 
 class Lifetimes:
-    """Serves one device. `poll` and `reclaim` need it to be current."""
+    """What is kept alive, or waits to be freed, on one device. `poll` and `reclaim` need that device to be current."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -60,26 +64,27 @@ class Lifetimes:
         weakref.finalize(owner, self._dropped.append, _Dropped(role, handle, uses))
 
     def keep_until(self, done: Event, uses: object) -> None:
+        """Keep `uses` alive until the event has happened."""
         with self._lock:
             self._queued.setdefault(done.stream, deque()).append(_Queued(done, uses))
 
     def keep_for_graph(self, *uses: object) -> None:
-        """Keeps these until the process ends, since a captured graph may be replayed at any time."""
+        """Keep these alive until the process ends, since a captured graph may be replayed at any time."""
         self._in_graphs.update((id(each), each) for each in uses)
 
     def poll(self) -> None:
-        """Lets go of what finished work was using. It waits for nothing."""
+        """Let go of what finished work was using, without waiting for anything."""
         if not self._queued and not self.dropped_events:
             return
         with self._driver.beside_captures():
-            # The lock is free again by the time that this list goes, which runs other libraries' deleters.
+            # Dropping the returned list runs other libraries' deleters. By then the lock has been released.
             self._take_finished()
             with self._lock:
                 while self.dropped_events:
                     self._driver.release("destroy_event", self.dropped_events.popleft())
 
     def reclaim(self) -> None:
-        """Also frees dropped memory and modules. That waits for the device, and so for whoever still reads them."""
+        """Poll, and free dropped memory and modules. Freeing waits for the device, and so for whoever reads them."""
         self.poll()
         if self._dropped:
             with self._driver.beside_captures(), self._lock:

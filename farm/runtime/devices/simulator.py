@@ -11,10 +11,13 @@ from farm.errors import RunError
 from farm.runtime.devices.cpu import Cpu
 from farm.runtime.devices.device import Launch
 
+# This is the size of the scheduler's record for one thread.
 _THREAD_WORDS = 11
 # Kernels see their shared memory at this address.
 _SHARED_START = 2**20
+# In a race, this stands for the other thread if that is in another block.
 _IN_ANOTHER_BLOCK = -2
+# The scheduler reports a fault by one of these numbers.
 _FAULTS = {
     1: "{access} is out of bounds",
     2: "{access} is not aligned as the kernel claims",
@@ -29,6 +32,8 @@ _FAULTS = {
 
 
 class _LaunchRecord(ctypes.Structure):
+    """What the scheduler is given, and where it describes a fault. Stored images read this layout, so it only grows."""
+
     _fields_ = (
         ("grid", c_int64 * 3),
         ("block", c_int64 * 3),
@@ -50,7 +55,10 @@ class _LaunchRecord(ctypes.Structure):
 
 
 class Simulator(Cpu):
+    """A device that has the CPU's memory, and runs each launch on simulated threads, with every access checked."""
+
     def __init__(self, image: ctypes.CDLL, warp_size: int, shared_memory: Mapping[str, int]) -> None:
+        """`shared_memory` has the bytes for a block of each function: its static and its dynamic ones together."""
         super().__init__()
         self._image = image
         self._warp_size = warp_size

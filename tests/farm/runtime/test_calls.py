@@ -103,15 +103,25 @@ def test_a_bad_setting_is_named_and_changes_no_argument(settings, says):
     assert_same(x, numbered(4))
 
 
-def test_a_repeated_call_gives_what_a_first_call_would():
-    program, first = farm.compile(ADD), None
+# The fast path copies tiny arrays, and takes larger ones by their addresses.
+@pytest.mark.parametrize("rows", [2, 600])
+def test_a_repeated_call_gives_what_a_first_call_would(rows):
+    program, first, plain = farm.compile(ADD), None, numbered(rows, 4)
+    shifted, read_only = numbered(4 * rows + 1)[1:].reshape(rows, 4), np.broadcast_to(2 * plain, plain.shape)
     for _ in range(3):
-        for x in (numbered(2, 4), numbered(4, 2).T, numbered(9)[1:].reshape(2, 4), numbered(2, 4).astype(">f4")):
+        for x in (plain, numbered(4, rows).T, shifted, plain.astype(">f4"), read_only):
             assert_same(result := program(x, numbered(4)), x.astype(np.float32) + numbered(4))
             first = result if first is None else first
-    assert_same(first, numbered(2, 4) + numbered(4))
+    assert_same(first, plain + numbered(4))
     with pytest.raises(farm.ArgumentError, match="dtype int32"):
-        program(numbered(2, 4, dtype=np.int32), numbered(4))
+        program(numbered(rows, 4, dtype=np.int32), numbered(4))
+
+
+@pytest.mark.parametrize("size", [0, 3, 3000])
+def test_a_repeated_call_takes_a_type_that_the_buffer_protocol_lacks(size):
+    program, x = farm.compile(tf_op("AddV2", "bf16")), np.ones(size, ml_dtypes.bfloat16)
+    for _ in range(2):
+        assert_same(program(x, x), x + x)
 
 
 def test_a_result_whose_shape_follows_values_is_never_taken_for_a_repeat():

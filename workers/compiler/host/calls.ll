@@ -245,7 +245,7 @@ done:
 }
 
 ; Launches device function %number, with as many blocks as its geometry asks for. The kernel's arguments are in the
-; scratch words, with the element count first.
+; scratch words. The first is the launch's amount of work, which is its element count unless the schedule has tiles.
 ; Every supported host is little-endian, so a word also serves a kernel that reads 32 bits of it.
 define weak hidden void @farm_launch(ptr %state, ptr %name, i64 %number) nounwind {
 entry:

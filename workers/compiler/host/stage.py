@@ -1,4 +1,15 @@
-"""The host stage: native code that checks shapes, allocates and launches, behind the interface in docs/artifacts.md."""
+"""The host stage: compiles a program's host function to native code, behind the interface of `ir/host_interface.py`.
+
+The function comes from the `loops` stage, where it works on memrefs and calls its kernels by name. Here it gets the
+entry's C signature, and whatever it needs from a runtime becomes a call of the support library:
+
+    %sum = memref.alloc(%n)       ->  %data = call @farm_allocate(%state, %n, %c4)
+    call @main_kernel_0(%n, ...)  ->  the arguments are stored in %state, then call @farm_launch(%state, %name, %c0)
+    memref.dealloc %sum           ->  call @farm_free(%state, %data)
+
+For a GPU or the simulator, the result is a shared library with no device code in it. For a CPU, the host function calls
+its kernels directly, and is linked with them.
+"""
 
 import dataclasses
 import functools
@@ -39,17 +50,19 @@ _REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "far
 @dataclass(frozen=True)
 class HostSettings:
     triple: str
+    # The kernels' indices can count this many elements, so a call with a larger tensor is refused.
     max_elements: int
+    # This is the option `embed_memref_prints`.
     prints: bool
-    # The caller has a 64-bit variant to turn to.
-    widens: bool = False
+    # If this is set, the refusal has the code TOO_LARGE, which sends the runtime to the kernel's 64-bit variant.
+    has_64bit_variant: bool = False
 
 
 @dataclass(frozen=True)
 class HostCode:
     module: llvm.Module
     artifacts: dict[str, bytes]
-    # What the artifacts were linked from.
+    # The artifacts were linked from these object files, which the link step joins with other targets'.
     objects: list[bytes]
 
     def __str__(self) -> str:
@@ -67,11 +80,13 @@ class CpuKernels(Protocol):
 
 
 def host_for_device(loops: Loops, grids: Sequence[Grid], settings: HostSettings) -> HostCode:
+    """Return host code that launches its kernels through the runtime, as the artifact `host`."""
     module, objects = _compile(loops, grids, settings)
     return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
 
 
 def host_for_cpu(cpu: CpuKernels, settings: HostSettings) -> HostCode:
+    """Return host code that is linked with its kernels, as the artifacts `library` and `object`."""
     module, objects = _compile(cpu.loops, None, settings)
     objects.append(cpu.object_file)
     callbacks = cpu_callbacks_object(settings.triple)
@@ -80,9 +95,10 @@ def host_for_cpu(cpu: CpuKernels, settings: HostSettings) -> HostCode:
 
 
 def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings) -> tuple[llvm.Module, list[bytes]]:
-    if settings.widens and loops.footprint.largest_static > settings.max_elements:
+    """Return the host function as LLVM IR, and the object files of it, its large constants and the support library."""
+    if settings.has_64bit_variant and loops.footprint.largest_static > settings.max_elements:
         # No call could use 32-bit code, so this is the 64-bit variant already.
-        settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, widens=False)
+        settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, has_64bit_variant=False)
     program = dataclasses.replace(loops.host, module=back.copy_of(loops.host.module))
     _Rewriter(program, loops.kernels, grids, settings).run()
     back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
@@ -98,6 +114,7 @@ def _data_name(program: Program, number: int) -> str:
 
 
 def _data_object(name: str, data: bytes, machine: llvm.Machine) -> bytes:
+    """Return an object file that defines one large constant."""
     escaped = "\\" + data.hex("\\")
     return llvm.emit_object(llvm.parse(f'@{name} = hidden constant [{len(data)} x i8] c"{escaped}"', machine), machine)
 
@@ -112,7 +129,9 @@ class _Rewriter:
         self._program = program
         self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
         self._settings = settings
+        # Each kernel has its grid here. This is None for a CPU, where kernels are called and not launched.
         self._grids = grids
+        # This maps each string to the global that holds it.
         self._texts: dict[str, str] = {}
         self._function = program.function
         with back.at(ops_in(body_of(self._function))[0]):
@@ -132,7 +151,7 @@ class _Rewriter:
             if op.name in _REWRITTEN:
                 with back.at(op):
                     self._rewrite(op)
-        self._give_results()
+        self._return_results()
         for op in walk(function):
             if op.name == "llvm.alloca" and op.parent != function:
                 self._hoist(op)
@@ -151,12 +170,13 @@ class _Rewriter:
         function.attributes["sym_name"] = back.string(self._program.signature.symbol)
 
     def _take_arguments(self) -> None:
+        """Replace the function's parameters by the entry's four, and make a memref of each FarmTensor argument."""
         block, host = body_of(self._function), self._host
         state, *buffers = block.arguments
         interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
         state.replace_all_uses_with(host.state)
         with back.at(ops_in(block)[2]):
-            too_large = ErrorCode.TOO_LARGE if self._settings.widens else ErrorCode.BAD_ARGUMENT
+            too_large = ErrorCode.TOO_LARGE if self._settings.has_64bit_variant else ErrorCode.BAD_ARGUMENT
             host.run("begin", *interface, self._settings.max_elements, too_large.value)
             for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
                 data, shape = host.call("argument", number), host.call("argument_shape", number)
@@ -171,7 +191,8 @@ class _Rewriter:
         for _ in (state, *buffers):
             block.erase_argument(0)
 
-    def _give_results(self) -> None:
+    def _return_results(self) -> None:
+        """Store each result's address in its FarmTensor, and return the call's status in their place."""
         terminator = ops_in(body_of(self._function))[-1]
         with back.at(terminator):
             for number, result in enumerate(terminator.operands):
@@ -181,6 +202,7 @@ class _Rewriter:
         back.finish(self._function, [status])
 
     def _rewrite(self, op: Op) -> None:
+        """Replace an op that allocates, frees, copies, reads or calls by a call of the support library."""
         host = self._host
         if op.name == "memref.alloc":
             buffer, dynamic = op.results[0], iter(op.operands)
@@ -207,13 +229,14 @@ class _Rewriter:
             address = back.offset(pointer_to(buffer), back.resize(position, "i64"), f"!llvm.array<{size} x i8>")
             replace(op, [host.call("read", address, size)])
         elif op.name == "farm.call":
-            self._call_out(op)
+            self._custom_call(op)
             op.erase()
         elif op.attributes["callee"].value in self._kernels:
             self._launch(*self._kernels[op.attributes["callee"].value], list(op.operands))
             op.erase()
 
-    def _call_out(self, op: Op) -> None:
+    def _custom_call(self, op: Op) -> None:
+        """Describe the operands in an array of FarmTensors on the stack, and pass that to the runtime."""
         tensors, inputs = back.stack_words(TENSOR.words * len(op.operands)), op.attributes["inputs"].value
         for number, buffer in enumerate(op.operands):
             words = [pointer_to(buffer), *map(self._host.word, (buffer.type.rank, *sizes_of(buffer)))]
@@ -223,7 +246,7 @@ class _Rewriter:
         self._host.run("call", *texts, tensors, inputs, len(op.operands) - inputs)
 
     def _hoist(self, words: Op) -> None:
-        """In a loop, each round would take more of the stack."""
+        """Move an `alloca` to the function's start. In a loop, each iteration would take more of the stack."""
         with back.at(body_of(self._function).operations[0]):
             count = back.clone(producer_of(words.operands[0])).results
             replace(words, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
@@ -233,11 +256,13 @@ class _Rewriter:
 
     def _copy(self, source: Value, destination: Value) -> None:
         size = self._product([*sizes_of(source), element_of(source).bytes])
+        # A constant lies in the host code's own data. Any other buffer is on the device.
         is_constant = (origin := defining_op(source)) is not None and origin.name in ("memref.get_global", "farm.data")
         direction = CopyDirection.HOST_TO_DEVICE if is_constant else CopyDirection.DEVICE_TO_DEVICE
         self._host.run("copy", pointer_to(destination), pointer_to(source), size, direction.value)
 
     def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
+        """Run kernel `number`. On a GPU, the launch's amount of work takes the place of the first argument."""
         host = self._host
         if self._grids is None:
             # Both CPU calling conventions pass a pointer and a 64-bit integer alike.
@@ -251,6 +276,7 @@ class _Rewriter:
             host.run("print", f"{kernel.name} output {output}", access.element.dtype, data, count)
 
     def _text(self, text: str) -> Value:
+        """Return the address of a C string. Equal strings share one global."""
         if text not in self._texts:
             self._texts[text] = f"text_{len(self._texts)}"
             with back.at(body_of(self._program.module)):

@@ -42,9 +42,10 @@ class Struct:
         """Return a field's offset, in words."""
         return sum(field.words for field in self.fields[: self.index_of(name)])
 
+    def before(self, name: str) -> "Struct":
+        """Return the struct as it was before this field and the later ones were added."""
+        return Struct(self.name, *self.fields[: self.index_of(name)])
+
     def llvm_constant(self, **values: str | int) -> str:
-        """Return an LLVM constant, with its type, that has these values for the struct's first fields."""
-        fields = self.fields[: len(values)]
-        types = ", ".join(field.llvm_type for field in fields)
-        contents = ", ".join(f"{field.llvm_type} {values[field.name]}" for field in fields)
-        return f"{{ {types} }} {{ {contents} }}"
+        """Return an LLVM constant of this type, which is not spelled out, from a value for each field."""
+        return f"{{ {', '.join(f'{field.llvm_type} {values[field.name]}' for field in self.fields)} }}"

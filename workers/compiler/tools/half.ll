@@ -1,12 +1,12 @@
-; Conversions that LLVM calls where a CPU has no instruction for them. A system's libgcc may lack them.
-; All round to nearest, ties to even.
+; Conversions to and from half and bfloat, which LLVM calls where a CPU has no instruction for them. They are linked
+; into every CPU kernel, since a system's libgcc may lack them. All round to nearest, with ties to even.
 
 define weak hidden float @__extendhfsf2(half %value) nounwind {
   %narrow = bitcast half %value to i16
   %bits = zext i16 %narrow to i32
   %magnitude = and i32 %bits, 32767
   %shifted = shl i32 %magnitude, 13
-  %normal = add i32 %shifted, 939524096               ; moves the exponent's bias from 15 to 127
+  %normal = add i32 %shifted, 939524096               ; This moves the exponent's bias from 15 to 127.
   %special = or i32 %shifted, 2139095040
   %units = uitofp i32 %magnitude to float
   %scaled = fmul float %units, 0x3E70000000000000     ; 2^-24
@@ -22,7 +22,7 @@ define weak hidden float @__extendhfsf2(half %value) nounwind {
   ret float %result
 }
 
-; Drops the lowest %count bits.
+; Drops the lowest %count bits, and rounds what is left.
 define internal i32 @round(i32 %bits, i32 %count) nounwind {
   %kept = lshr i32 %bits, %count
   %is_odd = and i32 %kept, 1
@@ -70,7 +70,8 @@ define weak hidden bfloat @__truncsfbf2(float %value) nounwind {
   ret bfloat %result
 }
 
-; Rounds an inexact value to its odd neighbour, after which a second rounding equals a single one.
+; Narrows a double to a float, and picks the odd neighbour if it is inexact. Rounding that float again then gives the
+; same result as rounding the double once.
 define internal float @round_to_odd(double %value) nounwind {
   %nearest = fptrunc double %value to float
   %widened = fpext float %nearest to double

@@ -1,11 +1,18 @@
-; The threads of CPU kernels. One job runs at a time: a caller that finds the pool busy does its own work alone.
-; Threads start when a job wants them, spin for a moment after each, then sleep, and end after a second of that.
+; The thread pool of CPU kernels, whose only entry is @farm_pool_run. A job is a function and a number of work units,
+; which are cut into chunks for threads to claim. One job runs at a time: a caller that finds the pool busy does its own
+; work alone. Threads start when a job wants them, spin for a moment after each, then sleep, and end after a second.
 
-%Pool = type { i64, [7 x i64], i64, [7 x i64], ptr, ptr, i64, i64, i32, i32, i32, i32, i64, [8 x i64] }
-;  0 claims: the next chunk from the front in the low half, and the end of those left in the high half
-;  2 chunks unfinished, 4 function, 5 its arguments, 6 units, 7 chunks
-;  8 the process of the caller that holds the pool, or 0; 9 the process that the threads are of
-; 10 threads alive, 11 threads asleep, 12 the most threads, with the caller; 13 a semaphore
+%Pool = type {
+  i64, [7 x i64],  ;  0 the unclaimed chunks: the first in the low half, and their end in the high half; then padding
+  i64, [7 x i64],  ;  2 how many chunks are unfinished; then padding, so that each counter has its own cache line
+  ptr, ptr,        ;  4 the job's function, 5 its arguments
+  i64, i64,        ;  6 the job's work units, 7 its chunks
+  i32,             ;  8 the process whose caller holds the pool, or 0
+  i32,             ;  9 the process that the threads belong to, which after a fork is not this one
+  i32, i32,        ; 10 how many threads are alive, 11 how many of those sleep
+  i64,             ; 12 the limit on threads, counting the caller
+  [8 x i64]        ; 13 the semaphore that threads sleep on
+}
 @farm_pool = weak hidden global %Pool zeroinitializer, align 64
 @variable = private constant [17 x i8] c"FARM_NUM_THREADS\00"
 
@@ -25,6 +32,7 @@ declare extern_weak i32 @sem_init(ptr, i32, i32)
 declare extern_weak i32 @sem_post(ptr)
 declare extern_weak i32 @sem_timedwait(ptr, ptr)
 
+; Returns whether the program has linked all of those.
 define internal i1 @has_threads() nounwind {
 entry:
   %can_create = icmp ne ptr @pthread_create, null
@@ -41,7 +49,7 @@ entry:
   ret i1 %all
 }
 
-; The cores that the caller may run on, or fewer if the environment says so.
+; Returns the number of cores that the caller may run on, or FARM_NUM_THREADS if that is fewer.
 define internal i64 @limit() nounwind {
 entry:
   %set = alloca [128 x i64]
@@ -75,8 +83,9 @@ all:
   ret i64 %cores
 }
 
-; Runs one chunk, if any is left. The caller takes them from the front and the others from the back, so that a repeated
-; call finds its data in the same core's cache. A job cannot end while a chunk is claimed, so its fields hold still.
+; Claims and runs one chunk, and returns whether there was one. The caller takes them from the front and the pool's
+; threads from the back, so that a repeated call finds its data in the same core's cache. A job cannot end while a
+; chunk is claimed, so its fields do not change meanwhile.
 define internal i1 @take(i1 %from_front) nounwind {
 entry:
   br label %look
@@ -110,6 +119,7 @@ run:
   ret i1 true
 }
 
+; The main function of each of the pool's threads.
 define internal ptr @serve(ptr %unused) nounwind {
 entry:
   %deadline = alloca [2 x i64]
@@ -122,8 +132,8 @@ work:
 spin:
   %_yield = call i32 @sched_yield()
   %longer = add i32 %idle, 1
-  %is_patient = icmp ult i32 %longer, 256
-  br i1 %is_patient, label %work, label %sleep
+  %keeps_spinning = icmp ult i32 %longer, 256
+  br i1 %keeps_spinning, label %work, label %sleep
 sleep:
   %_asleep = atomicrmw add ptr %asleep, i32 1 seq_cst
   br label %wait
@@ -150,7 +160,7 @@ end:
   ret ptr null
 }
 
-; With every signal blocked, so that the program's own threads get them.
+; Starts a thread, and returns whether that worked. It has every signal blocked, so that the user's threads get them.
 define internal i1 @start_thread() nounwind {
 entry:
   %all = alloca [16 x i64]
@@ -171,8 +181,9 @@ done:
   ret i1 %has_started
 }
 
-; Calls %function(%arguments, start, stop) on ranges that cover %units. It is worth cutting into %shares at most.
-define weak hidden void @farm_pool_run(ptr %function, ptr %arguments, i64 %units, i64 %shares) nounwind {
+; Calls %function(%arguments, start, stop) on ranges that cover 0 to %units, and returns when all are done.
+; %max_chunks is the most pieces that the work is worth cutting into.
+define weak hidden void @farm_pool_run(ptr %function, ptr %arguments, i64 %units, i64 %max_chunks) nounwind {
 entry:
   %holder = getelementptr %Pool, ptr @farm_pool, i32 0, i32 8
   %owner = getelementptr %Pool, ptr @farm_pool, i32 0, i32 9
@@ -181,7 +192,7 @@ entry:
   %most = getelementptr %Pool, ptr @farm_pool, i32 0, i32 12
   %semaphore = getelementptr %Pool, ptr @farm_pool, i32 0, i32 13
   %unfinished = getelementptr %Pool, ptr @farm_pool, i32 0, i32 2
-  %useful = call i64 @llvm.umin.i64(i64 %units, i64 %shares)
+  %useful = call i64 @llvm.umin.i64(i64 %units, i64 %max_chunks)
   %is_large = icmp ugt i64 %useful, 1
   %is_able = call i1 @has_threads()
   %may_share = and i1 %is_large, %is_able
@@ -217,8 +228,8 @@ measure:
   br label %plan
 plan:
   %threads = load i64, ptr %most
-  %has_company = icmp ugt i64 %threads, 1
-  br i1 %has_company, label %publish, label %unlock
+  %has_helpers = icmp ugt i64 %threads, 1
+  br i1 %has_helpers, label %publish, label %unlock
 unlock:
   store atomic i32 0, ptr %holder release, align 4
   br label %alone
@@ -226,7 +237,7 @@ alone:
   call void %function(ptr %arguments, i64 0, i64 %units)
   ret void
 publish:
-  ; Several for each thread, in case one is late or slow.
+  ; Each thread gets several chunks, in case another is late or slow.
   %plenty = shl i64 %threads, 3
   %chunks = call i64 @llvm.umin.i64(i64 %useful, i64 %plenty)
   store ptr %function, ptr getelementptr (%Pool, ptr @farm_pool, i32 0, i32 4)
@@ -239,8 +250,8 @@ publish:
   %wanted = call i64 @llvm.umin.i64(i64 %useful, i64 %threads)
   %wanted_word = trunc i64 %wanted to i32
   %helpers = sub i32 %wanted_word, 1
-  br label %muster
-muster:
+  br label %recruit
+recruit:
   %living = load atomic i32, ptr %alive seq_cst, align 4
   %sleeping = load atomic i32, ptr %asleep seq_cst, align 4
   %awake = sub i32 %living, %sleeping
@@ -251,15 +262,15 @@ find:
   br i1 %are_all_awake, label %start, label %choose
 start:
   %has_started = call i1 @start_thread()
-  br i1 %has_started, label %muster, label %work
+  br i1 %has_started, label %recruit, label %work
 choose:
   %fewer = sub i32 %sleeping, 1
   %choice = cmpxchg ptr %asleep, i32 %sleeping, i32 %fewer seq_cst seq_cst
   %has_chosen = extractvalue { i32, i1 } %choice, 1
-  br i1 %has_chosen, label %wake, label %muster
+  br i1 %has_chosen, label %wake, label %recruit
 wake:
   %_post = call i32 @sem_post(ptr %semaphore)
-  br label %muster
+  br label %recruit
 work:
   %has_worked = call i1 @take(i1 true)
   br i1 %has_worked, label %work, label %join

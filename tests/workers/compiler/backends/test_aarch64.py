@@ -7,7 +7,7 @@ import pytest
 
 import farm
 from farm.measuring.check import difference
-from farm.measuring.check_packing import _inputs_for
+from farm.measuring.check_packing import inputs_for
 from farm.project.manifest import read_manifest
 from tests.support import ADD, ROOT, assert_close, assert_same, farm_command, write_project
 from tests.support.aarch64 import QEMU, Runner, cross_cc
@@ -100,7 +100,7 @@ def test_tensorflows_whole_library_agrees_with_this_machine(run):
             for target in (host, "aarch64")
         )
         # These have a long run with a tail, a broadcast, and the special values.
-        cases = list(_inputs_for(ours.metadata["signature"]["arguments"]))
+        cases = list(inputs_for(ours.metadata["signature"]["arguments"]))
         for arrays in (cases[0], *cases[-2:]):
             with np.errstate(all="ignore"):
                 if found := difference(*run(theirs, *arrays), ours(*arrays)):

@@ -1,0 +1,1 @@
+"""Commands for those who work on kernel-farm. They are not installed with it."""
