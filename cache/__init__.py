@@ -1,1 +1,5 @@
-"""Keys, blob stores and the SQL index."""
+"""The content-addressed cache: keys, an object store, and a SQL index over that store.
+
+A blob is a byte string named by its SHA-256. An entry maps a key to the blobs of one result. Start with `Cache` in
+`entries.py`, which joins `stores/` and `index/`. `maintenance/` evicts, purges, verifies and reindexes.
+"""

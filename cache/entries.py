@@ -1,11 +1,11 @@
-"""The artifact cache: blobs and entry records in a store, and their index."""
+"""`Cache`, which writes, finds and reads entries and their blobs, and keeps the store and the index in step."""
 
 import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from typing import BinaryIO, NoReturn, Protocol, cast
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
@@ -21,7 +21,7 @@ from cache.stores.store import Store, blob_name, entry_name, is_intact
 
 _BLOBS_AT_ONCE = 2000
 _WRITE_ATTEMPTS = 5
-# Built once: for a single key, building takes longer than running.
+# These statements are built once, because for a single key, building one takes longer than running it.
 _SIZES = select(blobs.c.digest, blobs.c.size).where(among_parameter(blobs.c.digest))
 _ENTRIES = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at).where(
     among_parameter(entries.c.key), entries.c.namespace == bindparam("namespace")
@@ -30,6 +30,9 @@ _ENTRIES = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c
 
 @dataclass(frozen=True)
 class Provenance:
+    """Who built an entry and at what cost. This differs between builds of one key, so only the index holds it."""
+
+    # This is the digest of the source's blob.
     source: str | None = None
     worker: str | None = None
     stage_seconds: Mapping[str, float] | None = None
@@ -37,35 +40,49 @@ class Provenance:
     seconds: float | None = None
 
 
-class WrittenEntry(NamedTuple):
-    """An entry whose blobs and record are in the store."""
+@dataclass(frozen=True)
+class WrittenEntry:
+    """An entry whose blobs and record are in the store, and which is ready to be indexed."""
 
     entry: Entry
     record_size: int
-    # A time from before any of it was written.
+    # Writing began after this time. A removal of the same objects since then may have deleted them again.
     since: float
     provenance: Provenance = Provenance()
 
 
+class EntryRow(Protocol):
+    """What a lookup reads of an entry. It stays a database row, since a large lookup has no time to copy each."""
+
+    key: str
+    artifacts: dict[str, str]
+    sizes: dict[str, int]
+    last_used_at: float
+
+
 class Cache:
-    """Blobs are written first, then the entry record, then the rows. So the index never names what is not there."""
+    """A store and its index.
+
+    Blobs are written first, then the entry record, then the rows, so the index never names what is not there. A method
+    that takes a `connection` runs in the caller's transaction, which must hold the write lock.
+    """
 
     def __init__(self, store: Store, database: Database, clock: Callable[[], float] | None = None) -> None:
         self.store = store
         self.database = database
         self.clock = clock or database.clock
-        # Grows whenever this process has removed something, for whoever keeps copies.
+        # This counts the removals by this process, so that whoever keeps copies of blobs knows when to drop them.
         self.removals = 0
 
     def add_blobs(self, contents: Iterable[bytes]) -> list[str]:
-        """Gives the digests of those that had to be written."""
+        """Store blobs that belong to no entry, such as sources. Return the digests of those that were new."""
         written: list[str] = []
         for batch in batches(contents, _BLOBS_AT_ONCE):
             written += self.add_digested({digest_of(data): (data, len(data)) for data in batch})
         return written
 
     def add_digested(self, given: Mapping[str, tuple[bytes | BinaryIO, int]]) -> list[str]:
-        """Each blob with its size, under a digest that the caller has checked."""
+        """Do what `add_blobs` does, given each blob and its size under a digest that the caller has checked."""
         with self.database.writing() as connection:
             touching = update(blobs).where(among(blobs.c.digest, given)).values(last_used_at=self.clock())
             known = self._whole_blobs(dict(connection.execute(touching.returning(blobs.c.digest, blobs.c.size)).all()))
@@ -84,7 +101,10 @@ class Cache:
         contents: Mapping[str, bytes | BinaryIO],
         provenance: Callable[[Entry], Provenance] = lambda entry: Provenance(),
     ) -> None:
-        """Entries that no worker of this cache made, with all their blobs under digests that the caller has checked."""
+        """Store and index entries that none of this cache's workers made, such as downloads and imports.
+
+        `contents` holds all their blobs, under digests that the caller has checked.
+        """
         records = {entry.key: entry.record() for entry in given}
 
         def index(connection: Connection, since: float) -> bool:
@@ -96,18 +116,19 @@ class Cache:
             self._write_and_index([held, {entry_name(key): record for key, record in records.items()}], index)
 
     def blob_sizes(self, digests: Collection[str]) -> dict[str, int]:
-        """For those that exist."""
+        """Return the size of each of these blobs that exists."""
         with self.database.reading() as connection:
             return self._whole_blobs(dict(connection.execute(_SIZES, as_parameter(digests)).all()))
 
     def read(self, digest: str) -> bytes:
+        """Return a blob's verified bytes. If it is absent or damaged, drop its entries and raise `MissingBlob`."""
         data = self.store.get(blob_name(digest))
         if data is None or digest_of(data) != digest:
             self.reject(digest, is_absent=data is None)
         return data
 
     def check(self, digest: str) -> None:
-        """Raises as `read` would, without holding the blob in memory."""
+        """Verify a blob as `read` does, without holding it in memory."""
         if not is_intact(self.store, digest):
             self.forget([digest])
             raise MissingBlob(f"the blob {digest} is damaged or not in the store")
@@ -128,28 +149,29 @@ class Cache:
         return {row.key for row in rows if not lost.isdisjoint(row.sizes)}
 
     def reject(self, digest: str, *, is_absent: bool) -> NoReturn:
-        """For a reader that did not get the blob's bytes."""
+        """Drop the entries of a blob that a reader found absent or damaged, and raise `MissingBlob`."""
         self.forget([digest])
         raise MissingBlob(f"the blob {digest} is {'not in the store' if is_absent else 'damaged'}")
 
     def forget(self, digests: Collection[str]) -> None:
-        """These blobs are lost or damaged. The entries that hold them become misses, and are built again."""
+        """Remove these lost or damaged blobs, so that the entries which hold them become misses."""
         with self.database.reading() as connection:
             indexed = connection.scalars(select(blobs.c.digest).where(among(blobs.c.digest, digests))).all()
-        # Read again: one that is indexed by now may have been written since the caller looked.
+        # Each is read again, because it may have been rewritten since the caller looked.
         if bad := [digest for digest in indexed if not is_intact(self.store, digest)]:
-            # Whoever may only read the store still gets a miss.
+            # A process that may not delete from the store must still get a miss, not an error.
             with contextlib.suppress(CacheError), self.removing(Removed()) as removal:
                 removal.blobs_and_their_entries(bad)
 
     @contextlib.contextmanager
     def removing(self, total: Removed) -> Iterator[Removal]:
+        """Open a write transaction for removals, and add what they remove to `total`. See `removal.removing`."""
         with removing(self.store, self.database, self.clock, total) as removal:
             yield removal
         self.removals += bool(removal.names)
 
     def index_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
-        """Gives those that were indexed: all but any that were removed while they were written."""
+        """Index blobs that were written after `since`. Return their digests, less any that were removed meanwhile."""
         removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
         safe = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
         rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in safe]
@@ -157,7 +179,10 @@ class Cache:
         return safe
 
     def index(self, connection: Connection, written: Sequence[WrittenEntry], used_at: float | None = None) -> set[str]:
-        """Make them hits, in place of what their keys held. Gives the keys: all but any that were being removed."""
+        """Make these entries hits, replacing whatever their keys held.
+
+        Return their keys, less any whose objects were removed while they were being written.
+        """
         names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
         removed = removal_times(connection, {name for own in names.values() for name in own})
         safe = {
@@ -168,7 +193,8 @@ class Cache:
         now = self.clock() if used_at is None else used_at
         sizes: dict[str, int] = {}
         rows, details, links = [], [], []
-        for key, (entry, record_size, _, provenance) in safe.items():
+        for key, each in safe.items():
+            entry, record_size, provenance = each.entry, each.record_size, each.provenance
             sizes.update(entry.sizes)
             contents = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
             rows.append({"key": key, "namespace": entry.namespace, **contents, "last_used_at": now})
@@ -184,17 +210,21 @@ class Cache:
         return set(safe)
 
     def hits(self, connection: Connection, keys: Collection[str]) -> set[str]:
-        """Those keys that have an entry with all of its blobs. Marks them as used, so it needs a writer's turn."""
+        """Return the keys that have a compile result with all of its blobs, and mark those as used."""
         found = self._whole_entries(connection, keys, FARM)
         self._touch(connection, self._stale(found))
         return {row.key for row in found}
 
     def find(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
-        """The artifacts of those keys that are compile results."""
+        """Return the artifacts, from name to digest, of each key that has a compile result, and mark it as used."""
         return {row.key: row.artifacts for row in self.use(keys, FARM)}
 
-    def use(self, keys: Collection[str], namespace: str) -> Sequence[Any]:
-        """Each hit's key, artifacts and sizes. A few keys take a writer's turn only if one is due to be marked."""
+    def use(self, keys: Collection[str], namespace: str) -> Sequence[EntryRow]:
+        """Return each of these keys' entries that is in the namespace and has all its blobs, and mark it as used.
+
+        A small lookup takes the write lock only if an entry's mark is out of date. A large one leaves a note: see
+        `uses.py`.
+        """
         if is_noted := len(keys) >= MIN_KEYS_TO_NOTE:
             note_uses(self.database, keys, self.clock())
         with self.database.reading() as connection:
@@ -206,10 +236,11 @@ class Cache:
         return [row for row in found if row.key not in evicted] if evicted else found
 
     def entry(self, key: str) -> Entry | None:
+        """Return the compile result with this key, if there is one, and mark it as used."""
         return next(iter(self.entries(self.find([key]))), None)
 
     def entries(self, keys: Collection[str]) -> list[Entry]:
-        """As the index has them, without marking them as used."""
+        """Return these entries as the index has them, without checking their blobs or marking them as used."""
         columns = (entries.c.key, entry_details.c.parts, entries.c.artifacts, entries.c.sizes, entry_details.c.metadata)
         with self.database.reading() as connection:
             rows = connection.execute(select(*columns).join(entry_details).where(among(entries.c.key, keys)))
@@ -218,6 +249,7 @@ class Cache:
     def _write_and_index(
         self, in_order: Sequence[Mapping[str, bytes | BinaryIO]], index: Callable[[Connection, float], bool]
     ) -> None:
+        """Write each group of objects in turn and call `index`. Start again if that says a removal got in between."""
         for attempt in range(_WRITE_ATTEMPTS):
             time.sleep(0.2 * attempt)
             since = self.clock()
@@ -231,19 +263,20 @@ class Cache:
                     return
         raise Outage(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
 
-    def _whole_entries(self, connection: Connection, keys: Collection[str], namespace: str) -> Sequence[Any]:
-        rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": namespace}).all()
+    def _whole_entries(self, connection: Connection, keys: Collection[str], namespace: str) -> Sequence[EntryRow]:
+        """Return the rows of those entries whose blobs are not known to be missing."""
+        rows = cast(list[EntryRow], connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": namespace}).all())
         sizes = {digest: size for row in rows for digest, size in row.sizes.items()}
         whole = self._whole_blobs(sizes)
         return rows if len(whole) == len(sizes) else [row for row in rows if row.sizes.keys() <= whole.keys()]
 
     def _whole_blobs(self, sizes: dict[str, int]) -> dict[str, int]:
-        lacking = self.store.known_missing({blob_name(digest): size for digest, size in sizes.items()})
+        missing = self.store.known_missing({blob_name(digest): size for digest, size in sizes.items()})
         return (
-            {digest: size for digest, size in sizes.items() if blob_name(digest) not in lacking} if lacking else sizes
+            {digest: size for digest, size in sizes.items() if blob_name(digest) not in missing} if missing else sizes
         )
 
-    def _stale(self, rows: Sequence[Any]) -> set[str]:
+    def _stale(self, rows: Sequence[EntryRow]) -> set[str]:
         recently = self.clock() - USE_RESOLUTION_SECONDS
         return {row.key for row in rows if row.last_used_at < recently}
 

@@ -1,4 +1,4 @@
-"""What can go wrong in the cache."""
+"""The errors of the cache. Their classes tell a caller whether to wait, to do without writing, or to give up."""
 
 import errno
 import re
@@ -8,28 +8,29 @@ class CacheError(Exception):
     """The store or the index cannot be used. The message names which, and why, and holds no secret."""
 
     def __init__(self, message: str) -> None:
-        # Drivers quote the URLs that they failed on.
+        # Drivers quote the URLs that they failed on, so any user name and password is cut out.
         super().__init__(re.sub(r"//[^/\s]*@", "//", " ".join(message.split())))
 
 
 class Outage(CacheError):
-    """It does not answer, which may pass."""
+    """The store or the index does not answer, and may do so again later."""
 
 
 class Unwritable(CacheError):
-    """It cannot be written, though it may still be read."""
+    """The store or the index cannot be written, though it may still be read."""
 
 
 class DiskFull(Unwritable):
-    pass
+    """There is no room, or a quota is used up."""
 
 
 class Locked(Outage, Unwritable):
-    """Another process holds SQLite's lock, and does not let go."""
+    """Another process holds SQLite's write lock and makes no progress."""
 
 
 def error_for(error: OSError) -> type[CacheError]:
-    # A process or a machine that is short of descriptors or memory says nothing about the store, and it passes.
+    """Choose the class of error that describes a failed system call."""
+    # A shortage of descriptors or memory says nothing about the store, and it passes.
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN):
         return Outage
     if error.errno in (errno.ENOSPC, errno.EDQUOT):

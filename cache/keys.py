@@ -1,4 +1,4 @@
-"""Digests, and the keys built from them."""
+"""SHA-256 digests of bytes, and the cache keys that are built from named parts."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ def digest_of(data: bytes) -> str:
 
 
 def canonical_json(value: Any) -> str:
+    """Serialize a value so that equal values give equal text, for hashing."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 

@@ -1,4 +1,7 @@
-"""Other tools' caches. Each name is an entry with one blob, so the budget, upkeep and archives treat all alike."""
+"""Name-to-blob caches for other tools: Bazel, ccache, sccache and Triton.
+
+Each name is stored as an entry with one blob, so eviction, purging and archives treat it like a compile result.
+"""
 
 import threading
 from collections.abc import Iterable
@@ -10,6 +13,7 @@ from cache.maintenance.purge import purge
 from cache.records import Entry
 from cache.streams import Spool
 
+# This is the name of the one artifact that such an entry has.
 BODY = "body"
 _LOCKS = 64
 
@@ -20,18 +24,21 @@ class Blob(NamedTuple):
 
 
 def parts_of_name(namespace: str, name: str) -> dict[str, str]:
+    """Return the parts of the key under which a tool's name is stored."""
     return {"namespace": namespace, "name": name}
 
 
 class Namespace:
+    """One tool's cache. Unlike a compile result, what a name holds can be replaced."""
+
     def __init__(self, cache: Cache, name: str) -> None:
         self.cache = cache
         self.name = name
-        # Or two writers of one name could leave the record of one with the rows of the other.
+        # Without these, two writers of one name could leave the record of one with the rows of the other.
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def find(self, names: Iterable[str]) -> dict[str, Blob]:
-        """Those that are there. It counts as a use."""
+        """Return the blob of each of these names that exists, and mark it as used."""
         by_key = {key_of(parts_of_name(self.name, name)): name for name in names}
         found = self.cache.use(by_key, self.name)
         return {by_key[row.key]: Blob(row.artifacts[BODY], row.sizes[row.artifacts[BODY]]) for row in found}
@@ -40,12 +47,13 @@ class Namespace:
         return self.find([name]).get(name)
 
     def put(self, name: str, body: Spool) -> None:
-        """In place of what the name held."""
+        """Store a blob under a name, replacing what the name held."""
         parts = parts_of_name(self.name, name)
         entry = Entry(key_of(parts), parts, {BODY: body.digest}, {body.digest: body.size}, {})
         with self._locks[hash(name) % _LOCKS]:
             self.cache.add_entries([entry], {body.digest: body.contents()})
 
     def delete(self, name: str) -> bool:
+        """Remove a name, and return whether it was there."""
         with self._locks[hash(name) % _LOCKS]:
             return bool(purge(self.cache, keys=[key_of(parts_of_name(self.name, name))]).entries)

@@ -1,4 +1,4 @@
-"""Ties an index to its store. With another store, its hits would name blobs that are not there."""
+"""Ties an index to its store. Used with another store, an index would report hits whose blobs are not there."""
 
 from sqlalchemy import select
 
@@ -13,7 +13,10 @@ _FACT = "store"
 
 
 def pair(store: Store, database: Database, *, anew: bool = False) -> None:
-    """`anew` is for a caller that is about to bring the index in line with this store."""
+    """Record which store the index describes, or raise if it already describes another.
+
+    `anew` accepts a different store. It is for a caller that is about to reindex.
+    """
     found = store_id(store)
     with database.reading() as connection:
         if found and found == read_fact(connection, _FACT):

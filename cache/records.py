@@ -1,4 +1,4 @@
-"""An entry, and its record in the store. Workers write these, so nothing here touches the index."""
+"""An entry, and the JSON record of it that the store holds. Workers write these, so nothing here uses the index."""
 
 import re
 from collections.abc import Mapping
@@ -11,39 +11,42 @@ from cache.errors import CacheError
 from cache.keys import DIGEST_PATTERN, digest_of, key_of
 
 ENTRY_FORMAT = 1
-# Compile results, and then the other tools that keep things here.
+# Compile results are in the namespace `farm`. Each other namespace belongs to the tool of that name.
 FARM = "farm"
 NAMESPACES = (FARM, "bazel", "ccache", "sccache", "triton")
 
 
 class BadRecord(ValueError):
-    pass
+    """A record cannot be parsed, or does not agree with its own key."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What is the same for a key wherever it was built."""
+    """One result in the cache. It holds only what is the same wherever and whenever its key was built."""
 
     key: str
+    # The key is the hash of these named parts. They are kept so that a miss can be explained.
     parts: dict[str, str]
-    # Name to digest, and digest to size.
+    # `artifacts` maps each artifact's name to its digest, and `sizes` maps each digest to its size in bytes.
     artifacts: dict[str, str]
     sizes: dict[str, int]
     metadata: dict[str, Any]
 
     @property
     def namespace(self) -> str:
-        """It is among the parts, so no name in one namespace has the key of anything in another."""
+        """The namespace is one of the key's parts, so that keys of different namespaces never collide."""
         return self.parts.get("namespace", FARM)
 
     @classmethod
     def of(cls, parts: Mapping[str, str], artifacts: Mapping[str, bytes], metadata: Mapping[str, Any]) -> Self:
+        """Make an entry from the parts of its key and the bytes of its artifacts."""
         digests = {name: digest_of(data) for name, data in artifacts.items()}
         sizes = {digests[name]: len(data) for name, data in artifacts.items()}
         return cls(key_of(parts), dict(parts), digests, sizes, dict(metadata))
 
     @classmethod
     def from_record(cls, record: bytes) -> Self:
+        """Parse and check a stored record. Raise `BadRecord` if it is damaged."""
         try:
             fields = orjson.loads(record)
             if fields["format"] > ENTRY_FORMAT:
@@ -63,4 +66,5 @@ class Entry:
         return entry
 
     def record(self) -> bytes:
+        """Serialize the entry for the store. Equal entries give equal bytes."""
         return orjson.dumps({"format": ENTRY_FORMAT, **vars(self)}, option=orjson.OPT_SORT_KEYS)

@@ -1,7 +1,8 @@
-"""Takes things out of the index and the store while builds go on.
+"""Removes entries and blobs from the index and the store while builds go on.
 
-Rows go first, so the index never names what is not there. But a worker may be writing the very object that is being
-deleted. So each deletion leaves a note, and whoever indexes an object looks for notes from after it began to write.
+Rows are deleted first, so the index never names what is not there. But a worker may be writing the very object that is
+being deleted. So each deletion leaves a tombstone in the table `removals`, and whoever indexes an object first looks
+for a tombstone that is later than the start of its write.
 """
 
 import contextlib
@@ -15,12 +16,14 @@ from cache.index.database import Database
 from cache.index.schema import blobs, entries, entry_blobs, entry_details, removals
 from cache.stores.store import Store, blob_name, entry_name
 
-# How long a note holds if its writer dies before it has finished deleting.
+# A tombstone lasts this long if its process dies before it has finished deleting.
 _DELETING_SECONDS = 300
 
 
 @dataclass
 class Removed:
+    """Running totals of what has been removed."""
+
     entries: int = 0
     blobs: int = 0
     bytes: int = 0
@@ -28,14 +31,14 @@ class Removed:
 
 @dataclass
 class Removal:
-    """One transaction's worth."""
+    """Deletes rows in one transaction, and collects the `names` of the objects to delete once that commits."""
 
     connection: Connection
     total: Removed
     names: list[str] = field(default_factory=list)
 
     def entries(self, condition: ColumnElement[bool]) -> set[str]:
-        """Gives the blobs that they referred to, their sources among them."""
+        """Delete the matching entries. Return the digests of the blobs that they referred to, sources included."""
         chosen = select(entries.c.key, entries.c.sizes, entries.c.record_size, entry_details.c.source)
         rows = self.connection.execute(chosen.join(entry_details).where(condition)).all()
         self.connection.execute(delete(entries).where(among(entries.c.key, (row.key for row in rows))))
@@ -45,7 +48,7 @@ class Removal:
         return {digest for row in rows for digest in (*row.sizes, row.source) if digest}
 
     def blobs(self, condition: ColumnElement[bool]) -> None:
-        """Those that an entry holds are spared."""
+        """Delete the matching blobs, except those that an entry holds."""
         deleting = delete(blobs).where(condition, ~exists().where(entry_blobs.c.digest == blobs.c.digest))
         rows = self.connection.execute(deleting.returning(blobs.c.digest, blobs.c.size)).all()
         self.names += [blob_name(row.digest) for row in rows]
@@ -53,6 +56,7 @@ class Removal:
         self.total.bytes += sum(row.size for row in rows)
 
     def blobs_and_their_entries(self, digests: Collection[str]) -> None:
+        """Delete these blobs, and every entry that holds one of them."""
         holders = self.connection.scalars(select(entry_blobs.c.key).where(among(entry_blobs.c.digest, digests)))
         self.entries(among(entries.c.key, set(holders)))
         self.blobs(among(blobs.c.digest, digests))
@@ -60,21 +64,23 @@ class Removal:
 
 @contextlib.contextmanager
 def removing(store: Store, database: Database, clock: Callable[[], float], total: Removed) -> Iterator[Removal]:
-    def note(connection: Connection, until: float) -> None:
+    """Yield a `Removal` in a write transaction. After the commit, delete its objects from the store."""
+
+    def write_tombstones(connection: Connection, until: float) -> None:
         insert_rows(connection, removals, [{"name": name, "until": until} for name in removal.names], "replace")
 
     with database.writing() as connection:
         removal = Removal(connection, total)
         yield removal
-        note(connection, clock() + _DELETING_SECONDS)
+        write_tombstones(connection, clock() + _DELETING_SECONDS)
     if removal.names:
         try:
             store.delete(removal.names)
         finally:
             with database.writing() as connection:
-                note(connection, clock())
+                write_tombstones(connection, clock())
 
 
 def removal_times(connection: Connection, names: Collection[str]) -> dict[str, float]:
-    """What was written under one of these names up to its time may be gone."""
+    """Return the time of each name's tombstone. An object that was written up to that time may be gone."""
     return dict(connection.execute(select(removals).where(among(removals.c.name, names))).all())

@@ -1,4 +1,4 @@
-"""Blobs of any size, on their way in and out, in bounded memory."""
+"""Moves blobs of any size into and out of a cache in bounded memory."""
 
 import contextlib
 import hashlib
@@ -12,13 +12,16 @@ from cache.stores.store import PIECE_BYTES, Store, blob_name
 
 
 class Spool:
-    """Holds a blob until its digest is known. Its file has no name, so nothing is left of it whatever happens."""
+    """Buffers an incoming blob, in memory or in a temporary file, while its digest is computed.
+
+    The file has no name, so a crash leaves nothing behind.
+    """
 
     def __init__(self, store: Store, in_memory: int = PIECE_BYTES) -> None:
         self.size = 0
         self._hasher = hashlib.sha256()
         self._in_memory = in_memory
-        # The store's disk is the one that was sized for blobs.
+        # A large blob spills to the store's disk, since that is the one that was sized for blobs.
         self._folder = None if store.is_remote else store.url
         self._file = tempfile.SpooledTemporaryFile(in_memory, dir=self._folder)  # noqa: SIM115
 
@@ -33,12 +36,13 @@ class Spool:
             self._file.write(piece)
 
     def contents(self) -> bytes | BinaryIO:
+        """Return the blob as bytes if it is small, or else as a file that is positioned at its start."""
         with self._errors():
             self._file.seek(0)
             return self._file.read() if self.size <= self._in_memory else cast(BinaryIO, self._file)
 
     def close(self) -> None:
-        # On a full disk, closing fails at writing what nobody will read.
+        # On a full disk, closing fails to flush bytes that nobody will read anyway.
         with contextlib.suppress(OSError):
             self._file.close()
 
@@ -52,7 +56,11 @@ class Spool:
 
 
 def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
-    """The last piece waits until the whole has been checked, so nobody ever gets `size` bytes of a damaged blob."""
+    """Yield a blob piece by piece, and raise `MissingBlob` if it is absent or damaged.
+
+    The last piece is held back until the digest has been checked, so nobody ever gets all `size` bytes of a damaged
+    blob.
+    """
     hasher, received, last = hashlib.sha256(), 0, b""
     with cache.store.open(blob_name(digest)) as pieces:
         for piece in pieces or ():

@@ -1,6 +1,8 @@
-"""Compile tensor programs to GPU and CPU code, once. docs/python.md describes these names.
+"""Compiles tensor programs to GPU and CPU code, once. The names in `__all__` are the public Python interface.
 
-Each loads on first use, so that a program which only runs kernels never imports the cache or the client.
+Each name loads on first use, so that a program which only runs kernels never imports the cache or the client. To follow
+a build, read `compile_api.py`, then `build/`, then `coordination/`. pyproject.toml gives the order in which the folders
+may import one another.
 """
 
 import importlib
@@ -41,6 +43,7 @@ __all__ = [
     "compile",
     "load",
 ]
+# These are the modules in which the lazily loaded names are defined.
 _HOMES = {
     "Client": "farm.client.client",
     **dict.fromkeys(["compile", "_compile_for_device"], "farm.compile_api"),

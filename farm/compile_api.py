@@ -1,4 +1,7 @@
-"""`farm.compile`."""
+"""`farm.compile`: takes one source and one target, and returns a `Program` that is ready to call.
+
+It builds on the server that FARM_SERVER names, or else on an embedded farm that the process keeps between calls.
+"""
 
 import functools
 import os
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
     from jax.export import Exported
     from jax.stages import Lowered
 
-# Fork handlers run newest first. The cache's handler stops all transactions, which the holder of this lock may need.
+# The lock is registered a second time, so that a fork takes it before the cache's handler, which was just imported,
+# stops all transactions. The lock's holder may need one.
 hold_across_forks(lambda: IMPORTING)
 
 
@@ -56,7 +60,7 @@ def compile(
 
 
 def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
-    """For the runtime's JIT."""
+    """Compile a variant for the runtime's JIT, for the known target that is nearest to a device's architecture."""
     return _compile(Origin("<the kernel's IR>", source), nearest_target(architecture), options)
 
 
@@ -75,14 +79,14 @@ def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
         return compile_kernel(farm, kernel)
     except KeyboardInterrupt:
         if isinstance(farm, EmbeddedFarm):
-            # Or the interpreter's exit would wait for the kernel to finish.
+            # Without this, the interpreter's exit would wait for the kernel to finish.
             _embedded_for.cache_clear()
             farm.pool.close()
         raise
 
 
 def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
-    """For a kernel with one target."""
+    """Build a kernel that has one target, and load the result. Raise `CompileError` if it fails."""
 
     def deliver(status: JobStatus) -> Program:
         (result,) = status.results
@@ -106,7 +110,7 @@ def _embedded(settings: Settings) -> EmbeddedFarm:
 
 @functools.lru_cache(maxsize=1)
 def _embedded_for(process: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
-    """Kept, so that its compile process stays warm. A forked process, or a change of settings, gets a new one."""
+    """Keep one farm, so that its compile process stays warm. A fork, or a change of settings, gets a new one."""
     farm = EmbeddedFarm(locations, LocalPool(cores(), limits))
     weakref.finalize(farm, _close, process, farm.pool)
     return farm

@@ -1,8 +1,8 @@
-"""Everything that the public interface raises."""
+"""The exceptions that the public interface raises."""
 
 
 class FarmError(Exception):
-    """The base of them all."""
+    """The base class of all of kernel-farm's errors."""
 
 
 class UsageError(FarmError, ValueError):

@@ -1,6 +1,7 @@
-"""Makes a fork wait for the work that a child could not finish if another thread had begun it."""
+"""Makes a fork wait for lazy imports in other threads, which the child would inherit half done and could not finish."""
 
-# These two register fork handlers of their own, which must not first appear while a fork is waiting here.
+# These two modules register fork handlers of their own. They are imported now, so that those handlers do not first
+# appear while a fork is waiting here.
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
@@ -9,12 +10,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-# It is held around the imports that happen on first use.
+# This lock is held around the imports that happen on first use.
 IMPORTING = threading.RLock()
 
 
 def hold_across_forks(find_lock: Callable[[], Any]) -> None:
-    """A fork takes these locks newest first, and both processes then release them."""
+    """Make each fork take the lock that `find_lock` returns, if any. Both processes release it afterwards.
+
+    A fork takes the locks in the reverse order of their registration.
+    """
     held: dict[int, Any] = {}
 
     def acquire() -> None:

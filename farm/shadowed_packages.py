@@ -1,4 +1,4 @@
-"""Lets a program use `farm` although it has a `cache` or `workers` module of its own."""
+"""Lets a program use `farm` although its own `cache` or `workers` module shadows our top-level package of that name."""
 
 import contextlib
 import importlib.util
@@ -10,12 +10,13 @@ from types import ModuleType
 from farm.fork_locks import IMPORTING
 
 _ROOT = Path(__file__).parent.parent
-_LAYERS = ("cache", "workers")
-# Our modules of those names, while the user's stand in their place.
+_PACKAGES = ("cache", "workers")
+# Our modules of those names wait here while the user's are in `sys.modules`.
 _ours: dict[str, ModuleType] = {}
 
 
 def _is_foreign(name: str) -> bool:
+    """Return whether importing this name would give something other than our package."""
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
     elif spec := importlib.util.find_spec(name):
@@ -27,9 +28,9 @@ def _is_foreign(name: str) -> bool:
 
 @contextlib.contextmanager
 def own_packages() -> Iterator[None]:
-    """While it lasts, those names import this installation's packages. Afterwards they are the user's again.
+    """Within the block, make `cache` and `workers` import our packages. Afterwards they are the user's again.
 
-    So the modules that are imported under it must import all that they need of the two packages at once.
+    So a module that is imported in the block must import all that it needs of those two at its top, not in a function.
     """
     with IMPORTING, _unshadowed():
         yield
@@ -37,7 +38,7 @@ def own_packages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unshadowed() -> Iterator[None]:
-    shadowed = [name for name in _LAYERS if _is_foreign(name)]
+    shadowed = [name for name in _PACKAGES if _is_foreign(name)]
     if not shadowed:
         yield
         return

@@ -1,4 +1,4 @@
-"""Triton's remote cache, on the server that FARM_SERVER names. Only Triton imports this module."""
+"""A remote cache backend for Triton, on the server that FARM_SERVER names. Only Triton imports this module."""
 
 import contextlib
 import functools
@@ -15,13 +15,14 @@ from farm.errors import AccessDenied, FarmError, UsageError
 
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 10
-# After a failure, so that a server that is down does not cost a time-out for every file.
+# The server is left alone this long after a failure, so that an outage does not cost a time-out for every file.
 _REST_SECONDS = 60
+# A file with this prefix is Triton's JSON list of all the files of one kernel.
 _GROUP = "__grp__"
 
 
 class _Server:
-    """Triton catches nothing, so whatever goes wrong is a miss, and a warning."""
+    """A connection on which every failure is a miss and a warning, since Triton catches no exceptions."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self._connect = functools.cache(lambda: Transport(url, token, retry_seconds=0, timeout=_TIMEOUT_SECONDS))
@@ -29,6 +30,7 @@ class _Server:
         self._may_write = True
 
     def exchange(self, method: str, path: str, content: bytes | None = None) -> bytes | None:
+        """Make a request and return its body, or None for a miss or a failure."""
         if time.monotonic() < self._resting_until or (method == "PUT" and not self._may_write):
             return None
         try:
@@ -48,16 +50,19 @@ class _Server:
 
 @functools.lru_cache(maxsize=1)
 def _server(process: int, url: str, token: str | None) -> _Server:
-    """Triton makes a backend for each kernel. A forked process needs connections of its own."""
+    """Share one connection among the backends, which Triton makes for each kernel. A forked process gets its own."""
     return _Server(url, token)
 
 
 class Backend(RemoteCacheBackend):  # type: ignore[misc]
+    """The files of one Triton cache key. TRITON_REMOTE_CACHE_BACKEND names this class."""
+
     def __init__(self, key: str) -> None:
         if not (url := os.environ.get("FARM_SERVER")):
             raise UsageError("set FARM_SERVER to the URL of the farm that is to be Triton's remote cache")
         self._key = key
         self._server = _server(os.getpid(), url, os.environ.get("FARM_TOKEN"))
+        # These files were fetched to check their group, and Triton asks for them next.
         self._members: dict[str, bytes] = {}
 
     def get(self, filenames: list[str]) -> dict[str, bytes]:
@@ -75,7 +80,7 @@ class Backend(RemoteCacheBackend):  # type: ignore[misc]
         return self._server.exchange("GET", self._path(filename))
 
     def _fetch_members(self, group: bytes) -> bool:
-        """Files are evicted one by one, and a part of a kernel's group must not pass for a hit."""
+        """Fetch a group's files, and return whether all are there. Eviction may have taken only some."""
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             for name in json.loads(group)["child_paths"]:
                 if (data := self._fetch(name)) is None:

@@ -1,4 +1,7 @@
-"""Statements over any number of rows, in one round trip each."""
+"""Selects, inserts and updates any number of rows in one round trip, in both SQLite and PostgreSQL.
+
+A list of values travels as one JSON parameter, so there is no limit on its length and the statement's text is constant.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -17,6 +20,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Split items into lists of at most `size`."""
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch
@@ -45,11 +49,12 @@ def _among(column: ColumnElement[str], json_list: ColumnElement[str]) -> ColumnE
 
 
 def among(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
+    """Build the condition `column IN values`, for any number of values."""
     return _among(column, literal(as_json(list(values)), Text))
 
 
 def among_parameter(column: ColumnElement[str]) -> ColumnElement[bool]:
-    """For a statement that is built once, and run with `as_parameter`."""
+    """Build `among` for a statement that is made once, and is given its values later by `as_parameter`."""
     return _among(column, bindparam("among", type_=Text))
 
 
@@ -60,7 +65,7 @@ def as_parameter(values: Iterable[str]) -> dict[str, str]:
 def insert_rows(
     connection: Connection, table: Table, rows: Rows, present: Literal["error", "keep", "replace"] = "error"
 ) -> None:
-    """`present` says what becomes of a row whose primary key is there already."""
+    """Insert rows. `present` says what becomes of an existing row with the same primary key."""
     if not rows:
         return
     names = ", ".join(f'"{name}"' for name in rows[0])
@@ -74,7 +79,7 @@ def insert_rows(
 
 
 def update_rows(connection: Connection, table: Table, rows: Rows) -> None:
-    """Each row holds its primary key and the columns to set."""
+    """Update rows. Each holds its primary key and the columns to set."""
     if rows:
         is_same = " AND ".join(f'{table.name}."{key.name}" = given."{key.name}"' for key in table.primary_key)
         assignments = _assignments(table, rows, "given")
@@ -86,7 +91,7 @@ def _assignments(table: Table, rows: Rows, origin: str) -> str:
 
 
 def _run(connection: Connection, table: Table, rows: Rows, statement: str) -> None:
-    """`statement` has a gap for the rows, which it knows as `given`."""
+    """Execute `statement` with its `{}` replaced by a table, named `given`, that holds the rows."""
     if nested := [name for name in rows[0] if isinstance(table.c[name].type, Json)]:
         rows = [{**row, **{name: as_json(row[name]) for name in nested if row[name] is not None}} for row in rows]
     if connection.dialect.name == "postgresql":

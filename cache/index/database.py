@@ -1,4 +1,4 @@
-"""The connection to the index, kept at the current schema."""
+"""`Database`, which hands out transactions on the index and keeps it at the current schema."""
 
 import abc
 import contextlib
@@ -11,41 +11,48 @@ from sqlalchemy import Connection, Engine, exc, inspect, text
 from cache.errors import CacheError
 from cache.index.schema import REVISION, metadata
 
-# How long a writer waits for its turn.
+# A writer waits this long for the write lock.
 LOCK_SECONDS = 60
 
 
 class Database(abc.ABC):
-    """Writers take turns, in either database. They work in batches, so that costs little, and no two can race."""
+    """An index, in which one write lock covers everything, in PostgreSQL as in SQLite.
+
+    Writers work in batches, so the lock costs little, and no two can race. Readers never wait for it. A driver's errors
+    come out as `CacheError`.
+    """
 
     def __init__(self, engine: Engine, name: str) -> None:
         self.name = name
         self._engine = engine
 
     def clock(self) -> float:
-        """The same for everyone who shares the index."""
+        """Return the time by a clock that all who share the index agree on."""
         return time.time()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
+        """Open a transaction that takes no lock. Each statement in it sees the latest commits."""
         with self._connection() as connection:
             yield connection
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Connection]:
+        """Open a transaction that holds the write lock. It commits at the end, or rolls back on an exception."""
         with self._connection() as connection:
-            self._take_turn(connection)
+            self._lock_for_writing(connection)
             yield connection
 
     def close(self) -> None:
         self._engine.dispose()
 
     @abc.abstractmethod
-    def _take_turn(self, connection: Connection) -> None:
+    def _lock_for_writing(self, connection: Connection) -> None:
         """Wait for the other writers, and keep them out until this transaction ends."""
 
     @abc.abstractmethod
-    def _kind_of(self, error: BaseException) -> type[CacheError]: ...
+    def _error_class(self, error: BaseException) -> type[CacheError]:
+        """Choose the kind of `CacheError` for an exception of the driver's."""
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Connection]:
@@ -56,7 +63,7 @@ class Database(abc.ABC):
             # SQLAlchemy's own message would quote the statement and its values.
             cause = getattr(error, "orig", error)
             reason = str(cause).strip().partition("\n")[0]
-            raise self._kind_of(cause)(f"cannot use the index {self.name}: {reason}") from None
+            raise self._error_class(cause)(f"cannot use the index {self.name}: {reason}") from None
 
     def _is_current(self) -> bool:
         with self.reading() as connection:
@@ -68,7 +75,10 @@ class Database(abc.ABC):
             self._migrate()
 
     def _create(self) -> bool:
-        """A new index needs no migration, and importing Alembic takes longer than a whole warm build."""
+        """Create all tables if the index is empty, and return whether it was.
+
+        This avoids Alembic, whose import takes longer than a whole warm build.
+        """
         with self.writing() as connection:
             if inspect(connection).get_table_names():
                 return False

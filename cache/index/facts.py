@@ -1,4 +1,4 @@
-"""What holds for an index as a whole."""
+"""Named JSON values that describe the index as a whole, such as the id of its store."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from cache.index.schema import facts
 
 
 def read_fact(connection: Connection, name: str) -> Any:
+    """Return the value of this name, or None if it was never written."""
     return connection.scalar(select(facts.c.value).where(facts.c.name == name))
 
 

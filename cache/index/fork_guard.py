@@ -1,8 +1,8 @@
 """Keeps SQLite's connections from crossing a fork.
 
 SQLite keeps a file's locks in the process's memory. A child would inherit the record of locks that it does not hold,
-and of transactions that no thread of its own will ever end. So a fork waits for those in progress and closes
-every connection, and both processes open new ones as they need them.
+and of transactions that none of its threads will ever end. So a fork waits for open transactions and closes every
+connection, and both processes open new ones as they need them.
 """
 
 import contextlib
@@ -17,17 +17,21 @@ from cache.index.database import LOCK_SECONDS
 
 
 class ForkGuard:
+    """A readers-writer lock, which transactions share and a fork takes alone."""
+
     def __init__(self) -> None:
         self._engines: WeakSet[Engine] = WeakSet()
         self._reset()
-        os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._reset)
+        os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._reset)
 
     def watch(self, engine: Engine) -> None:
+        """Have this engine's connections closed before each fork."""
         with self._changed:
             self._engines.add(engine)
 
     @contextlib.contextmanager
     def no_fork(self) -> Iterator[None]:
+        """Make a fork by another thread wait until the block ends. Blocks may nest."""
         thread, users = threading.get_ident(), self._users
         with self._changed:
             while self._forks and thread not in users:
@@ -41,14 +45,14 @@ class ForkGuard:
                 if self._forks:
                     self._changed.notify_all()
 
-    def _close(self) -> None:
+    def _before_fork(self) -> None:
         self._changed.acquire()
         self._forks += 1
         self._changed.wait_for(lambda: set(self._users) <= {threading.get_ident()}, 2 * LOCK_SECONDS)
         for engine in list(self._engines):
             engine.dispose()
 
-    def _reopen(self) -> None:
+    def _after_fork(self) -> None:
         # A fork that was under way when this module was imported has closed nothing.
         if self._forks:
             self._forks -= 1

@@ -1,4 +1,4 @@
-"""The index in PostgreSQL."""
+"""The index in PostgreSQL, where the write lock is an advisory lock and the clock is the server's."""
 
 import time
 from typing import Any
@@ -13,9 +13,10 @@ _DISK_FULL = "53100"
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "10", "application_name": "farm"}
 _SESSION = {
     "lock_timeout": f"{LOCK_SECONDS}s",
-    # A writer that froze, or whose machine vanished, loses its turn.
+    # A writer that froze, or whose machine vanished, loses the lock after this.
     "idle_in_transaction_session_timeout": "30s",
-    # Every statement is written for an index, and the queue's tables outgrow their statistics within a second.
+    # Every statement is written to use an index. The planner must not choose otherwise, since the queue's tables
+    # outgrow their statistics within a second.
     **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"),
 }
 
@@ -25,9 +26,9 @@ class PostgresDatabase(Database):
         url = _read_url(address)
         engine = create_engine(
             url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query, "client_encoding": "utf8"}),
-            # A prepared plan would be for the size that its tables had then.
+            # Statements are not prepared, since a prepared plan would suit the size that its tables had then.
             connect_args={"prepare_threshold": None},
-            # A writer must see what was committed while it waited for its turn, whatever the server's default is.
+            # A writer must see what was committed while it waited for the lock, whatever the server's default is.
             isolation_level="READ COMMITTED",
             pool_pre_ping=True,
             pool_size=8,
@@ -47,19 +48,19 @@ class PostgresDatabase(Database):
         self._set_clock(connection.execute("SELECT extract(epoch FROM clock_timestamp())").fetchone()[0])
         connection.commit()
 
-    def _take_turn(self, connection: Connection) -> None:
+    def _lock_for_writing(self, connection: Connection) -> None:
         waiting = f"SELECT extract(epoch FROM clock_timestamp()) FROM pg_advisory_xact_lock({_WRITERS_LOCK})"
         self._set_clock(connection.exec_driver_sql(waiting).scalar_one())
 
     def _set_clock(self, now: Any) -> None:
         self._clock_offset = float(now) - time.time()
 
-    def _kind_of(self, error: BaseException) -> type[CacheError]:
+    def _error_class(self, error: BaseException) -> type[CacheError]:
         return DiskFull if getattr(error, "sqlstate", None) == _DISK_FULL else Outage
 
 
 def _read_url(address: str) -> URL:
-    """Unescaped, part of a password would pass for the host or the port, and appear in messages."""
+    """Parse the URL. Refuse an unescaped `@`, with which part of a password would show in messages as the host."""
     try:
         url = make_url(address)
         if "@" not in f"{url.host}{url.database}":

@@ -1,4 +1,8 @@
-"""The tables of the index. Every change to them needs a migration in `migrations/versions`."""
+"""The tables of the index. Every change to them needs a migration in `migrations/versions`, and a new `REVISION`.
+
+The cache's tables come first, then those of jobs and the queue, then the server's. A shard is one kernel for one target
+within a job. A task is the work for one key, however many shards wait on it. Times are seconds since 1970.
+"""
 
 from typing import Any
 
@@ -43,7 +47,7 @@ def as_json(value: Any) -> str:
 
 
 class Json(TypeDecorator[Any]):
-    """As text: PostgreSQL's own JSON types stumble over the NUL that a diagnostic may quote."""
+    """JSON stored as text, because PostgreSQL's own JSON types refuse the NUL that a diagnostic may quote."""
 
     impl = Text
     cache_ok = True
@@ -56,12 +60,12 @@ class Json(TypeDecorator[Any]):
 
 
 def _ascii(length: int) -> String:
-    """Compared by bytes, which is several times quicker than by a language's rules."""
+    """Make a string type that is compared by bytes, which is several times quicker than by a language's rules."""
     return String(length).with_variant(String(length, collation="C"), "postgresql")
 
 
 def _index_where(condition: str, *columns: str, unique: bool = False) -> Index:
-    """The condition is given late: `postgresql_where` would have every command import that dialect."""
+    """Make a partial index. Its condition is set late, as `postgresql_where` would import that dialect for everyone."""
 
     def restrict(index: Index, connection: Connection, **_: object) -> None:
         index.dialect_options[connection.dialect.name]["where"] = text(condition)
@@ -73,7 +77,7 @@ def _index_where(condition: str, *columns: str, unique: bool = False) -> Index:
 Digest = _ascii(64)
 Id = _ascii(32)
 
-# What holds for the index as a whole: the id of its store, and when upkeep is due.
+# Each row is a value that describes the whole index, such as its store's id or its last garbage collection.
 facts = Table(
     "facts",
     metadata,
@@ -86,11 +90,11 @@ blobs = Table(
     metadata,
     Column("digest", Digest, primary_key=True),
     Column("size", BigInteger, nullable=False),
-    # When it was last written or sent again. It counts only while nothing else refers to the blob.
+    # This is when it was last written or sent again. It matters only while nothing refers to the blob.
     Column("last_used_at", Double, nullable=False),
 )
 
-# Kept narrow: this is all that a lookup reads and writes.
+# This table is all that a lookup reads and writes, so it is kept narrow. The rest is in `entry_details`.
 entries = Table(
     "entries",
     metadata,
@@ -109,16 +113,18 @@ entry_details = Table(
     Column("parts", Json, nullable=False),
     Column("metadata", Json, nullable=False),
     Column("toolchain", Digest),
-    # The rest differs between builds of one key, so it is not in the store.
+    # The remaining columns differ between builds of one key, so the entry's record in the store lacks them.
     Column("source", Digest, index=True),
     Column("worker", Text),
     Column("stage_seconds", Json),
     Column("peak_memory", BigInteger),
     Column("created_at", Double, nullable=False),
-    # Its share of the time that a worker spent on its source. Unlike `stage_seconds`, these add up.
+    # This is its share of the time that a worker spent on its source. `stage_seconds` counts a shared stage in full for
+    # every target, so only this column can be summed.
     Column("seconds", Double),
 )
 
+# This table finds the entries that hold a blob, and its foreign key keeps such a blob from being deleted.
 entry_blobs = Table(
     "entry_blobs",
     metadata,
@@ -126,7 +132,7 @@ entry_blobs = Table(
     Column("digest", ForeignKey("blobs.digest"), primary_key=True, index=True),
 )
 
-# The kernels that an entry was built or hit for. Unlike `last_builds`, this has links and earlier builds too.
+# These are the kernels that an entry was built or hit for. Unlike `last_builds`, they cover links and earlier builds.
 entry_names = Table(
     "entry_names",
     metadata,
@@ -134,7 +140,7 @@ entry_names = Table(
     Column("kernel", Text, primary_key=True),
 )
 
-# Keys that a large lookup asked for, until their entries are marked as used.
+# A row holds the keys of a large lookup until their entries are marked as used. See uses.py.
 uses = Table(
     "uses",
     metadata,
@@ -143,7 +149,7 @@ uses = Table(
     Column("keys", Json, nullable=False),
 )
 
-# Objects that are being deleted, or just were. What was written under such a name before `until` may be gone.
+# These are tombstones of deleted objects. What was written under such a name before `until` may be gone.
 removals = Table(
     "removals",
     metadata,
@@ -151,7 +157,7 @@ removals = Table(
     Column("until", Double, nullable=False),
 )
 
-# From a key over a source's exact bytes to its canonical IR, so that a repeated request needs no parser.
+# A key over a source's exact bytes leads to the digest of its canonical IR, so a repeated request needs no parser.
 canonical_forms = Table(
     "canonical_forms",
     metadata,
@@ -160,7 +166,7 @@ canonical_forms = Table(
     Column("created_at", Double, nullable=False),
 )
 
-# These hold line numbers, so they too are keyed by the exact bytes.
+# The compiler's diagnostics hold line numbers, so they too are keyed by a source's exact bytes.
 diagnostics = Table(
     "diagnostics",
     metadata,
@@ -169,7 +175,7 @@ diagnostics = Table(
     Column("created_at", Double, nullable=False),
 )
 
-# What each project's kernel of each name was last built from, to explain its next miss. It outlives the entry.
+# A row says what a project's kernel was last built from, to explain its next miss. It outlives the entry.
 last_builds = Table(
     "last_builds",
     metadata,
@@ -183,7 +189,7 @@ last_builds = Table(
     Column("built_at", Double, nullable=False),
 )
 
-# The tools behind a key's `toolchain` part, each with its version.
+# A row lists the tools behind a key's `toolchain` part, each with its version.
 toolchains = Table(
     "toolchains",
     metadata,
@@ -195,26 +201,26 @@ jobs = Table(
     "jobs",
     metadata,
     Column("id", Id, primary_key=True),
-    # Which coordinators work on it: the servers with one toolchain, or one embedded command.
+    # The scope says which coordinators work on the job: all servers with one toolchain, or one embedded command.
     Column("scope", Id, nullable=False),
     Column("is_embedded", Boolean, nullable=False),
     Column("submitter", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("idempotency_key", Text),
     Column("request_digest", Digest),
-    # Its shards by state, kept in step with them, so that asking after a job costs the same at any size.
+    # These count its shards by state. They change with the shards, so a status costs the same at any size.
     *(Column(count, Integer, nullable=False) for count in ("shards", "new", "hit", "compiled", "failed", "cancelled")),
-    # The fault of the farm that it last met, until it next makes progress.
+    # This is the message of the outage that last held the job up. Any progress clears it.
     Column("delay", Json),
     Column("created_at", Double, nullable=False),
-    # When it last had a turn at the workers.
+    # This is when it last had tasks sent to workers, or 0. The fair share breaks ties by it.
     Column("served_at", Double, nullable=False),
     Column("finished_at", Double),
     Column("kernels", Integer, nullable=False, server_default="1"),
-    # Its runs and misses are noted.
+    # This is true if its rows of `runs` and `misses` are recorded, which only a server does.
     Column("has_history", Boolean, nullable=False, server_default=false()),
     Column("project", Text, nullable=False, server_default=""),
-    # The job whose shards it tries again. That one may have been pruned since.
+    # This is the job whose shards it tries again. That one may have been pruned since.
     Column("retry_of", Id),
     CheckConstraint("new + hit + compiled + failed + cancelled <= shards", name="counts"),
     CheckConstraint("(finished_at IS NOT NULL) = (hit + compiled + failed + cancelled = shards)", name="finished"),
@@ -226,7 +232,7 @@ jobs = Table(
     _index_where("retry_of IS NOT NULL", "retry_of"),
 )
 
-# What eviction must leave alone for a job.
+# These are the sources that eviction must leave alone for a job.
 job_sources = Table(
     "job_sources",
     metadata,
@@ -243,7 +249,8 @@ shards = Table(
     Column("target", String(32), nullable=False),
     Column("source", Digest, nullable=False),
     Column("options", Text, nullable=False),
-    # A `new` shard has no key yet. A `queued` one waits on the task of its key, and has a turn in its job's line.
+    # A `new` shard has no key yet. A `queued` one waits on the task of its key, and `turn` is its place in its job's
+    # line.
     Column("state", String(16), nullable=False),
     Column("turn", Integer),
     Column("key", Digest),
@@ -256,7 +263,7 @@ shards = Table(
     _index_where("failure IS NOT NULL", "job", "position"),
 )
 
-# A worker's time on one source, under the position of one of the shards that it was for.
+# A run is a worker's time on one source. It is filed under the position of one of the shards that it was for.
 runs = Table(
     "runs",
     metadata,
@@ -269,7 +276,7 @@ runs = Table(
     Column("has_failed", Boolean, nullable=False),
 )
 
-# The parts of a missed shard's key, and its kernel's row of `last_builds` as it stood then, if there was one.
+# A row holds the parts of a missed shard's key, and a copy of its kernel's row of `last_builds` at that time.
 misses = Table(
     "misses",
     metadata,
@@ -293,12 +300,12 @@ tasks = Table(
     Column("target", Text, nullable=False),
     Column("options", Text, nullable=False),
     Column("parts", Json, nullable=False),
-    # How often each kind of setback has happened to it.
+    # This counts each kind of setback that it has met, such as a crash or an outage.
     Column("setbacks", Json, nullable=False),
     Column("leased_by", Id),
-    # The job whose turn it took.
+    # This is the job whose share of the workers it uses. Its shards count as compiled, and other waiters as hits.
     Column("leased_for", Id),
-    # When its lease or its back-off ends. Until then nobody may claim it.
+    # Its lease or its back-off ends at this time. Until then nobody may claim it.
     Column("available_at", Double, nullable=False),
     CheckConstraint("kind IN ('compile', 'link')", name="kind"),
     _index_where("leased_by IS NOT NULL", "leased_by"),
@@ -312,6 +319,7 @@ task_needs = Table(
     Column("needed", ForeignKey("tasks.key", ondelete="CASCADE"), primary_key=True, index=True),
 )
 
+# Each running server renews its row every second, with the list of its workers.
 servers = Table(
     "servers",
     metadata,
@@ -333,6 +341,7 @@ tokens = Table(
     _index_where("revoked_at IS NULL", "name", unique=True),
 )
 
+# A session is a browser's sign-in to the dashboard. The index holds only the digest of its secret.
 sessions = Table(
     "sessions",
     metadata,
@@ -341,7 +350,7 @@ sessions = Table(
     Column("expires_at", Double, nullable=False),
 )
 
-# What all servers counted in the `step` seconds from `start`. A quiet time has no rows.
+# A row is what all servers counted in the `step` seconds from `start`. A quiet time has no rows.
 activity = Table(
     "activity",
     metadata,

@@ -1,4 +1,4 @@
-"""The index in SQLite."""
+"""The index in SQLite: `SqliteDatabase` for normal use, and `SqliteReader` for a file that cannot be written."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ from cache.errors import CacheError, DiskFull, Locked, Unwritable, error_for
 from cache.index.database import LOCK_SECONDS, Database
 from cache.index.fork_guard import FORK_GUARD
 
-_KINDS: dict[int, type[CacheError]] = {
+_ERROR_CLASSES: dict[int, type[CacheError]] = {
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE), DiskFull),
     **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL), Locked),
     **dict.fromkeys((sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR), Unwritable),
@@ -22,6 +22,8 @@ _KINDS: dict[int, type[CacheError]] = {
 
 
 class _Sqlite(Database):
+    """What both share: no connection crosses a fork, and SQLite's result codes become kinds of `CacheError`."""
+
     def __init__(self, engine: Engine, path: Path) -> None:
         super().__init__(engine, str(path))
         self._path = path.absolute()
@@ -36,21 +38,22 @@ class _Sqlite(Database):
         with FORK_GUARD.no_fork(), super()._connection() as connection:
             yield connection
 
-    def _kind_of(self, error: BaseException) -> type[CacheError]:
+    def _error_class(self, error: BaseException) -> type[CacheError]:
         code = getattr(error, "sqlite_errorcode", 0)
         # The low byte of an extended result code is its primary code.
-        return _KINDS.get(code) or _KINDS.get(code & 0xFF, CacheError)
+        return _ERROR_CLASSES.get(code) or _ERROR_CLASSES.get(code & 0xFF, CacheError)
 
 
 class SqliteDatabase(_Sqlite):
     def __init__(self, path: Path, *, is_durable: bool = False, patience: float = LOCK_SECONDS) -> None:
-        """Unless it `is_durable`, a power cut may lose the last commits, though it damages nothing.
+        """Open the index, creating or migrating it if need be.
 
-        It raises `Locked` once the holder of the lock has written nothing for `patience` seconds.
+        Unless it `is_durable`, a power cut may lose the last commits, though it damages nothing. A writer raises
+        `Locked` once the holder of the lock has written nothing for `patience` seconds.
         """
         url = URL.create("sqlite", database=str(path.absolute()))
         options = {"timeout": patience, "isolation_level": None}
-        # One for each of a server's threads: opening one means reading the schema again.
+        # The pool keeps a connection for each of a server's threads, since opening one reads the schema again.
         super().__init__(create_engine(url, connect_args=options, pool_size=48, max_overflow=-1), path)
         self._patience = patience
 
@@ -85,35 +88,38 @@ class SqliteDatabase(_Sqlite):
 
     @contextlib.contextmanager
     def _creating(self) -> Iterator[None]:
-        """SQLite does not wait for another process when it changes its journal mode, so this lock does."""
+        """Hold a lock file, since SQLite does not wait for another process when it changes its journal mode."""
         with Path(f"{self._path}.lock").open("a") as lock:
             last_write, deadline = self._last_write(), time.monotonic() + self._patience
             while True:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
-                if last_write != (last_write := self._last_write()):
-                    deadline = time.monotonic() + self._patience
+                if (latest := self._last_write()) != last_write:
+                    last_write, deadline = latest, time.monotonic() + self._patience
                 if time.monotonic() > deadline:
                     raise Locked(f"cannot open the index {self.name}: another process has locked it")
                 time.sleep(0.01)
             yield
 
-    def _take_turn(self, connection: Connection) -> None:
+    def _lock_for_writing(self, connection: Connection) -> None:
         deadline = time.monotonic() + LOCK_SECONDS
         while True:
             last_write = self._last_write()
             try:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             except exc.OperationalError as error:
-                is_busy = self._kind_of(error.orig or error) is Locked
+                is_busy = self._error_class(error.orig or error) is Locked
                 if not is_busy or self._last_write() == last_write or time.monotonic() > deadline:
                     raise
             else:
                 return
 
     def _last_write(self) -> int | None:
-        """Tells a writer that is at work from one that is suspended. Even one long transaction spills into the log."""
+        """Return when the write-ahead log last changed, which tells a busy writer from a suspended one.
+
+        Even one long transaction spills into the log as it goes.
+        """
         try:
             return Path(f"{self._path}-wal").stat().st_mtime_ns
         except OSError:
@@ -121,7 +127,7 @@ class SqliteDatabase(_Sqlite):
 
 
 class SqliteReader(_Sqlite):
-    """Reads an index without making a file or waiting for a lock. It may miss recent commits."""
+    """Reads an index without creating a file or waiting for a lock. It may miss recent commits."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(create_engine("sqlite://", creator=self._connect, poolclass=NullPool), path)
@@ -134,9 +140,10 @@ class SqliteReader(_Sqlite):
                 with contextlib.closing(sqlite3.connect(path)) as copy:
                     original.backup(copy)
             except sqlite3.Error as error:
-                raise self._kind_of(error)(f"cannot copy the index {self.name} to {path}: {error}") from None
+                raise self._error_class(error)(f"cannot copy the index {self.name} to {path}: {error}") from None
 
     def _connect(self) -> sqlite3.Connection:
+        """Read through the write-ahead log if its files can be used, or else read the main file alone."""
         uri = self._path.as_uri()
         if all(os.access(f"{self._path}-{log}", os.R_OK) for log in ("wal", "shm")):
             with contextlib.suppress(sqlite3.Error), contextlib.ExitStack() as on_error:
@@ -146,5 +153,5 @@ class SqliteReader(_Sqlite):
                 return connection
         return sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True)
 
-    def _take_turn(self, connection: Connection) -> None:
+    def _lock_for_writing(self, connection: Connection) -> None:
         raise Unwritable(f"cannot write to the index {self.name}: it is read-only")

@@ -1,9 +1,10 @@
-"""Uses of entries that their rows do not show yet.
+"""Records uses of entries in bulk, and holds entries against eviction.
 
-Marking an entry dirties a page of the index, which costs more than finding it. So a large lookup notes its keys in one
-row before it reads. Eviction applies all notes in its own turn as a writer, and so spares whatever that lookup finds.
+Marking an entry as used dirties a page of the index, which costs more than finding it. So a large lookup writes its
+keys into one row of `uses`, a note, before it reads. Eviction applies all notes while it has the write lock, and so
+spares whatever that lookup finds.
 
-A hold is such a row whose time lies ahead. Its keys are spared until then, and after that it is a use like any other.
+A hold is a note whose time lies ahead. Its keys are spared until then, and after that it is a use like any other.
 """
 
 import uuid
@@ -15,16 +16,17 @@ from cache.index.bulk import among, batches, insert_rows
 from cache.index.database import Database
 from cache.index.schema import entries, uses
 
-# Eviction needs no finer order than this, and most hits then write nothing.
+# An entry is marked at most this often. Eviction needs no finer order, and most hits then write nothing.
 USE_RESOLUTION_SECONDS = 60
 MIN_KEYS_TO_NOTE = 1000
 _KEYS_IN_A_NOTE = 10_000
-# A server applies notes each minute. Without one, the next lookup does.
+# A server applies notes each minute. Without a server, the next large lookup applies those that are this old.
 _OVERDUE_SECONDS = 600
 _HOLD_SECONDS = 60
 
 
 def note_uses(database: Database, keys: Collection[str], now: float) -> None:
+    """Note that these keys were used, without touching their entries."""
     rows = [{"id": uuid.uuid4().hex, "keys": batch, "used_at": now} for batch in batches(keys, _KEYS_IN_A_NOTE)]
     with database.writing() as connection:
         insert_rows(connection, uses, rows)
@@ -32,7 +34,7 @@ def note_uses(database: Database, keys: Collection[str], now: float) -> None:
 
 
 def set_hold(database: Database, hold: str, keys: Collection[str], now: float) -> None:
-    """Starts or renews a hold, or with no keys, ends it."""
+    """Start or renew the hold with this id, or with no keys, end it."""
     with database.writing() as connection:
         connection.execute(delete(uses).where(uses.c.id == hold))
         insert_rows(
@@ -45,12 +47,13 @@ def held_keys(connection: Connection, now: float) -> set[str]:
 
 
 def apply_uses(connection: Connection, before: float) -> None:
+    """Mark the entries of all notes that are older than `before`, and delete those notes."""
     for note in _notes(connection, before):
         _apply(connection, note)
 
 
 def apply_uses_in_turns(database: Database, now: float) -> None:
-    """Other writers get theirs in between."""
+    """Do what `apply_uses` does with a transaction for each note, so that other writers get in between."""
     with database.reading() as connection:
         notes = _notes(connection, now)
     for note in notes:
@@ -59,7 +62,7 @@ def apply_uses_in_turns(database: Database, now: float) -> None:
 
 
 def _notes(connection: Connection, before: float) -> list[str]:
-    """Newest first, so that a key which is in several is marked once."""
+    """Return the ids of notes, newest first, so that a key which is in several is marked only once."""
     return list(connection.scalars(select(uses.c.id).where(uses.c.used_at < before).order_by(uses.c.used_at.desc())))
 
 

@@ -1,1 +1,4 @@
-"""Looking after a cache: its size, its health and its index. All of it is safe while builds run."""
+"""The operations behind `farm cache`, one to a file. All of them are safe while builds run.
+
+Start with `garbage_collection.py`. `reindex.py` rebuilds the index from the store.
+"""

@@ -1,4 +1,4 @@
-"""Garbage collection: old jobs, orphans, and the least recently used entries beyond a budget."""
+"""Garbage collection: removes old jobs, orphaned objects, and the least recently used entries beyond a budget."""
 
 from dataclasses import dataclass
 
@@ -26,13 +26,15 @@ from cache.maintenance.reindex import BATCH, DIGITS, Reindexing, starts_with
 from cache.removal import Removed
 from cache.stores.store import entry_name
 
-# Longer than anything takes to be written and indexed.
+# Nothing takes this long to be written and indexed, so older tombstones and unfinished embedded jobs can go.
 _DAY = 24 * 3600
 _CANDIDATES_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
 class Policy:
+    """What a collection keeps. The size is in bytes, and the times are in seconds."""
+
     max_size: int
     # Whatever was written or used within this many seconds stays, even over the budget.
     grace: float
@@ -42,18 +44,21 @@ class Policy:
 @dataclass
 class Collected(Removed):
     jobs: int = 0
-    # What the cache holds now.
+    # This is the size of the cache afterwards.
     size: int = 0
 
 
 def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
-    """Orphans are found only by a `sweep`, which lists the whole store."""
+    """Prune old jobs, and evict entries until the cache is within its budget.
+
+    A `sweep` also lists the whole store, to find objects that nothing refers to.
+    """
     now, total = cache.clock(), Collected()
     cutoff = now - policy.grace
     total.jobs = _prune_jobs(cache, now - policy.keep_jobs, now - max(policy.keep_jobs, _DAY))
     apply_uses_in_turns(cache.database, now)
     if sweep:
-        _prune_notes(cache, now - max(policy.keep_jobs, _DAY))
+        _prune_old_rows(cache, now - max(policy.keep_jobs, _DAY))
         _sweep(cache, cutoff, total)
     with cache.database.reading() as connection:
         total.size = total_size(connection)
@@ -67,11 +72,12 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
 
 
 def total_size(connection: Connection) -> int:
+    """Return the bytes of all blobs and entry records. The index itself does not count."""
     return sum(int(connection.scalar(select(func.sum(size))) or 0) for size in (blobs.c.size, entries.c.record_size))
 
 
 def is_orphan(cutoff: float) -> ColumnElement[bool]:
-    """Of a blob."""
+    """Build the condition that a blob was last used before `cutoff`, and that no entry or live job refers to it."""
     return (
         (blobs.c.last_used_at < cutoff)
         & ~exists().where(entry_blobs.c.digest == blobs.c.digest)
@@ -81,7 +87,10 @@ def is_orphan(cutoff: float) -> ColumnElement[bool]:
 
 
 def _is_live(job: ColumnElement[str], cutoff: float) -> ColumnElement[bool]:
-    """A job's results are fetched when it ends, however long ago its first hits were."""
+    """Build the condition that a job is running or ended after `cutoff`.
+
+    Its client may still fetch its earliest hits.
+    """
     ended = select(func.coalesce(jobs.c.finished_at, cutoff)).where(jobs.c.id == job).correlate_except(jobs)
     return ended.scalar_subquery() >= cutoff
 
@@ -90,7 +99,7 @@ def _prune_jobs(cache: Cache, finished_before: float, abandoned_before: float) -
     is_abandoned = jobs.c.is_embedded & (jobs.c.created_at < abandoned_before) & (jobs.c.served_at < abandoned_before)
     with cache.database.reading() as connection:
         old = connection.scalars(select(jobs.c.id).where((jobs.c.finished_at < finished_before) | is_abandoned)).all()
-    # One at a time, since each may have 100,000 shards and other writers are waiting.
+    # Each job gets its own transaction, since it may have 100,000 shards and other writers are waiting.
     for job in old:
         with cache.database.writing() as connection:
             delete_job(connection, job)
@@ -98,6 +107,7 @@ def _prune_jobs(cache: Cache, finished_before: float, abandoned_before: float) -
 
 
 def delete_job(connection: Connection, job: str) -> None:
+    """Delete a job with its shards, and the tasks that only it waited on."""
     waited_for = select(shards.c.key).where(shards.c.job == job, shards.c.turn.is_not(None))
     keys = set(connection.scalars(waited_for))
     connection.execute(delete(jobs).where(jobs.c.id == job))
@@ -105,14 +115,15 @@ def delete_job(connection: Connection, job: str) -> None:
 
 
 def drop_unwanted_tasks(connection: Connection, keys: set[str]) -> None:
-    """Those of these that nothing waits on any more."""
+    """Delete those of these tasks that no shard or other task waits on any more."""
     is_awaited = exists().where(shards.c.key == tasks.c.key, shards.c.state == "queued")
     is_needed = exists().where(task_needs.c.needed == tasks.c.key)
     if keys:
         connection.execute(delete(tasks).where(among(tasks.c.key, keys), ~is_awaited, ~is_needed))
 
 
-def _prune_notes(cache: Cache, before: float) -> None:
+def _prune_old_rows(cache: Cache, before: float) -> None:
+    """Delete old tombstones and memos, and old last builds whose entries have been evicted."""
     with cache.database.writing() as connection:
         connection.execute(delete(removals).where(removals.c.until < before))
         for memo in (canonical_forms, diagnostics):
@@ -122,7 +133,8 @@ def _prune_notes(cache: Cache, before: float) -> None:
 
 
 def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
-    # First, or a new index would take every entry in the store for an orphan.
+    """Delete unusable objects from the store, and the blobs that nothing refers to."""
+    # Reindexing comes first, or a new index would take every entry in the store for an orphan.
     reindexing = Reindexing(cache)
     reindexing.run()
     for litter in batches((listed for listed in reindexing.litter if listed.modified < cutoff), BATCH):
@@ -130,7 +142,7 @@ def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
             keys = {listed.name.rpartition("/")[2].removesuffix(".json") for listed in litter}
             rebuilt = removal.connection.scalars(select(entries.c.key).where(among(entries.c.key, keys)))
             removal.names += {listed.name for listed in litter} - set(map(entry_name, rebuilt))
-    # While there is room, a failure can be shown against its source, and tried again, for as long as its job is kept.
+    # The sources of a job with unbuilt shards stay while there is room, so that it can be shown and retried.
     is_unbuilt = select(jobs.c.failed + jobs.c.cancelled > 0).where(jobs.c.id == job_sources.c.job).scalar_subquery()
     _remove_blobs(cache, is_orphan(cutoff) & ~exists().where(job_sources.c.digest == blobs.c.digest, is_unbuilt), total)
 
@@ -147,7 +159,7 @@ def _remove_blobs(cache: Cache, condition: ColumnElement[bool], total: Collected
 
 
 def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> bool:
-    """False if everything that is left must stay."""
+    """Evict from one batch of the least recently used entries. Return False if everything that is left must stay."""
     is_wanted = exists().where(shards.c.key == entries.c.key, _is_live(shards.c.job, cutoff))
     is_evictable = (entries.c.last_used_at < cutoff) & ~is_wanted
     oldest = select(entries.c.key, entries.c.sizes, entries.c.record_size).where(is_evictable)

@@ -21,7 +21,10 @@ def purge(
     toolchains: Collection[str] = (),
     namespaces: Collection[str] = (),
 ) -> Removed:
-    """A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest."""
+    """Remove the entries that match any of these, with the blobs that only they held.
+
+    A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest.
+    """
     total, worker = Removed(), entry_details.c.worker
     matches: list[ColumnElement[bool]] = [
         *([among(entry_details.c.key, keys)] if keys else []),
@@ -32,13 +35,13 @@ def purge(
     with cache.database.reading() as connection:
         chosen = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
     for batch in batches(chosen, BATCH):
-        # Records first: one that outlived its rows would be indexed again by the next sweep.
+        # The records go first, because one that outlived its rows would be indexed again by the next sweep.
         cache.store.delete([entry_name(key) for key in batch])
         with cache.removing(total) as removal:
             released = removal.entries(among(entries.c.key, batch))
             removal.blobs(among(blobs.c.digest, released) & is_orphan(cache.clock()))
     if workers or toolchains or FARM in namespaces:
-        # They are not filed by who gave them, and are cheap to get again.
+        # All diagnostics go, since they are not filed by who made them, and are cheap to get again.
         with cache.database.writing() as connection:
             connection.execute(delete(diagnostics))
     return total

@@ -1,4 +1,4 @@
-"""Brings the index in line with the store, which holds all that a hit needs."""
+"""Brings the index in line with the store: adds the records that it lacks, and drops entries that lost a blob."""
 
 import math
 import re
@@ -15,6 +15,7 @@ from cache.removal import Removed, removal_times
 from cache.stores.directory import PARTIAL
 from cache.stores.store import BLOBS, ENTRIES, ListedObject, blob_name, entry_name
 
+# All maintenance handles this many rows in a transaction, and reads the store with this many threads.
 BATCH = 1000
 READERS = 16
 DIGITS = "0123456789abcdef"
@@ -23,20 +24,25 @@ DIGITS = "0123456789abcdef"
 @dataclass
 class Reindexed:
     added: int = 0
-    # Entries whose blobs have left the store.
+    # These entries were dropped because their blobs have left the store.
     dropped: int = 0
-    # Records that are damaged or lack a blob, and files that a killed writer left.
+    # These objects are records that are damaged or lack a blob, and files that a killed writer left.
     unusable: int = 0
 
 
 @dataclass
 class Reindexing:
+    """One run. Afterwards `litter` lists the unusable objects, which a sweep deletes."""
+
     cache: Cache
     outcome: Reindexed = field(default_factory=Reindexed)
     litter: list[ListedObject] = field(default_factory=list)
 
     def run(self) -> Reindexed:
-        """A sixteenth at a time, which bounds its memory. All blobs come first, since any record may need any."""
+        """Work through the store a sixteenth at a time, which bounds the memory.
+
+        All blobs come first, since any record may need any blob.
+        """
         started = self.cache.clock()
         for digit in DIGITS:
             self._index_blobs(digit, started)
@@ -47,7 +53,7 @@ class Reindexing:
         return self.outcome
 
     def _list(self, folder: str, digit: str) -> dict[str, ListedObject]:
-        """By digest. Whatever else lies there is somebody else's."""
+        """List our objects by digest, and count partial files as litter. Other files are somebody else's."""
         name_of = blob_name if folder == BLOBS else entry_name
         found = {}
         for listed in self.cache.store.list(folder, digit):
@@ -58,7 +64,7 @@ class Reindexing:
         return found
 
     def _index_blobs(self, digit: str, started: float) -> None:
-        # Before the listing, so that each of these was in the store when the listing began.
+        # The index is read before the listing, so each of these blobs was in the store when the listing began.
         with self.cache.database.reading() as connection:
             query = select(blobs.c.digest, blobs.c.size).where(starts_with(blobs.c.digest, digit))
             indexed = dict(connection.execute(query).all())
@@ -83,7 +89,7 @@ class Reindexing:
         listed = self._list(ENTRIES, digit)
         with self.cache.database.reading() as connection:
             indexed = set(connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))))
-        # Oldest first: a batch counts as last used when its newest record was written.
+        # Records are sorted by age, because a whole batch counts as last used when its newest record was written.
         for keys in batches(sorted(listed.keys() - indexed, key=lambda key: listed[key].modified), BATCH):
             found = [entry for entry in readers.map(self._read, keys) if entry]
             with self.cache.database.writing() as connection:
@@ -109,7 +115,7 @@ class Reindexing:
 
 
 def starts_with(column: ColumnElement[str], digits: str) -> ColumnElement[bool]:
-    """For a column of digests."""
+    """Build the condition that a column of digests starts with these digits, in a form that can use an index."""
     return (column >= digits) & (column < f"{digits}g")
 
 

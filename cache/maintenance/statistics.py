@@ -1,4 +1,4 @@
-"""What a cache holds."""
+"""Counts what a cache holds, for `farm cache stats` and the dashboard."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from cache.maintenance.garbage_collection import total_size
 class Statistics:
     entries: int
     blobs: int
-    # Of the blobs and the entries' records, in bytes.
+    # This is the size of the blobs and the entries' records, in bytes.
     size: int
     jobs: int
-    # How many entries each holds or has made, as `purge` names them.
+    # These count the entries of each namespace, toolchain and host, under the names that `purge` takes.
     namespaces: dict[str, int]
     toolchains: dict[str, int]
     workers: dict[str, int]
@@ -30,7 +30,7 @@ class Usage:
 
 
 def usage(cache: Cache) -> Usage:
-    """The part of the statistics that needs no entry's details."""
+    """Return the size and the entries of each namespace. This is cheaper than `statistics`, as it reads no details."""
     counting = select(entries.c.namespace, func.count()).group_by(entries.c.namespace)
     with cache.database.reading() as connection:
         return Usage(total_size(connection), dict(connection.execute(counting).all()))

@@ -1,4 +1,4 @@
-"""Reads everything that the index names, and mends what is wrong."""
+"""Reads every blob and record that the index names. Bad blobs are removed, and bad records are written again."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +18,10 @@ from cache.stores.store import entry_name, is_intact
 class Verified:
     blobs: int = 0
     entries: int = 0
-    # Missing or damaged. They are removed, with the entries that held them.
+    # These blobs were missing or damaged. They have been removed, with the entries that held them.
     bad_blobs: list[str] = field(default_factory=list)
     dropped_entries: int = 0
-    # WrittenEntry again from the index.
+    # These are the keys whose records were written again from the index.
     bad_records: list[str] = field(default_factory=list)
 
 
@@ -43,7 +43,7 @@ def _check_blobs(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome:
         if suspects := [digest for digest, is_good in zip(batch, verdicts, strict=True) if not is_good]:
             dropped = Removed()
             with cache.removing(dropped) as removal:
-                # One that was evicted meanwhile is no damage.
+                # A blob that has been evicted meanwhile does not count as damage.
                 bad = removal.connection.scalars(select(blobs.c.digest).where(among(blobs.c.digest, suspects))).all()
                 removal.blobs_and_their_entries(bad)
             outcome.bad_blobs += bad

@@ -1,4 +1,4 @@
-"""An object store in a folder. Paths are plain text: a build makes thousands, and pathlib triples their cost."""
+"""An object store in a folder. Paths are plain strings, since a build makes thousands and pathlib triples the cost."""
 
 import contextlib
 import ctypes
@@ -14,13 +14,14 @@ from typing import BinaryIO
 from cache.errors import error_for
 from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 
+# An object is written under a name with this prefix, and then renamed.
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
 _MAX_SYNCED_ALONE = 32
 
 
 class DirectoryStore(Store):
-    """Only what is flushed is synced to disk: every read is checked against its digest, so a torn file is a miss."""
+    """Writes are atomic, but reach the disk only on `flush`. That is safe because a torn blob fails its digest."""
 
     is_remote = False
 
@@ -112,7 +113,7 @@ def _size_of(path: str) -> int | None:
 
 
 def _write_atomically(path: str, contents: bytes | BinaryIO) -> None:
-    """Compares first: an object is often there already, but one that is damaged must be replaced."""
+    """Write a file by renaming, unless it already holds these bytes. A damaged one is thus replaced."""
     if isinstance(contents, bytes) and os.access(path, os.F_OK) and _read(path) == contents:
         return
     folder = path.rpartition("/")[0]

@@ -1,4 +1,4 @@
-"""The object that gives a store its format and its identity."""
+"""`store.json`, the object that records a store's format and gives it a random id."""
 
 import json
 import uuid
@@ -11,6 +11,7 @@ MARKER = "store.json"
 
 
 def store_id(store: Store) -> str | None:
+    """Return the store's id, or None if it has no marker yet. Raise if the marker is damaged or too new."""
     if (marker := store.get(MARKER)) is None:
         return None
     try:
@@ -23,6 +24,7 @@ def store_id(store: Store) -> str | None:
 
 
 def mark(store: Store) -> str:
+    """Give the store a new id, and return it."""
     new_id = uuid.uuid4().hex
     store.put({MARKER: json.dumps({"format": STORE_FORMAT, "id": new_id}).encode()})
     store.flush([MARKER])

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from cache.errors import Unwritable
 from cache.stores.store import ListedObject, Store
 
-# It joins the two URLs, and no path or key can hold it.
+# An overlay's URL is its two stores' URLs joined by this character, which no path or key can hold.
 SEPARATOR = "\0"
 
 
@@ -40,7 +40,7 @@ class OverlayStore(Store):
         return self._lower.find_missing({name: sizes[name] for name in self._upper.find_missing(sizes)})
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
-        """Only what `delete` could remove."""
+        """List only the upper store, since `delete` can remove nothing else."""
         return self._upper.list(folder, digit)
 
     def delete(self, names: Collection[str]) -> None:

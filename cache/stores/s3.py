@@ -1,4 +1,4 @@
-"""An object store in an S3 bucket. Its endpoint, region and credentials are boto3's to find."""
+"""An object store in an S3 bucket. boto3 finds the endpoint, the region and the credentials in its usual ways."""
 
 import base64
 import contextlib
@@ -16,8 +16,8 @@ from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
 _MAX_DELETED_AT_ONCE = 1000
-_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
-_PASSING = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
+_FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
 
 
 class S3Store(Store):
@@ -35,7 +35,7 @@ class S3Store(Store):
             pass
 
     def flush(self, names: Collection[str]) -> None:
-        """An object is durable once its PUT is answered."""
+        """Do nothing: an object is durable once its PUT is answered."""
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Iterator[bytes] | None]:
@@ -98,6 +98,7 @@ class S3Store(Store):
 
     @contextlib.contextmanager
     def _errors(self, doing: str) -> Iterator[None]:
+        """Turn boto3's exceptions into the kinds of `CacheError`."""
         from botocore import exceptions
 
         failed = f"cannot {doing} the store {self.url}"
@@ -105,8 +106,8 @@ class S3Store(Store):
             yield
         except exceptions.ClientError as error:
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
-            is_passing = status >= 500 or status == 429 or code in _PASSING
-            kind = DiskFull if code in _FULL else Outage if is_passing else CacheError
+            is_transient = status >= 500 or status == 429 or code in _TRANSIENT_CODES
+            kind = DiskFull if code in _FULL_CODES else Outage if is_transient else CacheError
             raise kind(f"{failed}: {error.response['Error'].get('Message')} ({code})") from None
         except exceptions.NoCredentialsError:
             advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_EC2_METADATA_DISABLED=false on EC2"
@@ -123,7 +124,7 @@ def _new_client() -> Any:
     import botocore.session
 
     session = botocore.session.get_session()
-    # Left to itself, boto3 asks a cloud metadata address for credentials. Here that takes the user's say-so.
+    # By default boto3 asks a cloud metadata address for credentials. Here the user must turn that on.
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")
     settings = botocore.config.Config(
@@ -144,7 +145,7 @@ def _new_client() -> Any:
 
 
 def _checksum_with_md5(request: Any, **_: object) -> None:
-    """A batch delete must have a checksum. boto3 sends a CRC, and Content-MD5 is the one that every store knows."""
+    """Replace the checksum of a batch delete with Content-MD5. boto3 sends a CRC, which older stores refuse."""
     for name in [name for name in request.headers if "checksum" in name.lower() or name.lower() == "content-md5"]:
         del request.headers[name]
     request.headers["Content-MD5"] = _md5(request.body)

@@ -1,4 +1,4 @@
-"""The interface of an object store, and where things go in one."""
+"""The interface of an object store, and the names under which blobs and entry records are stored."""
 
 import abc
 import hashlib
@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
 BLOBS, ENTRIES = "blobs", "entries"
+# Large objects are copied and hashed in pieces of this size.
 PIECE_BYTES = 2**20
-# `open` gives pieces of this size. A server holds one for each download, however long its client takes.
+# `open` yields pieces of this size. It is smaller, because a server holds one for each stalled download.
 READ_BYTES = 2**18
 
 
@@ -69,6 +70,7 @@ def entry_name(key: str) -> str:
 
 
 def is_intact(store: Store, digest: str) -> bool:
+    """Read a whole blob, and return whether it exists and matches its digest."""
     hasher = hashlib.sha256()
     with store.open(blob_name(digest)) as pieces:
         for piece in pieces or ():

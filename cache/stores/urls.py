@@ -1,4 +1,4 @@
-"""From a store's URL to the store."""
+"""Opens the store that a URL names."""
 
 import functools
 import os
@@ -11,13 +11,13 @@ from cache.stores.store import Store
 
 
 def open_store(url: str) -> Store:
-    """`s3://bucket/prefix`, a folder's absolute path, or an overlay's own `url`. Nothing is contacted yet."""
+    """Open `s3://bucket/prefix`, a folder's absolute path, or an overlay's `url`. Nothing is contacted yet."""
     return _open_in(os.getpid(), url)
 
 
 @functools.lru_cache(maxsize=8)
 def _open_in(process: int, url: str) -> Store:
-    """A client takes 135 ms to make, and its connections and threads do not survive a fork."""
+    """Keep one store for each process: an S3 client takes 135 ms to make, and does not survive a fork."""
     if SEPARATOR in url:
         return OverlayStore(*map(open_store, url.split(SEPARATOR)))
     return S3Store(url) if url.startswith(SCHEME) else DirectoryStore(Path(url))

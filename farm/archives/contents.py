@@ -1,4 +1,4 @@
-"""What an archive holds: a ZIP file with a table of contents, and blobs and records named as in a store."""
+"""The format of an archive: a ZIP file with a table of contents, and with blobs and records named as in a store."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -13,17 +13,18 @@ ARCHIVE_FORMAT = 1
 CONTENTS = "archive.json"
 MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
 
-# Seconds since 1970, up to a year that a date can still hold.
+# A time is in seconds since 1970, and is bounded so that a `datetime` can hold it.
 Time = Annotated[float, Field(ge=0, le=1e11)]
 KernelName = Annotated[str, AfterValidator(check_name)]
+# This maps a kernel's name to the time of its last build.
 Builds = dict[KernelName, Time]
 
 
 class Archived(BaseModel):
-    """What `farm explain` needs of an entry, and its record does not hold."""
+    """What `farm explain` and the dashboard need to know about an entry, and its record does not hold."""
 
     source: Digest | None = None
-    # The kernels whose last build it is: those of no project, and those of each project.
+    # The entry is the last build of these kernels. `kernels` has those that were built in no project.
     kernels: Builds = {}
     projects: dict[Annotated[str, AfterValidator(check_project)], Builds] = {}
     # The entry was also built or hit under these names, as a link or as an earlier build of a kernel.
@@ -35,6 +36,8 @@ class Archived(BaseModel):
 
 
 class Contents(BaseModel):
+    """The table of contents, `archive.json`."""
+
     format: int = ARCHIVE_FORMAT
     entries: dict[Digest, Archived]
 
@@ -42,14 +45,14 @@ class Contents(BaseModel):
 @dataclass
 class Exported:
     entries: int = 0
-    # Of the archive.
+    # This is the size of the archive.
     bytes: int = 0
-    # Keys that were asked for, but are not in the cache or have a damaged blob.
+    # These keys were asked for, but are not in the cache or have a damaged blob.
     left_out: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Imported:
     added: int = 0
-    # They were in the cache already, and stay as they were.
+    # These entries were in the cache already, and stay as they were.
     present: int = 0

@@ -1,4 +1,4 @@
-"""Writes an archive."""
+"""Writes a cache's entries, their blobs and optionally their sources into an archive."""
 
 import contextlib
 import io
@@ -27,7 +27,7 @@ from farm.spec.projects import NO_PROJECT
 def export_archive(
     cache: Cache, path: Path, keys: Collection[str] | None = None, *, with_sources: bool = False
 ) -> Exported:
-    """Writes these keys, or every entry. Whatever was at `path` stays until the new archive is whole."""
+    """Write these keys, or every entry. Whatever was at `path` stays until the new archive is whole."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file")
     with cache.database.reading() as connection:
@@ -55,7 +55,7 @@ class _Writer:
         self.contents = Contents(entries={})
 
     def add(self, keys: Collection[str], builds: dict[str, dict[str, Builds]]) -> None:
-        """`builds` has the last builds by key and project."""
+        """Write those of these entries whose blobs are intact. `builds` has the last builds by key and project."""
         with self._cache.database.reading() as connection:
             query = select(entry_details.c.key, entry_details.c.source).where(among(entry_details.c.key, keys))
             sources = dict(connection.execute(query).all()) if self._with_sources else {}
@@ -75,13 +75,14 @@ class _Writer:
                 self.contents.entries[entry.key] = archived
 
     def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:
-        # With no time of its own, so that exporting twice gives the same bytes.
+        # The member gets no timestamp, so that exporting twice gives the same bytes.
         member = zipfile.ZipInfo(name)
         member.compress_type, member.file_size, member.external_attr = zipfile.ZIP_DEFLATED, size, 0o644 << 16
         with self._archive.open(member, "w") as written:
             shutil.copyfileobj(io.BytesIO(contents) if isinstance(contents, bytes) else contents, written, PIECE_BYTES)
 
     def _add_blob(self, digest: str, size: int) -> bool:
+        """Write a blob unless that was tried before, and return whether it is in the archive."""
         if digest not in self._is_whole:
             self._is_whole[digest] = False
             # A member cannot be taken back, so the blob is checked before it is begun.

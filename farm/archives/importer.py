@@ -17,12 +17,13 @@ from farm.archives.contents import Archived, Imported
 from farm.archives.reader import Archive
 from farm.spec.projects import NO_PROJECT
 
-# As `farm cache stats` shows them and `purge --worker import` finds them.
+# `farm cache stats` shows imports under this worker, and `purge --worker import` removes them.
 _WORKER = "import:0"
 _BYTES_AT_ONCE = 32 * 2**20
 
 
 def import_archive(cache: Cache, archive: Archive) -> Imported:
+    """Add the entries that the cache lacks. One that it has stays as it is, even if the archive's differs."""
     outcome = Imported()
     for keys in batches(archive.contents.entries, BATCH):
         present = {row.key for namespace in NAMESPACES for row in cache.use(keys, namespace)}
@@ -35,6 +36,7 @@ def import_archive(cache: Cache, archive: Archive) -> Imported:
 
 
 def _groups(archive: Archive, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Group entries by the size of their blobs, which bounds how much is buffered at once."""
     group: list[Entry] = []
     size = 0
     for entry in entries:
@@ -70,6 +72,7 @@ def _names_of(entry: Entry, archived: Archived) -> set[str]:
 
 
 def _record_history(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
+    """Record the kernel names, last builds and toolchains of imported entries, for search and `farm explain`."""
     builds = [
         {"kernel": kernel, "target": entry.parts["target"], "key": entry.key, "parts": entry.parts}
         | {"source": archived.source, "options": canonical_json(entry.metadata["options"]), "built_at": built_at}

@@ -1,4 +1,4 @@
-"""Reads an archive that nobody vouches for. No name in it ever becomes a path."""
+"""Reads and checks an untrusted archive. No name in it ever becomes a path."""
 
 import contextlib
 import functools
@@ -26,6 +26,7 @@ from farm.spec.settings import MaintenanceSettings, format_size
 from workers.spec.links import LINK, LINK_FILES
 from workers.spec.targets import TARGETS
 
+# `zipfile` raises any of these on a damaged file.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -36,13 +37,13 @@ _DAMAGE = (
     OverflowError,
     UnicodeError,
 )
-# The others cannot be unpacked a piece at a time.
+# Other compression methods cannot be unpacked a piece at a time, so they are refused.
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ENCRYPTED = 1
 
 
 class Archive:
-    """Opening one checks all of it."""
+    """An open archive. The constructor checks all of it, so a bad one is refused before anything is imported."""
 
     def __init__(self, path: Path, limits: MaintenanceSettings) -> None:
         self._path = path
@@ -72,7 +73,7 @@ class Archive:
         return self._sizes[blob_name(digest)]
 
     def blob(self, digest: str) -> Iterator[bytes]:
-        """In pieces. It raises after the last, if they were not the blob."""
+        """Yield a blob piece by piece. Raise after the last piece if it does not match its digest."""
         hasher, size = hashlib.sha256(), 0
         for piece in self._pieces(blob_name(digest)):
             hasher.update(piece)
@@ -85,7 +86,7 @@ class Archive:
         self._zip.close()
 
     def _check_members(self, limits: MaintenanceSettings) -> dict[str, int]:
-        """By the sizes that they declare, past which none is ever unpacked."""
+        """Check each member's name, type and declared size, and return the sizes. None is unpacked past its size."""
         sizes: dict[str, int] = {}
         for member in self._zip.infolist():
             name, limit = member.orig_filename, _limit_of(member.orig_filename, limits)
@@ -144,14 +145,14 @@ class Archive:
 
 
 def _limit_of(name: str, limits: MaintenanceSettings) -> int | None:
-    """None for a name that no archive holds."""
+    """Return the largest size that a member of this name may have, or None if no archive holds such a name."""
     if digest := re.search(r"[0-9a-f]{64}", name):
         return {blob_name(digest[0]): limits.max_blob_size, entry_name(digest[0]): MAX_RECORD_BYTES}.get(name)
     return MAX_CONTENTS_BYTES if name == CONTENTS else None
 
 
 def _is_consistent(entry: Entry) -> bool:
-    """A key covers only its parts, so the rest of the record must agree with those."""
+    """Check that an entry's artifacts and metadata agree with its parts, which are all that its key covers."""
     if entry.namespace != FARM:
         is_named = entry.parts.keys() == {"namespace", "name"}
         return is_named and entry.namespace in NAMESPACES and entry.artifacts.keys() == {BODY}

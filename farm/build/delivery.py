@@ -1,4 +1,4 @@
-"""A build, whichever farm does it."""
+"""Gets a finished job's artifacts to the user, and builds again whatever the cache turns out to have lost."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,7 +21,10 @@ Delivered = TypeVar("Delivered")
 def build_and_deliver(
     farm: Farm, build: Callable[[], JobStatus], deliver: Callable[[JobStatus], Delivered]
 ) -> tuple[JobStatus, Delivered]:
-    """`deliver` reads the results' blobs. If one turns out damaged or evicted, what needs it is compiled again."""
+    """Call `build`, and then `deliver`, which reads the results' blobs while they are held against eviction.
+
+    If a blob turns out to be damaged or evicted, both are called once more, so that what needs it is compiled again.
+    """
     status = build()
     if any(result.failure and result.failure.stage == SOURCE_FETCH for result in status.results):
         # The farm knows by now that it has lost these sources, so they are sent again.
@@ -31,7 +34,7 @@ def build_and_deliver(
         with holding(farm.set_hold, keys, at_once=False):
             return status, deliver(status)
     except ArtifactError:
-        # Find all the damage at once.
+        # Reading every blob turns all the damaged entries into misses, so that one more build is enough.
         for digest in {digest for result in status.results for digest in result.artifacts.values()}:
             with contextlib.suppress(ArtifactError):
                 farm.blob(digest)
@@ -41,17 +44,18 @@ def build_and_deliver(
 
 
 def describe(result: ShardResult) -> Description:
-    """A built shard as `metadata.json` holds it."""
+    """Return a built shard's description, as `metadata.json` holds it."""
     if result.metadata is None:
         raise ArtifactError(f"the entry for {result.kernel} on {result.target} has left the cache")
     return {**result.metadata, "key": result.key, "artifacts": result.artifacts}
 
 
 def write_outputs(farm: Farm, status: JobStatus, folder: Path) -> None:
+    """Write a subfolder for each kernel of a job. A target that failed loses its earlier files there."""
     farm.fetch([result for result in status.results if result.is_built])
     by_kernel: dict[str, list[ShardResult]] = {}
     for result in status.results:
-        # A server's answer must not choose where files go.
+        # The name is checked because a server's answer must not choose where files go.
         by_kernel.setdefault(check_name(result.kernel), []).append(result)
     for kernel, results in by_kernel.items():
         built = {find_target(each.target).name: describe(each) for each in results if each.is_built}

@@ -1,4 +1,4 @@
-"""The farm inside one command or program, with compile processes of its own."""
+"""`EmbeddedFarm`, which builds inside one command or program, with a local pool of compile processes and no server."""
 
 import contextlib
 import logging
@@ -34,7 +34,10 @@ _RETRY_SECONDS = 30
 
 
 class EmbeddedFarm:
-    """While a cache with a SQLite index cannot be written, the work is done in an overlay, which serves its hits."""
+    """A `Farm` that runs the coordinator in the caller's thread.
+
+    While a cache with a SQLite index cannot be written, the work is done in an `Overlay`, which still serves its hits.
+    """
 
     def __init__(self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT) -> None:
         self._locations = locations
@@ -43,8 +46,8 @@ class EmbeddedFarm:
         self._cache: Cache | None = None
         self._overlay: Overlay | None = None
         self._opening = threading.Lock()
-        # Why the cache cannot be written, as of the last attempt.
-        self._obstacle: Unwritable | None = None
+        # This is why the cache could not be written at the last attempt.
+        self._write_error: Unwritable | None = None
         self._retry_at = 0.0
         self._has_warned = False
         with public_errors():
@@ -81,7 +84,7 @@ class EmbeddedFarm:
             return self._try_cache(ask) or ask(self._overlay_for(kernels, specs))
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
-        """They are in this farm's own cache already."""
+        """Do nothing, since the blobs are in this farm's own cache already."""
 
     def set_hold(self, hold: str, keys: Collection[str]) -> None:
         with contextlib.suppress(CacheError):
@@ -121,7 +124,7 @@ class EmbeddedFarm:
             return status
 
     def _try_cache(self, work: Callable[[Cache], Answer]) -> Answer | None:
-        """Gives None if the cache cannot be written, or could not be a moment ago."""
+        """Run `work` on the real cache. Return None if that cannot be written, or could not be a moment ago."""
         if time.monotonic() < self._retry_at:
             return None
         try:
@@ -131,22 +134,23 @@ class EmbeddedFarm:
         except Unwritable as error:
             if not isinstance(self._locations.index, Path):
                 raise
-            # A new one, since the traceback of this one holds the whole job.
-            self._obstacle, self._retry_at = type(error)(str(error)), time.monotonic() + _RETRY_SECONDS
+            # A new exception is kept, since the traceback of this one would keep the whole job in memory.
+            self._write_error, self._retry_at = type(error)(str(error)), time.monotonic() + _RETRY_SECONDS
             return None
 
     def _overlay_for(self, kernels: Sequence[Kernel], specs: Sequence[ShardSpec]) -> Cache:
+        """Return the temporary cache, made ready to serve the real cache's hits for these shards."""
         with self._opening:
             try:
                 self._overlay = self._overlay or Overlay(self._locations.store, Path(self._locations.index), self.pool)
             except CacheError as error:
-                raise CacheError(f"{self._obstacle}, and no temporary cache can be made: {error}") from None
+                raise CacheError(f"{self._write_error}, and no temporary cache can be made: {error}") from None
         self._overlay.prepare(specs, _sources_of(kernels))
         return self._overlay.cache
 
     def _keep(self, overlay: Cache, keys: set[str]) -> None:
-        """Moves new results into the cache if its lock has come free meanwhile, or else says that they are lost."""
-        if isinstance(self._obstacle, Locked) and self._cache:
+        """Copy new results into the real cache if its lock has come free meanwhile, or else warn that they are lost."""
+        if isinstance(self._write_error, Locked) and self._cache:
             with contextlib.suppress(CacheError, MissingBlob):
                 for entry in overlay.entries(keys):
                     self._cache.add_entries([entry], {digest: overlay.read(digest) for digest in entry.sizes})
@@ -154,7 +158,7 @@ class EmbeddedFarm:
                 return
         if not self._has_warned:
             self._has_warned = True
-            _log.warning("New results are not kept: %s", self._obstacle)
+            _log.warning("New results are not kept: %s", self._write_error)
 
 
 def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:

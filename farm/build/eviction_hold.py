@@ -5,18 +5,22 @@ import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator
 
-# Sets the keys of the hold with some id. No keys end it.
+# This is `Farm.set_hold`, which takes a hold's id and its keys.
 SetHold = Callable[[str, Collection[str]], None]
-# Most builds have read everything by then, and so cost no write. One that loses that race builds again under a hold.
+# A hold starts only after this delay. Most builds have read everything by then, and so cost no write. One that loses a
+# blob meanwhile builds again under a hold that starts at once.
 _DELAY_SECONDS = 0.2
-# That is a third of the time for which a hold lasts.
+# This is a third of the time for which a hold lasts.
 _RENEW_SECONDS = 20
 _RELEASE_SECONDS = 2
 
 
 @contextlib.contextmanager
 def holding(set_hold: SetHold, keys: Collection[str], *, at_once: bool) -> Iterator[None]:
-    """A hold covers its keys whether or not they have entries yet. If this process dies, it expires."""
+    """Hold these keys against eviction until the block ends, renewing the hold from a thread.
+
+    A hold covers its keys whether or not they have entries yet. If this process dies, it expires.
+    """
     hold, is_done = uuid.uuid4().hex, threading.Event()
 
     def renew(is_held: bool) -> None:

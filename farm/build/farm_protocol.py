@@ -9,24 +9,27 @@ from workers.spec.links import Interface
 
 
 class Farm(Protocol):
-    def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus: ...
+    def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        """Run a job with a shard for each target of each kernel, and return it once it has finished."""
 
     def link(
         self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
     ) -> JobStatus:
-        """A job with a result for each kernel."""
+        """Run a job that links each kernel's targets into a library. It has one result for each kernel."""
 
     def look_up(
         self, kernels: Sequence[Kernel], with_metadata: bool = False, check_blobs: BlobCheck = "never"
-    ) -> Lookup: ...
+    ) -> Lookup:
+        """Say what a build would find in the cache, and compile nothing."""
 
-    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation: ...
+    def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
+        """Look the shards up, and say how each miss differs from its kernel's last build."""
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
-        """Their blobs are about to be read."""
+        """Download these results' blobs in bulk, if they are elsewhere, before `blob` reads them one by one."""
 
     def set_hold(self, hold: str, keys: Collection[str]) -> None:
-        """Keeps these entries from eviction for a minute, if it can. With no keys, ends the hold of this id."""
+        """Keep these entries from eviction for a minute, if possible. With no keys, end the hold with this id."""
 
     def blob(self, digest: str) -> bytes:
-        """Raises `ArtifactError` for a damaged blob, after which the entries that hold it are misses."""
+        """Return a blob's bytes. If it is lost or damaged, raise `ArtifactError`, and its entries become misses."""

@@ -1,7 +1,7 @@
 """A temporary cache in front of a local one that cannot be written.
 
-A build writes to the index even when it only hits, so it runs against an index of its own. Before each build, that
-index learns of the entries that the build could hit, from their records in the store. No blob is copied.
+A build writes to the index even when it only hits, so it runs against a temporary index. Before each build, the entries
+that it could hit are added to that index, from their records in the real store. No blob is copied.
 """
 
 import contextlib
@@ -32,18 +32,20 @@ _ENTRIES_AT_ONCE = 1000
 
 
 class Overlay:
+    """Its `cache` reads through to the real store, and writes to a scratch folder that `close` removes."""
+
     def __init__(self, store: str, index: Path, parser: LocalPool) -> None:
         self._scratch = Scratch()
         self._parser = parser
         self._original = SqliteReader(index)
         both = OverlayStore(open_store(str(self._scratch.path)), open_store(store))
         self.cache = Cache(both, SqliteDatabase(self._scratch.path / "index.sqlite"))
-        # Each record is taken once, so that an entry whose blob turns out damaged stays a miss.
+        # Each record is adopted only once, so that an entry whose blob turns out damaged stays a miss.
         self._adopted: set[str] = set()
         self._adopting = threading.Lock()
 
     def prepare(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> None:
-        """Makes hits of those shards that the original cache holds."""
+        """Make hits of those shards that the real cache holds."""
         # Without the original index, the sources are parsed again and `explain` knows of no earlier build.
         with contextlib.suppress(CacheError):
             self._copy_rows(specs)
@@ -58,6 +60,7 @@ class Overlay:
         self._scratch.close()
 
     def _copy_rows(self, specs: Sequence[ShardSpec]) -> None:
+        """Copy what the real index knows about these sources and kernels: canonical forms and last builds."""
         forms = map(canonical_form_key, {spec.source for spec in specs})
         for table, query in {
             canonical_forms: select(canonical_forms).where(among(canonical_forms.c.source_key, forms)),
@@ -70,6 +73,7 @@ class Overlay:
                 insert_rows(connection, table, rows, present="keep")
 
     def _adopt(self, keys: Collection[str]) -> None:
+        """Index those of these keys that have a record in the store."""
         found, now = [], self.cache.clock()
         for key in keys:
             # A record that cannot be read is a miss, as a missing one is.

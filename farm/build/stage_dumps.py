@@ -1,4 +1,7 @@
-"""Stage dumps, `print_ptx` and `print_llvmir`. They compile again on this machine, so they work on a hit too."""
+"""Shows the compiler's IR, for `--dump-stages`, `print_ptx` and `print_llvmir`.
+
+The cache holds no IR, so these compile again on this machine. They therefore work on a hit too.
+"""
 
 import sys
 from collections.abc import Sequence

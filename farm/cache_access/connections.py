@@ -1,4 +1,4 @@
-"""Opens a cache, and turns what goes wrong below this layer into public errors."""
+"""Opens the store and the index at given `Locations`, and turns the lower layers' errors into public ones."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ BUILD_PATIENCE_SECONDS = 5
 
 @contextlib.contextmanager
 def public_errors() -> Iterator[None]:
+    """Raise `FarmUnavailable` or `ArtifactError` in place of the errors of the cache and the pools."""
     try:
         yield
     except (CacheError, PoolFault) as error:
@@ -30,11 +31,16 @@ def public_errors() -> Iterator[None]:
 
 
 def open_database(locations: Locations, *, is_durable: bool = False) -> Database:
+    """Open the index alone, for work that needs no store, such as managing tokens."""
     with public_errors():
         return _connect_database(locations, is_durable, LOCK_SECONDS)
 
 
 def open_cache(locations: Locations, *, is_durable: bool = False, pair_anew: bool = False) -> Cache:
+    """Open a store and its index, and check that they belong together unless `pair_anew` is set.
+
+    With `is_durable`, each commit to SQLite waits for the disk.
+    """
     with public_errors():
         return connect_cache(locations, is_durable=is_durable, pair_anew=pair_anew)
 
@@ -42,7 +48,7 @@ def open_cache(locations: Locations, *, is_durable: bool = False, pair_anew: boo
 def connect_cache(
     locations: Locations, *, is_durable: bool = False, pair_anew: bool = False, patience: float = LOCK_SECONDS
 ) -> Cache:
-    """Like `open_cache`, for a caller that tells the kinds of `CacheError` apart."""
+    """Do what `open_cache` does, but let `CacheError` through, for a caller that tells its kinds apart."""
     database = _connect_database(locations, is_durable, patience)
     with contextlib.ExitStack() as on_error:
         on_error.callback(database.close)

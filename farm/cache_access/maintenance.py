@@ -14,12 +14,15 @@ from cache.removal import Removed
 from farm.errors import UsageError
 from farm.spec.settings import MaintenanceSettings
 
+# The command and the REST route both check the arguments of `purge` against these.
 WORKER_PATTERN = r"^[!-~]{1,300}$"
 TOOLCHAIN_PATTERN = r"^[0-9a-f]{8,64}$"
 NAMESPACE_PATTERN = f"^({'|'.join(NAMESPACES)})$"
 
 
 class LocalMaintenance:
+    """Runs each command directly. `RemoteMaintenance` has the same methods, and asks a server."""
+
     def __init__(self, cache: Cache, settings: MaintenanceSettings) -> None:
         self._cache = cache
         self._settings = settings
@@ -28,6 +31,7 @@ class LocalMaintenance:
         return statistics(self._cache)
 
     def gc(self, overrides: Mapping[str, Any], *, sweep: bool = True) -> Collected:
+        """Collect garbage. `overrides` replaces any of the settings `max_size`, `grace` and `keep_jobs`."""
         settings = self._settings.model_copy(update=overrides)
         return collect(self._cache, Policy(settings.max_size, settings.grace, settings.keep_jobs), sweep=sweep)
 

@@ -1,4 +1,4 @@
-"""A build that is only a lookup. It starts no job, so a token that may only read is enough."""
+"""`--cached-only`: a build that is only a lookup. It starts no job, so a token that may only read is enough."""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -12,6 +12,10 @@ _MISS = Failure(kind="miss", stage="lookup", message="it is not in the cache", h
 
 
 def build_from_cache(farm: Farm, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
+    """Stand in for `Farm.build`, with a status in which every miss is a failure.
+
+    A hit must be deliverable even if nobody reads it, so the lookup checks that a bucket still has its blobs.
+    """
     started = datetime.now(UTC)
     results = [
         ShardResult.model_validate(vars(found) | ({} if found.metadata else _failed(found.failure or _MISS)))

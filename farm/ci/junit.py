@@ -1,4 +1,4 @@
-"""A build as a JUnit report: a test case for each shard."""
+"""Writes a finished job as a JUnit report, with a test case for each shard."""
 
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from farm.spec.reports import printable
 from farm.spec.status import JobStatus
 
-# These are no verdict on the kernel, and may pass by themselves.
+# These kinds of failure say nothing about the kernel and may not recur, so JUnit calls them errors.
 _ERRORS = ("crash", "fault")
 
 

@@ -1,4 +1,4 @@
-"""The digests that a manifest's build is expected to have. docs/ci.md gives the format."""
+"""Reads, writes and checks a lock file, which holds the digests that a manifest's build is expected to have."""
 
 import json
 from collections.abc import Sequence
@@ -24,10 +24,11 @@ class _Locked(BaseModel, defer_build=True):
 
 class Lock(BaseModel, defer_build=True):
     format: int = LOCK_FORMAT
-    # By kernel and target.
+    # The outer keys are the kernels' names, and the inner ones are targets.
     kernels: dict[str, dict[str, _Locked]]
 
     def check_for_leftovers(self, kernels: Sequence[Kernel], path: Path, *, has_all_targets: bool) -> None:
+        """Raise if the lock has a kernel that the manifest lacks, or, with `has_all_targets`, such a target."""
         wanted = {kernel.name: kernel.shards for kernel in kernels}
         for name, targets in self.kernels.items():
             for target in targets:
@@ -35,7 +36,7 @@ class Lock(BaseModel, defer_build=True):
                     raise ArtifactError(f"{path} has {name!r} for {target!r}, and the manifest does not. {_RENEW}")
 
     def verify(self, status: JobStatus) -> None:
-        """Fails each shard whose bytes are not the locked ones. Another key with the same bytes passes."""
+        """Fail each shard whose bytes are not the locked ones. Another key with the same bytes passes."""
         for result in status.results:
             if result.is_built and (failure := self._mismatch(result)):
                 status.fail(result, failure)
@@ -71,7 +72,7 @@ def read_lock(path: Path) -> Lock:
 
 
 def write_lock(path: Path, status: JobStatus, earlier: Lock | None) -> None:
-    """An `earlier` lock's other targets stay."""
+    """Write the lock file of a successful build. An `earlier` lock's other targets for these kernels are kept."""
     kept = earlier.kernels if earlier else {}
     kernels = {result.kernel: dict(kept.get(result.kernel, {})) for result in status.results}
     for result in status.results:

@@ -1,4 +1,4 @@
-"""Checks a build by compiling it again, here and with an empty cache."""
+"""`--check`: verifies a build by compiling it again, on this machine and with an empty cache."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from workers.spec.messages import Failure
 def check_by_recompiling(
     farm: Farm, kernels: Sequence[Kernel], status: JobStatus, pool: LocalPool, on_progress: Callable[[JobStatus], None]
 ) -> None:
-    """Fails each shard that comes out otherwise."""
+    """Compile each built shard again, and fail it in `status` if its key, metadata or bytes differ."""
     built = {(result.kernel, result.target): result for result in status.results if result.is_built}
     # Reading checks the bytes against their digests, so from here on a digest stands for the bytes.
     farm.fetch(list(built.values()))

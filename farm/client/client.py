@@ -1,4 +1,4 @@
-"""The client of a farm's REST interface."""
+"""`farm.Client`, which has a method for each REST route that submits, follows or looks up work."""
 
 import base64
 import contextlib
@@ -33,12 +33,14 @@ from workers.spec.links import Interface
 from workers.spec.options import UNKEYED, Options
 
 _log = logging.getLogger(__name__)
-# Larger sources, and those past this total, go ahead as blobs, which a server that has them does not need again.
+# A source within both limits goes in the request's body. Any other is uploaded first, unless the server has it.
 _INLINE_BYTES, _INLINE_TOTAL_BYTES = 64 * 2**10, 16 * 2**20
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
 class KernelRequest(NamedTuple):
+    """A kernel as a request describes it, with one set of options for all of its targets."""
+
     name: str
     source: bytes
     options: Options
@@ -54,9 +56,10 @@ class Client:
     def __init__(
         self, url: str, token: str | None = None, *, retry_seconds: float = 120, project: str = NO_PROJECT
     ) -> None:
-        """A request that meets an outage or a full queue is tried again for `retry_seconds`.
+        """Prepare to talk to the server at `url`. Nothing is contacted yet.
 
-        Misses are explained by the earlier builds of `project`.
+        A request that meets an outage or a full queue is tried again for `retry_seconds`. Misses are explained by the
+        earlier builds of `project`.
         """
         self._in_project = {"project": check_project(project)} if project else {}
         self._transport = Transport(url, token, retry_seconds)
@@ -69,7 +72,7 @@ class Client:
         priority: int = 0,
         idempotency_key: str | None = None,
     ) -> str:
-        """Start a job, and give its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
+        """Start a job, and return its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
         return self._submit(_kernel_requests(kernels, targets), priority, idempotency_key)
 
     def submit_links(
@@ -81,11 +84,11 @@ class Client:
         priority: int = 0,
         idempotency_key: str | None = None,
     ) -> str:
-        """Like `submit`, for a job with one result for each kernel: its targets, linked."""
+        """Start a job as `submit` does, but with one result for each kernel: its targets, linked."""
         return self._submit(_kernel_requests(kernels, targets), priority, idempotency_key, interface)
 
     def job(self, job: str) -> JobStatus:
-        """The job as it stands, with all of its results."""
+        """Return the job as it stands, with all of its results."""
         status = self._page(job, 0, PAGE_SIZE)
         while status.next_offset is not None:
             page = self._page(status.id, status.next_offset, PAGE_SIZE)
@@ -94,7 +97,7 @@ class Client:
         return status
 
     def wait(self, job: str, on_progress: Callable[[JobStatus], None] = lambda status: None) -> JobStatus:
-        """The job once it has finished. `on_progress` gets its counts meanwhile."""
+        """Return the job once it has finished. `on_progress` gets its counts meanwhile."""
         pause = _FIRST_POLL_SECONDS
         while not (status := self._page(job, 0, 0)).is_finished:
             on_progress(status)
@@ -103,7 +106,7 @@ class Client:
         return self.job(job)
 
     def events(self, job: str) -> Iterator[JobSummary]:
-        """The job's counts as they change, up to and including its end."""
+        """Yield the job's counts as they change, up to and including its end."""
         while True:
             # This waits for a server that is restarting, and raises if it stays away.
             self._page(job, 0, 0)
@@ -121,7 +124,7 @@ class Client:
     def jobs(
         self, *, state: JobState | None = None, submitter: str | None = None, limit: int = 100
     ) -> list[JobSummary]:
-        """Newest first."""
+        """List jobs without their results, newest first."""
         found: list[JobSummary] = []
         filters = {name: value for name, value in (("state", state), ("submitter", submitter)) if value}
         while len(found) < limit:
@@ -135,15 +138,15 @@ class Client:
         return found
 
     def cancel(self, job: str) -> JobSummary:
-        """What has finished stays, and a job that has finished is left as it is."""
+        """Cancel a job's unfinished shards. A job that has finished is left as it is."""
         return self._transport.ask(JobSummary, "DELETE", _path_of(job))
 
     def lookup(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Lookup:
-        """What `submit` would find in the cache."""
+        """Say what `submit` would find in the cache, and compile nothing."""
         return self._ask_about(Lookup, "lookup", _kernel_requests(kernels, targets))
 
     def explain(self, kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str] = ()) -> Explanation:
-        """A lookup in which each miss has its `causes`."""
+        """Do a lookup in which each miss has its `causes`."""
         return self._ask_about(Explanation, "explain", _kernel_requests(kernels, targets))
 
     def lookup_keys(self, keys: Iterable[str]) -> Lookup:
@@ -154,7 +157,7 @@ class Client:
         return None if response.status_code == 404 else self._transport.parse(CacheEntry, response.content)
 
     def blob(self, digest: str) -> bytes:
-        """An artifact, checked against its digest."""
+        """Download an artifact, and check it against its digest."""
         response = self._transport.request("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404)
         if response.status_code == 404 or digest_of(response.content) != digest:
             raise ArtifactError(f"the blob {digest} is missing or damaged on {self._transport.name}")
@@ -199,7 +202,7 @@ class Client:
     def _ask_about(
         self, shape: type[Answer], route: str, kernels: Iterable[KernelRequest], **query: bool | str
     ) -> Answer:
-        """Every source goes in the body: a token that may only read cannot upload one."""
+        """Post kernels to a lookup route. Every source goes in the body, since a reader's token cannot upload."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
         return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)
 
@@ -221,6 +224,7 @@ def _path_of(job: str) -> str:
 
 
 def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[KernelRequest]:
+    """Check the dictionaries that a user gave. `targets` is for kernels that have none of their own."""
     common = resolve_targets(targets)
     for kernel in kernels:
         if not {"name", "source"} <= kernel.keys() <= {"name", "source", "options", "targets"}:
@@ -231,6 +235,7 @@ def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterab
 
 
 def _describe(kernel: KernelRequest, uploaded_as: str | None) -> dict[str, Any]:
+    """Make a kernel's JSON, with its source inline or as the digest under which it was uploaded."""
     check_source_size(len(kernel.source), kernel.name)
     if uploaded_as:
         given = {"source_digest": uploaded_as}

@@ -1,4 +1,4 @@
-"""A server's results, kept in this machine's cache: they are fetched once, and a local build finds them."""
+"""Keeps a server's results in this machine's cache, so that they are fetched once and a local build finds them."""
 
 import contextlib
 import logging
@@ -19,15 +19,15 @@ from farm.spec.status import LookupResult, ShardResult
 _log = logging.getLogger(__name__)
 _CONNECTIONS = 8
 _SHARDS_AT_ONCE = 256
-# As `farm cache stats` shows them and `purge --worker download` finds them.
+# `farm cache stats` shows downloads under this worker, and `purge --worker download` removes them.
 _DOWNLOADED = Provenance(worker="download:0")
 
 
 class Downloads:
-    """A local cache that cannot be used costs time, and fails no build."""
+    """Reads blobs through the local cache. If that cannot be used, they are downloaded and not kept."""
 
     def __init__(self, local: Locations, download: Callable[[str], bytes]) -> None:
-        """`download` checks what it gets against the digest."""
+        """Open the local cache. `download` fetches a blob by its digest, and checks it."""
         self._download = download
         self._cache: Cache | None = None
         self._giving_up = threading.Lock()
@@ -37,6 +37,7 @@ class Downloads:
             _log.warning("Downloads are not kept: %s", error)
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
+        """Download, in parallel, whatever of these results the local cache lacks, and add them to it."""
         with ThreadPoolExecutor(_CONNECTIONS, "kernel-farm-download") as connections:
             for batch in batches(results, _SHARDS_AT_ONCE):
                 if cache := self._cache:
@@ -67,6 +68,7 @@ class Downloads:
 
     @contextlib.contextmanager
     def _while_usable(self, cache: Cache) -> Iterator[None]:
+        """If the block meets a `CacheError`, warn once and stop using the local cache."""
         try:
             yield
         except CacheError as error:
@@ -77,7 +79,7 @@ class Downloads:
 
 
 def _entry_of(result: ShardResult | LookupResult, contents: dict[str, bytes]) -> Entry | None:
-    """None from a later release, whose keys have other parts."""
+    """Rebuild a result's entry from its metadata. Return None if the server makes its keys from other parts."""
     if not result.metadata or key_of(parts := parts_in(result.metadata)) != result.key:
         return None
     return Entry.of(parts, {name: contents[digest] for name, digest in result.artifacts.items()}, result.metadata)

@@ -1,4 +1,4 @@
-"""Requests to a farm from a caller that would rather do without it than wait for it."""
+"""The transport of `--fallback local`, which would rather do without a server than wait for it."""
 
 import concurrent.futures
 import functools
@@ -15,7 +15,7 @@ _PROBE_SECONDS = 1
 
 
 class FailFastTransport(Transport):
-    """It gives up for good on a server that has been silent or away for `seconds`."""
+    """A transport that gives up for good on a server that has been silent or away for `seconds`."""
 
     def __init__(self, url: str, token: str | None, seconds: float) -> None:
         super().__init__(url, token, retry_seconds=seconds)
@@ -36,7 +36,10 @@ class FailFastTransport(Transport):
         self.request("GET", "/healthz", params={"part": "index"})
 
     def _watched(self, send: Callable[[], httpx.Response]) -> httpx.Response:
-        """A large submission may rightly take minutes, so it takes small requests to find that the server has hung."""
+        """Send a request from a thread, and check the server's health until it is answered.
+
+        A large submission may rightly take minutes, so only small requests can show that the server has hung.
+        """
         answer: concurrent.futures.Future[httpx.Response] = concurrent.futures.Future()
 
         def run() -> None:

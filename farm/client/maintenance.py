@@ -1,4 +1,4 @@
-"""The cache's upkeep, done here or by a server."""
+"""The `farm cache` commands, run by a server."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,6 +14,8 @@ Answer = TypeVar("Answer")
 
 
 class RemoteMaintenance:
+    """Has the methods of `LocalMaintenance`. Each waits for as long as the server takes, and is never retried."""
+
     def __init__(self, url: str, token: str | None) -> None:
         self._transport = Transport(url, token, retry_seconds=0)
 
@@ -21,16 +23,16 @@ class RemoteMaintenance:
         return self._transport.ask(Statistics, "GET", "/v1/admin/stats")
 
     def gc(self, overrides: Mapping[str, Any]) -> Collected:
-        return self._order(Collected, "gc", overrides)
+        return self._post(Collected, "gc", overrides)
 
     def verify(self) -> Verified:
-        return self._order(Verified, "verify", {})
+        return self._post(Verified, "verify", {})
 
     def reindex(self) -> Reindexed:
-        return self._order(Reindexed, "reindex", {})
+        return self._post(Reindexed, "reindex", {})
 
     def purge(self, **chosen: Sequence[str]) -> Removed:
-        return self._order(Removed, "purge", chosen)
+        return self._post(Removed, "purge", chosen)
 
-    def _order(self, shape: type[Answer], name: str, body: Mapping[str, Any]) -> Answer:
+    def _post(self, shape: type[Answer], name: str, body: Mapping[str, Any]) -> Answer:
         return self._transport.ask(shape, "POST", f"/v1/admin/{name}", json=body, timeout=None)

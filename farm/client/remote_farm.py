@@ -1,4 +1,4 @@
-"""A server, as a build uses it."""
+"""`RemoteFarm`, which runs a build on a server."""
 
 import contextlib
 import threading
@@ -20,13 +20,19 @@ from workers.spec.options import Options
 if TYPE_CHECKING:
     from farm.client.downloads import Downloads
 
-# How long a build that has a fallback waits for a server that is silent, has gone away, is held up or has no workers.
+# A build that has a fallback waits this long for a server that is silent, gone, held up or without workers.
 FAIL_FAST_SECONDS = 10
-# It asks after the workers once its job has stood still for this long.
+# Such a build asks whether there are workers once its job has made no progress for this long.
 _WORKERS_SECONDS = 0.5
 
 
 class RemoteFarm(Client):
+    """A `Farm` over REST, which keeps its downloads in the `local` cache.
+
+    With `fail_fast`, it soon raises `FarmUnavailable` if the server makes no progress, so that the caller can build
+    locally.
+    """
+
     def __init__(
         self,
         url: str,
@@ -57,6 +63,7 @@ class RemoteFarm(Client):
         return self._follow(self._submit(_kernel_requests(kernels), self._priority, link=interface), on_progress)
 
     def _follow(self, job: str, on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        """Wait for a job. With `fail_fast`, cancel it and raise if it stalls for a fault of the farm."""
         moved_at, unfinished = time.monotonic(), None
 
         def watch(status: JobStatus) -> None:
@@ -88,7 +95,7 @@ class RemoteFarm(Client):
         return self._ask_about(Explanation, "explain", _kernel_requests(kernels))
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
-        # The local cache takes longer to load than a warm build that writes no files takes to run.
+        # This import is late because it takes longer than a warm build that writes no files.
         with own_packages():
             from farm.client.downloads import Downloads
         with self._opening:
@@ -96,7 +103,7 @@ class RemoteFarm(Client):
         self._downloads.fetch(results)
 
     def set_hold(self, hold: str, keys: Collection[str]) -> None:
-        # It is tried once: a build whose hold is lost compiles again whatever is evicted.
+        # The request is not retried, since a build whose hold is lost just compiles again whatever is evicted.
         holding = self._transport.stream(
             "PUT", f"/v1/holds/{hold}", json={"keys": list(keys)}, timeout=FAIL_FAST_SECONDS
         )
@@ -121,6 +128,7 @@ class RemoteFarm(Client):
 
 
 def _kernel_requests(kernels: Sequence[Kernel]) -> Iterator[KernelRequest]:
+    """Split each kernel into one request for each distinct set of options."""
     for kernel in kernels:
         by_options: dict[Options, list[str]] = {}
         for target, options in kernel.shards.items():

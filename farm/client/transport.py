@@ -1,4 +1,4 @@
-"""Requests to a farm: its address and token, retries, and its problems as errors."""
+"""HTTP to a server: sends the token, retries transient failures, and turns error responses into our exceptions."""
 
 import contextlib
 import ipaddress
@@ -16,7 +16,7 @@ from farm.errors import AccessDenied, FarmError, FarmUnavailable, UsageError
 Answer = TypeVar("Answer")
 # A server that has never answered is more likely mistyped than restarting.
 _FIRST_CONTACT_SECONDS = 2
-_PASSING_STATUSES = (429, 502, 503, 504)
+_TRANSIENT_STATUSES = (429, 502, 503, 504)
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.2, max=5)
 
 
@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
 
 
 class TransientError(FarmUnavailable):
-    """Worth another try."""
+    """A failure that is worth another try, after at least `pause` seconds."""
 
     def __init__(self, message: str, retry_after: str = "") -> None:
         super().__init__(message)
@@ -54,12 +54,15 @@ class Transport:
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
             # A proxy named in the environment is for other hosts.
             trust_env=not is_loopback(base.host),
-            # Loading the certificates takes longer than a warm build.
+            # Certificates are loaded only for HTTPS, since that takes longer than a warm build.
             verify=base.scheme == "https",
         )
 
     def request(self, method: str, path: str, allow: int | None = None, **content: Any) -> httpx.Response:
-        """Only for requests that do no harm when they arrive twice."""
+        """Send a request with retries, so it must do no harm if it arrives twice.
+
+        A status other than a success or `allow` raises.
+        """
 
         def attempt() -> httpx.Response:
             with self.stream(method, path, allow, **content) as response:
@@ -69,6 +72,7 @@ class Transport:
         return self.retrying()(attempt)
 
     def ask(self, shape: type[Answer], method: str, path: str, **content: Any) -> Answer:
+        """Send a request, and parse its JSON answer as a `shape`."""
         return self.parse(shape, self.request(method, path, **content).content)
 
     def parse(self, shape: type[Answer], text: bytes | str) -> Answer:
@@ -79,7 +83,7 @@ class Transport:
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, allow: int | None = None, **content: Any) -> Iterator[httpx.Response]:
-        """One attempt."""
+        """Send a request once, and yield the response before its body is read."""
         try:
             with self._http.stream(method, path, **content) as response:
                 self._has_answered = True
@@ -90,6 +94,8 @@ class Transport:
             raise TransientError(f"cannot reach the farm at {self.name}: {error}") from None
 
     def retrying(self) -> tenacity.Retrying:
+        """Make the retry policy: exponential back-off on `TransientError`, until the time is up."""
+
         def pause(state: tenacity.RetryCallState) -> float:
             error = state.outcome and state.outcome.exception()
             return min(getattr(error, "pause", 0) + _BACK_OFF(state), max(time_left(state), 0))
@@ -114,7 +120,7 @@ class Transport:
             response.read()
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 detail = str(response.json()["detail"])
-        if status in _PASSING_STATUSES:
+        if status in _TRANSIENT_STATUSES:
             return TransientError(detail or self._not_a_farm(status), response.headers.get("retry-after", ""))
         if status == 403 and detail and self._http.base_url.path != "/":
             # Scopes go by path and are checked before routing, so a wrong path reads as a missing scope.

@@ -1,1 +1,10 @@
-"""From a job to its results: keys, the durable queue, and the loops that move it."""
+"""The coordinator, which takes a job to its results. All its state is in the index, so any process may die.
+
+    jobs.py        a submission becomes a job, with a `new` shard for each kernel and target
+    planner.py     each new shard gets a key (keying/), and becomes a hit, a known failure, or `queued`
+    queue.py       queued shards wait on one task for each key, which is leased in fair shares (fair_share.py)
+    dispatcher.py  leased tasks go to a pool of workers
+    recorder.py    the workers' reports become entries, failures and retries, and end the waiting shards
+
+Start with `coordinator.py`, which wires these together.
+"""

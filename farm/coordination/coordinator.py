@@ -1,4 +1,4 @@
-"""The one coordinator of embedded commands and of the server. Only its cache and its pools differ."""
+"""`Coordinator`, which serves both embedded commands and the server. Only its cache and its pools differ."""
 
 import contextlib
 import uuid
@@ -21,10 +21,13 @@ from farm.spec.status import JobStatus
 from workers.pools.local import LocalPool
 from workers.pools.pool import Pool
 
+# One step of the dispatcher waits at most this long for results.
 STEP_SECONDS = 0.25
 
 
 class Coordinator:
+    """Wires up the planner and the dispatcher. A command drives them with `run`, and a server with its own threads."""
+
     def __init__(
         self,
         cache: Cache,
@@ -34,7 +37,11 @@ class Coordinator:
         max_queued: int | None = None,
         observer: Observer | None = None,
     ) -> None:
-        """`parser` computes keys. Servers share a scope, and so their jobs. A command has a scope of its own."""
+        """`pool` compiles, and `parser` only parses sources to find their keys.
+
+        A coordinator works on the jobs of its scope. Servers with one toolchain pass the same `shared_scope`, and so
+        share their jobs. A command passes none, and gets a scope of its own.
+        """
         scope, observer = shared_scope or uuid.uuid4().hex, observer or Observer()
         job_counts = JobCounts(cache.clock, observer)
         queue = TaskQueue(scope, cache.clock, job_counts)
@@ -46,7 +53,7 @@ class Coordinator:
         self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, history))
 
     def run(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        """Do one job in this thread. Nobody can ask for it later, so it leaves nothing in the index but results."""
+        """Do one job in this thread, and then delete it, since nobody can ask for it later. Its results stay."""
         job = self.jobs.create(submission)
         try:
             while self.planner.plan():

@@ -1,4 +1,7 @@
-"""Keeps a pool fed from the queue."""
+"""Leases tasks from the queue, sends them to a pool of workers, and hands their reports to the recorder.
+
+Tasks of one source form a `TaskBatch`. One or more batches form an `Assignment`, which is one call to a worker.
+"""
 
 import contextlib
 import functools
@@ -6,6 +9,7 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from weakref import WeakKeyDictionary
 
@@ -22,10 +26,11 @@ from workers.spec.links import LINK, Link
 from workers.spec.messages import Assignment, CompileRequest, Report, TaskBatch
 from workers.spec.options import Options
 
-# The work that each worker is handed ahead. More makes larger transactions, and less lets an urgent job in sooner.
+# Each worker is handed this many seconds of work ahead, within these numbers of assignments. More makes larger
+# transactions, and less lets an urgent job in sooner.
 _AHEAD_SECONDS = 0.6
 _LEAST_AHEAD, _MOST_AHEAD = 2, 6
-# A call through Ray costs a millisecond, so kernels that take little longer share one.
+# A call through Ray costs a millisecond, so quick batches are bundled into an assignment of about this length.
 _BUNDLE_SECONDS, _LARGEST_BUNDLE = 0.08, 24
 _LONGEST_PAUSE_SECONDS = 4
 # A full store is waited for this long, since eviction or another program may make room. Then its shards fail.
@@ -34,41 +39,55 @@ FULL_STORE_SECONDS = 30
 _parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
 
 
+@dataclass(frozen=True)
+class _InFlight:
+    tasks: Sequence[Task]
+    claimed_at: float
+
+
+@dataclass(frozen=True)
+class _WaterMarks:
+    """Bounds on the assignments in flight. While their number falls from high to low, reports collect into a batch."""
+
+    low: int
+    high: int
+
+
 class Dispatcher:
-    """For one thread, apart from `wake`."""
+    """Keeps a pool busy. Only `wake` may be called from another thread than the one that calls `step`."""
 
     def __init__(self, cache: Cache, queue: TaskQueue, pool: Pool, recorder: Recorder) -> None:
         self._cache = cache
         self._queue = queue
         self._pool = pool
         self._recorder = recorder
-        # Each with its tasks, and the time at which they were claimed.
-        self._in_flight: dict[Future[Report], tuple[Sequence[Task], float]] = {}
+        self._in_flight: dict[Future[Report], _InFlight] = {}
         self._reported_at: WeakKeyDictionary[Future[Report], float] = WeakKeyDictionary()
-        self._news: SimpleQueue[Future[Report] | None] = SimpleQueue()
+        # This gets a future when its report arrives, and None when there are new tasks.
+        self._wakeups: SimpleQueue[Future[Report] | None] = SimpleQueue()
         self._renewed_at = time.monotonic()
-        # For one source.
-        self._usual_seconds = 0.1
+        # This is a moving average of the time that a worker takes.
+        self._seconds_per_source = 0.1
         self._outages, self._paused_until = 0, 0.0
         self._full_since: float | None = None
 
     def wake(self) -> None:
-        """There are new tasks."""
-        self._news.put(None)
+        """Cut the wait in `step` short, because there are new tasks."""
+        self._wakeups.put(None)
 
     def step(self, seconds: float) -> None:
         """Hand out work, wait at most `seconds` for results to collect, and record them."""
-        self._renew()
+        self._renew_leases()
         self._feed()
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Empty):
-            for _ in range(max(len(self._in_flight) - self._water_marks()[0], 1)):
-                if self._news.get(timeout=max(deadline - time.monotonic(), 0)) is None and self._has_room():
+            for _ in range(max(len(self._in_flight) - self._water_marks().low, 1)):
+                if self._wakeups.get(timeout=max(deadline - time.monotonic(), 0)) is None and self._has_room():
                     break
         self._record()
 
     def stop(self) -> None:
-        """Keep what has finished, and leave the rest to whoever else wants it."""
+        """Record what has finished, and release the other leases to whoever else wants those tasks."""
         for future in list(self._in_flight):
             if future.cancel() or not future.done() or future.exception() or future.result().setback:
                 del self._in_flight[future]
@@ -78,68 +97,65 @@ class Dispatcher:
             with self._cache.database.writing() as connection:
                 self._queue.release(connection)
 
-    def _water_marks(self) -> tuple[int, int]:
-        """For the assignments in flight. Between the two, results collect and are recorded in one transaction."""
+    def _water_marks(self) -> _WaterMarks:
         ahead = min(
-            max(math.ceil(_AHEAD_SECONDS / self._usual_seconds / self._bundle_size()), _LEAST_AHEAD), _MOST_AHEAD
+            max(math.ceil(_AHEAD_SECONDS / self._seconds_per_source / self._bundle_size()), _LEAST_AHEAD), _MOST_AHEAD
         )
-        return math.ceil(ahead / 3) * self._pool.size, ahead * self._pool.size
+        return _WaterMarks(low=math.ceil(ahead / 3) * self._pool.size, high=ahead * self._pool.size)
 
     def _bundle_size(self) -> int:
-        return min(max(int(_BUNDLE_SECONDS / self._usual_seconds), 1), _LARGEST_BUNDLE)
+        return min(max(int(_BUNDLE_SECONDS / self._seconds_per_source), 1), _LARGEST_BUNDLE)
 
     def _has_room(self) -> bool:
-        return bool(self._pool.size) and len(self._in_flight) <= self._water_marks()[0]
+        return bool(self._pool.size) and len(self._in_flight) <= self._water_marks().low
 
-    def _renew(self) -> None:
+    def _renew_leases(self) -> None:
         if self._in_flight and time.monotonic() - self._renewed_at > LEASE_SECONDS / 4:
             with self._cache.database.writing() as connection:
-                self._queue.renew(connection, [task.key for group, _ in self._in_flight.values() for task in group])
+                self._queue.renew(connection, [task.key for sent in self._in_flight.values() for task in sent.tasks])
             self._renewed_at = time.monotonic()
 
     def _feed(self) -> None:
         if not self._has_room() or time.monotonic() < self._paused_until:
             return
         if not (busy := len(self._in_flight)):
-            # An idle server asks several times a second, and need not hold up other writers to hear no.
+            # An idle server asks several times a second, and should not take the write lock only to find nothing.
             with self._cache.database.reading() as connection:
                 if not self._queue.has_work(connection):
                     return
-        room = self._water_marks()[1] - busy
+        room = self._water_marks().high - busy
         with self._cache.database.writing() as connection:
             claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_QUANTUM)
         claimed_at = self._cache.clock()
         groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
         for bundle in batches(groups, min(max(math.ceil(len(groups) / room), 1), self._bundle_size())):
             future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(_batch, bundle))))
-            self._in_flight[future] = [task for group in bundle for task in group], claimed_at
+            self._in_flight[future] = _InFlight([task for group in bundle for task in group], claimed_at)
             future.add_done_callback(self._on_report)
 
     def _on_report(self, future: Future[Report]) -> None:
         self._reported_at[future] = self._cache.clock()
-        self._news.put(future)
+        self._wakeups.put(future)
 
     def _record(self) -> None:
         with contextlib.suppress(Empty):
-            # News of what is recorded now must not end the next wait early.
+            # The wake-ups for what is recorded now must not end the next wait early.
             while True:
-                self._news.get_nowait()
+                self._wakeups.get_nowait()
         if not (done := [future for future in self._in_flight if future.done()]):
             return
         now = self._cache.clock()
-        finished = [
-            FinishedAssignment(
-                *self._in_flight[each], self._reported_at.get(each, now), self._excuse(each.result(), now)
-            )
-            for each in done
-        ]
+        finished = []
+        for future in done:
+            sent, report = self._in_flight[future], self._tolerate_full_store(future.result(), now)
+            finished.append(FinishedAssignment(sent.tasks, sent.claimed_at, self._reported_at.get(future, now), report))
         self._recorder.record(finished)
-        # Only now: if anything above was interrupted, the next call does it again.
+        # They are forgotten only now, so that if anything above was interrupted, the next call does it again.
         for future in done:
             del self._in_flight[future]
         self._learn_from(finished)
 
-    def _excuse(self, report: Report, now: float) -> Report:
+    def _tolerate_full_store(self, report: Report, now: float) -> Report:
         """Count a store that has only just filled up as an outage, which fails no shard."""
         if any(result.entry for result in report.results):
             self._full_since = None
@@ -150,12 +166,13 @@ class Dispatcher:
         return report
 
     def _learn_from(self, finished: Sequence[FinishedAssignment]) -> None:
-        for tasks, _, _, report in finished:
-            if not report.setback:
-                seconds = max(report.seconds / len({task.source for task in tasks}), 1e-4)
-                self._usual_seconds += (seconds - self._usual_seconds) / 8
+        """Update the average time for a source, and back off if every report tells of an outage."""
+        for each in finished:
+            if not each.report.setback:
+                seconds = max(each.report.seconds / len({task.source for task in each.tasks}), 1e-4)
+                self._seconds_per_source += (seconds - self._seconds_per_source) / 8
         if all(each.report.setback == "outage" for each in finished):
-            # Or the whole queue would be fed to a store that is down.
+            # Without a pause, the whole queue would be fed to a store that is down.
             self._outages += 1
             self._paused_until = time.monotonic() + min(back_off(self._outages), _LONGEST_PAUSE_SECONDS)
         else:
@@ -163,6 +180,7 @@ class Dispatcher:
 
 
 def _batch(group: Sequence[Task]) -> TaskBatch:
+    """Make the message for one group from `group_tasks`: a link, or the compiles of one source."""
     if (first := group[0]).kind == LINK:
         link = Link.model_validate_json(first.options)
         members = member_parts(first.parts["ir"], link)
@@ -184,7 +202,7 @@ def _batch(group: Sequence[Task]) -> TaskBatch:
 
 
 def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
-    """A source's tasks travel together and share their early stages, unless that would leave a worker idle."""
+    """Group tasks by source, so that they share their early stages. Split groups only to occupy idle workers."""
     by_source: dict[str, list[Task]] = {}
     groups = []
     for task in claimed:

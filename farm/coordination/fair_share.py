@@ -1,26 +1,27 @@
-"""Whose turn it is at the workers."""
+"""Divides the workers among the jobs that have tasks ready."""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Contender(NamedTuple):
+@dataclass(frozen=True)
+class Contender:
     """A job with tasks that are ready."""
 
     job: str
     submitter: str
     priority: int
     served_at: float
-    # Its tasks that workers hold now.
+    # Workers hold this many of its tasks now.
     load: int
 
 
-def share_out(contenders: Sequence[Contender], count: int, turn: int) -> Counter[str]:
-    """How many of `count` tasks each job gets, a `turn` at a time.
+def share_out(contenders: Sequence[Contender], count: int, quantum: int) -> Counter[str]:
+    """Decide how many of `count` tasks each job gets, in multiples of `quantum`.
 
-    The highest priority takes all. Within it, submitters get equal loads, and within a submitter's, its jobs do.
+    The highest priority takes all. Within it, submitters get equal loads, and so do the jobs of each submitter.
     """
     highest = max(each.priority for each in contenders)
     by_submitter: dict[str, list[Contender]] = defaultdict(list)
@@ -32,17 +33,20 @@ def share_out(contenders: Sequence[Contender], count: int, turn: int) -> Counter
         for submitter, own in by_submitter.items()
     }
     shares: Counter[str] = Counter()
-    for submitter, share in _deal(standings, count, turn).items():
-        shares += _deal({each.job: (each.load, each.served_at) for each in by_submitter[submitter]}, share, turn)
+    for submitter, share in _deal(standings, count, quantum).items():
+        shares += _deal({each.job: (each.load, each.served_at) for each in by_submitter[submitter]}, share, quantum)
     return shares
 
 
-def _deal(standings: Mapping[str, tuple[int, float]], count: int, turn: int) -> Counter[str]:
-    """Each turn goes to the lightest load, and among equals to whoever was served longest ago, or came first."""
+def _deal(standings: Mapping[str, tuple[int, float]], count: int, quantum: int) -> Counter[str]:
+    """Deal out `count` among names, each of which has a load and a time when it was last served.
+
+    Each quantum goes to the lightest load, and among equals to whoever was served longest ago, or came first.
+    """
     line = sorted((*standing, place, name) for place, (name, standing) in enumerate(standings.items()))
     shares: Counter[str] = Counter()
-    for _ in range(0, count, turn):
+    for _ in range(0, count, quantum):
         load, served_at, place, name = line[0]
-        heapq.heapreplace(line, (load + turn, served_at, place, name))
-        shares[name] += turn
+        heapq.heapreplace(line, (load + quantum, served_at, place, name))
+        shares[name] += quantum
     return shares

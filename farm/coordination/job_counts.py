@@ -1,4 +1,4 @@
-"""Keeps each job's counts in step with its shards."""
+"""Keeps the counts in each job's row in step with its shards, and marks the job finished when they add up."""
 
 import logging
 from collections import Counter, defaultdict
@@ -11,9 +11,10 @@ from farm.coordination.last_builds import record_toolchains
 from farm.coordination.observer import Observer
 
 _log = logging.getLogger(__name__)
+# A shard in one of these states has ended. Each is also a column of `jobs`.
 ENDINGS = ("hit", "compiled", "failed", "cancelled")
 ENDED = jobs.c.hit + jobs.c.compiled + jobs.c.failed + jobs.c.cancelled
-_COUNT_OFF = (
+_UPDATE_COUNTS = (
     update(jobs)
     .where(jobs.c.id == bindparam("job"))
     .values(
@@ -35,7 +36,7 @@ class JobCounts:
         self._observer = observer
 
     def move(self, connection: Connection, before: str, moves: Iterable[tuple[str, str]]) -> None:
-        """Shards have left the state `before`. Each move is a job and the state that one of its shards is in now."""
+        """Count shards that have left the state `before`. Each move is a job's id and one shard's new state."""
         by_job: dict[str, Counter[str]] = defaultdict(Counter)
         for (job, state), count in Counter(moves).items():
             by_job[job][state] += count
@@ -45,7 +46,9 @@ class JobCounts:
         for job, changes in by_job.items():
             values = {f"more_{state}": changes[state] for state in ("new", *ENDINGS)}
             ended = sum(changes[state] for state in ENDINGS)
-            counts = connection.execute(_COUNT_OFF, {"job": job, "ended": ended, "now": self._clock(), **values}).one()
+            counts = connection.execute(
+                _UPDATE_COUNTS, {"job": job, "ended": ended, "now": self._clock(), **values}
+            ).one()
             if counts.finished_at is not None:
                 record_toolchains(connection, job)
                 _log.info("a job finished", extra={"job": job, **counts._asdict()})

@@ -1,8 +1,8 @@
-"""What a server notes as a job goes by, because it cannot be worked out later: runs, misses and time saved."""
+"""Records for the dashboard what cannot be worked out after a job: its runs, its misses and the time it saved."""
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from sqlalchemy import Connection, select, text
 
@@ -12,8 +12,8 @@ from farm.coordination.observer import Observer
 from farm.coordination.queue import Task
 from workers.spec.messages import Report
 
-# The job's own builds will take the place of these last ones. As in `last_builds_of`, the project's own
-# build outranks one that named no project, whose empty name sorts first.
+# This copies each missed shard's last build now, because the job's own builds will replace it. As in `last_builds_of`,
+# the project's own build outranks one that named no project, whose empty name sorts first.
 _NOTE_MISSES = text("""
     INSERT INTO misses (job, position, new_parts, "key", parts, source, options, built_at)
     SELECT shards.job, shards.position, tasks.parts, last."key", last.parts, last.source, last.options, last.built_at
@@ -29,35 +29,44 @@ _NOTE_MISSES = text("""
 """)
 
 
-class FinishedAssignment(NamedTuple):
+@dataclass(frozen=True)
+class FinishedAssignment:
+    """A worker's report, with the tasks that it answers, in the order of its results."""
+
     tasks: Sequence[Task]
+    # Both times are by the index's clock, since a worker's own may be anything.
     claimed_at: float
-    # By the index's clock, as the other is. A worker's own may be anything.
     reported_at: float
     report: Report
 
 
 class JobHistory:
+    """Only a server has one. Each method runs in a transaction that the coordinator makes anyway."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
     def note_misses(self, connection: Connection, job: str, first: int, last: int) -> None:
-        """For the shards between two positions that have just joined the queue."""
+        """Record the misses of the shards from position `first` to `last`, which have just been queued."""
         connection.execute(_NOTE_MISSES, {"job": job, "first": first, "last": last})
 
     def note_hits(self, connection: Connection, keys: Sequence[str]) -> None:
-        """A key for each shard."""
+        """Tell the observer how much compile time these hits saved. `keys` has one item for each shard."""
         if keys:
             query = select(entry_details.c.key, entry_details.c.seconds).where(among(entry_details.c.key, keys))
             costs = dict(connection.execute(query).all())
             self._observer.time_saved(sum(costs.get(key) or 0 for key in keys))
 
     def note_runs(self, connection: Connection, finished: Sequence[FinishedAssignment]) -> None:
-        """Before their shards end: a run is noted under the first shard that still waits on it."""
+        """Record a run for each source of each assignment, under the first shard that waits on it.
+
+        So this must be called before those shards are ended.
+        """
         found = {}
-        for tasks, _, reported_at, report in finished:
-            clock = reported_at - report.seconds
-            pairs = zip(tasks, report.results, strict=False)
+        for assignment in finished:
+            report = assignment.report
+            clock = assignment.reported_at - report.seconds
+            pairs = zip(assignment.tasks, report.results, strict=False)
             for (job, _), group in itertools.groupby(pairs, lambda pair: (pair[0].leased_for, pair[0].source)):
                 own, results = zip(*group, strict=True)
                 seconds = sum(result.seconds for result in results)

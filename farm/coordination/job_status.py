@@ -1,7 +1,7 @@
-"""Reads how jobs stand."""
+"""Read-only queries for the status of jobs and the results of their shards."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sqlalchemy import case, select, tuple_
@@ -30,6 +30,8 @@ _LISTED_CANDIDATES = 5
 
 
 class AmbiguousJob(UsageError):
+    """The start of a job's id matches several jobs."""
+
     def __init__(self, start: str, found: list[str]) -> None:
         self.candidates = found[:_LISTED_CANDIDATES]
         listed = ", ".join(self.candidates) + " and others" * (len(found) > _LISTED_CANDIDATES)
@@ -51,6 +53,7 @@ def whole_job_id(database: Database, given: str) -> str | None:
 
 
 def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
+    """Return a job's counts and the results of `limit` shards from `offset` on, or None if there is no such job."""
     page = (
         select(shards.c.kernel, shards.c.target, shards.c.state, shards.c.key, shards.c.failure)
         .add_columns(entries.c.artifacts, entry_details.c.metadata)
@@ -60,7 +63,7 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
         .order_by(shards.c.position)
     )
     with database.reading() as connection:
-        # The counts first: once they say that it has finished, no result can be behind them.
+        # The counts are read first, so that once they say that the job has finished, every result is final too.
         if not (found := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
             return None
         results = [_result(row) for row in connection.execute(page)] if limit else []
@@ -80,7 +83,7 @@ def list_jobs(
     submitter: str | None = None,
     before: str | None = None,
 ) -> JobList:
-    """Newest first. Embedded commands' jobs are their own affair."""
+    """List a page of the server's jobs, newest first, from after the job `before`. Embedded jobs are left out."""
     query = _SUMMARY.where(~jobs.c.is_embedded).order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit + 1)
     if state:
         query = query.where(_STATE.in_([state]))
@@ -96,27 +99,27 @@ def list_jobs(
 
 
 def unfinished_jobs(database: Database) -> list[JobSummary]:
-    """In about the order in which they are served."""
+    """List the server's unfinished jobs, in about the order in which they are served."""
     with database.reading() as connection:
         rows = connection.execute(_SUMMARY.where(jobs.c.finished_at.is_(None), ~jobs.c.is_embedded))
         return sorted((JobSummary(**row._asdict()) for row in rows), key=lambda job: (-job.priority, job.created_at))
 
 
 def last_finished_jobs(database: Database, limit: int) -> list[JobSummary]:
-    """By when they ended, however long ago they started."""
+    """List the jobs that ended most recently, however long ago they started."""
     query = _SUMMARY.where(jobs.c.finished_at.is_not(None), ~jobs.c.is_embedded).order_by(jobs.c.finished_at.desc())
     with database.reading() as connection:
         return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
 
 
 def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
-    """Newest first."""
+    """List the jobs that are retries of this one, newest first."""
     query = _SUMMARY.where(jobs.c.retry_of == job).order_by(jobs.c.created_at.desc())
     with database.reading() as connection:
         return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
 
 
-def _result(row: Any) -> ShardResult:
+def _result(row: Sequence[Any]) -> ShardResult:
     kernel, target, state, key, stored, artifacts, metadata = row
     if state in ("hit", "compiled"):
         return ShardResult(

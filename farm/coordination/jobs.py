@@ -1,4 +1,4 @@
-"""Starts and cancels jobs."""
+"""Creates, cancels and adopts jobs. A new job is only rows in the index, which the planner then picks up."""
 
 import functools
 import hashlib
@@ -23,6 +23,8 @@ _ROWS_AT_ONCE = 2000
 
 @dataclass(frozen=True)
 class Submission:
+    """A request for a job. Making one checks its size, and that no shard is in it twice."""
+
     specs: Sequence[ShardSpec]
     submitter: str = "anonymous"
     priority: int = 0
@@ -40,7 +42,7 @@ class Submission:
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """What a repeat must match."""
+        """A digest of the request, which a repeat with the same idempotency key must match."""
         if not self.idempotency_key:
             return None
         hasher = hashlib.sha256(str(self.priority).encode())
@@ -50,12 +52,12 @@ class Submission:
 
 
 class QueueFull(FarmUnavailable):
-    pass
+    """The server has as many unfinished shards as `--max-queued` allows."""
 
 
 class Jobs:
     def __init__(self, cache: Cache, job_counts: JobCounts, scope: str, max_queued: int | None) -> None:
-        """An embedded command has no limit on its queue."""
+        """`max_queued` is None for an embedded command, whose queue has no limit and whose jobs are not listed."""
         self._database = cache.database
         self._clock = cache.clock
         self._job_counts = job_counts
@@ -63,7 +65,10 @@ class Jobs:
         self._max_queued = max_queued
 
     def admit(self, connection: Connection, submission: Submission) -> str | None:
-        """Gives the job that this submission repeats, if any. Otherwise there must be room for it."""
+        """Return the id of the job that this submission repeats, if any.
+
+        Otherwise raise unless there is room for it.
+        """
         if submission.idempotency_key:
             is_same = (jobs.c.submitter == submission.submitter) & (
                 jobs.c.idempotency_key == submission.idempotency_key
@@ -82,6 +87,7 @@ class Jobs:
         return None
 
     def create(self, submission: Submission) -> str:
+        """Insert a job and its shards, and return its id. A repeated submission returns the earlier job's."""
         job, count = uuid.uuid4().hex, len(submission.specs)
         kernels = len({spec.kernel for spec in submission.specs})
         with self._database.writing() as connection:
@@ -108,7 +114,7 @@ class Jobs:
         return job
 
     def cancel(self, job: str) -> None:
-        """What has finished stays. So does any task that another job waits on."""
+        """Cancel a job's unfinished shards. A task that another job waits on goes on."""
         with self._database.writing() as connection:
             for state in ("new", "queued"):
                 ending = update(shards).where(shards.c.job == job, shards.c.state == state)
@@ -117,7 +123,7 @@ class Jobs:
                 drop_unwanted_tasks(connection, set(filter(None, keys)))
 
     def adopt(self, connection: Connection, job: str) -> None:
-        """Take over a job that was keyed for another toolchain. It starts again, so that its results are of one."""
+        """Take over a job that was keyed for another toolchain. It starts again, so that no results are mixed."""
         keys = set(connection.scalars(select(shards.c.key).where(shards.c.job == job, shards.c.turn.is_not(None))))
         connection.execute(
             update(shards).where(shards.c.job == job).values(state="new", turn=None, key=None, failure=None)
@@ -128,7 +134,7 @@ class Jobs:
         drop_unwanted_tasks(connection, keys)
 
     def backlog(self, connection: Connection) -> int:
-        """Unfinished shards."""
+        """Count the unfinished shards of this scope."""
         counting = select(func.sum(jobs.c.shards - ENDED)).where(
             jobs.c.finished_at.is_(None), jobs.c.scope == self._scope
         )

@@ -1,9 +1,9 @@
-"""What each project's kernels were last built from."""
+"""Records what each project's kernels were last built from, and with which tools, so that a miss can be explained."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Protocol, cast
 
 from sqlalchemy import Connection, bindparam, select, text
 
@@ -32,11 +32,22 @@ _STATEMENTS = [text(each).bindparams(bindparam("positions", expanding=True)) for
 _POSITIONS_AT_ONCE = 1024
 
 
+class LastBuild(Protocol):
+    """A row of `last_builds`, or the copy of one in `misses`."""
+
+    parts: dict[str, str]
+    options: str
+    built_at: float
+    source: str | None
+    # The entry's own source has the same canonical IR as `source`, and is kept for as long as the entry.
+    entry_source: str | None
+
+
 def record_last_builds(connection: Connection, built: Iterable[tuple[str, int]], now: float) -> None:
-    """Note shards, each by its job and position, that have just hit or compiled.
+    """Record shards that have just hit or compiled, each given by its job and position, and name their entries.
 
     This does not wait for their jobs to end, since another job may miss on the same kernel meanwhile. A shard that
-    failed leaves the last good build as it is: that is the one to compare with.
+    failed leaves the last good build as it is, since that is the one to compare with.
     """
     by_job = defaultdict(list)
     for job, position in built:
@@ -47,29 +58,27 @@ def record_last_builds(connection: Connection, built: Iterable[tuple[str, int]],
 
 
 def record_toolchains(connection: Connection, job: str) -> None:
-    """Note the tools behind the toolchain digests of a job's targets, so that a later miss can name what changed."""
+    """Record this installation's tools, so that after an upgrade `explain` can say which of them changed."""
     targets = connection.scalars(select(shards.c.target).where(shards.c.job == job).distinct())
     known = installed_toolchains(name for name in targets if name in TARGETS)
     tools = [{"digest": digest, "tools": tools} for digest, tools in known.items()]
     insert_rows(connection, toolchains, tools, present="keep")
 
 
-def last_builds_of(connection: Connection, kernels: Collection[str], project: str) -> dict[str, dict[str, Any]]:
-    """Gives rows by kernel and target: the project's own, or failing that, one that named no project.
-
-    An `entry_source` has the same canonical IR as `source`, and is kept with the entry.
-    """
+def last_builds_of(connection: Connection, kernels: Collection[str], project: str) -> dict[str, dict[str, LastBuild]]:
+    """Return last builds by kernel and target: the project's own, or failing that, one that named no project."""
     query = (
         select(last_builds, entry_details.c.source.label("entry_source"))
         .outerjoin(entry_details, entry_details.c.key == last_builds.c.key)
         .where(among(last_builds.c.kernel, kernels), last_builds.c.project.in_([project, NO_PROJECT]))
         .order_by(last_builds.c.project == project)
     )
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, dict[str, LastBuild]] = {}
     for row in connection.execute(query):
-        found.setdefault(row.kernel, {})[row.target] = row
+        found.setdefault(row.kernel, {})[row.target] = cast(LastBuild, row)
     return found
 
 
 def known_toolchains(connection: Connection) -> dict[str, dict[str, str]]:
+    """Return the tools and their versions for each toolchain digest that is recorded or installed."""
     return dict(connection.execute(select(toolchains)).all()) | installed_toolchains()

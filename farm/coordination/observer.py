@@ -1,4 +1,4 @@
-"""What a coordinator tells of its work. The server turns it into metrics."""
+"""The events that a coordinator reports. The server turns them into metrics and the dashboard's charts."""
 
 from collections.abc import Mapping
 
@@ -6,20 +6,22 @@ from cache.removal import Removed
 
 
 class Observer:
+    """Ignores every event. A subclass must not block, since some events are reported under the write lock."""
+
     def shards_ended(self, state: str, count: int) -> None:
-        pass
+        """Shards have ended as `hit`, `compiled`, `failed` or `cancelled`."""
 
     def compiled(self, stage_seconds: Mapping[str, float]) -> None:
-        pass
+        """One task has been compiled, and its stages took these times."""
 
     def time_saved(self, seconds: float) -> None:
-        pass
+        """Shards have hit entries that took this long to compile."""
 
     def looked_up(self, namespace: str, hits: int, misses: int) -> None:
-        pass
+        """A client has asked for entries, outside any job."""
 
     def set_back(self, kind: str, count: int) -> None:
-        pass
+        """Tasks have met a setback, such as a crash or an outage."""
 
     def collected(self, removed: Removed, size: int) -> None:
-        pass
+        """A garbage collection has ended, and left the cache at this size."""

@@ -1,8 +1,8 @@
-"""Gives new shards their keys, and sorts them into hits, known failures and work to do."""
+"""Gives new shards their keys, and makes each a hit, a known failure, or a queued shard that waits on a task."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, update
 
@@ -14,16 +14,28 @@ from cache.keys import key_of
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_history import JobHistory
 from farm.coordination.keying.canonical_forms import CanonicalForm, CanonicalForms
-from farm.coordination.keying.keyed_shards import classify, key_shards, keys_of
+from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of
 from farm.coordination.keying.parts import member_parts
 from farm.coordination.last_builds import record_last_builds
 from farm.coordination.queue import Task, TaskQueue
 from workers.spec.links import LINK, Link
 
-# Shards and jobs to a round. A large job starts compiling before it is all keyed, and holds up no small one.
-_SHARDS, _JOBS = 1024, 32
-# A source that takes longer than this is left for a later round.
+# One round plans at most this many shards, from this many jobs. So a large job starts compiling before it is all keyed,
+# and holds up no small one.
+_MAX_SHARDS, _MAX_JOBS = 1024, 32
+# A source that takes longer than this to parse is left for a later round.
 _PARSE_SECONDS = 1
+
+
+class _NewShard(NamedTuple):
+    position: int
+    source: str
+    target: str
+    options: str
+
+
+def _keyed(new: Iterable[_NewShard], forms: Mapping[str, CanonicalForm]) -> list[KeyedShard]:
+    return key_shards(((row.source, row.target, row.options) for row in new), forms)
 
 
 class Planner:
@@ -44,22 +56,25 @@ class Planner:
         self._is_ours = jobs.c.finished_at.is_(None) & (jobs.c.scope == scope)
 
     def plan(self) -> bool:
-        """Plan some of this scope's new shards. False if there were none."""
+        """Plan one round of this scope's new shards, and return False if there were none.
+
+        If an outage kept a source from being read, the other shards are planned first, and then it is raised.
+        """
         if not (by_job := self._new_shards()):
             self._forms.abandon()
             return False
         sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
         if self._cache.store.is_remote:
-            keyed = key_shards((row[1:] for rows in by_job.values() for row in rows if row.source in forms), forms)
+            keyed = _keyed((row for rows in by_job.values() for row in rows if row.source in forms), forms)
             # A store that does not answer proves no loss, and whoever reads a blob still checks it.
             with contextlib.suppress(CacheError):
                 self._cache.drop_lost(keys_of(keyed))
-        # One transaction, so that no task can finish between a shard's miss and its joining the queue.
+        # This is one transaction, so that no task can finish between a shard's miss and its joining the queue.
         with self._cache.database.writing() as connection:
             # Another server may have planned, cancelled or adopted some since they were read.
             for job in connection.scalars(select(jobs.c.id).where(self._is_ours, among(jobs.c.id, by_job))).all():
-                self._sort(connection, job, by_job[job], forms)
+                self._plan_job(connection, job, by_job[job], forms)
             if outage:
                 held_up = [job for job, rows in by_job.items() if any(row.source not in forms for row in rows)]
                 connection.execute(
@@ -69,23 +84,26 @@ class Planner:
             raise outage
         return True
 
-    def _new_shards(self) -> dict[str, Sequence[Any]]:
+    def _new_shards(self) -> dict[str, list[_NewShard]]:
+        """Read the next new shards by job, favouring urgent jobs and those with little left to plan."""
         unplanned = select(jobs.c.id).where(self._is_ours, jobs.c.new > 0).order_by(jobs.c.priority.desc(), jobs.c.new)
         columns = (shards.c.position, shards.c.source, shards.c.target, shards.c.options)
         new = select(*columns).where(shards.c.state == "new").order_by(shards.c.position)
         with self._cache.database.reading() as connection:
-            chosen = connection.scalars(unplanned.limit(_JOBS)).all()
+            chosen = connection.scalars(unplanned.limit(_MAX_JOBS)).all()
             found = {
-                job: connection.execute(new.where(shards.c.job == job).limit(_SHARDS // len(chosen))).all()
+                job: connection.execute(new.where(shards.c.job == job).limit(_MAX_SHARDS // len(chosen))).all()
                 for job in chosen
             }
-        return {job: rows for job, rows in found.items() if rows}
+        return {job: list(map(_NewShard._make, rows)) for job, rows in found.items() if rows}
 
-    def _sort(self, connection: Connection, job: str, rows: Sequence[Any], forms: Mapping[str, CanonicalForm]) -> None:
+    def _plan_job(
+        self, connection: Connection, job: str, rows: Sequence[_NewShard], forms: Mapping[str, CanonicalForm]
+    ) -> None:
         in_range = (shards.c.job == job) & shards.c.position.between(rows[0].position, rows[-1].position)
         still_new = set(connection.scalars(select(shards.c.position).where(in_range, shards.c.state == "new")))
         rows = [row for row in rows if row.position in still_new and row.source in forms]
-        keyed = key_shards((row[1:] for row in rows), forms)
+        keyed = _keyed(rows, forms)
         classify(connection, keyed, self._cache.hits(connection, keys_of(keyed)))
         changes: list[dict[str, Any]] = []
         new_tasks = []
@@ -111,7 +129,10 @@ class Planner:
         self._job_counts.move(connection, "new", ((job, change["state"]) for change in changes))
 
     def _needs(self, connection: Connection, new_tasks: Sequence[Task]) -> list[tuple[str, str]]:
-        """A link waits for those of its members that this scope is about to build. Its worker builds any others."""
+        """Pair each link task's key with those of its members that this scope has queued, which it waits for.
+
+        The link's worker builds any other member that is missing.
+        """
         pairs = [
             (task.key, key_of(parts))
             for task in new_tasks

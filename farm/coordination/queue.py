@@ -1,13 +1,16 @@
-"""The queue of keyed tasks. It lives in the index, so it outlasts any process, and all who share the index share it.
+"""The queue of tasks. It lives in the index, so it outlasts any process, and all who share the index share it.
 
-A task has no place in line of its own. Each job has a line of shards, and a task runs when it is the turn of any shard
-that waits on it. So the highest priority among its waiters applies, and cancelling one of them harms no other.
+A task is the work for one key, and has no place in line of its own. Each job has a line of shards, and a task runs when
+any shard that waits on it reaches the head of its line. So the highest priority among its waiters applies, and
+cancelling one of them harms no other.
+
+A coordinator claims a task by taking a lease on it, which it renews until it has recorded the result.
 """
 
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exists, func, select, update
 
@@ -19,10 +22,12 @@ from farm.coordination.last_builds import record_last_builds
 from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.messages import Failure, SetbackKind
 
-# A holder renews its leases long before this. One that was killed delays the others by no more.
+# A holder renews its leases long before they end. One that was killed delays the others by no more than this.
 LEASE_SECONDS = 10
+# The fair share gives tasks to a job this many at a time.
 TASKS_PER_QUANTUM = 4
-# Outages are waited out, however long. Losses have a limit because a kernel might be what kills its workers.
+# A task fails once it has met a kind of setback this often. Outages are waited out, however long. The loss of a worker
+# has a limit because the kernel might be what kills its workers.
 GIVE_UP_AFTER: dict[SetbackKind, int] = {"crash": 3, "refusal": 3, "loss": 10}
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
 _UNLEASED = {"leased_by": None, "leased_for": None, "available_at": 0}
@@ -30,6 +35,8 @@ _UNLEASED = {"leased_by": None, "leased_for": None, "available_at": 0}
 
 @dataclass(frozen=True)
 class Task:
+    """The work for one key: a row of `tasks`. `source` is a digest, and `options` is JSON."""
+
     key: str
     source: str
     target: str
@@ -40,12 +47,29 @@ class Task:
     leased_for: str | None = None
 
 
+class _Waiter(NamedTuple):
+    """A queued shard."""
+
+    job: str
+    position: int
+    key: str
+    source: str
+
+
+class _Ending(NamedTuple):
+    shard: _Waiter
+    state: str
+    failure: Mapping[str, Any] | None = None
+
+
 def back_off(times: int) -> float:
+    """Return the pause, in seconds, after something has failed this many times."""
     return float(min(_FIRST_PAUSE_SECONDS * 2 ** min(times - 1, 10), _LONGEST_PAUSE_SECONDS))
 
 
 def _ready_in_line(job: ColumnElement[str], *columns: ColumnElement[Any]) -> Select[Any]:
-    # A subquery for each shard, not a join: whatever the statistics say, only the head of the line is read.
+    """Select from a job's queued shards, in line order, those whose task may be claimed at `:now`."""
+    # These are subqueries and not joins, so that only the head of the line is read, whatever the statistics say.
     available_at = select(tasks.c.available_at).where(tasks.c.key == shards.c.key).scalar_subquery()
     needed = select(task_needs.c.needed).where(task_needs.c.key == shards.c.key).limit(1).scalar_subquery()
     is_ready = (available_at <= bindparam("now")) & needed.is_(None)
@@ -66,7 +90,10 @@ _LOADS = (
 
 
 class TaskQueue:
-    """One coordinator's view. It claims only tasks that a job of its scope waits on."""
+    """One coordinator's view of the queue. It claims only tasks that a job of its scope waits on.
+
+    Every method but `has_work` needs a connection that holds the write lock.
+    """
 
     def __init__(self, scope: str, clock: Callable[[], float], job_counts: JobCounts) -> None:
         self._scope = scope
@@ -75,7 +102,7 @@ class TaskQueue:
         self._holder = uuid.uuid4().hex
 
     def add(self, connection: Connection, new: Sequence[Task], needs: Collection[tuple[str, str]] = ()) -> None:
-        """`needs` pairs a task's key with that of an unfinished task that it must wait for."""
+        """Queue those tasks that are not queued yet. `needs` pairs a task's key with that of one it must wait for."""
         insert_rows(connection, tasks, [{**vars(task), "available_at": 0} for task in new], present="keep")
         insert_rows(connection, task_needs, [{"key": key, "needed": needed} for key, needed in needs], present="keep")
 
@@ -83,13 +110,16 @@ class TaskQueue:
         return bool(connection.execute(_CONTENDERS.limit(1), {"scope": self._scope, "now": self._clock()}).first())
 
     def claim(self, connection: Connection, count: int) -> list[Task]:
-        """About `count` tasks: a kernel's are not parted."""
+        """Lease about `count` tasks, shared fairly among jobs. It may take more, to keep a source's together."""
         now = self._clock()
         waiting = {row.id: row for row in connection.execute(_CONTENDERS, {"scope": self._scope, "now": now})}
         loads = dict(connection.execute(_LOADS, {"now": now}).all()) if len(waiting) > 1 else {}
         claimed: list[Task] = []
         while waiting and len(claimed) < count:
-            contenders = [Contender(*row, loads.get(job, 0)) for job, row in waiting.items()]
+            contenders = [
+                Contender(job, row.submitter, row.priority, row.served_at, loads.get(job, 0))
+                for job, row in waiting.items()
+            ]
             for job, share in share_out(contenders, count - len(claimed), TASKS_PER_QUANTUM).items():
                 taken, is_last = self._claim_for(connection, job, share, now)
                 claimed += taken
@@ -101,28 +131,34 @@ class TaskQueue:
         return claimed
 
     def renew(self, connection: Connection, keys: Collection[str]) -> None:
-        """Only these: a claim whose answer was lost on the way has to expire."""
+        """Extend the leases of these tasks only, since a claim whose answer was lost on the way has to expire."""
         connection.execute(update(tasks).where(self._holds(keys)).values(available_at=self._clock() + LEASE_SECONDS))
 
     def release(self, connection: Connection) -> None:
+        """Give up all of this coordinator's leases."""
         connection.execute(update(tasks).where(tasks.c.leased_by == self._holder).values(_UNLEASED))
 
     def succeed(self, connection: Connection, done: Collection[Task]) -> list[str]:
-        """Whoever holds the lease by now: equal keys give equal bytes, so a late result is as good as any.
+        """End the shards that wait on these tasks. Return a key for each of them that counts as a hit.
 
-        The shards of the job whose turn it took count as compiled. Gives a key for each other waiter, which is a hit.
+        The shards of the job for which a task was leased count as compiled, and other jobs' as hits. It does not matter
+        who holds the lease by now: equal keys give equal bytes, so a late result is as good as any.
         """
         if not done:
             return []
         owners = {task.key: task.leased_for for task in done}
         waiters = self._waiters(connection, owners)
-        self._end(connection, [(row, "compiled" if owners[row.key] == row.job else "hit", None) for row in waiters])
+        self._end(connection, [_Ending(row, "compiled" if owners[row.key] == row.job else "hit") for row in waiters])
         record_last_builds(connection, [(row.job, row.position) for row in waiters], self._clock())
         connection.execute(delete(tasks).where(among(tasks.c.key, owners)))
         return [row.key for row in waiters if owners[row.key] != row.job]
 
     def fail(self, connection: Connection, failures: Sequence[tuple[Task, Failure]], *, this_source_only: bool) -> None:
-        """Line numbers fit one source. Shards that spell the same program differently get a run of their own."""
+        """Fail the shards that wait on these tasks, if this coordinator still holds the leases.
+
+        `this_source_only` is for failures that concern a source's exact bytes, such as those with line numbers. A task
+        is then queued again for any shards that spell the same program differently.
+        """
         if not failures:
             return
         held = self._held(connection, [task for task, _ in failures])
@@ -133,7 +169,7 @@ class TaskQueue:
             if this_source_only and row.source != source:
                 other_sources[row.key] = row.source
             else:
-                endings.append((row, "failed", failure))
+                endings.append(_Ending(row, "failed", failure))
         self._end(connection, endings)
         update_rows(
             connection, tasks, [{"key": key, "source": each, **_UNLEASED} for key, each in other_sources.items()]
@@ -141,7 +177,10 @@ class TaskQueue:
         connection.execute(delete(tasks).where(among(tasks.c.key, by_key.keys() - other_sources.keys())))
 
     def set_back(self, connection: Connection, unlucky: Sequence[Task], kind: SetbackKind, failure: Failure) -> None:
-        """Try these again after a pause. `failure` is for those that have met this kind of setback too often."""
+        """Queue these tasks again, after a back-off unless they crashed.
+
+        Those that have met this kind of setback too often end with `failure`.
+        """
         held, given_up, rows = self._held(connection, unlucky), [], []
         for task in unlucky:
             times = task.setbacks.get(kind, 0) + 1
@@ -161,7 +200,7 @@ class TaskQueue:
         self.fail(connection, given_up, this_source_only=False)
 
     def _claim_for(self, connection: Connection, job: str, share: int, now: float) -> tuple[list[Task], bool]:
-        """Also tells whether they were the last that are ready."""
+        """Lease the tasks at the head of one job's line. Also return whether they were its last ready ones."""
         line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": share + MAX_COMPILES}).all()
         end = min(share, len(line))
         while end < len(line) and line[end].source == line[end - 1].source:
@@ -173,11 +212,12 @@ class TaskQueue:
         leased = {row.key: Task(*row) for row in rows}
         return [leased[key] for key in keys], end == len(line) < share + MAX_COMPILES
 
-    def _waiters(self, connection: Connection, keys: Collection[str]) -> Sequence[Any]:
+    def _waiters(self, connection: Connection, keys: Collection[str]) -> list[_Waiter]:
         query = select(shards.c.job, shards.c.position, shards.c.key, shards.c.source)
-        return connection.execute(query.where(among(shards.c.key, keys), shards.c.state == "queued")).all()
+        rows = connection.execute(query.where(among(shards.c.key, keys), shards.c.state == "queued"))
+        return list(map(_Waiter._make, rows))
 
-    def _end(self, connection: Connection, endings: Sequence[tuple[Any, str, Any]]) -> None:
+    def _end(self, connection: Connection, endings: Sequence[_Ending]) -> None:
         rows = [
             {"job": row.job, "position": row.position, "state": state, "turn": None, "failure": failure}
             for row, state, failure in endings

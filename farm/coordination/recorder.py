@@ -1,4 +1,4 @@
-"""Turns workers' reports into entries, failures and retries."""
+"""Turns workers' reports into entries, failures and retries, in one transaction for a batch of reports."""
 
 import logging
 from collections import defaultdict
@@ -23,10 +23,12 @@ def _fault(reason: str) -> Failure:
 
 
 @dataclass
-class _Sorted:
+class _Outcomes:
+    """The tasks of some reports, sorted by what is to be done with them."""
+
     written: dict[str, tuple[Task, WrittenEntry]] = field(default_factory=dict)
-    # These speak of one source's bytes: diagnostics, and sources that are lost.
-    verdicts: list[tuple[Task, Failure]] = field(default_factory=list)
+    # These concern one source's exact bytes: diagnostics, and sources that are lost.
+    source_failures: list[tuple[Task, Failure]] = field(default_factory=list)
     failures: list[tuple[Task, Failure]] = field(default_factory=list)
     setbacks: dict[tuple[SetbackKind, Failure], list[Task]] = field(default_factory=lambda: defaultdict(list))
 
@@ -42,52 +44,54 @@ class _Sorted:
                 self.setbacks["crash", result.failure].append(task)
             elif result.failure:
                 is_of_source = result.failure.kind == "diagnostic" or result.failure.stage == SOURCE_FETCH
-                (self.verdicts if is_of_source else self.failures).append((task, result.failure))
+                (self.source_failures if is_of_source else self.failures).append((task, result.failure))
 
 
 class Recorder:
     def __init__(self, cache: Cache, queue: TaskQueue, observer: Observer, history: JobHistory | None) -> None:
-        """A server has a history, and waits out faults of the farm. A command has somebody to tell, and stops."""
+        """Only a server has a `history`. It waits out faults of the farm, where a command raises them to its user."""
         self._cache = cache
         self._queue = queue
         self._observer = observer
         self._history = history
-        self._is_patient = history is not None
+        self._waits_out_faults = history is not None
 
     def record(self, finished: Sequence[FinishedAssignment]) -> None:
-        """Doing it twice is the same as doing it once."""
-        news = _Sorted()
+        """Record these reports. Doing so twice is the same as doing it once."""
+        outcomes = _Outcomes()
         for each in finished:
-            if not self._is_patient and each.report.setback:
+            if not self._waits_out_faults and each.report.setback:
                 is_unwritable = each.report.setback == "refusal" and not self._cache.store.is_remote
                 raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
-            news.add(each.tasks, each.claimed_at, each.report)
-        if lost := {task.source for task, failure in news.verdicts if failure.stage == SOURCE_FETCH}:
+            outcomes.add(each.tasks, each.claimed_at, each.report)
+        if lost := {task.source for task, failure in outcomes.source_failures if failure.stage == SOURCE_FETCH}:
             self._cache.forget(lost)
         diagnostics = {
             diagnostic_key(task.source, task.target, task.options): failure.model_dump()
-            for task, failure in news.verdicts
+            for task, failure in outcomes.source_failures
             if failure.kind == "diagnostic"
         }
         with self._cache.database.writing() as connection:
             if self._history:
                 self._history.note_runs(connection, finished)
-            indexed = self._cache.index(connection, [written for _, written in news.written.values()])
-            hits = self._queue.succeed(connection, [news.written[key][0] for key in indexed])
+            indexed = self._cache.index(connection, [written for _, written in outcomes.written.values()])
+            hits = self._queue.succeed(connection, [outcomes.written[key][0] for key in indexed])
             if self._history:
                 self._history.note_hits(connection, hits)
-            for key in news.written.keys() - indexed:
-                news.setbacks["eviction", _fault("a result was evicted as it was written")].append(news.written[key][0])
+            for key in outcomes.written.keys() - indexed:
+                outcomes.setbacks["eviction", _fault("a result was evicted as it was written")].append(
+                    outcomes.written[key][0]
+                )
             DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())
-            self._queue.fail(connection, news.verdicts, this_source_only=True)
-            self._queue.fail(connection, news.failures, this_source_only=False)
-            for (kind, failure), tasks in news.setbacks.items():
+            self._queue.fail(connection, outcomes.source_failures, this_source_only=True)
+            self._queue.fail(connection, outcomes.failures, this_source_only=False)
+            for (kind, failure), tasks in outcomes.setbacks.items():
                 self._queue.set_back(connection, tasks, kind, failure)
-        for _, written in news.written.values():
+        for _, written in outcomes.written.values():
             self._observer.compiled(written.provenance.stage_seconds or {})
-        for (kind, failure), tasks in news.setbacks.items():
+        for (kind, failure), tasks in outcomes.setbacks.items():
             self._observer.set_back(kind, len(tasks))
-            if self._is_patient:
+            if self._waits_out_faults:
                 _log.warning(
                     "shards were set back", extra={"kind": kind, "shards": len(tasks), "reason": failure.message}
                 )

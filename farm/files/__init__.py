@@ -1,1 +1,1 @@
-"""Writes files and folders so that an interruption leaves either the old contents or the new."""
+"""File system helpers: atomic changes to a file or to a folder, and a scratch folder that has room."""

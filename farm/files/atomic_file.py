@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Replaces a file atomically, so that an interruption leaves either the old contents or the new."""
 
 import contextlib
 import secrets
@@ -9,7 +9,10 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """By renaming, which also spares a running program that has the old file mapped."""
+    """Yield a temporary file, and rename it over `path` if the block succeeds.
+
+    Renaming also spares a running program that has the old file mapped.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{secrets.token_hex(8)}")
     try:

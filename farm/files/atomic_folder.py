@@ -1,7 +1,8 @@
-"""Changes several files of a folder at once, and leaves its other files alone.
+"""Changes several files of a folder atomically, and leaves its other files alone.
 
-The new state is put together beside the folder, from hard links, and exchanged with it in one system call. The original
-is then brought up to date out of sight and exchanged back, so that a shell or a bind mount inside it stays valid.
+The new state is put together in a clone beside the folder, from hard links, and the two are exchanged in one system
+call. The original is then brought up to date out of sight and exchanged back, so that a shell or a bind mount inside it
+stays valid.
 
 A mount point, a network file system and a folder with a large tree in it allow no such exchange. There the files are
 staged inside the folder and renamed one by one, under a journal with which the next writer completes the change.
@@ -18,21 +19,25 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-# What each file is to hold, with None for one that is to go.
+# This maps each file's name to its new contents, or to None if the file is to be removed.
 Changes = Mapping[str, bytes | None]
 
 _WORK, _JOURNAL = ".partial-folder", "journal"
 # Cloning takes a system call for each file, and the folder might be somebody's whole project.
 _MAX_CLONED = 10_000
-_TURN_SECONDS = 60
+_LOCK_SECONDS = 60
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
-    """`plan` reads the folder and says what must change. It runs again if another writer gets in between."""
+    """Apply the changes that `plan` returns, all or none.
+
+    `plan` may read the folder. It is called again if another writer gets in between.
+    """
     real = Path(os.path.realpath(folder))
     beside, inside = real.parent / f"{_WORK}-{hashlib.sha256(bytes(real)).hexdigest()[:16]}", real / _WORK
     try:
+        # Entering a work folder completes or discards whatever a killed writer left in it.
         for leftover in filter(os.path.lexists, (inside, beside)):
             with _working_in(leftover):
                 pass
@@ -47,8 +52,8 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
             return current
 
         real.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as turn:
-            if _succeeds(lambda: turn.enter_context(_working_in(beside))) and _swap(real, beside, current_changes()):
+        with contextlib.ExitStack() as locks:
+            if _succeeds(lambda: locks.enter_context(_working_in(beside))) and _swap(real, beside, current_changes()):
                 return
             real.mkdir(exist_ok=True)
             with _working_in(inside):
@@ -58,7 +63,7 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
 
 
 def differing(folder: Path, wanted: Changes) -> Changes:
-    """Leaves out what is already so, so that `make` has nothing to do after a build that changed nothing."""
+    """Return only the changes that would alter the folder, so that `make` sees no new files after an idle build."""
 
     def is_so(path: Path, data: bytes | None) -> bool:
         with contextlib.suppress(OSError):
@@ -69,6 +74,7 @@ def differing(folder: Path, wanted: Changes) -> Changes:
 
 
 def _listing(folder: Path) -> set[tuple[str, int, int]]:
+    """Take a snapshot of the folder's entries, by which another writer's change can be noticed."""
     found = set()
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
@@ -78,7 +84,10 @@ def _listing(folder: Path) -> set[tuple[str, int, int]]:
 
 
 def _succeeds(step: Callable[[], object]) -> bool:
-    """Says False if this place does not allow the step. A full disk or a stuck writer would stop any other way too."""
+    """Run a step, and return False if this file system or folder does not allow it.
+
+    A full disk or a stuck writer still raises, since it would stop the fallback too.
+    """
     try:
         step()
     except OSError as error:
@@ -90,7 +99,7 @@ def _succeeds(step: Callable[[], object]) -> bool:
 
 @contextlib.contextmanager
 def _working_in(work: Path) -> Iterator[None]:
-    """Gives an empty folder, which is also the lock by which writers take turns."""
+    """Create and lock an empty work folder. Its lock is what keeps two writers apart."""
     descriptor = _lock(work)
     try:
         _clear(work)
@@ -108,7 +117,8 @@ def _working_in(work: Path) -> Iterator[None]:
 
 
 def _lock(work: Path) -> int:
-    deadline = time.monotonic() + _TURN_SECONDS
+    """Create the work folder if need be, and return a descriptor that holds its lock."""
+    deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(FileExistsError):
             work.mkdir()
@@ -120,16 +130,16 @@ def _lock(work: Path) -> int:
                 # Some network file systems cannot lock a folder. One writer at a time still works there.
                 if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                     raise
-            # The last holder removes the folder before it lets go.
+            # The last holder removes the folder before it unlocks, so this may be the lock of a deleted one.
             if os.path.samestat(os.fstat(descriptor), work.stat()):
                 on_failure.pop_all()
                 return descriptor
         time.sleep(0.01)
-    raise TimeoutError(errno.ETIMEDOUT, f"another process has been writing to it for {_TURN_SECONDS} s")
+    raise TimeoutError(errno.ETIMEDOUT, f"another process has been writing to it for {_LOCK_SECONDS} s")
 
 
 def _clear(work: Path) -> None:
-    """Completes a change that got as far as its journal, and discards any other."""
+    """Empty a work folder. Complete a change that got as far as its journal, and discard any other."""
     if (journal := work / _JOURNAL).exists():
         for name in filter(None, journal.read_bytes().split(b"\0")):
             (work.parent / Path(os.fsdecode(name)).name).unlink(missing_ok=True)
@@ -142,6 +152,7 @@ def _clear(work: Path) -> None:
 
 
 def _stage(work: Path, changes: Changes) -> None:
+    """Write the new files and then the journal, which lists the removals. `_clear` carries the change out."""
     _write(work / "new", changes)
     (work / "removals").write_bytes(b"\0".join(os.fsencode(name) for name in changes if changes[name] is None))
     (work / "removals").replace(work / _JOURNAL)
@@ -157,7 +168,7 @@ def _write(folder: Path, changes: Changes, like: Path | None = None) -> None:
 
 
 def _swap(folder: Path, work: Path, changes: Changes) -> bool:
-    """Says False, having changed nothing, if this folder cannot be exchanged."""
+    """Make the change by exchanging folders. Return False, having changed nothing, if that is not possible here."""
     new, clone = work / "new", work / "clone"
     if not folder.exists():
         _write(new, changes)
@@ -173,7 +184,8 @@ def _swap(folder: Path, work: Path, changes: Changes) -> bool:
     cloned: set[str] = set()
     if not _succeeds(prepare):
         return False
-    # Whatever stops this leaves the clone in the folder's place, and the clone is complete.
+    # The clone now stands in the folder's place and is complete, so an interruption from here on does no harm. The path
+    # `clone` names the original.
     _apply(changes, new, clone)
     _exchange(clone, folder)
     for name in {each.name for each in clone.iterdir()} - cloned:
@@ -190,6 +202,7 @@ def _apply(changes: Changes, new: Path, folder: Path) -> None:
 
 
 def _clone(folder: Path, clone: Path, allowance: Iterator[int]) -> None:
+    """Copy a tree as hard links, taking one item of `allowance` for each entry."""
     clone.mkdir()
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -203,7 +216,7 @@ def _clone(folder: Path, clone: Path, allowance: Iterator[int]) -> None:
 
 
 def _copy_access(original: Path, copy: Path) -> None:
-    """Copies what decides who may use a folder, and the group and the ACL of the files that are made in it."""
+    """Copy a folder's owner, mode and ACL, which decide who may use it and the files that are made in it."""
     status = original.stat()
     if status.st_dev != copy.stat().st_dev or not os.access(original, os.W_OK):
         # A mount would move with the original, and a clone that cannot be written could not be removed.

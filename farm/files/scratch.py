@@ -18,10 +18,11 @@ _ABANDONED_SECONDS = 60
 
 
 class Scratch:
-    """It is removed by `close`, at exit, or after a kill by the next process that makes one."""
+    """A new folder at `path`. It is removed by `close`, at exit, or after a kill by the next process that makes one."""
 
     def __init__(self) -> None:
         places = [Path(each) for each in (os.environ.get("TMPDIR") or "/tmp", "/var/tmp", "/dev/shm")]
+        # The first place with ample room is best, and failing that, the one with the most.
         for place in sorted(places, key=lambda place: -min(_free_bytes(place), _AMPLE_BYTES)):
             with contextlib.suppress(OSError):
                 _remove_abandoned(place)

@@ -1,4 +1,7 @@
-"""JAX's `Lowered` and `Exported` as sources. Imported only when `farm.compile` is given something of JAX's."""
+"""Turns JAX's `Lowered` and `Exported` into MLIR bytecode, and wraps the compiled program so that it takes pytrees.
+
+It is imported only when `farm.compile` is given an object of JAX's.
+"""
 
 import functools
 import io
@@ -19,12 +22,14 @@ from workers.compiler.frontend.parse.jax_convention import Convention
 
 @dataclass(frozen=True)
 class JaxFunction:
+    """A JAX function's source, and what it takes to call the compiled program as JAX would call the function."""
+
     name: str
     source: bytes
     in_tree: Any
     out_tree: Any
     result_dtypes: list[Any]
-    # Closed-over arrays that JAX passes before the function's own arguments.
+    # JAX passes these closed-over arrays before the function's own arguments.
     constants: tuple[Any, ...] = ()
 
     @staticmethod
@@ -40,7 +45,7 @@ class JaxFunction:
 
 
 def _exported(exported: Any) -> JaxFunction:
-    """Not through `serialize`, which refuses pytrees of classes that are not registered with it."""
+    """Convert an `Exported`. Its `serialize` is not used, since that refuses pytrees of unregistered classes."""
     kept = tuple(map(set(exported.module_kept_var_idx).__contains__, range(len(exported.in_avals))))
     with make_ir_context():
         source = _bytecode(exported.mlir_module(serialized=False), Convention(tuple(exported.platforms), kept))
@@ -66,7 +71,8 @@ def _lowered(lowered: Any) -> JaxFunction:
 
 
 def _bytecode(module: Any, convention: Convention) -> bytes:
-    # JAX caches the module, so the record goes on a copy.
+    """Serialize a module with its calling convention written into it."""
+    # JAX caches the module, so the convention goes on a copy.
     copy = module.operation.clone(False).operation
     convention.write(copy, ir)
     copy.write_bytecode(written := io.BytesIO())
@@ -74,7 +80,7 @@ def _bytecode(module: Any, convention: Convention) -> bytes:
 
 
 class PytreeProgram(Program):
-    """Takes and gives what the JAX function does, with NumPy arrays for leaves."""
+    """A program that takes and returns the same pytrees as the JAX function, with NumPy arrays for leaves."""
 
     def __init__(self, flat: Program, function: JaxFunction) -> None:
         super().__init__(flat.metadata, flat._artifacts, cached=flat.cached, emulate=flat.emulated)

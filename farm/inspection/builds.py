@@ -1,9 +1,9 @@
-"""One kernel for one target, reached through a job or through its key."""
+"""Gathers what the dashboard shows of one kernel for one target, reached through a job or through its key."""
 
 import contextlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol, cast
 
 from sqlalchemy import Connection, Text, select, type_coerce, union
 
@@ -13,7 +13,7 @@ from cache.index.schema import entries, entry_details, entry_names, jobs, last_b
 from cache.keys import canonical_json
 from cache.records import FARM
 from farm.coordination.keying.canonical_forms import CanonicalForms
-from farm.coordination.last_builds import known_toolchains
+from farm.coordination.last_builds import LastBuild, known_toolchains
 from farm.inspection.grid import CellState, cell_state, running_positions
 from farm.inspection.miss_causes import BuildComparer, in_project
 from farm.spec.shards import ShardSpec
@@ -23,30 +23,51 @@ from workers.spec.messages import Failure
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 
-# An entry that came from an archive has a last build and no other record of its name.
+# These tables tie kernel names to keys. An entry from an import by an earlier release is only in `last_builds`.
 NAME_TABLES = (entry_names, last_builds)
 _ENTRY = select(entry_details, entries.c.namespace, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at).join(
     entries
 )
 
 
+class EntryDetails(Protocol):
+    """An entry's rows of `entries` and `entry_details`, joined. schema.py describes the columns."""
+
+    key: str
+    namespace: str
+    parts: dict[str, str]
+    artifacts: dict[str, str]
+    sizes: dict[str, int]
+    metadata: dict[str, Any]
+    source: str | None
+    worker: str | None
+    stage_seconds: dict[str, float] | None
+    seconds: float | None
+    peak_memory: int | None
+    created_at: float
+    last_used_at: float
+
+
 @dataclass(frozen=True)
 class Build:
+    """A shard of a job, or an entry of the cache, in which case it has no `job` and `position`."""
+
     kernel: str
     target: str
     options: Options | Link
     state: CellState
     key: str | None
-    # A digest. An entry from a download or from a rebuilt index has none.
+    # This is the source's digest. An entry from a download or from a rebuilt index has none.
     source: str | None
-    # Its row of `entries` and `entry_details`, for as long as it is in the cache.
-    entry: Any
+    # This is None if the shard was not built, or its entry has left the cache.
+    entry: EntryDetails | None
     failure: Failure | None = None
     job: str | None = None
     position: int | None = None
 
     @property
     def functions(self) -> list[dict[str, Any]]:
+        """The metadata of each device function, such as its registers."""
         return list(self.entry.metadata.get("device_functions", ())) if self.entry else []
 
 
@@ -56,14 +77,14 @@ class Miss:
     last_built_at: datetime | None = None
 
 
-def entry_row(cache: Cache, key: str) -> Any:
-    """Looking does not count as a use."""
+def entry_row(cache: Cache, key: str) -> EntryDetails | None:
+    """Return an entry of any namespace, without marking it as used."""
     with cache.database.reading() as connection:
         return _entry(connection, key)
 
 
 def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
-    """The shard at this position, if there is one, among the other targets of its kernel."""
+    """Return the shard at this position together with its kernel's other targets, or nothing if it is absent."""
     own = select(shards).where(shards.c.job == job)
     with cache.database.reading() as connection:
         if not (asked := connection.execute(own.where(shards.c.position == position)).first()):
@@ -89,9 +110,9 @@ def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
 
 
 def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
-    """The compile result with this key, if there is one, among the other targets of its program.
+    """Return the compile result with this key together with its program's other targets, or nothing.
 
-    Those are the ones that were built under one of its names: `name`, if it has that one.
+    The others are those that were built under one of its kernel names: `name`, if it has that one.
     """
     with cache.database.reading() as connection:
         if not (asked := _entry(connection, key)) or asked.namespace != FARM:
@@ -114,15 +135,18 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
 
 
 def source_of(cache: Cache, build: Build) -> tuple[str, bytes] | None:
-    """With its digest. If the shard's own has gone, the entry's is the same program, perhaps spelled otherwise."""
-    for digest in filter(None, (build.source, build.entry and build.entry.source)):
+    """Return the digest and the bytes of a build's source, if it is still in the cache.
+
+    If the shard's own source has gone, the entry's serves. It is the same program, perhaps spelled differently.
+    """
+    for digest in filter(None, (build.source, build.entry.source if build.entry else None)):
         with contextlib.suppress(MissingBlob):
             return digest, cache.read(digest)
     return None
 
 
 def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | None:
-    """Against the kernel's last build before this job. None if that was not noted."""
+    """Compare a shard with its kernel's last build before this job. Return None if that was not recorded."""
     assert build.source
     noted = (
         select(misses, entry_details.c.source.label("entry_source"))
@@ -134,7 +158,7 @@ def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | N
         job = connection.execute(select(jobs.c.has_history, jobs.c.project).where(jobs.c.id == build.job)).first()
     if last:
         spec = ShardSpec(build.kernel, build.target, build.source, build.options)
-        causes = BuildComparer(cache, forms, {}, toolchains).causes(last, spec, last.new_parts)
+        causes = BuildComparer(cache, forms, {}, toolchains).causes(cast(LastBuild, last), spec, last.new_parts)
         return Miss(causes, datetime.fromtimestamp(last.built_at, UTC))
     if not job or not job.has_history or build.state != "compiled":
         return None
@@ -142,15 +166,15 @@ def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | N
     return Miss([Cause(kind="new", message=message)])
 
 
-def _siblings(connection: Connection, asked: Any, kernel: str) -> list[Any]:
-    """Where a target has several builds of the program, give the one that was cached nearest in time to `asked`."""
+def _siblings(connection: Connection, asked: EntryDetails, kernel: str) -> list[EntryDetails]:
+    """Return one entry of the same program for each target: the one that was cached nearest in time to `asked`."""
     named = union(*(select(each.c.key).where(each.c.kernel == kernel) for each in NAME_TABLES))
     is_alike = type_coerce(entry_details.c.parts, Text).contains(asked.parts["ir"])
-    rows = connection.execute(_ENTRY.where(entries.c.key.in_(named), is_alike)).all()
+    rows = cast(list[EntryDetails], connection.execute(_ENTRY.where(entries.c.key.in_(named), is_alike)).all())
     farthest_first = sorted(rows, key=lambda row: -abs(row.created_at - asked.created_at))
     by_target = {row.parts["target"]: row for row in (*farthest_first, asked)}
     return [by_target[target] for target in sorted(by_target) if target != LINK]
 
 
-def _entry(connection: Connection, key: str) -> Any:
-    return connection.execute(_ENTRY.where(entries.c.key == key)).first()
+def _entry(connection: Connection, key: str) -> EntryDetails | None:
+    return cast(EntryDetails | None, connection.execute(_ENTRY.where(entries.c.key == key)).first())

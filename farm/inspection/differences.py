@@ -1,4 +1,4 @@
-"""How two builds differ, in words."""
+"""Describes how two builds differ in their options, their tools or their IR."""
 
 import difflib
 import json
@@ -10,7 +10,7 @@ from cache.keys import DIGEST_PATTERN, digest_of
 from farm.spec.status import Cause
 
 _CONTEXT = 2
-# difflib takes quadratic time.
+# Only this many lines are compared, since difflib takes quadratic time.
 _MAX_COMPARED_LINES = 2000
 _MAX_SHOWN_LINES, _MAX_LINE_LENGTH = 200, 240
 
@@ -42,7 +42,7 @@ def tool_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Ca
 
 
 def ir_diff(before: str, after: str) -> str:
-    """In unified form, and cut to what a person would read."""
+    """Return a unified diff of two programs, cut to what a person would read."""
     old, new = before.split("\n"), after.split("\n")
     start = max(_shared_lines(old, new) - _CONTEXT, 0)
     same_at_end = max(_shared_lines(old[start:][::-1], new[start:][::-1]) - 2 * _CONTEXT, 0)
@@ -50,6 +50,7 @@ def ir_diff(before: str, after: str) -> str:
     end = _MAX_COMPARED_LINES
     lines = list(difflib.unified_diff(old[:end], new[:end], "last build", "now", n=_CONTEXT, lineterm=""))
 
+    # The common start was cut off before comparing, so each hunk's line numbers are moved back.
     def placed(header: str) -> str:
         return re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + start), header)
 
@@ -64,7 +65,7 @@ def _shared_lines(old: list[str], new: list[str]) -> int:
 
 
 def _shortened(line: str) -> str:
-    """The digest tells apart two large constants that start alike."""
+    """Cut a long line, and add its digest, which tells apart two large constants that start alike."""
     if len(line) <= _MAX_LINE_LENGTH:
         return line
     return f"{line[:_MAX_LINE_LENGTH]}… ({len(line) - 1:,} characters, SHA-256 {digest_of(line[1:].encode())[:12]})"
@@ -77,6 +78,7 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tu
 
 
 def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten nested options into dotted names, such as `device.cores`."""
     tables = {name: value for name, value in options.items() if isinstance(value, dict)}
     inner = {f"{name}.{field}": value for name, table in tables.items() for field, value in table.items()}
     return {name: value for name, value in options.items() if name not in tables} | inner
@@ -87,5 +89,5 @@ def _value(value: Any) -> str:
 
 
 def _version(version: str | None) -> str:
-    """A tool without a version goes by the digest of its contents."""
+    """Format a tool's version. One without a version goes by the start of the digest of its contents."""
     return "unused" if version is None else version[:12] if re.fullmatch(DIGEST_PATTERN, str(version)) else version

@@ -1,4 +1,4 @@
-"""Failed shards, with the targets of a kernel that failed alike told once."""
+"""Lists failed shards for the dashboard, grouping the targets of a kernel that failed with the same message."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,14 +9,16 @@ from cache.index.database import Database
 from cache.index.schema import jobs, shards
 from workers.spec.messages import Failure
 
-# Enough for a full list in all but the oddest job.
+# Reading this many shards for each group that is wanted fills the list for all but the oddest job.
 _SHARDS_PER_FAILURE = 16
-# One kernel that fails in job after job should not push the others off the list.
+# Several jobs are read for each group that is wanted, since one kernel may fail in job after job.
 _JOBS_PER_FAILURE = 4
 
 
 @dataclass(frozen=True)
-class Failed:
+class FailureGroup:
+    """The targets of one kernel that failed alike. `position` is that of the first of those shards."""
+
     job: str
     position: int
     kernel: str
@@ -24,20 +26,20 @@ class Failed:
     targets: list[str]
 
 
-def failures_of(database: Database, job: str, limit: int) -> list[Failed]:
+def failures_of(database: Database, job: str, limit: int) -> list[FailureGroup]:
     with database.reading() as connection:
         return _failures_of(connection, job, limit)
 
 
-def recent_failures(database: Database, limit: int) -> list[tuple[Failed, datetime]]:
-    """With the time at which each one's job was last active, so that a long job's failures count as recent.
+def recent_failures(database: Database, limit: int) -> list[tuple[FailureGroup, datetime]]:
+    """List the latest failures of all jobs, each with the time at which its job was last active.
 
-    A kernel that fails alike in several jobs is told for the latest.
+    So a long job's failures count as recent. A kernel that fails alike in several jobs is listed for the latest.
     """
-    last_turn = case((jobs.c.served_at > jobs.c.created_at, jobs.c.served_at), else_=jobs.c.created_at)
-    active_at = func.coalesce(jobs.c.finished_at, last_turn)
+    last_served = case((jobs.c.served_at > jobs.c.created_at, jobs.c.served_at), else_=jobs.c.created_at)
+    active_at = func.coalesce(jobs.c.finished_at, last_served)
     latest = select(jobs.c.id, active_at).where(text("failed > 0"), ~jobs.c.is_embedded)
-    found: dict[tuple[str, str], tuple[Failed, datetime]] = {}
+    found: dict[tuple[str, str], tuple[FailureGroup, datetime]] = {}
     with database.reading() as connection:
         for job, at in connection.execute(latest.order_by(active_at.desc()).limit(limit * _JOBS_PER_FAILURE)).all():
             for each in _failures_of(connection, job, limit) if len(found) < limit else ():
@@ -45,16 +47,16 @@ def recent_failures(database: Database, limit: int) -> list[tuple[Failed, dateti
     return list(found.values())[:limit]
 
 
-def _failures_of(connection: Connection, job: str, limit: int) -> list[Failed]:
+def _failures_of(connection: Connection, job: str, limit: int) -> list[FailureGroup]:
     query = (
         select(shards.c.position, shards.c.kernel, shards.c.target, shards.c.failure)
         .where(shards.c.job == job, shards.c.failure.is_not(None))
         .order_by(shards.c.position)
         .limit(limit * _SHARDS_PER_FAILURE)
     )
-    found: dict[tuple[str, str], Failed] = {}
+    found: dict[tuple[str, str], FailureGroup] = {}
     for position, kernel, target, stored in connection.execute(query):
         if (identity := (kernel, stored["message"])) not in found:
-            found[identity] = Failed(job, position, kernel, Failure(**stored), [])
+            found[identity] = FailureGroup(job, position, kernel, Failure(**stored), [])
         found[identity].targets.append(target)
     return list(found.values())[:limit]

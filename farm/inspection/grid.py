@@ -1,4 +1,4 @@
-"""A job as kernels by targets, a page at a time."""
+"""Reads a job as a grid with a row for each kernel and a column for each target, a page at a time."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from workers.spec.targets import TARGETS
 
 PAGE_SHARDS = 2500
 _BLOCK_KERNELS = 16
-# `running` is queued, and handed to a worker.
+# A shard is `running` if it is queued and its task is leased.
 CellState = Literal["queued", "running", "hit", "compiled", "failed", "cancelled"]
 StateFilter = Literal["queued", "hit", "compiled", "failed", "cancelled"]
 
@@ -26,7 +26,10 @@ class Cell(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some kernels, each with a cell or a gap for each target. It is hashable, so its markup can be kept."""
+    """A few rows of the grid, each a kernel with a cell or a gap for each target.
+
+    It is hashable, so that its HTML can be cached.
+    """
 
     targets: tuple[str, ...]
     rows: tuple[tuple[str, tuple[Cell | None, ...]], ...]
@@ -36,14 +39,17 @@ class Block(NamedTuple):
 class GridPage:
     targets: list[str]
     blocks: list[Block]
-    # Shards that match, on all pages.
+    # This counts the shards that match the filter, on all pages.
     matches: int
     number: int
     last_number: int
 
 
 def read_grid(database: Database, job: JobSummary, number: int, state: StateFilter | None, name: str) -> GridPage:
-    """Pages count from 1. A kernel stays whole, on the page where it starts."""
+    """Read page `number`, from 1, of the shards in `state` whose kernel's name contains `name`.
+
+    A kernel stays whole, on the page where it starts.
+    """
     own = select(shards.c.position, shards.c.kernel, shards.c.target, shards.c.state).where(shards.c.job == job.id)
     conditions = _conditions(state, name)
     with database.reading() as connection:
@@ -51,7 +57,7 @@ def read_grid(database: Database, job: JobSummary, number: int, state: StateFilt
         matches = connection.execute(counting).scalar_one() if conditions else job.shards
         last_number = max(-(-matches // PAGE_SHARDS), 1)
         number = min(number, last_number)
-        # With the shard before the page, and enough after it to finish a kernel.
+        # The query also reads the shard before the page, and enough after it to finish a kernel.
         start = max((number - 1) * PAGE_SHARDS - 1, 0)
         query = own.where(*conditions).offset(start) if conditions else own.where(shards.c.position >= start)
         rows = connection.execute(query.order_by(shards.c.position).limit(PAGE_SHARDS + len(TARGETS))).all()
@@ -72,8 +78,9 @@ def cell_state(stored: Any, is_leased: bool) -> CellState:
 
 
 def running_positions(connection: Connection, job: str, now: float) -> set[int]:
+    """Return the positions of the job's shards whose tasks are leased now."""
     leased = select(tasks.c.key).where(tasks.c.leased_by.is_not(None), tasks.c.available_at > now)
-    # The job is compared here: given it, a planner may walk all of the job's shards and not the few leases.
+    # The job is compared in Python. Given it, the database may walk all of the job's shards and not the few leases.
     waiting = select(shards.c.job, shards.c.position).where(shards.c.key.in_(leased), shards.c.state == "queued")
     return {position for owner, position in connection.execute(waiting) if owner == job}
 
@@ -88,6 +95,8 @@ def _conditions(state: StateFilter | None, name: str) -> list[ColumnElement[bool
 
 
 def _whole_kernels(rows: Sequence[Any], *, is_first: bool) -> Sequence[Any]:
+    """Drop the rest of the previous page's last kernel from the start, and cut the end after a whole kernel."""
+
     def end_of_kernel(index: int) -> int:
         while index < len(rows) and rows[index].kernel == rows[index - 1].kernel:
             index += 1

@@ -1,4 +1,4 @@
-"""What jobs are about, and what is left of one."""
+"""Queries about whole jobs for the dashboard: their titles, their projects, and the shards that a retry would build."""
 
 import functools
 from collections.abc import Collection
@@ -21,7 +21,7 @@ Unbuilt = Literal["failed", "cancelled"]
 
 
 def job_titles(database: Database, ids: Collection[str]) -> dict[str, str]:
-    """A job has no name, so it goes by its first kernel."""
+    """Return a title for each job. A job has no name, so it goes by its first kernel."""
     first = select(shards.c.kernel).where(shards.c.job == jobs.c.id, shards.c.position == 0).scalar_subquery()
     with database.reading() as connection:
         rows = connection.execute(select(jobs.c.id, first, jobs.c.kernels - 1).where(among(jobs.c.id, ids)))
@@ -34,14 +34,17 @@ def project_of(database: Database, job: str) -> str:
 
 
 def retried_job(database: Database, job: str) -> JobSummary | None:
-    """The job that this one is a retry of, if that is still kept."""
+    """Return the job that this one is a retry of, if that is still kept."""
     with database.reading() as connection:
         earlier = connection.scalar(select(jobs.c.retry_of).where(jobs.c.id == job))
     return job_status(database, earlier) if earlier else None
 
 
 def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
-    """For a new job. One that has finished never changes, since its clients have gone by its outcome."""
+    """Return a job's failed or cancelled shards, to be submitted again.
+
+    A retry is a new job, since the clients of a finished one have already acted on its outcome.
+    """
     query = select(shards.c.kernel, shards.c.target, shards.c.source, shards.c.options)
     parse = functools.cache(read_settings)
     with cache.database.reading() as connection:
@@ -56,7 +59,7 @@ def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
 
 
 def running_and_finished(database: Database, limit: int) -> tuple[list[JobSummary], list[JobSummary]]:
-    """A job that ends between the two readings counts as finished only."""
+    """Return the unfinished jobs and the last finished ones. One that ends meanwhile is only in the second."""
     running, finished = unfinished_jobs(database), last_finished_jobs(database, limit)
     ended = {job.id for job in finished}
     return [job for job in running if job.id not in ended], finished

@@ -1,17 +1,16 @@
-"""Why a shard misses: how its key differs from that of its kernel's last build."""
+"""Explains why a shard misses, by how its key differs from that of its kernel's last build."""
 
 import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
 from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.keying.lookup import key_specs, look_up_keyed
-from farm.coordination.last_builds import known_toolchains, last_builds_of
+from farm.coordination.last_builds import LastBuild, known_toolchains, last_builds_of
 from farm.inspection.differences import ir_diff, option_changes, tool_changes
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause, ExplainedResult, Explanation
@@ -23,10 +22,15 @@ _SOURCE_IS_GONE = Cause(kind="ir", message="the program differs, and the earlier
 def explain(
     cache: Cache, forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str
 ) -> Explanation:
+    """Look the shards up, and give each miss its causes, by the last builds of `project`."""
     keyed = key_specs(forms, specs, sources)
     lookup = look_up_keyed(cache, specs, keyed)
     results = [ExplainedResult(**vars(result)) for result in lookup.results]
-    missed = [each for each in zip(specs, keyed, results, strict=True) if each[2].state == "miss"]
+    missed = [
+        (spec, shard, result)
+        for spec, shard, result in zip(specs, keyed, results, strict=True)
+        if result.state == "miss"
+    ]
     with cache.database.reading() as connection:
         earlier = last_builds_of(connection, {spec.kernel for spec, _, _ in missed}, project)
         comparer = BuildComparer(cache, forms, sources, known_toolchains(connection))
@@ -48,6 +52,8 @@ def in_project(project: str) -> str:
 
 
 class BuildComparer:
+    """Compares shards with their last builds. It reads a source from the cache unless it is in `sources`."""
+
     def __init__(
         self,
         cache: Cache,
@@ -59,11 +65,11 @@ class BuildComparer:
         self._forms = forms
         self._sources = sources
         self._toolchains = toolchains
-        # A kernel's targets come one after another.
+        # A kernel's targets come one after another, so a small cache saves parsing its sources for each.
         self._program_change = functools.lru_cache(maxsize=16)(self._compare_programs)
 
-    def causes(self, last: Any, spec: ShardSpec, parts: Mapping[str, str]) -> list[Cause]:
-        """`parts` are those of the key that missed."""
+    def causes(self, last: LastBuild, spec: ShardSpec, parts: Mapping[str, str]) -> list[Cause]:
+        """List what differs between a last build and a shard whose key has these `parts`."""
         if last.parts == parts:
             return [_EVICTED]
         causes = []
@@ -73,7 +79,7 @@ class BuildComparer:
         before, after = last.parts["toolchain"], parts["toolchain"]
         if before in self._toolchains and after in self._toolchains:
             return causes + tool_changes(self._toolchains[before], self._toolchains[after])
-        # Its job was cancelled through a server with other tools.
+        # The earlier tools were never recorded, as when a server with other tools finished their job.
         return causes + tool_changes({"toolchain": before}, {"toolchain": after})
 
     def _compare_programs(self, source: str | None, entry_source: str | None, current: str) -> list[Cause]:

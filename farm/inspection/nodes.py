@@ -1,4 +1,4 @@
-"""Ray's nodes, their workers, and the shards that those are on."""
+"""Groups the workers by Ray node, with the shards that each is building, for the dashboard's page of workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,9 @@ from workers.pools.pool import Node
 
 
 @dataclass(frozen=True)
-class Current:
+class CurrentWork:
+    """The kernel that a worker is building. `position` is that of the first of its shards."""
+
     job: str
     position: int
     kernel: str
@@ -24,15 +26,15 @@ class Current:
 class Machine:
     id: str
     host: str
-    # None for a node of a Ray that another server has to itself.
+    # This is None for a node of another server's private Ray, which this server cannot see.
     node: Node | None
-    workers: list[tuple[WorkerStatus, Current | None]] = field(default_factory=list)
+    workers: list[tuple[WorkerStatus, CurrentWork | None]] = field(default_factory=list)
 
 
 def machines(database: Database, nodes: Sequence[Node], workers: Sequence[WorkerStatus]) -> list[Machine]:
-    """Living nodes first."""
+    """List the nodes with their workers, living nodes first."""
     keys = {key for worker in workers for key in worker.building}
-    # What a worker is on is known a moment late, by when the shard may have ended.
+    # A worker's keys are known a moment late, so their shards may have been compiled by now.
     query = select(shards.c.key, shards.c.job, shards.c.position, shards.c.kernel, shards.c.target).where(
         among(shards.c.key, keys), shards.c.state.in_(("queued", "compiled"))
     )
@@ -41,7 +43,7 @@ def machines(database: Database, nodes: Sequence[Node], workers: Sequence[Worker
     found = {node.id: Machine(node.id, node.host, node) for node in nodes}
     for worker in workers:
         own = [by_key[key] for key in worker.building if key in by_key]
-        current = Current(own[0].job, own[0].position, own[0].kernel, [row.target for row in own]) if own else None
+        current = CurrentWork(own[0].job, own[0].position, own[0].kernel, [row.target for row in own]) if own else None
         machine = found.setdefault(worker.node, Machine(worker.node, worker.name.partition(":")[0], None))
         machine.workers.append((worker, current))
     return sorted(found.values(), key=lambda each: (bool(each.node and not each.node.is_alive), each.host, each.id))

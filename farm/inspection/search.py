@@ -18,17 +18,18 @@ from farm.inspection.builds import NAME_TABLES
 from workers.spec.links import LINK, LINK_FILES
 
 PAGE_ENTRIES = 200
+# The start of a digest needs this many digits to be searched for.
 MIN_DIGITS = 6
 # A digest may come with a path or `sha256:` before it, and Bazel prints a size after it.
 _DIGEST = re.compile(rf"(?:.*?[/:])??(?:([0-9a-f]{{64}})/\d+|([0-9a-f]{{{MIN_DIGITS},64}}|[0-9a-z]{{30,}}))")
-# A link's symbol, and each of its files.
+# These match the name of a link's symbol or of one of its files, and capture the kernel's identifier.
 _LINKED = [re.compile(re.escape(each).replace(r"\{\}", r"(\w+)")) for each in (*LINK_FILES.values(), "farm_{}")]
 _ENTRIES = select(entries, entry_details.c.parts, entry_details.c.created_at).select_from(entries.join(entry_details))
 _NO_NAME = literal("", Text).label("kernel")
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchHit:
     key: str
     namespace: str
     name: str | None
@@ -36,18 +37,21 @@ class Found:
     size: int
     created_at: datetime
     last_used_at: datetime
-    # The kernel has been built from something else since.
+    # This is true if the kernel has been built from something else since.
     is_earlier: bool
 
 
 @dataclass(frozen=True)
-class Results:
-    entries: list[Found]
+class SearchPage:
+    entries: list[SearchHit]
     has_more: bool
 
 
-def search(database: Database, text: str, namespace: str = "", page: int = 1) -> Results:
-    """Pages count from 1. Matches come by name, newest first. Without `text`, the last used come first."""
+def search(database: Database, text: str, namespace: str = "", page: int = 1) -> SearchPage:
+    """Return one page, counting from 1, of the entries that match `text`, ordered by name and then newest first.
+
+    Without `text`, it lists all entries, with the last used first.
+    """
     if text:
         matches = union(*_by_name(text), *_by_digest(text)).subquery()
         query = _ENTRIES.join(matches, matches.c.key == entries.c.key).add_columns(matches.c.kernel)
@@ -65,7 +69,7 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
     found = {}
     for row in rows[:PAGE_ENTRIES]:
         kernel, target = row.kernel or names.get(row.key), row.parts.get("target")
-        found[row.key, kernel] = Found(
+        found[row.key, kernel] = SearchHit(
             row.key,
             row.namespace,
             kernel or row.parts.get("name"),
@@ -75,7 +79,7 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
             datetime.fromtimestamp(row.last_used_at, UTC),
             is_earlier=bool(kernel) and target != LINK and (row.key, kernel) not in latest,
         )
-    return Results(list(found.values()), len(rows) > PAGE_ENTRIES)
+    return SearchPage(list(found.values()), len(rows) > PAGE_ENTRIES)
 
 
 def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[tuple[str, str]]:
@@ -84,7 +88,7 @@ def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[
 
 
 def _by_name(text: str) -> list[Select[Any]]:
-    """Each query gives keys, and the kernel's name that matched or an empty one. So do those of `_by_digest`."""
+    """Build queries for entries by name. Each selects keys, and the kernel's name that matched or an empty one."""
     queries = [
         select(table.c.key, table.c.kernel).where(table.c.kernel.icontains(text, autoescape=True))
         for table in NAME_TABLES
@@ -99,6 +103,7 @@ def _by_name(text: str) -> list[Select[Any]]:
 
 
 def _by_digest(text: str) -> list[Select[Any]]:
+    """Build queries like those of `_by_name`, for entries whose key, blob, source or tool's name has this digest."""
     if not (match := _DIGEST.fullmatch(text.lower())):
         return []
     digits = match[1] or match[2]

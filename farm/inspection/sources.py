@@ -1,4 +1,4 @@
-"""A source as text, whichever form it was submitted in."""
+"""Shows a source as text, whether it was submitted as text, MLIR bytecode or a serialized `jax.export`."""
 
 import codecs
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class BinaryForm:
 
 
 def binary_form(source: bytes) -> BinaryForm | None:
-    """None for text."""
+    """Identify a binary source's format, or return None for text."""
     if is_bytecode(source):
         return BinaryForm("MLIR bytecode", "mlirbc")
     return BinaryForm("a serialized jax.export", "jaxexport") if is_jax_export(source) else None
@@ -26,9 +26,12 @@ def suffix_of(source: bytes) -> str:
 
 
 def source_text(pool: LocalPool, source: bytes) -> str | None:
-    """A binary source is printed as MLIR that has the same key, in a compile process. None if it does not parse."""
+    """Return a source as text, or None if it is binary and does not parse.
+
+    A binary source is printed by a compile process, as MLIR that has the same key.
+    """
     if binary_form(source):
         (outcome,) = pool.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(READABLE_FORM)
-    is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return source.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    is_utf16 = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return source.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")

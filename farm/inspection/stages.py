@@ -1,4 +1,4 @@
-"""The IR after each stage. No build keeps it, so it is made by compiling again when somebody asks."""
+"""Gets the IR after each stage for the dashboard. No build keeps it, so it is made by compiling again on request."""
 
 import threading
 from dataclasses import dataclass
@@ -20,26 +20,31 @@ class Dump:
 
 @dataclass(frozen=True)
 class Stages:
-    # By stage, in order, as far as they got.
+    # These are keyed by stage and in order, as far as the compiler got.
     dumps: dict[str, Dump]
     failure: Failure | None
 
     @property
     def size(self) -> int:
+        """The characters that this holds, plus a little so that an empty one is not free to cache."""
         return sum(len(dump.text) for dump in self.dumps.values()) + 4096
 
 
 class StageDumpCache:
+    """Compiles shards for their dumps, and keeps the most recently used in memory."""
+
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._kept: LRUCache[tuple[str, str, Options], Stages] = LRUCache(_KEPT_CHARACTERS, lambda each: each.size)
         self._changing = threading.Lock()
 
     def recall(self, digest: str, target: str, options: Options) -> Stages | None:
+        """Return the dumps of a source, given by its digest, if they are in memory."""
         with self._changing:
             return self._kept.get((digest, target, options))
 
     def make(self, digest: str, target: str, options: Options, source: bytes) -> Stages:
+        """Return the dumps of a source, compiling it unless they are in memory."""
         if known := self.recall(digest, target, options):
             return known
         wanted = CompileRequest.of(target, options)

@@ -1,4 +1,7 @@
-"""When each worker was at work on a job."""
+"""Reads a job's timeline: a lane for each worker, with the stretches of time in which it worked on the job.
+
+A run is a worker's time on one source, as `coordination/job_history.py` records it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +13,7 @@ from cache.index.schema import runs, shards
 from farm.spec.status import JobSummary
 
 MAX_LANES = 64
-# Up to this many runs are told one by one. More are joined wherever no gap could be seen between them.
+# Up to this many runs are shown one by one. With more, runs less than a slice of the timeline apart are joined.
 _SINGLE_RUNS = 160
 _SLICES = 300
 _SLOWEST = 5
@@ -18,12 +21,14 @@ _SLOWEST = 5
 
 @dataclass
 class Stretch:
-    # In seconds since the job was accepted.
+    """One run, or several that were joined."""
+
+    # Both times are in seconds since the job was accepted.
     start: float
     end: float
     shards: int
     has_failed: bool
-    # One of its shards, and the kernel if it is one run.
+    # `position` is that of one of its shards. Only a single run has a `kernel`.
     position: int
     kernel: str | None = None
 
@@ -39,11 +44,11 @@ class Lane:
 @dataclass(frozen=True)
 class Timeline:
     seconds: float
-    # The busiest workers, and how many more there are.
+    # Only the busiest workers have lanes, and `left_out` counts the others.
     lanes: list[Lane]
     left_out: int
     slowest: list[Stretch]
-    # Otherwise each stretch is one run.
+    # If this is false, each stretch is one run.
     is_joined: bool
 
 
@@ -56,7 +61,7 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
         if is_joined := len(rows) > _SINGLE_RUNS:
             rows = list(map(tuple, connection.execute(_sliced(job.id, origin, seconds / _SLICES))))
     lanes: dict[str, Lane] = {}
-    # Failures last, so that they are drawn on top.
+    # Failures are sorted last, so that they are drawn on top.
     for worker, busy_seconds, *described in sorted(rows, key=lambda row: (row[5], row[2])):
         lane, new = lanes.setdefault(worker, Lane(worker)), Stretch(*described)
         lane.busy_seconds += busy_seconds
@@ -73,7 +78,7 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
 
 
 def _longest(job: str, origin: float) -> Select[Any]:
-    """A worker, its busy time and the fields of a `Stretch`, for one more run than can be told singly."""
+    """Select the longest runs, one more than can be shown singly: a worker, its busy time and a `Stretch`'s fields."""
     run = select(runs).where(runs.c.job == job).order_by(runs.c.seconds.desc()).limit(_SINGLE_RUNS + 1).subquery().c
     start = run.started_at - origin
     kernel = select(shards.c.kernel).where(shards.c.job == job, shards.c.position == run.position).scalar_subquery()
@@ -82,7 +87,7 @@ def _longest(job: str, origin: float) -> Select[Any]:
 
 
 def _sliced(job: str, origin: float, width: float) -> Select[Any]:
-    """The same, for all that a worker started within each slice of time."""
+    """Select what `_longest` does, but summed over the runs that a worker started within each slice of time."""
     start = runs.c.started_at - origin
     own = select(runs, start.label("start"), cast(start / width, Integer).label("slice")).where(runs.c.job == job)
     run = own.subquery().c

@@ -1,4 +1,8 @@
-"""farm.toml."""
+"""Reads a manifest, farm.toml, into kernels, each with its source and its options for every target.
+
+Globs are expanded, templates are filled in for each type, and graphs with a `tier` are partitioned. Every error names
+the line and column of the manifest that caused it.
+"""
 
 import contextlib
 import functools
@@ -40,29 +44,30 @@ _KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", "tie
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
 _MAX_PATTERN_LENGTH, _MAX_PATTERN_PARTS, _MAX_RECURSIONS = 4096, 100, 3
 
-# Options, and the target or type that they are for, if not all.
+# A layer is a set of options, after the target or type that they are for, or None if for all. Later layers win.
 Layer = tuple[str | None, Mapping[str, Any]]
-# An input type and an output type, or None for a source that is no template.
+# This is an input type and an output type, or None for a source that is not a template.
 Types = tuple[str, str] | None
 
 
 class _Located(UsageError):
-    pass
+    """An error that already has its position in the manifest."""
 
 
 class Project(NamedTuple):
     name: str
     kernels: list[Kernel]
-    # What remains of each source that has a `tier`. Its clusters are among the kernels.
+    # These hold what remains of each source that has a `tier`. Its clusters are among the kernels.
     graphs: list[PartitionFiles]
 
 
 def read_project(path: Path, targets: Sequence[str] = ()) -> Project:
-    """`targets`, if given, stand in for all of the manifest's own."""
+    """Read a manifest, or the one in a folder. `targets`, if given, replace all of the manifest's own."""
     return _Manifest(manifest_file(path), resolve_targets(targets)).project()
 
 
 def read_manifest(path: Path, targets: Sequence[str] = ()) -> list[Kernel]:
+    """Return only the kernels of `read_project`."""
     return read_project(path, targets).kernels
 
 
@@ -111,7 +116,7 @@ class _Manifest:
         return Project(name, list(kernels.values()), graphs)
 
     def _listed(self) -> list[tuple[KeyPath, Kernel, Partitioning | None]]:
-        """Each source as the manifest lists it, before any is partitioned."""
+        """Return each kernel as the manifest lists it, before any is partitioned, with the path of its table."""
         self._check_keys(self._document, (), _TOP_KEYS)
         defaults = self._value(("options",), dict) or {}
         self._check_keys(defaults, ("options",), _OPTION_KEYS)
@@ -178,6 +183,7 @@ class _Manifest:
             raise _Located(f"{self._path}:{line}:{column}: error [manifest]: {error}") from None
 
     def _value(self, path: KeyPath, *kinds: type) -> Any:
+        """Return the value at `path`, or None if it is absent. Raise unless it is of one of these types."""
         value: Any = self._document
         for step in path:
             value = value[step] if isinstance(step, int) else value.get(step)
@@ -208,6 +214,7 @@ class _Manifest:
         return self._forced_targets or own
 
     def _layers(self, path: KeyPath) -> list[Layer]:
+        """Return the options in the table at `path`, and then those of each of its `when` tables."""
         table = self._value(path, dict) or {}
         layers: list[Layer] = [(None, {key: table[key] for key in table if key in Options.model_fields})]
         with self._at(*path):
@@ -271,6 +278,7 @@ class _Manifest:
 
 
 def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tuple[list[Kernel], PartitionFiles]:
+    """Partition a graph. Return its clusters as kernels, and the files that describe what remains."""
     found = partitioner.partition(graph.name, graph.source, settings)
     if not isinstance(found, Failure):
         return kernels_of(graph, found), beside_kernels(graph.name, found)
@@ -281,7 +289,7 @@ def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tup
 
 
 def _check_pattern(source: str) -> None:
-    """Refuses a glob that would take exponential time, by visiting the same folders again and again."""
+    """Refuse a glob that would take exponential time, by visiting the same folders again and again."""
     parts = source.split("/")
     if len(source) > _MAX_PATTERN_LENGTH or len(parts) > _MAX_PATTERN_PARTS:
         raise UsageError(f"a `source` has at most {_MAX_PATTERN_LENGTH:,} characters and {_MAX_PATTERN_PARTS} folders")
@@ -290,13 +298,14 @@ def _check_pattern(source: str) -> None:
 
 
 def _toml_advice(text: str) -> str:
-    """Name what an editor does not show."""
+    """Give a hint for a syntax error, naming any character that an editor would not show."""
     if hidden := re.search(r"\r(?!\n)|[\xa0\u200b\u2018\u2019\u201c\u201d]", text):
         return f"The file holds a {unicodedata.name(hidden[0], 'lone carriage return').lower()}: retype it."
     return "Correct the TOML here."
 
 
 def _condition(name: str) -> str:
+    """Resolve the key of a `when` table to a type or a target."""
     with contextlib.suppress(UsageError):
         return templates.find_type(name)
     with contextlib.suppress(UsageError, ValueError):
@@ -307,6 +316,7 @@ def _condition(name: str) -> str:
 
 
 def _options_for(layers: Sequence[Layer], target: str, types: Types) -> Options:
+    """Merge the layers that apply to a target and an input type."""
     values: dict[str, Any] = {}
     for condition, layer in layers:
         if condition in (None, target, types and types[0]):

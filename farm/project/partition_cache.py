@@ -1,4 +1,4 @@
-"""Remembers partitions on this machine, so that a repeated build starts no compiler."""
+"""Caches partitions in files under FARM_HOME, so that a repeated build starts no compiler to find its kernels."""
 
 import contextlib
 from pathlib import Path
@@ -13,7 +13,7 @@ _MAX_BYTES = 256 * 2**20
 
 
 class PartitionCache:
-    """A file that is missing, damaged or cannot be written only costs time."""
+    """A least-recently-used cache. A file that is missing, damaged or cannot be written only costs time."""
 
     def __init__(self, home: Path) -> None:
         self._folder = home / "partitions"

@@ -1,6 +1,6 @@
-"""The files of a partitioned graph. docs/inputs/partition.md gives the format.
+"""Writes the files of a partitioned graph: what remains of the graph, a JSON record, and perhaps the clusters.
 
-A record lists the files that were written, with their digests. Only those are ever replaced or removed.
+The record lists the files that were written, with their digests. Only those are ever replaced or removed.
 """
 
 import contextlib
@@ -24,12 +24,15 @@ _ADVICE = "move it away, or give another folder"
 
 @dataclass(frozen=True)
 class PartitionFiles:
+    """The files of one graph, by name, ready to be written into a folder."""
+
     record_name: str
-    # Without one, there is nothing to write, and what an earlier run wrote is removed.
+    # Without a record there is nothing to write, and what an earlier run wrote is removed.
     record: Mapping[str, Any] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     def check_writable(self, folder: Path, source: Path | None = None) -> None:
+        """Raise if `write` would replace or remove the graph's `source`, or a file that the user made or edited."""
         earlier, _ = _read_record(folder / self.record_name)
         for name in sorted({*self.files, *earlier}):
             if not (path := folder / name).exists():
@@ -42,7 +45,10 @@ class PartitionFiles:
                 raise UsageError(f"{path} {why}, so it is not overwritten: {_ADVICE}")
 
     def write(self, folder: Path, kernels_in_use: Collection[str]) -> None:
-        """Call `check_writable` first. Built folders of earlier clusters go too, but for `kernels_in_use`."""
+        """Write the files, after `check_writable` has passed.
+
+        The built folders of earlier clusters are removed too, except those of `kernels_in_use`.
+        """
         _, earlier_clusters = _read_record(folder / self.record_name)
         # These go first, while the record still names them.
         for name in earlier_clusters.difference(kernels_in_use):
@@ -58,7 +64,7 @@ class PartitionFiles:
 
 
 def as_project(name: str, partition: Partition, label: str, targets: Sequence[str]) -> PartitionFiles:
-    """For `farm partition`: sources, and a manifest that builds them. `label` is the name of the graph's file."""
+    """Make the output of `farm partition`: sources, and a manifest that builds them. `label` names the graph's file."""
     files = {f"{cluster.name}.mlir": _annotated(cluster, label) for cluster in partition.clusters}
     if files:
         tables = "".join(f"\n[[kernel]]\nsource = {json.dumps(file, ensure_ascii=False)}\n" for file in files)
@@ -67,7 +73,10 @@ def as_project(name: str, partition: Partition, label: str, targets: Sequence[st
 
 
 def beside_kernels(name: str, partition: Partition | None) -> PartitionFiles:
-    """For a build's output folder, which several graphs may share. A graph that did not parse has no partition."""
+    """Make the files for a build's output folder, which several graphs may share.
+
+    A graph that did not parse has no `partition`, and its earlier files are then removed.
+    """
     return _with_graph(f"{name}.{RECORD}", name, partition, {}) if partition else PartitionFiles(f"{name}.{RECORD}")
 
 
@@ -84,7 +93,7 @@ def _with_graph(record_name: str, name: str, partition: Partition, others: Mappi
 
 
 def _annotated(cluster: Cluster, label: str) -> str:
-    """Comments are in no key, so these kernels are the ones that a manifest's `tier` builds."""
+    """Return a cluster's source with each op's line in the graph as a comment. Comments do not change its key."""
     lines = cluster.source.split("\n")
     for number, op in enumerate(cluster.ops, 1):
         lines[number] += f"  // {label}:{op.line}" if op.line else ""
@@ -92,7 +101,7 @@ def _annotated(cluster: Cluster, label: str) -> str:
 
 
 def _read_record(path: Path) -> tuple[dict[str, str], set[str]]:
-    """The files with their digests, and the clusters' names."""
+    """Return a record's files with their digests, and its clusters' names."""
     try:
         record = json.loads(path.read_bytes())
         files, clusters = record["files"], record["clusters"]

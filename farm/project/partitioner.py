@@ -1,4 +1,4 @@
-"""Has a compile process cut a graph into clusters, unless the answer is remembered."""
+"""Has a compile process cut a graph into clusters, unless the answer is cached, and makes kernels of them."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ SIZE_KEYS = ("min_cluster_size", "max_cluster_size")
 
 
 def parse_partitioning(values: Mapping[str, Any]) -> Partitioning:
-    """From `tier` and the two sizes, as the user gave them."""
+    """Check `tier` and the two cluster sizes, as the user gave them."""
     tier = str(values["tier"]).strip().lower()
     if tier not in TIERS:
         advice = f"{suggest(tier, TIERS)} The tiers are {', '.join(TIERS)}.".strip()
@@ -40,16 +40,16 @@ def parse_partitioning(values: Mapping[str, Any]) -> Partitioning:
 
 
 class Partitioner:
-    """Starts the compiler only for a graph that is new to this machine."""
+    """Partitions graphs. It starts a compile process only for one that is new to this machine."""
 
     def __init__(self) -> None:
         self._opened = contextlib.ExitStack()
 
     def partition(self, name: str, source: bytes, settings: Partitioning) -> Partition | Failure:
         request = SourceRequest(source=source, partitioning=settings.model_copy(update={"name": name}))
-        memory = PartitionCache(anchored(self._settings.home))
-        if remembered := memory.recall(request):
-            return remembered
+        cache = PartitionCache(anchored(self._settings.home))
+        if cached := cache.recall(request):
+            return cached
         try:
             (outcome,) = self._pool.run(request).outcomes
         except PoolFault as error:
@@ -59,7 +59,7 @@ class Partitioner:
         assert outcome.partition
         for cluster in outcome.partition.clusters:
             check_name(cluster.name)
-        memory.remember(request, outcome.partition)
+        cache.remember(request, outcome.partition)
         return outcome.partition
 
     def close(self) -> None:
@@ -75,11 +75,12 @@ class Partitioner:
 
 
 def error_for(failure: Failure, origin: Origin) -> CompileError:
+    """Make the exception for a failure, with its message pointing into the user's file."""
     return (CompilerCrashed if failure.kind == "crash" else CompileError)(report(failure, origin))
 
 
 def kernels_of(graph: Kernel, partition: Partition) -> list[Kernel]:
-    """With the graph's targets and options, and with errors that lead back to its file."""
+    """Make a kernel of each cluster, with the graph's targets and options, and errors that point into its file."""
     shards = {target: options.model_copy(update={"entry": None}) for target, options in graph.shards.items()}
     return [
         Kernel(cluster.name, cluster.source.encode(), shards, _origin_of(cluster, graph.origin))

@@ -1,4 +1,7 @@
-"""Kernels made from a TensorFlow op or template and a pair of types."""
+"""Makes the source of an elementwise TensorFlow kernel, from an op's name or a `.tmpl` file, and a pair of types.
+
+A template is MLIR with the placeholders of TensorFlow's kernel generator, such as `elem_type` and `output_type`.
+"""
 
 import re
 
@@ -7,7 +10,7 @@ from workers.compiler.frontend.scalar.tensorflow_rules import RULES
 from workers.compiler.ir.elements import ELEMENTS
 from workers.spec.spelling import suggest
 
-# A manifest's name for each type, and TensorFlow's.
+# This maps a manifest's name for each type to TensorFlow's.
 TYPES = {
     "i1": "DT_BOOL",
     **{f"i{bits}": f"DT_INT{bits}" for bits in (8, 16, 32, 64)},
@@ -28,6 +31,7 @@ _OTHER_SPELLINGS = {
 
 
 def find_type(name: str) -> str:
+    """Return the manifest's name for a type, given that or its name in MLIR or NumPy."""
     spelling = _OTHER_SPELLINGS.get(name.lower(), name.lower())
     if spelling not in TYPES:
         raise UsageError(f"unknown type '{name}'. {suggest(name, TYPES, 'The types are ' + ', '.join(TYPES) + '.')}")
@@ -50,6 +54,7 @@ def snake_case(op: str) -> str:
 
 
 def template_for(op: str) -> bytes:
+    """Write the template that applies one op to unranked tensors."""
     rule = RULES[op]
     types = ["tensor<*xi1>"] * rule.has_condition + ["tensor<*xelem_type>"] * (rule.arity - rule.has_condition)
     names = [f"%x{number}" for number in range(rule.arity)]
@@ -64,8 +69,9 @@ def template_for(op: str) -> bytes:
 
 
 def fill(template: bytes, type_: str, output_type: str) -> bytes:
+    """Replace a template's placeholders."""
     element = ELEMENTS[_COMPLEX.get(type_, type_)]
-    # In TensorFlow's order: each name with an underscore goes before the name that it contains.
+    # This is TensorFlow's order, in which each name with a leading underscore goes before the name that it contains.
     for word, value in (
         ("platform", "GPU"),
         ("_elem_type", f"_{TYPES[type_]}"),
@@ -79,7 +85,7 @@ def fill(template: bytes, type_: str, output_type: str) -> bytes:
 
 
 def locate_in_template(template: bytes, type_: str, output_type: str, line: int, column: int) -> tuple[int, int]:
-    """Filling keeps lines but moves columns."""
+    """Map a position in a filled template back to the template. Filling keeps lines but moves columns."""
     text = b"".join(template.removeprefix(b"\xef\xbb\xbf").split(b"\n")[line - 1 : line])[:2000]
     before = fill(text, type_, output_type)[: column - 1]
     ends = (end for end in range(len(text), -1, -1) if before.startswith(fill(text[:end], type_, output_type)))

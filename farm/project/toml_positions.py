@@ -1,4 +1,7 @@
-"""Where a value stands in a TOML file. `tomllib` keeps no positions, so it is asked about prefixes of the file."""
+"""Finds the line and column of a value in a TOML file.
+
+`tomllib` keeps no positions, so this searches for the shortest prefix of the file that holds the value.
+"""
 
 import bisect
 import re
@@ -12,7 +15,7 @@ KeyPath = Sequence[str | int]
 
 
 def position_of(text: str, path: KeyPath) -> tuple[int, int]:
-    """The line and column of the deepest part of `path` that the valid document `text` has."""
+    """Return the line and column of the deepest part of `path` that the valid document `text` has."""
     lines = text.split("\n")
     document = tomllib.loads(text)
     while not _has(document, path):

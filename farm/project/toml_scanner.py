@@ -1,4 +1,4 @@
-"""What a scan of TOML text tells in linear time, before `tomllib` is given any of it."""
+"""Scans TOML text in linear time, to refuse input that would stall `tomllib` and to find where statements end."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _TOKEN = re.compile(
 
 
 def first_excess(text: str) -> tuple[int, int, str] | None:
-    """Gives the line, the column and a description of the first key or number that is too long to parse."""
+    """Return the line, the column and a description of the first key or number that is too long to parse."""
     key_start = dots = 0
     for token in _TOKEN.finditer(text):
         if token.lastgroup == "word" and len(token[0]) > MAX_WORD_LENGTH:
@@ -30,7 +30,7 @@ def first_excess(text: str) -> tuple[int, int, str] | None:
 
 
 def statement_ends(text: str) -> Iterator[int]:
-    """Gives each offset at which a valid document can be cut and stay valid."""
+    """Yield each offset at which a valid document can be cut and stay valid."""
     depth = 0
     for token in _TOKEN.finditer(text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))

@@ -1,1 +1,4 @@
-"""What only a server does: its background loops, its place among other servers, its health and its tokens."""
+"""What only a server does: its background loops, its health, its tokens and its place among other servers.
+
+Start with `service.py`, which the REST routes and the dashboard call.
+"""

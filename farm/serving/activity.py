@@ -1,4 +1,7 @@
-"""What the farm did over time. Each server adds its own counts to the index, so they outlast it and cover all."""
+"""The time series behind the dashboard's charts.
+
+Each server adds its own counts to the table `activity`, so the series outlast it and cover all servers.
+"""
 
 import threading
 from collections import defaultdict
@@ -11,18 +14,19 @@ from cache.index.bulk import insert_rows
 from cache.index.schema import activity
 from farm.coordination.observer import Observer
 
-# Besides these, a series for each way that a shard ends, and for the hits and the misses of each namespace.
+# Besides these two, there is a series for each way that a shard ends, and for each namespace's hits and misses.
 SAVED, QUEUED = "saved_seconds", "queued"
-# Counts are kept in steps of these lengths, each for so long. All in seconds.
+# Counts are kept at two resolutions. This maps the length of a step to how long its rows are kept, in seconds.
 _KEPT = {10: 2 * 3600, 600: 31 * 86400}
 
 
 def lookup_series(namespace: str) -> tuple[str, str]:
+    """Return the names of the series of a namespace's hits and misses."""
     return f"hits:{namespace}", f"misses:{namespace}"
 
 
 class ActivityCounter(Observer):
-    """Counts in memory, since a request must not wait for a writer's turn."""
+    """Counts events in memory until `store` is called, since a request must not wait for the write lock."""
 
     def __init__(self) -> None:
         self._counting = threading.Lock()
@@ -38,7 +42,7 @@ class ActivityCounter(Observer):
         self._add(dict(zip(lookup_series(namespace), (hits, misses), strict=True)))
 
     def store(self, cache: Cache, queued: int) -> None:
-        """If the index is down, the counts wait for the next call."""
+        """Add the counts to the index, with the length of the queue. If that fails, they wait for the next call."""
         with self._counting:
             counts = {series: value for series, value in self._counts.items() if value}
         if not counts and not queued:
@@ -65,7 +69,10 @@ class ActivityCounter(Observer):
 
 @dataclass(frozen=True)
 class History:
-    """Equal intervals, of which the last is still running. Each has its sums, and the queue's peak."""
+    """Each series over `length` equal intervals, of which the last is still running.
+
+    A value is the interval's sum, except for `QUEUED`, where it is the peak.
+    """
 
     start: int
     interval: int
@@ -76,6 +83,7 @@ class History:
         return self._values.get(series) or [0] * self.length
 
     def added(self, *series: str) -> list[float]:
+        """Add several series together, interval by interval."""
         return [sum(values) for values in zip(*map(self.__getitem__, series), strict=True)]
 
     def total(self, *series: str) -> float:
@@ -83,6 +91,7 @@ class History:
 
 
 def read_history(cache: Cache, interval: int, length: int) -> History:
+    """Read the last `length` intervals, each of `interval` seconds, which must be a multiple of a stored step."""
     step = max(step for step in _KEPT if interval % step == 0)
     start = (int(cache.clock()) // interval + 1 - length) * interval
     numbered = (

@@ -1,7 +1,7 @@
-"""How far back a server's own eviction must stay, so that clients which take no hold can fetch what they were promised.
+"""Lengthens the grace period of a server's eviction while clients are fetching results.
 
-Bazel, or a script over REST, never says when it has finished. So whatever was used since the present run of lookups and
-downloads began counts as being fetched.
+Bazel, or a script over REST, takes no hold and never says when it has finished. So lookups and downloads without a long
+pause between them count as one run, and eviction spares whatever was used since the present run began.
 """
 
 from cache.entries import Cache
@@ -21,23 +21,24 @@ class DeliveryTracker:
     def __init__(self, cache: Cache, grace: float) -> None:
         self._cache = cache
         self._grace = grace
-        self._has_news = False
+        self._has_delivered = False
 
     def note(self) -> None:
-        """Results have just been named or sent. It never waits."""
-        self._has_news = True
+        """Note that results have just been named or sent. This never waits."""
+        self._has_delivered = True
 
     def share(self) -> None:
-        """Any server on the index may be the next to evict, so the run's first and last moments are kept there."""
-        if not self._has_news or self._grace >= _spared_during(_LONGEST_RUN_SECONDS):
+        """Write the run's first and last moments to the index, since any server may be the next to evict."""
+        if not self._has_delivered or self._grace >= _spared_during(_LONGEST_RUN_SECONDS):
             return
-        self._has_news = False
+        self._has_delivered = False
         with self._cache.database.writing() as connection:
             now = self._cache.clock()
             first, last = read_fact(connection, _FACT) or (now, now)
             write_fact(connection, _FACT, [first if now - last < _PAUSE_SECONDS else now, now])
 
     def least_grace(self) -> float:
+        """Return the shortest grace period, in seconds, that spares what the present run has used."""
         self.share()
         with self._cache.database.reading() as connection:
             first, last = read_fact(connection, _FACT) or (0, 0)
@@ -47,5 +48,5 @@ class DeliveryTracker:
 
 
 def _spared_during(run_seconds: float) -> float:
-    """A hit does not mark an entry that was marked a moment ago, so its last use may seem that much older."""
+    """Add the margins to a run's length. An entry's mark of use may be older than its last hit."""
     return run_seconds + _LEAST_GRACE_SECONDS + USE_RESOLUTION_SECONDS

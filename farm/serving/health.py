@@ -1,4 +1,4 @@
-"""Whether each part of the farm works. An answer takes at most a few seconds, whatever has frozen."""
+"""The checks behind /healthz: of the index, the store and the workers. Each answers within seconds, whatever froze."""
 
 import asyncio
 import threading
@@ -14,15 +14,15 @@ from workers.pools.ray.pool import RayPool
 
 Part = Literal["index", "store", "workers"]
 _PROBE = "health-probe"
-# Anybody may ask, so asking often must cost the store nothing more.
+# A result is reused for this long, since anybody may ask and asking often must not load the store.
 _FRESH_SECONDS = 1
 _PATIENCE_SECONDS = 5
 
 
 class Check:
-    """Runs one probe at a time, on a thread of its own, since a frozen index leaves none of the requests' free.
+    """Runs one probe at a time, and shares its result among all who ask. Use it from the event loop's thread.
 
-    For the event loop's thread. All who ask meanwhile share the probe.
+    The probe gets a thread of its own, since a frozen index blocks all the threads that serve requests.
     """
 
     def __init__(self, probe: Callable[[], object], seconds: float = _PATIENCE_SECONDS, fresh: float = 0) -> None:
@@ -34,6 +34,7 @@ class Check:
         self._started_at = self._ended_at = 0.0
 
     async def error(self) -> CacheError | None:
+        """Return why the probe failed or timed out, or None if it passed."""
         if not self._latest or (self._latest.done() and time.monotonic() - self._ended_at >= self._fresh):
             outcome: Future[CacheError | None] = Future()
             self._latest, self._started_at = asyncio.wrap_future(outcome), time.monotonic()
@@ -56,15 +57,17 @@ class Health:
     def __init__(self, cache: Cache, pool: RayPool) -> None:
         self._cache = cache
         self._pool = pool
-        # An index that is full or read-only still reads. The server writes to it every second, and notes the outcome.
+        # An index that is full or read-only can still be read. So the server, which writes to it every second, puts the
+        # outcome of that write here.
         self.write_error: CacheError | None = None
         self._checks = {
             "index": Check(self._read_index, fresh=_FRESH_SECONDS),
-            # A write, since a full disk still reads.
+            # This probe is a write, since a full disk can still be read.
             "store": Check(lambda: cache.store.put({_PROBE: str(time.time()).encode()}), fresh=_FRESH_SECONDS),
         }
 
     async def problem(self, part: Part) -> str | None:
+        """Say what is wrong with a part, or return None if it works."""
         if part == "workers":
             return self._pool.problem
         error = await self._checks[part].error() or (self.write_error if part == "index" else None)

@@ -1,4 +1,4 @@
-"""Keeps the cache within its budget. Servers that share an index take turns at it."""
+"""Collects garbage on a server's schedule. Of the servers that share an index, only one does so in each interval."""
 
 import logging
 
@@ -21,12 +21,13 @@ class PeriodicGc:
         self._checked_at = cache.clock()
 
     def work_if_due(self) -> None:
+        """Collect garbage if `gc_interval` has passed, with a sweep if `sweep_interval` has too."""
         if self._cache.clock() - self._checked_at < self._settings.gc_interval:
             return
         self._checked_at = self._cache.clock()
-        if not self._take_turn("collected_at", self._settings.gc_interval):
+        if not self._claim("collected_at", self._settings.gc_interval):
             return
-        sweep = self._take_turn("swept_at", self._settings.sweep_interval)
+        sweep = self._claim("swept_at", self._settings.sweep_interval)
         least = self._deliveries.least_grace()
         times = {"grace": max(self._settings.grace, least), "keep_jobs": max(self._settings.keep_jobs, least)}
         outcome = LocalMaintenance(self._cache, self._settings).gc(times, sweep=sweep)
@@ -36,7 +37,8 @@ class PeriodicGc:
         if outcome.size > self._settings.max_size:
             _log.warning("the cache is over its budget, and all of it is in use", extra={"size": outcome.size})
 
-    def _take_turn(self, name: str, interval: float) -> bool:
+    def _claim(self, name: str, interval: float) -> bool:
+        """Return whether no server has done this within `interval`, and if so, record that this one does it now."""
         with self._cache.database.writing() as connection:
             is_due: bool = self._cache.clock() - (read_fact(connection, name) or 0) >= interval
             if is_due:

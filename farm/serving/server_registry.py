@@ -1,4 +1,4 @@
-"""The servers that share an index, and their workers."""
+"""Keeps the table of live servers, through which those that share an index see each other's workers."""
 
 import logging
 import uuid
@@ -25,11 +25,11 @@ class ServerRegistry:
         self._jobs = own_jobs
         self._scope = scope
         self._id = uuid.uuid4().hex
-        # Whether this server or another like it has any, as of the last report.
+        # This says whether any server with this toolchain had a usable worker, as of the last report.
         self.has_ready_workers = True
 
     def report(self, workers: Sequence[Worker]) -> None:
-        """Also takes over the jobs of any toolchain that no server has any more."""
+        """Renew this server's row, and adopt the unfinished jobs of any toolchain that no server has any more."""
         described = [{**worker.model_dump(), "server": process_name()} for worker in workers]
         with self._cache.database.writing() as connection:
             now = self._cache.clock()
@@ -50,6 +50,7 @@ class ServerRegistry:
             connection.execute(delete(servers).where(servers.c.id == self._id))
 
     def workers(self, own: Sequence[Worker]) -> list[WorkerStatus]:
+        """List this server's `own` workers, and then those that the other live servers last reported."""
         is_other = (servers.c.id != self._id) & (servers.c.seen_at >= self._cache.clock() - GONE_SECONDS)
         with self._cache.database.reading() as connection:
             others = connection.scalars(select(servers.c.workers).where(is_other).order_by(servers.c.id)).all()

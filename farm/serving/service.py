@@ -1,4 +1,4 @@
-"""A coordinator at work for a server."""
+"""`Service`: a coordinator with the background threads that drive it, and the operations that a server offers."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ from workers.spec.faults import PoolFault
 from workers.spec.toolchain import installation_digest
 
 _log = logging.getLogger(__name__)
-# How soon a server notices what another has accepted.
+# A server polls this often, which is how soon it notices a job that another has accepted.
 _POLL_SECONDS = 1
 _PAUSE_AFTER_ERROR_SECONDS = 1
 _STOP_SECONDS = 5
@@ -45,7 +45,7 @@ class Service:
         self.activity = activity
         scope = installation_digest()[:32]
         self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, activity)
-        # Its own, so that a lookup does not wait behind a large job's sources.
+        # Lookups have their own, so that they do not wait behind a large job's sources.
         self.lookup_forms = CanonicalForms(cache, parser)
         self.jobs = self._coordinator.jobs
         self.registry = ServerRegistry(cache, self.jobs, scope)
@@ -54,11 +54,11 @@ class Service:
         self._periodic_gc = PeriodicGc(cache, settings, activity, self.deliveries)
         self._has_new_shards = threading.Event()
         self.stopping = threading.Event()
-        # Unfinished shards, as of a moment ago.
+        # This counts the unfinished shards, as of the last report.
         self.backlog = 0
 
     def submit(self, submission: Submission, sources: Mapping[str, bytes]) -> str:
-        """When this returns, the job and its sources are on disk."""
+        """Accept a job, and return its id once the job and its sources, given by digest, are safely stored."""
         with self.cache.database.reading() as connection:
             if earlier := self.jobs.admit(connection, submission):
                 return earlier
@@ -72,7 +72,7 @@ class Service:
         return job
 
     def status(self, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
-        """`job` is an id or the start of one."""
+        """Return a job with a page of its results, or None. `job` is an id or the start of one."""
         whole = whole_job_id(self.cache.database, job)
         status = job_status(self.cache.database, whole, offset, limit) if whole else None
         if status:
@@ -80,7 +80,7 @@ class Service:
         return status
 
     def summaries(self, jobs: Collection[str]) -> list[JobSummary]:
-        """Those of these jobs that exist, from one query."""
+        """Return those of these jobs that exist, from one query."""
         found = job_summaries(self.cache.database, jobs)
         for job in found:
             self._add_delay(job)
@@ -106,7 +106,7 @@ class Service:
         dispatching = self._repeat("dispatching", lambda: dispatcher.step(STEP_SECONDS))
         reporting = self._repeat("reporting", self._report, _POLL_SECONDS)
         self._repeat("planning", self._plan)
-        self._repeat("upkeep", self._periodic_gc.work_if_due, _POLL_SECONDS)
+        self._repeat("maintenance", self._periodic_gc.work_if_due, _POLL_SECONDS)
         try:
             yield
         finally:
@@ -131,6 +131,7 @@ class Service:
             self._has_new_shards.wait(_POLL_SECONDS)
 
     def _report(self) -> None:
+        """Do what is due each second: renew this server's row, and publish its backlog and its counts."""
         try:
             self.registry.report(self.pool.workers)
         except CacheError as error:
@@ -144,7 +145,10 @@ class Service:
         self.deliveries.share()
 
     def _repeat(self, name: str, step: Callable[[], None], pause: float = 0) -> threading.Thread:
-        """A full disk or an outage may pass, and the jobs are still there when it does."""
+        """Start a thread that calls `step` until the server stops.
+
+        An error is logged once and the step is tried again, since a full disk or an outage may pass.
+        """
 
         def loop() -> None:
             last_error = None

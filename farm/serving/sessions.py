@@ -1,4 +1,4 @@
-"""A browser's sign-in. It stands for a token, so that the browser never keeps one, and ends if that is revoked."""
+"""Browser sessions. One stands for a token, so that the browser never keeps that, and ends if the token is revoked."""
 
 import secrets
 
@@ -10,12 +10,15 @@ from cache.keys import digest_of
 from farm.serving.tokens import Caller
 
 SESSION_SECONDS = 7 * 86400
-# Beyond this, a token's oldest are ended.
+# If a token has more sessions than this, its oldest are ended.
 _MAX_SESSIONS = 256
 
 
 def start_session(database: Database, token: bytes, replaced: str = "") -> str:
-    """For a token that is known to be good. Gives the session's secret, and ends the one that the browser held."""
+    """Start a session for a token that the caller has checked, and return the session's secret.
+
+    The session that the browser held before, `replaced`, is ended.
+    """
     secret, owner = secrets.token_hex(32), digest_of(token)
     latest = select(sessions.c.digest).where(sessions.c.token == owner).order_by(sessions.c.expires_at.desc())
     is_surplus = sessions.c.digest.in_(latest.offset(_MAX_SESSIONS - 1).correlate(None))
@@ -29,6 +32,7 @@ def start_session(database: Database, token: bytes, replaced: str = "") -> str:
 
 
 def find_session(database: Database, secret: str) -> Caller | None:
+    """Return who a session belongs to, or None if it is unknown, has expired or its token is revoked."""
     query = select(tokens.c.name, tokens.c.scopes).join(sessions).where(sessions.c.digest == digest_of(secret.encode()))
     with database.reading() as connection:
         is_live = (sessions.c.expires_at > database.clock()) & tokens.c.revoked_at.is_(None)

@@ -1,4 +1,4 @@
-"""Access tokens. Each has 256 random bits, so a plain SHA-256 is all that the index needs to keep."""
+"""Access tokens and their scopes. Each has 256 random bits, so a plain SHA-256 is all that the index needs to keep."""
 
 import re
 import secrets
@@ -18,27 +18,30 @@ from workers.spec.spelling import suggest
 
 SCOPES = ("read", "submit", "priority", "cache-write", "admin")
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"
-# How long a server goes by what it last read.
+# A server trusts its copy of the tokens for this long.
 FRESH_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Who makes a request: a token's name and its scopes."""
+
     name: str
     scopes: frozenset[str]
 
     def may(self, scope: str) -> bool:
-        """Any token may read, since no other right is of use without it."""
+        """Return whether the caller has a scope. Any token may read, since no other right is of use without that."""
         return scope == "read" or scope in self.scopes or "admin" in self.scopes
 
     def granted_priority(self, wanted: int) -> int:
-        """A job above the default holds up everybody else's. Without the right to that, it still runs, in its turn."""
+        """Return the priority that a job gets. Without the scope `priority`, that is at most the default."""
         return wanted if self.may("priority") else min(wanted, 0)
 
     def may_cancel(self, submitter: str) -> bool:
         return self.may("submit" if submitter == self.name else "admin")
 
 
+# This is every caller of a farm that has never had a token.
 ANYBODY = Caller("anonymous", frozenset({"admin"}))
 
 
@@ -51,6 +54,7 @@ class TokenRecord:
 
 
 def create_token(database: Database, name: str, scopes: Iterable[str]) -> str:
+    """Create a token and return its secret, which cannot be recovered later."""
     if not re.fullmatch(NAME_PATTERN, name):
         raise UsageError("a token's name has up to 64 letters, digits and _.@+-, and starts with a letter or a digit")
     if not (wanted := {scope.lower().replace("_", "-") for scope in scopes}):
@@ -69,7 +73,7 @@ def create_token(database: Database, name: str, scopes: Iterable[str]) -> str:
 def revoke_token(database: Database, name: str) -> None:
     live = [each.name for each in list_tokens(database) if not each.revoked_at]
     if name not in live:
-        # It is not repeated: it may be the token itself.
+        # The message does not repeat the name, since the user may have given the token itself.
         raise UsageError(f"no token in use has that name. {suggest(name, live, '`farm token list` shows them.')}")
     with database.writing() as connection:
         revoking = update(tokens).where(tokens.c.name == name, tokens.c.revoked_at.is_(None))
@@ -98,7 +102,7 @@ class Keyring:
         self._reading = threading.Lock()
         self._callers: dict[str, Caller] = {}
         self._read_at = -float(FRESH_SECONDS)
-        # From the first token on, for good: an index that is lost or emptied must not open the server.
+        # Tokens are required from the first one on, for good: a lost or emptied index must not open the server.
         self.is_locked = False
         self.refresh()
 
@@ -115,6 +119,7 @@ class Keyring:
         return not self._callers
 
     def refresh(self, max_age: float = FRESH_SECONDS) -> None:
+        """Read the tokens again if the copy is at least `max_age` seconds old."""
         with self._reading:
             if self.age < max_age:
                 return

@@ -1,4 +1,4 @@
-"""Field types that requests and archives share."""
+"""Pydantic field types that requests and archives share."""
 
 from typing import Annotated
 

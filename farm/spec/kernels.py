@@ -1,4 +1,4 @@
-"""A kernel as a client asks for it, and the checks that every way in shares."""
+"""A kernel as a client asks for it, and the checks on names, targets and options that every way in shares."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -21,31 +21,35 @@ _MAX_NAME_BYTES = 200
 
 @dataclass(frozen=True)
 class Origin:
-    """The file that the user wrote, for messages."""
+    """The file that the user wrote, to which error messages point. For a template, it is not the compiled source."""
 
     label: str
     text: bytes
-    # From a line and column of the compiled source to those of this file, where the two differ.
+    # This maps a line and column of the compiled source to those of this file.
     locate: Callable[[int, int], tuple[int, int]] = lambda line, column: (line, column)
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A named source, and the targets to build it for."""
+
     name: str
     source: bytes
-    # The options for each of its targets.
+    # This maps each target to its options. One kernel for one target is called a shard.
     shards: Mapping[str, Options]
     origin: Origin
 
 
 class BadOption(UsageError):
+    """An option is wrong. `path` leads to it, so that a manifest can give its line."""
+
     def __init__(self, message: str, path: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.path = path
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:
-    """Host code is for this machine unless `host_triple` says otherwise."""
+    """Check a user's options. Host code is for this machine unless `host_triple` says otherwise."""
     try:
         return Options.model_validate({"host_triple": machine.host_triple(), **values})
     except ValidationError as error:
@@ -55,6 +59,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
 
 
 def describe_option_error(path: tuple[str, ...], kind: str, message: str) -> str:
+    """Word one of Pydantic's errors for the user, with a suggestion if the option is unknown."""
     name = ".".join(path)[:100]
     if kind != "extra_forbidden":
         return f"option `{name}`: {message.removeprefix('Value error, ')}"
@@ -63,12 +68,12 @@ def describe_option_error(path: tuple[str, ...], kind: str, message: str) -> str
 
 
 def split_list(items: str | Iterable[str]) -> list[str]:
-    """Names as people type them: a list, or text with commas or spaces between."""
+    """Split names as people type them: in a list, or with commas or spaces between them."""
     return (items if isinstance(items, str) else " ".join(items)).replace(",", " ").split()
 
 
 def resolve_targets(names: str | Iterable[str]) -> list[str]:
-    """Concrete names without repeats, with `host` resolved for this machine."""
+    """Return the concrete names of these targets without repeats. `host` is resolved for this machine."""
     try:
         found = [
             machine.cpu_targets()[0] if name.lower() == "host" else find_target(name).name for name in split_list(names)
@@ -79,7 +84,7 @@ def resolve_targets(names: str | Iterable[str]) -> list[str]:
 
 
 def check_name(name: str) -> str:
-    """A kernel's name is also the name of its folder."""
+    """Return a kernel's name if it is valid. It must also be able to name the kernel's folder."""
     if name in ("", ".", "..") or re.search(r"[/\\]", name) or not name.isprintable():
         raise UsageError(f"{name[:80]!r} cannot name a kernel: use printable text without / or \\, other than . and ..")
     if len(name.encode()) > _MAX_NAME_BYTES:
@@ -110,6 +115,7 @@ def read_source(path: Path) -> bytes:
 
 
 def stem_of(path: PurePath) -> str:
+    """Return a file's name without its suffix, or without both if it is a template such as `add.mlir.tmpl`."""
     return Path(path.name.removesuffix(".tmpl")).stem
 
 

@@ -1,4 +1,7 @@
-"""Where a cache lies, from `--store`, `--db` and FARM_HOME. No message repeats a URL, which may hold a secret."""
+"""Works out where the store and the index are, from `--store`, `--db` and FARM_HOME.
+
+No message here repeats a URL, since that may hold a secret.
+"""
 
 import functools
 import os
@@ -17,14 +20,14 @@ _POSTGRESQL = ("postgresql", "postgres", "postgresql+psycopg")
 
 @dataclass(frozen=True)
 class Locations:
-    # An s3:// URL, or a folder's absolute path.
+    # This is an s3:// URL, or a folder's absolute path.
     store: str
-    # A SQLite file, or PostgreSQL's URL.
+    # This is the path of a SQLite file, or a PostgreSQL URL.
     index: Path | str = field(repr=False)
 
 
 def anchored(path: Path) -> Path:
-    """Makes a path absolute. A relative one stays where it first was, however the working folder changes later."""
+    """Make a path absolute. A relative one stays where it first was, however the working folder changes later."""
     return _absolute(path.expanduser())
 
 
@@ -34,6 +37,7 @@ def _absolute(path: Path) -> Path:
 
 
 def locate(settings: Settings) -> Locations:
+    """Resolve the settings. By default a folder holds its own index, and a bucket gets one in FARM_HOME."""
     home = anchored(settings.home)
     store = _locate_store(settings.store.strip()) if settings.store else str(home)
     if settings.db:

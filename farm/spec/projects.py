@@ -1,11 +1,11 @@
-"""A project's name, which keeps its kernels' last builds apart from those of other projects. It is in no key."""
+"""The names of projects. A project keeps its kernels' last builds apart from those of others, and is in no key."""
 
 import os
 from pathlib import Path
 
 from farm.errors import UsageError
 
-# For builds that name no project, such as those of `farm compile`.
+# This stands for the project of a build that names none, such as `farm compile`.
 NO_PROJECT = ""
 _MAX_CHARACTERS = 200
 
@@ -17,10 +17,10 @@ def check_project(name: str) -> str:
 
 
 def default_project(folder: Path) -> str:
-    """Names a manifest's project after its folder, so that checkouts on different machines agree.
+    """Name a manifest's project after its folder, so that checkouts on different machines agree.
 
-    Many repositories have a folder with a name such as `kernels`, so within a Git checkout the path counts, from the
-    checkout's own folder on.
+    Many repositories have a folder with a name such as `kernels`, so within a Git checkout the name is the whole path
+    from the checkout's own folder on.
     """
     folder = folder.resolve()
     checkout = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), folder)

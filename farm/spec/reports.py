@@ -1,4 +1,10 @@
-"""Failures as people read them."""
+"""Formats a `Failure` as a compiler's error message.
+
+add.mlir:3:8: error [parse]: use of undeclared SSA value name
+  3 |   %y = negate %z
+    |        ^
+  The hint says what to do.
+"""
 
 from farm.spec.kernels import Origin
 from workers.spec.messages import Failure
@@ -7,17 +13,19 @@ _EXCERPT_WIDTH = 120
 
 
 def headline(failure: Failure, label: str, position: tuple[int, int] | None = None) -> str:
+    """Format the first line. A `position` takes the place of the failure's own line and column."""
     position = position or (failure.line and (failure.line, failure.column or 1)) or None
     place = f"{label}:{position[0]}:{position[1]}" if position else label
     return f"{place}: error{f' [{failure.stage}]' if failure.stage else ''}: {failure.message}"
 
 
 def summary(failure: Failure, label: str) -> str:
+    """Format the first line and the hint, for a caller that does not have the source."""
     return f"{headline(failure, label)}\n  {failure.hint}".rstrip()
 
 
 def report(failure: Failure, origin: Origin) -> str:
-    """With the user's own file, line and column, and that line."""
+    """Format the whole message, with the line of the user's own file that it points to."""
     if failure.line is None:
         return printable(summary(failure, origin.label))
     line, column = origin.locate(failure.line, failure.column or 1)
@@ -29,5 +37,5 @@ def report(failure: Failure, origin: Origin) -> str:
 
 
 def printable(text: str) -> str:
-    """A source must not be able to drive the terminal."""
+    """Replace control characters, so that a source cannot send escape codes to the terminal."""
     return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)

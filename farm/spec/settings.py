@@ -1,4 +1,4 @@
-"""Settings. Each comes from its flag, or else from the environment, as FARM_ and its name."""
+"""The settings of commands and of the server. Each comes from its flag, or else from the variable FARM_<NAME>."""
 
 import os
 import re
@@ -16,10 +16,12 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def cores() -> int:
+    """Count the cores that this process may use."""
     return len(os.sched_getaffinity(0))
 
 
 def format_size(count: int) -> str:
+    """Format a number of bytes for people, such as `1.5 MiB`."""
     return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")
 
 
@@ -43,7 +45,7 @@ Size = Annotated[ByteSize, Field(ge=0)]
 
 
 class Settings(BaseSettings):
-    """What every command, and `farm.compile`, goes by."""
+    """The settings that every command and `farm.compile` use."""
 
     model_config = SettingsConfigDict(env_prefix="FARM_", env_ignore_empty=True, frozen=True, defer_build=True)
 
@@ -57,6 +59,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def read(cls, **flags: Any) -> Self:
+        """Combine the flags that are not None with the environment. Raise `UsageError` for a bad value."""
         given = {name: value for name, value in flags.items() if value is not None}
         try:
             return cls(**given)
@@ -76,8 +79,10 @@ class Settings(BaseSettings):
 
 
 class MaintenanceSettings(Settings):
+    """Adds the cache's limits, for `farm cache` and the server."""
+
     max_size: Size = ByteSize(50 * 2**30)
-    # S3 takes no more in one PUT.
+    # The upper bound is the most that S3 takes in one PUT.
     max_blob_size: Annotated[Size, Field(le=5 * 2**30)] = ByteSize(2 * 2**30)
     grace: Duration = 3600
     keep_jobs: Duration = 7 * 86400

@@ -1,4 +1,4 @@
-"""From a job's shards to the links that join them."""
+"""Shards as a job holds them, and the links that join a kernel's shards into one library."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ from workers.spec.targets import TARGETS
 
 
 def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: Interface) -> dict[str, Link]:
-    """For each kernel's name and its targets' options. The simulator's targets are left out."""
+    """Describe a link for each kernel, given its name and its targets' options. The simulator's are left out."""
     links, owners = {}, dict[str, str]()
     for name, shards in kernels:
         identifier = re.sub(r"[^A-Za-z0-9_]", "_", name) if interface == "farm" else ""
@@ -32,27 +32,29 @@ def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: I
 
 
 class ShardSpec(NamedTuple):
+    """One kernel for one target, with its source given by digest."""
+
     kernel: str
     target: str
-    # The digest of a blob.
     source: str
     # A link has the target `link`, and is otherwise queued like any shard.
     options: Options | Link
 
     @property
     def keyed_options(self) -> str:
+        """The canonical JSON of those options that go into this shard's key."""
         if isinstance(self.options, Link):
             return canonical_json(self.options.keyed())
-        return _spell(self.options, self.target)
+        return _keyed_json(self.options, self.target)
 
 
 @functools.lru_cache(maxsize=4096)
-def _spell(options: Options, target: str) -> str:
+def _keyed_json(options: Options, target: str) -> str:
     return canonical_json(options.keyed(TARGETS[target]))
 
 
 def link_specs(specs: Sequence[ShardSpec], interface: Interface) -> list[ShardSpec]:
-    """One for each kernel, over its shards."""
+    """Turn the shards of a build into one link shard for each kernel."""
     sources: dict[str, str] = {}
     members: dict[str, dict[str, Options]] = {}
     for kernel, target, source, options in specs:
@@ -64,6 +66,7 @@ def link_specs(specs: Sequence[ShardSpec], interface: Interface) -> list[ShardSp
 
 
 def specs_of(kernels: Sequence[Kernel]) -> list[ShardSpec]:
+    """List a shard for each target of each kernel."""
     digests = [digest_of(kernel.source) for kernel in kernels]
     return [
         ShardSpec(kernel.name, target, digest, options)

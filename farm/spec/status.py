@@ -1,4 +1,4 @@
-"""How jobs, entries and workers stand. The same models answer an embedded build, REST and `Client`."""
+"""The models of jobs, lookups, entries and workers. An embedded build, REST and `Client` all answer with these."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -27,10 +27,10 @@ class ShardResult(_Model):
     target: str
     state: Literal["queued", "hit", "compiled", "failed", "cancelled"]
     key: str | None = None
-    # The failure as one message, and in its parts.
+    # `error` is the failure as one message, and `failure` has it in parts.
     error: str | None = None
     failure: Failure | None = None
-    # Name to SHA-256.
+    # This maps each artifact's name to its SHA-256.
     artifacts: dict[str, str] = {}
     metadata: dict[str, Any] | None = None
 
@@ -51,7 +51,7 @@ class JobSummary(_Model):
     priority: int
     created_at: datetime
     finished_at: datetime | None = None
-    # The fault of the farm that holds it up, if one does.
+    # This describes the fault of the farm that holds the job up, if one does.
     delay: str | None = None
 
     @property
@@ -65,11 +65,11 @@ class JobSummary(_Model):
 
 class JobStatus(JobSummary):
     results: list[ShardResult] = []
-    # Where the next page of results starts, if there is one.
+    # The next page of results starts here, if there is one.
     next_offset: int | None = None
 
     def fail(self, result: ShardResult, failure: Failure) -> None:
-        """A shard that was built must not be used after all."""
+        """Turn a built shard into a failed one and correct the counts, when a later check rejects it."""
         self.hits -= result.state == "hit"
         self.compiled -= result.state == "compiled"
         self.failed += 1
@@ -79,12 +79,12 @@ class JobStatus(JobSummary):
 
 class JobList(_Model):
     jobs: list[JobSummary]
-    # What to pass as `before` for the next page, if there is one.
+    # Pass this as `before` to get the next page, if there is one.
     next_before: str | None = None
 
 
 class LookupResult(_Model):
-    # Null in a lookup by key.
+    # These two are null in a lookup by key.
     kernel: str | None = None
     target: str | None = None
     # `failed` is a shard that a build is known to fail on.
@@ -93,7 +93,7 @@ class LookupResult(_Model):
     error: str | None = None
     failure: Failure | None = None
     artifacts: dict[str, str] = {}
-    # Only if it was asked for.
+    # This is filled in only if the request asked for it.
     metadata: dict[str, Any] | None = None
 
 
@@ -106,14 +106,15 @@ class Lookup(_Model):
 class Cause(_Model):
     """One reason for a miss."""
 
-    # A part of the key that differs from the last build's; or there was no such build, or nothing differs.
+    # The first four kinds name a part of the key that differs from the last build's. `new` means that there was no such
+    # build, and `evicted` that nothing differs.
     kind: Literal["ir", "option", "tool", "target", "new", "evicted"]
     message: str
-    # The option or the tool, and its value then and now.
+    # These give the option or the tool that changed, and its value then and now.
     name: str | None = None
     before: Any = None
     after: Any = None
-    # Of the canonical IR, in unified form.
+    # This is a unified diff of the canonical IR.
     diff: str | None = None
 
 
@@ -130,7 +131,7 @@ class Explanation(_Model):
 
 class CacheEntry(_Model):
     key: str
-    # The digests that the key is made of.
+    # The key is the hash of these parts.
     parts: dict[str, str]
     artifacts: dict[str, str]
     sizes: dict[str, int]
@@ -142,6 +143,6 @@ class WorkerStatus(Worker):
 
 
 class WorkerList(_Model):
-    # The digest that a worker's must equal.
+    # A worker is used only if its toolchain has this digest.
     toolchain: str
     workers: list[WorkerStatus]

@@ -1,1 +1,1 @@
-"""Alembic's scripts for the index."""
+"""Alembic's migrations of the index. `versions/` has one script for each revision, and a released one never changes."""

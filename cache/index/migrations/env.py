@@ -1,4 +1,4 @@
-"""Runs the migrations on the connection that `cache.database` hands over, inside its transaction."""
+"""Runs the migrations on the connection that `Database._migrate` hands over, inside its transaction."""
 
 from alembic import context
 

@@ -1,4 +1,7 @@
-"""From sources to keys, and from keys to what is known of them. Builds and lookups both go through here."""
+"""Finds the digest of a source's canonical IR, which is the same for sources that differ only in spelling.
+
+The index remembers it for each source's exact bytes. A new source is parsed in a compile process.
+"""
 
 import concurrent.futures
 import threading
@@ -13,14 +16,14 @@ from farm.coordination.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
 from workers.spec.messages import CANONICAL_FORM, Failure, SourceRequest, lost_source
 
-# The digest of a source's canonical IR, or why it has none.
+# This is the digest of a source's canonical IR, or the failure that says why it has none.
 CanonicalForm = str | Failure
-# Sources on their way from a remote store to the parser.
+# With a remote store, this many extra threads fetch sources while the parser is busy.
 _READERS = 8
 
 
 class CanonicalForms:
-    """Finds canonical forms: from memory of the same bytes, or else by parsing."""
+    """Recalls or parses canonical forms. Any thread may call it."""
 
     def __init__(self, cache: Cache, parser: LocalPool) -> None:
         self._cache = cache
@@ -32,9 +35,10 @@ class CanonicalForms:
     def find(
         self, sources: Collection[str], seconds: float | None = None, given: Mapping[str, bytes] | None = None
     ) -> tuple[dict[str, CanonicalForm], BaseException | None]:
-        """Those that are done within `seconds`, and the outage that kept any from it. The rest go on being parsed.
+        """Return the forms of sources, given by digest, and any outage that kept one from being read.
 
-        A source is read from the store unless it is among those `given`.
+        A source that is not parsed within `seconds` is left out, and goes on being parsed for a later call. Its bytes
+        are read from the store unless they are among those `given`.
         """
         keys = {source: canonical_form_key(source) for source in sources}
         forms = self._recall(keys)
@@ -55,12 +59,12 @@ class CanonicalForms:
         return forms | parsed, next(filter(None, (future.exception() for future in done)), None)
 
     def text(self, source: bytes) -> str | None:
-        """The canonical IR itself, if the source parses."""
+        """Return the canonical IR itself, or None if the source does not parse."""
         (outcome,) = self._parser.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(CANONICAL_FORM)
 
     def abandon(self) -> None:
-        """Nobody waits for the parses that are still going on."""
+        """Cancel the parses that earlier calls left unfinished, since nobody wants them any more."""
         with self._changing:
             for future in self._parsing.values():
                 future.cancel()
@@ -79,10 +83,10 @@ class CanonicalForms:
     def _remember(self, forms: Mapping[str, CanonicalForm]) -> None:
         digests = {key: form for key, form in forms.items() if isinstance(form, str)}
         failures = {key: form for key, form in forms.items() if isinstance(form, Failure)}
-        keyed = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
+        diagnostics = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
         with self._cache.database.writing() as connection:
             CANONICAL_FORMS.remember(connection, digests, self._cache.clock())
-            DIAGNOSTICS.remember(connection, keyed, self._cache.clock())
+            DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())
 
     def _parse(self, source: str, given: Mapping[str, bytes]) -> CanonicalForm:
         try:

@@ -14,6 +14,8 @@ from workers.spec.messages import Failure
 
 @dataclass
 class KeyedShard:
+    """A shard with its key. One whose source does not parse has a `failure` and no key."""
+
     source: str
     target: str
     options: str
@@ -24,7 +26,7 @@ class KeyedShard:
 
 
 def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, CanonicalForm]) -> list[KeyedShard]:
-    """For each source, target and options."""
+    """Key each shard, given as its source's digest, its target and its options' JSON."""
     keyed = []
     for source, target, options in shards:
         keyed.append(shard := KeyedShard(source, target, options))
@@ -41,7 +43,10 @@ def keys_of(keyed: Iterable[KeyedShard]) -> set[str]:
 
 
 def classify(connection: Connection, keyed: Iterable[KeyedShard], hits: Container[str]) -> None:
-    """Each becomes a hit, a known failure, or neither, which a build would compile."""
+    """Set `is_hit` on each shard whose key is in `hits`, and `failure` on each with a cached diagnostic.
+
+    A build would compile the others.
+    """
     misses = []
     for shard in keyed:
         shard.is_hit = shard.key in hits

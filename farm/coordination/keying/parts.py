@@ -1,4 +1,4 @@
-"""What goes into a shard's keys."""
+"""Says what goes into a shard's key, and into the two keys over a source's exact bytes."""
 
 import functools
 import json
@@ -12,7 +12,10 @@ from workers.spec.toolchain import installation_digest, parser_digest, toolchain
 
 
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
-    """Everything that the bytes depend on. The kernel's name and its folder are not among them."""
+    """Return the parts of a shard's key, which are everything that its bytes depend on.
+
+    `ir` is the digest of the canonical IR, and `options` is canonical JSON. The kernel's name and folder are not parts.
+    """
     return {
         "ir": ir,
         "options": digest_of(options.encode()),
@@ -33,12 +36,12 @@ def _emulates(options: str) -> bool:
 
 
 def member_parts(ir: str, link: Link) -> dict[str, dict[str, str]]:
-    """Of the shards that a link joins, by target."""
+    """Return the parts of the key of each shard that a link joins, by target."""
     return {name: parts_of(ir, name, canonical_json(options)) for name, options in link.keyed()["members"].items()}
 
 
 def parts_in(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Those of the key that a result says it was built for."""
+    """Work out the parts of a result's key from its metadata."""
     return {
         "ir": metadata["ir"],
         "options": digest_of(canonical_json(metadata["options"]).encode()),
@@ -48,9 +51,10 @@ def parts_in(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def canonical_form_key(source: str) -> str:
+    """Return the key under which the digest of a source's canonical IR, or its syntax error, is remembered."""
     return key_of({"source": source, "parser": parser_digest()})
 
 
 def diagnostic_key(source: str, target: str, options: str) -> str:
-    """Like a shard's key, over the source's exact bytes."""
+    """Return the key under which a shard's diagnostic is remembered. It covers the source's exact bytes."""
     return key_of({**parts_of("", target, options), "source": source})
