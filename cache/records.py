@@ -1,5 +1,6 @@
 """An entry, and the JSON record of it that the store holds. Workers write these, so nothing here uses the index."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Entry:
             fields = orjson.loads(record)
             if fields["format"] > ENTRY_FORMAT:
                 raise CacheError("an entry was written by a later kernel-farm: upgrade")
-            entry = cls(*(fields[name] for name in cls.__dataclass_fields__))
+            entry = cls(*(fields[field.name] for field in dataclasses.fields(cls)))
             is_sound = (
                 entry.key == key_of(entry.parts)
                 and entry.sizes.keys() == set(entry.artifacts.values())

@@ -9,7 +9,7 @@ A coordinator claims a task by taking a lease on it, which it renews until it ha
 
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exists, func, select, update
@@ -208,7 +208,7 @@ class TaskQueue:
         keys = dict.fromkeys(row.key for row in line[:end])
         leasing = update(tasks).where(among(tasks.c.key, keys))
         leasing = leasing.values(leased_by=self._holder, leased_for=job, available_at=now + LEASE_SECONDS)
-        rows = connection.execute(leasing.returning(*(tasks.c[name] for name in Task.__dataclass_fields__)))
+        rows = connection.execute(leasing.returning(*(tasks.c[each.name] for each in fields(Task))))
         leased = {row.key: Task(*row) for row in rows}
         return [leased[key] for key in keys], end == len(line) < share + MAX_COMPILES
 

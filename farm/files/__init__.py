@@ -1,1 +1,1 @@
-"""File system helpers: atomic changes to a file or to a folder, and a scratch folder that has room."""
+"""Writing to the file system: atomic changes to a file or a folder, a kernel's output folder, and scratch space."""

@@ -39,6 +39,7 @@ class EntryDetails(Protocol):
     artifacts: dict[str, str]
     sizes: dict[str, int]
     metadata: dict[str, Any]
+    toolchain: str | None
     source: str | None
     worker: str | None
     stage_seconds: dict[str, float] | None

@@ -104,11 +104,12 @@ def router(service: Service) -> APIRouter:
 
 
 def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
+    sizes = build.entry.sizes if build.entry else {}
     files = [
         File(
             f"{build.kernel}.{'host.so' if name == 'host' else f'{build.target}.{SUFFIXES[name]}'}",
             digest,
-            build.entry.sizes[digest],
+            sizes[digest],
         )
         for name, digest in (build.entry.artifacts if build.entry else {}).items()
     ]

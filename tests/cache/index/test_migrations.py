@@ -25,7 +25,7 @@ def contents(database):
 
 @pytest.fixture
 def first_release(tmp_path, new_index, open_at):
-    """Its place, the key of its one entry, and all its rows. It has a job that is half done."""
+    """Make an index of the first revision, with a half-done job. Return its place, its one entry's key and its rows."""
     place = tmp_path / "store", new_index()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache.index.database, "REVISION", "0001")

@@ -8,7 +8,7 @@ from farm.serving.activity import QUEUED, ActivityCounter, read_history
 
 @pytest.fixture
 def cache(tmp_path, new_index, open_at):
-    """Its clock stands at the start of a day."""
+    """A cache whose clock stands at the start of a day."""
     opened = open_at(tmp_path / "store", new_index())
     opened.now = 20_000 * 86400
     opened.clock = lambda: opened.now

@@ -24,7 +24,7 @@ from workers.spec.targets import TARGETS
 
 SWITCHES = ("vectorize", "fuse_fill", "codegen_transpose", "approximate_math", "multithread")
 GPU_ONLY = {"tile_sizes", "unroll_factors", "index_64bit", "jit_i64_indexed_for_large_tensors", "device"}
-# Values that differ, for each option. None leaves it unset.
+# Each option has values here that must give different keys. None leaves it unset.
 VALUES = {
     "entry": [None, "main"],
     "tile_sizes": [None, [64], [64, 2], ["64B"]],
