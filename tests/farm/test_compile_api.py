@@ -48,7 +48,8 @@ def test_a_second_compile_is_a_hit_with_the_same_bytes_and_the_index_has_the_tim
     assert first.metadata["toolchain"]["nvidia-nvjitlink-cu12"] == "12.9.86"
     ((times,),) = rows(home, "SELECT stage_seconds FROM entry_details")
     assert (
-        " ".join(json.loads(times)) == "parse legalize specialize linalg loops gpu lowlevel amend llvm ptx device host"
+        " ".join(json.loads(times))
+        == "parse legalize specialize linalg loops schedule gpu lowlevel amend llvm ptx device host"
     )
     assert rows(home, "SELECT id FROM jobs UNION SELECT key FROM tasks") == []
 
