@@ -11,6 +11,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
+from ctypes import addressof
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,7 @@ _MAX_COPIED_BYTES = 4096
 _WORD_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _TENSOR_WORDS = ctypes.sizeof(abi.Tensor) // _WORD_BYTES
 
-_view_of_buffer: Callable[[Any], ctypes.Array[ctypes.c_char]] = (ctypes.c_char * 0).from_buffer
+_view_of_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def native_callbacks(library: ctypes.CDLL) -> abi.Runtime | None:
@@ -37,7 +38,7 @@ def native_callbacks(library: ctypes.CDLL) -> abi.Runtime | None:
     except ValueError:
         return None
     table = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime))
-    ctypes.memmove(ctypes.addressof(table) + start, exported, len(exported))
+    ctypes.memmove(addressof(table) + start, exported, len(exported))
     return table
 
 
@@ -71,7 +72,7 @@ class _Frame:
     """The entry's parameters for one call at a time. Only the arrays' addresses change from call to call."""
 
     def __init__(self, call: RepeatableCall) -> None:
-        self._result_types = call.results
+        self._result_types = [(number, each.shape, each.dtype) for number, each in enumerate(call.results)]
         arguments, results = (abi.Tensor * len(call.arguments))(), (abi.Tensor * len(call.results))()
         for tensor, type_ in zip(arguments, call.arguments, strict=True):
             tensor.rank = len(type_.shape)
@@ -79,27 +80,32 @@ class _Frame:
         # The native `result` callback finds each result's address in its context.
         context = (ctypes.c_void_p * len(call.results))()
         runtime = abi.Runtime.from_buffer_copy(call.callbacks)
-        runtime.context = ctypes.addressof(context)
+        runtime.context = addressof(context)
         self._enter = functools.partial(call.entry, ctypes.byref(runtime), None, arguments, results)
-        # A store through a memoryview is several times quicker than one through ctypes.
+        # A store through a memoryview is quicker than one through ctypes. A tensor's first word is its `data`.
         self._argument_words, self._result_addresses = _words_of(arguments), _words_of(context)
 
     def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
         """Return the result, or a tuple of several, or None if the call fails."""
-        results = [empty(each.shape, each.dtype) for each in self._result_types]
-        self._point_at(arrays, results)
+        # The buffer protocol is the quickest public way to an array's address. It refuses an array that is read-only
+        # or empty, or has one of the types of ml_dtypes. This is written out twice, to save a function call.
+        words, at = self._argument_words, 0
+        for array in arrays:
+            try:
+                words[at] = addressof(_view_of_buffer(array))
+            except (TypeError, ValueError):
+                words[at] = address_of(array)
+            at += _TENSOR_WORDS
+        results, words = [], self._result_addresses
+        for at, shape, dtype in self._result_types:
+            results.append(result := empty(shape, dtype))
+            try:
+                words[at] = addressof(_view_of_buffer(result))
+            except ValueError:
+                words[at] = address_of(result)
         if self._enter():
             return None
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _point_at(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
-        # A tensor's first word is its `data`.
-        words, at = self._argument_words, 0
-        for array in arguments:
-            words[at] = _quick_address_of(array)
-            at += _TENSOR_WORDS
-        for number, array in enumerate(results):
-            self._result_addresses[number] = _quick_address_of(array)
+        return result if len(results) == 1 else tuple(results)
 
 
 class _CopyingFrame(_Frame):
@@ -107,12 +113,15 @@ class _CopyingFrame(_Frame):
 
     def __init__(self, call: RepeatableCall) -> None:
         super().__init__(call)
-        self._arguments = [empty(each.shape, each.dtype) for each in call.arguments]
+        self._arguments = [(number, empty(each.shape, each.dtype)) for number, each in enumerate(call.arguments)]
         self._results = [empty(each.shape, each.dtype) for each in call.results]
-        self._point_at(self._arguments, self._results)
+        for number, array in self._arguments:
+            self._argument_words[number * _TENSOR_WORDS] = address_of(array)
+        for number, array in enumerate(self._results):
+            self._result_addresses[number] = address_of(array)
 
     def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
-        for number, own in enumerate(self._arguments):
+        for number, own in self._arguments:
             own[...] = arrays[number]
         if self._enter():
             return None
@@ -122,15 +131,6 @@ class _CopyingFrame(_Frame):
 
 def _words_of(memory: ctypes.Array[Any]) -> memoryview:
     return memoryview(memory).cast("B").cast("Q") if len(memory) else memoryview(b"")
-
-
-def _quick_address_of(array: Array) -> int:
-    """Return a contiguous array's address. The buffer protocol is the quickest public way to it."""
-    try:
-        return ctypes.addressof(_view_of_buffer(array))
-    except (TypeError, ValueError):
-        # The array is read-only, or has one of the types of ml_dtypes, which that protocol cannot describe.
-        return address_of(array)
 
 
 class FastPath:
