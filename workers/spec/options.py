@@ -116,7 +116,11 @@ class Options(CpuOptions):
     def device_of(self, target: Target) -> Device:
         """Return the target's limits, with the overrides of the `device` option."""
         assert target.device
-        return dataclasses.replace(target.device, **self.device.model_dump(exclude_none=True))
+        overrides = self.device.model_dump(exclude_none=True)
+        # The option limits all of a block's shared memory, whether it is static or dynamic.
+        if self.device.shared_memory_per_block is not None:
+            overrides["max_dynamic_shared_memory"] = self.device.shared_memory_per_block
+        return dataclasses.replace(target.device, **overrides)
 
     def hardware_of(self, target: Target) -> Device:
         """Return the limits of what will run the code. The `device` option changes those only on the simulator."""

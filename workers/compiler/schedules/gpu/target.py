@@ -42,10 +42,8 @@ class GpuTarget:
 
     @property
     def max_shared_bytes(self) -> int:
-        """The most that a block can have, by asking for it at launch. The `device` option lowers this too."""
-        is_overridden = self.device.shared_memory_per_block != self.hardware.shared_memory_per_block
-        most = self.hardware.max_dynamic_shared_memory
-        return min(most, self.device.shared_memory_per_block) if is_overridden else most
+        """The most that a block can have, by asking for it at launch."""
+        return min(self.device.max_dynamic_shared_memory, self.hardware.max_dynamic_shared_memory)
 
     def max_blocks(self, block_size: int) -> int:
         """Return the largest grid worth launching. A kernel with more work than that runs a grid-stride loop."""
