@@ -1,4 +1,7 @@
-"""The dashboard's application. It is apart from REST's: its errors are pages, and its cookie is good nowhere else."""
+"""Assembles the dashboard's pages into a FastAPI application.
+
+It is separate from REST's, since its errors are HTML pages, and its session cookie must open no REST route.
+"""
 
 from http import HTTPStatus
 from typing import Any
@@ -23,7 +26,7 @@ from workers.spec.faults import PoolFault
 
 
 class _VersionedFiles(StaticFiles):
-    """Pages name each file with a digest of it, so a browser need never ask twice."""
+    """Static files that browsers may cache for ever, since pages put a digest of each file in its URL."""
 
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)
@@ -44,7 +47,7 @@ def create_dashboard(service: Service, keyring: Keyring) -> FastAPI:
 
     @app.get("/pulse", status_code=204)
     async def pulse(_: CurrentVisitor) -> None:
-        """For a page that has nothing to update, but would show a lost connection."""
+        """Let a page that has nothing to update find out that the connection or the session is lost."""
 
     _install_error_pages(app)
     return app
@@ -54,19 +57,19 @@ def _install_error_pages(app: FastAPI) -> None:
     def error_page(request: Request, status: int, message: str) -> Response:
         title = HTTPStatus(status).phrase.capitalize()
         message = "there is no such page" if message == HTTPStatus.NOT_FOUND.phrase else message
-        # Whatever is down may come back, and the page that was wanted with it.
+        # After a 503 the page keeps polling, and turns into the one that was wanted when the farm is back.
         is_live = status == 503 and request.method == "GET"
         return render(request, "error.html", status=status, is_live=is_live, title=title, message=message)
 
     @app.exception_handler(NotSignedIn)
-    def unknown(request: Request, _: NotSignedIn) -> Response:
+    def not_signed_in(request: Request, _: NotSignedIn) -> Response:
         if "text/html" in request.headers.get("accept", "") and request.method == "GET":
             wanted = f"{request.scope['raw_path'].decode()}?{request.url.query}".rstrip("?")
             return RedirectResponse(link("/sign-in", next=None if wanted == "/" else wanted), 303)
         if request.url.path == "/sign-out":
             return RedirectResponse("/sign-in", 303)
         response = error_page(request, 401, "you are not signed in. Sign in, in another tab if need be, and try again")
-        # Not Basic, for which a browser would open a dialog of its own.
+        # The challenge is not Basic, for which a browser would open a password dialog of its own.
         response.headers["WWW-Authenticate"] = 'Bearer realm="kernel-farm"'
         return response
 
@@ -89,11 +92,11 @@ def _install_error_pages(app: FastAPI) -> None:
 
     @app.exception_handler(UsageError)
     @app.exception_handler(QueueFull)
-    def cannot(request: Request, error: Exception) -> Response:
+    def rejected(request: Request, error: Exception) -> Response:
         return error_page(request, 429 if isinstance(error, QueueFull) else 409, str(error))
 
     @app.exception_handler(CacheError)
     @app.exception_handler(PoolFault)
     def unavailable(request: Request, error: Exception) -> Response:
-        # A stranger learns nothing of where the index lies.
+        # A visitor who has not signed in must not learn where the index is.
         return error_page(request, 503, str(error) if "visitor" in request.scope else "the index cannot be used")

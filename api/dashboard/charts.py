@@ -1,4 +1,7 @@
-"""The geometry of bar charts over time. Each bar is one unit wide, and the chart is 100 high."""
+"""Turns counts over time into the SVG paths of a bar chart, which the macro `bars` draws.
+
+Each bar is one unit wide, and the chart is 100 units high.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +15,8 @@ from farm.serving.activity import History
 
 
 class Period(NamedTuple):
+    """A span of time that a chart can show, as `length` bars of `interval` seconds each."""
+
     label: str
     interval: int
     length: int
@@ -25,12 +30,12 @@ PERIODS = {
     "30d": Period("30 days", 12 * 3600, 60),
 }
 PeriodName = Annotated[Literal["15m", "1h", "24h", "7d", "30d"], Query()]
-# So that one failure among thousands still shows.
+# No bar is lower than this, so that one failure among thousands still shows.
 _LEAST_HEIGHT = 1.5
 
 
 class Bar(NamedTuple):
-    place: int
+    position: int
     start: str
     figures: str
 
@@ -39,33 +44,42 @@ class Bar(NamedTuple):
 class Chart:
     length: int
     top_label: str
-    # An SVG path for each series, and the figures of each bar that has any.
+    # There is one SVG path for each series.
     paths: dict[str, str]
+    # These have the text for each bar that is not empty.
     bars: list[Bar]
 
 
 def bar_chart(
     history: History,
     stacked: Mapping[str, Sequence[float]],
-    spell: Callable[[float], str],
+    format_top: Callable[[float], str],
     describe: Callable[[int], str],
     top: float | None = None,
 ) -> Chart:
+    """Stack the series into one chart, whose scale ends at `top` or else at a round number above the highest bar.
+
+    `format_top` formats that end of the scale, and `describe` gives the text for the bar at a position.
+    """
     totals = [sum(values) for values in zip(*stacked.values(), strict=True)]
     top = top or _round_above(max(totals))
     levels, paths = [100.0] * history.length, {}
     for series, values in stacked.items():
         bars = []
-        for place, value in enumerate(values):
+        for position, value in enumerate(values):
             if value:
                 height = max(100 * value / top, _LEAST_HEIGHT)
-                levels[place] = max(levels[place] - height, 0)
-                bars.append(f"M{place + 0.1:.1f} {levels[place]:.1f}h.8v{height:.1f}h-.8z")
+                levels[position] = max(levels[position] - height, 0)
+                bars.append(f"M{position + 0.1:.1f} {levels[position]:.1f}h.8v{height:.1f}h-.8z")
         paths[series] = "".join(bars)
-    starts = (datetime.fromtimestamp(history.start + place * history.interval, UTC) for place in range(history.length))
+    starts = (
+        datetime.fromtimestamp(history.start + position * history.interval, UTC) for position in range(history.length)
+    )
     form = "%H:%M:%S" if history.interval < 60 else "%b %d, %H:%M"
-    told = [Bar(place, at.strftime(form), describe(place)) for place, at in enumerate(starts) if totals[place]]
-    return Chart(history.length, spell(top) if told else "", paths, told)
+    labelled = [
+        Bar(position, at.strftime(form), describe(position)) for position, at in enumerate(starts) if totals[position]
+    ]
+    return Chart(history.length, format_top(top) if labelled else "", paths, labelled)
 
 
 def hit_rate_chart(history: History, hits: Sequence[float], misses: Sequence[float]) -> Chart:
@@ -78,6 +92,7 @@ def hit_rate_chart(history: History, hits: Sequence[float], misses: Sequence[flo
 
 
 def _round_above(value: float) -> float:
+    """Round up to a number with one significant digit, which suits the end of a scale."""
     if value <= 0:
         return 1
     power = 10.0 ** math.floor(math.log10(value))

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""The Jinja filters that format numbers, times and messages for the pages."""
 
 import re
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from markupsafe import Markup
 from farm.spec.reports import printable
 from farm.spec.settings import format_size
 
+# This stands in for a missing value.
 NOTHING = "\N{EN DASH}"
-# So that no state is told by colour alone.
+# Each state has a sign, so that none is told by colour alone.
 SIGNS = {
     "hit": "●",
     **dict.fromkeys(("compiled", "succeeded", "idle"), "✓"),
@@ -23,7 +24,7 @@ SIGNS = {
 
 
 def number(value: float) -> str:
-    """Only nothing is 0."""
+    """Format a number with about three digits. A small one that is not zero never shows as 0."""
     if 0 < value < 0.01:
         return "<0.01"
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 1 if value >= 1 else 2):g}"
@@ -34,7 +35,7 @@ def counted(count: float, noun: str, plural: str = "") -> str:
 
 
 def percent(share: float | None) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """Format a share. Rounding never makes it 0% or 100% unless it is exactly that."""
     if share is None:
         return NOTHING
     if share > 1:
@@ -43,6 +44,7 @@ def percent(share: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format seconds in the units that suit them, such as `31 ms`, `4.2 s` or `1 h 2 min`."""
     if 0 < seconds < 0.0001:
         return "<0.1 ms"
     if 0 < seconds < 0.9995:
@@ -61,19 +63,19 @@ def size(count: int) -> str:
 
 
 def moment(at: datetime | float) -> Markup:
-    """The page's script says how long ago it was, so the markup need not change as time passes."""
+    """Return a <time> element. A script adds how long ago that was, so the markup does not change as time passes."""
     at = at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)
     return Markup('<time datetime="{0:%Y-%m-%dT%H:%M:%SZ}">{0:%Y-%m-%d %H:%M} UTC</time>').format(at)
 
 
 def with_code(message: str) -> Markup:
-    """Messages mark code with backticks."""
+    """Escape a message, and turn the parts between backticks into <code> elements."""
     parts = re.split(r"`([^`]+)`", printable(message))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def sentence(message: str) -> Markup:
-    """The farm's own messages are written to follow "error: "."""
+    """Capitalize and punctuate one of the farm's messages, which are written to follow "error: "."""
     return with_code(message[:1].upper() + message[1:] + "." * (not message.endswith((".", "?"))))
 
 

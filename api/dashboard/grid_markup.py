@@ -1,4 +1,7 @@
-"""A block of a job's grid. A template takes five times as long over thousands of cells."""
+"""Renders one block of a job's grid: a table with a row for each kernel and a column for each target.
+
+This is Python and not a template, since Jinja takes five times as long over thousands of cells.
+"""
 
 import functools
 
@@ -18,7 +21,10 @@ def _cell(job: str, cell: Cell | None) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def block_markup(job: str, block: Block) -> Markup:
-    """Kept, since few blocks change from one update to the next. A kernel's name is all that users have written."""
+    """Return a block's HTML. It is cached, since few blocks change from one update to the next.
+
+    Only the kernels' names come from users, so only they are escaped.
+    """
     heads = "".join(f'<th scope="col">{target}' for target in block.targets)
     rows = "".join(
         f'<tr data-key="{name}"><th scope="row" title="{name}">{name}{"".join(_cell(job, cell) for cell in cells)}'

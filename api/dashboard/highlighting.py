@@ -1,4 +1,4 @@
-"""Sources and IR as lines of markup."""
+"""Highlights sources, IR and assembly with Pygments, and returns them as lines of HTML of a bounded size."""
 
 import codecs
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from pygments.lexers import DiffLexer, LlvmLexer, TextLexer
 
 from farm.spec.reports import printable
 
-# Highlighting holds the interpreter's lock, and a browser slows down too.
+# A listing is cut at these limits, since highlighting holds the GIL, and a huge page slows the browser too.
 MAX_LINES, _MAX_CHARACTERS, _MAX_LINE_LENGTH = 5000, 400_000, 1000
 _EXCERPT_LINES, _EXCERPT_WIDTH = 3, 240
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -39,7 +39,7 @@ class _Mlir(RegexLexer):  # type: ignore[misc]
 
 
 class _Assembly(RegexLexer):  # type: ignore[misc]
-    """PTX and AMD's. Pygments' own know neither the newer instructions nor LLVM's directives."""
+    """A lexer for PTX and AMD assembly. Pygments' own know neither the newer instructions nor LLVM's directives."""
 
     tokens: ClassVar[dict[str, Any]] = {
         "root": [
@@ -60,19 +60,22 @@ _LEXERS = {"mlir": _Mlir, "ll": LlvmLexer, "ptx": _Assembly, "s": _Assembly, "di
 
 @dataclass(frozen=True)
 class Listing:
+    """Highlighted lines, for the macro `code`. `left_out` counts the lines that were cut from the end."""
+
     lines: list[Markup]
     first_number: int = 1
     left_out: int = 0
-    # A line's number, and the blank that leads to the column in it.
+    # To point at an error, this holds its line's number and the text before its column, which positions the caret.
     mark: tuple[int, str] | None = None
 
 
 def is_text(source: bytes) -> bool:
-    """Bytecode, JAX's files and UTF-16 all have zeros."""
+    """Return whether a source is text. MLIR bytecode, jax.export files and UTF-16 all have zero bytes."""
     return b"\0" not in source
 
 
 def listing(text: str, suffix: str) -> Listing:
+    """Highlight the start of a text, in the language that a file suffix such as `mlir` or `ptx` names."""
     text, shown, room = text.rstrip("\n"), [], _MAX_CHARACTERS
     for line in text.split("\n", MAX_LINES)[:MAX_LINES]:
         shown.append(_cut(line, 0, _MAX_LINE_LENGTH))
@@ -82,7 +85,7 @@ def listing(text: str, suffix: str) -> Listing:
 
 
 def excerpt(source: bytes, line: int, column: int) -> Listing:
-    """Around a place that MLIR has named, so the column counts bytes."""
+    """Highlight the lines around a position, and mark it. As in MLIR's diagnostics, the column counts bytes."""
     first = max(line - _EXCERPT_LINES, 1)
     around = source.removeprefix(codecs.BOM_UTF8).split(b"\n", line + _EXCERPT_LINES)[first - 1 : line + _EXCERPT_LINES]
     while len(around) > line - first + 1 and not around[-1].strip():
@@ -94,9 +97,11 @@ def excerpt(source: bytes, line: int, column: int) -> Listing:
 
 
 def _cut(line: str, start: int, length: int) -> str:
-    part = line.removesuffix("\r")[start : start + length]
+    """Return part of a line as printable text, with an ellipsis wherever something is left out."""
+    line = line.removesuffix("\r")
+    part = line[start : start + length]
     tabbed = part if part.replace("\t", "").isprintable() else "\t".join(map(printable, part.split("\t")))
-    return "…" * bool(start and part) + tabbed + "…" * (len(line) > start + length + 1)
+    return "…" * bool(start and part) + tabbed + "…" * (len(line) > start + length)
 
 
 def _highlighted(lines: list[str], suffix: str) -> list[Markup]:

@@ -1,4 +1,4 @@
-"""Parts of addresses that several pages take."""
+"""The types of the path and query parameters that several pages take."""
 
 from typing import Annotated
 
@@ -19,8 +19,8 @@ def _whole_id(request: Request, _: CurrentVisitor, id: str) -> str:
     return whole
 
 
-# The address may have only the start of it.
+# A URL may have only the start of a job's id. This resolves it to the whole id.
 JobId = Annotated[str, Depends(_whole_id)]
 Position = Annotated[int, Path(ge=0, le=MAX_SHARDS)]
-# What somebody typed or pasted into a search box.
+# This is text that somebody typed or pasted into a search box.
 SearchText = Annotated[str, Query(max_length=1024), AfterValidator(lambda text: printable(text.strip()))]

@@ -1,7 +1,11 @@
-"""Turns a template into a page, or for a page that is open, into the regions of it that have changed.
+"""Renders a template as a whole page or, for a page that is already open, as the regions of it that have changed.
 
-An open page asks for its own address again, with the version of each region that it has. It polls, where a stream
-would hold one of a browser's six connections for each tab, and would outlive a revoked token.
+A template wraps each part that can change in `{% call region(NAME) %}`, which gets a digest of its HTML as its version.
+`static/updates.js` requests the page's own URL again, lists its versions in the Farm-Regions header, and gets JSON with
+the regions that differ. If the set of regions has changed, it gets the whole page.
+
+Pages poll, since a stream would hold one of a browser's six connections for each tab, and would outlive a revoked
+token.
 """
 
 import hashlib
@@ -30,8 +34,9 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-# A page waits this many times as long as its last update took, so that a costly one or a busy server is asked less.
-_REST, _SHORTEST_WAIT, _LONGEST_WAIT = 60, 2.5, 5
+# A page waits this many times as long as its last update took, so that a costly page or a busy server is polled less.
+_WAIT_FACTOR = 60
+_SHORTEST_WAIT, _LONGEST_WAIT = 2.5, 5
 
 
 def _version_of(data: bytes) -> str:
@@ -39,6 +44,7 @@ def _version_of(data: bytes) -> str:
 
 
 def link(path: str, **parameters: object) -> str:
+    """Return a URL with those of the query parameters that are not empty."""
     return f"{path}?{urlencode({name: value for name, value in parameters.items() if value})}".rstrip("?")
 
 
@@ -60,6 +66,7 @@ templates.globals |= {
 
 
 def render(request: Request, template: str, *, is_live: bool = False, status: int = 200, **values: Any) -> Response:
+    """Answer with a page, or with an update if the request asks for one. Only a page that `is_live` asks."""
     regions: dict[str, tuple[str, Markup]] = {}
 
     def region(name: str, classes: str = "", *, caller: Callable[[], str]) -> Markup:
@@ -72,11 +79,11 @@ def render(request: Request, template: str, *, is_live: bool = False, status: in
     page = templates.get_template(template).render(values, visitor=visitor, is_live=is_live, region=region)
     if (listed := request.headers.get(_REGIONS_HEADER)) is None or status != 200:
         return HTMLResponse(page, status, HEADERS)
-    held = dict(each.partition("=")[::2] for each in listed.split() if "=" in each)
+    versions = dict(each.partition("=")[::2] for each in listed.split() if "=" in each)
     cost = time.perf_counter() - visitor.started if visitor else 0
-    update: dict[str, Any] = {"wait": min(max(cost * _REST, _SHORTEST_WAIT), _LONGEST_WAIT)}
-    if is_live and held.keys() == regions.keys():
-        update["regions"] = [element for name, (version, element) in regions.items() if held[name] != version]
+    update: dict[str, Any] = {"wait": min(max(cost * _WAIT_FACTOR, _SHORTEST_WAIT), _LONGEST_WAIT)}
+    if is_live and versions.keys() == regions.keys():
+        update["regions"] = [element for name, (version, element) in regions.items() if versions[name] != version]
     else:
         update["page"] = page
     return JSONResponse(update, headers=HEADERS)

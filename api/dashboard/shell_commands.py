@@ -1,4 +1,4 @@
-"""Commands that a page offers for pasting into a shell."""
+"""The shell commands that pages offer for copying."""
 
 import re
 import shlex
@@ -11,13 +11,17 @@ from workers.spec.targets import TARGETS
 
 
 def first_job(url: str) -> str:
+    """Return commands that write a small kernel and build it on this server."""
     return (
         f"cat > tanh.mlir <<'END'\n{EXAMPLE}\nEND\nfarm compile tanh.mlir -t sm_80,gfx942 --server {shlex.quote(url)}"
     )
 
 
 def reproduction(build: Build, source: str, url: str, *, needs_token: bool, suffix: str = "mlir") -> str:
-    """The file's name has the digest in it, so that it takes the place of none of the user's."""
+    """Return commands that download a build's source, whose digest is `source`, and compile it with the same options.
+
+    The file's name has part of the digest in it, so that it overwrites none of the user's files.
+    """
     file = f"{re.sub(r'[^A-Za-z0-9_]+', '_', build.kernel)[:40]}-{source[:8]}.{suffix}"
     token = ' -H "Authorization: Bearer $FARM_TOKEN"' * needs_token
     command = ["farm", "compile", file, "-t", build.target, *option_flags(build), "--dump-stages", "stages"]
@@ -25,13 +29,14 @@ def reproduction(build: Build, source: str, url: str, *, needs_token: bool, suff
 
 
 def changed_options(build: Build) -> dict[str, Any]:
-    """Those that are not at their defaults."""
+    """Return those of a build's options that are in its key and are not at their defaults."""
     assert isinstance(build.options, Options)
     defaults = Options().keyed(target := TARGETS[build.target])
     return {name: value for name, value in build.options.keyed(target).items() if value != defaults[name]}
 
 
 def option_flags(build: Build) -> list[str]:
+    """Return the flags of `farm compile` that give a build's options."""
     flags = []
     for name, value in changed_options(build).items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Who is looking at a page, and whether a form came from one of ours."""
+"""Identifies a page's visitor by a token or a session cookie, and checks forms against cross-site request forgery."""
 
 import hmac
 import time
@@ -18,19 +18,22 @@ MAX_FILES = 1000
 
 
 class NotSignedIn(Exception):
-    pass
+    """The request has no valid token or session. The application turns this into a redirect or a 401."""
 
 
 @dataclass(frozen=True)
 class Visitor:
+    """Who is making one request for a page."""
+
     caller: Caller
-    # The secret in its cookie, if that is how it is known.
+    # This is the secret in the visitor's cookie, or None if they were identified without one.
     session: str | None = None
+    # `api.dashboard.rendering` measures the cost of an update from this time.
     started: float = field(default_factory=time.perf_counter)
 
     @property
     def form_token(self) -> str:
-        """Another site can make a browser send the cookie, but cannot read this from a page."""
+        """The hidden value that every form carries. Another site can have the cookie sent, but cannot read this."""
         return hmac.new(self.session.encode(), b"form", "sha256").hexdigest() if self.session else ""
 
     def require(self, scope: str) -> None:
@@ -50,29 +53,32 @@ async def _admit(request: Request) -> Visitor:
     return visitor
 
 
+# Every page but the sign-in page must take a parameter of this type, since that is what checks access.
 CurrentVisitor = Annotated[Visitor, Depends(_admit)]
 
 
 async def read_form(request: Request, visitor: Visitor | None) -> FormData:
-    """Not as a route's parameter, which would be read before anybody is admitted. The gate has checked `Origin`."""
+    """Read a posted form, and refuse it if it is from another site or lacks the visitor's form token.
+
+    Routes call this and do not declare form parameters, which FastAPI would read before the visitor is admitted. The
+    middleware has already checked the Origin header.
+    """
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
         raise HTTPException(403, "this server does not answer another site's pages")
     form = await request.form(max_files=MAX_FILES, max_part_size=MAX_SOURCE_BYTES)
-    if (
-        visitor
-        and visitor.session
-        and not hmac.compare_digest(text_of(form, "form_token").encode(), visitor.form_token.encode())
-    ):
+    expected = visitor.form_token if visitor else ""
+    if expected and not hmac.compare_digest(text_of(form, "form_token").encode(), expected.encode()):
         await form.close()
         raise HTTPException(403, "the form is from another site or an earlier sign-in: load the page again")
     return form
 
 
 def text_of(form: FormData, name: str) -> str:
+    """Return a form's field, or an empty string if it is missing or is a file."""
     return value if isinstance(value := form.get(name), str) else ""
 
 
 def own_url(request: Request) -> str:
-    """As the browser knows it. A proxy may have taken the TLS off."""
-    told = (request.headers.get(name, "") for name in ("x-forwarded-proto", "origin", "referer"))
-    return f"{'https' if next(filter(None, told), '').startswith('https') else 'http'}://{request.url.netloc}"
+    """Return the server's URL as the browser knows it, which is https if a proxy in front handles TLS."""
+    hints = (request.headers.get(name, "") for name in ("x-forwarded-proto", "origin", "referer"))
+    return f"{'https' if next(filter(None, hints), '').startswith('https') else 'http'}://{request.url.netloc}"

@@ -64,6 +64,7 @@ def test_a_worker_or_a_part_of_ray_that_dies_or_freezes_is_replaced_and_shown_me
     for name, how, says in [
         ("ray::CompileActor", signal.SIGSTOP, "did not answer"),
         ("raylet/raylet", signal.SIGKILL, "cannot use Ray"),
+        ("gcs/gcs_server", signal.SIGKILL, "cannot use Ray"),
         ("raylet/raylet", signal.SIGSTOP, "cannot use Ray"),
         ("pools.ray.driver", signal.SIGSTOP, "cannot use Ray"),
     ]:
@@ -103,8 +104,22 @@ def test_a_full_disk_gives_a_clear_error_and_no_bad_entry(start_server, tmp_path
     if subprocess.run([need_program("unshare"), "-rm", "true"]).returncode:
         pytest.skip("a small disk takes a mount namespace")
     (disk := tmp_path / "disk").mkdir()
-    on_small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', disk]
-    server = start_server("--store", disk, "--db", tmp_path / "index", under=on_small_disk)
+    (index_disk := tmp_path / "index-disk").mkdir()
+    mounting = 'mount -t tmpfs -o size=2m none "$0" && mount -t tmpfs -o size=16m none "$1" && shift && exec "$@"'
+    on_small_disks = ["unshare", "-rm", "sh", "-c", mounting, disk, index_disk]
+    server = start_server("--store", disk, "--db", index_disk / "index", under=on_small_disks)
+
+    # The index comes first, while its write-ahead log is new: every write then has to grow that file.
+    index_ballast = Path(f"/proc/{server.own.pid}/root{index_disk}/ballast")
+    with pytest.raises(OSError, match="No space left"):
+        index_ballast.write_bytes(bytes(2**24))
+    wait_until(lambda: server.http.get("/healthz").status_code == 503)
+    parts = server.http.get("/healthz").json()["parts"]
+    assert ("full" in parts["index"], parts["store"], parts["workers"]) == (True, "ok", "ok"), parts
+    assert server.http.post("/v1/jobs", json={"kernels": scalings([99]), "targets": ["sm_80"]}).status_code == 507
+    index_ballast.unlink()
+    wait_until(lambda: server.http.get("/healthz").is_success)
+
     ballast = Path(f"/proc/{server.own.pid}/root{disk}/ballast")
     ballast.write_bytes(bytes(2**21 - 150_000))
 

@@ -22,6 +22,9 @@ from farm.spec.kernels import split_list
 from farm.spec.locations import Locations
 from tests.support import FARM
 
+# This is a whole request for a path, to send through `Server.connect`.
+GET = "GET {} HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
 
 def named(processes, part):
     found = []

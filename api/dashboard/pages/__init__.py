@@ -1,1 +1,1 @@
-"""A module for each page, with the forms on it."""
+"""The dashboard's routes: one module for each page, which also handles the forms on that page."""

@@ -1,4 +1,7 @@
-"""A shard or an entry: what it cost, what it became, and why it missed or failed."""
+"""The page of one build, at /jobs/ID/shards/N or /cache/KEY, and the downloads that it links to.
+
+It shows the build's files, its stages' times, its use of the GPU's resources, and why it missed the cache or failed.
+"""
 
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import quote
@@ -7,7 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from fastapi.responses import RedirectResponse
 
 from api.dashboard import shell_commands
-from api.dashboard.build_views import ENTRY, NO_ENTRY, SHARD, BuildView, finders
+from api.dashboard.build_views import ENTRY_PATH, NO_ENTRY, SHARD_PATH, BuildView, view_finders
 from api.dashboard.highlighting import excerpt, is_text, listing
 from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import link, render
@@ -37,13 +40,13 @@ class File(NamedTuple):
 
     @property
     def path(self) -> str:
-        """A browser names a download by the end of its address, so no header has to hold a kernel's name."""
+        """The file's URL. It ends in the name, which browsers use for the download, so no header holds user text."""
         return f"/files/{self.digest}/{quote(self.name, safe='')}"
 
 
 def router(service: Service) -> APIRouter:
     routes, cache = APIRouter(), service.cache
-    find = finders(cache)
+    find = view_finders(cache)
 
     def show(request: Request, visitor: Visitor, view: BuildView) -> Response:
         build, failure = view.build, view.build.failure
@@ -78,18 +81,20 @@ def router(service: Service) -> APIRouter:
             more_functions=len(build.functions[_MAX_FUNCTIONS:]),
         )
 
-    @routes.get(SHARD)
-    def shard(request: Request, visitor: CurrentVisitor, view: Annotated[BuildView, Depends(find[SHARD])]) -> Response:
+    @routes.get(SHARD_PATH)
+    def shard(
+        request: Request, visitor: CurrentVisitor, view: Annotated[BuildView, Depends(find[SHARD_PATH])]
+    ) -> Response:
         return show(request, visitor, view)
 
-    @routes.get(ENTRY)
+    @routes.get(ENTRY_PATH)
     def entry(request: Request, visitor: CurrentVisitor, key: _KeyOrStart, kernel: SearchText = "") -> Response:
         if len(key) < 64:
             return RedirectResponse(link("/cache", q=key), 303)
         if not (row := entry_row(cache, key)):
             raise HTTPException(404, NO_ENTRY)
         if row.namespace == FARM:
-            return show(request, visitor, find[ENTRY](visitor, key, kernel))
+            return show(request, visitor, find[ENTRY_PATH](visitor, key, kernel))
         files = [File(digest[:12], digest, size) for digest, size in row.sizes.items()]
         return render(request, "tool_entry.html", entry=row, files=files)
 
@@ -104,16 +109,16 @@ def router(service: Service) -> APIRouter:
 
 
 def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
-    sizes = build.entry.sizes if build.entry else {}
-    files = [
-        File(
-            f"{build.kernel}.{'host.so' if name == 'host' else f'{build.target}.{SUFFIXES[name]}'}",
-            digest,
-            sizes[digest],
-        )
-        for name, digest in (build.entry.artifacts if build.entry else {}).items()
-    ]
-    return files + ([File(f"{build.kernel}.{suffix_of(source[1])}", source[0], len(source[1]))] if source else [])
+    """List a build's artifacts, and its source if that is given, as its digest and its bytes."""
+    files = []
+    if build.entry:
+        for name, digest in build.entry.artifacts.items():
+            ending = "host.so" if name == "host" else f"{build.target}.{SUFFIXES[name]}"
+            files.append(File(f"{build.kernel}.{ending}", digest, build.entry.sizes[digest]))
+    if source:
+        digest, contents = source
+        files.append(File(f"{build.kernel}.{suffix_of(contents)}", digest, len(contents)))
+    return files
 
 
 def _linked_files(linked: Link, entry: Any) -> list[File]:
@@ -123,10 +128,10 @@ def _linked_files(linked: Link, entry: Any) -> list[File]:
     ]
 
 
-def _resources(family: list[Build]) -> dict[str, dict[str, dict[str, Any]]]:
-    """By device function, and then by target."""
+def _resources(all_targets: list[Build]) -> dict[str, dict[str, dict[str, Any]]]:
+    """Return the registers, shared memory and occupancy of each device function, by its name and then by target."""
     found: dict[str, dict[str, dict[str, Any]]] = {}
-    for build in family:
+    for build in all_targets:
         for function in build.functions[:_MAX_FUNCTIONS]:
             figures = (function[name] for name in ("block_size", "registers", "shared_memory"))
             is_assembled = function["registers"] is not None

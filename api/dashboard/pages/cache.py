@@ -1,4 +1,4 @@
-"""What the cache holds, and how well it serves."""
+"""/cache: the cache's size, the hit rate of each namespace, and a search of its entries."""
 
 import threading
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from farm.inspection.search import MIN_DIGITS, search
 from farm.serving.activity import History, lookup_series, read_history
 from farm.serving.service import Service
 
-# Counting reads every entry, so the answer is kept for longer the more there are.
+# Measuring the cache reads every entry, so the result is reused for one second for each this many entries.
 _ENTRIES_A_SECOND = 10_000
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the table of hit rates. The farm's own namespace has two: one asked by jobs, and one by lookups."""
+
     namespace: str
     asked_by: str
     entries: int

@@ -1,4 +1,4 @@
-"""One job, and cancelling it or trying it again."""
+"""/jobs/ID: a job's progress, failures, timeline and grid of shards, and the forms that cancel and retry it."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The list of jobs."""
+"""/jobs: the list of jobs, newest first, with filters by state and submitter."""
 
 from typing import Annotated, Literal, get_args
 

@@ -1,4 +1,4 @@
-"""How the farm is doing."""
+"""The front page: charts of throughput, hit rate, queue depth and time saved, and recent jobs and failures."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _SECONDS_IN = {"s": 1, "min": 60, "h": 3600, "day": 86400}
 
 @dataclass(frozen=True)
 class Figure:
+    """One card of the page: a headline number, with a chart of its history."""
+
     title: str
     value: str
     unit: str

@@ -1,4 +1,4 @@
-"""Trading a token for a session, and ending one."""
+"""/sign-in, which exchanges a token for a session cookie, and /sign-out, which ends the session."""
 
 import re
 
@@ -19,13 +19,13 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
     @routes.get("/sign-in")
     def form(request: Request, next: str = "/") -> Response:
         if not keyring.is_locked:
-            return RedirectResponse(_own_path(next), 303)
-        return render(request, "sign_in.html", next=_own_path(next), error=None)
+            return RedirectResponse(_local_path(next), 303)
+        return render(request, "sign_in.html", next=_local_path(next), error=None)
 
     @routes.post("/sign-in")
     async def sign_in(request: Request) -> Response:
         form = await read_form(request, None)
-        token, next = text_of(form, "token").strip().encode(), _own_path(text_of(form, "next"))
+        token, next = text_of(form, "token").strip().encode(), _local_path(text_of(form, "next"))
         await run_in_threadpool(keyring.refresh)
         if not keyring.caller(token):
             return render(request, "sign_in.html", status=401, next=next, error="the token is unknown or revoked")
@@ -43,8 +43,8 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
 
     @routes.post("/sign-out")
     async def sign_out(request: Request, visitor: CurrentVisitor) -> Response:
-        # A tab from before the last sign-in has that session's value, and must still end the browser's present one.
-        # The checks of a form's origin keep other sites from doing so.
+        # Any form token is accepted here: a tab from before the last sign-in has an old one, and must still be able to
+        # sign out. The checks of the request's origin keep other sites from doing so.
         if not text_of(await read_form(request, None), "form_token"):
             raise HTTPException(403, "the form is from another site")
         await run_in_threadpool(end_session, database, visitor.session or "")
@@ -55,6 +55,6 @@ def router(database: Database, keyring: Keyring) -> APIRouter:
     return routes
 
 
-def _own_path(wanted: str) -> str:
-    """A browser reads // and /\\ as the start of another host's address."""
+def _local_path(wanted: str) -> str:
+    """Return the path if it stays on this server, or else /. A browser reads // and /\\ as the start of a host."""
     return wanted if re.fullmatch(r"/(?![/\\])[!-~]*", wanted) else "/"

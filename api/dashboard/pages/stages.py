@@ -1,4 +1,4 @@
-"""A build's source, and its IR after each stage."""
+"""The pages under a build's /stages/: its source, and its IR after each stage of the compiler."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
-from api.dashboard.build_views import BuildView, finders
+from api.dashboard.build_views import BuildView, view_finders
 from api.dashboard.highlighting import listing
 from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.rendering import HEADERS, render
@@ -32,11 +32,16 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
             plain: bool = False,
             nearest: bool = False,
         ) -> Response:
+            """Show the stage of this name, or `source`, or `last`. With `plain`, send the text alone.
+
+            With `nearest`, a stage that this target lacks gives the last one, so that switching targets always works.
+            """
             if not isinstance((build := view.build).options, Options):
                 raise HTTPException(404, "a link has no stages of its own: see those of its targets")
             if not (found := await run_in_threadpool(source_of, service.cache, build)):
                 raise HTTPException(404, "its source is not in the cache, so its stages cannot be made")
-            # The source shows at once, and that of a kernel which hangs the compiler shows at all.
+            # The source page uses only stages that are already in memory. So it shows at once, even for a kernel that
+            # hangs the compiler.
             stages = printer.recall(found[0], build.target, build.options)
             if name == "source":
                 text = await printer.source(found[1])
@@ -52,7 +57,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
                 return PlainTextResponse(dump.text, headers=HEADERS)
             return await run_in_threadpool(_page, request, view, name, dump, stages, binary_form(found[1]))
 
-    for path, find in finders(service.cache).items():
+    for path, find in view_finders(service.cache).items():
         add_route(path, find)
     return routes
 

@@ -1,4 +1,4 @@
-"""Starting a job from pasted or uploaded kernels, or from an earlier shard once it is edited."""
+"""/submit, which starts a job from pasted or uploaded kernels, and the same form filled in from an earlier shard."""
 
 import json
 from pathlib import PurePosixPath
@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
-from api.dashboard.build_views import SHARD, BuildView, finders
+from api.dashboard.build_views import SHARD_PATH, BuildView, view_finders
 from api.dashboard.ir_printer import IrPrinter
 from api.dashboard.rendering import render
 from api.dashboard.shell_commands import changed_options
@@ -29,14 +29,16 @@ from farm.spec.shards import ShardSpec
 from workers.spec.options import Options
 from workers.spec.targets import UnknownTarget, find_target
 
+# The form has a checkbox for each of these targets, labelled with a well-known model. Any other can be typed in.
 _OFFERED = {
     "NVIDIA": {"sm_75": "T4", "sm_80": "A100", "sm_86": "A10", "sm_89": "L4", "sm_90": "H100", "sm_100": "B200"},
     "AMD": {"gfx90a": "MI200", "gfx942": "MI300", "gfx950": "MI350", "gfx1100": "RX 7900"},
     "CPU": {"x86-64-v3": "AVX2", "x86-64-v4": "AVX-512", "aarch64": "Arm"},
 }
-_BY_PRODUCT = {product.upper(): target for targets in _OFFERED.values() for target, product in targets.items()}
+_TARGET_OF_MODEL = {model.upper(): target for targets in _OFFERED.values() for target, model in targets.items()}
+# These options have a field of their own. Any other is given as JSON.
 _OPTIONS = ("entry", "tile_sizes", "unroll_factors", "max_supported_rank", "enable_ftz", "index_64bit")
-# A browser takes seconds over each key in a longer text.
+# In a longer text, a browser takes seconds over each keystroke.
 _MAX_EDITED_CHARACTERS = 2**21
 _MAX_OPTIONS_CHARACTERS = 2**16
 
@@ -62,6 +64,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
         )
 
     def accept(request: Request, visitor: Visitor, form: FormData) -> Response:
+        """Start the form's job and redirect to it, or show the form again with the error."""
         try:
             kernels, targets = _kernels(form), _targets(form)
             options = _options(form)
@@ -69,7 +72,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
             for name, source in kernels:
                 sources[digest := digest_of(source)] = source
                 specs += [ShardSpec(name, target, digest, options) for target in targets]
-            # In the earlier job's project, so that a miss is explained by that project's builds.
+            # An edited shard goes into the earlier job's project, so that a miss is explained by that project's builds.
             earlier = whole_job_id(database, text_of(form, "retry_of"))
             project = project_of(database, earlier) if earlier else NO_PROJECT
             job = service.submit(Submission(specs, visitor.caller.name, project=project, retry_of=earlier), sources)
@@ -81,8 +84,10 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
     def blank(request: Request, _: CurrentVisitor) -> Response:
         return page(request, FormData([("targets", "sm_80"), ("targets", "gfx942")]))
 
-    @routes.get(SHARD + "/edit")
-    async def edit(request: Request, view: Annotated[BuildView, Depends(finders(service.cache)[SHARD])]) -> Response:
+    @routes.get(SHARD_PATH + "/edit")
+    async def edit(
+        request: Request, view: Annotated[BuildView, Depends(view_finders(service.cache)[SHARD_PATH])]
+    ) -> Response:
         if not isinstance(view.build.options, Options):
             raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
         found = await run_in_threadpool(source_of, service.cache, view.build)
@@ -108,7 +113,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
 
 
 def _filled_in(view: BuildView, source: str) -> FormData:
-    """The form for a shard, and for its kernel's other targets that have the same source, options and outcome."""
+    """Fill in the form from a shard. Other targets are ticked if their source, options and state match."""
     build, options = view.build, changed_options(view.build)
     targets = [
         each.target
@@ -122,7 +127,7 @@ def _filled_in(view: BuildView, source: str) -> FormData:
     if "device" in options:
         options["device"] = {name: value for name, value in options["device"].items() if value is not None}
     fields["other_options"] = json.dumps(options) if options else ""
-    fields["other_targets"] = ", ".join(target for target in targets if target not in _BY_PRODUCT.values())
+    fields["other_targets"] = ", ".join(target for target in targets if target not in _TARGET_OF_MODEL.values())
     return FormData([*fields.items(), *(("targets", target) for target in targets)])
 
 
@@ -138,6 +143,7 @@ def _options(form: FormData) -> Options:
 
 
 def _kernels(form: FormData) -> list[tuple[str, bytes]]:
+    """Return the name and the source of each pasted or uploaded kernel."""
     uploads = [each for each in form.getlist("files") if isinstance(each, UploadFile) and each.filename]
     kernels = [(stem_of(PurePosixPath(str(each.filename).replace("%22", '"'))), each.file.read()) for each in uploads]
     name = text_of(form, "name").strip()
@@ -156,11 +162,8 @@ def _kernels(form: FormData) -> list[tuple[str, bytes]]:
 
 
 def _targets(form: FormData) -> list[str]:
-    named = [each for each in (*form.getlist("targets"), form.get("other_targets")) if isinstance(each, str)]
-    if not (
-        targets := list(
-            dict.fromkeys(find_target(_BY_PRODUCT.get(name.upper(), name)).name for name in target_names(named))
-        )
-    ):
+    given = [each for each in (*form.getlist("targets"), form.get("other_targets")) if isinstance(each, str)]
+    targets = [find_target(_TARGET_OF_MODEL.get(name.upper(), name)).name for name in target_names(given)]
+    if not targets:
         raise UsageError("pick at least one target")
-    return targets
+    return list(dict.fromkeys(targets))

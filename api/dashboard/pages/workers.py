@@ -1,4 +1,4 @@
-"""Ray's nodes and the workers on them."""
+"""/workers: Ray's nodes, the workers on each, and the server's toolchain."""
 
 from collections import Counter
 

@@ -1,5 +1,5 @@
-// Forms work without this. With it, one that is refused keeps its files, and none is sent twice.
-// `parse` is updates.js's.
+// Sends forms with fetch, so that a refused one keeps its chosen files and none is sent twice. Forms also work without
+// this script. It handles the Copy and example buttons too, and uses `parse` from updates.js.
 "use strict";
 
 function showError(place, message) {
@@ -7,7 +7,7 @@ function showError(place, message) {
   place.focus();
 }
 
-function excess(form) {
+function uploadLimitError(form) {
   const input = form.querySelector("[data-max-bytes]");
   if (!input) return null;
   const { maxBytes, maxFiles } = input.dataset;
@@ -16,7 +16,7 @@ function excess(form) {
   return isTooLarge && `That is more than the limit of ${maxBytes / 2 ** 20} MiB for an upload.`;
 }
 
-// Gives why it was refused, if it was.
+// Posts the form, and goes to the page that results. Returns the reason if the server refused it.
 async function send(form) {
   const post = () => fetch(form.action, { method: "POST", body: new FormData(form) });
   let response = await post();
@@ -40,19 +40,19 @@ document.addEventListener("submit", async (event) => {
   if (isBusy || place) event.preventDefault();
   form.setAttribute("aria-busy", "true");
   if (isBusy || !place) return;
-  const error = excess(form) || (await send(form).catch(() => "It could not be sent. Check the connection, choose any changed file anew, and try again."));
+  const error = uploadLimitError(form) || (await send(form).catch(() => "It could not be sent. Check the connection, choose any changed file anew, and try again."));
   if (error) {
     form.removeAttribute("aria-busy");
     showError(place, error);
   }
 });
 
-// Going back may bring a page up as it was left.
+// The Back button may restore a page as it was left, with its form still marked as busy.
 addEventListener("pageshow", () => document.querySelectorAll("form").forEach((form) => form.removeAttribute("aria-busy")));
 
 document.addEventListener("click", async ({ target }) => {
   if (target.dataset.example) {
-    // As if typed, so that it can be undone.
+    // The example is inserted as if it were typed, so that it can be undone.
     document.getElementById("source").focus();
     document.getElementById("source").select();
     document.execCommand("insertText", false, target.dataset.example);

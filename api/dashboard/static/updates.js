@@ -1,10 +1,11 @@
-// Keeps an open page current, and says when it cannot. rendering.py is the other half.
+// Keeps an open page up to date by polling its own URL, and shows a banner when it cannot. The server's half, and the
+// format of an update, are in rendering.py.
 "use strict";
 
 const PULSE_SECONDS = 5;
 const RETRY_SECONDS = 2;
-const PATIENCE_SECONDS = 10;
-// The visitor's to change, not the server's.
+const TIMEOUT_SECONDS = 10;
+// An update leaves these attributes alone, since the visitor's own actions set them.
 const LEFT_ALONE = new Set(["open", "tabindex", "aria-busy"]);
 const AGO = new Intl.RelativeTimeFormat("en", { style: "short" });
 
@@ -14,13 +15,14 @@ function parse(markup) {
   return page;
 }
 
+// Writes each <time> as "5 min. ago", in the visitor's own time zone.
 function showTimes(root) {
   for (const time of root.querySelectorAll("time")) {
     const at = new Date(time.dateTime);
     const minutes = Math.floor((Date.now() - at) / 60000);
     const [count, unit] = minutes < 60 ? [minutes, "minute"] : minutes < 2880 ? [minutes / 60, "hour"] : [minutes / 1440, "day"];
     const ago = minutes < 1 ? "just now" : AGO.format(-Math.floor(count), unit);
-    // Lists are brief. The page that a row leads to has the exact time, for those without a mouse.
+    // Lists show only the relative time. Detail pages add the exact one, since a tooltip needs a mouse.
     const text = time.closest(".facts, [data-exact]") ? `${at.toLocaleString()} (${ago})` : ago;
     if (time.textContent !== text) {
       time.textContent = text;
@@ -29,7 +31,8 @@ function showTimes(root) {
   }
 }
 
-// Changes `old` in place, so that focus, selections, scrolling and what has been typed all stay.
+// Changes `old` in place to equal `fresh`, so that focus, selections, scrolling and typed text all survive. Children
+// are matched by data-key or data-region if they have one, and otherwise by position.
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
@@ -46,19 +49,19 @@ function morph(old, fresh) {
   const keyed = new Map([...old.children].filter(keyOf).map((child) => [keyOf(child), child]));
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
-    const twin = keyOf(child) ? keyed.get(keyOf(child)) : next && !keyOf(next) ? next : null;
-    if (twin?.nodeName !== child.nodeName || !(twin === next || next?.compareDocumentPosition(twin) & Node.DOCUMENT_POSITION_FOLLOWING)) {
+    const match = keyOf(child) ? keyed.get(keyOf(child)) : next && !keyOf(next) ? next : null;
+    if (match?.nodeName !== child.nodeName || !(match === next || next?.compareDocumentPosition(match) & Node.DOCUMENT_POSITION_FOLLOWING)) {
       old.insertBefore(child, next);
       continue;
     }
-    while (next !== twin) next = dropped(next);
-    morph(twin, child);
-    next = twin.nextSibling;
+    while (next !== match) next = removeAndAdvance(next);
+    morph(match, child);
+    next = match.nextSibling;
   }
-  while (next) next = dropped(next);
+  while (next) next = removeAndAdvance(next);
 }
 
-function dropped(node) {
+function removeAndAdvance(node) {
   const next = node.nextSibling;
   node.remove();
   return next;
@@ -78,7 +81,7 @@ function apply(update) {
   document.dispatchEvent(new Event("updated"));
 }
 
-function tell(message, link) {
+function showBanner(message, link) {
   const banner = document.getElementById("connection");
   if (!message) return banner.replaceChildren();
   if (banner.textContent.startsWith(message)) return;
@@ -87,30 +90,30 @@ function tell(message, link) {
   banner.replaceChildren(line);
 }
 
-// Gives the seconds until the next time.
+// Fetches and applies one update. Returns the seconds to wait before the next.
 async function refresh() {
   const isLive = document.querySelector("main").dataset.updates === "page";
   const held = [...document.querySelectorAll("[data-region]")].map(({ dataset }) => `${dataset.region}=${dataset.version}`);
   const response = await fetch(isLive ? location.href : "/pulse", {
-    // Never empty, which a proxy would drop.
+    // The leading word keeps the header from being empty, since a proxy would then drop it.
     headers: { "Farm-Regions": ["held", ...held].join(" ") },
     cache: "no-store",
-    signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000),
+    signal: AbortSignal.timeout(TIMEOUT_SECONDS * 1000),
   });
   if (response.status === 401) {
     const href = `/sign-in?${new URLSearchParams({ next: location.pathname + location.search })}`;
-    tell("You are signed out, so this page is out of date.", { href, textContent: "Sign in" });
+    showBanner("You are signed out, so this page is out of date.", { href, textContent: "Sign in" });
     return PULSE_SECONDS;
   }
   if (!response.ok) {
     const reason = parse(await response.text()).getElementById("reason");
     if (!reason) throw new Error("a proxy has answered");
-    tell(`This page is out of date. ${reason.textContent}`);
+    showBanner(`This page is out of date. ${reason.textContent}`);
     return RETRY_SECONDS;
   }
   const update = isLive ? await response.json() : { wait: PULSE_SECONDS };
   apply(update);
-  tell();
+  showBanner();
   return update.wait;
 }
 
@@ -122,11 +125,11 @@ async function follow() {
   showTimes(document);
   let seconds = PULSE_SECONDS;
   for (let round = 1; document.querySelector("main").dataset.updates !== "none"; round++) {
-    // Sooner at first, for a small job that has just been submitted.
+    // The first polls come sooner, since a small job that was just submitted ends within moments.
     await new Promise((resolve) => setTimeout(resolve, Math.min(seconds, 0.5 * round) * 1000));
     await whenVisible();
     seconds = await refresh().catch(() => {
-      tell("The connection to the farm is lost, so this page is out of date. Trying again…");
+      showBanner("The connection to the farm is lost, so this page is out of date. Trying again…");
       return RETRY_SECONDS;
     });
     showTimes(document);

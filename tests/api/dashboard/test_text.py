@@ -64,6 +64,7 @@ def test_the_mark_is_under_the_column_however_the_file_was_saved(start, end, bef
 def test_a_huge_listing_is_cut_and_says_by_how_much():
     shown = highlighting.listing("x" * 10**6 + "\nline" * 7000, "mlir")
     assert (len(shown.lines), shown.left_out, len(plain(shown.lines[0]))) == (5000, 2001, 1001)
+    assert [plain(highlighting.listing("x" * 1000 + end, "txt").lines[0])[-1] for end in ("\r", "y")] == ["x", "…"]
 
 
 GPU_OPTIONS = Options(

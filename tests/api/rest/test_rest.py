@@ -1,14 +1,14 @@
+"""The REST routes, and the client and commands that use them, on a real server."""
+
 import codecs
 import contextlib
 import json
-import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import farm
-from api.rest.connection_limits import raise_descriptor_limit
 from cache.maintenance.garbage_collection import Policy, collect
 from farm.build.delivery import build_and_deliver
 from farm.build.embedded_farm import EmbeddedFarm
@@ -33,19 +33,16 @@ from tests.support import (
     write_project,
 )
 from tests.support.graphs import VECTOR, Graph, assert_ranks, ranking
-from tests.support.server import Server
+from tests.support.server import GET, Server
 from workers.pools.local import LocalPool
-from workers.sandbox.descendants import status_field
 from workers.spec.messages import Limits
 
 KERNEL = {"name": "k", "source": ADD}
-GET = "GET {} HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
-    with contextlib.closing(Server(tmp_path_factory.mktemp("served"), "--workers", "2", under=limited)) as running:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("served"), "--workers", "2")) as running:
         yield running
 
 
@@ -157,71 +154,6 @@ def test_a_bad_job_is_a_problem_that_names_the_cause(server, kernels, targets, s
 def test_a_bad_request_is_a_problem_too(server, method, path, options, status):
     response = server.http.request(method, path, **options)
     assert (response.status_code, response.json()["status"]) == (status, status)
-
-
-def test_whatever_is_too_long_is_refused_before_its_items_are_checked(server):
-    def job(**kernel):
-        return {"kernels": [{**KERNEL, **kernel}], "targets": ["sim"]}
-
-    bad = [0.5] * 70_000
-    for path, body, says in [
-        ("cache/lookup", {"kernels": [KERNEL], "targets": bad}, "targets: it has 70,000 items, and the limit is 1,024"),
-        ("cache/lookup", {"keys": bad * 2}, "the limit is 100,000"),
-        ("cache/explain", job(targets=["sim," * 5000]), "limit of 16,384 characters"),
-        ("jobs", job(options={"reduction_2d_tile_sizes": bad}), "the limit is 1,024"),
-        ("jobs", job(options={"tile_sizes": "1," * 1000}), "2,000 characters"),
-        ("jobs", job(options={"argument_shapes": bad}), "the limit is 65,536"),
-        ("jobs", job(options={"argument_values": [bad]}), "an item of the option 'argument_values'"),
-        ("jobs", job(options={"device": dict.fromkeys(map(str, range(2000)))}), "the limit is 1,024"),
-        ("links", job(options=dict.fromkeys(map(str, range(2000)))), "the limit is 64"),
-        ("admin/gc", {"grace": "1" * 2000}, "the limit is 100"),
-        ("admin/purge", {"keys": ["\\", '"', *[0] * 3_000_000]}, "3,000,000 JSON values"),
-        # What lies within a string is no value.
-        ("jobs", job(source='\\",[{,' * 800_000, targets=["none"]), "unknown target 'none'"),
-    ]:
-        refusal = server.http.post(f"/v1/{path}", json=body)
-        assert (refusal.status_code, says in refusal.json()["detail"]) == (422, True), refusal.text
-    with server.connect("GET /healthz?" + "part=index&" * 7000) as endless:
-        assert b"at most 64 KiB" in endless.recv(4096)
-
-
-def test_a_job_waits_while_the_server_has_no_file_descriptors(server):
-    source = scale_by(7000).encode()
-    body = {"kernels": [{"name": "k", "source_digest": sha256(source)}], "targets": ["sm_80"]}
-    server.http.put(f"/v1/blobs/{sha256(source)}", content=source)
-    resource.prlimit(server.own.pid, resource.RLIMIT_NOFILE, (4, 1024))
-    try:
-        # A request that needs a new connection to the index gets a 503.
-        job = wait_until(lambda: server.http.post("/v1/jobs", json=body).json().get("id"))
-        wait_until(lambda: any(map(server.http.get(f"/v1/jobs/{job}").json().get, ("delay", "finished_at"))))
-    finally:
-        resource.prlimit(server.own.pid, resource.RLIMIT_NOFILE, (1024, 1024))
-    assert server.client.wait(job).state == "succeeded"
-
-
-def test_silent_connections_neither_keep_others_out_nor_stay(server):
-    raise_descriptor_limit()
-    with contextlib.ExitStack() as opened:
-        silent = [opened.enter_context(server.connect("GET /" * (number % 2))) for number in range(1050)]
-        with farm.Client(server.url, retry_seconds=0) as newcomer:
-            assert newcomer.wait(newcomer.submit(scalings(range(7100, 7105)), "sm_80")).compiled == 5
-        for connection in silent:
-            with contextlib.suppress(ConnectionResetError):
-                assert connection.recv(1) == b""
-
-
-def test_stalled_downloads_hold_little_memory_and_go_on_when_they_are_read(server):
-    blobs = [bytes([size]) * size * 2**20 for size in (4, 8)]
-    for blob in blobs:
-        server.http.put(f"/v1/blobs/{sha256(blob)}", content=blob)
-    before, requests = status_field(server.own.pid, "VmRSS"), [GET.format(f"/v1/blobs/{sha256(b)}") for b in blobs]
-    with contextlib.ExitStack() as opened:
-        stalled = [opened.enter_context(server.connect(request)).makefile("rb") for request in requests * 50]
-        assert {opened.enter_context(each).readline() for each in stalled} == {b"HTTP/1.1 200 OK\r\n"}
-        assert (status_field(server.own.pid, "VmRSS") - before) * 1024 < 120 * 2**20
-        for download, blob in zip(stalled[-2:], blobs, strict=True):
-            assert b"\r\n" in download
-            assert download.read(len(blob)) == blob
 
 
 def test_the_interface_describes_itself(server):

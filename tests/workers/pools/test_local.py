@@ -1,3 +1,5 @@
+"""The local pool, and the sandbox that its compile processes run in."""
+
 import contextlib
 
 import psutil
@@ -71,6 +73,12 @@ def test_closing_ends_every_process_even_in_the_middle_of_work(pool):
     wait_until(lambda: worker.status() == psutil.STATUS_RUNNING)
     pool.close()
     assert [process for process in family if process.is_running()] == []
+
+
+def test_a_closed_pool_holds_no_descriptor():
+    before = psutil.Process().num_fds()
+    LocalPool(1, Limits()).close()
+    assert psutil.Process().num_fds() <= before
 
 
 def test_a_compile_keyed_for_another_toolchain_is_refused(pool):
