@@ -5,7 +5,7 @@ Every list and string has a limit that is checked before its items are, so a hug
 
 import base64
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Annotated, Any, Self
 
 from fastapi import HTTPException, Query
@@ -71,12 +71,12 @@ def target_names(given: Sequence[str]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _intern(value: Any) -> Any:
+def _intern(value: Hashable) -> Hashable:
     """Return one object for all equal values, since most of a large job's kernels have the same targets and options."""
     return value
 
 
-def _resolve_targets(names: tuple[str, ...]) -> Any:
+def _resolve_targets(names: tuple[str, ...]) -> Hashable:
     return _intern(tuple(dict.fromkeys(find_target(name).name for name in target_names(names))))
 
 

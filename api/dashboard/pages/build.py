@@ -19,7 +19,7 @@ from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
 from cache.namespaces import Blob
 from cache.records import FARM
-from farm.inspection.builds import Build, entry_row, source_of, why_it_missed
+from farm.inspection.builds import Build, EntryDetails, entry_row, source_of, why_it_missed
 from farm.inspection.search import MIN_DIGITS
 from farm.inspection.sources import suffix_of
 from farm.runtime.artifact_folder import SUFFIXES
@@ -56,6 +56,9 @@ def router(service: Service) -> APIRouter:
             return render(request, "link.html", is_live=is_waiting, view=view, build=build, files=files)
         source = None if is_waiting else source_of(cache, build)
         has_missed = build.job and build.state in ("compiled", "failed")
+        around_error = None
+        if source and is_text(source[1]) and failure and failure.line:
+            around_error = excerpt(source[1], failure.line, failure.column or 1)
         needs_token = visitor.caller is not ANYBODY
         return render(
             request,
@@ -64,9 +67,7 @@ def router(service: Service) -> APIRouter:
             view=view,
             build=build,
             has_source=bool(source),
-            excerpt=excerpt(source[1], failure.line, failure.column or 1)
-            if source and is_text(source[1]) and failure and failure.line
-            else None,
+            excerpt=around_error,
             command=source
             and shell_commands.reproduction(
                 build, source[0], own_url(request), needs_token=needs_token, suffix=suffix_of(source[1])
@@ -121,7 +122,7 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
     return files
 
 
-def _linked_files(linked: Link, entry: Any) -> list[File]:
+def _linked_files(linked: Link, entry: EntryDetails) -> list[File]:
     return [
         File(LINK_FILES[name].format(linked.identifier or "kernel"), digest, entry.sizes[digest])
         for name, digest in entry.artifacts.items()

@@ -264,6 +264,12 @@ def test_the_server_shows_its_workers_health_metrics_and_log(server):
     assert events == ["a job was accepted", "a job finished"]
 
 
+def test_the_servers_ray_runs_without_its_helpers(server):
+    """They are left out by patching Ray's private functions, which would do nothing if Ray renamed them."""
+    assert server.named("monitor.py") + server.named("dashboard/dashboard.py") == []
+    assert {process.name() for process in server.named("agent.py")} - {"sh"} == {"raylet"}
+
+
 def test_the_cache_commands_work_on_the_server(server):
     (result,) = server.client.wait(server.client.submit(scalings([6000]), "sm_80")).results
 
