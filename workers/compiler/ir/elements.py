@@ -16,6 +16,9 @@ class Element:
     stored_as: str
     lanes: int = 1
 
+    def __repr__(self) -> str:
+        return self.name
+
     @property
     def bytes(self) -> int:
         return max(self.bits // 8, 1)
