@@ -1,8 +1,8 @@
-r"""Runs and times the stages for all the targets of one source, and does each distinct piece of work only once.
+"""Runs and times the stages for all the targets of one source, and does each distinct piece of work only once.
 
-    parse - legalize - ... - gpu - lowlevel - amend - llvm - ptx - device     sm_80
-                              |                         \--- ptx - device     sm_90
-                              \--- lowlevel - amend - llvm - device           gfx90a
+    parse ... loops -+- schedule - gpu - lowlevel - amend - llvm -+- ptx - device     sm_80
+                     |                                            +- ptx - device     sm_90
+                     +- schedule - gpu - lowlevel - amend - llvm --- device           gfx90a
 
 A stage that raises gives a `Failure` as its result, which ends the plans that needed it and no others.
 """

@@ -1,4 +1,4 @@
-"""The options of the CPU pipeline."""
+"""The options that only the CPU backend reads. `options.py` has the rest."""
 
 from typing import Annotated
 
@@ -14,6 +14,7 @@ def _lanes(count: int) -> int:
 
 
 def _listed(value: object) -> object:
+    """Split text such as "32,8", which is how a flag gives a list."""
     if isinstance(value, str):
         return value.split(",") if value.strip() else ()
     return () if value is None else value
@@ -29,7 +30,7 @@ _Lanes = Annotated[int, AfterValidator(_lanes)]
 
 
 class CpuOptions(BaseModel):
-    """The part of `Options` that only CPU targets read. Where one is unset, each kernel gets what suits it."""
+    """The part of `Options` that only CPU targets read. Where one is unset, each kernel's schedule chooses."""
 
     model_config = ConfigDict(frozen=True)
 

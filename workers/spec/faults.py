@@ -1,4 +1,4 @@
-"""Apart from the pools, so that a compiler can be started before their imports."""
+"""The exception of the pools. It is kept apart so that a command can start a compiler before it imports them."""
 
 
 class PoolFault(Exception):

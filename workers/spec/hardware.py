@@ -18,9 +18,9 @@ class Device:
     """The limits that a launch on a GPU must respect. The `device` option overrides some of them."""
 
     warp_size: int
-    # The bytes that a block may declare statically.
+    # A block may declare this many bytes statically.
     shared_memory_per_block: int
-    # The bytes that a block may have in all, static ones included, when its launch asks for dynamic shared memory.
+    # A block may have this many bytes in all, static ones included, when its launch asks for dynamic shared memory.
     max_dynamic_shared_memory: int
     max_blocks: int = 2**31 - 1
     max_threads_per_block: int = 1024
@@ -55,7 +55,7 @@ class Cpu:
     vector_registers: int
     # The rows of a matmul's sums that fit in the registers beside its operands, when each row takes an eighth of them.
     matmul_rows: int
-    # The size in bytes of the smallest element that can be loaded and stored under a mask. None means no masks.
+    # An element of this many bytes or more can be loaded and stored under a mask. None means that none can.
     min_masked_bytes: int | None = None
     # One instruction multiplies by a power of two, as AVX-512's `vscalef` does.
     has_scalef: bool = False
@@ -66,22 +66,22 @@ class Target:
     """One architecture, with the form in which it gets its code. It has a `device` or a `cpu`, never both."""
 
     name: str
-    # The kind of artifact, which selects the backend. Only the backends and this table may depend on its value.
+    # The kind of artifact selects the backend. Only the backends and this table may depend on its value.
     kind: str
-    # LLVM's name for the architecture, and the features to switch on or off there, as in `-mattr`.
+    # These are LLVM's name for the architecture, and the features to switch on or off there, as in `-mattr`.
     processor: str
     llvm_features: str = ""
-    # A processor for which LLVM's optimizer makes the same code, so that a build for both optimizes once.
+    # LLVM's optimizer makes the same code for this other processor, so a build for both optimizes once.
     optimized_as: str | None = None
-    # The families of special instructions that it has: `mma`, `wgmma`, `tcgen05`, `cp.async`, `tma`, `mfma`, `wmma`.
+    # It has these families of special instructions, out of mma, wgmma, tcgen05, cp.async, tma, mfma and wmma.
     features: tuple[str, ...] = ()
-    # JAX's names for the platforms whose programs it can run, the best first.
+    # It runs programs that JAX exported for these platforms, the best first.
     jax_platforms: tuple[str, ...] = ()
     device: Device | None = None
-    # The simulator has none.
+    # Only a real GPU has a core.
     core: Core | None = None
     cpu: Cpu | None = None
-    # Only a CPU has one. The host code of a GPU target is for the option `host_triple`.
+    # Only a CPU has a triple. The host code of a GPU target is for the option `host_triple`.
     triple: Triple | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""What a link is asked for: one kernel's targets, joined into one object."""
+"""The request for a link, which joins the builds of one kernel for several targets into one object file."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +9,7 @@ from workers.spec.targets import TARGETS
 
 # A link is queued and stored like a shard, with this in place of a target's name.
 LINK = "link"
-# The file name of each artifact of a link. The kernel's identifier fills the gap.
+# This is the file name of each artifact of a link. The kernel's identifier fills the gap.
 LINK_FILES = {
     "object": "farm_{}.o",
     "library": "libfarm_{}.so",
@@ -27,7 +27,7 @@ class Link(BaseModel):
     # The exported symbol is farm_kernel_IDENTIFIER. TensorFlow's interface goes by the entry's name instead.
     identifier: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]*$")]
     interface: Interface = "farm"
-    # The options of each target, by its name.
+    # These are the options of each target, by its name.
     members: dict[str, Options]
 
     @field_validator("members")

@@ -1,4 +1,11 @@
-"""What a coordinator and a compile process say to each other."""
+"""The messages between a coordinator, its workers and their compile processes.
+
+    coordinator --Assignment, of TaskBatches--> worker --SourceRequest, of CompileRequests--> compile process
+    coordinator <--Report, of Results---------- worker <--Reply, of Outcomes----------------- compile process
+
+An assignment and its report name blobs in the store. A source request and its reply carry the bytes themselves. After
+changing any field, raise `VERSION` in `workers/pools/ray/protocol.py`.
+"""
 
 from typing import Any, Literal, Self
 
@@ -11,13 +18,15 @@ from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
 
-# The stages of failures that come before the compiler's own.
+# A failure that comes before the compiler has started names one of these as its stage.
 TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
-# The dumps of a request without compiles: the form that keys are made from, and the one that people read.
+# A request without compiles has these two dumps: the form that keys are made from, and one that people can read.
 CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
 
 
 class Message(BaseModel):
+    """An immutable value that travels as msgpack."""
+
     model_config = ConfigDict(frozen=True)
 
     def pack(self) -> bytes:
@@ -49,9 +58,11 @@ def lost_source(reason: str) -> Failure:
 
 
 class CompileRequest(Message):
+    """One target to build a source for."""
+
     target: str
     options: Options
-    # The digest that went into the key. A process with another toolchain refuses the request.
+    # This is the digest that went into the key. A process with another toolchain refuses the request.
     toolchain: str
 
     @classmethod
@@ -61,6 +72,7 @@ class CompileRequest(Message):
         return cls(target=target, options=options, toolchain=toolchain_digest(row, emulated=options.emulates(row)))
 
 
+# A tier is a set of ops that a cluster may hold. A reason says why an op was left out of every cluster.
 Tier = Literal["tier0", "tier1", "tier1metadata", "tier1reductions", "all"]
 Reason = Literal[
     "tier", "type", "attribute", "control", "unused", "rank", "shape", "value", "refused", "cycle", "small", "constant"
@@ -68,9 +80,9 @@ Reason = Literal[
 
 
 class Partitioning(Message):
-    """How to cut a graph."""
+    """How to cut a TensorFlow graph into clusters that can be compiled."""
 
-    # What the clusters' names start with.
+    # Each cluster's name starts with this.
     name: str = "graph"
     tier: Tier = "all"
     min_cluster_size: int = Field(default=1, ge=1, le=2**31)
@@ -78,35 +90,43 @@ class Partitioning(Message):
 
 
 class GraphOp(Message):
+    """An op of the graph, with its place in the source."""
+
     op: str
     line: int | None
     column: int | None
 
 
 class LeftOut(GraphOp):
+    """An op that is in no cluster, and why."""
+
     reason: Reason
     message: str
 
 
 class Cluster(Message):
+    """A part of a graph, as a function that compiles on its own."""
+
     name: str
     source: str
-    # Its ops, not counting the constants.
+    # This counts its ops, apart from the constants.
     size: int
     arguments: tuple[str, ...]
     results: tuple[str, ...]
-    # One for each line of the source, from its second on.
+    # There is one of these for each line of `source`, from its second on.
     ops: tuple[GraphOp, ...]
 
 
 class Partition(Message):
-    # The graph, with a call for each cluster.
+    # This is the graph, with a call in place of each cluster.
     remaining: str
     clusters: tuple[Cluster, ...]
     left_out: tuple[LeftOut, ...]
 
 
 class Outcome(Message):
+    """What a compile process made of one compile, link, partition or source: a failure, or the fields that apply."""
+
     failure: Failure | None = None
     # The failure is a time or memory limit, which another try would only meet again.
     is_over_limit: bool = False
@@ -114,20 +134,22 @@ class Outcome(Message):
     artifacts: dict[str, bytes] = {}
     metadata: dict[str, Any] = {}
     stage_seconds: dict[str, float] = {}
-    # File name to text, in the order of the stages.
+    # This maps file names to text, in the order of the stages.
     dumps: dict[str, str] = {}
     partition: Partition | None = None
 
 
 class Linking(Message):
+    """A link to make, with the members that have been built for it."""
+
     link: Link
     toolchain: str
-    # By target.
+    # These are keyed by the target's name.
     built: dict[str, Outcome]
 
 
 class SourceRequest(Message):
-    """One source and the shards to build from it. With none, it asks for a digest, a partition or a link."""
+    """One source and the targets to build it for. With no targets, it asks for a digest, a partition or a link."""
 
     source: bytes
     compiles: tuple[CompileRequest, ...] = ()
@@ -137,54 +159,58 @@ class SourceRequest(Message):
 
 
 class Reply(Message):
-    """An outcome per compile, or a single one for a request without compiles."""
+    """The answer to a `SourceRequest`: an outcome for each compile, or a single one if there were none."""
 
     outcomes: tuple[Outcome, ...]
     worker: str = ""
     peak_memory: int = 0
     # The process will take no further request.
     retiring: bool = False
-    # Compiles on which a compile process died and which the guard tried again, so that no outcome tells of it.
+    # This counts the compiles that were tried again after their process died, since no outcome shows that.
     retried_crashes: int = 0
 
 
 class TaskBatch(Message):
-    """A source to fetch, and what to build from it."""
+    """The tasks of one source, which a worker fetches once and compiles in one request."""
 
+    # This is the digest of the source's blob.
     source: str
     compiles: tuple[CompileRequest, ...]
-    # For each result, the parts of its key.
+    # These are the parts of each task's key.
     parts: tuple[dict[str, str], ...]
-    # With a link, that is the one result. The compiles are its members, and these are their keys.
+    # A link is the only task of its batch. The compiles are then its members, and `member_keys` are their keys.
     link: Link | None = None
     member_keys: tuple[str, ...] = ()
 
 
 class Assignment(Message):
-    """Work for one worker, which reads from this store and puts the entries there."""
+    """Work for one worker, which reads the sources from the store at this URL and writes the entries there."""
 
     store: str
     batches: tuple[TaskBatch, ...]
 
 
 class Result(Message):
+    """What became of one task: a failure, or the entry that the worker has written to the store."""
+
     failure: Failure | None = None
     is_over_limit: bool = False
     entry: Entry | None = None
     record_size: int = 0
     stage_seconds: dict[str, float] = {}
     peak_memory: int = 0
-    # An equal share of the time that its batch took.
+    # This is an equal share of the time that its batch took.
     seconds: float = 0
 
 
-# outage: the store or Ray does not answer. refusal: the store says no. loss: the worker died, or could not compile.
-# eviction: the result was removed as it was written. crash: the compiler died.
+# A setback is trouble after which a task is tried again. In an outage, the store or Ray does not answer. In a refusal,
+# the store rejects a write. In a loss, the worker died or could not compile. In an eviction, the result was removed as
+# it was written. In a crash, the compiler died.
 SetbackKind = Literal["outage", "refusal", "loss", "eviction", "crash"]
 
 
 class Report(Message):
-    """A result for each task of an assignment, or a setback for them all. A lost source is a failure."""
+    """The answer to an `Assignment`: a result for each task, or one setback for them all."""
 
     results: tuple[Result, ...] = ()
     setback: SetbackKind | None = None
@@ -193,12 +219,12 @@ class Report(Message):
     is_disk_full: bool = False
     worker: str = ""
     seconds: float = 0
-    # The sum over its replies.
+    # This is the sum over the assignment's replies.
     retried_crashes: int = 0
 
 
 class Limits(Message):
-    """For any one stage, and for a compile process."""
+    """The time that any one stage may take, and the memory that a compile process may use."""
 
     seconds: float = Field(default=120, gt=0)
     memory_mib: int = Field(default=4096, gt=0)

@@ -1,73 +1,69 @@
 """Removes comments, docstrings and blank lines from our own source files, so that rewording one changes no key.
 
-Every command does this to the whole compiler, so it is done with regular expressions: `ast` and `tokenize` are some
-fifty times slower, and their output differs between versions of Python. Whatever is in doubt is kept.
+Every command does this to the whole compiler, so it goes by lines, and looks closely only at the few that need it.
+`ast` and `tokenize` are many times slower, and their output differs between versions of Python. Whatever is in doubt
+is kept.
 """
 
 import re
+from collections.abc import Iterator
 
-# This matches a run of code, short strings included, and then the comment or triple-quoted string that ends it. After
-# a string that is never closed, it takes the rest of the file. It relies on Python 3.11's rule that an f-string holds
-# no quotes of its own kind. Possessive quantifiers would be faster, but early releases of 3.11 get them wrong.
-_PYTHON = re.compile(
-    rb"""
+# This matches a line whose strings are all closed, and captures what comes before its comment. It relies on Python
+# 3.11's rule that an f-string holds no quotes of its own kind.
+_PYTHON_LINE = re.compile(
+    r"""
     ( [^"'\#]*
       (?: (?: "(?!"") [^"\\]* (?:\\.[^"\\]*)* "
-            | '(?!'') [^'\\]* (?:\\.[^'\\]*)* ' ) [^"'\#]* )* )
-    (?: \#[^\n]*
-      | ( "{3} [^"\\]* (?:(?:\\.|"(?!"")) [^"\\]*)* "{3}
-        | '{3} [^'\\]* (?:(?:\\.|'(?!'')) [^'\\]*)* '{3}
-        | .+ ) (?=(\n?)) )?
+            | '(?!'') [^'\\]* (?:\\.[^'\\]*)* '
+            | "{3} [^"\\]* (?:(?:\\.|"(?!"")) [^"\\]*)* "{3}
+            | '{3} [^'\\]* (?:(?:\\.|'(?!'')) [^'\\]*)* '{3} )
+          [^"'\#]* )* )
+    (?:\#[^\n]*)?
     """,
     re.VERBOSE | re.DOTALL,
 )
-_ENDS_HEADER = re.compile(rb" *(?:def |async def |class |\)).*:")
+_DOCSTRING = re.compile(r' *r?"""[^"]*(?:"(?!"")[^"]*)*(?<!\\)""" *(?:#.*)?')
+# The last line of a signature that takes several starts with its closing bracket.
+_STARTS_HEADER = ("def ", "async def ", "class ", ")")
 # LLVM's strings have no escaped quotes.
-_LLVM = re.compile(rb'([^";]*)(?:;[^\n]*|("[^"]*"?))?')
+_LLVM_LINE = re.compile(r'([^";]*(?:"[^"]*"[^";]*)*)(?:;[^\n]*)?')
 
 
-def python_code(source: bytes) -> bytes:
+def python_code(source: str) -> str:
     """Return Python source without its comments, docstrings and blank lines."""
-    kept: list[bytes] = []
-    code = b""
-    for piece, string, line_end in _PYTHON.findall(source):
-        code += piece
-        if not string:
-            continue
-        if line_end and _precedes_docstring(unprefixed := code.removesuffix(b"r"), is_start_of_file=not kept):
-            code = unprefixed
-        else:
-            kept += (_without_blank_lines(code), string)
-            code = b""
-    kept.append(_without_blank_lines(code + b"\n"))
-    return b"".join(kept).lstrip(b"\n")
+    kept: list[str] = []
+    lines = iter(source.split("\n"))
+    for line in lines:
+        if "#" in line or '"""' in line or "'''" in line or "\\" in line:
+            start = line.lstrip()
+            if start[0] == "#":
+                continue
+            if start.startswith(('"""', 'r"""')) and (not kept or _ends_header(kept[-1])):
+                while line.count('"""') < 2 and (more := next(lines, None)) is not None:
+                    line += f"\n{more}"
+                if _DOCSTRING.fullmatch(line):
+                    continue
+            line = _before_comment(line, lines, _PYTHON_LINE)
+        if line := line.rstrip():
+            kept.append(line)
+    return "\n".join(kept)
 
 
-def llvm_code(source: bytes) -> bytes:
+def llvm_code(source: str) -> str:
     """Return LLVM IR without its comments and blank lines."""
-    kept: list[bytes] = []
-    code = b""
-    for piece, string in _LLVM.findall(source):
-        code += piece
-        if string:
-            kept += (_without_blank_lines(code), string)
-            code = b""
-    kept.append(_without_blank_lines(code + b"\n"))
-    return b"".join(kept).lstrip(b"\n")
+    lines = iter(source.split("\n"))
+    code = (_before_comment(line, lines, _LLVM_LINE) if '"' in line else line.partition(";")[0] for line in lines)
+    return "\n".join(filter(None, map(str.rstrip, code)))
 
 
-def _precedes_docstring(code: bytes, *, is_start_of_file: bool) -> bool:
-    """Say whether a string after this code would start a line, and be the first thing in a file, class or function."""
-    before = code.rstrip()
-    if not before:
-        return is_start_of_file
-    last_line = before[before.rfind(b"\n") + 1 :]
-    return b"\n" in code[len(before) :] and bool(_ENDS_HEADER.fullmatch(last_line))
+def _ends_header(line: str) -> bool:
+    return line.endswith(":") and line.lstrip().startswith(_STARTS_HEADER)
 
 
-def _without_blank_lines(code: bytes) -> bytes:
-    """Drop blank lines and the spaces at the ends of lines. The first and the last line may be parts of longer ones."""
-    if b"\n" not in code:
-        return code
-    first, *whole, last = code.split(b"\n")
-    return b"\n".join([first.rstrip(), *filter(None, map(bytes.rstrip, whole)), last])
+def _before_comment(line: str, following: Iterator[str], pattern: re.Pattern[str]) -> str:
+    """Return a line's code. If a string is open at its end, that takes in as many following lines as close it."""
+    match = pattern.fullmatch(line)
+    while not match and (more := next(following, None)) is not None:
+        line += f"\n{more}"
+        match = pattern.fullmatch(line) if '"' in more or "'" in more else None
+    return match[1] if match else line

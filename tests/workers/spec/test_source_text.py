@@ -16,11 +16,11 @@ CODE = 'def f(x):\n    return x + "a"\n'
         f'"""A module."""\n\n{CODE}',
         f'# It\'s "odd.\nr"""A \\ module."""\n{CODE}\n\n# The end',
         'def f(x):  # Why.\n    """It\'s a "function".\n\n    # Of x.\n    """\n\n    return x + "a"  # Why.\n',
-        "def f(x):\n  # Why.\n   \n    '''A function.'''\n    return x + \"a\"",
+        'def f(x):\n  # Why.\n   \n    """A function."""\n    return x + "a"',
     ],
 )
 def test_pythons_comments_docstrings_and_blank_lines_do_not_count(reworded):
-    assert python_code(reworded.encode()) == python_code(CODE.encode())
+    assert python_code(reworded) == python_code(CODE)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +35,16 @@ def test_pythons_comments_docstrings_and_blank_lines_do_not_count(reworded):
         'def f():\n    """@""".join(x)',
         'def f():\n    f"""{@}"""',
         'f"""{@}"""\n',
+        'x = "a\\\n#@"',
+        "x = '''\n#@'''",
+        '"""a\\""" # """ + @',
+        'def f():\n    """a""" + """@"""',
         'def f(): return """@"""\n',
         '"""A module."""\nx = "@',
     ],
 )
 def test_pythons_strings_count(code):
-    assert python_code(code.replace("@", "a").encode()) != python_code(code.replace("@", "b").encode())
+    assert python_code(code.replace("@", "a")) != python_code(code.replace("@", "b"))
 
 
 @pytest.mark.parametrize(
@@ -52,14 +56,14 @@ def test_pythons_strings_count(code):
     ],
 )
 def test_white_space_counts_where_it_has_a_meaning(one, other):
-    assert python_code(one.encode()) != python_code(other.encode())
+    assert python_code(one) != python_code(other)
 
 
 def test_llvms_comments_do_not_count_and_its_strings_do():
-    code = b'@a = constant [3 x i8] c"x;y"\n@b = global i8 0\n'
-    assert llvm_code(b'; It is "odd.\n\n' + code.replace(b"\n", b"  ; Why.\n")) == llvm_code(code)
-    assert llvm_code(code.replace(b";y", b";z")) != llvm_code(code)
-    assert llvm_code(code.replace(b"i8 0", b"i8 1")) != llvm_code(code)
+    code = '@a = constant [3 x i8] c"x;y"\n@b = global i8 0\n'
+    assert llvm_code('; It is "odd.\n\n' + code.replace("\n", "  ; Why.\n")) == llvm_code(code)
+    assert llvm_code(code.replace(";y", ";z")) != llvm_code(code)
+    assert llvm_code(code.replace("i8 0", "i8 1")) != llvm_code(code)
 
 
 def tokens(text):
@@ -77,4 +81,4 @@ def test_our_own_files_lose_exactly_what_python_takes_for_comments_and_docstring
         ]
         docstrings = {(each.body[0].lineno, each.body[0].col_offset) for each in documented}
         expected = [(each.string, each.start[1]) for each in tokens(text) if each.start not in docstrings]
-        assert [(each.string, each.start[1]) for each in tokens(python_code(text.encode()).decode())] == expected, path
+        assert [(each.string, each.start[1]) for each in tokens(python_code(text))] == expected, path

@@ -117,8 +117,6 @@ def test_code_that_counts_imports_only_code_that_counts(build):
     files = toolchain.compiler_files(toolchain.sources_of(target, emulated=emulated))
     # These shape no artifact, or count through the target's row. Emulation is imported only when it is asked for.
     exempt = ("spec/targets", "spec/backends", "spec/messages", "spec/links", "compiler/backends/emulation/stage")
-    # The host stage takes the CPU stage's result, and imports only its type.
-    exempt += ("compiler/backends/cpu",)
     for file in files:
         text = (ROOT / "workers" / file).read_text()
         assert "__doc__" not in text, file

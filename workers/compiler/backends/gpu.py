@@ -1,10 +1,12 @@
 """What every GPU backend starts with: the schedule and gpu stages, and the lowering of their `gpu.module`."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, definitions_in
+from workers.compiler.ir.core import Op, body_of, definitions_in, ops_in, symbol_of
+from workers.compiler.kernels.kernel import ALIGNMENT
 from workers.compiler.memory.stage import Loops
 from workers.compiler.schedules.gpu.stage import DeviceModule, GpuPlan, plan_kernels, to_gpu
 from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget
@@ -35,8 +37,9 @@ def _schedule(loops: Loops, settings: _Settings) -> GpuPlan:
 
 
 def fingerprint(module: DeviceModule) -> object:
-    """Return every field, with the IR as text. Most kernels are lowered alike for every chipset of a vendor."""
-    return vars(module) | {"module": str(module.module)}
+    """Return every field, with the IR as bytecode. Most kernels are lowered alike for every chipset of a vendor."""
+    module.module.write_bytecode(bytecode := io.BytesIO())
+    return vars(module) | {"module": bytecode.getvalue()}
 
 
 GPU_STAGES = (
@@ -56,4 +59,17 @@ def lower(gpu: DeviceModule, lower_shuffles: Callable[[Op], None], conversion: s
     # A device library has no call for some math ops, such as `ctpop`, and one that is left crashes the translation.
     passes = f"convert-scf-to-cf,{conversion},convert-math-to-llvm,reconcile-unrealized-casts"
     back.run(lowered.module, f"gpu.module({passes})", "strip-debuginfo")
+    if any(function.dynamic_shared_memory for function in gpu.functions):
+        _declare_dynamic_shared_memory(lowered.inner)
     return lowered
+
+
+def _declare_dynamic_shared_memory(module: Op) -> None:
+    """Make the array that `gpu.dynamic_shared_memory` became external, and align it for vector accesses.
+
+    MLIR defines an internal array of no bytes, which NVIDIA's back end turns into one byte of static shared memory.
+    """
+    for op in ops_in(body_of(module)):
+        if op.name == "llvm.mlir.global" and symbol_of(op).startswith("__dynamic_shmem__"):
+            op.attributes["linkage"] = back.attribute("#llvm.linkage<external>")
+            op.attributes["alignment"] = back.attribute(ALIGNMENT)

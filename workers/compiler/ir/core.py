@@ -1,18 +1,23 @@
 """Reads, walks and edits IR, in either build of MLIR. `Op`, `Value` and their kin are imported from here."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from workers.compiler.ir.bindings import AffineMap as AffineMap
 from workers.compiler.ir.bindings import Attribute as Attribute
 from workers.compiler.ir.bindings import Block as Block
+from workers.compiler.ir.bindings import Items
 from workers.compiler.ir.bindings import Location as Location
 from workers.compiler.ir.bindings import Op as Op
 from workers.compiler.ir.bindings import Region as Region
 from workers.compiler.ir.bindings import Type as Type
 from workers.compiler.ir.bindings import Use as Use
 from workers.compiler.ir.bindings import Value as Value
+
+_Item = TypeVar("_Item")
 
 POINTER = "!llvm.ptr"
 # MLIR stores this number for a size, an offset or a stride that is not static.
@@ -56,7 +61,12 @@ def body_of(op: Op) -> Block:
 
 def ops_in(block: Block) -> list[Op]:
     """Return a block's ops as a list, which stays valid while the block is edited."""
-    return [op.operation for op in block.operations]
+    return [op.operation for op in _listed(block.operations)]
+
+
+def _listed(items: Items[_Item]) -> list[_Item]:
+    """Stop short of the list's end. The bindings signal that with a C++ exception, which doubles the cost of a walk."""
+    return list(itertools.islice(items, len(items)))
 
 
 def definitions_in(module: Op, name: str) -> list[Op]:
@@ -66,8 +76,8 @@ def definitions_in(module: Op, name: str) -> list[Op]:
 
 def walk(op: Op) -> Iterator[Op]:
     """Yield every op nested in `op`, parents first. The caller may erase the op in hand if it has no regions."""
-    for region in op.regions:
-        for block in list(region.blocks):
+    for region in _listed(op.regions):
+        for block in _listed(region.blocks):
             for inner in ops_in(block):
                 has_regions = len(inner.regions) > 0
                 yield inner

@@ -27,37 +27,37 @@ GPU_OPTIONS = COMMON_OPTIONS | {
 class Backend:
     """Turns a program's loops into one kind of artifact. A subclass sets these attributes."""
 
-    # The artifact's name in metadata, such as "cubin".
+    # Metadata calls its artifact this, such as "cubin".
     kind: str
     # Backends of one vendor make code for the same devices.
     vendor: str
-    # The heading of its targets in `farm targets`.
+    # `farm targets` lists its targets under this heading.
     title: str
 
-    # The options that it reads. The others are reset to their defaults before a key is made or a stage is run, so a
+    # It reads these options. The others are reset to their defaults before a key is made or a stage is run, so a
     # stage cannot depend on an option that is missing from the key.
     options: frozenset[str]
-    # The `device` option describes the hardware itself. On a real GPU it can only narrow what the compiler uses.
+    # If set, the `device` option changes the hardware itself. Otherwise it changes only what the schedules assume.
     has_configurable_hardware: bool = False
 
-    # Its stages, in order, which come between the common ones and the host stage. They are given as MODULE:NAME,
+    # Its stages come between the common ones and the host stage. The tuple of them is named as MODULE:NAME,
     # since importing them would load MLIR and LLVM.
     stages: str
-    # The stage that the option `emulate` adds, which makes a CPU library of a real GPU's code.
+    # The option `emulate` adds this stage, which makes a CPU library of a real GPU's code.
     emulation: str | None = None
-    # The stage whose dump is nearest to what runs, and what that dump holds.
+    # The dump of `final_stage` is the nearest to what runs. The dashboard calls it `final_code`.
     final_stage: str
     final_code: str
 
-    # Its part of the toolchain digest. `sources` are the files and folders in `workers/` that are left out of the
-    # digest of every backend that does not list them. `packages` count by their versions, and `libraries`, which
+    # These go into its toolchain digest. `sources` are files and folders in `workers/`, which are left out of the
+    # digest of any backend that does not list them. `packages` count by their versions, and `libraries`, which
     # are names in `toolchain.py`, by their contents.
     sources: tuple[str, ...]
     packages: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
 
-    # The number of its kind in a linked kernel's table of variants. The runtime tries the lowest first. None means
-    # that its targets cannot be linked.
+    # A linked kernel stores this number for the kind of a variant, so it must agree with farm.c and never change.
+    # The runtime tries the lowest first. None means that its targets cannot be linked.
     link_rank: int | None
-    # The artifact of a link that holds its device images. None means that it has no code apart from the host's.
+    # A link packs its device images into this artifact. None means that it has no code apart from the host's.
     container: str | None = None

@@ -31,7 +31,7 @@ def build(source, target, **options):
     compiles = (CompileRequest.of(name, Options(**options)),)
     (outcome,) = pipeline.run(SourceRequest(source=source.encode(), compiles=compiles))
     assert not outcome.failure, outcome.failure
-    return Program({**outcome.metadata, "key": ""}, outcome.artifacts, cached=False)
+    return Program({**outcome.metadata, "key": ""}, outcome.artifacts, cached=False, emulate="emulate" in options)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -53,12 +53,12 @@ def test_every_candidate_survives_json_and_gives_the_right_values(name, target, 
     assert len(set(found)) == len(found) > 1
 
 
-@pytest.mark.parametrize("gpu_target", ["sm_80", "gfx950"])
+@pytest.mark.parametrize("gpu_target", ["sm_80", "compute_80", "gfx950", "sim"])
 def test_a_tile_beyond_static_shared_memory_asks_for_it_at_launch(gpu_target, monkeypatch):
     large = gpu.matmul.TiledMatmul(tile=128, k_tile=64)
     monkeypatch.setattr(gpu.SCHEDULES, "candidates", lambda *_: iter([large]))
-    left, right = KERNELS["matmul"].arrays(20, 20)
-    program = build(KERNELS["matmul"].source(20, 20), gpu_target, emulate=True)
+    left, right = KERNELS["matmul"].arrays(67, 67)
+    program = build(KERNELS["matmul"].source(67, 67), gpu_target, emulate=True)
     (function,) = program.metadata["device_functions"]
     assert (function["shared_memory"], function["dynamic_shared_memory"]) == (0, 2 * 64 * 132 * 4)
     np.testing.assert_allclose(program(left, right), left @ right, rtol=1e-4, atol=1e-4)

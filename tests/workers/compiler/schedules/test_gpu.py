@@ -78,7 +78,7 @@ def test_emulation_finds_them_right(name, target):
 
 
 # One of each generation whose final code differs from that of the targets above.
-GENERATIONS = "sm_50 sm_53 compute_60 sm_70 compute_90a compute_100f gfx900 gfx908 gfx1030 gfx1201"
+GENERATIONS = "sm_50 sm_53 compute_60 sm_70 compute_90a compute_100f gfx900 gfx908 gfx950 gfx1030 gfx1201"
 
 
 @pytest.mark.parametrize("gpu", GENERATIONS.split())

@@ -110,6 +110,10 @@ INSTRUCTIONS = (
     Row("sub.FLOAT", "t = t t", operator.sub),
     Row("mul.FLOAT", "t = t t", operator.mul),
     Row("(fma|mad).FLOAT", "t = t t t", lambda a, b, c: a.apply("fma", b, c)),
+    # From sm_100 on, f32 arithmetic may take its first operands as f16 or bf16.
+    Row("add.FLOAT.FLOAT", "t = from t", lambda a, c: a.to(c.type) + c),
+    Row("sub.FLOAT.FLOAT", "t = from t", lambda a, c: a.to(c.type) - c),
+    Row("fma.FLOAT.FLOAT", "t = from from t", lambda a, b, c: a.to(c.type).apply("fma", b.to(c.type), c)),
     Row("fma.relu.FLOAT", "t = t t t", lambda a, b, c: a.apply("fma", b, c).apply("maximum", 0)),
     Row("div(.full)?.FLOAT", "t = t t", operator.truediv),
     Row("neg.FLOAT", "t = t", operator.neg),

@@ -8,6 +8,9 @@ becomes
     %real = call i64 @farm_sim_access(i64 <origin>, i64 %address, i64 4, i64 4, i64 <kind>)
     %checked = inttoptr i64 %real to ptr addrspace(1)
     %value = load float, ptr addrspace(1) %checked, align 4
+
+An address's origin is the number of the pointer argument that it was computed from. The access must stay inside that
+argument's buffer.
 """
 
 from collections import defaultdict
@@ -17,23 +20,23 @@ from workers.compiler.backends.simulator.runtime.build import SHARED_START
 from workers.compiler.tools import llvm_c
 from workers.compiler.tools.llvm_c import Module, ask, call
 
-# LLVM's numbers for opcodes and comparisons.
+# These are LLVM's numbers for opcodes and comparisons.
 _ADD, _SUB, _UDIV, _SDIV, _UREM, _SREM, _OR, _ALLOCA, _LOAD, _STORE = 8, 10, 14, 15, 17, 18, 24, 26, 27, 28
 _GEP, _PTR_TO_INT, _INT_TO_PTR, _BITCAST, _PHI, _SELECT, _CMPXCHG, _RMW = 29, 39, 40, 41, 44, 46, 56, 57
 _ADDRESS_SPACE_CAST, _FREEZE = 60, 68
 _EQUAL = 32
 _DERIVES_ADDRESS = {_ADD, _SUB, _OR, _GEP, _PTR_TO_INT, _INT_TO_PTR, _BITCAST, _PHI, _SELECT}
 _DERIVES_ADDRESS |= {_ADDRESS_SPACE_CAST, _FREEZE}
-# Which operand of each access is its address, and which is its value, if it has one.
+# This says which operand of each access is its address, and which is its value, if it has one.
 _ACCESSES = {_LOAD: (0, None), _STORE: (1, 0), _RMW: (0, 1), _CMPXCHG: (0, 1)}
 
 # Both vendors number their address spaces alike.
 SHARED_SPACE, _CONSTANT_SPACE, _PRIVATE_SPACE = 3, 4, 5
-# These agree with `simulator/runtime/accesses.ll` and `blocks.ll`.
+# These are the kinds of access, a flag and the special origins that `runtime/accesses.ll` explains.
 _READ, _WRITE, _ATOMIC, _CACHED_READ, _REPEATED_WRITE, _LOOK = range(6)
 _TO_END_OF_WORD = 24
 _UNKNOWN, _SHARED = -1, -2
-# The origin of an address on the thread's stack or in a table of constants, which is not checked.
+# An address on the thread's stack or in a table of constants has this origin, and is not checked.
 _OWN = -3
 
 
@@ -74,12 +77,14 @@ def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
     }
     own = [*(each for each, opcode in opcodes.items() if opcode == _ALLOCA), *module.variables()]
     origins = _origins(pointers | dict.fromkeys(own, _OWN), opcodes)
+    # These are the places that some compare-and-swap updates.
     swapped = {_place(call.GetOperand(each, 0)) for each, opcode in opcodes.items() if opcode == _CMPXCHG}
     for instruction, opcode in opcodes.items():
         if opcode in _ACCESSES:
             _check(module, instruction, opcode, origins, swapped, repeats_stores)
         elif opcode in (_UDIV, _SDIV, _UREM, _SREM):
             _guard_division(module, instruction, is_signed=opcode in (_SDIV, _SREM))
+    # An access of no bytes checks that each argument is as aligned as it claims to be.
     for parameter, number in pointers.items():
         if alignment := llvm_c.attribute_of(kernel, number + 1, "align"):
             module.before(next(iter(opcodes)))
@@ -107,6 +112,7 @@ def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, 
 
 
 def _propagate(origins: dict[int, int], pending: list[int], opcodes: Mapping[int, int]) -> None:
+    """Pass the origins of these values on to the addresses computed from them. Two different ones make it unknown."""
     while pending:
         value = pending.pop()
         for user in llvm_c.users_of(value):
@@ -133,6 +139,7 @@ def _is_marked(module: Module, access: int, name: str) -> bool:
 def _check(
     module: Module, access: int, opcode: int, origins: Mapping[int, int], swapped: set[object], repeats_stores: bool
 ) -> None:
+    """Put a call of the simulator's check before one access, and make the access use the address that it returns."""
     position, value = _ACCESSES[opcode]
     pointer = call.GetOperand(access, position)
     space = ask.GetPointerAddressSpace(call.TypeOf(pointer))
@@ -164,6 +171,7 @@ def _check(
 
 
 def _checked(module: Module, pointer: int, origin: int, size: int, alignment: int, kind: int) -> int:
+    """Emit the call that checks an access, and return the pointer to use. `kind` is an LLVM value."""
     word = call.Int64TypeInContext(module.context)
     address = call.BuildPtrToInt(module.builder, pointer, word, b"")
     if origin == _SHARED:

@@ -46,7 +46,7 @@ _ARGUMENT = """  %at{number} = call ptr @farm_sim_argument(i64 {number})
 @dataclass(frozen=True)
 class SimulatorLibrary:
     library: bytes
-    # Each kernel's bytes of static shared memory.
+    # This is each kernel's static shared memory, in bytes.
     shared_memory: dict[str, int]
     code: llvm.Module
 
@@ -55,7 +55,7 @@ class SimulatorLibrary:
 
 
 def simulator_image(amended: DeviceModule, triple: str) -> Image:
-    """The simulator's device stage."""
+    """Run the simulator's device stage: optimize the kernels, and link them with the simulator's runtime."""
     with host_module(to_llvm_ir(amended.module), triple) as module:
         built = simulator_library(module, [each.name for each in amended.functions], triple, optimizes=True)
     functions = describe(amended.functions, lambda name: Usage(shared_memory=built.shared_memory[name]))
@@ -63,6 +63,7 @@ def simulator_image(amended: DeviceModule, triple: str) -> Image:
 
 
 def host_module(source: str | bytes, triple: str) -> Module:
+    """Parse LLVM IR, as text or bitcode, and give it the triple and the data layout of the CPU that will run it."""
     return Module(source, triple, llvm.data_layout(llvm.Machine.baseline(triple)))
 
 
@@ -99,6 +100,7 @@ def simulator_library(
 
 
 def _inline_into(module: Module, outermost: Collection[str]) -> None:
+    """Inline every other function into these, so that all of a thread's accesses and waits are in one body."""
     for function in module.functions():
         if ask.IsDeclaration(function) or llvm_c.name_of(function) in outermost:
             continue
