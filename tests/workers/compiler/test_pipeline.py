@@ -101,3 +101,18 @@ def test_a_newer_gpu_gets_its_own_instructions_and_they_can_be_emulated(target, 
     difference, logarithm = program(x, y)
     assert_same(difference, 2 * x.astype(np.float32) - y)
     assert_close(logarithm, np.log1p(x.astype(np.float64)).astype(x.dtype))
+
+
+@pytest.mark.parametrize(("target", "swaps"), [("gfx942", False), ("gfx950", True), ("gfx1201", False)])
+def test_an_amd_gpu_gets_the_shuffles_of_its_own_chipset(target, swaps, capsys):
+    source = function(
+        ["tensor<?x?xf32>"],
+        ["tensor<?xf32>"],
+        "%zero = stablehlo.constant dense<0.0> : tensor<f32>",
+        "%y0 = stablehlo.reduce(%x0 init: %zero) applies stablehlo.add across dimensions = [0]",
+        "  : (tensor<?x?xf32>, tensor<f32>) -> tensor<?xf32>",
+    )
+    program = farm.compile(source, target, emulate=True, print_llvmir=True)
+    assert ("permlane32.swap" in capsys.readouterr().err) == swaps
+    x = np.random.default_rng(0).integers(-99, 99, (301, 37)).astype(np.float32)
+    assert_same(program(x), x.sum(0))

@@ -73,7 +73,7 @@ def _definition(function: int, lanes: int) -> str:
     stem = _OVERLOADS.sub("", name.removeprefix("llvm."))
     parameters = [_type_of(call.TypeOf(each)) for each in llvm_c.parameters_of(function)]
     result = _type_of(call.GetReturnType(call.GlobalGetValueType(function)))
-    is_scalar = all(each.bits or each.llvm == "void" for each in (result, *parameters))
+    is_scalar = all(each.bits or each.llvm in ("void", "{ i32, i32 }") for each in (result, *parameters))
     for pattern, compute in INTRINSICS.items() if name.startswith("llvm.") and is_scalar else ():
         if match := re.fullmatch(pattern.replace(".", r"\."), stem):
             keywords = match.groupdict() | (
@@ -89,12 +89,14 @@ def _definition(function: int, lanes: int) -> str:
 
 
 def _body(
-    compute: Callable[..., Value | None], keywords: dict[str, object], result: Type
+    compute: Callable[..., Value | tuple[Value, ...] | None], keywords: dict[str, object], result: Type
 ) -> Callable[..., list[Value]]:
     """Wrap a row's function as the body that `values.define` takes."""
 
     def body(*arguments: Value) -> list[Value]:
         computed = compute(*arguments, **keywords)
+        if isinstance(computed, tuple):
+            return list(computed)
         return [computed.to(result)] if computed else []
 
     return body

@@ -156,6 +156,14 @@ def _permute_rows(old: Value, value: Value, low: Value, high: Value, _: Value, z
     return _from_lane(value, source, where(zeroes, 0, old))
 
 
+def _swap_rows(first: Value, second: Value, *_: Value, distance: str) -> tuple[Value, Value]:
+    """Model `permlane16.swap` and its kin: swap the odd groups of lanes in `first` with the even in `second`."""
+    lane = device.lane_id()
+    is_odd = ~(lane & int(distance)).equals(0)
+    received = _from_lane(where(is_odd, first, second), lane ^ int(distance))
+    return where(is_odd, received, first), where(is_odd, second, received)
+
+
 def _bytewise(name: str) -> Callable[..., None]:
     """Model `memcpy` or `memset` by a call of one of `BYTEWISE_LOOPS`."""
 
@@ -190,7 +198,7 @@ end:
     )
 )
 
-INTRINSICS: dict[str, Callable[..., Value | None]] = {
+INTRINSICS: dict[str, Callable[..., Value | tuple[Value, ...] | None]] = {
     # A thread's position.
     "amdgcn.workitem.id.(?P<axis>x|y|z)": lambda axis: device.position("thread_id", axis),
     "amdgcn.workgroup.id.(?P<axis>x|y|z)": lambda axis: device.position("block_id", axis),
@@ -207,6 +215,7 @@ INTRINSICS: dict[str, Callable[..., Value | None]] = {
     "amdgcn.readfirstlane": _first_lane,
     "amdgcn.update.dpp": _dpp,
     "amdgcn.permlane(?P<crosses>x?)16": _permute_rows,
+    "amdgcn.permlane(?P<distance>16|32).swap": _swap_rows,
     # Arithmetic.
     "amdgcn.(?P<name>rcp|rsq|sqrt|log|exp2)": _approximation,
     "amdgcn.trig.preop": _segment_of_two_over_pi,
