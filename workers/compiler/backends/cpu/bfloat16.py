@@ -1,19 +1,30 @@
-"""Keeps bf16 values as their bits. LLVM would take a vector of them apart, and make a call for each lane."""
+"""Rewrites bf16 values as i16, and computes on them in f32.
+
+Left alone, LLVM would take a vector of bf16 apart, and call a library function to round each lane.
+
+    %sum = arith.addf %a, %b : vector<8xbf16>
+
+becomes shifts that widen `%a` and `%b` to f32, an f32 addition, and integer arithmetic that rounds the sum.
+"""
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, replace, walk
 from workers.compiler.ir.vectors import filled, scalar_type, select, vector_of, width_of
 
+# These ops only move values, so they work on i16 as they are.
 _MOVING = ("arith.select", "llvm.intr.masked.", "llvm.load", "llvm.store", "scf.", "vector.")
+# These compute in f32 and round their result, and the next only read their operands as f32.
 _ROUNDING = {f"arith.{name}" for name in ("addf", "subf", "mulf", "divf", "maximumf", "minimumf")}
 _READING = ("arith.cmpf", "arith.fptosi", "arith.fptoui")
 _SIGN, _MAGNITUDE = -0x8000, 0x7FFF
+# These touch only the sign bit.
 _ON_SIGN = {"arith.negf": ("xori", _SIGN), "math.absf": ("andi", _MAGNITUDE)}
+# These are `arith.cmpf`'s predicate that tests for NaN, and the bit that makes an f32 NaN quiet.
 _UNORDERED, _QUIET = 14, 1 << 22
 
 
 def keep_as_bits(module: Op) -> None:
-    """Every bf16, or vector of them, becomes an i16."""
+    """Turn every bf16 in a module into an i16, in vectors too."""
     ops = list(walk(module))
     blocks = [block for op in ops for region in op.regions for block in region.blocks]
     values = [*(each for op in ops for each in op.results), *(each for block in blocks for each in block.arguments)]
@@ -31,6 +42,7 @@ def keep_as_bits(module: Op) -> None:
 
 
 def _on_bits(op: Op, narrow: set[Value]) -> Value:
+    """Emit what replaces an op. `narrow` holds the values that were bf16, and are now typed as i16."""
     operands, (result,) = list(op.operands), op.results
     if op.name in _ON_SIGN:
         return _with(operands[0], *_ON_SIGN[op.name])
@@ -44,6 +56,7 @@ def _on_bits(op: Op, narrow: set[Value]) -> Value:
         return _rounded(operands[0])
     if op.name == "arith.extf" and scalar_type(result) == "f32":
         return _widened(operands[0])
+    # Any other op is kept. It gets its operands in f32 if that is exact, or else cast back to bf16.
     read = _widened if op.name in (*_READING, "arith.extf") else lambda bits: _cast(bits, "bitcast", "bf16")
     operands = [read(each) if each in narrow else each for each in operands]
     twin = back.clone(op)
@@ -60,7 +73,7 @@ def _widened(bits: Value) -> Value:
 
 
 def _rounded(number: Value) -> Value:
-    """To nearest, ties to even."""
+    """Return the bits of the bf16 nearest to an f32, with ties to even."""
     bits = _cast(number, "bitcast", "i32")
     nearest = back.value("arith.addi", [_with(bits, "addi", 0x7FFF), _with(_with(bits, "shrui", 16), "andi", 1)])
     is_nan = back.value("arith.cmpf", [number, number], vector_of("i1", width_of(number)), predicate=_UNORDERED)
@@ -68,6 +81,7 @@ def _rounded(number: Value) -> Value:
 
 
 def _with(value: Value, name: str, number: int) -> Value:
+    """Emit an integer op of a value, which may be a vector, and a constant."""
     return back.value(f"arith.{name}", [value, filled(number, scalar_type(value), width_of(value))])
 
 
