@@ -27,7 +27,8 @@ def _settings(target: Target, options: Options) -> _Settings:
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     hardware, device = options.hardware_of(target), options.device_of(target)
     return _Settings(
-        GpuTarget(hardware, device, tile_size, unroll_factor, options.index_64bit), options.widens_on(target)
+        GpuTarget(hardware, device, target.features, tile_size, unroll_factor, options.index_64bit),
+        options.widens_on(target),
     )
 
 

@@ -89,7 +89,7 @@ class ReductionLoop:
 
 @dataclass(frozen=True)
 class Body:
-    """A `func.func` on scalars. Equal functions have one name, so bodies compare by their names."""
+    """A `func.func` on scalars. Equal functions have one name, so comparisons leave the function itself out."""
 
     name: str
     function: Op = field(compare=False, repr=False)

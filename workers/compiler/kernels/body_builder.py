@@ -17,7 +17,8 @@ from workers.compiler.ir.elements import ELEMENTS, Element
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER
 
-# Roughly how many machine instructions an op becomes. Trigonometry carries a slow path for huge arguments.
+# Roughly how many machine instructions an op becomes. Trigonometry carries a slow path for huge arguments. A loop
+# counts for nothing here, since `Body.has_loops` tells of it.
 _INSTRUCTIONS = {
     **dict.fromkeys(("math.sin", "math.cos", "math.tan", "math.powf", "arith.remf", "scf.while"), 150),
     "farm.load": 16,

@@ -61,7 +61,8 @@ class Kernel:
     """What every kernel has: a symbol and the parameters that the host program passes."""
 
     name: str = ""
-    # Parameter 0 is always `count`. For a GPU, host code passes the launch's work in its place: see `Grid`.
+    # Parameter 0 is always `count`. On a GPU, host code passes the launch's work in its place (see `Grid`), so a GPU
+    # schedule whose grid has a tile must not read a dynamic `count`. It has the extents instead.
     parameters: tuple[ParameterKind, ...]
     # The number of results, or of a user kernel's threads. Nothing is launched if it is 0.
     count: Size

@@ -1,6 +1,6 @@
 """The contract of every schedule.
 
-A schedule is a frozen dataclass, and each instance of it is one configuration, such as `TiledMatmul(tile=64, k=16)`.
+A schedule is a frozen dataclass, and each instance is one configuration, such as `TiledMatmul(tile=64, k_tile=16)`.
 It lists its configurations for a kernel and a target, and each of those emits the kernel's loops. The fields are plain
 numbers and booleans, so a configuration can be stored as JSON and be part of a key.
 """
@@ -43,7 +43,7 @@ class Registry(Generic[ScheduleT]):
         self._schedules = {schedule.__name__: schedule for schedule in schedules}
 
     def candidates(self, kernel: Kernel, target: object) -> Iterator[ScheduleT]:
-        """Yield every schedule's configurations for the kernel. A build takes the first."""
+        """Yield every schedule's configurations for the kernel. A build takes the first that it can emit."""
         for schedule in self._schedules.values():
             if isinstance(kernel, schedule.kernel_types):
                 yield from schedule.candidates(kernel, target)

@@ -148,3 +148,16 @@ def test_what_back_ends_get_wrong_or_widen(gpu):
     counts = np.array([1, 63, 64, 2**32, 2**32 + 1, -(2**63), 5], np.int64)
     scatter = np.ones(1, DTYPES["bf16"]), np.zeros(35, np.uint8), np.ones(35, DTYPES["bf16"])
     check(work, np.full(7, 12), counts, random(5, dtype=np.float16), *scatter, targets=[gpu], emulate=True)
+
+
+def test_targets_whose_warps_differ_share_their_host_code():
+    source = KERNELS["row_sum"].source(512, 256)
+    programs = [farm.compile(source, target, tile_sizes=32) for target in ("sim", "sim64")]
+    assert len({program.metadata["artifacts"]["host"] for program in programs}) == 1
+
+
+def test_static_extents_whose_product_passes_32_bits_serve_an_empty_tensor():
+    type_ = "tensor<?x65536x65536x?xf32>"
+    body = f"%y = stablehlo.reverse %x, dims = [3] : {type_}\nreturn %y : {type_}"
+    program = farm.compile(f"func.func @main(%x: {type_}) -> {type_} {{ {body} }}", "sim", unroll_factors=4)
+    assert program(np.empty((0, 65536, 65536, 1), np.float32)).shape == (0, 65536, 65536, 1)

@@ -7,7 +7,9 @@ import msgpack
 from workers.compiler.backends.gpu import lower
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
-from workers.compiler.schedules.gpu.shuffles import segments_to_rocdl
+from workers.compiler.ir.contexts import back
+from workers.compiler.ir.core import Op
+from workers.compiler.schedules.gpu.shuffles import indexed_shuffles
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import first_note
@@ -15,7 +17,7 @@ from workers.compiler.tools.lld import link
 from workers.spec.targets import Target
 
 _TRIPLE = "amdgcn-amd-amdhsa"
-# Version 5 loads on ROCm 5.5 and later; LLVM's default, 6, needs ROCm 6.3.
+# Version 5 loads on ROCm 5.3 and later; LLVM's default, 6, needs ROCm 6.3.
 _CODE_OBJECT_VERSION = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 _BYTES_PER_REGISTER = 4
 
@@ -27,7 +29,14 @@ def machine_for(target: Target) -> llvm.Machine:
 def to_rocdl(gpu: DeviceModule, chipset: str) -> DeviceModule:
     # With `math` allowed here, tanh becomes an intrinsic that the AMDGPU back end has no code for, and LLVM exits.
     dialects = "arith,cf,complex,func,memref,ub,vector"
-    return lower(gpu, segments_to_rocdl, f"convert-gpu-to-rocdl{{allowed-dialects={dialects} chipset={chipset}}}")
+    return lower(gpu, _widen_indexed_shuffles, f"convert-gpu-to-rocdl{{allowed-dialects={dialects} chipset={chipset}}}")
+
+
+def _widen_indexed_shuffles(kernel: Op) -> None:
+    """Let each shuffle read any lane. A wave runs in lockstep, so AMD has no need to know which lanes take part."""
+    for op in indexed_shuffles(kernel):
+        with back.at(op):
+            op.operands[2] = back.constant(64, "i32")
 
 
 def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from workers.compiler.backends.gpu import lower
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
-from workers.compiler.schedules.gpu.shuffles import segments_to_nvvm
+from workers.compiler.ir.contexts import back
+from workers.compiler.ir.core import Op, replace
+from workers.compiler.schedules.gpu.shuffles import indexed_shuffles, segment_mask
 from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
 from workers.compiler.tools import llvm
 from workers.spec.targets import Target
@@ -35,7 +37,18 @@ def machine_for(target: Target) -> llvm.Machine:
 
 
 def to_nvvm(gpu: DeviceModule) -> DeviceModule:
-    return lower(gpu, segments_to_nvvm, "convert-gpu-to-nvvm")
+    return lower(gpu, _lower_indexed_shuffles, "convert-gpu-to-nvvm")
+
+
+def _lower_indexed_shuffles(kernel: Op) -> None:
+    """Name the segment's lanes in each member mask. MLIR would name the warp's first lanes, whichever ran it."""
+    for op in indexed_shuffles(kernel):
+        word, source, width = op.operands
+        with back.at(op):
+            lane = back.resize(back.value("gpu.lane_id", [], "index"), "i32")
+            operands = [back.resize(segment_mask(lane, width), "i32"), word, source, back.constant(31, "i32")]
+            received = back.value("nvvm.shfl.sync", operands, "i32", kind="#nvvm<shfl_kind idx>")
+            replace(op, [received, back.constant(1, "i1")])
 
 
 def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:

@@ -19,7 +19,7 @@ from workers.compiler.schedules.vectorize.nest import Nest
 
 
 @dataclass(frozen=True)
-class VectorMap(CpuSchedule[Map]):
+class StripMinedMap(CpuSchedule[Map]):
     kernel_types = (Map,)
 
     is_peeled: bool = False

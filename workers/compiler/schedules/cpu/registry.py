@@ -8,7 +8,7 @@ from workers.compiler.schedules.schedule import Registry
 
 SCHEDULES = Registry[CpuSchedule[Any]](
     transpose.RegisterTranspose,
-    map.VectorMap,
+    map.StripMinedMap,
     matmul.PackedMatmul,
     reduction.VectorRows,
     reduction.VectorColumns,

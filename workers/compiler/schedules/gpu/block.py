@@ -40,7 +40,7 @@ def allocate_shared(function: Op, size: int, *, is_dynamic: bool) -> Value:
 
 
 @dataclass(frozen=True)
-class Block:
+class ThreadBlock:
     # The `gpu.func` that is being emitted, and the kernel's parameters in it.
     function: Op
     parameters: Sequence[Value]

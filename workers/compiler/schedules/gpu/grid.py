@@ -1,4 +1,4 @@
-"""A launch's grid, as a formula that a schedule states and that host code evaluates. Host code knows no tile size."""
+"""A launch's grid, as a formula that a schedule states and that host code evaluates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ class Grid:
     `min(ceil(work / (block_size * elements_per_thread)), max_blocks)` blocks, with those figures from the device image.
     """
 
-    # The size of a tile along each loop, where None is the whole loop. With no tile, the work is the kernel's count.
+    # The size of a tile along each loop, where a size of None covers the whole loop. If there is no tile at all, the
+    # work is simply the kernel's count.
     tile: tuple[int | None, ...] | None = None
     threads_per_tile: int = 1
 

@@ -19,7 +19,7 @@ from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import ALIGNMENT, Access, Map
-from workers.compiler.schedules.gpu.block import Block, gpu_index
+from workers.compiler.schedules.gpu.block import ThreadBlock, gpu_index
 from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET, GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget, elements_in
 from workers.compiler.schedules.gpu.vectorizer import GpuVectorizer, gpu_lanes
@@ -61,13 +61,13 @@ class VectorMap(GpuSchedule[Map]):
     def launch(self, kernel: Map, target: GpuTarget) -> Launch:
         return Launch(self.block_size, self.vector_width)
 
-    def emit(self, kernel: Map, block: Block) -> None:
+    def emit(self, kernel: Map, block: ThreadBlock) -> None:
         if self.by_row:
             self._emit_by_row(Nest(kernel, block.parameters), block)
         else:
             self._emit_flat(Nest(kernel, block.parameters, block.index_type), block)
 
-    def _emit_by_row(self, nest: Nest, block: Block) -> None:
+    def _emit_by_row(self, nest: Nest, block: ThreadBlock) -> None:
         width, (*outer, row_length), thread_id = self.vector_width, nest.extents, gpu_index("thread_id")
         extents = [*outer, row_length.divided_up(width)]
         vector_count = trip_count(extents)
@@ -91,7 +91,7 @@ class VectorMap(GpuSchedule[Map]):
 
         block.grid_stride(vector_count.divided_up(block.size), iteration)
 
-    def _emit_flat(self, nest: Nest, block: Block) -> None:
+    def _emit_flat(self, nest: Nest, block: ThreadBlock) -> None:
         """Give each thread one whole vector. The first block's threads share the elements that are left over."""
         width, count = self.vector_width, nest.size(nest.kernel.count)
         block_id, thread_id = (gpu_index(name, block.index_type) for name in ("block_id", "thread_id"))
@@ -128,7 +128,7 @@ def _pays_by_row(kernel: Map, width: int) -> bool:
     )
 
 
-def _emit_flat_vector(nest: Nest, block: Block, first: Unsigned, width: int) -> None:
+def _emit_flat_vector(nest: Nest, block: ThreadBlock, first: Unsigned, width: int) -> None:
     """Emit `width` elements from the flat position `first`, which is a multiple of `width`."""
     lanes, is_within_row = gpu_lanes(width), nest.extents[-1].is_multiple_of(width)
 
@@ -162,7 +162,7 @@ def _emit_flat_vector(nest: Nest, block: Block, first: Unsigned, width: int) -> 
 
 def _emit_elements(
     nest: Nest,
-    block: Block,
+    block: ThreadBlock,
     lanes: GpuVectorizer,
     position: Callable[[Access, Buffer], Lanes],
     counters: Callable[[int], Sequence[Unsigned]],

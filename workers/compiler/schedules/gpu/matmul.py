@@ -23,7 +23,7 @@ from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS, Element
 from workers.compiler.ir.integers import Bit, Unsigned, replaced
 from workers.compiler.kernels.kernel import ALIGNMENT, Contraction
-from workers.compiler.schedules.gpu.block import Block, barrier, gpu_index
+from workers.compiler.schedules.gpu.block import ThreadBlock, barrier, gpu_index
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
@@ -78,7 +78,7 @@ class TiledMatmul(GpuSchedule[Contraction]):
         shared_bytes = 2 * self.k_tile * self.pitch * _accumulator(kernel).bytes
         return Launch(threads, 1, shared_bytes, Grid((1, self.tile, self.tile), threads))
 
-    def emit(self, kernel: Contraction, block: Block) -> None:
+    def emit(self, kernel: Contraction, block: ThreadBlock) -> None:
         _Emitter(self, kernel, block).emit()
 
 
@@ -87,7 +87,7 @@ def _accumulator(kernel: Contraction) -> Element:
 
 
 class _Emitter:
-    def __init__(self, config: TiledMatmul, kernel: Contraction, block: Block) -> None:
+    def __init__(self, config: TiledMatmul, kernel: Contraction, block: ThreadBlock) -> None:
         self._config, self._kernel, self._block = config, kernel, block
         self._nest, self._thread_id = Nest(kernel, block.parameters), gpu_index("thread_id")
         element = _accumulator(kernel)

@@ -26,7 +26,7 @@ from workers.compiler.kernels.kernel import (
     RowReduction,
     Size,
 )
-from workers.compiler.schedules.gpu.block import Block
+from workers.compiler.schedules.gpu.block import ThreadBlock
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET, GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
@@ -71,10 +71,16 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
     spacing: int = 1
 
     @classmethod
+    @abc.abstractmethod
+    def _preferred_group_size(cls, kernel: _ReductionT) -> int:
+        """Return how many threads would best share a result, on a device with no limits."""
+
+    @classmethod
     def _fitting(
-        cls, kernel: _ReductionT, target: GpuTarget, group_size: int, vector_width: int, *, is_spread: bool = False
+        cls, kernel: _ReductionT, target: GpuTarget, vector_width: int, *, is_spread: bool = False
     ) -> Iterator[Self]:
-        """Yield the wanted group size, and then smaller ones, down to those that need no shared memory."""
+        """Yield the preferred group size, and then smaller ones, down to those that need no shared memory."""
+        group_size = cls._preferred_group_size(kernel)
         block_size = _floor_power_of_two(target.block_size(kernel, threads_per_result=group_size))
         # A shuffle needs a whole warp.
         size = min(group_size, block_size) if block_size >= target.warp_size else 1
@@ -87,6 +93,10 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
             if config.launch(kernel, target).shared_bytes <= target.max_static_shared_bytes:
                 yield config
 
+    def _grid(self, kernel: _ReductionT, tile: tuple[int | None, ...]) -> Grid:
+        """Count the preferred threads even for a smaller group, so that targets with other limits share host code."""
+        return Grid(tile, max(self.group_size, self._preferred_group_size(kernel)))
+
     def _shared_bytes(self, kernel: _ReductionT, target: GpuTarget, results_per_thread: int = 1) -> int:
         """Return the room for each warp's partial results, if a group spans several warps."""
         if self.group_size == 1 or self.group_size * self.spacing <= target.warp_size:
@@ -95,13 +105,13 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
         writers = self.block_size // max(target.warp_size // self.spacing, 1)
         return WORD_BYTES * words * results_per_thread * writers
 
-    def emit(self, kernel: _ReductionT, block: Block) -> None:
+    def emit(self, kernel: _ReductionT, block: ThreadBlock) -> None:
         nest, group = Nest(kernel, block.parameters), GpuThreadGroup(block, self.group_size, self.spacing)
         extents, groups_per_block = self._group_extents(nest), block.size // self.group_size
         count = trip_count(extents)
 
         def iteration(block_id: Unsigned) -> None:
-            number = block_id * groups_per_block + group.number
+            number = block_id * groups_per_block + group.index_in_block
             counters = delinearize(number.at_most(count - 1), extents, block.index_type)
             lanes = GpuVectorizer(ReductionPlan(self._term_strips(kernel), group))
             self._emit_group(nest, lanes, group, counters, number < count)
@@ -132,12 +142,16 @@ class RowGroups(_GroupSchedule[RowReduction]):
 
     @classmethod
     def candidates(cls, kernel: RowReduction, target: GpuTarget) -> Iterator[Self]:
-        terms = kernel.body.max_terms
-        size = _MAX_GROUP_SIZE if _is_partial(kernel) else _row_group_size(terms, _static(kernel.count), dynamic=32)
-        return cls._fitting(kernel, target, size, _vector_width(kernel, terms, terms))
+        return cls._fitting(kernel, target, _vector_width(kernel, kernel.body.max_terms, kernel.body.max_terms))
+
+    @classmethod
+    def _preferred_group_size(cls, kernel: RowReduction) -> int:
+        if _is_partial(kernel):
+            return _MAX_GROUP_SIZE
+        return _row_group_size(kernel.body.max_terms, _static(kernel.count), for_dynamic_length=32)
 
     def launch(self, kernel: RowReduction, target: GpuTarget) -> Launch:
-        grid = Grid((1,) * len(kernel.extents), self.group_size)
+        grid = self._grid(kernel, (1,) * len(kernel.extents))
         return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
 
     def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
@@ -161,15 +175,19 @@ class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
 
     @classmethod
     def candidates(cls, kernel: FusedRowReduction, target: GpuTarget) -> Iterator[Self]:
-        *outer, length = map(_static, kernel.extents)
-        rows = None if None in outer else math.prod(extent or 0 for extent in outer)
         # Each iteration of the loop nest is one term, since the last loop runs along the row.
         width = _vector_width(kernel, kernel.body.max_terms, None if kernel.body.max_terms is None else 1)
-        width = min(width, 4 * _output_vector_width(kernel))
-        return cls._fitting(kernel, target, _row_group_size(length, rows, dynamic=128), width)
+        # A vector of wider results may take up to four stores.
+        return cls._fitting(kernel, target, min(width, 4 * _output_vector_width(kernel)))
+
+    @classmethod
+    def _preferred_group_size(cls, kernel: FusedRowReduction) -> int:
+        *outer, length = map(_static, kernel.extents)
+        rows = None if None in outer else math.prod(extent or 0 for extent in outer)
+        return _row_group_size(length, rows, for_dynamic_length=128)
 
     def launch(self, kernel: FusedRowReduction, target: GpuTarget) -> Launch:
-        grid = Grid((*(1 for _ in kernel.extents[1:]), None), self.group_size)
+        grid = self._grid(kernel, (*(1 for _ in kernel.extents[1:]), None))
         return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
 
     def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
@@ -204,13 +222,15 @@ class ColumnGroups(_GroupSchedule[Reduction]):
     def candidates(cls, kernel: Reduction, target: GpuTarget) -> Iterator[Self]:
         row_length = _static(kernel.extents[-1]) if kernel.extents else 1
         width = min(_vector_width(kernel, row_length, kernel.body.max_terms), _output_vector_width(kernel))
-        return cls._fitting(kernel, target, _column_group_size(kernel), width, is_spread=True)
+        return cls._fitting(kernel, target, width, is_spread=True)
+
+    @classmethod
+    def _preferred_group_size(cls, kernel: Reduction) -> int:
+        return _column_group_size(kernel)
 
     def launch(self, kernel: Reduction, target: GpuTarget) -> Launch:
         shared_bytes = self._shared_bytes(kernel, target, self.vector_width)
-        return Launch(
-            self.block_size, self.vector_width, shared_bytes, Grid((1,) * len(kernel.extents), self.group_size)
-        )
+        return Launch(self.block_size, self.vector_width, shared_bytes, self._grid(kernel, (1,) * len(kernel.extents)))
 
     def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
         return [*nest.extents[:-1], nest.extents[-1].divided_up(self.vector_width)]
@@ -254,10 +274,10 @@ def _output_vector_width(kernel: Reduction) -> int:
     return ALIGNMENT // max(access.element.bytes for access in kernel.outputs)
 
 
-def _row_group_size(terms: int | None, rows: int | None, *, dynamic: int) -> int:
+def _row_group_size(terms: int | None, rows: int | None, *, for_dynamic_length: int) -> int:
     """Return the threads for a row: at least 32 where it is long enough, so that their loads coalesce."""
     if terms is None:
-        return _MAX_GROUP_SIZE if rows is not None and rows < _MAX_GROUP_SIZE else dynamic
+        return _MAX_GROUP_SIZE if rows is not None and rows < _MAX_GROUP_SIZE else for_dynamic_length
     wanted = max(terms // _ROW_TERMS_PER_THREAD, min(terms // _MIN_TERMS_PER_THREAD, 32), 1)
     return min(_floor_power_of_two(wanted), _MAX_GROUP_SIZE)
 

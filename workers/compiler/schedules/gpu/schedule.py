@@ -3,7 +3,7 @@
 import abc
 from dataclasses import dataclass, field
 
-from workers.compiler.schedules.gpu.block import Block
+from workers.compiler.schedules.gpu.block import ThreadBlock
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.schedule import KernelT, Schedule
@@ -22,7 +22,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class GpuSchedule(Schedule[KernelT, GpuTarget, Block]):
+class GpuSchedule(Schedule[KernelT, GpuTarget, ThreadBlock]):
     """`emit` writes the code of one thread. Grids and blocks have one dimension."""
 
     @abc.abstractmethod

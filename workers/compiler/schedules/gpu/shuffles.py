@@ -13,6 +13,7 @@ from workers.compiler.ir.diagnostics import Diagnostic
 
 
 def mode_of(shuffle: Op) -> str:
+    """Return "xor", "up", "down" or "idx", from the text of the attribute, `#gpu<shuffle_mode xor>`."""
     return str(shuffle.attributes["mode"]).removesuffix(">").split()[-1]
 
 
@@ -30,11 +31,13 @@ def segment_mask(lane: Value, width: Value) -> Value:
 def rewrite_user_shuffle(op: Op, warp_size: int) -> None:
     """Rewrite a shuffle of any mode and type. A lane whose source is outside its segment keeps its own value."""
     value, offset, width = op.operands
-    given = defining_op(width)
-    if given is not None and given.name == "arith.constant" and not 1 <= given.attributes["value"].value <= warp_size:
-        message = f"a `gpu.shuffle` has width {given.attributes['value'].value}, but a warp has {warp_size} lanes"
+    origin = defining_op(width)
+    constant = origin.attributes["value"].value if origin is not None and origin.name == "arith.constant" else None
+    if constant is not None and not 1 <= constant <= warp_size:
+        message = f"a `gpu.shuffle` has width {constant}, but a warp has {warp_size} lanes"
         raise Diagnostic(message, f"Use a width from 1 to {warp_size}, or a target with wider warps.")
     with back.at(op):
+        # A width that is known only at run time is clamped instead.
         width = back.value("arith.minui", [width, back.constant(warp_size, "i32")])
         width = back.value("arith.maxui", [width, back.constant(1, "i32")])
         lane = back.resize(back.value("gpu.lane_id", [], "index"), "i32")
@@ -50,6 +53,7 @@ def rewrite_user_shuffle(op: Op, warp_size: int) -> None:
 
 
 def _shuffled(value: Value, source: Value, width: Value) -> Value:
+    """Read `value` from the lane `source`, as one `idx` shuffle for each 32 bits of it."""
     type_ = str(value.type)
     if type_.startswith("vector"):
         raise Diagnostic(f"a `gpu.shuffle` of a {type_} is not supported", "Shuffle its elements one by one.")
@@ -67,23 +71,6 @@ def _shuffled(value: Value, source: Value, width: Value) -> Value:
     return received if type_ == integer else back.value("arith.bitcast", [received], type_)
 
 
-def _by_lane(module: Op) -> list[Op]:
-    return [op for op in walk(module) if op.name == "gpu.shuffle" and mode_of(op) == "idx"]
-
-
-def segments_to_nvvm(module: Op) -> None:
-    """Name the segment's lanes in each `idx` shuffle. MLIR would name the warp's first lanes, whichever ran it."""
-    for op in _by_lane(module):
-        word, source, width = op.operands
-        with back.at(op):
-            lane = back.resize(back.value("gpu.lane_id", [], "index"), "i32")
-            operands = [back.resize(segment_mask(lane, width), "i32"), word, source, back.constant(31, "i32")]
-            received = back.value("nvvm.shfl.sync", operands, "i32", kind="#nvvm<shfl_kind idx>")
-            replace(op, [received, back.constant(1, "i1")])
-
-
-def segments_to_rocdl(module: Op) -> None:
-    """Let each `idx` shuffle read any lane. A wave runs in step, so AMD has no need to know who takes part."""
-    for op in _by_lane(module):
-        with back.at(op):
-            op.operands[2] = back.constant(64, "i32")
+def indexed_shuffles(kernel: Op) -> list[Op]:
+    """Return a kernel's `idx` shuffles, whose segments each vendor's backend must spell in its own way."""
+    return [op for op in walk(kernel) if op.name == "gpu.shuffle" and mode_of(op) == "idx"]

@@ -16,7 +16,7 @@ from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER, Kernel
 from workers.compiler.memory.stage import Loops
-from workers.compiler.schedules.gpu.block import Block, allocate_shared
+from workers.compiler.schedules.gpu.block import ThreadBlock, allocate_shared
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
@@ -123,7 +123,7 @@ def _emit_function(kernel: Kernel, own: KernelPlan, plan: GpuPlan, called_bodies
     with back.at(entry):
         is_dynamic = own.function.dynamic_shared_memory > 0
         shared = allocate_shared(function, launch.shared_bytes, is_dynamic=is_dynamic) if launch.shared_bytes else None
-        block = Block(
+        block = ThreadBlock(
             function=function,
             parameters=parameters,
             size=launch.block_size,

@@ -18,6 +18,8 @@ class GpuTarget:
     # The target's row, and the same row with the overrides of the `device` option.
     hardware: Device
     device: Device
+    # The families of special instructions in the target's row, such as "mma". A schedule that needs one tests for it.
+    features: tuple[str, ...] = ()
     # The first entries of the options `tile_sizes` and `unroll_factors`.
     tile_size: Amount | None = None
     unroll_factor: Amount | None = None

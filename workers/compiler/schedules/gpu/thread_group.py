@@ -1,7 +1,8 @@
 """A group of a block's threads that shares a reduction, and the all-reduce that combines their partial results.
 
 The threads of a warp combine by butterfly shuffles. If the group spans several warps, one thread of each then writes
-to shared memory, and every thread reads all of those. No atomics are used, so results repeat to the bit.
+to shared memory, and every thread reads all of those. A group of one thread does neither.
+No atomics are used, so results repeat to the bit.
 """
 
 import functools
@@ -13,7 +14,7 @@ from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.kernels.body_builder import from_stored, to_stored
-from workers.compiler.schedules.gpu.block import Block, barrier, gpu_index
+from workers.compiler.schedules.gpu.block import ThreadBlock, barrier, gpu_index
 from workers.compiler.schedules.vectorize.loops import NO_UNROLL, ONE, ZERO, Carried, loop, when
 from workers.compiler.schedules.vectorize.reduction import Merge, ThreadGroup
 
@@ -26,18 +27,26 @@ def word_count(scalar: Value) -> int:
 
 
 class GpuThreadGroup(ThreadGroup):
-    def __init__(self, block: Block, size: int, spacing: int) -> None:
-        """The group has `size` threads whose ids are `spacing` apart. The threads in between belong to other groups."""
-        self._block, self._size, self._spacing = block, size, spacing
+    def __init__(self, block: ThreadBlock, size: int, spacing: int) -> None:
+        """The group has `size` threads whose ids are `spacing` apart. The threads in between belong to other groups.
+
+        Both numbers must be powers of two. If the group spans several warps, the schedule must have asked for the
+        shared memory, and every thread of the block must reach `all_reduce`, since it has barriers.
+        """
+        self._block, self._thread_count, self._spacing = block, size, spacing
         thread_id = gpu_index("thread_id")
         self.rank, self.size = thread_id // spacing % size, Unsigned(size)
-        # This is the group's own number within the block.
-        self.number = thread_id // (spacing * size) * spacing + thread_id % spacing
+        self.index_in_block = thread_id // (spacing * size) * spacing + thread_id % spacing
 
     def all_reduce(self, partial: Carried, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
-        ranks_per_warp = min(self._size, max(self._block.warp_size // self._spacing, 1))
+        """Give every thread the group's total. `has_terms` tells whether a rank's partial result covers any term."""
+        ranks_per_warp = min(self._thread_count, max(self._block.warp_size // self._spacing, 1))
         total = self._within_warp(partial, ranks_per_warp, merge, has_terms)
-        return total if ranks_per_warp == self._size else self._across_warps(total, ranks_per_warp, merge, has_terms)
+        return (
+            total
+            if ranks_per_warp == self._thread_count
+            else self._across_warps(total, ranks_per_warp, merge, has_terms)
+        )
 
     def _within_warp(self, partial: Carried, ranks: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
         def butterfly(level: Unsigned, own: Carried) -> Carried:
@@ -52,21 +61,25 @@ class GpuThreadGroup(ThreadGroup):
             first_upper_rank = self.rank - (self.rank & (distance * 2 - 1)) + distance
             return merge(lower, upper, lambda: has_terms(first_upper_rank).value)
 
-        # LLVM may unroll the loop only if each level is a single shuffle.
+        # With several shuffles in each level, unrolling would cost much compile time, so it is forbidden.
         annotation = None if len(_to_words(partial)) == 1 else NO_UNROLL
         return loop(0, ranks.bit_length() - 1, 1, butterfly, partial, annotation)
 
     def _across_warps(
         self, partial: Carried, ranks_per_warp: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]
     ) -> Carried:
-        words, warps, groups = _to_words(partial), self._size // ranks_per_warp, self._block.size // self._size
+        words, warps, groups = (
+            _to_words(partial),
+            self._thread_count // ranks_per_warp,
+            self._block.size // self._thread_count,
+        )
 
         def slot(word: int, warp: Unsigned) -> Value:
-            return self._block.shared_element((warp + word * warps) * groups + self.number, "i32")
+            return self._block.shared_element((warp + word * warps) * groups + self.index_in_block, "i32")
 
         def write() -> None:
-            for number, word in enumerate(words):
-                back.op("llvm.store", [word, slot(number, self.rank // ranks_per_warp)])
+            for at, word in enumerate(words):
+                back.op("llvm.store", [word, slot(at, self.rank // ranks_per_warp)])
 
         def read(warp: Unsigned) -> Carried:
             return _from_words([back.value("llvm.load", [slot(at, warp)], "i32") for at in range(len(words))], partial)

@@ -21,7 +21,7 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned, replaced
 from workers.compiler.kernels.kernel import ALIGNMENT, Map, Transposition
-from workers.compiler.schedules.gpu.block import Block, barrier, gpu_index
+from workers.compiler.schedules.gpu.block import ThreadBlock, barrier, gpu_index
 from workers.compiler.schedules.gpu.map import is_memory_bound
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
@@ -69,7 +69,7 @@ class TiledTranspose(GpuSchedule[Map]):
         inputs = sorted(transposition.inputs, key=lambda number: -kernel.inputs[number].element.bytes)
         return {number: self.tile * (self.tile + 1) * kernel.inputs[number].element.bytes for number in inputs}
 
-    def emit(self, kernel: Map, block: Block) -> None:
+    def emit(self, kernel: Map, block: ThreadBlock) -> None:
         transposition, side, width = _transposition(kernel), self.tile, self.vector_width
         assert transposition
         nest, thread_id, row_loop = Nest(kernel, block.parameters), gpu_index("thread_id"), transposition.loop

@@ -19,7 +19,7 @@ from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import ALIGNMENT, UserKernel
 from workers.compiler.schedules.gpu.atomics import rewrite_user_atomic
-from workers.compiler.schedules.gpu.block import Block, add_workgroup_buffer, barrier, gpu_index
+from workers.compiler.schedules.gpu.block import ThreadBlock, add_workgroup_buffer, barrier, gpu_index
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.shuffles import rewrite_user_shuffle
 from workers.compiler.schedules.gpu.target import GpuTarget
@@ -56,7 +56,7 @@ class AsWritten(GpuSchedule[UserKernel]):
     def launch(self, kernel: UserKernel, target: GpuTarget) -> Launch:
         return Launch(math.prod(kernel.block))
 
-    def emit(self, kernel: UserKernel, block: Block) -> None:
+    def emit(self, kernel: UserKernel, block: ThreadBlock) -> None:
         module = _parse(kernel)
         _legalize(module, block.warp_size)
         block.function.attributes[USER_KERNEL] = back.attribute("unit")

@@ -20,7 +20,8 @@ class Ramp:
     step: Unsigned
     # The step is known to be 0 or 1 at run time, so a load is a broadcast or contiguous, and never a gather.
     is_step_0_or_1: bool = False
-    # All lanes are active and `first` is a multiple of their number, so a vector access needs no run-time check.
+    # All lanes are active and `first` is a multiple of their number, so a GPU needs no run-time check before it
+    # makes a vector access, or a broadcast if the step is 0.
     is_aligned: bool = False
 
 

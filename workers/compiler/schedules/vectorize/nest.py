@@ -43,11 +43,13 @@ class Buffer:
 
 class Nest:
     def __init__(self, kernel: LoopNest, parameters: Sequence[Value], index_type: str = "index") -> None:
-        """`index_type` is the type of the extents and strides, and so of all positions that are computed from them."""
+        """`index_type` is the type of the extents and of a strided access's strides. Only a GPU map narrows it."""
         self.kernel, self._parameters, self._index_type = kernel, parameters, index_type
         # A kernel with an empty loop is never launched, but its code must not divide by a constant 0.
         self.extents = [self.size(extent or 1) for extent in kernel.extents or (kernel.count,)]
-        self._row_major = [trip_count(self.extents[loop + 1 :]) for loop in range(len(self.extents))]
+        # These products may not fit a narrow index type even if the tensor does, since it may be empty.
+        wide = [each if each.is_known else Unsigned(each.typed("index")) for each in self.extents]
+        self._row_major = [trip_count(wide[loop + 1 :]) for loop in range(len(wide))]
         self.inputs, self.outputs = (list(map(self._buffer, side)) for side in (kernel.inputs, kernel.outputs))
         arguments = iter(kernel.body.block.arguments)
         self._input_arguments = [list(itertools.islice(arguments, each.element.lanes)) for each in kernel.inputs]
