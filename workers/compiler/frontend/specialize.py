@@ -20,7 +20,7 @@ from dataclasses import replace
 from workers.compiler.frontend.graph.buffers import view
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.fuser import Fuser
-from workers.compiler.frontend.graph.host_calls import HostCalls, declare_support
+from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.frontend.graph.nodes import Node, Stored, leaves_of
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shapes, Unranked
@@ -42,7 +42,6 @@ def lower_program(legalized: Program, settings: SpecializeSettings, new_fuser: C
     program = replace(legalized, module=front.copy_of(legalized.module))
     source = program.function
     with front.at(body_of(program.module)), front.located(source.location):
-        declare_support(front)
         function = front.function(ENTRY, [POINTER, *map(_buffer_type, program.signature.arguments)], public=True)
         state, *buffers = body_of(function).arguments
         with front.at(body_of(function)):
@@ -51,6 +50,7 @@ def lower_program(legalized: Program, settings: SpecializeSettings, new_fuser: C
             results = _Walker(graph).lower_entry(source, buffers, program.signature)
         front.finish(function, results)
     graph.fuser.finish()
+    graph.host.declare_called(program.module)
     source.erase()
     return program
 

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from workers.compiler.frontend.graph.host_calls import STATE, TEXT, HostCalls, declare_support
+from workers.compiler.frontend.graph.host_calls import STATE, TEXT, HostCalls
 from workers.compiler.host.support import cpu_callbacks_object, support_object
 from workers.compiler.ir.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
 from workers.compiler.ir.contexts import back, to_llvm_ir
@@ -30,7 +30,6 @@ from workers.compiler.ir.core import (
     ops_in,
     producer_of,
     replace,
-    symbol_of,
     walk,
 )
 from workers.compiler.ir.cpu_lowering import TO_LLVM
@@ -140,7 +139,6 @@ class _Rewriter:
     def run(self) -> None:
         module, function = self._program.module, self._function
         with back.at(body_of(module)):
-            declare_support(back, frozenset(symbol_of(op) for op in ops_in(body_of(module))))
             for number in range(len(self._program.data)):
                 name, linkage = back.string(_data_name(self._program, number)), "#llvm.linkage<external>"
                 back.op(
@@ -167,6 +165,7 @@ class _Rewriter:
             elif op.name == "func.call" and op.attributes["callee"].value == TEXT:
                 with back.at(op):
                     replace(op, [self._text(op.attributes["text"].value)])
+        self._host.declare_called(module)
         function.attributes["sym_name"] = back.string(self._program.signature.symbol)
 
     def _take_arguments(self) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from workers.compiler.ir.builder import Builder
 from workers.compiler.ir.c_structs import Field, Struct
-from workers.compiler.ir.core import POINTER, Op, Value
+from workers.compiler.ir.core import POINTER, Op, Value, body_of, ops_in, symbol_of
 
 # Together these are one LLVM module.
 SUPPORT_FILES = tuple(Path(__file__).parents[2] / "host" / name for name in ("host.ll", "shapes.ll", "calls.ll"))
@@ -56,14 +56,7 @@ def _signatures() -> dict[str, _Signature]:
         for result, symbol, parameters in _DEFINITION.findall(path.read_text("utf-8")):
             types = [_MLIR_TYPES[parameter.split()[0]] for parameter in parameters.split(",")]
             signatures[symbol] = _Signature(types, [] if result == "void" else [_MLIR_TYPES[result]])
-    return dict(sorted(signatures.items()))
-
-
-def declare_support(builder: Builder, declared: frozenset[str] = frozenset()) -> None:
-    """Declare each of the library's functions that is not `declared` already."""
-    for symbol, signature in _signatures().items():
-        if symbol not in declared:
-            builder.declare(symbol, signature.parameters, signature.results)
+    return signatures
 
 
 class HostCalls:
@@ -76,6 +69,14 @@ class HostCalls:
     def __init__(self, builder: Builder, state: Value) -> None:
         self._builder = builder
         self.state = state
+        self._called: set[str] = set()
+
+    def declare_called(self, module: Op) -> None:
+        """Declare the functions that have been called so far. Unused declarations would slow down every later pass."""
+        declared = {symbol_of(op) for op in ops_in(body_of(module))}
+        with self._builder.at(body_of(module)):
+            for symbol in sorted(self._called - declared):
+                self._builder.declare(symbol, _signatures()[symbol].parameters, _signatures()[symbol].results)
 
     def pure(self, name: str, *arguments: Value | int | str) -> Value:
         """Call `farm_NAME` with just these arguments, and return its result."""
@@ -105,9 +106,10 @@ class HostCalls:
         return self._builder.constant(value) if isinstance(value, int) else self._builder.resize(value, "i64")
 
     def _emit(self, name: str, arguments: Sequence[Value | int | str]) -> Op:
-        signature = _signatures()[f"farm_{name}"]
+        self._called.add(symbol := f"farm_{name}")
+        signature = _signatures()[symbol]
         values = [self._argument(*pair) for pair in zip(arguments, signature.parameters, strict=True)]
-        return self._builder.call(f"farm_{name}", values, signature.results)
+        return self._builder.call(symbol, values, signature.results)
 
     def _argument(self, argument: Value | int | str, type_: str) -> Value:
         if isinstance(argument, str):
@@ -115,4 +117,5 @@ class HostCalls:
         return self.word(argument) if isinstance(argument, int) or type_ == "i64" else argument
 
     def _text(self, text: str) -> Value:
+        self._called.add(TEXT)
         return self._builder.value("func.call", [], POINTER, callee=f"@{TEXT}", text=self._builder.string(text))
