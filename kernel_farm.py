@@ -22,6 +22,7 @@ def _run_command(command: Callable[[], None]) -> None:
         raise interrupts[-1]
 
     def say_interrupted() -> None:
+        # A command may add a note to the interrupt, such as what it has left in the cache.
         print("Interrupted.", *getattr(interrupts[0], "__notes__", ()), file=sys.stderr, flush=True)
 
     def on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -31,6 +32,7 @@ def _run_command(command: Callable[[], None]) -> None:
             os._exit(_EXIT_INTERRUPTED)
         sys.__unraisablehook__(unraisable)
 
+    # A process that was started with SIGINT ignored, as a shell's background job is, goes on ignoring it.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
     sys.unraisablehook = on_unraisable
@@ -39,6 +41,7 @@ def _run_command(command: Callable[[], None]) -> None:
             _prepare_for_imports()
             command()
         finally:
+            # From here on, Ctrl-C ends the process at once, since nothing would catch another exception.
             if signal.getsignal(signal.SIGINT) is interrupt:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
     except BaseException:

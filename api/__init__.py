@@ -1,4 +1,4 @@
-"""The ways into the farm. Each only translates requests into calls of the `farm` package.
+"""The ways into the farm. They translate requests into calls of the `farm` package or, to move blobs, of `cache`.
 
 - `cli`: the `farm` and `tf_to_kernel` commands.
 - `rest`: the HTTP server's plumbing, and the REST routes.

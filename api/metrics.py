@@ -29,6 +29,7 @@ class Metrics(ActivityCounter):
         self._compiles = Histogram(
             "farm_compile_seconds", "Time to compile one key.", buckets=_COMPILE_BUCKETS, registry=self.registry
         )
+        # Prometheus's `labels` takes a lock and checks its arguments, so it is cached wherever it is called often.
         self._stages = functools.cache(
             counter("stage_seconds", "Time in each stage of the compiler.", ["stage"]).labels
         )

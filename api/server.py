@@ -30,7 +30,7 @@ from workers.sandbox.fork_client import COMPILER, ForkServer
 # The server's own compile processes parse sources to compute their keys. With two, a source that hangs one holds up
 # nobody else.
 _PARSERS = 2
-_BACKLOG = 4096
+_LISTEN_BACKLOG = 4096
 _MAX_CLUSTER_WORKERS = 1024
 
 
@@ -113,22 +113,25 @@ class _Server(uvicorn.Server):
 
 
 def _stop_on_signals() -> None:
-    """Turn the first stop signal into KeyboardInterrupt, and ignore later ones so that the clean-up finishes."""
-    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    """Turn the first stop signal into KeyboardInterrupt, and ignore later ones so that the clean-up finishes.
+
+    While uvicorn serves, it handles SIGINT and SIGTERM itself, and raises the signal again once it has shut down.
+    """
+    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
     def stop(*_: object) -> None:
-        for number in stopping:
-            signal.signal(number, signal.SIG_IGN)
+        for each in stop_signals:
+            signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    for number in stopping:
-        signal.signal(number, stop)
+    for each in stop_signals:
+        signal.signal(each, stop)
 
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=_LISTEN_BACKLOG)
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     # Accepted connections inherit this. Without it, each answer's body waits 40 ms behind its headers.

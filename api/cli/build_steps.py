@@ -46,6 +46,7 @@ class Build:
         build = functools.partial(build_from_cache, farm) if self.is_cached_only else farm.build
 
         def deliver(status: JobStatus) -> None:
+            """Verify and write the results. If a blob turns out to be lost, this is called again after a new build."""
             # The checks come first, so that no file is written for a shard that fails either one.
             if self.is_recompiled:
                 from farm.ci.rebuild_check import check_by_recompiling
@@ -94,8 +95,10 @@ class Build:
     def _summary(self, status: JobStatus, links: JobStatus | None, seconds: float) -> str:
         sentences = [f"{counted(status.shards, 'shard')} in {seconds:.1f} s: {counts(status)}."]
         if status.state == "succeeded":
-            sentences += ["Compiling again gave the same bytes."] * self.is_recompiled
-            sentences += ["All match the lock file."] * bool(self.lock)
+            if self.is_recompiled:
+                sentences.append("Compiling again gave the same bytes.")
+            if self.lock:
+                sentences.append("All match the lock file.")
         if status.failed < status.shards and (self.output or not self.link):
             sentences.append(f"Files are in {self.output}." if self.output else "Give -o DIR to write the files.")
         if links:

@@ -35,11 +35,12 @@ def take_preloaded() -> ForkServer | None:
 
 
 def _will_miss(arguments: list[str]) -> bool:
-    is_elsewhere = any(
+    """Return whether this is a build on the default local cache, and that cache has no index yet."""
+    names_other_cache = any(
         os.environ.get(f"FARM_{name.upper()}") or any(each.startswith(f"--{name}") for each in arguments)
         for name in ("server", "store", "db")
     )
-    if arguments[:1] not in (["build"], ["compile"]) or is_elsewhere:
+    if arguments[:1] not in (["build"], ["compile"]) or names_other_cache:
         return False
     home = Path(os.environ.get("FARM_HOME") or platformdirs.user_cache_path("kernel-farm"))
     return not os.access(home.expanduser() / "index.sqlite", os.F_OK)

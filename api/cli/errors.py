@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from farm.errors import ArgumentError, FarmError, FarmUnavailable, UsageError
 
+# The first class that matches gives the code, so the base class comes last.
 _EXIT_CODES = ((UsageError, 2), (ArgumentError, 2), (FarmUnavailable, 3), (FarmError, 1))
 
 

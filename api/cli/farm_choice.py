@@ -29,6 +29,7 @@ Outcome = TypeVar("Outcome")
 def read_settings(kind: type[Kind], **flags: Any) -> Kind:
     """Read the settings. A cache that is named by a flag outranks a server that is named in the environment."""
     if flags["server"] is None and (flags["store"] or flags["db"]):
+        # None would fall back on FARM_SERVER, and an empty string overrides it.
         flags["server"] = ""
     return kind.read(**flags)
 
@@ -58,7 +59,7 @@ class FarmChoice:
         return cls(read_settings(Settings, server=server, store=store, db=db), jobs, **more)
 
     def open(self) -> contextlib.AbstractContextManager[Farm]:
-        """Open the server if one is named, and otherwise the embedded farm. Unlike `run`, this never falls back."""
+        """Open the server if one is named, or else the embedded farm. Only `run` heeds --fallback and --read-only."""
         return self._remote() if self.settings.server else self._embedded()
 
     def pool(self) -> contextlib.AbstractContextManager[LocalPool]:
@@ -66,7 +67,10 @@ class FarmChoice:
         return contextlib.closing(LocalPool(self.jobs or cores(), self.settings.limits, take_preloaded()))
 
     def run(self, work: Callable[[Farm], Outcome], kernels: Sequence[Kernel]) -> Outcome:
-        """Call `work` with the chosen farm. If the server fails it, a fallback calls it again with the embedded one."""
+        """Call `work` with the chosen farm. If the server fails it, a fallback calls it again with the embedded one.
+
+        With --read-only, the server's hits for `kernels` are downloaded, and `work` gets only the embedded farm.
+        """
         if self.settings.server:
             try:
                 with self._remote() as remote:
@@ -116,7 +120,8 @@ def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
             ours = toolchain_of(find_target(result.target), emulated=bool(result.metadata["options"].get("emulate")))
             changes = tool_changes(result.metadata["toolchain"], ours)
             differences |= {change.name or "" for change in changes}
-            usable += [result] * (not changes)
+            if not changes:
+                usable.append(result)
     if differences:
         tools = printable(", ".join(sorted(differences)))
         print(f"Compiling some of the server's hits again, since it has another {tools}.", file=sys.stderr)

@@ -1,4 +1,7 @@
-"""The flags that several commands share, as Typer annotations. A flag is named after the parameter that uses it."""
+"""The flags that several commands share, as Typer annotations.
+
+Unless its annotation spells out a name, a flag is named after the parameter that uses it.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

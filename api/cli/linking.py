@@ -14,6 +14,7 @@ from farm.spec.status import JobStatus
 
 def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:
     """Raise if the kernels cannot be linked or the folder cannot be used, before anything is built."""
+    # Both calls are made only for the errors that they raise. "farm" is the interface that C programs use.
     links_for(((kernel.name, kernel.shards) for kernel in kernels), "farm")
     earlier_files(folder)
 
@@ -23,7 +24,8 @@ def link_built(
 ) -> JobStatus | None:
     """Link each kernel whose shards were all built. Return the job's status, or None if there is no such kernel."""
     unbuilt = {result.kernel for result in built.results if not result.is_built}
-    if not (whole := [kernel for kernel in kernels if kernel.name not in unbuilt]):
+    if not (linkable := [kernel for kernel in kernels if kernel.name not in unbuilt]):
+        # This removes an earlier build's libraries, so that they are not taken for this one's.
         write_links(farm, [], folder, is_whole=False)
         return None
 
@@ -31,6 +33,6 @@ def link_built(
         linked = [result for result in status.results if result.is_built]
         write_links(farm, linked, folder, is_whole=len(linked) == len(kernels))
 
-    status, _ = build_and_deliver(farm, lambda: farm.link(whole, "farm", on_progress), deliver)
+    status, _ = build_and_deliver(farm, lambda: farm.link(linkable, "farm", on_progress), deliver)
     report_failures(status.results, kernels)
     return status

@@ -12,7 +12,7 @@ class FileKind(NamedTuple):
     first_bytes: bytes
 
     def check_replaceable(self, path: Path) -> None:
-        """Raise if the path holds a file that has neither this kind's suffix nor its first bytes."""
+        """Raise if the path is `-`, or a file that is not empty and has neither this kind's suffix nor first bytes."""
         if str(path) == "-":
             raise UsageError(f"{self.name} needs a file's name: `-` does not stand for standard output")
         if path.is_file() and path.suffix != self.suffix:

@@ -58,7 +58,7 @@ def counts(job: JobSummary, made: str = "compiled") -> str:
 
 
 def report_failures(all_results: Sequence[ShardResult | LookupResult], kernels: Sequence[Kernel]) -> None:
-    """Print each failure once for all the targets of a kernel that share it.
+    """Print each failure once for all the targets of a kernel that share it, up to `_MAX_REPORTS` failures.
 
     Each result's `error` is replaced too, so that JSON and JUnit output name the user's own file and line.
     """

@@ -77,6 +77,7 @@ def _targets(flags: argparse.Namespace, options: Options) -> list[str]:
 
 def _kernel(flags: argparse.Namespace) -> Kernel:
     given = {name: value for name, value in vars(flags).items() if name in Options.model_fields}
+    # A list flag may be repeated, so its values are joined into the one comma-separated string that an option takes.
     lists = {name: ",".join(filter(None, given[name])) for name in _LISTS if name in given}
     options = parse_options({name: value for name, value in (given | lists).items() if value not in (None, "")})
     return kernel_from_file(flags.input, _targets(flags, options), options)
@@ -88,6 +89,7 @@ def run() -> None:
     interface: Interface = "tensorflow" if flags.max_supported_rank is None else "tensorflow-max-rank"
     with exiting_on_errors():
         kernel = _kernel(flags)
+        # This raises if the targets cannot be linked together, before anything is compiled.
         links_for([(kernel.name, kernel.shards)], interface)
         if flags.output.exists() and flags.output.samefile(flags.input):
             raise UsageError("--output names the input")

@@ -75,16 +75,18 @@ def _install_error_pages(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def refused(request: Request, error: HTTPException) -> Response:
+        # A final slash is redirected away, unless the path starts with //, which a browser would read as another host.
         if error.status_code == 404 and (path := request.scope["raw_path"].decode()).endswith("/") and path[1] != "/":
             return RedirectResponse(path.rstrip("/"), 303)
         return error_page(request, error.status_code, error.detail)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        (where, name, *_), message = error.errors()[0]["loc"], error.errors()[0]["msg"]
+        first = error.errors()[0]
+        where, name, *_ = first["loc"]
         if where == "path":
             return error_page(request, 404, "there is no such page")
-        return error_page(request, 400, f"the address has a bad value for '{name}': {message}")
+        return error_page(request, 400, f"the address has a bad value for '{name}': {first['msg']}")
 
     @app.exception_handler(AmbiguousJob)
     def ambiguous(request: Request, error: AmbiguousJob) -> Response:

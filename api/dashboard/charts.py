@@ -63,6 +63,7 @@ def bar_chart(
     """
     totals = [sum(values) for values in zip(*stacked.values(), strict=True)]
     top = top or _round_above(max(totals))
+    # These are the tops of the stacks so far. SVG's y grows downwards, so an empty stack's is at 100.
     levels, paths = [100.0] * history.length, {}
     for series, values in stacked.items():
         bars = []
@@ -92,7 +93,7 @@ def hit_rate_chart(history: History, hits: Sequence[float], misses: Sequence[flo
 
 
 def _round_above(value: float) -> float:
-    """Round up to a number with one significant digit, which suits the end of a scale."""
+    """Round up to 1, 2, 3, 4, 5, 6 or 8 times a power of ten, which suits the end of a scale."""
     if value <= 0:
         return 1
     power = 10.0 ** math.floor(math.log10(value))

@@ -40,17 +40,22 @@ def percent(share: float | None) -> str:
         return NOTHING
     if share > 1:
         return f"{share:,.0%}" if share >= 1.01 else ">100%"
-    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else "<1%" if share < 0.01 else ">99%"
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return "<1%" if share < 0.01 else ">99%"
 
 
 def duration(seconds: float) -> str:
     """Format seconds in the units that suit them, such as `31 ms`, `4.2 s` or `1 h 2 min`."""
+    # Each threshold below is where rounding would carry into the next unit or digit, as from 59.5 s to 1 min.
     if 0 < seconds < 0.0001:
         return "<0.1 ms"
     if 0 < seconds < 0.9995:
-        return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
+        decimals = 1 if seconds < 0.00995 else 0
+        return f"{seconds * 1000:.{decimals}f} ms"
     if seconds < 59.5:
-        return f"{round(max(seconds, 0), int(seconds < 9.95)):g} s"
+        decimals = 1 if seconds < 9.95 else 0
+        return f"{round(max(seconds, 0), decimals):g} s"
     if seconds < 3599.5:
         large, small, units = *divmod(round(seconds), 60), ("min", "s")
     else:
@@ -71,6 +76,7 @@ def moment(at: datetime | float) -> Markup:
 def with_code(message: str) -> Markup:
     """Escape a message, and turn the parts between backticks into <code> elements."""
     parts = re.split(r"`([^`]+)`", printable(message))
+    # The split keeps what its group captured, so the odd parts are those that were between backticks.
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 

@@ -86,11 +86,17 @@ def listing(text: str, suffix: str) -> Listing:
 
 def excerpt(source: bytes, line: int, column: int) -> Listing:
     """Highlight the lines around a position, and mark it. As in MLIR's diagnostics, the column counts bytes."""
-    first = max(line - _EXCERPT_LINES, 1)
-    around = source.removeprefix(codecs.BOM_UTF8).split(b"\n", line + _EXCERPT_LINES)[first - 1 : line + _EXCERPT_LINES]
-    while len(around) > line - first + 1 and not around[-1].strip():
+    # Lines and columns count from 1.
+    first, last = max(line - _EXCERPT_LINES, 1), line + _EXCERPT_LINES
+    around = source.removeprefix(codecs.BOM_UTF8).split(b"\n", last)[first - 1 : last]
+    marked = line - first
+    # Blank lines are dropped from the end, but not the marked one.
+    while len(around) > marked + 1 and not around[-1].strip():
         around.pop()
-    before = b"".join(around[line - first : line - first + 1])[: column - 1].decode(errors="replace")
+    # The slice is empty if the position lies past the end of the source.
+    marked_line = b"".join(around[marked : marked + 1])
+    before = marked_line[: column - 1].decode(errors="replace")
+    # If the column is far to the right, all the lines are scrolled so that it stays in view.
     start = len(before) - _EXCERPT_WIDTH // 4 if len(before) > _EXCERPT_WIDTH // 2 else 0
     shown = [_cut(each.decode(errors="replace"), start, _EXCERPT_WIDTH) for each in around]
     return Listing(_highlighted(shown, "mlir"), first, mark=(line, _cut(before, start, _EXCERPT_WIDTH)))

@@ -23,6 +23,7 @@ class IrPrinter:
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._dumps = StageDumpCache(pool)
+        # This returns a build's stages if they are still in memory, and otherwise None. It compiles nothing.
         self.recall = self._dumps.recall
         # The server has two compile processes of its own, and one must stay free to compute keys.
         self._one_at_a_time = anyio.CapacityLimiter(1)

@@ -66,10 +66,14 @@ templates.globals |= {
 
 
 def render(request: Request, template: str, *, is_live: bool = False, status: int = 200, **values: Any) -> Response:
-    """Answer with a page, or with an update if the request asks for one. Only a page that `is_live` asks."""
+    """Answer with a page, or with an update if the request asks for one. Only a page that `is_live` asks.
+
+    A page that has stopped being live gets itself whole as its last update. An error is always a plain page.
+    """
     regions: dict[str, tuple[str, Markup]] = {}
 
     def region(name: str, classes: str = "", *, caller: Callable[[], str]) -> Markup:
+        """Wrap and record a region. Jinja passes the body of the `call` block as `caller`."""
         version = _version_of((contents := caller()).encode())
         element = Markup('<div class="{}" data-region="{}" data-version="{}">{}</div>')
         regions[name] = version, element.format(classes, name, version, contents)
@@ -79,7 +83,8 @@ def render(request: Request, template: str, *, is_live: bool = False, status: in
     page = templates.get_template(template).render(values, visitor=visitor, is_live=is_live, region=region)
     if (listed := request.headers.get(_REGIONS_HEADER)) is None or status != 200:
         return HTMLResponse(page, status, HEADERS)
-    versions = dict(each.partition("=")[::2] for each in listed.split() if "=" in each)
+    # The header is the word `held`, and then NAME=VERSION for each region.
+    versions = dict(each.split("=", 1) for each in listed.split() if "=" in each)
     cost = time.perf_counter() - visitor.started if visitor else 0
     update: dict[str, Any] = {"wait": min(max(cost * _WAIT_FACTOR, _SHORTEST_WAIT), _LONGEST_WAIT)}
     if is_live and versions.keys() == regions.keys():

@@ -33,7 +33,10 @@ class Visitor:
 
     @property
     def form_token(self) -> str:
-        """The hidden value that every form carries. Another site can have the cookie sent, but cannot read this."""
+        """The hidden value that a signed-in visitor's forms carry. It is empty, and unchecked, without a session.
+
+        Another site can have the cookie sent, but cannot read this.
+        """
         return hmac.new(self.session.encode(), b"form", "sha256").hexdigest() if self.session else ""
 
     def require(self, scope: str) -> None:
@@ -42,6 +45,7 @@ class Visitor:
 
 
 async def _admit(request: Request) -> Visitor:
+    # The middleware leaves its error here if the index was down when it tried to read the tokens.
     if error := request.scope.get("unread_tokens"):
         raise error
     caller, session = request.scope["caller"], None

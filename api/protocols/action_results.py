@@ -67,6 +67,7 @@ def blobs_of_result(data: bytes) -> tuple[set[Blob], set[Blob]]:
     """Return the blobs of an ActionResult's files and output streams, and those of its directories' trees."""
     result = _parse("ActionResult", data, depth=1)
     streams = [stream for stream in (result.stdout_digest, result.stderr_digest) if stream.ListFields()]
+    # `ListFields` gives the fields that are set. So this finds a result with nothing but empty digests for its streams.
     if not streams and all(field.name.endswith("_digest") for field, _ in result.ListFields()):
         raise Malformed("the ActionResult names no output, so a hit on it would deliver nothing")
     files = [*(file.digest for file in result.output_files), *streams]
@@ -85,10 +86,12 @@ def _parse(name: str, data: bytes, depth: int) -> Any:
     The items are counted first, since one that takes two bytes on the wire can take a hundred in memory.
     """
     try:
-        # Each item takes two bytes or more.
-        if len(data) > 2 * MAX_ITEMS and any(islice(_fields(memoryview(data), depth), MAX_ITEMS, None)):
+        # Each item takes two bytes or more, so a shorter message cannot have too many.
+        items_past_limit = islice(_fields(memoryview(data), depth), MAX_ITEMS, None)
+        if len(data) > 2 * MAX_ITEMS and any(items_past_limit):
             raise Malformed(f"the {name} has more than the limit of {MAX_ITEMS:,} items")
         return _CLASSES[name].FromString(data)
+    # `_fields` raises IndexError on a message that is cut short, and KeyError on an unknown wire type.
     except (DecodeError, IndexError, KeyError):
         raise Malformed(f"the body is not a protobuf of Bazel's type {name}") from None
 
@@ -98,15 +101,16 @@ def _fields(data: memoryview, depth: int) -> Iterator[bool]:
     position = 0
     while position < len(data):
         tag, position = _varint(data, position)
-        if tag & 7 == _VARINT:
+        wire_type = tag & 7
+        if wire_type == _VARINT:
             _, position = _varint(data, position)
-        elif tag & 7 == _DELIMITED:
+        elif wire_type == _DELIMITED:
             size, start = _varint(data, position)
             position = start + size
             if depth > 1:
                 yield from _fields(data[start:position], depth - 1)
         else:
-            position += _FIXED_BYTES[tag & 7]
+            position += _FIXED_BYTES[wire_type]
         yield True
 
 

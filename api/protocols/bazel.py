@@ -27,10 +27,11 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
 
     def has_all(blobs: Collection[Blob]) -> bool:
         """Return whether all are cached. This marks them as used, so they are not evicted before Bazel fetches them."""
-        found = namespace.find(f"cas/{blob.digest}" for blob in blobs)
-        return all(found.get(f"cas/{blob.digest}") == blob for blob in blobs)
+        cached = namespace.find(f"cas/{blob.digest}" for blob in blobs)
+        return all(cached.get(f"cas/{blob.digest}") == blob for blob in blobs)
 
     def files_among(digests: Collection[str]) -> set[str]:
+        """Return those of the digests that are still under `cas/`, so that `HotBlobs` can drop the others."""
         return {blob.digest for blob in namespace.find(f"cas/{digest}" for digest in digests).values()}
 
     def complete_result(name: str) -> bytes | None:
@@ -64,6 +65,7 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
             if result is None:
                 raise miss(namespace)
             return Response(result, media_type=BINARY, headers=MUTABLE | NO_SNIFFING)
+        # Bazel takes it that every cache holds the empty file, whether or not anybody has uploaded it.
         if digest == _EMPTY:
             return Response(media_type=BINARY)
         if not (blob := namespace.get(f"cas/{digest}")) or blob.digest != digest:

@@ -20,7 +20,8 @@ def miss(namespace: Namespace) -> HTTPException:
 def count_lookup(observer: Observer, namespace: Namespace, request: Request, *, is_hit: bool) -> None:
     """Count a GET as a hit or a miss. A HEAD is left out, since tools send one before each write."""
     if request.method == "GET":
-        observer.looked_up(namespace.name, is_hit, not is_hit)
+        hits, misses = (1, 0) if is_hit else (0, 1)
+        observer.looked_up(namespace.name, hits, misses)
 
 
 def router(namespace: Namespace, observer: Observer) -> APIRouter:

@@ -29,7 +29,7 @@ def is_page(path: str) -> bool:
 
 
 def needed_scope(method: str, path: str) -> str:
-    """Return the scope that a request needs. A path that is not named here needs `admin`."""
+    """Return the scope that a request needs. One that writes to a path that is not named here needs `admin`."""
     if method in _READING_METHODS or path in ("/v1/cache/lookup", "/v1/cache/explain"):
         return "read"
     # A hold does no more than repeated lookups would.
@@ -48,7 +48,8 @@ def is_delivery(method: str, path: str) -> bool:
 def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:
     """Return the caller, or raise a 401 or a 403.
 
-    Without a valid token, the health check and the dashboard get None, and decide for themselves what to show.
+    A server that has never had a token admits anybody on loopback. On any other, the health check and the dashboard get
+    their caller whatever its scopes, or None without a valid token, and decide for themselves what to show.
     """
     host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
     # A browser sends any page's requests to loopback, and adds the Basic credentials that it remembers.
@@ -79,6 +80,7 @@ def _names_loopback(host: bytes) -> bool:
 
 
 def _secret_in(authorization: bytes) -> bytes:
+    """Return the token in an Authorization header: Bearer's, or Basic's password or else its user name."""
     scheme, _, credentials = authorization.partition(b" ")
     if scheme.lower() == b"basic":
         with contextlib.suppress(ValueError):

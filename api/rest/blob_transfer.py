@@ -24,6 +24,7 @@ async def receive_upload(cache: Cache, request: Request, digest: str | None = No
     with contextlib.closing(Spool(cache.store)) as body:
         try:
             async for piece in request.stream():
+                # A spool of up to this size is in memory, so writing to it cannot block the event loop.
                 if body.size + len(piece) <= PIECE_BYTES:
                     body.write(piece)
                 else:
@@ -41,9 +42,12 @@ def immutable_headers(digest: str) -> dict[str, str]:
 
 
 def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, str]) -> Response:
-    """Answer a GET or a HEAD with a blob. A blob that is missing or damaged in the store gives a 404."""
+    """Answer a GET or a HEAD with a blob. A GET of one that is missing or damaged in the store gives a 404.
+
+    A HEAD, or a GET whose If-None-Match has the ETag in `headers`, is answered without reading the store.
+    """
     headers = {**headers, **NO_SNIFFING}
-    if headers.get("ETag", "\n") in request.headers.get("if-none-match", ""):
+    if "ETag" in headers and headers["ETag"] in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     headers["Content-Length"] = str(blob.size)
     if request.method == "HEAD":

@@ -33,11 +33,16 @@ def connection_class(middleware: AccessMiddleware, limiter: ConnectionLimiter) -
         # This is the response to the request that is being parsed, if that is for a hot blob.
         _hot_response: bytes | None = None
         # This caches the status line and uvicorn's default headers, along with the list that they were made from.
-        _response_start: tuple[Any, bytes] = (None, b"")
+        _response_start = b""
+        _response_start_made_from: object = None
         # These counters only show whether the client has made progress, except that `_head_bytes` also has a limit.
         _requests = _drains = _head_bytes = _body_bytes = 0
 
         def waiting(self) -> Wait | None:
+            """Say whether the client has yet to read a response, send a request or send a body.
+
+            `cycle` is uvicorn's state for the latest request that went to the application, or None before the first.
+            """
             if unsent := self.transport.get_write_buffer_size():
                 return Wait(("reading", self._drains, unsent), _STALL_SECONDS)
             if self.cycle is None or self.cycle.response_complete:
@@ -62,7 +67,8 @@ def connection_class(middleware: AccessMiddleware, limiter: ConnectionLimiter) -
             super().resume_writing()
 
         def data_received(self, data: bytes) -> None:
-            # The parser would keep a request line, headers or trailers of any length.
+            # The parser would keep a request line, headers or trailers of any length. So all bytes are counted, and the
+            # count is reset whenever the parser reaches the end of the headers or a piece of the body.
             self._head_bytes += len(data)
             HttpToolsProtocol.data_received(self, data)
             if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -93,12 +99,10 @@ def connection_class(middleware: AccessMiddleware, limiter: ConnectionLimiter) -
                 super().on_message_complete()
                 return
             # uvicorn replaces this list each second, for the date in it.
-            if (defaults := self.server_state.default_headers) is not self._response_start[0]:
-                self._response_start = (
-                    defaults,
-                    b"HTTP/1.1 200 OK\r\n" + b"".join(b"%s: %s\r\n" % each for each in defaults),
-                )
-            self.transport.write(self._response_start[1] + self._hot_response)
+            if (defaults := self.server_state.default_headers) is not self._response_start_made_from:
+                self._response_start = b"HTTP/1.1 200 OK\r\n" + b"".join(b"%s: %s\r\n" % each for each in defaults)
+                self._response_start_made_from = defaults
+            self.transport.write(self._response_start + self._hot_response)
 
         def on_response_complete(self) -> None:
             limiter.release_file(self)

@@ -1,7 +1,9 @@
 """Accepts connections in uvicorn's place, within a budget of file descriptors, and closes those that sit idle.
 
 The budget leaves descriptors over for the index and the store, so that no number of clients can fail a build. A client
-that is being served is never dropped. When the budget is spent, the client that has kept the server waiting longest is.
+that is waiting for the server is never dropped, but one that stops sending its request or reading its response can be.
+When the budget is spent, room is made by dropping clients that have sent no request yet, and then those that have kept
+the server waiting longest. If none has been idle for long enough, new connections wait.
 """
 
 import asyncio
@@ -50,6 +52,7 @@ def raise_descriptor_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (usable := min(hard, _MAX_DESCRIPTORS)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (usable, hard))
+    # Under a very low limit the reserve would leave nothing, so connections get at least a quarter.
     return max(usable - _RESERVED_DESCRIPTORS, usable // 4)
 
 
@@ -149,7 +152,8 @@ class ConnectionLimiter:
         now = _now()
         if (connected_at := self._silent.get(client)) is not None:
             return now - connected_at > _FIRST_REQUEST_SECONDS
-        wait, (earlier, since) = client.waiting(), self._waiting.get(client, (None, now))
+        wait = client.waiting()
+        earlier, since = self._waiting.get(client, (None, now))
         if wait and wait == earlier:
             return now - since > wait.seconds
         self._waiting.pop(client, None)
@@ -176,6 +180,7 @@ class ConnectionLimiter:
                 break
             if client.waiting() == wait:
                 return client
+            # This one has made progress since the last sweep. The next will note any new wait.
             del self._waiting[client]
         return None
 

@@ -1,6 +1,7 @@
 """Streams large blobs to clients, after verifying their digests.
 
-A client that stops reading holds one piece of its blob in memory, and no thread.
+A client that stops reading holds no thread, and one piece of its blob in memory. A blob that is small enough to be
+verified in memory is a single piece.
 """
 
 import asyncio
@@ -55,6 +56,7 @@ class Downloads:
         if blob.size <= _IN_MEMORY_BYTES and self._in_memory + blob.size <= _TOTAL_IN_MEMORY_BYTES:
             self._count_in_memory(blob.size)
             opened.callback(self._count_in_memory, -blob.size)
+            # The first read returns the whole blob, and `verified_pieces` raises before that if it is damaged.
             read = functools.partial(b"".join, pieces)
         else:
             await self._verify(blob.digest, opened)
@@ -77,6 +79,7 @@ class Downloads:
             if not check.downloads and self._verifications.get(digest) is check:
                 del self._verifications[digest]
 
+        # Other downloads may be waiting for the same check, so cancelling this one must not cancel it.
         await asyncio.shield(check.outcome)
 
 

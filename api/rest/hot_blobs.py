@@ -56,6 +56,8 @@ class HotBlobs:
         A blob is kept from its second GET on. Most are fetched only once, and would take the room of the others.
         """
         body, path, now = getattr(response, "body", b""), request.scope["raw_path"], time.monotonic()
+        # A HEAD, a 304 and a streamed download have no body here. If another thread has the lock, this GET just goes
+        # unnoted.
         if 0 < len(body) <= _MAX_BLOB_BYTES and self._lock.acquire(blocking=False):
             try:
                 if not self._is_fresh(now):
@@ -81,6 +83,7 @@ class HotBlobs:
             self._prune(time.monotonic())
 
     def _is_fresh(self, now: float) -> bool:
+        """Return whether the blobs were checked recently, and this process has removed nothing from the cache since."""
         return now - self._checked_at < _FRESH_SECONDS and self._removals == self._cache.removals
 
     def _prune(self, now: float) -> None:
@@ -90,7 +93,7 @@ class HotBlobs:
         digests: dict[FindPresent, set[str]] = defaultdict(set)
         for hot in recent.values():
             digests[hot.find_present].add(hot.digest)
-        present = {find_present: find_present(own) for find_present, own in digests.items()}
+        present = {find_present: find_present(of_route) for find_present, of_route in digests.items()}
         self._responses = {path: each for path, each in recent.items() if each.digest in present[each.find_present]}
         self._size = sum(len(hot.message) for hot in self._responses.values())
         self._seen_at = {path: at for path, at in self._seen_at.items() if now - at < _HOT_SECONDS}

@@ -18,6 +18,7 @@ from api.rest.problems import RETRY_AFTER
 
 # This allows 30 values for each kernel of the largest job, and a kernel usually has about ten.
 MAX_VALUES = 3_000_000
+# This bounds the keys of any one mapping.
 MAX_ITEMS = 100_000
 # A body up to this size is validated on the event loop, which is quicker than waking a thread.
 _SMALL_BYTES = 16 * 2**10
@@ -60,19 +61,20 @@ class BoundedRoute(APIRoute):
 
         async def validate_and_handle(request: Request) -> Response:
             budget: BodyBudget = request.app.state.body_budget
-            body, counted = bytearray(), 0
+            body, charged = bytearray(), 0
             try:
                 async for piece in request.stream():
                     body += piece
                     if len(body) > _MEDIUM_BYTES:
-                        budget.bytes, counted = budget.bytes + len(body) - counted, len(body)
+                        budget.bytes += len(body) - charged
+                        charged = len(body)
                         if budget.bytes > _MAX_BYTES_IN_MEMORY:
                             raise HTTPException(503, "the server is busy with other large requests", RETRY_AFTER)
                 _check_content_type(request, body)
                 if len(body) <= _SMALL_BYTES:
                     validated = self._validate(body)
                 else:
-                    limiter = budget.validating if counted else None
+                    limiter = budget.validating if charged else None
                     validated = await anyio.to_thread.run_sync(self._validate, body, limiter=limiter)
                 if isinstance(validated, Exception):
                     raise validated
@@ -80,7 +82,7 @@ class BoundedRoute(APIRoute):
             except ClientDisconnect:
                 raise HTTPException(400, "the body was cut short") from None
             finally:
-                budget.bytes -= counted
+                budget.bytes -= charged
 
         return validate_and_handle if self.body_field else handle
 
@@ -93,6 +95,8 @@ class BoundedRoute(APIRoute):
             return HTTPException(refusal.status_code, refusal.detail)
         if not errors:
             return validated
+        # Only the first error is reported, and without its input, which may be the whole body. `problems` needs the
+        # pattern.
         first = errors[0]
         context = {"pattern": first.get("ctx", {}).get("pattern")}
         return RequestValidationError([{**first, "input": None, "ctx": context}])
@@ -136,8 +140,10 @@ def _count_values(body: bytearray) -> int:
         text = (carried + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         carried = b"\\" if text.endswith(b"\\") else b""
         parts = text.translate(None, _NOT_STRUCTURE).split(b'"')
-        outside = b"".join(parts[is_in_string::2])
-        is_in_string ^= len(parts) % 2 == 0
+        # The parts lie alternately outside and inside strings, and an odd number of quotes ends on the other side.
+        outside = b"".join(parts[1::2] if is_in_string else parts[::2])
+        quotes = len(parts) - 1
+        is_in_string ^= quotes % 2 == 1
         if (count := count + sum(map(outside.count, (b",", b"[", b"{")))) > MAX_VALUES:
             break
     return count

@@ -1,7 +1,8 @@
 """The ASGI middleware in front of every request.
 
 It identifies the caller and checks their scope, limits the size of the body, passes the request to the REST application
-or to the dashboard, and counts the response. The caller is left in `scope["caller"]`.
+or to the dashboard, and counts the response. The caller is left in `scope["caller"]`. If the tokens cannot be read, a
+page or the health check still gets through, with the error in `scope["unread_tokens"]`.
 """
 
 import asyncio
@@ -69,6 +70,7 @@ class AccessMiddleware:
                 route = getattr(scope.get("route"), "path", "")
                 self._count(scope["method"], route, message["status"], scope.get("caller"))
                 is_delivery = message["status"] == 200 and access.is_delivery(scope["method"], scope["path"])
+            # Each piece of the body is noted, so that eviction keeps sparing results all through a long download.
             if is_delivery:
                 self._deliveries.note()
             await send(message)
@@ -78,14 +80,16 @@ class AccessMiddleware:
             if not self._keyring.is_fresh:
                 await self._read_tokens(scope)
             scope["caller"] = access.admit(self._keyring, scope["method"], scope["path"], headers)
-            limited = _limit_body(*self._body_limit(scope), int(headers.get(b"content-length", 0)), receive)
+            limit, what = self._body_limit(scope)
+            limited_receive = _limit_body(limit, what, int(headers.get(b"content-length", 0)), receive)
         except HTTPException as refusal:
             await problem(refusal.status_code, refusal.detail, refusal.headers)(scope, receive, send_and_count)
         except CacheError as error:
             # The caller has not been admitted, so the message must not say where the index is.
             await problem_of(type(error)("the index cannot be used"))(scope, receive, send_and_count)
         else:
-            await (self._dashboard if access.is_page(scope["path"]) else self._app)(scope, limited, send_and_count)
+            app = self._dashboard if access.is_page(scope["path"]) else self._app
+            await app(scope, limited_receive, send_and_count)
 
     def hot_response(self, path: bytes, headers: Mapping[bytes, bytes]) -> bytes | None:
         """Return the whole response to a GET that is allowed and is in memory, or None to leave it to `__call__`.
@@ -137,6 +141,7 @@ class AccessMiddleware:
             return (MAX_SOURCE_BYTES + 2**20, "an upload") if is_upload else (_MAX_FORM_BYTES, "a form")
         if scope["method"] != "PUT" or scope["path"].startswith("/v1/holds/"):
             return _MAX_JOB_BYTES, "a request"
+        # Any other PUT stores a blob. One under /v1/blobs is a source, and gets the lower of the two limits.
         if scope["path"].startswith(access.TOOL_PATHS) or self._max_blob_size < MAX_SOURCE_BYTES:
             return self._max_blob_size, "a blob"
         return MAX_SOURCE_BYTES, "a source"

@@ -75,11 +75,12 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
+        # A location starts with where the value came from, such as `body` or `query`, which is left out.
         path = [str(part)[:100] for part in first["loc"][1:] if part not in UNION_TAGS] or ["the body"]
         if "options" in path[:-1]:
-            split = path.index("options")
-            described = describe_option_error(tuple(path[split + 1 :]), first["type"], first["msg"])
-            return problem(422, f"{'.'.join(path[:split])}: {described}")
+            options_at = path.index("options")
+            described = describe_option_error(tuple(path[options_at + 1 :]), first["type"], first["msg"])
+            return problem(422, f"{'.'.join(path[:options_at])}: {described}")
         is_digest = first.get("ctx", {}).get("pattern") == DIGEST_PATTERN
         message = "a digest is 64 lower-case hexadecimal digits" if is_digest else first["msg"]
         return problem(422, f"{'.'.join(path)}: {message.removeprefix('Value error, ')}")

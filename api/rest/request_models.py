@@ -1,6 +1,7 @@
 """The request bodies of jobs, links and lookups, as pydantic models that expand into shards.
 
-Every list and string has a limit that is checked before its items are, so a huge body is refused cheaply.
+A list's or a mapping's length is checked before its items are, so a huge one is refused cheaply. The sources' sizes are
+checked later, by `KernelsBody.shards`. `json_bodies` and the middleware have already bounded the body as a whole.
 """
 
 import base64
@@ -44,7 +45,11 @@ def at_most(limit: int) -> BeforeValidator:
 
 
 def _bounded_options(options: Any) -> Any:
-    for name, value in options.items() if isinstance(_check_length(options, _MAX_OPTIONS), dict) else ():
+    """Bound the count, lengths and nesting of raw options. Anything but a mapping is left for pydantic to refuse."""
+    _check_length(options, _MAX_OPTIONS)
+    if not isinstance(options, dict):
+        return options
+    for name, value in options.items():
         limit = _MAX_OPTION_LENGTH
         if name in _PER_ARGUMENT_OPTIONS:
             limit = _MAX_ARGUMENTS_CHARACTERS if isinstance(value, str) else _MAX_ARGUMENTS
@@ -97,7 +102,8 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _suggest_keys(cls, given: Any) -> Any:
-        for key in given.keys() - cls.model_fields.keys() if isinstance(given, dict) else ():
+        if isinstance(given, dict) and (unknown := given.keys() - cls.model_fields.keys()):
+            key = next(iter(unknown))
             raise ValueError(f"unknown key {key[:80]!a}. {suggest(key[:200], cls.model_fields)}".strip())
         return given
 
@@ -119,6 +125,7 @@ class KernelBody(Body):
     def contents(self) -> bytes:
         """Return the bytes of a source that came in the body, as text or as base64."""
         too_large = f"the source of '{self.name}' is larger than the limit of 64 MiB"
+        # This is a lower bound on the size, so that a huge source is refused before it is decoded.
         if max(len(self.source or ""), len(self.source_base64 or "") * 3 // 4 - 2) > MAX_SOURCE_BYTES:
             raise HTTPException(413, too_large)
         try:
@@ -149,7 +156,10 @@ class KernelsBody(Body):
     priority: int = Field(0, ge=-100, le=100, description="Higher runs first. Above 0 takes the scope `priority`.")
 
     def shards(self, cache: Cache) -> tuple[list[ShardSpec], dict[str, bytes]]:
-        """Return a shard for each kernel and target, and the sources that came in the body, by digest."""
+        """Return a shard for each kernel and target, and the sources that came in the body, by digest.
+
+        Nothing is stored. A source that the body only names by its digest must be in the cache already.
+        """
         check_shard_count(sum(len(kernel.targets or self.targets) for kernel in self.kernels))
         specs, sources = [], {}
         for kernel in self.kernels:
@@ -159,9 +169,9 @@ class KernelsBody(Body):
                 data = kernel.contents()
                 sources[digest := digest_of(data)] = data
             specs += [ShardSpec(kernel.name, target, digest, kernel.options) for target in targets]
-        named = {spec.source for spec in specs if spec.source not in sources}
-        sizes = cache.blob_sizes(named) if named else {}
-        if unknown := named - sizes.keys():
+        named_by_digest = {spec.source for spec in specs if spec.source not in sources}
+        sizes = cache.blob_sizes(named_by_digest) if named_by_digest else {}
+        if unknown := named_by_digest - sizes.keys():
             raise UsageError(f"no source has the digest {min(unknown)}: send it to PUT /v1/blobs/{{sha256}} first")
         if max(sizes.values(), default=0) > MAX_SOURCE_BYTES:
             raise HTTPException(413, "a `source_digest` names a blob larger than the limit of 64 MiB for a source")

@@ -1,6 +1,6 @@
-"""A worker's job: fetch an assignment's sources, compile them, upload the results and return a `Report`.
+"""What a worker does with an `Assignment`: fetch its sources, compile them, upload the results and return a `Report`.
 
-This is the only code that writes compile results to the store. The coordinator adds them to the index afterwards.
+A worker writes to the store but not to the index, so a result is a hit only once the coordinator has indexed it.
 """
 
 import os
@@ -56,6 +56,7 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
     store = open_store(assignment.store)
     uploads, results = _Uploads(), []
     try:
+        # A batch holds the tasks of one source, and `batch.parts` has the parts of each task's key.
         for batch in assignment.batches:
             source = store.get(blob_name(batch.source))
             if source is None or digest_of(source) != batch.source:
@@ -65,8 +66,10 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
             asked_at = time.perf_counter()
             request = SourceRequest(source=source, compiles=batch.compiles)
             reply = link_members(store, batch, request, send) if batch.link else send(request)
-            cost = {"peak_memory": reply.peak_memory, "seconds": (time.perf_counter() - asked_at) / len(batch.parts)}
-            results += [uploads.add(*pair, cost) for pair in zip(batch.parts, reply.outcomes, strict=True)]
+            seconds_per_task = (time.perf_counter() - asked_at) / len(batch.parts)
+            cost = {"peak_memory": reply.peak_memory, "seconds": seconds_per_task}
+            for key_parts, outcome in zip(batch.parts, reply.outcomes, strict=True):
+                results.append(uploads.add(key_parts, outcome, cost))
         # Blobs go first, so that no record ever names a blob that is not yet there.
         store.put(uploads.blobs)
         store.put(uploads.records)
@@ -80,18 +83,20 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
 
 @dataclass
 class _Uploads:
-    """Collects an assignment's blobs and entry records, by their names in the store, to upload them in two batches."""
+    """Collects an assignment's blobs and entry records, by their names in the store, to upload each kind in bulk."""
 
     blobs: dict[str, bytes] = field(default_factory=dict)
     records: dict[str, bytes] = field(default_factory=dict)
 
-    def add(self, parts: Mapping[str, str], outcome: Outcome, cost: Mapping[str, Any]) -> Result:
+    def add(self, key_parts: Mapping[str, str], outcome: Outcome, cost: Mapping[str, Any]) -> Result:
         """Queue an outcome's files for upload, and return the result that the coordinator gets for it."""
         if outcome.failure and outcome.failure.stage == TOOLCHAIN_CHECK:
+            # This worker's compiler is not the one in the key. That is no fault of the source, so the whole assignment
+            # is reported as a loss, after which a server tries its tasks again.
             raise PoolFault(outcome.failure.message)
         if outcome.failure:
             return Result(failure=outcome.failure, is_over_limit=outcome.is_over_limit, **cost)
-        entry = Entry.of(parts, outcome.artifacts, outcome.metadata)
+        entry = Entry.of(key_parts, outcome.artifacts, outcome.metadata)
         self.blobs |= {blob_name(entry.artifacts[name]): data for name, data in outcome.artifacts.items()}
         self.records[entry_name(entry.key)] = record = entry.record()
         return Result(entry=entry, record_size=len(record), stage_seconds=outcome.stage_seconds, **cost)

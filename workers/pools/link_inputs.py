@@ -14,11 +14,12 @@ def link_members(
 ) -> Reply:
     """Link a batch's members, and return a reply with one outcome: the link's, or the first member's failure.
 
-    A member that is not in the store is compiled again here. Equal keys give equal bytes, so the link is the same.
+    A member is the kernel's build for one target, and `members` is the request that would compile them all. One that
+    is not in the store is compiled again here, and is not stored. Equal keys give equal bytes, so the link is the same.
     """
     assert batch.link
-    stored = zip(batch.compiles, batch.member_keys, strict=True)
-    built = {wanted.target: outcome for wanted, key in stored if (outcome := _read_member(store, key))}
+    with_keys = zip(batch.compiles, batch.member_keys, strict=True)
+    built = {wanted.target: outcome for wanted, key in with_keys if (outcome := _read_member(store, key))}
     missing = [wanted for wanted in batch.compiles if wanted.target not in built]
     for start in range(0, len(missing), MAX_COMPILES):
         compiles = tuple(missing[start : start + MAX_COMPILES])
@@ -27,6 +28,7 @@ def link_members(
             if outcome.failure:
                 return reply.model_copy(update={"outcomes": (outcome,)})
             built[wanted.target] = outcome
+    # A link is the only task of its batch, so these are the parts of the link's own key.
     linking = Linking(link=batch.link, toolchain=batch.parts[0]["toolchain"], built=built)
     return send(SourceRequest(source=members.source, linking=linking))
 

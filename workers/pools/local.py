@@ -13,6 +13,7 @@ class LocalPool:
     """Runs up to `size` requests at once, each in a compile process. No process starts until it is needed."""
 
     def __init__(self, size: int, limits: Limits, server: ForkServer | None = None) -> None:
+        """`server` is a fork server to use, which may have been started already. Closing the pool closes it."""
         self.size = size
         self._server = server or ForkServer()
         self._threads = ThreadPoolExecutor(size, "kernel-farm")
@@ -36,6 +37,7 @@ class LocalPool:
     def close(self) -> None:
         """End every process, without waiting for the work in progress."""
         self._threads.shutdown(wait=False, cancel_futures=True)
+        # This kills the compile processes, which is what lets the threads that wait for them be joined.
         self._server.close()
         self._threads.shutdown()
         while not self._idle.empty():

@@ -49,7 +49,7 @@ class Worker(Message):
     crashes: int = 0
     # This is the peak memory of its compile process in bytes, as of its last result.
     memory: int | None = None
-    # These are the keys of the shards that it is building now.
+    # While it is busy, these are the keys of its assignment's first source. The assignment may have other sources too.
     building: tuple[str, ...] = ()
 
     @property

@@ -33,6 +33,7 @@ with _hiding("numpy"):
 def main(descriptor: str) -> None:
     # The digests are computed and cached now, while the files on disk are still the ones that were just imported.
     installation_digest()
+    # These libraries fold constants by calling libm, whose last digits differ between machines.
     for library in ("libjax", "libmlir", "libllvm", "libllvmlite"):
         replace_libm(tool_path(library))
     # Calls are inlined, and shape arithmetic is evaluated, by recursion.
@@ -43,6 +44,7 @@ def main(descriptor: str) -> None:
 
 
 def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[Outcome], bool]:
+    """Return the request's outcomes, and whether this process must be replaced before it parses another source."""
     if request.partitioning:
         # Imported here, so that an ordinary build does not wait for it.
         from workers.partitioning import partitioner

@@ -28,7 +28,7 @@ def adopt_orphans() -> None:
 
 
 def status_field(process: int | str, name: str) -> int:
-    """Read a numeric field, such as `VmRSS`, from /proc/PID/status. Return 0 if the process is gone."""
+    """Read a numeric field, such as `VmRSS`, from /proc/PID/status. Return 0 if the process or field is gone."""
     with contextlib.suppress(OSError, IndexError):
         return int(Path(f"/proc/{process}/status").read_text(errors="replace").partition(f"\n{name}:")[2].split()[0])
     return 0

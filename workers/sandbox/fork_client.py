@@ -32,7 +32,10 @@ def memory_file() -> int:
 
 
 def crash_message(log: int) -> str:
-    """Pick the line of a dead process's output that tells why it died: a traceback's last, or else the first."""
+    """Pick the line that tells why a process died, from the last 2,000 bytes of the output in the file `log`.
+
+    That is the last line if they hold a Python traceback, and otherwise the first.
+    """
     lines = os.pread(log, 2000, max(os.fstat(log).st_size - 2000, 0)).decode(errors="replace").strip().splitlines()
     is_python_error = any(line.startswith("Traceback") for line in lines)
     return (lines[-1] if is_python_error else lines[0]).strip() if lines else ""
@@ -67,10 +70,13 @@ class ForkServer:
             raise PoolFault(f"the compiler did not start: {crash_message(self._log)}")
 
     def reap(self, child: int) -> int:
-        """Kill a compile process and return its exit status. One whose fork server died has been killed with it."""
+        """Kill a compile process and return its exit status, which is minus the signal's number if one ended it.
+
+        A process whose fork server has died was killed with it, and its id may be another's by now. It is left alone.
+        """
         with self._lock:
-            is_ours = status_field(child, "PPid") == (self._process and self._process.pid)
-            status = self._send_command(str(child).encode(), []) if is_ours else None
+            is_child_of_server = status_field(child, "PPid") == (self._process and self._process.pid)
+            status = self._send_command(str(child).encode(), []) if is_child_of_server else None
             return -signal.SIGKILL if status is None else status
 
     def close(self) -> None:

@@ -28,20 +28,27 @@ Compiler = Callable[[SourceRequest, Callable[[str, list[int]], None]], tuple[lis
 
 
 def serve(descriptor: str, send: Compiler) -> None:
-    """Answer commands on the socket with this descriptor. When it closes, end every descendant and exit."""
+    """Answer commands on the socket with this descriptor. When it closes, end every descendant and exit.
+
+    `send` is the compiler. It is called for each request, in the compile processes and never in this one.
+    """
     control = socket.socket(fileno=int(descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     descendants.adopt_orphans()
     descendants.wake_without_parent()
     with contextlib.suppress(OSError):
-        while (message := socket.recv_fds(control, 64, 3))[0]:
-            answer = _fork(control, message[1], send) if message[0] == b"fork" else _reap(int(message[0]))
+        while True:
+            command, descriptors, _, _ = socket.recv_fds(control, bufsize=64, maxfds=3)
+            if not command:
+                break
+            answer = _fork(control, descriptors, send) if command == b"fork" else _reap(int(command))
             control.send(str(answer).encode())
     descendants.end_descendants()
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptors: list[int], send: Compiler) -> int:
+def _fork(control: socket.socket, descriptors: list[int], compiler: Compiler) -> int:
+    """Fork a compile process and return its id. In the child, this answers requests and never returns."""
     if child := os.fork():
         # The child gets a process group of its own, so that `_reap` kills its linker along with it.
         os.setpgid(child, child)
@@ -51,7 +58,7 @@ def _fork(control: socket.socket, descriptors: list[int], send: Compiler) -> int
     try:
         descendants.die_with_parent()
         control.close()
-        _answer_requests(send, *descriptors)
+        _answer_requests(compiler, *descriptors)
     except EOFError:
         pass
     except BaseException:
@@ -64,11 +71,12 @@ def _reap(child: int) -> int:
     status = os.waitpid(child, 0)[1]
     with contextlib.suppress(ChildProcessError):
         while True:
+            # A negative id means any process of that group, such as a linker, which this process has adopted.
             os.waitpid(-child, 0)
     return os.waitstatus_to_exitcode(status)
 
 
-def _answer_requests(send: Compiler, channel: int, progress: int, log: int) -> None:
+def _answer_requests(compiler: Compiler, channel: int, progress: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.set_inheritable(channel, False)
@@ -81,7 +89,7 @@ def _answer_requests(send: Compiler, channel: int, progress: int, log: int) -> N
 
     while True:
         request = SourceRequest.unpack(connection.recv_bytes())
-        outcomes, must_retire = send(request, announce)
+        outcomes, must_retire = compiler(request, announce)
         reply = Reply(
             outcomes=tuple(outcomes),
             worker=f"{socket.gethostname()}:{os.getpid()}",

@@ -1,7 +1,10 @@
 """Sends requests to a compile process, and enforces its deadline and its memory cap.
 
-A `SourceRequest` goes in and a `Reply` always comes out: a process that crashes, freezes or passes a limit becomes a
-failure for the targets that it was working on, and is replaced.
+A `SourceRequest` goes in and a `Reply` comes out. A process that crashes, freezes or passes a limit becomes a failure
+for the targets that it was working on, and is replaced. If no process can be started at all, `PoolFault` is raised.
+
+The deadline is for each stage, not for the whole request. The cap is on the resident memory of the compile process
+alone, without its linker. Both are enforced by polling, so a process can overshoot them briefly.
 """
 
 import contextlib
@@ -19,7 +22,7 @@ from workers.sandbox.stalls import STALL_SECONDS, StallWatch, Timer, limit_trans
 from workers.spec.faults import PoolFault
 from workers.spec.messages import Failure, Limits, Outcome, Reply, SourceRequest
 
-# A request has at most this many compiles, so that their numbers fit in the progress file of `PROGRESS_BYTES`.
+# A request has at most this many compiles, so that their positions fit in the progress file of `PROGRESS_BYTES`.
 MAX_COMPILES = 64
 PROGRESS_BYTES = 512
 # MLIR never frees a type or an attribute, so a process that has grown this far is replaced.
@@ -43,6 +46,11 @@ class _Crash:
     deserves_retry: bool
 
 
+def _outcome_positions(request: SourceRequest) -> range:
+    """Number a request's outcomes: one for each compile, or a single one if it only parses, partitions or links."""
+    return range(len(request.compiles) or 1)
+
+
 class _CompileProcess:
     def __init__(self, server: ForkServer) -> None:
         self._server = server
@@ -60,7 +68,7 @@ class _CompileProcess:
             # Being short of descriptors or memory is no fault of the source.
             raise PoolFault(f"the compiler did not start: {error.strerror}") from None
         self._progress, self._log = progress, log
-        self._is_fresh = True
+        self._has_replied = False
         self._replies = select.poll()
         self._replies.register(self._connection, select.POLLIN)
 
@@ -72,11 +80,12 @@ class _CompileProcess:
             if exceeded := self._await_reply(limits):
                 return self._reap_as_crash(request, exceeded)
             reply = Reply.unpack(self._connection.recv_bytes())
+        # A transfer that passes the socket's time limit raises BlockingIOError.
         except (TimeoutError, BlockingIOError):
             return self._reap_as_crash(request, None, has_frozen=True)
         except (EOFError, OSError):
             return self._reap_as_crash(request, None)
-        self._is_fresh = False
+        self._has_replied = True
         return reply
 
     def end(self) -> None:
@@ -113,7 +122,8 @@ class _CompileProcess:
         status = self._server.reap(self._id)
         progress, message = os.pread(self._progress, PROGRESS_BYTES, 0), crash_message(self._log)
         self._release()
-        stage, compiles = json.loads(progress) if progress else ("parse", list(range(len(request.compiles) or 1)))
+        # A process that died before it announced any stage fails the whole request, as if in the parser.
+        stage, compiles = json.loads(progress) if progress else ("parse", list(_outcome_positions(request)))
         if exceeded:
             what, hint = exceeded.description, exceeded.hint
         elif has_frozen:
@@ -125,7 +135,7 @@ class _CompileProcess:
             what += f": {message}" if message else ""
             hint = "Look for extreme nesting or sizes in the source. Otherwise, please report this with the source."
         failure = Failure(kind="crash", stage=stage, message=f"the compiler {what}", hint=hint)
-        deserves_retry = not exceeded and (not self._is_fresh or status == -signal.SIGKILL)
+        deserves_retry = not exceeded and (self._has_replied or status == -signal.SIGKILL)
         return _Crash(Outcome(failure=failure, is_over_limit=bool(exceeded)), compiles, deserves_retry)
 
 
@@ -138,15 +148,16 @@ class GuardedCompiler:
         self._process: _CompileProcess | None = None
 
     def run(self, request: SourceRequest) -> Reply:
-        """Compile a request, and return an outcome for each of its compiles.
+        """Compile a request, and return an outcome for each of its compiles, or a single one if it has none.
 
         A crash fails only the compiles that needed the stage in which it happened. The rest are sent to a new process.
+        A crash that may not be the request's fault is first retried once.
         """
         assert len(request.compiles) <= MAX_COMPILES
         outcomes: dict[int, Outcome] = {}
         reply, retried = Reply(outcomes=()), 0
-        while remaining := [number for number in range(len(request.compiles) or 1) if number not in outcomes]:
-            compiles = tuple(wanted for number, wanted in enumerate(request.compiles) if number in remaining)
+        while remaining := [position for position in _outcome_positions(request) if position not in outcomes]:
+            compiles = tuple(wanted for position, wanted in enumerate(request.compiles) if position in remaining)
             rest = request.model_copy(update={"compiles": compiles})
             answer = self._ask(rest)
             if isinstance(answer, _Crash) and answer.deserves_retry:
@@ -155,11 +166,12 @@ class GuardedCompiler:
             if isinstance(answer, Reply) and not outcomes and not retried:
                 return answer
             if isinstance(answer, _Crash):
-                outcomes.update((remaining[number], answer.outcome) for number in answer.compiles)
+                # The crash gives positions in `rest`, which `remaining` maps to those in the whole request.
+                outcomes.update((remaining[position], answer.outcome) for position in answer.compiles)
             else:
                 reply = answer
                 outcomes.update(zip(remaining, reply.outcomes, strict=True))
-        in_order = tuple(outcomes[number] for number in sorted(outcomes))
+        in_order = tuple(outcomes[position] for position in sorted(outcomes))
         return reply.model_copy(update={"outcomes": in_order, "retried_crashes": retried})
 
     def close(self) -> None:

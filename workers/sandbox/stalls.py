@@ -16,12 +16,15 @@ STALL_SECONDS = 5
 _LONGEST_GAP_SECONDS = 2
 # Reading /proc for a process and its children is too costly to repeat at every poll, and most requests end sooner.
 _SAMPLE_SECONDS = 0.25
-# Some kernels are built without this file.
+# Some Linux kernels are built without this file.
 _LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 class Timer:
-    """Measures a wait, leaving out any time for which the waiter was suspended too."""
+    """Measures a wait, leaving out any time for which the waiter was suspended too.
+
+    Read it at least once a second: a gap between two reads counts for no more than `_LONGEST_GAP_SECONDS`.
+    """
 
     def __init__(self) -> None:
         self.restart()
@@ -43,6 +46,7 @@ class StallWatch:
     def __init__(self, process: int, *, with_descendants: bool) -> None:
         self._process = process
         self._with_descendants = with_descendants
+        # This is the CPU time at the last sample. No real value equals -1, so the first sample counts as progress.
         self._ticks = -1
         self._sampled_at = time.monotonic()
         self._since_progress = Timer()
@@ -65,6 +69,7 @@ class StallWatch:
         processes = _process_tree(self._process) if self._with_descendants else [self._process]
         stats = [_stat(each) for each in processes]
         earlier, self._ticks = self._ticks, sum(ticks for _, ticks in stats)
+        # State R is running or waiting for a core, and D is waiting for a disk.
         return self._ticks != earlier or any(state in ("R", "D") for state, _ in stats)
 
 
@@ -80,10 +85,12 @@ def limit_transfers(channel: socket.socket, seconds: int) -> None:
 
 
 def _stat(process: int) -> tuple[str, int]:
-    """Return the letter of a process's state, and the clock ticks for which it has run."""
+    """Return the letter of a process's state and the clock ticks for which it has run, or "" and 0 if it is gone."""
     with contextlib.suppress(OSError, IndexError):
+        # The fields are counted from the end of the process's name, which is in parentheses and may hold spaces.
         fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
-        return fields[0].decode(), int(fields[11]) + int(fields[12])
+        state, user_ticks, system_ticks = fields[0], fields[11], fields[12]
+        return state.decode(), int(user_ticks) + int(system_ticks)
     return "", 0
 
 

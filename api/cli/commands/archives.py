@@ -39,11 +39,14 @@ def export_cache(
     if not manifest and (server or targets):
         raise UsageError("--server and -t need --manifest. For all of a server's cache, give its --store and --db.")
     ARCHIVE.check_replaceable(file)
-    farm_choice, keys, unkeyed = FarmChoice.from_flags(server, store, db), None, 0
+    farm_choice = FarmChoice.from_flags(server, store, db)
+    # None stands for every key. A shard has no key if its source does not parse.
+    keys, unkeyed = None, 0
     if manifest:
         kernels = read_manifest(manifest, targets or ())
         with farm_choice.open() as farm:
             results = farm.look_up(kernels, with_metadata=True).results
+            # The archive is always written from a local cache, so a server's hits are first downloaded into it.
             farm.fetch([result for result in results if result.metadata])
         keys, unkeyed = [result.key for result in results if result.key], sum(not result.key for result in results)
         locations = locate(farm_choice.settings)

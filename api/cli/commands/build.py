@@ -50,8 +50,9 @@ def build_manifest(
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
     if writes_lock:
         LOCK_FILE.check_replaceable(lock_file)
-    # With -t, this build speaks for only some of the lock file's targets.
-    lock = read_lock(lock_file) if locked or (writes_lock and targets and lock_file.exists()) else None
+    # With -t, this build speaks for only some of the lock file's targets, so --write-lock must keep the others.
+    keeps_other_targets = writes_lock and targets and lock_file.exists()
+    lock = read_lock(lock_file) if locked or keeps_other_targets else None
     if lock and locked:
         lock.check_for_leftovers(kernels, lock_file, has_all_targets=not targets)
     farm_choice = FarmChoice.from_flags(

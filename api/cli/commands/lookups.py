@@ -77,7 +77,7 @@ def _kernel_lines(results: Iterable[LookupResult], limit: int) -> list[str]:
     targets: dict[str | None, list[str]] = {}
     for result in results:
         targets.setdefault(result.kernel, []).append(result.target or "")
-    lines = [printable(f"{kernel} for {', '.join(own)}") for kernel, own in targets.items()]
+    lines = [printable(f"{kernel} for {', '.join(names)}") for kernel, names in targets.items()]
     if len(lines) > limit:
         return [*lines[:limit], f"and {counted(len(lines) - limit, 'more kernel')}: --json lists them all"]
     return lines

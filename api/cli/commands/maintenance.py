@@ -35,15 +35,14 @@ def stats(
     from farm.cache_access.unwritable_index import inspect_cache
 
     settings = read_settings(MaintenanceSettings, server=server, store=store, db=db)
-    found = _even_if_unwritable(settings, inspect_cache, lambda maintenance: maintenance.stats())
+    stored = _even_if_unwritable(settings, inspect_cache, lambda maintenance: maintenance.stats())
     if as_json:
-        print_json(found)
+        print_json(stored)
         return
-    held = (
-        f"{counted(found.entries, 'entry', 'entries')}, {counted(found.blobs, 'blob')} and {counted(found.jobs, 'job')}"
-    )
-    print(f"{held} in {format_size(found.size)}")
-    groups = {"namespace": found.namespaces, "toolchain": found.toolchains, "worker": found.workers}
+    entries = counted(stored.entries, "entry", "entries")
+    held = f"{entries}, {counted(stored.blobs, 'blob')} and {counted(stored.jobs, 'job')}"
+    print(f"{held} in {format_size(stored.size)}")
+    groups = {"namespace": stored.namespaces, "toolchain": stored.toolchains, "worker": stored.workers}
     for heading, counts in groups.items():
         if counts:
             print()
@@ -65,6 +64,7 @@ def gc(
 
     given = {"max_size": max_size, "grace": grace, "keep_jobs": keep_jobs}
     settings = read_settings(MaintenanceSettings, server=server, store=store, db=db, **given)
+    # A server uses its own settings for the rest, so only those that were given as flags are passed on.
     overrides = {name: getattr(settings, name) for name, value in given.items() if value}
     done = _even_if_unwritable(settings, make_room, lambda maintenance: maintenance.gc(overrides))
     if as_json:
@@ -159,10 +159,13 @@ def _open_maintenance(
 
 def _even_if_unwritable(
     settings: MaintenanceSettings,
-    run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
+    open_and_run: Callable[[Locations, Callable[["Cache"], Outcome]], Outcome],
     work: Callable[["LocalMaintenance | RemoteMaintenance"], Outcome],
 ) -> Outcome:
-    """Do `work` on the server, or on a local cache that `run` opens even if its disk is full or read-only."""
+    """Do `work` on the server, or else on the local cache through `open_and_run`.
+
+    That is one of the functions of `unwritable_index`, which decides what is done if the disk is full or read-only.
+    """
     from farm.cache_access.connections import public_errors
     from farm.cache_access.maintenance import LocalMaintenance
     from farm.client.maintenance import RemoteMaintenance
@@ -170,7 +173,7 @@ def _even_if_unwritable(
     if settings.server:
         return work(RemoteMaintenance(settings.server, settings.plain_token))
     with public_errors():
-        return run(locate(settings), lambda cache: work(LocalMaintenance(cache, settings)))
+        return open_and_run(locate(settings), lambda cache: work(LocalMaintenance(cache, settings)))
 
 
 def _checked(values: list[str], pattern: str, rule: str) -> list[str]:

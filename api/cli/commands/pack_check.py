@@ -35,6 +35,7 @@ def pack_check(
     with tempfile.TemporaryDirectory() as scratch, farm_choice.open() as farm:
 
         def build(kernels: list[Kernel], part: str) -> Built:
+            """Build the kernels for their targets and, as references, for this CPU with the first target's options."""
             on_cpu = [dataclasses.replace(each, shards={cpu: next(iter(each.shards.values()))}) for each in kernels]
             built, references = Path(scratch, part), Path(scratch, f"{part}-references")
             for wanted, folder in ((kernels, built), (on_cpu, references)):

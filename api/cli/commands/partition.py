@@ -35,16 +35,16 @@ def partition(
     settings, target_names = parse_partitioning({"tier": tier, **sizes}), _manifest_targets(targets or ["host"])
     source, name = read_source(file), check_name(stem_of(file))
     with contextlib.closing(Partitioner()) as partitioner:
-        found = partitioner.partition(name, source, settings)
-    if isinstance(found, Failure):
-        raise error_for(found, Origin(str(file), source))
-    project = as_project(name, found, printable(file.name).replace("\n", "?"), target_names)
+        partitioned = partitioner.partition(name, source, settings)
+    if isinstance(partitioned, Failure):
+        raise error_for(partitioned, Origin(str(file), source))
+    project = as_project(name, partitioned, printable(file.name).replace("\n", "?"), target_names)
     project.check_writable(output, file)
-    project.write(output, {cluster.name for cluster in found.clusters})
+    project.write(output, {cluster.name for cluster in partitioned.clusters})
     if as_json:
         print_json(project.record)
     else:
-        print(printable(_summary(found, file, output)))
+        print(printable(_summary(partitioned, file, output)))
 
 
 def _manifest_targets(given: list[str]) -> list[str]:
@@ -55,19 +55,21 @@ def _manifest_targets(given: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _summary(found: Partition, file: Path, output: Path) -> str:
-    clusters = [f"{cluster.name}: {counted(cluster.size, 'op')} ({_op_names(cluster)})" for cluster in found.clusters]
+def _summary(partitioned: Partition, file: Path, output: Path) -> str:
+    clusters = [
+        f"{cluster.name}: {counted(cluster.size, 'op')} ({_op_names(cluster)})" for cluster in partitioned.clusters
+    ]
     left_out = [
         f"{file}{f':{each.line}' if each.line else ''}: {each.op} stays out [{each.reason}]: it {each.message}"
         # Constants come last, since they say the least and a model has many.
-        for each in sorted(found.left_out, key=lambda each: each.reason == "constant")
+        for each in sorted(partitioned.left_out, key=lambda each: each.reason == "constant")
     ]
     lines = []
     for listed in (clusters, left_out):
         lines += listed[:_MAX_LISTED]
         if len(listed) > _MAX_LISTED:
             lines.append(f"and {len(listed) - _MAX_LISTED:,} more: {output / RECORD} lists them all")
-    inside = counted(sum(cluster.size for cluster in found.clusters), "op")
+    inside = counted(sum(cluster.size for cluster in partitioned.clusters), "op")
     summary = f"{inside} in {counted(len(clusters), 'cluster')}, and {len(left_out):,} outside. Files are in {output}"
     ending = f": run `farm build {shlex.quote(str(output))}`." if clusters else ", with no manifest: nothing to build."
     return "\n".join([*lines, summary + ending])

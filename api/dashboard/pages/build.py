@@ -55,10 +55,11 @@ def router(service: Service) -> APIRouter:
             files = _linked_files(build.options, build.entry) if build.entry else []
             return render(request, "link.html", is_live=is_waiting, view=view, build=build, files=files)
         source = None if is_waiting else source_of(cache, build)
+        source_digest, source_bytes = source or ("", b"")
         has_missed = build.job and build.state in ("compiled", "failed")
         around_error = None
-        if source and is_text(source[1]) and failure and failure.line:
-            around_error = excerpt(source[1], failure.line, failure.column or 1)
+        if source and is_text(source_bytes) and failure and failure.line:
+            around_error = excerpt(source_bytes, failure.line, failure.column or 1)
         needs_token = visitor.caller is not ANYBODY
         return render(
             request,
@@ -70,7 +71,7 @@ def router(service: Service) -> APIRouter:
             excerpt=around_error,
             command=source
             and shell_commands.reproduction(
-                build, source[0], own_url(request), needs_token=needs_token, suffix=suffix_of(source[1])
+                build, source_digest, own_url(request), needs_token=needs_token, suffix=suffix_of(source_bytes)
             ),
             edit_link=build.job and source and visitor.caller.may("submit") and f"{view.link()}/edit",
             flags=shell_commands.option_flags(build),
@@ -90,6 +91,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get(ENTRY_PATH)
     def entry(request: Request, visitor: CurrentVisitor, key: _KeyOrStart, kernel: SearchText = "") -> Response:
+        # A whole key has 64 digits. Fewer are the start of one, which is searched for.
         if len(key) < 64:
             return RedirectResponse(link("/cache", q=key), 303)
         if not (row := entry_row(cache, key)):
@@ -131,11 +133,11 @@ def _linked_files(linked: Link, entry: EntryDetails) -> list[File]:
 
 def _resources(all_targets: list[Build]) -> dict[str, dict[str, dict[str, Any]]]:
     """Return the registers, shared memory and occupancy of each device function, by its name and then by target."""
-    found: dict[str, dict[str, dict[str, Any]]] = {}
+    by_function: dict[str, dict[str, dict[str, Any]]] = {}
     for build in all_targets:
         for function in build.functions[:_MAX_FUNCTIONS]:
             figures = (function[name] for name in ("block_size", "registers", "shared_memory"))
             is_assembled = function["registers"] is not None
             occupancy = estimate_occupancy(TARGETS[build.target], *figures) if is_assembled else None
-            found.setdefault(function["name"], {})[build.target] = {**function, "occupancy": occupancy}
-    return found
+            by_function.setdefault(function["name"], {})[build.target] = {**function, "occupancy": occupancy}
+    return by_function

@@ -36,8 +36,8 @@ class Row:
 def router(service: Service) -> APIRouter:
     routes = APIRouter()
 
-    def expiry(_: object, found: Usage, now: float) -> float:
-        return now + sum(found.namespaces.values()) / _ENTRIES_A_SECOND
+    def expiry(_: object, measured: Usage, now: float) -> float:
+        return now + sum(measured.namespaces.values()) / _ENTRIES_A_SECOND
 
     @cachetools.cached(cachetools.TLRUCache(1, expiry), condition=threading.Condition())
     def recent_usage() -> Usage:
@@ -53,11 +53,12 @@ def router(service: Service) -> APIRouter:
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:
         history = read_history(service.cache, PERIODS[period].interval, PERIODS[period].length)
-        used, found = recent_usage(), search(service.cache.database, q, namespace, page) if q or namespace else None
+        used = recent_usage()
+        matches = search(service.cache.database, q, namespace, page) if q or namespace else None
         return render(
             request,
             "cache.html",
-            is_live=not found,
+            is_live=not matches,
             used=used,
             budget=service.settings.max_size,
             period=period,
@@ -65,7 +66,7 @@ def router(service: Service) -> APIRouter:
             q=q,
             namespace=namespace,
             page=page,
-            found=found,
+            found=matches,
             min_digits=MIN_DIGITS,
         )
 

@@ -59,7 +59,8 @@ def router(service: Service) -> APIRouter:
 
 
 def _throughput(service: Service, history: History) -> Figure:
-    recent = read_history(service.cache, 10, 2)
+    # The present rate is taken over the interval that is in progress and the whole one before it.
+    recent = read_history(service.cache, interval=10, length=2)
     rate = recent.total(*_ENDINGS) / (service.cache.clock() - recent.start)
     # A bar of a long period averages over hours, so the scale takes the shortest unit in which its peak reaches 1.
     peak = max(history.added(*_ENDINGS))

@@ -38,24 +38,26 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
             """
             if not isinstance((build := view.build).options, Options):
                 raise HTTPException(404, "a link has no stages of its own: see those of its targets")
-            if not (found := await run_in_threadpool(source_of, service.cache, build)):
+            if not (stored := await run_in_threadpool(source_of, service.cache, build)):
                 raise HTTPException(404, "its source is not in the cache, so its stages cannot be made")
+            digest, source = stored
             # The source page uses only stages that are already in memory. So it shows at once, even for a kernel that
             # hangs the compiler.
-            stages = printer.recall(found[0], build.target, build.options)
+            stages = printer.recall(digest, build.target, build.options)
             if name == "source":
-                text = await printer.source(found[1])
+                text = await printer.source(source)
                 dump = None if text is None else Dump("source.mlir", text)
             else:
-                stages = await printer.stages(build.target, build.options, *found)
+                stages = await printer.stages(build.target, build.options, digest, source)
                 if name not in stages.dumps and (nearest or name == "last"):
                     final = TARGETS[build.target].backend.final_stage
                     name = final if final in stages.dumps else next(reversed(stages.dumps), name)
+                # If compiling failed, the page is shown all the same, with the failure in place of the missing stage.
                 if not (dump := stages.dumps.get(name)) and (plain or not stages.failure):
                     raise HTTPException(404, f"this build has no such stage for {build.target}")
             if dump and plain:
                 return PlainTextResponse(dump.text, headers=HEADERS)
-            return await run_in_threadpool(_page, request, view, name, dump, stages, binary_form(found[1]))
+            return await run_in_threadpool(_page, request, view, name, dump, stages, binary_form(source))
 
     for path, find in view_finders(service.cache).items():
         add_route(path, find)

@@ -90,14 +90,16 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
     ) -> Response:
         if not isinstance(view.build.options, Options):
             raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
-        found = await run_in_threadpool(source_of, service.cache, view.build)
-        text, note = await printer.source(found[1]) if found else None, ""
-        if not found or text is None:
+        stored = await run_in_threadpool(source_of, service.cache, view.build)
+        _, source = stored or ("", b"")
+        text = await printer.source(source) if stored else None
+        note = ""
+        if text is None:
             note = "its source is no longer in the cache, or cannot be read: paste or upload another"
         elif len(text) > _MAX_EDITED_CHARACTERS:
             text, note = "", "its source is too long to edit here: upload the edited file"
-        elif form := binary_form(found[1]):
-            note = f"it was submitted as {form.name}. This is the same program as text"
+        elif binary := binary_form(source):
+            note = f"it was submitted as {binary.name}. This is the same program as text"
         return await run_in_threadpool(page, request, _filled_in(view, text or ""), note=note)
 
     @routes.post("/submit")
@@ -145,6 +147,7 @@ def _options(form: FormData) -> Options:
 def _kernels(form: FormData) -> list[tuple[str, bytes]]:
     """Return the name and the source of each pasted or uploaded kernel."""
     uploads = [each for each in form.getlist("files") if isinstance(each, UploadFile) and each.filename]
+    # A browser sends a quote in a file's name as %22.
     kernels = [(stem_of(PurePosixPath(str(each.filename).replace("%22", '"'))), each.file.read()) for each in uploads]
     name = text_of(form, "name").strip()
     if (pasted := text_of(form, "source")).strip():

@@ -34,6 +34,7 @@ async function send(form) {
 
 document.addEventListener("submit", async (event) => {
   const form = event.target;
+  // Only a form with a place for errors is sent with fetch. The browser sends any other, unless it has done so already.
   const place = form.querySelector("[data-error]");
   const isBusy = form.hasAttribute("aria-busy");
   if (form.method !== "post") return;

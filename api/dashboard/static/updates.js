@@ -50,6 +50,8 @@ function morph(old, fresh) {
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
     const match = keyOf(child) ? keyed.get(keyOf(child)) : next && !keyOf(next) ? next : null;
+    // Old nodes are never moved, since that would lose their focus. So a match that is not `next` or after it is not
+    // used.
     if (match?.nodeName !== child.nodeName || !(match === next || next?.compareDocumentPosition(match) & Node.DOCUMENT_POSITION_FOLLOWING)) {
       old.insertBefore(child, next);
       continue;

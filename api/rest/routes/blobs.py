@@ -20,6 +20,7 @@ def router(cache: Cache, hot: HotBlobs) -> APIRouter:
     routes = APIRouter(prefix="/v1/blobs")
 
     def store_source(source: Spool) -> None:
+        """Add a source to the cache and, if it is new there, make it survive a power cut."""
         if cache.add_digested({source.digest: (source.contents(), source.size)}):
             cache.store.flush([blob_name(source.digest)])
 

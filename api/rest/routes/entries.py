@@ -1,4 +1,4 @@
-"""/v1/cache: looks up entries and explains misses. None of these routes compiles anything."""
+"""/v1/cache: looks up entries and explains misses. These routes may parse sources for their keys, but build nothing."""
 
 from typing import Annotated, Any
 
@@ -51,13 +51,14 @@ def router(service: Service) -> APIRouter:
             answer = service.look_up(*body.shards(service.cache), metadata, check_blobs)
             count(answer.hits, answer.shards)
             return _json(answer)
-        found = find_hits(service.cache, body.keys, check_blobs)
-        count(hits := sum(key in found for key in body.keys), len(body.keys))
-        described = {entry.key: entry.metadata for entry in service.cache.entries(found)} if metadata else {}
+        artifacts = find_hits(service.cache, body.keys, check_blobs)
+        hits = sum(key in artifacts for key in body.keys)
+        count(hits, len(body.keys))
+        described = {entry.key: entry.metadata for entry in service.cache.entries(artifacts)} if metadata else {}
         # The results are plain dicts, since making a model for each would cost more than finding it.
         results = [
-            {**_MISS, "key": key, "state": "hit", "artifacts": found[key], "metadata": described.get(key)}
-            if key in found
+            {**_MISS, "key": key, "state": "hit", "artifacts": artifacts[key], "metadata": described.get(key)}
+            if key in artifacts
             else {**_MISS, "key": key}
             for key in body.keys
         ]

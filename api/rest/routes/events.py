@@ -57,6 +57,7 @@ class EventStreams:
             self._polling = asyncio.create_task(self._poll())
         try:
             yield (sent := watcher.event)
+            # A watcher that is woken with no new event sends a ping. One that is over still sends its last event first.
             while sent != watcher.event or not watcher.is_over:
                 await watcher.has_news.wait()
                 watcher.has_news.clear()
@@ -83,6 +84,7 @@ class EventStreams:
 
     async def _poll_once(self, watchers: Sequence[_Watcher], is_ping_due: bool) -> None:
         """Query the watched jobs, and wake the watchers that have news. While the index is down, none has any."""
+        # This stays None if the query fails, which is not the same as finding that no watched job exists.
         latest = None
         with contextlib.suppress(CacheError):
             jobs = await asyncio.to_thread(self._service.summaries, {watcher.job for watcher in watchers})
@@ -94,13 +96,13 @@ class EventStreams:
             news = known if latest is None else latest.get(watcher.job, (watcher.event, True))
             if is_ping_due or news != known:
                 changed.append((watcher, news))
-        for number, batch in enumerate(batches(changed, _EVENTS_AT_ONCE)):
+        for batches_sent, batch in enumerate(batches(changed, _EVENTS_AT_ONCE), start=1):
             if self._service.stopping.is_set():
                 return
             for watcher, news in batch:
                 watcher.event, watcher.is_over = news
                 watcher.has_news.set()
-            is_in_allowance = (number + 1) * _EVENTS_AT_ONCE <= _EVENTS_A_SECOND * _ROUND_SECONDS
+            is_in_allowance = batches_sent * _EVENTS_AT_ONCE <= _EVENTS_A_SECOND * _ROUND_SECONDS
             await asyncio.sleep(0 if is_in_allowance else _EVENTS_AT_ONCE / _EVENTS_A_SECOND)
 
 

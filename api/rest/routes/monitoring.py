@@ -36,9 +36,9 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
         problems = dict(zip(asked, await asyncio.gather(*map(service.health.problem, asked)), strict=True))
         if not (failing := [name for name in problems if problems[name]]):
             return Healthy(parts=dict.fromkeys(problems, "ok"))
-        parts = {
-            name: (why if request.scope["caller"] else "failing") if why else "ok" for name, why in problems.items()
-        }
+        may_know_why = request.scope["caller"] is not None
+        parts: dict[Part, str] = dict.fromkeys(problems, "ok")
+        parts |= {name: why if may_know_why else "failing" for name, why in problems.items() if why}
         return problem(503, "; ".join(f"{name}: {parts[name]}" for name in failing), parts=parts)
 
     @routes.get("/metrics", response_class=Response)

@@ -21,16 +21,26 @@ class CompileActor:
         return {"name": process_name(), "toolchain": installation(), "protocol": VERSION}
 
     def ping(self) -> None:
-        """Answer from the actor's second thread, so that a busy worker answers and a frozen one does not."""
+        """Return at once, so that a busy worker answers and a frozen one does not.
+
+        This runs on a second thread, which `worker_handle` gives the actor with `max_concurrency=2`.
+        """
 
     def warm_up(self, packed_options: bytes, uses_store: bool) -> tuple[str | None, int]:
-        """Start a compile process. Return the id of the store as this machine sees it, and that process's memory."""
+        """Start a compile process. Return a store's id, and that process's peak memory.
+
+        This must be called before `run_assignment` or `compile`. With `uses_store`, the id is that of the store as this
+        machine sees it. Without, the driver reads and writes the store for this worker, so there is nothing to check,
+        and the server's own id is echoed.
+        """
         options = RayOptions.unpack(packed_options)
         server = ForkServer(options.compiler)
         server.start()
-        found = store_id(open_store(options.store)) if uses_store else options.store_id
+        seen_store_id = store_id(open_store(options.store)) if uses_store else options.store_id
         self._compiler = GuardedCompiler(server, options.limits)
-        return found, self._compiler.run(SourceRequest(source=b"")).peak_memory
+        # The empty request compiles nothing. It forks the process, and returns when the compiler has been imported.
+        reply = self._compiler.run(SourceRequest(source=b""))
+        return seen_store_id, reply.peak_memory
 
     def run_assignment(self, assignment: bytes) -> bytes:
         return run_assignment(Assignment.unpack(assignment), self._compiler.run).pack()

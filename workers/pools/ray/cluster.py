@@ -1,6 +1,7 @@
 """Connects the driver to Ray: starts a private Ray on this machine, or joins a cluster with a node that has no CPUs.
 
-This is the only module that uses Ray's private API, which is why pyproject.toml pins Ray to one version.
+This module uses Ray's private API, which is why pyproject.toml pins Ray to one version. In Ray's terms, a raylet is the
+daemon of one node, and the GCS is the cluster's control store, which runs on the head node.
 """
 
 import contextlib
@@ -37,6 +38,7 @@ class OwnNode:
     def __init__(self, node: Node, leave: Callable[[], None]) -> None:
         self.leave = leave
         self._id = node.node_id
+        # Only a private Ray's node is a head, so a node that joined a cluster has no GCS process.
         self._processes = {
             name: started[0].process for name in ("raylet", "gcs_server") if (started := node.all_processes.get(name))
         }

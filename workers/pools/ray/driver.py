@@ -35,13 +35,16 @@ def main(descriptor: str, options_json: str) -> None:
 
 
 class _Driver:
-    """Runs until its connection closes, whether the server stopped or was killed, and whatever Ray is stuck in."""
+    """Runs until Ray fails, SIGTERM comes, or the connection closes because the server stopped or was killed.
+
+    A closed connection ends the process even if the main thread is stuck in a call of Ray's.
+    """
 
     def __init__(self, connection: Connection, options: RayOptions) -> None:
         self._connection = connection
         self._options = options
         self._sending = threading.Lock()
-        self._workers = WorkerSet(options, lambda number, report: self._send(REPORT, number, report))
+        self._workers = WorkerSet(options, lambda assignment_id, report: self._send(REPORT, assignment_id, report))
         self._stopping = threading.Event()
 
     def run(self) -> NoReturn:
@@ -63,6 +66,8 @@ class _Driver:
             self._send(STATE, state.pack())
             self._stopping.wait(_ROUND_SECONDS)
         if self._options.address:
+            # A cluster outlives this driver, and its autoscaler would go on providing the CPUs that were last asked
+            # for.
             self._workers.request_cpus(0)
         self._workers.stop()
         node.leave()
@@ -72,8 +77,10 @@ class _Driver:
             while True:
                 kind, *fields = msgpack.unpackb(self._connection.recv_bytes())
                 if kind == ASSIGN:
-                    self._workers.assignments.put((fields[0], fields[1]))
+                    assignment_id, packed = fields
+                    self._workers.assignments.put((assignment_id, packed))
                 else:
+                    # The only other kind of frame is BACKLOG.
                     self._workers.backlog = fields[0]
         self._stopping.set()
         time.sleep(_LEAVE_SECONDS)

@@ -1,6 +1,6 @@
 """The server's handle on one run of `workers.pools.ray.driver`.
 
-The driver gets a private HOME, and an environment that keeps Ray from contacting any other host.
+The driver gets a private HOME, and an environment that keeps Ray from contacting any host outside its own cluster.
 """
 
 import contextlib
@@ -89,6 +89,7 @@ class DriverProcess:
 
     @property
     def is_stopped(self) -> bool:
+        """Whether a signal or a debugger has suspended the driver. This does not say whether `stop` was called."""
         return is_stopped(self._process.pid)
 
     def receive(self, seconds: float) -> list[Any] | None:
@@ -128,7 +129,7 @@ class DriverProcess:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def _cause_of_exit(self) -> str:
-        """Return the last line of the driver's log, unless it was killed, when that line would mislead."""
+        """Return the last line of the driver's log. After SIGKILL that line would mislead, so name the signal."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self._process.wait(1) == -signal.SIGKILL:
                 return "It was killed by SIGKILL."

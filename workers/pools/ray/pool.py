@@ -1,7 +1,8 @@
 """The server's pool. It passes assignments to Ray's driver, and completes their futures as reports come back.
 
 Ray may end its driver's process, and a driver never reconnects. So the driver is a child process, which a thread of
-this pool watches and restarts. While it is down, every assignment is reported as an outage.
+this pool watches and restarts. While it is down, every assignment is reported as an outage, and so are those that it
+had been given. The pool retries none of them: that is left to the coordinator.
 """
 
 import itertools
@@ -34,7 +35,7 @@ class RayPool:
         self._options = options
         self._name = f"the Ray cluster at {options.address}" if options.address else "Ray"
         self._outage: str | None = None
-        self._numbers = itertools.count()
+        self._assignment_ids = itertools.count()
         self._waiting: dict[int, Future[Report]] = {}
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -67,9 +68,9 @@ class RayPool:
             if self._outage:
                 future.set_result(Report(setback="outage", reason=self._outage))
                 return future
-            driver, number = self._driver, next(self._numbers)
-            self._waiting[number] = future
-        driver.send(ASSIGN, number, assignment.pack())
+            driver, assignment_id = self._driver, next(self._assignment_ids)
+            self._waiting[assignment_id] = future
+        driver.send(ASSIGN, assignment_id, assignment.pack())
         return future
 
     def show_backlog(self, shards: int) -> None:
@@ -85,6 +86,7 @@ class RayPool:
         self._supervisor.join()
 
     def _warm_up(self) -> None:
+        """Wait for the workers to start. No usable worker is an error only for a private Ray: a cluster may get one."""
         self._receive(_START_SECONDS)
         deadline = time.monotonic() + (_WARM_UP_SECONDS if self._options.address else _START_SECONDS)
         while any(worker.state == "starting" for worker in self.workers) and time.monotonic() < deadline:
@@ -93,6 +95,7 @@ class RayPool:
             raise PoolFault(self.problem)
 
     def _supervise(self) -> None:
+        """Handle the driver's frames, and start a new driver each time that one fails, until the pool closes."""
         timeout = _SILENCE_SECONDS
         while True:
             try:
@@ -125,27 +128,30 @@ class RayPool:
         for future in lost.values():
             future.set_result(Report(setback="outage", reason=reason))
 
-    def _receive(self, seconds: float) -> None:
-        """Handle reports until the cluster's state arrives, or raise PoolFault after `seconds`.
+    def _receive(self, timeout: float) -> None:
+        """Handle reports until the cluster's state arrives, or raise PoolFault after `timeout` seconds.
 
         Only a state proves that the head is alive: reports can go on arriving from workers whose head has long gone.
         """
         waited = Timer()
-        while waited.read() < seconds:
+        while waited.read() < timeout:
             if not (frame := self._driver.receive(1)):
                 if waited.read() > STALL_SECONDS and self._driver.is_stopped:
                     raise PoolFault("its driver has frozen")
                 continue
+            # `receive` has raised on an ERROR frame, so this is a STATE or a REPORT.
             if frame[0] != REPORT:
                 self._update_state(ClusterState.unpack(frame[1]))
                 return
-            self._waiting.pop(frame[1]).set_result(Report.unpack(frame[2]))
+            _, assignment_id, report = frame
+            self._waiting.pop(assignment_id).set_result(Report.unpack(report))
         raise PoolFault("its head does not answer")
 
     def _update_state(self, state: ClusterState) -> None:
-        known = {(worker.node, worker.problem) for worker in self.workers}
+        already_logged = {(worker.node, worker.problem) for worker in self.workers}
         if self._outage:
             _log.info("%s is back", self._name)
         self._outage, self.nodes, self.workers = None, state.nodes, state.workers
-        for node, problem in {(worker.node, worker.problem) for worker in self.workers if worker.problem} - known:
+        problems = {(worker.node, worker.problem) for worker in self.workers if worker.problem}
+        for node, problem in problems - already_logged:
             _log.warning("a worker cannot be used", extra={"node": node, "reason": problem})

@@ -6,9 +6,9 @@ from workers.spec.messages import Limits, Message
 
 # Raise this when any message changes. A worker of another version is refused.
 VERSION = 5
-# The server sends the driver these frames, as msgpack lists: [ASSIGN, number, Assignment] and [BACKLOG, shards].
+# The server sends the driver these frames, as msgpack lists: [ASSIGN, id, Assignment] and [BACKLOG, shards].
 ASSIGN, BACKLOG = "assign", "backlog"
-# The driver sends back [REPORT, number, Report], [STATE, ClusterState] and, before it exits, [ERROR, reason].
+# The driver sends back [REPORT, the assignment's id, Report], [STATE, ClusterState] and, if it fails, [ERROR, reason].
 REPORT, STATE, ERROR = "report", "state", "error"
 
 

@@ -33,16 +33,19 @@ _PING_SECONDS, _SILENCE_SECONDS = 2, 10
 # A handle waits this long in each state before it starts again. Even a refused node is tried again, since it may be
 # upgraded in place.
 _RESTART_SECONDS = {"resting": 0, "failed": 3, "refused": 60}
+# The second thread answers pings while the first compiles.
 _ACTOR = ray.remote(num_cpus=1, max_concurrency=2)(CompileActor)
 
-# Numbered, packed assignments come in through a queue that all handles share, and reports go out through a function.
+# Assignments come in through a queue that all handles share, and reports go out through a function. Both are packed,
+# and go with the assignment's id.
 AssignmentQueue = SimpleQueue[tuple[int, bytes]]
 ReportSink = Callable[[int, bytes], None]
+# This ends whichever handle takes it from the queue. So `stop` works only when it is called on all the handles.
 _STOP = (-1, b"")
 
 
 class _Refused(Exception):
-    pass
+    """The actor's toolchain, release or store is not the server's."""
 
 
 class _Unresponsive(Exception):
@@ -69,7 +72,10 @@ class WorkerHandle:
         self._is_gone = False
 
     def describe(self) -> Worker:
-        """Return the worker's state. The keys that it is building are computed only here, not for each assignment."""
+        """Return the worker's state. A busy one lists the keys of its assignment's first batch, and no others.
+
+        They are computed here, and not as each assignment arrives, so that most assignments never pay for it.
+        """
         if (worker := self.worker).state != "busy":
             return worker
         first_batch = msgpack.unpackb(self._assignment)["batches"][0]
@@ -77,6 +83,7 @@ class WorkerHandle:
 
     def start(self) -> None:
         self.is_running = True
+        # A worker that failed or was refused goes on showing that until a new actor has passed the checks.
         if not self.worker.problem:
             self._update(state="starting")
         threading.Thread(target=self._run, daemon=True).start()
@@ -126,24 +133,24 @@ class WorkerHandle:
         if introduction["protocol"] != VERSION:
             raise _Refused("it has another release of kernel-farm than the server")
         warming = self._actor.warm_up.remote(self._options.pack(), self._uses_store)
-        store, memory = self._result_of(warming)
-        if store != self._options.store_id:
+        store_id, memory = self._result_of(warming)
+        if store_id != self._options.store_id:
             raise _Refused(f"it finds another store at {self._options.store}: check its AWS_ENDPOINT_URL")
         self._update(name=introduction["name"], state="idle", problem=None, memory=memory)
 
     def _serve(self) -> None:
-        """Feed assignments to the actor until it is lost, is stopped, or has been idle for long enough."""
+        """Feed assignments to the actor until it is lost or stopped or, on a cluster, has been idle for long enough."""
         last_busy = time.monotonic()
         while not self._is_gone:
             try:
-                number, assignment = self._assignments.get(timeout=_PING_SECONDS)
+                assignment_id, assignment = self._assignments.get(timeout=_PING_SECONDS)
             except Empty:
                 if self._options.address and time.monotonic() - last_busy > self._options.idle_seconds:
                     return
                 if not self._is_alive():
                     return
                 continue
-            if (number, assignment) == _STOP:
+            if (assignment_id, assignment) == _STOP:
                 return
             self._assignment = assignment
             self._update(state="busy")
@@ -151,19 +158,21 @@ class WorkerHandle:
                 packed = self._run_assignment(assignment)
             except Exception as error:
                 reason = f"the worker {self.worker.name} was lost: {_short_message(error)}"
-                self._send_report(number, Report(setback="loss", reason=reason).pack())
+                self._send_report(assignment_id, Report(setback="loss", reason=reason).pack())
                 self._note_loss(error)
                 return
-            self._send_report(number, packed)
+            self._send_report(assignment_id, packed)
             # The server validates the report. Only a few counts are needed here.
             report = msgpack.unpackb(packed)
             if report["setback"] == "loss":
+                # The actor lives but cannot compile, as after an upgrade on its node. A new one is checked afresh.
                 self._update(losses=self.worker.losses + 1)
                 return
             self._count_results(report["results"], report["retried_crashes"])
             last_busy = time.monotonic()
 
     def _is_alive(self) -> bool:
+        """Ping the actor. Return False if it is dead, and raise _Unresponsive if it is silent."""
         try:
             self._ping()
         except (_Unresponsive, ray.exceptions.RayError) as error:
@@ -206,6 +215,7 @@ class WorkerHandle:
         )
 
     def _run_assignment(self, assignment: bytes) -> bytes:
+        """Return the packed report. If the actor cannot reach the store, the driver does all but the compiling."""
         if self._uses_store:
             return bytes(self._result_of(self._actor.run_assignment.remote(assignment)))
 

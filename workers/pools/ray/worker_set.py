@@ -1,4 +1,8 @@
-"""Keeps a worker handle for each CPU of the cluster as nodes come and go, and runs as many as the backlog calls for."""
+"""Keeps a worker handle for each CPU of Ray's nodes as they come and go, and decides which of the handles to start.
+
+A private Ray runs all its handles all the time. On a cluster, as many are started as the backlog calls for. This module
+does not stop them when the backlog falls: a handle that has been idle for `RayOptions.idle_seconds` stops itself.
+"""
 
 import contextlib
 import math
@@ -29,28 +33,30 @@ class WorkerSet:
         self.backlog = 0
         self._options = options
         self._send_report = send_report
-        # The key is a node's id and the number of one of its CPUs.
+        # The key is a node's id and the index of one of its CPUs.
         self._handles: dict[tuple[str, int], WorkerHandle] = {}
-        self._requested, self._requested_at = -1, 0.0
+        # No count of CPUs equals -1, so the first request is sent even if it is for none.
+        self._requested_cpus, self._requested_at = -1, 0.0
 
     def update(self) -> ClusterState:
         """Bring the handles in line with the nodes and the backlog. This blocks while the head does not answer."""
         nodes = tuple(map(_node_from, ray.nodes()))
         self._sync_with_nodes(nodes)
         wanted = min(math.ceil(self.backlog / _SHARDS_PER_WORKER), self._options.workers)
-        if self._options.address:
+        is_cluster = bool(self._options.address)
+        if is_cluster:
             self.request_cpus(wanted)
-        self._start_handles(wanted if self._options.address else self._options.workers)
+        self._start_handles(wanted if is_cluster else self._options.workers)
         workers = tuple(handle.describe() for handle in self._handles.values())
         if not any(worker.is_ready for worker in workers):
-            self._return_assignments()
+            self._report_queued_as_outages()
         return ClusterState(nodes=nodes, workers=workers)
 
     def request_cpus(self, cpus: int) -> None:
         """Ask Ray's autoscaler for this many CPUs."""
-        if cpus != self._requested or (cpus and time.monotonic() - self._requested_at > _REQUEST_AGAIN_SECONDS):
+        if cpus != self._requested_cpus or (cpus and time.monotonic() - self._requested_at > _REQUEST_AGAIN_SECONDS):
             request_resources(num_cpus=cpus)
-            self._requested, self._requested_at = cpus, time.monotonic()
+            self._requested_cpus, self._requested_at = cpus, time.monotonic()
 
     def stop(self) -> None:
         """End the handles' threads and wait for them, since Ray kills a process that calls it after its shutdown."""
@@ -61,11 +67,12 @@ class WorkerSet:
             time.sleep(0.01)
 
     def _sync_with_nodes(self, nodes: Sequence[Node]) -> None:
-        hosts = {(node.id, number): node.host for node in nodes if node.is_alive for number in range(node.cpus)}
+        hosts = {(node.id, index): node.host for node in nodes if node.is_alive for index in range(node.cpus)}
         for cpu in self._handles.keys() - hosts.keys():
             self._handles.pop(cpu).remove()
         for cpu in sorted(hosts.keys() - self._handles.keys()):
-            self._handles[cpu] = WorkerHandle(cpu[0], hosts[cpu], self._options, self.assignments, self._send_report)
+            node_id, _ = cpu
+            self._handles[cpu] = WorkerHandle(node_id, hosts[cpu], self._options, self.assignments, self._send_report)
 
     def _start_handles(self, wanted: int) -> None:
         """Start handles until `wanted` are running.
@@ -74,18 +81,18 @@ class WorkerSet:
         """
         running = sum(handle.is_running for handle in self._handles.values())
         for handle in sorted(self._handles.values(), key=lambda handle: handle.restart_at):
-            limit = self._options.workers if not handle.restart_at or handle.worker.problem else wanted
+            has_never_run = not handle.restart_at
+            limit = self._options.workers if has_never_run or handle.worker.problem else wanted
             if not handle.is_running and handle.restart_at <= time.monotonic() and running < limit:
                 handle.start()
                 running += 1
 
-    def _return_assignments(self) -> None:
+    def _report_queued_as_outages(self) -> None:
         """Report every queued assignment as an outage, so that a server which has workers can take its tasks."""
         with contextlib.suppress(Empty):
             while True:
-                self._send_report(
-                    self.assignments.get_nowait()[0], Report(setback="outage", reason="no worker is ready").pack()
-                )
+                assignment_id, _ = self.assignments.get_nowait()
+                self._send_report(assignment_id, Report(setback="outage", reason="no worker is ready").pack())
 
 
 def _node_from(node: dict[str, Any]) -> Node:
