@@ -48,7 +48,8 @@ def compile(
     if isinstance(source, os.PathLike):
         origin = Origin(os.fspath(source), read_source(Path(source)))
     elif isinstance(source, str | bytes | bytearray):
-        origin = Origin("<source>", source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source))
+        text = source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source)
+        origin = Origin("<source>", text)
         check_source_size(len(origin.text), "the source")
     else:
         raise UsageError(
@@ -73,6 +74,7 @@ def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
         kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
         settings = Settings.read()
         farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
+    # The IR is printed by compiling on this machine, even if the build goes to a server.
     if wants_printing([kernel]):
         show_stages(_embedded(settings).pool, [kernel])
     try:
@@ -109,20 +111,22 @@ def _embedded(settings: Settings) -> EmbeddedFarm:
 
 
 @functools.lru_cache(maxsize=1)
-def _embedded_for(process: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
-    """Keep one farm, so that its compile process stays warm. A fork, or a change of settings, gets a new one."""
+def _embedded_for(pid: int, locations: Locations, limits: Limits) -> EmbeddedFarm:
+    """Keep one farm, so that its compile process stays warm. Other settings, or a fork's `pid`, get a new one."""
     farm = EmbeddedFarm(locations, LocalPool(cores(), limits))
-    weakref.finalize(farm, _close, process, farm.pool)
+    weakref.finalize(farm, _close, pid, farm.pool)
     return farm
 
 
-def _close(process: int, pool: LocalPool) -> None:
-    if process == os.getpid():
+def _close(pid: int, pool: LocalPool) -> None:
+    # A forked child inherits this finalizer, and must leave its parent's pool alone.
+    if pid == os.getpid():
         pool.close()
 
 
 @functools.lru_cache(maxsize=1)
-def _remote(process: int, settings: Settings, local: Locations) -> Farm:
+def _remote(pid: int, settings: Settings, local: Locations) -> Farm:
+    """Keep one client. `pid` only keys the cache, so that a forked child does not share its parent's connections."""
     with own_packages():
         from farm.client.remote_farm import RemoteFarm
     return RemoteFarm(settings.server or "", settings.plain_token, local)

@@ -22,9 +22,10 @@ _GROUP = "__grp__"
 
 
 class _Server:
-    """A connection on which every failure is a miss and a warning, since Triton catches no exceptions."""
+    """A connection on which a failure is logged and counts as a miss, since Triton catches no exceptions."""
 
     def __init__(self, url: str, token: str | None) -> None:
+        # The transport is made at the first request, so that a bad URL or token is a miss too.
         self._connect = functools.cache(lambda: Transport(url, token, retry_seconds=0, timeout=_TIMEOUT_SECONDS))
         self._resting_until = 0.0
         self._may_write = True
@@ -49,7 +50,7 @@ class _Server:
 
 
 @functools.lru_cache(maxsize=1)
-def _server(process: int, url: str, token: str | None) -> _Server:
+def _server(pid: int, url: str, token: str | None) -> _Server:
     """Share one connection among the backends, which Triton makes for each kernel. A forked process gets its own."""
     return _Server(url, token)
 
@@ -66,10 +67,11 @@ class Backend(RemoteCacheBackend):  # type: ignore[misc]
         self._members: dict[str, bytes] = {}
 
     def get(self, filenames: list[str]) -> dict[str, bytes]:
-        found = {name: self._members.pop(name) if name in self._members else self._fetch(name) for name in filenames}
+        """Return those of the files that the server has. A group counts only if all of its members are there too."""
+        files = {name: self._members.pop(name) if name in self._members else self._fetch(name) for name in filenames}
         return {
             name: data
-            for name, data in found.items()
+            for name, data in files.items()
             if data is not None and (not name.startswith(_GROUP) or self._fetch_members(data))
         }
 

@@ -23,7 +23,8 @@ def build_and_deliver(
 ) -> tuple[JobStatus, Delivered]:
     """Call `build`, and then `deliver`, which reads the results' blobs while they are held against eviction.
 
-    If a blob turns out to be damaged or evicted, both are called once more, so that what needs it is compiled again.
+    If `deliver` raises `ArtifactError`, as for a damaged or evicted blob, both are called once more, so that what needs
+    the blob is compiled again. `build` is also repeated if the farm has lost a source. Failed shards do not raise here.
     """
     status = build()
     if any(result.failure and result.failure.stage == SOURCE_FETCH for result in status.results):
@@ -51,7 +52,11 @@ def describe(result: ShardResult) -> Description:
 
 
 def write_outputs(farm: Farm, status: JobStatus, folder: Path) -> None:
-    """Write a subfolder for each kernel of a job. A target that failed loses its earlier files there."""
+    """Write a subfolder for each kernel of a job.
+
+    A target that failed or was cancelled loses its earlier files there. If none of a kernel's targets was built, so do
+    the targets that this job did not ask for.
+    """
     farm.fetch([result for result in status.results if result.is_built])
     by_kernel: dict[str, list[ShardResult]] = {}
     for result in status.results:

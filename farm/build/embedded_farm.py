@@ -36,7 +36,9 @@ _RETRY_SECONDS = 30
 class EmbeddedFarm:
     """A `Farm` that runs the coordinator in the caller's thread.
 
-    While a cache with a SQLite index cannot be written, the work is done in an `Overlay`, which still serves its hits.
+    While a cache with a SQLite index cannot be written, the work is done in a temporary `Overlay`, which still serves
+    the cache's hits. What is compiled there is usually lost at `close`. With PostgreSQL, the error is raised instead.
+    The caller owns `pool`, and `close` leaves it running.
     """
 
     def __init__(self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT) -> None:
@@ -50,6 +52,7 @@ class EmbeddedFarm:
         self._write_error: Unwritable | None = None
         self._retry_at = 0.0
         self._has_warned = False
+        # The cache is opened now, so that a wrong location is reported before any work starts.
         with public_errors():
             self._try_cache(lambda cache: None)
 
@@ -93,10 +96,12 @@ class EmbeddedFarm:
     def blob(self, digest: str) -> bytes:
         with public_errors():
             try:
+                # An overlay reads through to the real store, so once there is one it serves every blob.
                 cache = self._overlay.cache if self._overlay else self._cache
                 assert cache
                 return cache.read(digest)
             except MissingBlob:
+                # The read dropped the blob's entries only from the overlay's index.
                 if self._overlay:
                     self._try_cache(lambda cache: cache.forget([digest]))
                 raise
@@ -120,11 +125,11 @@ class EmbeddedFarm:
             if not (status := self._try_cache(run)):
                 status = run(overlay := self._overlay_for(kernels, specs))
                 if compiled := {each.key for each in status.results if each.key and each.state == "compiled"}:
-                    self._keep(overlay, compiled)
+                    self._copy_to_real_cache(overlay, compiled)
             return status
 
     def _try_cache(self, work: Callable[[Cache], Answer]) -> Answer | None:
-        """Run `work` on the real cache. Return None if that cannot be written, or could not be a moment ago."""
+        """Run `work` on the real cache. Return None if that cannot be written, or could not within `_RETRY_SECONDS`."""
         if time.monotonic() < self._retry_at:
             return None
         try:
@@ -132,6 +137,7 @@ class EmbeddedFarm:
                 self._cache = self._cache or connect_cache(self._locations, patience=BUILD_PATIENCE_SECONDS)
             return work(self._cache)
         except Unwritable as error:
+            # An index that is not a path is in PostgreSQL, which an overlay cannot stand in for.
             if not isinstance(self._locations.index, Path):
                 raise
             # A new exception is kept, since the traceback of this one would keep the whole job in memory.
@@ -148,7 +154,7 @@ class EmbeddedFarm:
         self._overlay.prepare(specs, _sources_of(kernels))
         return self._overlay.cache
 
-    def _keep(self, overlay: Cache, keys: set[str]) -> None:
+    def _copy_to_real_cache(self, overlay: Cache, keys: set[str]) -> None:
         """Copy new results into the real cache if its lock has come free meanwhile, or else warn that they are lost."""
         if isinstance(self._write_error, Locked) and self._cache:
             with contextlib.suppress(CacheError, MissingBlob):

@@ -12,6 +12,7 @@ SetHold = Callable[[str, Collection[str]], None]
 _DELAY_SECONDS = 0.2
 # This is a third of the time for which a hold lasts.
 _RENEW_SECONDS = 20
+# The end of the block waits this long for the hold's release. A hold that is not released expires by itself.
 _RELEASE_SECONDS = 2
 
 
@@ -19,7 +20,8 @@ _RELEASE_SECONDS = 2
 def holding(set_hold: SetHold, keys: Collection[str], *, at_once: bool) -> Iterator[None]:
     """Hold these keys against eviction until the block ends, renewing the hold from a thread.
 
-    A hold covers its keys whether or not they have entries yet. If this process dies, it expires.
+    Unless `at_once` is set, the hold starts only after `_DELAY_SECONDS`. It covers its keys whether or not they have
+    entries yet, and expires if this process dies. It is no guarantee, since `set_hold` ignores its own failures.
     """
     hold, is_done = uuid.uuid4().hex, threading.Event()
 

@@ -37,16 +37,16 @@ class Overlay:
     def __init__(self, store: str, index: Path, parser: LocalPool) -> None:
         self._scratch = Scratch()
         self._parser = parser
-        self._original = SqliteReader(index)
-        both = OverlayStore(open_store(str(self._scratch.path)), open_store(store))
-        self.cache = Cache(both, SqliteDatabase(self._scratch.path / "index.sqlite"))
+        self._real_index = SqliteReader(index)
+        scratch_over_real = OverlayStore(open_store(str(self._scratch.path)), open_store(store))
+        self.cache = Cache(scratch_over_real, SqliteDatabase(self._scratch.path / "index.sqlite"))
         # Each record is adopted only once, so that an entry whose blob turns out damaged stays a miss.
         self._adopted: set[str] = set()
         self._adopting = threading.Lock()
 
     def prepare(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> None:
         """Make hits of those shards that the real cache holds."""
-        # Without the original index, the sources are parsed again and `explain` knows of no earlier build.
+        # Without the real index, the sources are parsed again and `explain` knows of no earlier build.
         with contextlib.suppress(CacheError):
             self._copy_rows(specs)
         with contextlib.closing(CanonicalForms(self.cache, self._parser)) as forms:
@@ -60,25 +60,25 @@ class Overlay:
         self._scratch.close()
 
     def _copy_rows(self, specs: Sequence[ShardSpec]) -> None:
-        """Copy what the real index knows about these sources and kernels: canonical forms and last builds."""
+        """Copy from the real index these sources' canonical forms, these kernels' last builds, and all toolchains."""
         forms = map(canonical_form_key, {spec.source for spec in specs})
         for table, query in {
             canonical_forms: select(canonical_forms).where(among(canonical_forms.c.source_key, forms)),
             last_builds: select(last_builds).where(among(last_builds.c.kernel, {spec.kernel for spec in specs})),
             toolchains: select(toolchains),
         }.items():
-            with self._original.reading() as connection:
+            with self._real_index.reading() as connection:
                 rows = [row._asdict() for row in connection.execute(query)]
             with self.cache.database.writing() as connection:
                 insert_rows(connection, table, rows, present="keep")
 
     def _adopt(self, keys: Collection[str]) -> None:
         """Index those of these keys that have a record in the store."""
-        found, now = [], self.cache.clock()
+        entries_to_index, now = [], self.cache.clock()
         for key in keys:
             # A record that cannot be read is a miss, as a missing one is.
             with contextlib.suppress(BadRecord, CacheError):
                 record = self.cache.store.get(entry_name(key)) or b""
-                found.append(WrittenEntry(Entry.from_record(record), len(record), now))
+                entries_to_index.append(WrittenEntry(Entry.from_record(record), len(record), now))
         with self.cache.database.writing() as connection:
-            self._adopted |= self.cache.index(connection, found)
+            self._adopted |= self.cache.index(connection, entries_to_index)

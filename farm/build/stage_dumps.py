@@ -20,19 +20,18 @@ def wants_printing(kernels: Sequence[Kernel]) -> bool:
 
 
 def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None = None) -> None:
-    """Print what the options ask for to standard error, and write every stage under `folder`."""
+    """Print what the options ask for to standard error, and write every stage under `folder`.
+
+    A compile error is not raised here, since the build itself reports it.
+    """
     for kernel in kernels:
         for target, options in kernel.shards.items():
             if not (folder or options.print_ptx or options.print_llvmir):
                 continue
-            wanted = CompileRequest.of(target, options)
+            compiles = (CompileRequest.of(target, options),)
+            request = SourceRequest(source=kernel.source, compiles=compiles, dump_stages=True)
             try:
-                dumps = (
-                    pool.submit(SourceRequest(source=kernel.source, compiles=(wanted,), dump_stages=True))
-                    .result()
-                    .outcomes[0]
-                    .dumps
-                )
+                dumps = pool.submit(request).result().outcomes[0].dumps
             except PoolFault as fault:
                 raise FarmUnavailable(str(fault)) from None
             for name, text in dumps.items():
@@ -44,5 +43,6 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
 
 
 def _write(folder: Path, dumps: dict[str, str]) -> None:
+    """Write the dumps in place of an earlier run's, which are known by the stage number that starts their names."""
     files = {name: text.encode() for name, text in dumps.items()}
     update_folder(folder, lambda: {**{earlier.name: None for earlier in folder.glob("[0-9][0-9]-*")}, **files})

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from farm.build.farm_protocol import Farm
 from farm.spec.kernels import Kernel
-from farm.spec.status import JobStatus, ShardResult
+from farm.spec.status import JobStatus, LookupResult, ShardResult
 from workers.spec.messages import Failure
 
 _MISS = Failure(kind="miss", stage="lookup", message="it is not in the cache", hint="`farm explain` says why.")
@@ -17,10 +17,8 @@ def build_from_cache(farm: Farm, kernels: Sequence[Kernel], on_progress: Callabl
     A hit must be deliverable even if nobody reads it, so the lookup checks that a bucket still has its blobs.
     """
     started = datetime.now(UTC)
-    results = [
-        ShardResult.model_validate(vars(found) | ({} if found.metadata else _failed(found.failure or _MISS)))
-        for found in farm.look_up(kernels, with_metadata=True, check_blobs="always").results
-    ]
+    lookup = farm.look_up(kernels, with_metadata=True, check_blobs="always")
+    results = [_as_shard_result(each) for each in lookup.results]
     hits = sum(result.is_built for result in results)
     return JobStatus(
         id="",
@@ -38,5 +36,9 @@ def build_from_cache(farm: Farm, kernels: Sequence[Kernel], on_progress: Callabl
     )
 
 
-def _failed(failure: Failure) -> dict[str, object]:
-    return {"state": "failed", "failure": failure, "artifacts": {}}
+def _as_shard_result(looked_up: LookupResult) -> ShardResult:
+    # The metadata decides, and not the state, since a hit that is evicted during the lookup has none.
+    if looked_up.metadata:
+        return ShardResult.model_validate(vars(looked_up))
+    failed = {"state": "failed", "failure": looked_up.failure or _MISS, "artifacts": {}}
+    return ShardResult.model_validate(vars(looked_up) | failed)

@@ -7,18 +7,19 @@ from farm.spec.reports import printable
 from farm.spec.status import JobStatus
 
 # These kinds of failure say nothing about the kernel and may not recur, so JUnit calls them errors.
-_ERRORS = ("crash", "fault")
+_ERROR_KINDS = ("crash", "fault")
 
 
 def write_junit(path: Path, status: JobStatus, seconds: float) -> None:
-    errors = sum(bool(each.failure and each.failure.kind in _ERRORS) for each in status.results)
+    """Write the report. `seconds` is the time of the whole build, and the cases have none of their own."""
+    errors = sum(bool(each.failure and each.failure.kind in _ERROR_KINDS) for each in status.results)
     counts = {"tests": status.shards, "failures": status.failed - errors, "errors": errors, "skipped": status.cancelled}
     totals = {name: str(count) for name, count in counts.items()} | {"name": "kernel-farm", "time": f"{seconds:.3f}"}
     suite = SubElement(root := Element("testsuites", totals), "testsuite", totals)
     for result in status.results:
         case = SubElement(suite, "testcase", classname=result.kernel, name=result.target)
         if failure := result.failure:
-            tag = "error" if failure.kind in _ERRORS else "failure"
+            tag = "error" if failure.kind in _ERROR_KINDS else "failure"
             # XML cannot hold most control characters, even escaped.
             element = SubElement(case, tag, type=failure.kind, message=printable(failure.message))
             element.text = printable(result.error or "")

@@ -17,7 +17,7 @@ _RENEW = "If that is meant, run `farm build --write-lock`."
 _REWRITE = "Write it again with --write-lock and no -t."
 
 
-class _Locked(BaseModel, defer_build=True):
+class _LockedShard(BaseModel, defer_build=True):
     key: str
     artifacts: dict[str, str]
 
@@ -25,10 +25,13 @@ class _Locked(BaseModel, defer_build=True):
 class Lock(BaseModel, defer_build=True):
     format: int = LOCK_FORMAT
     # The outer keys are the kernels' names, and the inner ones are targets.
-    kernels: dict[str, dict[str, _Locked]]
+    kernels: dict[str, dict[str, _LockedShard]]
 
     def check_for_leftovers(self, kernels: Sequence[Kernel], path: Path, *, has_all_targets: bool) -> None:
-        """Raise if the lock has a kernel that the manifest lacks, or, with `has_all_targets`, such a target."""
+        """Raise if the lock has a kernel that the manifest lacks.
+
+        A target that it lacks counts only with `has_all_targets`, which says that no `-t` has replaced the manifest's.
+        """
         wanted = {kernel.name: kernel.shards for kernel in kernels}
         for name, targets in self.kernels.items():
             for target in targets:
@@ -36,7 +39,7 @@ class Lock(BaseModel, defer_build=True):
                     raise ArtifactError(f"{path} has {name!r} for {target!r}, and the manifest does not. {_RENEW}")
 
     def verify(self, status: JobStatus) -> None:
-        """Fail each shard whose bytes are not the locked ones. Another key with the same bytes passes."""
+        """Fail, in `status`, each built shard that is not locked or has other bytes. Another key alone passes."""
         for result in status.results:
             if result.is_built and (failure := self._mismatch(result)):
                 status.fail(result, failure)
@@ -61,6 +64,7 @@ def read_lock(path: Path) -> Lock:
             raise UsageError(f"{path} was written by a later kernel-farm: upgrade")
         return Lock.model_validate(document)
     except UsageError:
+        # It is a ValueError too, so the last clause would otherwise call the file damaged.
         raise
     except FileNotFoundError:
         raise UsageError(f"there is no lock file {path}: `farm build --write-lock` writes it") from None
@@ -72,10 +76,10 @@ def read_lock(path: Path) -> Lock:
 
 
 def write_lock(path: Path, status: JobStatus, earlier: Lock | None) -> None:
-    """Write the lock file of a successful build. An `earlier` lock's other targets for these kernels are kept."""
+    """Write the lock file of a successful build. Of an `earlier` lock, only these kernels' other targets stay."""
     kept = earlier.kernels if earlier else {}
     kernels = {result.kernel: dict(kept.get(result.kernel, {})) for result in status.results}
     for result in status.results:
-        kernels[result.kernel][result.target] = _Locked(key=result.key or "", artifacts=result.artifacts)
+        kernels[result.kernel][result.target] = _LockedShard(key=result.key or "", artifacts=result.artifacts)
     text = json.dumps(Lock(kernels=kernels).model_dump(), indent=1, sort_keys=True, ensure_ascii=False)
     replace_file(path, f"{text}\n".encode())

@@ -18,13 +18,16 @@ from workers.spec.messages import Failure
 def check_by_recompiling(
     farm: Farm, kernels: Sequence[Kernel], status: JobStatus, pool: LocalPool, on_progress: Callable[[JobStatus], None]
 ) -> None:
-    """Compile each built shard again, and fail it in `status` if its key, metadata or bytes differ."""
+    """Compile each built shard again, and fail it in `status` if its key, metadata or bytes differ.
+
+    A shard that was built with other tools than this machine's fails too, since it cannot be checked.
+    """
     built = {(result.kernel, result.target): result for result in status.results if result.is_built}
     # Reading checks the bytes against their digests, so from here on a digest stands for the bytes.
     farm.fetch(list(built.values()))
     for digest in {digest for result in built.values() for digest in result.artifacts.values()}:
         farm.blob(digest)
-    again = [
+    built_kernels = [
         dataclasses.replace(
             kernel, shards={target: each for target, each in kernel.shards.items() if (kernel.name, target) in built}
         )
@@ -34,22 +37,22 @@ def check_by_recompiling(
         contextlib.closing(Scratch()) as scratch,
         contextlib.closing(EmbeddedFarm(Locations(str(scratch.path), scratch.path / "index.sqlite"), pool)) as empty,
     ):
-        fresh = empty.build(again, on_progress)
-    for result in fresh.results:
+        rebuilt = empty.build(built_kernels, on_progress)
+    for result in rebuilt.results:
         if failure := _mismatch(cached := built[result.kernel, result.target], result):
             status.fail(cached, failure)
 
 
-def _mismatch(cached: ShardResult, fresh: ShardResult) -> Failure | None:
-    if fresh.failure or not fresh.metadata:
-        reason = fresh.failure.message if fresh.failure else fresh.state
+def _mismatch(cached: ShardResult, rebuilt: ShardResult) -> Failure | None:
+    if rebuilt.failure or not rebuilt.metadata:
+        reason = rebuilt.failure.message if rebuilt.failure else rebuilt.state
         return _failure(f"it did not compile a second time: {reason}", "Build it without a cache to see more.")
-    if changes := tool_changes((cached.metadata or {}).get("toolchain", {}), fresh.metadata["toolchain"]):
+    if changes := tool_changes((cached.metadata or {}).get("toolchain", {}), rebuilt.metadata["toolchain"]):
         differences = "; ".join(change.message for change in changes)
         return _failure(f"it cannot be checked with other tools: {differences}", "Install the server's release here.")
-    names = sorted(cached.artifacts.keys() | fresh.artifacts.keys())
-    differing = [name for name in names if cached.artifacts.get(name) != fresh.artifacts.get(name)]
-    differing += [name for name in ("key", "metadata") if getattr(cached, name) != getattr(fresh, name)]
+    names = sorted(cached.artifacts.keys() | rebuilt.artifacts.keys())
+    differing = [name for name in names if cached.artifacts.get(name) != rebuilt.artifacts.get(name)]
+    differing += [name for name in ("key", "metadata") if getattr(cached, name) != getattr(rebuilt, name)]
     if differing:
         message = f"compiling it again gives another {' and '.join(differing)} than the cache holds"
         return _failure(message, f"Remove it with `farm cache purge --key {cached.key}`, and find out who wrote it.")

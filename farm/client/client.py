@@ -58,10 +58,11 @@ class Client:
     ) -> None:
         """Prepare to talk to the server at `url`. Nothing is contacted yet.
 
-        A request that meets an outage or a full queue is tried again for `retry_seconds`. Misses are explained by the
+        A request that meets an outage or a full queue is tried again for `retry_seconds`, or for at most 2 seconds if
+        the server has not yet answered this client. It then raises `FarmUnavailable`. Misses are explained by the
         earlier builds of `project`.
         """
-        self._in_project = {"project": check_project(project)} if project else {}
+        self._project_query = {"project": check_project(project)} if project else {}
         self._transport = Transport(url, token, retry_seconds)
 
     def submit(
@@ -97,7 +98,10 @@ class Client:
         return status
 
     def wait(self, job: str, on_progress: Callable[[JobStatus], None] = lambda status: None) -> JobStatus:
-        """Return the job once it has finished. `on_progress` gets its counts meanwhile."""
+        """Return the job once it has finished, however long that takes and even if it has failed.
+
+        Meanwhile `on_progress` gets a status that has the job's counts, but no results.
+        """
         pause = _FIRST_POLL_SECONDS
         while not (status := self._page(job, 0, 0)).is_finished:
             on_progress(status)
@@ -125,17 +129,17 @@ class Client:
         self, *, state: JobState | None = None, submitter: str | None = None, limit: int = 100
     ) -> list[JobSummary]:
         """List jobs without their results, newest first."""
-        found: list[JobSummary] = []
+        summaries: list[JobSummary] = []
         filters = {name: value for name, value in (("state", state), ("submitter", submitter)) if value}
-        while len(found) < limit:
+        while len(summaries) < limit:
             page = self._transport.ask(
-                JobList, "GET", "/v1/jobs", params={**filters, "limit": min(limit - len(found), PAGE_SIZE)}
+                JobList, "GET", "/v1/jobs", params={**filters, "limit": min(limit - len(summaries), PAGE_SIZE)}
             )
-            found += page.jobs
+            summaries += page.jobs
             if not page.next_before:
                 break
             filters["before"] = page.next_before
-        return found
+        return summaries
 
     def cancel(self, job: str) -> JobSummary:
         """Cancel a job's unfinished shards. A job that has finished is left as it is."""
@@ -182,18 +186,24 @@ class Client:
         idempotency_key: str | None = None,
         link: Interface | None = None,
     ) -> str:
+        """Start a job and return its id. With `link`, the job links each kernel for that interface."""
         if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
             raise UsageError("an idempotency key is printable ASCII")
-        described, inlined = [], 0
+        described, inlined_bytes = [], 0
         for kernel in kernels:
-            is_small = len(kernel.source) <= _INLINE_BYTES and inlined < _INLINE_TOTAL_BYTES
-            inlined += len(kernel.source) * is_small
-            described.append(_describe(kernel, None if is_small else self._upload(kernel)))
+            is_inlined = len(kernel.source) <= _INLINE_BYTES and inlined_bytes < _INLINE_TOTAL_BYTES
+            inlined_bytes += len(kernel.source) if is_inlined else 0
+            described.append(_describe(kernel, None if is_inlined else self._upload(kernel)))
         # With a key, a submission whose answer was lost can be sent again.
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
         accepted = self._transport.ask(
-            _Accepted, "POST", "/v1/links" if link else "/v1/jobs", json=body, headers=headers, params=self._in_project
+            _Accepted,
+            "POST",
+            "/v1/links" if link else "/v1/jobs",
+            json=body,
+            headers=headers,
+            params=self._project_query,
         )
         if accepted.priority != priority:
             _log.warning("The job runs at priority %s: a higher one takes the scope 'priority'.", accepted.priority)
@@ -204,9 +214,10 @@ class Client:
     ) -> Answer:
         """Post kernels to a lookup route. Every source goes in the body, since a reader's token cannot upload."""
         body = {"kernels": [_describe(kernel, None) for kernel in kernels]}
-        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._in_project)
+        return self._transport.ask(shape, "POST", f"/v1/cache/{route}", json=body, params=query | self._project_query)
 
     def _upload(self, kernel: KernelRequest) -> str:
+        """Send a kernel's source unless the server has it, and return its digest."""
         check_source_size(len(kernel.source), kernel.name)
         path = f"/v1/blobs/{(digest := digest_of(kernel.source))}"
         if self._transport.request("HEAD", path, allow=404).status_code == 404:
@@ -214,6 +225,7 @@ class Client:
         return digest
 
     def _page(self, job: str, offset: int, limit: int) -> JobStatus:
+        """Fetch a job with one page of its results. A `limit` of 0 asks for the counts alone."""
         return self._transport.ask(JobStatus, "GET", _path_of(job), params={"offset": offset, "limit": limit})
 
 
@@ -225,13 +237,14 @@ def _path_of(job: str) -> str:
 
 def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[KernelRequest]:
     """Check the dictionaries that a user gave. `targets` is for kernels that have none of their own."""
-    common = resolve_targets(targets)
+    default_targets = resolve_targets(targets)
+    required, optional = {"name", "source"}, {"options", "targets"}
     for kernel in kernels:
-        if not {"name", "source"} <= kernel.keys() <= {"name", "source", "options", "targets"}:
+        if not required <= kernel.keys() <= required | optional:
             raise UsageError(f"a kernel has a name, a source, and perhaps options and targets, not {list(kernel)}")
         source = kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"]
-        own_targets = resolve_targets(kernel.get("targets", ()))
-        yield KernelRequest(kernel["name"], source, parse_options(kernel.get("options", {})), own_targets or common)
+        kernel_targets = resolve_targets(kernel.get("targets", ())) or default_targets
+        yield KernelRequest(kernel["name"], source, parse_options(kernel.get("options", {})), kernel_targets)
 
 
 def _describe(kernel: KernelRequest, uploaded_as: str | None) -> dict[str, Any]:

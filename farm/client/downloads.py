@@ -24,12 +24,16 @@ _DOWNLOADED = Provenance(worker="download:0")
 
 
 class Downloads:
-    """Reads blobs through the local cache. If that cannot be used, they are downloaded and not kept."""
+    """`fetch` fills the local cache, and `blob` reads from it. A blob that is not there is downloaded and not kept.
+
+    After its first error, the local cache is not used again.
+    """
 
     def __init__(self, local: Locations, download: Callable[[str], bytes]) -> None:
         """Open the local cache. `download` fetches a blob by its digest, and checks it."""
         self._download = download
         self._cache: Cache | None = None
+        # This is taken once and never released, so that only the first thread to meet an error warns.
         self._giving_up = threading.Lock()
         try:
             self._cache = connect_cache(local, patience=BUILD_PATIENCE_SECONDS)
@@ -42,7 +46,7 @@ class Downloads:
             for batch in batches(results, _SHARDS_AT_ONCE):
                 if cache := self._cache:
                     with self._while_usable(cache):
-                        self._keep(cache, batch, connections)
+                        self._download_into(cache, batch, connections)
 
     def blob(self, digest: str) -> bytes:
         if cache := self._cache:
@@ -54,17 +58,22 @@ class Downloads:
         if self._cache:
             self._cache.database.close()
 
-    def _keep(self, cache: Cache, results: Sequence[ShardResult | LookupResult], pool: ThreadPoolExecutor) -> None:
-        held = cache.find({result.key for result in results if result.key})
-        wanted = [result for result in results if held.get(result.key or "") != result.artifacts]
-        digests = {digest for result in wanted for digest in result.artifacts.values()}
-        here = cache.blob_sizes(digests)
-        fetched = pool.map(lambda digest: self.blob(digest) if digest in here else self._download(digest), digests)
+    def _download_into(
+        self, cache: Cache, results: Sequence[ShardResult | LookupResult], pool: ThreadPoolExecutor
+    ) -> None:
+        local_entries = cache.find({result.key for result in results if result.key})
+        lacking = [result for result in results if local_entries.get(result.key or "") != result.artifacts]
+        digests = {digest for result in lacking for digest in result.artifacts.values()}
+        local_blobs = cache.blob_sizes(digests)
+        fetched = pool.map(lambda each: self.blob(each) if each in local_blobs else self._download(each), digests)
         contents = dict(zip(digests, fetched, strict=True))
         # What was built here stays, even if the server has other bytes under its key.
-        new = {entry.key: entry for each in wanted if (entry := _entry_of(each, contents)) and entry.key not in held}
+        entries = (_entry_of(result, contents) for result in lacking)
+        new = {entry.key: entry for entry in entries if entry and entry.key not in local_entries}
         cache.add_entries(list(new.values()), contents, lambda entry: _DOWNLOADED)
-        cache.add_blobs(contents[digest] for digest in digests.difference(*(entry.sizes for entry in new.values())))
+        # The blobs of a result that got no entry are stored too, since `blob` is about to be asked for them.
+        without_entry = digests.difference(*(entry.sizes for entry in new.values()))
+        cache.add_blobs(contents[digest] for digest in without_entry)
 
     @contextlib.contextmanager
     def _while_usable(self, cache: Cache) -> Iterator[None]:
@@ -79,7 +88,7 @@ class Downloads:
 
 
 def _entry_of(result: ShardResult | LookupResult, contents: dict[str, bytes]) -> Entry | None:
-    """Rebuild a result's entry from its metadata. Return None if the server makes its keys from other parts."""
+    """Rebuild a result's entry from its metadata. Return None if it has none, or if that gives another key."""
     if not result.metadata or key_of(parts := parts_in(result.metadata)) != result.key:
         return None
     return Entry.of(parts, {name: contents[digest] for name, digest in result.artifacts.items()}, result.metadata)

@@ -14,7 +14,7 @@ Answer = TypeVar("Answer")
 
 
 class RemoteMaintenance:
-    """Has the methods of `LocalMaintenance`. Each waits for as long as the server takes, and is never retried."""
+    """Has the methods of `LocalMaintenance`. None is retried, and only `stats` has a time-out."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self._transport = Transport(url, token, retry_seconds=0)

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 # A build that has a fallback waits this long for a server that is silent, gone, held up or without workers.
 FAIL_FAST_SECONDS = 10
 # Such a build asks whether there are workers once its job has made no progress for this long.
-_WORKERS_SECONDS = 0.5
+_WORKER_CHECK_SECONDS = 0.5
 
 
 class RemoteFarm(Client):
-    """A `Farm` over REST, which keeps its downloads in the `local` cache.
+    """A `Farm` over REST. What `fetch` downloads is kept in the `local` cache.
 
     With `fail_fast`, it soon raises `FarmUnavailable` if the server makes no progress, so that the caller can build
     locally.
@@ -64,19 +64,20 @@ class RemoteFarm(Client):
 
     def _follow(self, job: str, on_progress: Callable[[JobStatus], None]) -> JobStatus:
         """Wait for a job. With `fail_fast`, cancel it and raise if it stalls for a fault of the farm."""
-        moved_at, unfinished = time.monotonic(), None
+        # This is when the job last advanced, or the farm was last seen to be able to advance it.
+        healthy_at, unfinished = time.monotonic(), None
 
         def watch(status: JobStatus) -> None:
-            nonlocal moved_at, unfinished
+            nonlocal healthy_at, unfinished
             on_progress(status)
             if not self._fail_fast:
                 return
             if status.unfinished != unfinished:
-                moved_at, unfinished = time.monotonic(), status.unfinished
+                healthy_at, unfinished = time.monotonic(), status.unfinished
             # A slow kernel, or a place in line behind other jobs, is worth waiting for while there are workers.
-            elif time.monotonic() - moved_at > _WORKERS_SECONDS and not status.delay and self._has_workers():
-                moved_at = time.monotonic()
-            elif time.monotonic() - moved_at > FAIL_FAST_SECONDS:
+            elif time.monotonic() - healthy_at > _WORKER_CHECK_SECONDS and not status.delay and self._has_workers():
+                healthy_at = time.monotonic()
+            elif time.monotonic() - healthy_at > FAIL_FAST_SECONDS:
                 with contextlib.suppress(FarmError):
                     self.cancel(job)
                 raise FarmUnavailable(f"the farm is held up: {status.delay or 'it has no workers'}")
@@ -103,7 +104,7 @@ class RemoteFarm(Client):
         self._downloads.fetch(results)
 
     def set_hold(self, hold: str, keys: Collection[str]) -> None:
-        # The request is not retried, since a build whose hold is lost just compiles again whatever is evicted.
+        # `stream` sends only once. That will do, since a build without its hold just compiles again what is evicted.
         holding = self._transport.stream(
             "PUT", f"/v1/holds/{hold}", json={"keys": list(keys)}, timeout=FAIL_FAST_SECONDS
         )
@@ -120,6 +121,7 @@ class RemoteFarm(Client):
             self._downloads.close()
 
     def _check_health(self) -> None:
+        """With `fail_fast`, raise now if the server is down, before any source is sent."""
         if isinstance(self._transport, FailFastTransport):
             self._transport.check_health()
 

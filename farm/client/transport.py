@@ -36,6 +36,11 @@ class TransientError(FarmUnavailable):
 
 class Transport:
     def __init__(self, url: str, token: str | None, retry_seconds: float, timeout: float = 120) -> None:
+        """Check the URL and the token, and contact nothing yet.
+
+        No retry starts later than `retry_seconds` after a request's first attempt, or `_FIRST_CONTACT_SECONDS` if the
+        server has never answered. `timeout` bounds each silence within an attempt, so a request can outlast both.
+        """
         url = url.strip()
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
@@ -45,6 +50,7 @@ class Transport:
             raise UsageError("the server's URL must look like http://HOST:PORT")
         if token and not (token.isascii() and token.strip().isprintable()):
             raise UsageError("the token holds characters that no token has")
+        # This is the URL for messages, without any password.
         self.name = str(base.copy_with(userinfo=b""))
         self._retry_seconds = retry_seconds
         self._has_answered = False
@@ -61,7 +67,7 @@ class Transport:
     def request(self, method: str, path: str, allow: int | None = None, **content: Any) -> httpx.Response:
         """Send a request with retries, so it must do no harm if it arrives twice.
 
-        A status other than a success or `allow` raises.
+        A status other than a success or `allow` raises. `content` holds httpx's keywords, such as `json` or `timeout`.
         """
 
         def attempt() -> httpx.Response:
@@ -127,6 +133,7 @@ class Transport:
             detail = f"{detail.rstrip('.')}. If that is unexpected, {self.name} may need to end at the port."
         if status in (401, 403):
             return AccessDenied(detail or f"{self.name} refused the request (HTTP {status}): check FARM_TOKEN")
+        # The router's own refusal has just the status's phrase, whereas a route says what it did not find.
         if status in (404, 405) and detail == HTTPStatus(status).phrase:
             route = f"{response.request.method} {response.request.url.path}"
             return UsageError(f"the farm has no route {route}: {self.name} may need to end at the port")

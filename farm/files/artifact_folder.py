@@ -20,8 +20,9 @@ def write_folder(
 ) -> None:
     """Write the `built` targets into the folder, and remove the files of the `failed` ones.
 
-    `fetch` returns the bytes that have a digest. Targets of an earlier build stay only if they were made from the same
-    canonical IR, so a folder never mixes two versions of a program.
+    `fetch` returns the bytes that have a digest. A target of an earlier build stays only if its files are intact and
+    its canonical IR is that of a `built` one, so that a folder does not mix two versions of a program. With nothing
+    `built`, every earlier target is therefore removed.
     """
     update_folder(folder, lambda: _changes(folder, built, fetch, failed))
 
@@ -33,23 +34,25 @@ def _changes(
     earlier: dict[str, Description] = {}
     with contextlib.suppress(ArtifactError):
         earlier = read_descriptions(folder)
-    programs = {description["ir"] for description in built.values()}
-    intact = functools.cache(functools.partial(_read_if_intact, folder))
+    built_irs = {description["ir"] for description in built.values()}
+    read_intact = functools.cache(functools.partial(_read_if_intact, folder))
     kept = {
         target: description
         for target, description in earlier.items()
-        if description.get("ir") in programs
+        if description.get("ir") in built_irs
         and target not in {*built, *failed}
-        and all(intact(*file) for file in _files_of([description]).items())
+        and all(read_intact(*file) for file in _files_of([description]).items())
     }
     targets = _with_file_names({**kept, **built})
     old_files, files = _files_of(earlier.values()), _files_of(targets.values())
     old_names = {digest: name for name, digest in old_files.items()}
 
+    # Bytes that the folder has under another name, as when host code is renamed, are taken from there. The cache may
+    # no longer hold those of a kept target.
     changes: dict[str, bytes | None] = {
-        name: (digest in old_names and intact(old_names[digest], digest)) or fetch(digest)
+        name: (digest in old_names and read_intact(old_names[digest], digest)) or fetch(digest)
         for name, digest in files.items()
-        if not intact(name, digest)
+        if not read_intact(name, digest)
     }
     if targets and targets != earlier:
         changes[METADATA] = json.dumps({"format": FOLDER_FORMAT, "targets": targets}, indent=1, sort_keys=True).encode()
@@ -61,13 +64,14 @@ def _changes(
 
 def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[str], bytes]) -> set[str]:
     """Return an earlier build's files in a folder without metadata: those that have our names and are in the cache."""
-    found = set()
+    names = set()
     for path in folder.glob("*"):
         if path.name not in wanted and _BINARY_NAME.fullmatch(path.name) and path.is_file():
+            # `fetch` raises for bytes that it does not know, and such a file may be the user's own.
             with contextlib.suppress(ArtifactError, KeyError, OSError):
                 fetch(hashlib.sha256(path.read_bytes()).hexdigest())
-                found.add(path.name)
-    return found
+                names.add(path.name)
+    return names
 
 
 def _files_of(descriptions: Iterable[Description]) -> dict[str, str]:
@@ -83,6 +87,7 @@ def _read_if_intact(folder: Path, name: str, digest: str) -> bytes | None:
 
 def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Description]:
     """Add `files` to each description. GPU targets share `host.so`, unless they have different host code."""
+    # This maps the digest of each host library to its file. The first gets the plain name.
     hosts: dict[str, str] = {}
 
     def file_name(target: str, artifact: str, digest: str) -> str:

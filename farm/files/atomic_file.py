@@ -1,4 +1,4 @@
-"""Replaces a file atomically, so that an interruption leaves either the old contents or the new."""
+"""Replaces a file atomically, so that a killed process leaves the old contents or the new. Nothing is synced."""
 
 import contextlib
 import secrets

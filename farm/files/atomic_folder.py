@@ -5,7 +5,8 @@ call. The original is then brought up to date out of sight and exchanged back, s
 stays valid.
 
 A mount point, a network file system and a folder with a large tree in it allow no such exchange. There the files are
-staged inside the folder and renamed one by one, under a journal with which the next writer completes the change.
+staged inside the folder and renamed one by one, under a journal with which the next writer completes the change. So a
+reader can see half of a change there. Either way nothing is synced: this guards against a kill, not a loss of power.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-# This maps each file's name to its new contents, or to None if the file is to be removed.
+# This maps each file's name to its new contents, or to None if the file is to be removed. Names have no slash.
 Changes = Mapping[str, bytes | None]
 
 _WORK, _JOURNAL = ".partial-folder", "journal"
@@ -30,7 +31,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
-    """Apply the changes that `plan` returns, all or none.
+    """Apply the changes that `plan` returns, all or none, and create the folder if there are any.
 
     `plan` may read the folder. It is called again if another writer gets in between.
     """
@@ -41,6 +42,7 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
         for leftover in filter(os.path.lexists, (inside, beside)):
             with _working_in(leftover):
                 pass
+        # The first plan is made without a lock, so that a build that changes nothing writes nothing.
         seen, changes = _listing(real), plan()
         if not changes:
             return
@@ -53,7 +55,8 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
 
         real.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as locks:
-            if _succeeds(lambda: locks.enter_context(_working_in(beside))) and _swap(real, beside, current_changes()):
+            can_work_beside = _succeeds(lambda: locks.enter_context(_working_in(beside)))
+            if can_work_beside and _swap(real, beside, current_changes()):
                 return
             real.mkdir(exist_ok=True)
             with _working_in(inside):
@@ -65,22 +68,22 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
 def differing(folder: Path, wanted: Changes) -> Changes:
     """Return only the changes that would alter the folder, so that `make` sees no new files after an idle build."""
 
-    def is_so(path: Path, data: bytes | None) -> bool:
+    def is_up_to_date(path: Path, data: bytes | None) -> bool:
         with contextlib.suppress(OSError):
             return not os.path.lexists(path) if data is None else path.read_bytes() == data
         return False
 
-    return {name: data for name, data in wanted.items() if not is_so(folder / name, data)}
+    return {name: data for name, data in wanted.items() if not is_up_to_date(folder / name, data)}
 
 
 def _listing(folder: Path) -> set[tuple[str, int, int]]:
     """Take a snapshot of the folder's entries, by which another writer's change can be noticed."""
-    found = set()
+    snapshot = set()
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.name != _WORK:
-                found.add((entry.name, entry.inode(), entry.stat(follow_symlinks=False).st_mtime_ns))
-    return found
+                snapshot.add((entry.name, entry.inode(), entry.stat(follow_symlinks=False).st_mtime_ns))
+    return snapshot
 
 
 def _succeeds(step: Callable[[], object]) -> bool:
@@ -99,7 +102,10 @@ def _succeeds(step: Callable[[], object]) -> bool:
 
 @contextlib.contextmanager
 def _working_in(work: Path) -> Iterator[None]:
-    """Create and lock an empty work folder. Its lock is what keeps two writers apart."""
+    """Create and lock an empty work folder. Its lock is what keeps two writers apart.
+
+    Both entering and leaving call `_clear`, so leaving is what carries out a change that `_stage` has written.
+    """
     descriptor = _lock(work)
     try:
         _clear(work)
@@ -159,6 +165,7 @@ def _stage(work: Path, changes: Changes) -> None:
 
 
 def _write(folder: Path, changes: Changes, like: Path | None = None) -> None:
+    """Create a folder with the new files. With `like`, it first gets that folder's owner, mode and ACL."""
     folder.mkdir()
     if like:
         _copy_access(like, folder)

@@ -1,4 +1,4 @@
-"""A temporary folder that has room, even when the usual disk is full or read-only."""
+"""A temporary folder in TMPDIR, or in /var/tmp or /dev/shm if the usual disk is short of room or read-only."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ _ABANDONED_SECONDS = 60
 
 
 class Scratch:
-    """A new folder at `path`. It is removed by `close`, at exit, or after a kill by the next process that makes one."""
+    """A new folder at `path`. It is removed by `close`, at exit, or after a kill by a later `Scratch` beside it."""
 
     def __init__(self) -> None:
         places = [Path(each) for each in (os.environ.get("TMPDIR") or "/tmp", "/var/tmp", "/dev/shm")]
@@ -30,6 +30,7 @@ class Scratch:
                 break
         else:
             raise CacheError(f"none of {', '.join(map(str, places))} can be written: set TMPDIR")
+        # The lock tells `_remove_abandoned` in other processes that the folder's owner is alive.
         lock = os.open(self.path, os.O_RDONLY)
         with contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,9 +46,9 @@ def _free_bytes(place: Path) -> int:
     return 0
 
 
-def _remove(process: int, path: Path, lock: int) -> None:
+def _remove(pid: int, path: Path, lock: int) -> None:
     # A forked child must leave its parent's folder alone.
-    if process == os.getpid():
+    if pid == os.getpid():
         shutil.rmtree(path, ignore_errors=True)
     os.close(lock)
 

@@ -5,7 +5,7 @@ It is imported only when `farm.compile` is given an object of JAX's.
 
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +46,7 @@ class JaxFunction:
 
 def _exported(exported: Any) -> JaxFunction:
     """Convert an `Exported`. Its `serialize` is not used, since that refuses pytrees of unregistered classes."""
-    kept = tuple(map(set(exported.module_kept_var_idx).__contains__, range(len(exported.in_avals))))
+    kept = _kept_mask(set(exported.module_kept_var_idx), len(exported.in_avals))
     with make_ir_context():
         source = _bytecode(exported.mlir_module(serialized=False), Convention(tuple(exported.platforms), kept))
     dtypes = [result.dtype for result in exported.out_avals]
@@ -58,7 +58,7 @@ def _lowered(lowered: Any) -> JaxFunction:
     lowering = lowered._lowering
     constants, platforms = tuple(lowering.const_args), tuple(lowering._platforms)
     count = len(constants) + lowered.in_tree.num_leaves
-    kept = tuple(map(lowering.compile_args["kept_var_idx"].__contains__, range(count)))
+    kept = _kept_mask(lowering.compile_args["kept_var_idx"], count)
     if lowering.compile_args.get("mut"):
         raise UsageError("the function writes to a `jax.Ref`, and a kernel changes no argument: return the new value")
     if any(not isinstance(size, int) for each in jax.tree.leaves(lowered.args_info) for size in each.shape):
@@ -68,6 +68,11 @@ def _lowered(lowered: Any) -> JaxFunction:
     dtypes = [result.dtype for result in jax.tree.leaves(lowered.out_info)]
     source = _bytecode(module, Convention(platforms, kept))
     return JaxFunction(name, source, lowered.in_tree, lowered.out_tree, dtypes, constants)
+
+
+def _kept_mask(kept_positions: Container[int], count: int) -> tuple[bool, ...]:
+    """Say for each of `count` arguments whether the module takes it. JAX drops those that the function does not use."""
+    return tuple(position in kept_positions for position in range(count))
 
 
 def _bytecode(module: Any, convention: Convention) -> bytes:
@@ -80,7 +85,10 @@ def _bytecode(module: Any, convention: Convention) -> bytes:
 
 
 class PytreeProgram(Program):
-    """A program that takes and returns the same pytrees as the JAX function, with NumPy arrays for leaves."""
+    """A program that takes and returns the same pytrees as the JAX function, with NumPy arrays for leaves.
+
+    Unlike a `Program`'s, a call's keywords are the function's own arguments. Settings such as `out` go through `using`.
+    """
 
     def __init__(self, flat: Program, function: JaxFunction) -> None:
         super().__init__(flat.metadata, flat._artifacts, cached=flat.cached, emulate=flat.emulated)
@@ -121,4 +129,5 @@ def _as_argument(leaf: Any, dtype: np.dtype[Any]) -> Any:
 def _as_result(array: Any, dtype: Any) -> Any:
     if _is_key(dtype):
         return jax.random.wrap_key_data(array, dtype=dtype)
+    # float0 is the type of an integer's gradient. It holds no values, so only the shape is taken from the result.
     return np.zeros(array.shape, dtype) if dtype == jax.dtypes.float0 else array

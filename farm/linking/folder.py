@@ -20,7 +20,10 @@ _RUNTIME = ("farm.h", "farm.c")
 
 
 def earlier_files(folder: Path) -> set[str]:
-    """Return the names of the files that an earlier link wrote, which are the only ones that may be removed."""
+    """Return the names of the files that an earlier link wrote, which are the only ones that may be removed.
+
+    A file that is not among them is still overwritten if a new one has its name.
+    """
     path = folder / CONTENTS
     try:
         document = json.loads(path.read_bytes())
@@ -36,7 +39,8 @@ def earlier_files(folder: Path) -> set[str]:
 def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_whole: bool) -> None:
     """Write these links into the folder, and remove an earlier build's files.
 
-    The static library is written only if the build `is_whole`, which means that none of its kernels failed.
+    The static library is written only if the build `is_whole`, which means that none of its kernels failed. Otherwise
+    an earlier one is removed.
     """
     farm.fetch(results)
     contents = {name: (files("farm.linking") / "c" / name).read_bytes() for name in _RUNTIME}

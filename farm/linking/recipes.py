@@ -26,15 +26,16 @@ class _Recipe(BaseModel):
 def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
     """Return the recipe's kernel, for the target that is nearest to the architecture `device`."""
     try:
-        read = _Recipe.model_validate_json(recipe)
+        parsed = _Recipe.model_validate_json(recipe)
     except ValidationError:
         raise ArtifactError("the kernel's IR is damaged, or is from a later kernel-farm than this one") from None
     (target,) = resolve_targets(nearest_target(device))
-    # The options of that target, or else of one of the same vendor.
-    own = max(read.options, key=lambda name: (name == target, _vendor(name) == _vendor(target)))
+    # The options are those of this target, or else of one of the same vendor, or else the first.
+    closest = max(parsed.options, key=lambda name: (name == target, _vendor(name) == _vendor(target)))
     changes = {"jit": False, "specialize": "needed", **({"index_64bit": True} if index_64bit else {})}
-    options = {name: value for name, value in read.options[own].items() if name != "host_triple"} | changes
-    source = read.source.encode()
+    # Without `host_triple`, the host code is for this machine.
+    options = {name: value for name, value in parsed.options[closest].items() if name != "host_triple"} | changes
+    source = parsed.source.encode()
     return Kernel(_NAME, source, {target: parse_options(options)}, Origin("<the kernel's IR>", source))
 
 

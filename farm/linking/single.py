@@ -10,7 +10,7 @@ from workers.spec.links import Interface
 
 
 def linked_artifact(farm: Farm, kernel: Kernel, interface: Interface, artifact: str) -> bytes:
-    """Return one artifact of the kernel's link, such as `object`. Raises CompileError if either step fails."""
+    """Return one artifact of the kernel's link, such as `object`. Raise CompileError if it does not build or link."""
 
     def succeeded(status: JobStatus) -> JobStatus:
         if failure := next((result.failure for result in status.results if result.failure), None):

@@ -47,8 +47,10 @@ def difference(got: Array, want: Array) -> str | None:
     """Describe how two arrays differ beyond their dtype's tolerance, or return None if they agree."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
+    # Integers and booleans have no tolerance, and must be equal.
     agrees = got == want
-    if tolerance := _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name):
+    tolerance = _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name)
+    if tolerance:
         precise = np.complex128 if want.dtype.kind == "c" else np.float64
         agrees = np.isclose(
             got.astype(precise), want.astype(precise), rtol=tolerance, atol=tolerance / 10, equal_nan=True
@@ -75,11 +77,12 @@ def _check(folder: Path, target: str | None, timings: Timings | None) -> _Verdic
 
     values, program = (folder / "values.bin").read_bytes(), load(folder, target)
     for case in json.loads((folder / "cases.json").read_text()):
-        results = program(*(inputs := list(map(array, case["inputs"]))))
+        inputs = list(map(array, case["inputs"]))
+        results = program(*inputs)
         results = results if isinstance(results, tuple) else (results,)
         for got, want in zip(results, case["expected"], strict=True):
-            if found := difference(sample_of(got) if timings else got, array(want)):
-                return _Verdict(program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {found}")
+            if problem := difference(sample_of(got) if timings else got, array(want)):
+                return _Verdict(program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {problem}")
         if timings:
             timings.add(folder.name, program, inputs, results)
     return _Verdict(program.target)
@@ -89,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Run the packed kernels and compare them with their expected values.")
     parser.add_argument("--target", help="the default is the best one for this machine")
     target = parser.parse_args().target
-    passed, failed, ran = 0, 0, set()
+    passed, failed, targets_run = 0, 0, set()
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(sys.argv[0]) as archive, np.errstate(all="ignore"):
         archive.extractall(scratch)
         timings = Timings(Path(scratch))
@@ -99,14 +102,14 @@ def main() -> None:
             except FarmError as error:
                 verdict = _Verdict(None, str(error))
             if verdict.target:
-                ran.add(verdict.target)
+                targets_run.add(verdict.target)
             if verdict.problem:
                 print(f"{folder.name}: {verdict.problem}")
                 failed += 1
             else:
                 passed += 1
-            if failed >= _MAX_FAILURES_TO_RUN and not ran:
+            if failed >= _MAX_FAILURES_TO_RUN and not targets_run:
                 break
     timings.show()
-    print(f"{', '.join(sorted(ran)) or 'nothing ran'}: {passed} passed, {failed} failed")
+    print(f"{', '.join(sorted(targets_run)) or 'nothing ran'}: {passed} passed, {failed} failed")
     sys.exit(1 if failed or not passed else 0)

@@ -26,7 +26,7 @@ from farm.runtime.devices.device import Array
 from farm.runtime.dtypes import dtype_named
 
 _PACKAGE = Path(__file__).parent.parent
-# The archive holds these files of `farm`, which import no others.
+# The archive holds these files of `farm`. They need no others, except to compile a JIT kernel or to save a program.
 _PACKED_CODE = ("errors.py", "measuring/*.py", "runtime/**/*.py")
 # Each row is one case, whose shapes the unranked arguments take in turn. The cases are: several blocks and a tail,
 # scalars, an empty tensor, a scalar on either side, and two general broadcasts.
@@ -124,8 +124,8 @@ def inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
     random = np.random.default_rng(0)
     dtypes = [dtype_named(argument["dtype"]) for argument in arguments]
     tried = []
-    for number, unranked in enumerate(_UNRANKED_SHAPES):
-        dynamic = _DYNAMIC_SIZES[number % len(_DYNAMIC_SIZES)]
+    for case, unranked in enumerate(_UNRANKED_SHAPES):
+        dynamic = _DYNAMIC_SIZES[case % len(_DYNAMIC_SIZES)]
         shapes = [
             unranked[position % len(unranked)]
             if each["shape"] is None
@@ -136,6 +136,7 @@ def inputs_for(arguments: Sequence[Mapping[str, Any]]) -> Iterator[list[Array]]:
             tried.append(shapes)
             yield [_repeated(_ordinary(random, dtype), shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
     # Neighbouring arguments step through the special values at different rates, so that every pair of them meets.
+    # Only real floats get them. NumPy gives most of those from ml_dtypes, such as bfloat16, the kind V.
     yield [
         _repeated(np.repeat(np.array(_SPECIALS).astype(dtype), len(_SPECIALS) ** (position % 2)), shape)
         if dtype.kind in "fV"

@@ -22,6 +22,7 @@ class Timings:
         self._peers_file = folder / PEERS
         self._copy_seconds: dict[int, float] = {}
         self._rows: list[tuple[str, ...]] = []
+        # Only the keys count: this is a set that keeps its order.
         self._notes: dict[str, None] = {}
 
     def add(self, name: str, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> None:
@@ -30,6 +31,7 @@ class Timings:
         seconds, largest = stopwatch.kernel(program, inputs, results), max(*sizes, 1)
         if largest not in self._copy_seconds:
             self._copy_seconds[largest] = stopwatch.copy(largest)
+        # A copy moves each byte twice: it reads it and writes it.
         rate, copy_rate = sum(sizes) / seconds, 2 * largest / self._copy_seconds[largest]
         peers = (self._peer(stopwatch, name, inputs, is_compiled) for is_compiled in (False, True))
         self._rows.append((name, f"{seconds * 1e6:.1f}", f"{rate / 1e9:.1f}", f"{rate / copy_rate:.0%}", *peers))

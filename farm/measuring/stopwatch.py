@@ -32,7 +32,7 @@ def _median_seconds(run: Callable[[], object]) -> float:
 
 
 class Stopwatch:
-    """Times code that runs on the host. Each method returns the seconds for one call."""
+    """Times code that runs on the host, as the simulator's does too. Each method returns the seconds for one call."""
 
     TORCH_DEVICE = "cpu"
 
@@ -93,7 +93,7 @@ class _GpuStopwatch(Stopwatch):
 
     @contextlib.contextmanager
     def _handle(self, *destroy: str) -> Iterator[c_void_p]:
-        """Yield a handle for the driver to fill in. Afterwards, destroy it by the function of these two names."""
+        """Yield a handle for the driver to fill in. `destroy` names the function that frees it, in CUDA and HIP."""
         handle = c_void_p()
         yield handle
         self._driver.call_either(destroy, handle)

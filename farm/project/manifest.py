@@ -1,7 +1,7 @@
 """Reads a manifest, farm.toml, into kernels, each with its source and its options for every target.
 
-Globs are expanded, templates are filled in for each type, and graphs with a `tier` are partitioned. Every error names
-the line and column of the manifest that caused it.
+Globs are expanded, templates are filled in for each type, and graphs with a `tier` are partitioned, which may start a
+compile process. An error in the manifest's contents names its line and column.
 """
 
 import contextlib
@@ -120,7 +120,7 @@ class _Manifest:
         self._check_keys(self._document, (), _TOP_KEYS)
         defaults = self._value(("options",), dict) or {}
         self._check_keys(defaults, ("options",), _OPTION_KEYS)
-        common, targets = self._layers(("options",)), self._targets(())
+        common_layers, default_targets = self._layers(("options",)), self._targets(())
         with self._at("kernel"):
             tables = self._document.get("kernel")
             if not tables or not isinstance(tables, list):
@@ -128,28 +128,31 @@ class _Manifest:
 
         # Everything is counted before any source is read, so that a job over the limit is refused at once.
         plans, shards = [], 0
-        for number in range(len(tables)):
-            at = ("kernel", number)
+        for index in range(len(tables)):
+            at = ("kernel", index)
             self._check_keys(self._value(at, dict), at, _KERNEL_KEYS)
             with self._at(*at):
-                own_targets = self._targets(at) or targets
-                if not own_targets:
+                kernel_targets = self._targets(at) or default_targets
+                if not kernel_targets:
                     raise UsageError('this kernel has no targets. Add `targets = ["sm_80"]` or give -t.')
                 op, files = self._op_or_files(at)
                 types = self._types(at, op, files)
-                check_shard_count(shards := shards + len(files or [op]) * len(types) * len(own_targets))
-            plans.append((at, op, files, types, own_targets))
+                source_count = len(files) if op is None else 1
+                shards += source_count * len(types) * len(kernel_targets)
+                check_shard_count(shards)
+            plans.append((at, op, files, types, kernel_targets))
 
-        kernels: dict[str, Kernel] = {}
+        # This only catches a repeated name, before any graph is partitioned.
+        by_name: dict[str, Kernel] = {}
         listed: list[tuple[KeyPath, Kernel, Partitioning | None]] = []
-        for at, op, files, types, own_targets in plans:
-            layers, partitioning = [*common, *self._layers(at)], self._partitioning(at, op)
+        for at, op, files, types, kernel_targets in plans:
+            layers, partitioning = [*common_layers, *self._layers(at)], self._partitioning(at, op)
             for pair in types:
-                options = {target: _options_for(layers, target, pair) for target in own_targets}
+                options = {target: _options_for(layers, target, pair) for target in kernel_targets}
                 for file in files if op is None else (None,):
                     with self._at(*at, "name"):
                         kernel = self._kernel(at, op, file, pair, options)
-                    self._add(kernels, kernel, at)
+                    self._add(by_name, kernel, at)
                     listed.append((at, kernel, partitioning))
         return listed
 
@@ -173,7 +176,7 @@ class _Manifest:
 
     @contextlib.contextmanager
     def _at(self, *path: str | int) -> Iterator[None]:
-        """Give a usage error the position of this key."""
+        """Give a usage error from the block the position of this key, unless an inner block has given it one."""
         try:
             yield
         except _Located:
@@ -209,16 +212,19 @@ class _Manifest:
                     raise UsageError(f"unknown key '{key}'. {advice}")
 
     def _targets(self, path: KeyPath) -> list[str]:
+        """Return the targets of the table at `path`. They are checked even if the caller's replace them."""
         with self._at(*path, "targets"):
-            own = resolve_targets(self._names((*path, "targets")))
-        return self._forced_targets or own
+            listed = resolve_targets(self._names((*path, "targets")))
+        return self._forced_targets or listed
 
     def _layers(self, path: KeyPath) -> list[Layer]:
         """Return the options in the table at `path`, and then those of each of its `when` tables."""
         table = self._value(path, dict) or {}
-        layers: list[Layer] = [(None, {key: table[key] for key in table if key in Options.model_fields})]
+        unconditional = {key: table[key] for key in table if key in Options.model_fields}
+        layers: list[Layer] = [(None, unconditional)]
+        # Each layer is parsed here only to check it, while an error can still be traced to its table.
         with self._at(*path):
-            parse_options(layers[0][1])
+            parse_options(unconditional)
         for condition in self._value((*path, "when"), dict) or {}:
             values = self._value((*path, "when", condition), dict)
             with self._at(*path, "when", condition):
@@ -227,6 +233,7 @@ class _Manifest:
         return layers
 
     def _op_or_files(self, at: KeyPath) -> tuple[str | None, list[Path]]:
+        """Return a table's `op` and no files, or else None and the files that its `source` matches."""
         op, source = (self._value((*at, key), str) for key in ("op", "source"))
         if (op is None) == (source is None):
             raise UsageError("a kernel needs either `source` or `op`")
@@ -239,6 +246,7 @@ class _Manifest:
                 raise UsageError(f"{source!r} holds a control character. Write paths with / between folders.")
             source = source.replace("\\", "/")
             _check_pattern(source)
+            # The literal path is tried first, since a file's own name may hold a wildcard such as `[`.
             patterns = (glob.escape(source), source)
             for matches in (glob.glob(pattern, root_dir=folder, recursive=True) for pattern in patterns):  # noqa: PTH207
                 if files := [folder / match for match in sorted(matches) if (folder / match).is_file()]:
@@ -246,6 +254,7 @@ class _Manifest:
             raise UsageError(f"no file matches '{source}'. Paths are relative to the manifest's folder.")
 
     def _types(self, at: KeyPath, op: str | None, files: Sequence[Path]) -> Sequence[Types]:
+        """Return a table's pairs of input and output type. Without `types`, that is one None, for one kernel a file."""
         with self._at(*at, "types"):
             inputs = [templates.find_type(name) for name in self._names((*at, "types"))]
             if not inputs and (op or any(file.suffix == ".tmpl" for file in files)):
@@ -279,12 +288,12 @@ class _Manifest:
 
 def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tuple[list[Kernel], PartitionFiles]:
     """Partition a graph. Return its clusters as kernels, and the files that describe what remains."""
-    found = partitioner.partition(graph.name, graph.source, settings)
-    if not isinstance(found, Failure):
-        return kernels_of(graph, found), beside_kernels(graph.name, found)
-    if found.stage != "parse":
-        raise error_for(found, graph.origin)
-    # It fails again as a kernel, where it is reported like any other and the rest is still built.
+    outcome = partitioner.partition(graph.name, graph.source, settings)
+    if not isinstance(outcome, Failure):
+        return kernels_of(graph, outcome), beside_kernels(graph.name, outcome)
+    if outcome.stage != "parse":
+        raise error_for(outcome, graph.origin)
+    # A graph that does not parse fails again as a kernel, where it is reported like any other and the rest is built.
     return [graph], beside_kernels(graph.name, None)
 
 
@@ -316,9 +325,10 @@ def _condition(name: str) -> str:
 
 
 def _options_for(layers: Sequence[Layer], target: str, types: Types) -> Options:
-    """Merge the layers that apply to a target and an input type."""
+    """Merge the layers that apply to a target and an input type. Their `device` tables merge key by key."""
+    input_type = types[0] if types else None
     values: dict[str, Any] = {}
     for condition, layer in layers:
-        if condition in (None, target, types and types[0]):
+        if condition in (None, target, input_type):
             values |= {**layer, "device": values.get("device", {}) | layer.get("device", {})}
     return parse_options(values)

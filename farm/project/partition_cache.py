@@ -8,6 +8,7 @@ from farm.files.atomic_file import replace_file
 from workers.spec.messages import Partition, SourceRequest
 from workers.spec.toolchain import partitioner_digest
 
+# A file holds this header, a line with the digest of the rest, and then the packed partition.
 _HEADER = b"kernel-farm partition 1\n"
 _MAX_BYTES = 256 * 2**20
 

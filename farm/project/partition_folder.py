@@ -1,6 +1,7 @@
 """Writes the files of a partitioned graph: what remains of the graph, a JSON record, and perhaps the clusters.
 
-The record lists the files that were written, with their digests. Only those are ever replaced or removed.
+The record lists the files that were written, with their digests, by which `check_writable` tells them from the user's.
+`write` does not repeat that check.
 """
 
 import contextlib
@@ -39,8 +40,8 @@ class PartitionFiles:
                 continue
             if source and path.samefile(source):
                 raise UsageError(f"{path} is the graph being partitioned, so it is not replaced: give another folder")
-            found = path.read_bytes()
-            if found != self.files.get(name) and digest_of(found) != earlier.get(name):
+            on_disk = path.read_bytes()
+            if on_disk != self.files.get(name) and digest_of(on_disk) != earlier.get(name):
                 why = "was edited" if name in earlier else "was not written by kernel-farm"
                 raise UsageError(f"{path} {why}, so it is not overwritten: {_ADVICE}")
 
@@ -52,6 +53,7 @@ class PartitionFiles:
         _, earlier_clusters = _read_record(folder / self.record_name)
         # These go first, while the record still names them.
         for name in earlier_clusters.difference(kernels_in_use):
+            # Writing no targets removes all the built files and leaves the user's. There is nothing to fetch.
             write_folder(folder / name, {}, dict[str, bytes]().__getitem__)
             with contextlib.suppress(OSError):
                 (folder / name).rmdir()
@@ -95,8 +97,9 @@ def _with_graph(record_name: str, name: str, partition: Partition, others: Mappi
 def _annotated(cluster: Cluster, label: str) -> str:
     """Return a cluster's source with each op's line in the graph as a comment. Comments do not change its key."""
     lines = cluster.source.split("\n")
-    for number, op in enumerate(cluster.ops, 1):
-        lines[number] += f"  // {label}:{op.line}" if op.line else ""
+    # The first line is the signature, and each op has one line after it.
+    for index, op in enumerate(cluster.ops, 1):
+        lines[index] += f"  // {label}:{op.line}" if op.line else ""
     return "\n".join(lines)
 
 

@@ -35,12 +35,13 @@ def parse_partitioning(values: Mapping[str, Any]) -> Partitioning:
         path = (str(problem["loc"][0]),)
         raise BadOption(describe_option_error(path, problem["type"], problem["msg"]), path) from None
     if (largest := settings.max_cluster_size) and largest < (smallest := settings.min_cluster_size):
-        raise BadOption(f"the largest cluster size, {largest}, is below the smallest, {smallest}", SIZE_KEYS[1:])
+        path = ("max_cluster_size",)
+        raise BadOption(f"the largest cluster size, {largest}, is below the smallest, {smallest}", path)
     return settings
 
 
 class Partitioner:
-    """Partitions graphs. It starts a compile process only for one that is new to this machine."""
+    """Partitions graphs. It starts a compile process, on this machine, only for one that is not in the cache."""
 
     def __init__(self) -> None:
         self._opened = contextlib.ExitStack()
@@ -81,6 +82,7 @@ def error_for(failure: Failure, origin: Origin) -> CompileError:
 
 def kernels_of(graph: Kernel, partition: Partition) -> list[Kernel]:
     """Make a kernel of each cluster, with the graph's targets and options, and errors that point into its file."""
+    # `entry` names a function of the graph, which a cluster does not have.
     shards = {target: options.model_copy(update={"entry": None}) for target, options in graph.shards.items()}
     return [
         Kernel(cluster.name, cluster.source.encode(), shards, _origin_of(cluster, graph.origin))
@@ -94,7 +96,7 @@ def _origin_of(cluster: Cluster, graph: Origin) -> Origin:
         return Origin(f"{graph.label} ({cluster.name})", cluster.source.encode())
 
     def locate(line: int, _column: int) -> tuple[int, int]:
-        # The signature and the return count as the ops next to them.
+        # The first op is on line 2. The signature and the return count as the ops next to them.
         op = cluster.ops[min(max(line - 2, 0), len(cluster.ops) - 1)]
         return graph.locate(op.line or 1, op.column or 1)
 

@@ -3,6 +3,7 @@
 A template is MLIR with the placeholders of TensorFlow's kernel generator, such as `elem_type` and `output_type`.
 """
 
+import codecs
 import re
 
 from farm.errors import UsageError
@@ -28,6 +29,8 @@ _OTHER_SPELLINGS = {
     **_SHORT,
     **{each.dtype: _SHORT.get(name, name) for name, each in ELEMENTS.items() if name != "index"},
 }
+# The search for a column takes time for the square of the line's length.
+_MAX_SEARCHED_COLUMNS = 2000
 
 
 def find_type(name: str) -> str:
@@ -45,6 +48,7 @@ def find_op(name: str) -> str:
 
 
 def output_type_of(op: str, type_: str) -> str:
+    """Return the type that an op gives for this input type, both by the manifest's names."""
     element = RULES[op].result_for(_COMPLEX.get(type_, type_))
     return _SHORT.get(element, element if element in TYPES else type_)
 
@@ -86,7 +90,10 @@ def fill(template: bytes, type_: str, output_type: str) -> bytes:
 
 def locate_in_template(template: bytes, type_: str, output_type: str, line: int, column: int) -> tuple[int, int]:
     """Map a position in a filled template back to the template. Filling keeps lines but moves columns."""
-    text = b"".join(template.removeprefix(b"\xef\xbb\xbf").split(b"\n")[line - 1 : line])[:2000]
+    lines = template.removeprefix(codecs.BOM_UTF8).split(b"\n")
+    # The slice is empty for a line past the end.
+    text = b"".join(lines[line - 1 : line])[:_MAX_SEARCHED_COLUMNS]
     before = fill(text, type_, output_type)[: column - 1]
+    # The template's column is at the end of the line's longest prefix that, once filled, is still a prefix of `before`.
     ends = (end for end in range(len(text), -1, -1) if before.startswith(fill(text[:end], type_, output_type)))
     return line, next(ends) + 1

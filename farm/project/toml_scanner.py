@@ -7,6 +7,7 @@ from collections.abc import Iterator
 MAX_KEY_PARTS = 16
 # Python refuses to read or print an integer of thousands of digits.
 MAX_WORD_LENGTH = 100
+# A token is a `string` of any of the four kinds, a comment, a `word`, or any other character but a space or a tab.
 # A string that is not closed ends where it can, so that no text is scanned twice.
 _TOKEN = re.compile(
     r'''(?P<string>"""(?:[^"\\]++|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'''
@@ -23,6 +24,7 @@ def first_excess(text: str) -> tuple[int, int, str] | None:
         if token[0] == ".":
             dots += 1
         elif not token.lastgroup:
+            # Only dots, words and strings make up a key, so any other token ends it.
             key_start, dots = token.end(), 0
         if dots >= MAX_KEY_PARTS:
             return *_place(text, key_start), f"a dotted key has more than {MAX_KEY_PARTS} parts"

@@ -38,9 +38,8 @@ def read_descriptions(folder: Path) -> dict[str, Description]:
             raise ArtifactError(f"{path} has format {document['format']}, and this kernel-farm reads 1: upgrade it")
         targets: dict[str, Description] = document["targets"]
         for description in targets.values():
-            if any(
-                Path(description["files"][name]).name != description["files"][name] for name in description["artifacts"]
-            ):
+            file_names = (description["files"][artifact] for artifact in description["artifacts"])
+            if any(Path(name).name != name for name in file_names):
                 raise ArtifactError(f"{path} names a file outside its folder")
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}") from None

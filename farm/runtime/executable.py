@@ -49,11 +49,12 @@ class Executable:
         if self._kind == "cpu" and target not in machine.cpu_targets():
             raise RunError(f"this CPU cannot run {target} code; it runs {', '.join(machine.cpu_targets())}")
         functions = description["device_functions"]
-        table = [[each[field[0]] for field in abi.Geometry._fields_] for each in functions]
-        if any(number < 1 for row in table for number in row):
+        geometry_fields = [field[0] for field in abi.Geometry._fields_]
+        table = [[each[name] for name in geometry_fields] for each in functions]
+        if any(value < 1 for row in table for value in row):
             raise ArtifactError(f"the metadata of {target} is damaged: a launch would have no threads")
         self._geometries = (abi.Geometry * len(table))(*(abi.Geometry(*row) for row in table))
-        # The first folders that were stored have no such field.
+        # This names every device function. Folders from before dynamic shared memory have no such field.
         self._dynamic_shared_memory = {each["name"]: each.get("dynamic_shared_memory", 0) for each in functions}
         if not all(0 <= size < 2**31 for size in self._dynamic_shared_memory.values()):
             raise ArtifactError(f"the metadata of {target} is damaged: no launch can have that much shared memory")
@@ -61,17 +62,20 @@ class Executable:
         self._entry = _function_in(library, signature["symbol"])
         self._callbacks = native_callbacks(library)
         self._image = artifacts.get("emulation" if is_emulated else self._kind, b"")
-        self._dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
-        self._shapes = [each["shape"] for each in signature["results"]]
+        self._result_dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
+        self._result_shapes = [each["shape"] for each in signature["results"]]
+        # This maps a result's number to that of the argument that it can update in place.
         self._donated_arguments = {
             each["donated_to"]: number for number, each in enumerate(signature["arguments"]) if "donated_to" in each
         }
+        # The image is loaded once for each GPU, by its ordinal.
         self._images: dict[int, LoadedImage] = {}
         self._loading = threading.Lock()
 
     def prepare(self) -> None:
         """Load the device code now, for the caller's current GPU. Raises RunError if it does not run there."""
         if self._kind == "sim":
+            # Reading the property loads the image.
             _ = self._new_simulator
         elif self._kind != "cpu":
             self._image_on(None)
@@ -82,7 +86,7 @@ class Executable:
         """Run the host code once. `outputs` has the caller's tensor for each result, or None to allocate it."""
         with contextlib.closing(self._device_for(call, [*arguments, *outputs, workspace])) as device:
             storage = Storage(device, arguments, outputs, self._donated_arguments, call.settings.donate)
-            storage.check_outputs(self._shapes)
+            storage.check_outputs(self._result_shapes)
             # Host code without `workspace_bytes` is too old to tell its results from its temporaries. Results must
             # outlive the workspace, so such code does not get one.
             if workspace is not None and "workspace_bytes" in self._description:
@@ -94,16 +98,17 @@ class Executable:
             storage.check_outputs(shapes)
             results = [
                 storage.result(number, each.address, dtype, each.shape)
-                for number, (each, dtype) in enumerate(zip(placed, self._dtypes, strict=True))
+                for number, (each, dtype) in enumerate(zip(placed, self._result_dtypes, strict=True))
             ]
             if call.stream is None:
                 device.wait()
         if isinstance(device, Gpu):
             device.mark_written(result.tensor if result.given is None else result.given for result in results)
+        # Only a CPU library has native callbacks, so no other call takes the fast path.
         if not self._callbacks or run.saw_values or storage.largest_allocation > _MAX_FAST_PATH_BYTES:
             return Returned(results)
         argument_types = [ArrayType(each.tensor.shape, each.tensor.dtype) for each in arguments]
-        result_types = list(map(ArrayType, shapes, self._dtypes))
+        result_types = list(map(ArrayType, shapes, self._result_dtypes))
         return Returned(results, RepeatableCall(self._entry, self._callbacks, argument_types, result_types))
 
     def _device_for(self, call: Call, borrowed: Sequence[object]) -> Device:
@@ -118,6 +123,7 @@ class Executable:
     def _new_simulator(self) -> Callable[[], Simulator]:
         """A function that makes a simulated GPU for one call."""
         description, image = self._description, load_library(self._image)
+        # A missing function is reported now, and not in the middle of a call.
         for name in self._dynamic_shared_memory:
             _function_in(image, f"{name}_thread")
         if self._emulation:

@@ -1,4 +1,4 @@
-"""Shared libraries loaded from bytes."""
+"""Loads shared libraries from bytes. They stay loaded until the process ends, since ctypes never unloads one."""
 
 import ctypes
 import functools

@@ -16,13 +16,16 @@ _PREFERENCE = ("cubin", "hsaco", "ptx", "cpu", "sim")
 def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bool = False) -> Program:
     """Load a kernel's folder: the named target, or else the best one that this machine can run.
 
-    With `emulate`, a GPU target's code runs on the CPU. It must have been built with that option.
+    The best one is found by loading each in turn. A named target is not loaded yet, so a machine that cannot run it
+    finds out at the first call. With `emulate`, a GPU target's code runs on the CPU. Unless it is a JIT kernel, it must
+    have been built with that option.
     """
     folder = _kernel_folder(Path(path))
     descriptions = read_descriptions(folder)
     try:
         if target is not None:
             return _program(folder, _named(descriptions, target.strip().lower(), folder), emulate)
+        # This maps each reason for a refusal to the targets that were refused for it.
         reasons: dict[str, list[str]] = {}
         emulable = [each for each in descriptions.values() if emulate and can_be_emulated(each)]
         for description in sorted(emulable or descriptions.values(), key=_preference):
@@ -61,7 +64,9 @@ def _named(descriptions: dict[str, Description], target: str, folder: Path) -> D
 def _preference(description: Description) -> tuple[int, int, int]:
     """Sort by kind, and then with the newest architecture first. The driver refuses any that does not fit."""
     target = description["target"]
-    return _PREFERENCE.index(description["kind"]), -int(re.sub(r"\D", "", target) or 0), -len(target)
+    version = int(re.sub(r"\D", "", target) or 0)
+    # Of two names with the same digits, the longer is the more specific, as sm_90a is beside sm_90.
+    return _PREFERENCE.index(description["kind"]), -version, -len(target)
 
 
 def _program(folder: Path, description: Description, emulate: bool) -> Program:

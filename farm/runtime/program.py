@@ -27,7 +27,10 @@ from farm.runtime.variants import Variants
 
 
 class Program:
-    """Call it with arrays. Nothing is loaded until then, so a GPU program can be built and saved anywhere."""
+    """Call it with arrays. It returns its one result, or else a tuple.
+
+    Code is loaded by the first call or by `prepare`, so a GPU program can be built and saved anywhere.
+    """
 
     def __init__(
         self, description: Description, artifacts: Mapping[str, bytes], *, cached: bool, emulate: bool = False
@@ -44,10 +47,12 @@ class Program:
         self.emulated = emulate and self._kind not in ("cpu", "sim")
         if self.emulated and not can_be_emulated(description):
             raise ArtifactError(f"{self.target} was built without `emulate`: build it again with --emulate")
+        # These are the dtypes of the arguments and of the results.
         self._inputs, self._outputs = (
             [dtype_named(tensor["dtype"]) for tensor in description["signature"][side]]
             for side in ("arguments", "results")
         )
+        # A program holds its IR if it is a JIT kernel, or may need a variant with 64-bit indices.
         self._variants = Variants(description, artifacts["mlir"], self.emulated) if "mlir" in artifacts else None
         # A JIT kernel has no code of its own, so every call goes to a variant.
         self._jit = self._variants if "jit" in description else None
@@ -113,6 +118,7 @@ class Program:
         kept = kept_arguments(self.metadata["signature"], given)
         arguments = list(map(call.argument, range(len(kept)), kept, self._inputs))
         arrays: list[Any] = [argument.tensor for argument in arguments]
+        # `__call__` tried the caller's own objects. Converted to arrays, they may now match a known call.
         if settings is PLAIN and (repeated := self._fast_path.run(arrays)) is not None:
             return repeated
         try:
@@ -128,10 +134,10 @@ class Program:
         self, call: Call, arguments: Sequence[Operand], outputs: Sequence[Operand | None], workspace: Tensor | None
     ) -> Returned:
         if self._jit:
-            variant, taken = self._jit.choose([argument.tensor for argument in arguments], call.ordinal)
-            returned = variant._run(call, [arguments[number] for number in taken], outputs, workspace)
+            variant, passed_on = self._jit.choose([argument.tensor for argument in arguments], call.ordinal)
+            returned = variant._run(call, [arguments[number] for number in passed_on], outputs, workspace)
             # The fast path goes by shapes alone, so it cannot stand in for a choice that looks at values.
-            is_chosen_by_shapes = len(taken) == len(arguments) and not self._jit.depends_on_values
+            is_chosen_by_shapes = len(passed_on) == len(arguments) and not self._jit.depends_on_values
             return returned if is_chosen_by_shapes else Returned(returned.results)
         try:
             return self._executable.run(call, arguments, outputs, workspace)

@@ -2,7 +2,7 @@
 
 A variant is the kernel compiled for the device at hand, with some facts about its arguments fixed: an argument's rank,
 its shape or its value. The compiler has recorded the least that must be fixed for each argument, and the option
-`specialize` may ask for more.
+`specialize` may ask for more. A kernel that was built ahead of time has at most one variant, with 64-bit indices.
 """
 
 import os
@@ -65,12 +65,13 @@ class Variants:
                 f"the kernel has JIT format {record['format']}, and this kernel-farm reads 1: upgrade it"
             )
         self._needs = [_Need[name.upper()] for name in record["needs"]]
-        self._declared = [each["shape"] for each in signature["arguments"]]
-        self._specialize, self._limit = options["specialize"], options["max_variants"]
+        # An unranked argument has None for its shape, and a dynamic dimension has None for its size.
+        self._declared_shapes = [each["shape"] for each in signature["arguments"]]
+        self._specialize, self._max_variants = options["specialize"], options["max_variants"]
         # An option numbers the arguments as the source does, so its positions skip those that are compiled in already.
         fixed = {each["position"] for each in signature.get("fixed_arguments", ())}
-        self._positions = [at for at in range(len(self._declared) + len(fixed)) if at not in fixed]
-        self._targets: dict[int, str] = {}
+        self._positions = [at for at in range(len(self._declared_shapes) + len(fixed)) if at not in fixed]
+        self._target_by_ordinal: dict[int, str] = {}
         # The most recently used variant comes last.
         self._held: dict[Hashable, Program] = {}
         self._make_locks()
@@ -89,15 +90,20 @@ class Variants:
         return _Need.VALUE in self._needs or self._specialize == "values"
 
     def target_on(self, ordinal: int | None) -> str:
-        """Return the target to compile for, on this GPU or with None on the current one. Raises if there is no GPU."""
-        kind, own = self._description["kind"], self._description["target"]
+        """Return the target to compile for, on this GPU or with None on the current one.
+
+        A GPU kernel raises RunError if there is no GPU, unless it is emulated. A CPU kernel gets this machine's best.
+        """
+        kind, built_for = self._description["kind"], self._description["target"]
         if kind in ("cpu", "sim") or self._is_emulated:
-            return machine.cpu_targets()[0] if kind == "cpu" else own
+            return machine.cpu_targets()[0] if kind == "cpu" else built_for
         driver = driver_for(kind, ordinal)
-        if driver.ordinal not in self._targets:
-            found = driver.architecture()
-            self._targets[driver.ordinal] = own if own in (f"{found}a", f"{found}f") else found
-        return self._targets[driver.ordinal]
+        if driver.ordinal not in self._target_by_ordinal:
+            architecture = driver.architecture()
+            # A device never reports a suffix, as in sm_90a, so one that the kernel was built with is kept.
+            has_suffix = built_for in (f"{architecture}a", f"{architecture}f")
+            self._target_by_ordinal[driver.ordinal] = built_for if has_suffix else architecture
+        return self._target_by_ordinal[driver.ordinal]
 
     def with_64bit_indices(self) -> "Program":
         """Return the variant for tensors that are too large for 32-bit indices."""
@@ -113,8 +119,8 @@ class Variants:
     def choose(self, tensors: Sequence[Tensor], ordinal: int | None) -> tuple["Program", list[int]]:
         """Return a variant for this call, and the numbers of the arguments that are not compiled into it."""
         target, facts = self.target_on(ordinal), self._facts(tensors, self._wanted(tensors))
-        # The last place is kept for the variant that fixes the least, and so serves the most.
-        if (target, facts) not in self._held and len(self._held) >= self._limit - 1:
+        # Once only one place is left, a new variant fixes just what it must, so that it serves the most calls.
+        if (target, facts) not in self._held and len(self._held) >= self._max_variants - 1:
             facts = self._facts(tensors, self._needs)
         return self._specialized(target, facts), [at for at, fact in enumerate(facts) if fact.need != _Need.VALUE]
 
@@ -136,10 +142,10 @@ class Variants:
     def _fact(self, number: int, tensor: Tensor, need: _Need) -> _Fact:
         if need == _Need.NOTHING:
             return _Fact(need)
-        declared = self._declared[number]
+        declared = self._declared_shapes[number]
         declared = (None,) * tensor.ndim if declared is None else tuple(declared)
         pairs = zip(declared, tensor.shape, strict=False)
-        if len(declared) != tensor.ndim or any(size not in (None, own) for size, own in pairs):
+        if len(declared) != tensor.ndim or any(size not in (None, actual) for size, actual in pairs):
             wanted = str(list(declared)).replace("None", "?")
             raise ArgumentError(f"argument {number} has shape {list(tensor.shape)}, but the kernel takes {wanted}")
         if need != _Need.VALUE:
@@ -172,12 +178,13 @@ class Variants:
             return self._held.get(key)
 
     def _variant(self, key: Hashable, target: str, changes: dict[str, Any]) -> "Program":
+        """Return the variant that is held under `key`, or else compile it with these changes to the options."""
         with self._compiling:
             if (program := self._use(key)) is None:
                 program = self._compile(target, changes)
                 with self._holding:
                     self._held[key] = program
-                    if len(self._held) > self._limit:
+                    if len(self._held) > self._max_variants:
                         del self._held[next(iter(self._held))]
             return program
 

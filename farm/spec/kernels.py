@@ -63,6 +63,7 @@ def describe_option_error(path: tuple[str, ...], kind: str, message: str) -> str
     name = ".".join(path)[:100]
     if kind != "extra_forbidden":
         return f"option `{name}`: {message.removeprefix('Value error, ')}"
+    # `device` is the only option that has options of its own.
     known = (DeviceOverrides if len(path) > 1 else Options).model_fields
     return f"unknown option '{name}'. {suggest(path[-1], known, 'The options are ' + ', '.join(known) + '.')}"
 
@@ -75,12 +76,12 @@ def split_list(items: str | Iterable[str]) -> list[str]:
 def resolve_targets(names: str | Iterable[str]) -> list[str]:
     """Return the concrete names of these targets without repeats. `host` is resolved for this machine."""
     try:
-        found = [
+        resolved = [
             machine.cpu_targets()[0] if name.lower() == "host" else find_target(name).name for name in split_list(names)
         ]
     except UnknownTarget as error:
         raise UsageError(str(error)) from None
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(resolved))
 
 
 def check_name(name: str) -> str:

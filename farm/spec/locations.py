@@ -44,6 +44,7 @@ def locate(settings: Settings) -> Locations:
         return Locations(store, _locate_index(settings.db.get_secret_value().strip()))
     if "://" not in store:
         return Locations(store, Path(store, "index.sqlite"))
+    # Two services may each have a bucket of this name, and they must not share an index.
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     return Locations(store, home / f"index-{key_of({'store': store, 'endpoint': endpoint})[:16]}.sqlite")
 
@@ -63,6 +64,7 @@ def _locate_index(given: str) -> Path | str:
     if given.partition("://")[0].lower() in _POSTGRESQL and "://" in given:
         return given
     path = given.removeprefix(_SQLITE)
+    # Another database's URL, or a connection string, must not become the name of a SQLite file.
     if re.search(r"://|:.*@|password=", path) or path in ("", ":memory:"):
         forms = f"{_SQLITE}PATH or postgresql://USER:PASSWORD@HOST/NAME"
         raise UsageError(f"--db: {_scheme_of(given)} is not supported. Write {forms}.")

@@ -14,7 +14,8 @@ _EXCERPT_WIDTH = 120
 
 def headline(failure: Failure, label: str, position: tuple[int, int] | None = None) -> str:
     """Format the first line. A `position` takes the place of the failure's own line and column."""
-    position = position or (failure.line and (failure.line, failure.column or 1)) or None
+    if not position and failure.line:
+        position = failure.line, failure.column or 1
     place = f"{label}:{position[0]}:{position[1]}" if position else label
     return f"{place}: error{f' [{failure.stage}]' if failure.stage else ''}: {failure.message}"
 
@@ -29,7 +30,9 @@ def report(failure: Failure, origin: Origin) -> str:
     if failure.line is None:
         return printable(summary(failure, origin.label))
     line, column = origin.locate(failure.line, failure.column or 1)
+    # The slice is empty for a line past the end of the file, which then has no excerpt.
     text = b"".join(origin.text.split(b"\n", line)[line - 1 : line]).decode("utf-8-sig", "replace").rstrip()
+    # A long line is cut to a window around the column.
     start = max(column - 1 - _EXCERPT_WIDTH // 2, 0) if len(text) > _EXCERPT_WIDTH else 0
     excerpt = text[start : start + _EXCERPT_WIDTH].replace("\t", " ")
     pointer = [f"  {line} | {excerpt}", f"  {' ' * len(str(line))} | {' ' * (column - 1 - start)}^"] if excerpt else []

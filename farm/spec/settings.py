@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from farm.errors import UsageError
 from workers.spec.messages import Limits
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def cores() -> int:
@@ -25,22 +25,23 @@ def format_size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")
 
 
-def _seconds(value: object) -> object:
+def _parse_duration(value: object) -> object:
     if not isinstance(value, str):
         return value
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.strip().lower())):
         raise ValueError("give a time such as 90s, 30m, 12h or 7d")
-    return float(match[1]) * _UNITS[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 def _ray_address(value: str) -> str:
+    """Return the address as HOST:PORT, with Ray's usual port by default. Ray's own `auto` is refused."""
     match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?", value.strip())
     if not match or int(match[2] or 0) > 65535 or match[0] == "auto":
         raise ValueError("give the HOST:PORT of the cluster's head, as for `ray start --address`")
     return f"{match[1]}:{match[2] or 6379}"
 
 
-Duration = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e10)]
+Duration = Annotated[float, BeforeValidator(_parse_duration), Field(ge=0, le=1e10)]
 Size = Annotated[ByteSize, Field(ge=0)]
 
 

@@ -17,10 +17,11 @@ from workers.spec.targets import TARGETS
 
 def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: Interface) -> dict[str, Link]:
     """Describe a link for each kernel, given its name and its targets' options. The simulator's are left out."""
-    links, owners = {}, dict[str, str]()
+    links, kernel_by_identifier = {}, dict[str, str]()
     for name, shards in kernels:
+        # Only our own interface names its C symbol after the kernel.
         identifier = re.sub(r"[^A-Za-z0-9_]", "_", name) if interface == "farm" else ""
-        if identifier and (other := owners.setdefault(identifier, name)) != name:
+        if identifier and (other := kernel_by_identifier.setdefault(identifier, name)) != name:
             raise UsageError(f"the kernels '{other}' and '{name}' would both be farm_kernel_{identifier}: rename one")
         members = {each: shards[each] for each in sorted(shards) if TARGETS[each].backend.link_rank is not None}
         try:

@@ -11,7 +11,8 @@
  *   8. The host code's callbacks     a call's allocations, copies and launches
  *   9. Running                       farm_run
  *
- * A static function that returns an int32_t returns one of farm.h's statuses. An `int result` is the driver's own. */
+ * A static function that returns an int32_t returns one of farm.h's statuses, or the host code's ABI_TOO_LARGE, which
+ * run_program handles. An `int result` is the driver's own. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -291,7 +292,7 @@ struct FarmProgram {
 };
 
 /* Returns `result`, after taking a failure off HIP's record. From ROCm 7 on, a thread's last error stays set until it
- * is read, so the user's code would take a failure of ours for its own. Every failure goes through here. */
+ * is read, so the user's code would take a failure of ours for its own. to_status calls this too. */
 static int clear_hip_error(const FarmProgram *program, int result) {
   if (result && program->backend == FARM_HIP) program->driver.take_last_error();
   return result;
@@ -344,6 +345,7 @@ static int32_t open_driver(FarmProgram *program) {
   }
   const Driver *driver = &program->driver;
   int result = driver->init(0);
+  /* HIP always has a current device. CUDA has one only in a context, and otherwise gets the first device's primary. */
   if (!result && !is_hip) result = driver->current_context(&program->context);
   if (!result && (is_hip || program->context)) result = driver->current_device(&program->device);
   else if (!result && !(result = driver->first_device(&program->device, 0)))
@@ -351,7 +353,8 @@ static int32_t open_driver(FarmProgram *program) {
   return to_status(program, result, "opening the device") ? FARM_NO_DEVICE : FARM_OK;
 }
 
-/* Makes the program's device current in this thread, until leave_device is given `before`. */
+/* Makes the program's device current in this thread, until leave_device is given `before`. Only HIP sets `before`, to
+ * the device that was current, since CUDA keeps a stack of contexts itself. */
 static int32_t enter_device(const FarmProgram *program, int *before) {
   const Driver *driver = &program->driver;
   if (program->backend == FARM_CPU) return FARM_OK;
@@ -512,6 +515,7 @@ static unsigned dynamic_shared_bytes(const FarmKernel *kernel, const Variant *va
 static int32_t load_image(FarmProgram *program, const Variant *variant) {
   size_t count = 0;
   while (variant->functions[count]) count++;
+  /* A kernel that launches nothing has no image, and its `module` stays NULL. */
   if (!count) return FARM_OK;
   if (variant->kind == KIND_HSACO && strcmp(variant->target, program->target))
     return fail(FARM_NO_DEVICE, "it is for another architecture");
@@ -534,7 +538,8 @@ static int32_t load_image(FarmProgram *program, const Variant *variant) {
 }
 
 /* Loads the first variant that runs on the program's backend, or else picks one that is compiled at its first call.
- * It adds to `reasons` why each other was passed over. */
+ * The latter holds only IR, so it serves any backend, whichever it was built for. It adds to `reasons` why each other
+ * was passed over. */
 static int32_t pick_variant(FarmProgram *program, char *reasons, size_t room) {
   const FarmKernel *kernel = program->kernel;
   const Variant *jit = NULL, *end = kernel->variants + kernel->variant_count;
@@ -603,6 +608,7 @@ static int record_end_of_call(FarmProgram *program, void *stream) {
   if (result || is_captured || !program->module) return clear_hip_error(program, result);
   pthread_mutex_lock(&program->recording);
   LastCall *last = program->last_calls;
+  /* The per-thread stream has one handle, but is a different stream in each thread. */
   int is_per_thread = (uintptr_t)stream == PER_THREAD_STREAM;
   while (last && (last->stream != stream || (is_per_thread && !pthread_equal(last->thread, pthread_self()))))
     last = last->next;
@@ -643,6 +649,7 @@ const char *farm_target(const FarmProgram *program) { return program->target; }
 
 int64_t farm_workspace_bytes(FarmProgram *program) {
   pthread_mutex_lock(&program->compiling);
+  /* A JIT kernel has no entry, and answers with its compiled code once it has some. */
   const FarmProgram *actual = program->variant->entry || !program->compiled ? program : program->compiled;
   pthread_mutex_unlock(&program->compiling);
   return actual->variant->workspace_bytes;
@@ -661,6 +668,7 @@ static int32_t run_compiler(const FarmProgram *program, const int files[3]) {
       pwrite(files[0], kernel->recipe, (size_t)kernel->recipe_bytes, 0) != kernel->recipe_bytes)
     return fail(FARM_NOT_COMPILED, "cannot make a file in memory: %s", strerror(errno));
   char *command = getenv("FARM_COMMAND");
+  /* A kernel that has an entry is compiled only because a call's tensors were too large for 32-bit indices. */
   char *words[] = {command && *command ? command : "farm", "jit", (char *)program->target,
                    program->variant->entry ? "--index-64bit" : NULL, NULL};
   posix_spawn_file_actions_t actions;
@@ -707,7 +715,7 @@ static int32_t compile(FarmProgram *program) {
 typedef struct {
   char *data;
   size_t bytes;
-  enum { IDLE, TEMPORARY, RESULT } use;
+  enum { IDLE, TEMPORARY, RESULT } use; /* release_blocks relies on this order. */
 } Block;
 
 /* The state of one call. */
@@ -723,11 +731,13 @@ typedef struct {
 /* Records a status unless the run has failed before, and returns the run's status. */
 static int32_t note_failure(Run *run, int32_t status) { return run->status = run->status ? run->status : status; }
 
+/* The subtraction wraps around for a block below the workspace, so one comparison tests both ends. */
 static int is_in_workspace(const Run *run, const Block *block) {
   return (uintptr_t)block->data - (uintptr_t)run->call.workspace.data < run->call.workspace.bytes;
 }
 
-/* Frees each block whose use is at most `last_use`, once no launch can still be using it. */
+/* Frees each block outside the workspace whose use is at most `last_use`. If there is any, it first waits for the
+ * stream, since a launch may still be using it. */
 static int32_t release_blocks(Run *run, unsigned last_use) {
   size_t kept = 0;
   int32_t status = FARM_OK;
@@ -748,7 +758,8 @@ static int32_t release_blocks(Run *run, unsigned last_use) {
   return status;
 }
 
-/* Takes a block from the workspace, or else from the device. If that is full, it frees idle blocks and tries again. */
+/* Takes a temporary from the workspace if the call has one, and fails if that is full. Any other block comes from the
+ * device. If that is full, it frees idle blocks and tries again. */
 static void *new_block(Run *run, size_t bytes, unsigned use) {
   if (run->block_count == run->block_capacity) {
     Block *more = malloc(2 * run->block_capacity * sizeof *more);
@@ -778,6 +789,7 @@ static void *on_allocate(void *context, int64_t wanted) {
   size_t bytes = ((size_t)wanted + ABI_WORKSPACE_GRANULE - 1) / ABI_WORKSPACE_GRANULE * ABI_WORKSPACE_GRANULE;
   for (Block *block = run->blocks; block < run->blocks + run->block_count; block++)
     if (block->use == IDLE && block->bytes == bytes) return block->use = TEMPORARY, block->data;
+  /* A GPU keeps its idle blocks of other sizes, since freeing them would wait for the stream. */
   if (run->program->backend == FARM_CPU) release_blocks(run, IDLE);
   return new_block(run, bytes, TEMPORARY);
 }

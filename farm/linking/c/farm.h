@@ -63,14 +63,15 @@ typedef struct FarmKernel FarmKernel;
 /* A kernel that is loaded on one device. */
 typedef struct FarmProgram FarmProgram;
 
-/* Loads the best of the kernel's targets for the thread's current GPU, or else the first GPU, or else the CPU. */
+/* Loads the best of the kernel's targets that runs on this backend. FARM_ANY tries CUDA, then HIP, then the CPU. The
+ * GPU is the thread's current one, or else the first. */
 int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **program);
 /* Waits for the program's own queued calls, and frees it. A graph that captured a call must not be replayed after. */
 void farm_unload(FarmProgram *program);
 
 /* Calls the kernel, and fills in `results`. `call` may be NULL. On a GPU the results are ready in the stream's order.
  * Free each result that is not in `out` with farm_buffer_free; an empty one's data is NULL. After a failure there is
- * nothing to free. */
+ * nothing to free. A call that has temporaries and no workspace waits for the stream, to free them. */
 int32_t farm_run(FarmProgram *program, const FarmTensor *arguments, FarmTensor *results, const FarmCall *call);
 
 FarmBackend farm_backend(const FarmProgram *program);

@@ -1,7 +1,8 @@
 """Checks what the caller passed, and turns each tensor into one of the two forms that devices take.
 
-A tensor on the host becomes a NumPy array. One on the kernel's GPU becomes a `DeviceArray`, through DLPack, and is not
-copied.
+A tensor on the host becomes a NumPy array, and one on another vendor's GPU is copied into one. One on the kernel's GPU
+becomes a `DeviceArray` over the same memory, through DLPack, and must be contiguous. `storage.py` later copies any
+tensor that kernels cannot use where it lies.
 """
 
 import itertools
@@ -65,6 +66,7 @@ class Operand:
         """Whether the caller would see a write to the tensor."""
         if isinstance(self.tensor, DeviceArray):
             return self.tensor.is_writable
+        # An array that was converted owns its memory, and so has no base. One that DLPack lent has.
         is_shared = self.tensor is self.given or (self.tensor.base is not None and hasattr(self.given, "__dlpack__"))
         return is_shared and self.tensor.flags.writeable
 
@@ -82,6 +84,7 @@ class Call:
     ordinal: int | None = None
 
     def __post_init__(self) -> None:
+        # None means that the caller gave no stream, and the call then waits for its work. 0 is the default stream.
         self.stream = _handle_of(self.settings.stream)
 
     def argument(self, number: int, given: Any, dtype: np.dtype[Any]) -> Operand:
@@ -120,8 +123,8 @@ class Call:
     def _tensor(self, label: str, given: Any, dtype: np.dtype[Any] | None) -> Tensor:
         try:
             if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack_device__"):
-                takes_type = dtype is not None and dtype.kind in _TAKES_NUMBER.get(type(given), "")
-                return np.asarray(given, dtype if takes_type else None)
+                is_fitting_number = dtype is not None and dtype.kind in _TAKES_NUMBER.get(type(given), "")
+                return np.asarray(given, dtype if is_fitting_number else None)
             return self._borrow(label, given)
         except FarmError:
             raise
@@ -169,6 +172,7 @@ def _handle_of(stream: Any) -> int | None:
     if stream is None:
         return None
     if hasattr(stream, "__cuda_stream__"):
+        # This protocol gives a version and then the handle. It is an attribute in older releases, and now a method.
         described = stream.__cuda_stream__
         handle = (described() if callable(described) else described)[1]
     else:
@@ -186,6 +190,7 @@ def kept_arguments(signature: Mapping[str, Any], given: Sequence[Any]) -> Sequen
     """
     if len(given) == (count := len(signature["arguments"])):
         return given
+    # `kept` has a flag for each of the JAX function's arguments. A fixed one's `position` counts only the kept ones.
     kept, fixed = signature.get("kept_arguments"), signature.get("fixed_arguments", ())
     if kept and len(given) == len(kept):
         given = list(itertools.compress(given, kept))

@@ -32,6 +32,7 @@ _view_of_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 def native_callbacks(library: ctypes.CDLL) -> abi.Runtime | None:
     """Return a table of the library's own callbacks. A GPU's host code has none, and nor has an older CPU library."""
+    # The library exports only the table's function pointers, of which `allocate` is the first.
     start = abi.Runtime.allocate.offset
     try:
         exported = (ctypes.c_char * (ctypes.sizeof(abi.Runtime) - start)).in_dll(library, "farm_cpu_callbacks")
@@ -81,6 +82,7 @@ class _Frame:
         context = (ctypes.c_void_p * len(call.results))()
         runtime = abi.Runtime.from_buffer_copy(call.callbacks)
         runtime.context = addressof(context)
+        # A CPU launches nothing, so the entry gets no geometries. It returns 0 for success.
         self._enter = functools.partial(call.entry, ctypes.byref(runtime), None, arguments, results)
         # A store through a memoryview is quicker than one through ctypes. A tensor's first word is its `data`.
         self._argument_words, self._result_addresses = _words_of(arguments), _words_of(context)
@@ -121,8 +123,8 @@ class _CopyingFrame(_Frame):
             self._result_addresses[number] = address_of(array)
 
     def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
-        for number, own in self._arguments:
-            own[...] = arrays[number]
+        for number, copy in self._arguments:
+            copy[...] = arrays[number]
         if self._enter():
             return None
         results = self._results
@@ -140,6 +142,7 @@ class FastPath:
         self._known: dict[tuple[object, ...], RepeatableCall] = {}
 
     def remember(self, arrays: Sequence[Array], call: RepeatableCall) -> None:
+        """Note a call, unless an argument is strided. When the table is full, all earlier calls are forgotten."""
         if all(array.flags.c_contiguous for array in arrays):
             if len(self._known) >= _MAX_REMEMBERED_CALLS:
                 self._known.clear()

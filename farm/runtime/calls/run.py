@@ -56,6 +56,7 @@ class Run:
         reference = ctypes.py_object(self)
         runtime = abi.Runtime.from_buffer_copy(_TABLE)
         runtime.context = ctypes.addressof(reference)
+        # The entry's status is not needed, since a failure has also reached `_report_error` or another callback.
         entry(ctypes.byref(runtime), geometries, arguments, results)
         if self.error:
             raise self.error
@@ -71,7 +72,8 @@ class Run:
 def _callback(prototype: Any, on_error: int | None = None) -> Callable[[Callable[..., Any]], Any]:
     """Turn a function that takes a `Run` into a C callback.
 
-    An exception cannot cross native code. So it waits in the run, and the host code is given `on_error`.
+    An exception cannot cross native code. So the first one waits in the run, and the host code is given `on_error`: a
+    failing status, or by default None, which is a null pointer.
     """
 
     def wrap(function: Callable[..., Any]) -> Any:
@@ -116,9 +118,8 @@ def _launch(run: Run, name: bytes, grid: Any, block: Any, arguments: int) -> int
 
 @_callback(abi.ReportError)
 def _report_error(run: Run, code: int, message: bytes) -> None:
-    raise {abi.BAD_ARGUMENT: ArgumentError, abi.TOO_LARGE: TooLarge}.get(code, RunError)(
-        message.decode(errors="replace")
-    )
+    error = {abi.BAD_ARGUMENT: ArgumentError, abi.TOO_LARGE: TooLarge}.get(code, RunError)
+    raise error(message.decode(errors="replace"))
 
 
 @_callback(abi.Print)
@@ -146,11 +147,13 @@ def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, i
         for tensor, dtype in zip(tensors, dtypes.decode().split(","), strict=False)
     ]
     # The function gets copies, since it may keep or change them, and on a CPU these are the program's own buffers.
-    given = function(*(run.read(*each).copy() for each in described[:inputs]), **json.loads(config))
-    results = [
-        np.asarray(each, order="C") for each in (given if isinstance(given, tuple | list) else [given][:outputs])
-    ]
-    wanted, got = [each[1:] for each in described[inputs:]], [(each.dtype, each.shape) for each in results]
+    returned = function(*(run.read(*each).copy() for each in described[:inputs]), **json.loads(config))
+    if not isinstance(returned, tuple | list):
+        # A custom call without results ignores what its function returns, which is usually None.
+        returned = [returned] if outputs else []
+    results = [np.asarray(each, order="C") for each in returned]
+    wanted = [(dtype, shape) for _, dtype, shape in described[inputs:]]
+    got = [(each.dtype, each.shape) for each in results]
     if got != wanted:
         spelled = (", ".join(f"{dtype}{list(shape)}" for dtype, shape in side) for side in (got, wanted))
         raise RunError("the function for {!r} gave {}, and the program expects {}".format(name, *spelled))

@@ -39,8 +39,8 @@ class Storage:
         self._destinations = dict(self._outputs)
         for result, argument in donors.items() if donates else ():
             donated = arguments[argument]
-            is_free = not any(_overlap(donated.tensor, each.tensor) for each in self._destinations.values())
-            if result not in self._destinations and donated.is_writable and is_free:
+            is_unclaimed = not any(_overlap(donated.tensor, each.tensor) for each in self._destinations.values())
+            if result not in self._destinations and donated.is_writable and is_unclaimed:
                 self._destinations[result] = donated
         # These are the addresses of the destinations that kernels write straight into.
         self._direct = {
@@ -63,7 +63,10 @@ class Storage:
         return all(not _overlap(destination, tensor) or is_donor(number, tensor) for number, tensor in tensors)
 
     def use_workspace(self, workspace: Tensor, needed: int | None, is_captured: bool) -> None:
-        """Take temporaries from the caller's tensor. A call that is being captured needs room for its copies too."""
+        """Take temporaries from the caller's tensor. `needed` is their size, or None if that depends on the call.
+
+        A call that is being captured in a graph cannot allocate, so it needs room for its copies too.
+        """
         if workspace.nbytes < (needed or 0):
             raise ArgumentError(f"the workspace has {workspace.nbytes:,} bytes, and the kernel needs {needed:,}")
         if (address := self._device.adopt(workspace) if workspace.size else 0) is None:
@@ -102,6 +105,7 @@ class Storage:
         return self._device.upload(tensor, self._room_for_copy(tensor.nbytes))
 
     def _room_for_copy(self, size: int) -> int | None:
+        """Return a place in the workspace for a copy of one of the caller's tensors, or None if there is none."""
         if address := self._workspace.room_for_copy(size) if self._workspace else None:
             self._device.add_buffer(address, size)
         return address
@@ -111,8 +115,10 @@ class Storage:
         if (output := self._outputs.get(number)) and output.tensor.nbytes != size:
             count = size // output.tensor.dtype.itemsize
             raise ArgumentError(f"`out` {number} has shape {list(output.tensor.shape)}, for {count} elements")
-        is_callers = number in self._destinations and self._destinations[number].tensor.nbytes == size
-        if is_callers and (address := self._direct.get(number) or self._room_for_copy(size)):
+        # A donated argument of another size is passed over. Only a result that will be copied to its destination may
+        # lie in the workspace, since any other must outlive that.
+        fits_destination = number in self._destinations and self._destinations[number].tensor.nbytes == size
+        if fits_destination and (address := self._direct.get(number) or self._room_for_copy(size)):
             return address
         self.largest_allocation = max(self.largest_allocation, size)
         return self._device.allocate(size)
@@ -123,7 +129,8 @@ class Storage:
             have, want = output.tensor.shape, shapes[number]
             if want is None:
                 continue
-            if len(have) != len(want) or any(size not in (None, own) for own, size in zip(have, want, strict=True)):
+            pairs = zip(have, want, strict=True)
+            if len(have) != len(want) or any(size not in (None, actual) for actual, size in pairs):
                 spelled = str(list(want)).replace("None", "?")
                 raise ArgumentError(f"`out` {number} has shape {list(have)}, and the result has {spelled}")
 

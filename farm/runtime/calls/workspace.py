@@ -17,10 +17,12 @@ class Workspace:
     """One call's workspace. Temporaries fill it from the start, and copies of the caller's tensors from the end."""
 
     def __init__(self, address: int, size: int, for_temporaries: int) -> None:
+        """Copies stay out of the first `for_temporaries` bytes, which is 0 if the temporaries' size is not known."""
         self._start = self._next = address
         self._end = address + size
         self._reserved_end = address + for_temporaries
         self._copies_start = address + size // WORKSPACE_GRANULE * WORKSPACE_GRANULE
+        # These give each temporary's size by its address, and the addresses of the freed ones by their size.
         self._sizes: dict[int, int] = {}
         self._freed: dict[int, list[int]] = {}
 
@@ -28,7 +30,10 @@ class Workspace:
         return address in self._sizes
 
     def allocate(self, size: int) -> int | None:
-        """Return a temporary's address, or None if a copy has taken its room, as only dynamic shapes can cause."""
+        """Return a temporary's address, or None if a copy has taken its room, as only dynamic shapes can cause.
+
+        Raise RunError if the workspace would be too small even without the copies.
+        """
         size = whole_blocks(size)
         if freed := self._freed.get(size):
             return freed.pop()

@@ -1,4 +1,4 @@
-"""The CPU as a device: its buffers are NumPy arrays, so arguments and results are not copied."""
+"""The CPU as a device. Its buffers are NumPy arrays, so only a strided or misaligned tensor has to be copied."""
 
 import ctypes
 from typing import Any
@@ -55,9 +55,11 @@ class Cpu:
 
     def allocate(self, size: int) -> int:
         padded = np.empty(size + _CACHE_LINE, np.uint8)
-        start = -(first := address_of(padded)) % _CACHE_LINE
-        self.buffers[first + start] = padded[start : start + size]
-        return first + start
+        base = address_of(padded)
+        # This is the distance to the next multiple of a cache line.
+        offset = -base % _CACHE_LINE
+        self.buffers[base + offset] = padded[offset : offset + size]
+        return base + offset
 
     def free(self, address: int) -> None:
         del self.buffers[address]

@@ -30,13 +30,16 @@ class Device(Protocol):
         """Note that this part of the caller's workspace is now a buffer of its own."""
 
     def upload(self, tensor: Tensor, address: int | None = None) -> int:
-        """Return the address of a contiguous, aligned buffer with the tensor's elements. `address` may choose it."""
+        """Return the address of a contiguous, aligned buffer with the tensor's elements. `address` may choose it.
+
+        Without an `address`, a tensor that `adopt` accepts is not copied.
+        """
 
     def download(self, address: int, size: int) -> Array:
-        """Return a buffer's bytes."""
+        """Return a buffer's bytes. `address` must be its start, and on a CPU the array is a view and not a copy."""
 
     def as_result(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
-        """Return an allocation's contents as a tensor that outlives the call."""
+        """Return an allocation's contents as a tensor that outlives the call. An empty one's address is 0."""
 
     def write(self, tensor: Tensor, address: int) -> None:
         """Fill one of the caller's tensors from a buffer."""

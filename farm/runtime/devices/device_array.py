@@ -61,6 +61,7 @@ class DeviceArray:
             raise BufferError(f"{self!r} can be shared where it is, or copied to the host")
         if self._ready and stream != _NO_WAITING:
             with self._driver.current():
+                # DLPack's None and 1 both mean the default stream, which is 0 to the driver.
                 self._order_after(self._ready, 0 if stream in (None, LEGACY_STREAM) else stream or 0)
         return dlpack.capsule_of(self._layout, self.__dlpack_device__(), max_version)
 
@@ -74,6 +75,7 @@ class DeviceArray:
                 self._driver.call("finish_event", ready.handle)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Copy the tensor to the host, after waiting for all work on its GPU, whatever the stream."""
         if copy is False:
             raise ValueError(f"{self!r} cannot reach the host without a copy")
         contents = np.empty(self.shape, self.dtype)

@@ -86,6 +86,7 @@ def array_at(
     is_writable: bool = True,
 ) -> Array:
     """Return an array over this memory, which keeps `owner` alive. A GPU's memory must never be read through it."""
+    # An empty tensor has no address.
     if not address:
         return np.empty(shape, dtype)
     layout = {"version": 3, "typestr": f"|V{dtype.itemsize}", "shape": shape, "strides": strides}
@@ -100,12 +101,14 @@ def borrow(given: Any, stream: int | None) -> Array:
     try:
         capsule = given.__dlpack__(stream=stream, max_version=_VERSION)
     except TypeError:
+        # A library from before DLPack 1 does not know `max_version`.
         capsule = given.__dlpack__(stream=stream)
     tensor, flags = _open(capsule)
     if (dtype := _DTYPES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
         raise BufferError(f"DLPack's type {tensor.code} of {tensor.lanes} x {tensor.bits} bits is not supported")
     shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-    if not tensor.data and all(shape):
+    has_elements = all(shape)
+    if not tensor.data and has_elements:
         raise BufferError("it has no memory")
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.rank]) if tensor.strides else None
     # JAX does not say that its arrays are immutable.
@@ -123,6 +126,7 @@ def capsule_of(array: Array, device: tuple[int, int], max_version: tuple[int, in
 
     NumPy makes the capsule, so that its deleter is native code. Only the device and the type are corrected here.
     """
+    # NumPy exports none of the types of ml_dtypes, so those go in as unsigned integers of the same width.
     plain = array.view(f"u{array.itemsize}") if array.dtype.kind == "V" or array.dtype.name[:6] == "float8" else array
     takes_version = max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
     capsule = plain.__dlpack__(max_version=max_version) if takes_version else plain.__dlpack__()

@@ -86,7 +86,7 @@ class Driver(abc.ABC):
 
     def call_either(self, names: Sequence[str], *arguments: Any) -> None:
         """Call a function that has no role, by its names in CUDA and in HIP. The arguments are ctypes values."""
-        self._invoke(names[isinstance(self, _Hip)], *arguments)
+        self._invoke(names[1 if isinstance(self, _Hip) else 0], *arguments)
 
     def release(self, role: str, handle: Any) -> None:
         """Free a handle, and ignore a failure. After a fault every call fails, and only the first error matters."""
@@ -99,6 +99,7 @@ class Driver(abc.ABC):
         self.call("finish_stream", stream)
 
     def has_happened(self, event: c_void_p) -> bool:
+        """Return whether the work before an event is done, without waiting. A failed query counts as not done."""
         if (status := self._functions["query_event"](event)) not in (0, _NOT_READY):
             self._forget_error()
         return not status
@@ -235,8 +236,8 @@ class _Hip(Driver):
 
     def check_fits(self, target: str) -> None:
         # An hsaco runs on one architecture. A failed load would overwrite an error that the caller has yet to read.
-        if (found := self.architecture()) != target:
-            raise RunError(f"{self} is a {found}")
+        if (architecture := self.architecture()) != target:
+            raise RunError(f"{self} is a {architecture}")
 
     def allow_dynamic_shared_memory(self, function: c_void_p, size: int) -> None:
         """Do nothing, since a launch on AMD's GPUs may use all of the shared memory without asking first."""

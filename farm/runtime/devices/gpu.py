@@ -42,7 +42,10 @@ class LoadedImage:
 
 
 class Gpu:
-    """Implements `Device`. It puts all of one call's work on one stream, and waits only to read back or to free."""
+    """Implements `Device`. It puts all of one call's work on one stream, and by itself waits to read back or to free.
+
+    Its GPU is current in this thread from its construction until `close`, which must therefore be called.
+    """
 
     def __init__(
         self, image: LoadedImage, stream: int | None, results_stay_on_device: bool, borrowed: Sequence[object]
@@ -59,6 +62,7 @@ class Gpu:
         self._tensors = list(borrowed)
         self._sources: list[Array] = []
         self._has_queued_work = False
+        # `close` sets this if the call returns while its work is still queued, outside a capture.
         self._done: Event | None = None
         with contextlib.ExitStack() as context:
             context.enter_context(self._driver.current())

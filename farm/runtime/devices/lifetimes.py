@@ -53,7 +53,9 @@ class Lifetimes:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._lock = threading.Lock()
+        # Each stream has its own queue, in the order in which its calls will finish.
         self._queued: dict[int, deque[_Queued]] = {}
+        # These are keyed by `id`, so that an object that many graphs use is kept once.
         self._in_graphs: dict[int, object] = {}
         # Finalizers append to these two without the lock, which their own thread may be holding.
         self.dropped_events: deque[c_void_p] = deque()

@@ -1,4 +1,7 @@
-"""The simulated GPU. Its scheduler and its checks are native code in the image: see simulator/runtime/."""
+"""The simulated GPU, which also runs emulated kernels.
+
+Its scheduler and its checks are native code in the image, from workers/compiler/backends/simulator/runtime/.
+"""
 
 import ctypes
 import math
