@@ -63,8 +63,10 @@ class EntryRow(Protocol):
 class Cache:
     """A store and its index.
 
-    Blobs are written first, then the entry record, then the rows, so the index never names what is not there. A method
-    that takes a `connection` runs in the caller's transaction, which must hold the write lock.
+    Blobs are written first, then the entry record, then the rows, so a crash leaves no row without its objects. A blob
+    can still be lost later. A lookup sees that in a folder, but trusts the index about a remote store: see `drop_lost`.
+
+    A method that takes a `connection` runs in the caller's transaction, which must hold the write lock.
     """
 
     def __init__(self, store: Store, database: Database, clock: Callable[[], float] | None = None) -> None:
@@ -85,15 +87,16 @@ class Cache:
         """Do what `add_blobs` does, given each blob and its size under a digest that the caller has checked."""
         with self.database.writing() as connection:
             touching = update(blobs).where(among(blobs.c.digest, given)).values(last_used_at=self.clock())
-            known = self._whole_blobs(dict(connection.execute(touching.returning(blobs.c.digest, blobs.c.size)).all()))
-        sizes = {digest: size for digest, (_, size) in given.items() if known.get(digest) != size}
+            indexed = connection.execute(touching.returning(blobs.c.digest, blobs.c.size)).all()
+            stored = self._whole_blobs(dict(indexed))
+        new_sizes = {digest: size for digest, (_, size) in given.items() if stored.get(digest) != size}
 
         def index(connection: Connection, since: float) -> bool:
-            return self.index_blobs(connection, sizes, since) == sizes.keys()
+            return self.index_blobs(connection, new_sizes, since) == new_sizes.keys()
 
-        if sizes:
-            self._write_and_index([{blob_name(digest): given[digest][0] for digest in sizes}], index)
-        return list(sizes)
+        if new_sizes:
+            self._write_and_index([{blob_name(digest): given[digest][0] for digest in new_sizes}], index)
+        return list(new_sizes)
 
     def add_entries(
         self,
@@ -111,12 +114,12 @@ class Cache:
             written = [WrittenEntry(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
             return self.index(connection, written) == records.keys()
 
-        held = {blob_name(digest): contents[digest] for entry in given for digest in entry.sizes}
+        blob_objects = {blob_name(digest): contents[digest] for entry in given for digest in entry.sizes}
         if given:
-            self._write_and_index([held, {entry_name(key): record for key, record in records.items()}], index)
+            self._write_and_index([blob_objects, {entry_name(key): record for key, record in records.items()}], index)
 
     def blob_sizes(self, digests: Collection[str]) -> dict[str, int]:
-        """Return the size of each of these blobs that exists."""
+        """Return the size of each of these blobs that is indexed and is not known to be missing."""
         with self.database.reading() as connection:
             return self._whole_blobs(dict(connection.execute(_SIZES, as_parameter(digests)).all()))
 
@@ -134,7 +137,7 @@ class Cache:
             raise MissingBlob(f"the blob {digest} is damaged or not in the store")
 
     def drop_lost(self, keys: Collection[str]) -> set[str]:
-        """Ask the store for the blobs of these entries. Drop the entries that have lost one, and return their keys.
+        """Ask the store for the blobs of these compile results. Drop those that have lost one, and return their keys.
 
         A bucket's lifecycle rule, or a sweep by another index, deletes blobs without telling this index. Finding that
         out costs a request for each blob, so an ordinary lookup does not do it, and nor may anyone who holds the write
@@ -173,10 +176,10 @@ class Cache:
     def index_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
         """Index blobs that were written after `since`. Return their digests, less any that were removed meanwhile."""
         removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
-        safe = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
-        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in safe]
+        surviving = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
+        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in surviving]
         insert_rows(connection, blobs, rows, present="replace")
-        return safe
+        return surviving
 
     def index(self, connection: Connection, written: Sequence[WrittenEntry], used_at: float | None = None) -> set[str]:
         """Make these entries hits, replacing whatever their keys held.
@@ -184,36 +187,37 @@ class Cache:
         Return their keys, less any whose objects were removed while they were being written.
         """
         names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
-        removed = removal_times(connection, {name for own in names.values() for name in own})
-        safe = {
+        removed = removal_times(connection, {name for of_entry in names.values() for name in of_entry})
+        surviving = {
             each.entry.key: each
             for each in written
             if not removed or all(removed.get(name, -math.inf) < each.since for name in names[each.entry.key])
         }
         now = self.clock() if used_at is None else used_at
         sizes: dict[str, int] = {}
-        rows, details, links = [], [], []
-        for key, each in safe.items():
+        rows, details, references = [], [], []
+        for key, each in surviving.items():
             entry, record_size, provenance = each.entry, each.record_size, each.provenance
             sizes.update(entry.sizes)
             contents = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
             rows.append({"key": key, "namespace": entry.namespace, **contents, "last_used_at": now})
             described = {"parts": entry.parts, "metadata": entry.metadata, "toolchain": entry.parts.get("toolchain")}
             details.append({"key": key, **described, **vars(provenance), "created_at": now})
-            links += [{"key": key, "digest": digest} for digest in entry.sizes]
-        connection.execute(delete(entries).where(among(entries.c.key, safe)))
+            references += [{"key": key, "digest": digest} for digest in entry.sizes]
+        # The delete cascades to the details, the names and the blob references of whatever these keys held.
+        connection.execute(delete(entries).where(among(entries.c.key, surviving)))
         blob_rows = [{"digest": digest, "size": size, "last_used_at": now} for digest, size in sizes.items()]
         insert_rows(connection, blobs, blob_rows, present="replace")
         insert_rows(connection, entries, rows)
         insert_rows(connection, entry_details, details)
-        insert_rows(connection, entry_blobs, links)
-        return set(safe)
+        insert_rows(connection, entry_blobs, references)
+        return set(surviving)
 
     def hits(self, connection: Connection, keys: Collection[str]) -> set[str]:
         """Return the keys that have a compile result with all of its blobs, and mark those as used."""
-        found = self._whole_entries(connection, keys, FARM)
-        self._touch(connection, self._stale(found))
-        return {row.key for row in found}
+        rows = self._whole_entries(connection, keys, FARM)
+        self._mark_used(connection, self._with_stale_marks(rows))
+        return {row.key for row in rows}
 
     def find(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
         """Return the artifacts, from name to digest, of each key that has a compile result, and mark it as used."""
@@ -228,12 +232,13 @@ class Cache:
         if is_noted := len(keys) >= MIN_KEYS_TO_NOTE:
             note_uses(self.database, keys, self.clock())
         with self.database.reading() as connection:
-            found = self._whole_entries(connection, keys, namespace)
+            rows = self._whole_entries(connection, keys, namespace)
         evicted: set[str] = set()
-        if not is_noted and (stale := self._stale(found)):
+        if not is_noted and (stale := self._with_stale_marks(rows)):
             with self.database.writing() as connection:
-                evicted = stale - self._touch(connection, stale)
-        return [row for row in found if row.key not in evicted] if evicted else found
+                # An entry that is no longer there to be marked has been removed since it was read.
+                evicted = stale - self._mark_used(connection, stale)
+        return [row for row in rows if row.key not in evicted] if evicted else rows
 
     def entry(self, key: str) -> Entry | None:
         """Return the compile result with this key, if there is one, and mark it as used."""
@@ -271,15 +276,17 @@ class Cache:
         return rows if len(whole) == len(sizes) else [row for row in rows if row.sizes.keys() <= whole.keys()]
 
     def _whole_blobs(self, sizes: dict[str, int]) -> dict[str, int]:
+        """Leave out the blobs that are known to be absent or of another size. Their bytes are not read."""
         missing = self.store.known_missing({blob_name(digest): size for digest, size in sizes.items()})
         return (
             {digest: size for digest, size in sizes.items() if blob_name(digest) not in missing} if missing else sizes
         )
 
-    def _stale(self, rows: Sequence[EntryRow]) -> set[str]:
+    def _with_stale_marks(self, rows: Sequence[EntryRow]) -> set[str]:
         recently = self.clock() - USE_RESOLUTION_SECONDS
         return {row.key for row in rows if row.last_used_at < recently}
 
-    def _touch(self, connection: Connection, keys: Collection[str]) -> set[str]:
+    def _mark_used(self, connection: Connection, keys: Collection[str]) -> set[str]:
+        """Mark these entries as used now, and return the keys of those that exist."""
         touching = update(entries).where(among(entries.c.key, keys)).values(last_used_at=self.clock())
         return set(connection.scalars(touching.returning(entries.c.key))) if keys else set()

@@ -8,7 +8,7 @@ class CacheError(Exception):
     """The store or the index cannot be used. The message names which, and why, and holds no secret."""
 
     def __init__(self, message: str) -> None:
-        # Drivers quote the URLs that they failed on, so any user name and password is cut out.
+        # Client libraries quote the URLs that they failed on, so any user name and password is cut out.
         super().__init__(re.sub(r"//[^/\s]*@", "//", " ".join(message.split())))
 
 

@@ -15,6 +15,7 @@ from cache.streams import Spool
 
 # This is the name of the one artifact that such an entry has.
 BODY = "body"
+# Names share this many locks, by their hash.
 _LOCKS = 64
 
 
@@ -34,7 +35,8 @@ class Namespace:
     def __init__(self, cache: Cache, name: str) -> None:
         self.cache = cache
         self.name = name
-        # Without these, two writers of one name could leave the record of one with the rows of the other.
+        # Without these, two writers of one name could leave the record of one with the rows of the other. They order
+        # only this process's writers. If two servers race, `farm cache verify` writes the record again.
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def find(self, names: Iterable[str]) -> dict[str, Blob]:

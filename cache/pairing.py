@@ -15,15 +15,16 @@ _FACT = "store"
 def pair(store: Store, database: Database, *, anew: bool = False) -> None:
     """Record which store the index describes, or raise if it already describes another.
 
-    `anew` accepts a different store. It is for a caller that is about to reindex.
+    An index that names no blob accepts any store. So does `anew`, which is for a caller that is about to reindex.
     """
-    found = store_id(store)
+    actual_id = store_id(store)
     with database.reading() as connection:
-        if found and found == read_fact(connection, _FACT):
+        if actual_id and actual_id == read_fact(connection, _FACT):
             return
     with database.writing() as connection:
-        found, expected = store_id(store), read_fact(connection, _FACT)
-        if found != expected and not anew and connection.scalar(select(blobs.c.digest).limit(1)):
+        # Both are read again under the lock, since another process may have marked the store meanwhile.
+        actual_id, recorded_id = store_id(store), read_fact(connection, _FACT)
+        if actual_id != recorded_id and not anew and connection.scalar(select(blobs.c.digest).limit(1)):
             advice = "check --store and --db, or run `farm cache reindex` to make it this store's"
             raise CacheError(f"the index {database.name} describes another store than {store.url}: {advice}")
-        write_fact(connection, _FACT, found or mark(store))
+        write_fact(connection, _FACT, actual_id or mark(store))

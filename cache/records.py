@@ -47,7 +47,7 @@ class Entry:
 
     @classmethod
     def from_record(cls, record: bytes) -> Self:
-        """Parse and check a stored record. Raise `BadRecord` if it is damaged."""
+        """Parse and check a stored record. Raise `BadRecord` if it is damaged, or `CacheError` if it is too new."""
         try:
             fields = orjson.loads(record)
             if fields["format"] > ENTRY_FORMAT:

@@ -1,8 +1,8 @@
 """Removes entries and blobs from the index and the store while builds go on.
 
-Rows are deleted first, so the index never names what is not there. But a worker may be writing the very object that is
-being deleted. So each deletion leaves a tombstone in the table `removals`, and whoever indexes an object first looks
-for a tombstone that is later than the start of its write.
+Rows are deleted before their objects, so a crash leaves no row without its object. But a worker may be writing the very
+object that is being deleted. So each deletion leaves a tombstone in the table `removals`, and whoever indexes an object
+first looks for a tombstone that is later than the start of its write.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ from cache.index.database import Database
 from cache.index.schema import blobs, entries, entry_blobs, entry_details, removals
 from cache.stores.store import Store, blob_name, entry_name
 
-# A tombstone lasts this long if its process dies before it has finished deleting.
+# A tombstone is first dated this far ahead, which covers every write while its object is being deleted. Afterwards it
+# is dated back to the present, unless its process has died.
 _DELETING_SECONDS = 300
 
 
@@ -38,7 +39,7 @@ class Removal:
     names: list[str] = field(default_factory=list)
 
     def entries(self, condition: ColumnElement[bool]) -> set[str]:
-        """Delete the matching entries. Return the digests of the blobs that they referred to, sources included."""
+        """Delete the matching entries but not their blobs. Return those blobs' digests, sources included."""
         chosen = select(entries.c.key, entries.c.sizes, entries.c.record_size, entry_details.c.source)
         rows = self.connection.execute(chosen.join(entry_details).where(condition)).all()
         self.connection.execute(delete(entries).where(among(entries.c.key, (row.key for row in rows))))
@@ -48,7 +49,7 @@ class Removal:
         return {digest for row in rows for digest in (*row.sizes, row.source) if digest}
 
     def blobs(self, condition: ColumnElement[bool]) -> None:
-        """Delete the matching blobs, except those that an entry holds."""
+        """Delete the matching blobs, except those that an entry holds as an artifact. A source has no such guard."""
         deleting = delete(blobs).where(condition, ~exists().where(entry_blobs.c.digest == blobs.c.digest))
         rows = self.connection.execute(deleting.returning(blobs.c.digest, blobs.c.size)).all()
         self.names += [blob_name(row.digest) for row in rows]

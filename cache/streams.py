@@ -61,7 +61,7 @@ def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
     The last piece is held back until the digest has been checked, so nobody ever gets all `size` bytes of a damaged
     blob.
     """
-    hasher, received, last = hashlib.sha256(), 0, b""
+    hasher, received, last_piece = hashlib.sha256(), 0, b""
     with cache.store.open(blob_name(digest)) as pieces:
         for piece in pieces or ():
             hasher.update(piece)
@@ -70,7 +70,7 @@ def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:
             if received < size:
                 yield piece
             else:
-                last = piece
+                last_piece = piece
     if pieces is None or (received, hasher.hexdigest()) != (size, digest):
         cache.reject(digest, is_absent=pieces is None)
-    yield last
+    yield last_piece

@@ -1,6 +1,7 @@
-"""Selects, inserts and updates any number of rows in one round trip, in both SQLite and PostgreSQL.
+"""Selects, inserts and updates any number of rows in one call, in both SQLite and PostgreSQL.
 
 A list of values travels as one JSON parameter, so there is no limit on its length and the statement's text is constant.
+Rows travel to PostgreSQL in the same way, in one round trip.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -75,6 +76,7 @@ def insert_rows(
         "keep": "ON CONFLICT DO NOTHING",
         "replace": f"ON CONFLICT ({keys}) DO UPDATE SET {_assignments(table, rows, 'excluded')}",
     }[present]
+    # Without a WHERE clause, SQLite would parse the ON of ON CONFLICT as part of a join.
     _run(connection, table, rows, f"INSERT INTO {table.name} ({names}) SELECT {names} FROM {{}} WHERE true {conflict}")
 
 
@@ -92,8 +94,9 @@ def _assignments(table: Table, rows: Rows, origin: str) -> str:
 
 def _run(connection: Connection, table: Table, rows: Rows, statement: str) -> None:
     """Execute `statement` with its `{}` replaced by a table, named `given`, that holds the rows."""
-    if nested := [name for name in rows[0] if isinstance(table.c[name].type, Json)]:
-        rows = [{**row, **{name: as_json(row[name]) for name in nested if row[name] is not None}} for row in rows]
+    if json_columns := [name for name in rows[0] if isinstance(table.c[name].type, Json)]:
+        # Raw SQL bypasses the column's type, which would have serialized these values.
+        rows = [{**row, **{name: as_json(row[name]) for name in json_columns if row[name] is not None}} for row in rows]
     if connection.dialect.name == "postgresql":
         given = f"json_populate_recordset(NULL::{table.name}, %s::json) AS given"
         connection.exec_driver_sql(statement.format(given), (as_json(rows),))

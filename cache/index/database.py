@@ -18,8 +18,8 @@ LOCK_SECONDS = 60
 class Database(abc.ABC):
     """An index, in which one write lock covers everything, in PostgreSQL as in SQLite.
 
-    Writers work in batches, so the lock costs little, and no two can race. Readers never wait for it. A driver's errors
-    come out as `CacheError`.
+    Writers work in batches, so the lock costs little, and no two can race. Readers never wait for it. The database's
+    errors come out as `CacheError`.
     """
 
     def __init__(self, engine: Engine, name: str) -> None:
@@ -32,7 +32,7 @@ class Database(abc.ABC):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
-        """Open a transaction that takes no lock. Each statement in it sees the latest commits."""
+        """Open a connection that takes no lock. It is no snapshot: each statement sees the latest commits."""
         with self._connection() as connection:
             yield connection
 
@@ -52,7 +52,7 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def _error_class(self, error: BaseException) -> type[CacheError]:
-        """Choose the kind of `CacheError` for an exception of the driver's."""
+        """Choose the kind of `CacheError` for an exception of sqlite3's or psycopg's."""
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Connection]:

@@ -2,7 +2,8 @@
 
 SQLite keeps a file's locks in the process's memory. A child would inherit the record of locks that it does not hold,
 and of transactions that none of its threads will ever end. So a fork waits for open transactions and closes every
-connection, and both processes open new ones as they need them.
+connection, and both processes open new ones as they need them. A fork does not wait for its own thread's transactions,
+and goes ahead anyway after twice `LOCK_SECONDS`.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ class ForkGuard:
     @contextlib.contextmanager
     def no_fork(self) -> Iterator[None]:
         """Make a fork by another thread wait until the block ends. Blocks may nest."""
+        # The list is kept here, since a child that is forked inside the block gets a new one from `_reset`.
         thread, users = threading.get_ident(), self._users
         with self._changed:
             while self._forks and thread not in users:
@@ -63,6 +65,7 @@ class ForkGuard:
         self._changed = threading.Condition()
         # A thread appears once for each transaction that it has open.
         self._users: list[int] = []
+        # This counts the forks that are waiting or under way.
         self._forks = 0
 
 

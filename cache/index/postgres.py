@@ -8,8 +8,10 @@ from sqlalchemy import URL, Connection, create_engine, event, exc, make_url
 from cache.errors import CacheError, DiskFull, Outage
 from cache.index.database import LOCK_SECONDS, Database
 
+# An advisory lock is named by an integer. Any would do, as long as all writers use the same.
 _WRITERS_LOCK = int.from_bytes(b"farm", "big")
-_DISK_FULL = "53100"
+_DISK_FULL_SQLSTATE = "53100"
+# The URL's own query overrides these connection parameters.
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "10", "application_name": "farm"}
 _SESSION = {
     "lock_timeout": f"{LOCK_SECONDS}s",
@@ -56,7 +58,8 @@ class PostgresDatabase(Database):
         self._clock_offset = float(now) - time.time()
 
     def _error_class(self, error: BaseException) -> type[CacheError]:
-        return DiskFull if getattr(error, "sqlstate", None) == _DISK_FULL else Outage
+        """Count every error but a full disk as an outage, even a refused password."""
+        return DiskFull if getattr(error, "sqlstate", None) == _DISK_FULL_SQLSTATE else Outage
 
 
 def _read_url(address: str) -> URL:

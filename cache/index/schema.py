@@ -94,7 +94,7 @@ blobs = Table(
     Column("last_used_at", Double, nullable=False),
 )
 
-# This table is all that a lookup reads and writes, so it is kept narrow. The rest is in `entry_details`.
+# This is the only table that a lookup must read, so it is kept narrow. The rest is in `entry_details`.
 entries = Table(
     "entries",
     metadata,
@@ -140,7 +140,7 @@ entry_names = Table(
     Column("kernel", Text, primary_key=True),
 )
 
-# A row holds the keys of a large lookup until their entries are marked as used. See uses.py.
+# A row holds the keys of a large lookup until their entries are marked as used, or those of a hold. See uses.py.
 uses = Table(
     "uses",
     metadata,
@@ -208,9 +208,10 @@ jobs = Table(
     Column("priority", Integer, nullable=False),
     Column("idempotency_key", Text),
     Column("request_digest", Digest),
-    # These count its shards by state. They change with the shards, so a status costs the same at any size.
+    # These count its shards, in all and by state. Those that are left over are queued. The counts change with the
+    # shards, so a status costs the same at any size.
     *(Column(count, Integer, nullable=False) for count in ("shards", "new", "hit", "compiled", "failed", "cancelled")),
-    # This is the message of the outage that last held the job up. Any progress clears it.
+    # This is the message of the setback that last held the job up. Any progress clears it.
     Column("delay", Json),
     Column("created_at", Double, nullable=False),
     # This is when it last had tasks sent to workers, or 0. The fair share breaks ties by it.

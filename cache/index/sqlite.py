@@ -49,9 +49,11 @@ class SqliteDatabase(_Sqlite):
         """Open the index, creating or migrating it if need be.
 
         Unless it `is_durable`, a power cut may lose the last commits, though it damages nothing. A writer raises
-        `Locked` once the holder of the lock has written nothing for `patience` seconds.
+        `Locked` once the holder of the lock has written nothing for `patience` seconds. Behind a holder that goes on
+        writing, it gives up after about `LOCK_SECONDS`.
         """
         url = URL.create("sqlite", database=str(path.absolute()))
+        # With no isolation level, sqlite3 begins no transaction of its own, and `_lock_for_writing` begins each one.
         options = {"timeout": patience, "isolation_level": None}
         # The pool keeps a connection for each of a server's threads, since opening one reads the schema again.
         super().__init__(create_engine(url, connect_args=options, pool_size=48, max_overflow=-1), path)
@@ -109,6 +111,7 @@ class SqliteDatabase(_Sqlite):
             try:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             except exc.OperationalError as error:
+                # SQLite has already waited for `patience` seconds, so only a holder that made progress gets longer.
                 is_busy = self._error_class(error.orig or error) is Locked
                 if not is_busy or self._last_write() == last_write or time.monotonic() > deadline:
                     raise
@@ -148,6 +151,7 @@ class SqliteReader(_Sqlite):
         if all(os.access(f"{self._path}-{log}", os.R_OK) for log in ("wal", "shm")):
             with contextlib.suppress(sqlite3.Error), contextlib.ExitStack() as on_error:
                 on_error.callback((connection := sqlite3.connect(f"{uri}?mode=ro", timeout=0, uri=True)).close)
+                # Connecting does not open the log, so this read is what shows whether the log can be used.
                 connection.execute("PRAGMA schema_version").fetchall()
                 on_error.pop_all()
                 return connection

@@ -18,9 +18,10 @@ from cache.index.schema import entries, uses
 
 # An entry is marked at most this often. Eviction needs no finer order, and most hits then write nothing.
 USE_RESOLUTION_SECONDS = 60
+# A lookup of this many keys is large.
 MIN_KEYS_TO_NOTE = 1000
 _KEYS_IN_A_NOTE = 10_000
-# A server applies notes each minute. Without a server, the next large lookup applies those that are this old.
+# Each garbage collection applies the notes. In case none runs, a large lookup applies those that are this old.
 _OVERDUE_SECONDS = 600
 _HOLD_SECONDS = 60
 
@@ -34,7 +35,7 @@ def note_uses(database: Database, keys: Collection[str], now: float) -> None:
 
 
 def set_hold(database: Database, hold: str, keys: Collection[str], now: float) -> None:
-    """Start or renew the hold with this id, or with no keys, end it."""
+    """Start or renew the hold with this id, or with no keys, end it. Unless renewed, it lapses in `_HOLD_SECONDS`."""
     with database.writing() as connection:
         connection.execute(delete(uses).where(uses.c.id == hold))
         insert_rows(

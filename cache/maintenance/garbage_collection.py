@@ -36,7 +36,8 @@ class Policy:
     """What a collection keeps. The size is in bytes, and the times are in seconds."""
 
     max_size: int
-    # Whatever was written or used within this many seconds stays, even over the budget.
+    # Whatever was written or marked as used within this many seconds stays, even over the budget. A mark may be older
+    # than the last hit by `USE_RESOLUTION_SECONDS`.
     grace: float
     keep_jobs: float
 
@@ -51,7 +52,8 @@ class Collected(Removed):
 def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
     """Prune old jobs, and evict entries until the cache is within its budget.
 
-    A `sweep` also lists the whole store, to find objects that nothing refers to.
+    It stays over the budget if all that is left is within its grace period, is held, or belongs to a live job. A
+    `sweep` also reindexes the whole store, and deletes the objects that nothing refers to.
     """
     now, total = cache.clock(), Collected()
     cutoff = now - policy.grace
@@ -64,6 +66,7 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
         total.size = total_size(connection)
     while total.size > policy.max_size and _evict_some(cache, policy.max_size, cutoff, total):
         pass
+    # As a last resort, the sources that `_sweep` spared for a retry go too.
     if sweep and total.size > policy.max_size:
         freed_before = total.bytes
         _remove_blobs(cache, is_orphan(cutoff), total)
@@ -91,11 +94,13 @@ def _is_live(job: ColumnElement[str], cutoff: float) -> ColumnElement[bool]:
 
     Its client may still fetch its earliest hits.
     """
+    # A running job has no `finished_at`, and counts as ending at the cutoff.
     ended = select(func.coalesce(jobs.c.finished_at, cutoff)).where(jobs.c.id == job).correlate_except(jobs)
     return ended.scalar_subquery() >= cutoff
 
 
 def _prune_jobs(cache: Cache, finished_before: float, abandoned_before: float) -> int:
+    """Delete old finished jobs, and those that a killed command left behind. Return how many there were."""
     is_abandoned = jobs.c.is_embedded & (jobs.c.created_at < abandoned_before) & (jobs.c.served_at < abandoned_before)
     with cache.database.reading() as connection:
         old = connection.scalars(select(jobs.c.id).where((jobs.c.finished_at < finished_before) | is_abandoned)).all()
@@ -140,6 +145,7 @@ def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
     for litter in batches((listed for listed in reindexing.litter if listed.modified < cutoff), BATCH):
         with cache.removing(total) as removal:
             keys = {listed.name.rpartition("/")[2].removesuffix(".json") for listed in litter}
+            # A build may have written and indexed a good record since the bad one was listed.
             rebuilt = removal.connection.scalars(select(entries.c.key).where(among(entries.c.key, keys)))
             removal.names += {listed.name for listed in litter} - set(map(entry_name, rebuilt))
     # The sources of a job with unbuilt shards stay while there is room, so that it can be shown and retried.
@@ -150,11 +156,12 @@ def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
 def _remove_blobs(cache: Cache, condition: ColumnElement[bool], total: Collected) -> None:
     for digit in DIGITS:
         with cache.database.reading() as connection:
-            found = connection.scalars(
+            digests = connection.scalars(
                 select(blobs.c.digest).where(starts_with(blobs.c.digest, digit), condition)
             ).all()
-        for batch in batches(found, BATCH):
+        for batch in batches(digests, BATCH):
             with cache.removing(total) as removal:
+                # The condition is tested again under the write lock, since a build may have used the blob meanwhile.
                 removal.blobs(among(blobs.c.digest, batch) & condition)
 
 
@@ -162,11 +169,11 @@ def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> b
     """Evict from one batch of the least recently used entries. Return False if everything that is left must stay."""
     is_wanted = exists().where(shards.c.key == entries.c.key, _is_live(shards.c.job, cutoff))
     is_evictable = (entries.c.last_used_at < cutoff) & ~is_wanted
-    oldest = select(entries.c.key, entries.c.sizes, entries.c.record_size).where(is_evictable)
+    evictable = select(entries.c.key, entries.c.sizes, entries.c.record_size).where(is_evictable)
     with cache.database.reading() as connection:
         held = held_keys(connection, cache.clock())
-        found = connection.execute(oldest.order_by(entries.c.last_used_at).limit(_CANDIDATES_AT_ONCE + len(held)))
-        rows = [row for row in found if row.key not in held]
+        coldest = connection.execute(evictable.order_by(entries.c.last_used_at).limit(_CANDIDATES_AT_ONCE + len(held)))
+        rows = [row for row in coldest if row.key not in held]
     candidates = iter(rows)
     while total.size > budget:
         # Shared blobs stay, so an entry may free less than this, and the loop goes round again.
@@ -180,6 +187,7 @@ def _evict_some(cache: Cache, budget: int, cutoff: float, total: Collected) -> b
             break
         freed_before = total.bytes
         with cache.removing(total) as removal:
+            # The candidates were chosen without the write lock, so uses, holds and jobs are all checked again.
             apply_uses(removal.connection, before=(now := cache.clock()))
             unheld = set(keys) - held_keys(removal.connection, now)
             released = removal.entries(among(entries.c.key, unheld) & is_evictable)

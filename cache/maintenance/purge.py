@@ -23,7 +23,8 @@ def purge(
 ) -> Removed:
     """Remove the entries that match any of these, with the blobs that only they held.
 
-    A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest.
+    A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest. Purging
+    workers, toolchains or the namespace `farm` also forgets every cached diagnostic.
     """
     total, worker = Removed(), entry_details.c.worker
     matches: list[ColumnElement[bool]] = [
@@ -33,6 +34,7 @@ def purge(
         *(entries.c.namespace == name for name in namespaces),
     ]
     with cache.database.reading() as connection:
+        # With nothing to match, `false()` makes the query choose no entry instead of all.
         chosen = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
     for batch in batches(chosen, BATCH):
         # The records go first, because one that outlived its rows would be indexed again by the next sweep.

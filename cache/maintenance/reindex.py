@@ -32,7 +32,10 @@ class Reindexed:
 
 @dataclass
 class Reindexing:
-    """One run. Afterwards `litter` lists the unusable objects, which a sweep deletes."""
+    """One run. Afterwards `litter` lists the unusable objects, which a sweep deletes once they are past their grace.
+
+    A record does not hold an entry's source, worker or timings, so an entry that is added from one has none.
+    """
 
     cache: Cache
     outcome: Reindexed = field(default_factory=Reindexed)
@@ -55,13 +58,13 @@ class Reindexing:
     def _list(self, folder: str, digit: str) -> dict[str, ListedObject]:
         """List our objects by digest, and count partial files as litter. Other files are somebody else's."""
         name_of = blob_name if folder == BLOBS else entry_name
-        found = {}
+        by_digest = {}
         for listed in self.cache.store.list(folder, digit):
             if (digest := re.search(r"[0-9a-f]{64}", listed.name)) and name_of(digest[0]) == listed.name:
-                found[digest[0]] = listed
+                by_digest[digest[0]] = listed
             elif f"/{PARTIAL}" in listed.name:
                 self.litter.append(listed)
-        return found
+        return by_digest
 
     def _index_blobs(self, digit: str, started: float) -> None:
         # The index is read before the listing, so each of these blobs was in the store when the listing began.
@@ -91,15 +94,16 @@ class Reindexing:
             indexed = set(connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))))
         # Records are sorted by age, because a whole batch counts as last used when its newest record was written.
         for keys in batches(sorted(listed.keys() - indexed, key=lambda key: listed[key].modified), BATCH):
-            found = [entry for entry in readers.map(self._read, keys) if entry]
+            parsed = [entry for entry in readers.map(self._read, keys) if entry]
             with self.cache.database.writing() as connection:
-                needed = among(blobs.c.digest, {digest for entry in found for digest in entry.sizes})
+                needed = among(blobs.c.digest, {digest for entry in parsed for digest in entry.sizes})
                 sizes = dict(connection.execute(select(blobs.c.digest, blobs.c.size).where(needed)).all())
                 # A build may have indexed it since, and knows more about it.
                 newer = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, keys))))
+                # An entry is whole if the index has each of its blobs, at the size that its record gives.
                 whole = [
                     WrittenEntry(entry, listed[entry.key].size, started)
-                    for entry in found
+                    for entry in parsed
                     if entry.key not in newer and entry.sizes.items() <= sizes.items()
                 ]
                 added = self.cache.index(connection, whole, used_at=listed[keys[-1]].modified)
@@ -116,6 +120,7 @@ class Reindexing:
 
 def starts_with(column: ColumnElement[str], digits: str) -> ColumnElement[bool]:
     """Build the condition that a column of digests starts with these digits, in a form that can use an index."""
+    # "g" sorts after every hexadecimal digit.
     return (column >= digits) & (column < f"{digits}g")
 
 

@@ -30,7 +30,7 @@ class Usage:
 
 
 def usage(cache: Cache) -> Usage:
-    """Return the size and the entries of each namespace. This is cheaper than `statistics`, as it reads no details."""
+    """Return the total size, and each namespace's count of entries. Unlike `statistics`, this reads no details."""
     counting = select(entries.c.namespace, func.count()).group_by(entries.c.namespace)
     with cache.database.reading() as connection:
         return Usage(total_size(connection), dict(connection.execute(counting).all()))
@@ -49,6 +49,7 @@ def statistics(cache: Cache) -> Statistics:
     used = usage(cache)
     hosts: Counter[str] = Counter()
     for worker, count in workers.items():
+        # A worker's name is HOST:PID.
         hosts[worker.rpartition(":")[0]] += count
     largest_first = [dict(each.most_common()) for each in (Counter(used.namespaces), toolchains, hosts)]
     return Statistics(counts["entries"], counts["blobs"], used.size, counts["jobs"], *largest_first)

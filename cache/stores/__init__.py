@@ -1,4 +1,5 @@
 """Object stores, which hold blobs and entry records: a folder, an S3 bucket, or one laid over another.
 
-Start with the interface in `store.py`. To add a kind of store, subclass `Store` and give it a URL in `urls.py`.
+Start with the interface in `store.py`. To add a kind of store, subclass `Store`, open its URL in `urls.py`, and accept
+its scheme in `farm/spec/locations.py`, which refuses any `--store` that it does not know.
 """

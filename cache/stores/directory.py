@@ -21,7 +21,11 @@ _MAX_SYNCED_ALONE = 32
 
 
 class DirectoryStore(Store):
-    """Writes are atomic, but reach the disk only on `flush`. That is safe because a torn blob fails its digest."""
+    """A store whose objects are files. The first write makes the folder, and until then the store reads as empty.
+
+    Writes are atomic, but a power cut may tear one that was not flushed. That is safe because a torn blob fails its
+    digest.
+    """
 
     is_remote = False
 
@@ -40,6 +44,7 @@ class DirectoryStore(Store):
                     if ctypes.CDLL(None, use_errno=True).syncfs(root):
                         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
                 return
+            # A new file is durable only once the folders that name it have been synced too.
             for path in {part for name in names for part in (Path(name), *Path(name).parents)}:
                 with contextlib.suppress(FileNotFoundError), _descriptor(f"{self.url}/{path}") as descriptor:
                     os.fsync(descriptor)
@@ -63,8 +68,8 @@ class DirectoryStore(Store):
         return self.known_missing(sizes)
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
-        for second in "0123456789abcdef":
-            prefix = f"{folder}/{digit}{second}"
+        for second_digit in "0123456789abcdef":
+            prefix = f"{folder}/{digit}{second_digit}"
             with self._errors("read from"), contextlib.suppress(FileNotFoundError):
                 for name in os.listdir(f"{self.url}/{prefix}"):
                     with contextlib.suppress(FileNotFoundError):
@@ -106,6 +111,7 @@ def _read(path: str) -> bytes | None:
 
 
 def _size_of(path: str) -> int | None:
+    """Return a file's size, or None on any error, so that a file which cannot be reached counts as missing."""
     try:
         return os.stat(path).st_size
     except OSError:

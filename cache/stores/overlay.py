@@ -12,6 +12,8 @@ SEPARATOR = "\0"
 
 
 class OverlayStore(Store):
+    """`upper` is the folder that takes the changes. An object is missing only if both stores lack it."""
+
     def __init__(self, upper: Store, lower: Store) -> None:
         self.url = f"{upper.url}{SEPARATOR}{lower.url}"
         self.is_remote = lower.is_remote

@@ -1,4 +1,8 @@
-"""An object store in an S3 bucket. boto3 finds the endpoint, the region and the credentials in its usual ways."""
+"""An object store in an S3 bucket, which must exist already.
+
+boto3 finds the endpoint, the region and the credentials in its usual ways, except that it asks EC2's metadata server
+only if AWS_EC2_METADATA_DISABLED is `false`.
+"""
 
 import base64
 import contextlib
@@ -31,6 +35,7 @@ class S3Store(Store):
         self._requests = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kernel-farm-s3")
 
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        # Reading the results waits for every upload, and raises the first error.
         for _ in self._requests.map(self._put, objects, objects.values()):
             pass
 
@@ -51,8 +56,8 @@ class S3Store(Store):
         return set()
 
     def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
-        found = self._requests.map(self._size_of, sizes)
-        return {name for name, size in zip(sizes, found, strict=True) if size != sizes[name]}
+        stored_sizes = self._requests.map(self._size_of, sizes)
+        return {name for name, size in zip(sizes, stored_sizes, strict=True) if size != sizes[name]}
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
         with self._errors("list"):
@@ -67,8 +72,8 @@ class S3Store(Store):
         keys = [{"Key": self._prefix + name} for name in names]
         for start in range(0, len(keys), _MAX_DELETED_AT_ONCE):
             with self._errors("delete from"):
-                some = {"Objects": keys[start : start + _MAX_DELETED_AT_ONCE], "Quiet": True}
-                for refusal in self._client.delete_objects(Bucket=self._bucket, Delete=some).get("Errors", ()):
+                request = {"Objects": keys[start : start + _MAX_DELETED_AT_ONCE], "Quiet": True}
+                for refusal in self._client.delete_objects(Bucket=self._bucket, Delete=request).get("Errors", ()):
                     raise CacheError(f"cannot delete from the store {self.url}: {refusal['Message']}")
 
     def _put(self, name: str, contents: bytes | BinaryIO) -> None:
@@ -78,6 +83,10 @@ class S3Store(Store):
             )
 
     def _size_of(self, name: str) -> int | None:
+        """Return an object's size, or None if it is absent.
+
+        The answer to a HEAD has no body, so a missing bucket looks the same. `Cache.forget` reads before it removes.
+        """
         with self._errors("read from"):
             try:
                 return int(self._client.head_object(Bucket=self._bucket, Key=self._prefix + name)["ContentLength"])

@@ -16,15 +16,24 @@ READ_BYTES = 2**18
 class ListedObject(NamedTuple):
     name: str
     size: int
+    # This is in seconds since 1970, by the store's own clock.
     modified: float
 
 
 class Store(abc.ABC):
-    """A set of named byte strings. Every method raises `CacheError` if the store cannot be used."""
+    """A set of named byte strings. Several threads and processes use one store at once.
+
+    A method raises `CacheError` if the store cannot be used, and callers rely on its kind. A server waits out an
+    `Outage` however long it lasts, waits a while for `DiskFull` to pass, and fails shards after a few other errors.
+
+    Only an absent object is a miss. Reading from a bucket that does not exist is an error, since a miss would drop the
+    entries from the index. A store asks a cloud's metadata server for credentials only if the user has opted in.
+    """
 
     # `urls.open_store` opens this store again from its URL, which holds no secret.
     url: str
     # A remote store is reached over the network, so each access is a request and workers on other machines can use it.
+    # Callers take the `url` of any other store for a folder's path.
     is_remote: bool
 
     @abc.abstractmethod
@@ -46,7 +55,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
-        """Return the names whose objects are absent or of another size, as far as is known without a request."""
+        """Return the names whose objects are absent or of another size, as far as is known without a request.
+
+        Every lookup calls this, some under the index's write lock. A bucket therefore reports nothing.
+        """
 
     @abc.abstractmethod
     def find_missing(self, sizes: Mapping[str, int]) -> set[str]:

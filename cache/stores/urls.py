@@ -17,7 +17,10 @@ def open_store(url: str) -> Store:
 
 @functools.lru_cache(maxsize=8)
 def _open_in(process: int, url: str) -> Store:
-    """Keep one store for each process: an S3 client takes 135 ms to make, and does not survive a fork."""
+    """Open a store once in each process: an S3 client takes 135 ms to make, and does not survive a fork.
+
+    `process` serves only as a part of the memo's key.
+    """
     if SEPARATOR in url:
         return OverlayStore(*map(open_store, url.split(SEPARATOR)))
     return S3Store(url) if url.startswith(SCHEME) else DirectoryStore(Path(url))

@@ -23,6 +23,7 @@ Builds = dict[KernelName, Time]
 class Archived(BaseModel):
     """What `farm explain` and the dashboard need to know about an entry, and its record does not hold."""
 
+    # This is the digest of the source's blob, if the archive holds that.
     source: Digest | None = None
     # The entry is the last build of these kernels. `kernels` has those that were built in no project.
     kernels: Builds = {}

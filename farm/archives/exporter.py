@@ -51,6 +51,7 @@ class _Writer:
         self._with_sources = with_sources
         self._cache = cache
         self._archive = archive
+        # This has each blob that was tried, and says whether it was intact and so was written.
         self._is_whole: dict[str, bool] = {}
         self.contents = Contents(entries={})
 
@@ -77,7 +78,11 @@ class _Writer:
     def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:
         # The member gets no timestamp, so that exporting twice gives the same bytes.
         member = zipfile.ZipInfo(name)
-        member.compress_type, member.file_size, member.external_attr = zipfile.ZIP_DEFLATED, size, 0o644 << 16
+        member.compress_type = zipfile.ZIP_DEFLATED
+        # `zipfile` needs the size in advance, to decide whether the member needs ZIP64.
+        member.file_size = size
+        # The high 16 bits hold the Unix mode.
+        member.external_attr = 0o644 << 16
         with self._archive.open(member, "w") as written:
             shutil.copyfileobj(io.BytesIO(contents) if isinstance(contents, bytes) else contents, written, PIECE_BYTES)
 

@@ -36,7 +36,7 @@ def import_archive(cache: Cache, archive: Archive) -> Imported:
 
 
 def _groups(archive: Archive, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Group entries by the size of their blobs, which bounds how much is buffered at once."""
+    """Split entries into groups of about `_BYTES_AT_ONCE` of blobs, which bounds how much is buffered at once."""
     group: list[Entry] = []
     size = 0
     for entry in entries:
@@ -72,7 +72,10 @@ def _names_of(entry: Entry, archived: Archived) -> set[str]:
 
 
 def _record_history(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
-    """Record the kernel names, last builds and toolchains of imported entries, for search and `farm explain`."""
+    """Record the kernel names, last builds and toolchains of imported entries, for search and `farm explain`.
+
+    A kernel that already has a last build in this cache keeps it, even if the archive's is newer.
+    """
     builds = [
         {"kernel": kernel, "target": entry.parts["target"], "key": entry.key, "parts": entry.parts}
         | {"source": archived.source, "options": canonical_json(entry.metadata["options"]), "built_at": built_at}

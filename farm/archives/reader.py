@@ -1,4 +1,7 @@
-"""Reads and checks an untrusted archive. No name in it ever becomes a path."""
+"""Reads and checks an untrusted archive. No member is extracted to a path that the archive chooses.
+
+The checks show that the archive agrees with itself. They cannot show that its artifacts are what their keys compile to.
+"""
 
 import contextlib
 import functools
@@ -39,6 +42,7 @@ _DAMAGE = (
 )
 # Other compression methods cannot be unpacked a piece at a time, so they are refused.
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+# This is a bit of a member's flags.
 _ENCRYPTED = 1
 
 
@@ -90,7 +94,9 @@ class Archive:
         sizes: dict[str, int] = {}
         for member in self._zip.infolist():
             name, limit = member.orig_filename, _limit_of(member.orig_filename, limits)
-            if limit is None or name in sizes or stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
+            # The high 16 bits hold the Unix mode. A writer that gives no file type, as the exporter does, leaves 0.
+            is_plain_file = stat.S_IFMT(member.external_attr >> 16) in (0, stat.S_IFREG)
+            if limit is None or name in sizes or not is_plain_file:
                 raise self._refusal(f"it holds {name[:120]!a}, which `farm cache export` did not put there")
             if member.compress_type not in _METHODS or member.flag_bits & _ENCRYPTED:
                 raise self._refusal(f"{name} is encrypted, or is packed with another method than deflate")
@@ -120,6 +126,7 @@ class Archive:
                 raise self._refusal(f"the source {archived.source} is missing")
 
     def _check_blobs(self) -> None:
+        """Read every blob to its end, which checks its digest. Only a blob's name ends in a bare digest."""
         for name in self._sizes:
             if re.fullmatch(DIGEST_PATTERN, digest := name.rpartition("/")[2]):
                 for _ in self.blob(digest):
@@ -136,6 +143,7 @@ class Archive:
         try:
             yield
         except PermissionError:
+            # This is an `OSError` too, but it is no sign of damage.
             raise
         except _DAMAGE:
             raise self._refusal(reason) from None
@@ -159,6 +167,7 @@ def _is_consistent(entry: Entry) -> bool:
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         target = entry.parts["target"]
         names = LINK_FILES.keys() if target == LINK else ARTIFACT_NAMES if target in TARGETS else ()
+        # There must be an artifact, and each must have a name that this kind of result can have.
         is_known = set() < entry.artifacts.keys() <= set(names)
         return is_known and parts_in(entry.metadata) == entry.parts and isinstance(entry.metadata["options"], dict)
     return False

@@ -39,7 +39,8 @@ def open_database(locations: Locations, *, is_durable: bool = False) -> Database
 def open_cache(locations: Locations, *, is_durable: bool = False, pair_anew: bool = False) -> Cache:
     """Open a store and its index, and check that they belong together unless `pair_anew` is set.
 
-    With `is_durable`, each commit to SQLite waits for the disk.
+    Opening may write: it creates or migrates the index, and marks a new store. With `is_durable`, each commit to SQLite
+    waits for the disk.
     """
     with public_errors():
         return connect_cache(locations, is_durable=is_durable, pair_anew=pair_anew)
@@ -48,7 +49,10 @@ def open_cache(locations: Locations, *, is_durable: bool = False, pair_anew: boo
 def connect_cache(
     locations: Locations, *, is_durable: bool = False, pair_anew: bool = False, patience: float = LOCK_SECONDS
 ) -> Cache:
-    """Do what `open_cache` does, but let `CacheError` through, for a caller that tells its kinds apart."""
+    """Do what `open_cache` does, but let `CacheError` through, for a caller that tells its kinds apart.
+
+    `patience` is how many seconds to wait for a stalled holder of SQLite's write lock. PostgreSQL ignores it.
+    """
     database = _connect_database(locations, is_durable, patience)
     with contextlib.ExitStack() as on_error:
         on_error.callback(database.close)

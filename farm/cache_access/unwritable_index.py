@@ -47,6 +47,7 @@ def make_room(locations: Locations, collect: Callable[[Cache], Outcome]) -> Outc
             raise
     with _on_a_copy(locations) as cache:
         outcome = collect(cache)
+    # The deletions may have made room for SQLite, in which case a second run brings the real index up to date.
     with contextlib.suppress(Unwritable):
         _in_place(locations, collect)
     return outcome
@@ -79,8 +80,8 @@ def purge_even_if_full(locations: Locations, purge: Callable[[Cache], Outcome]) 
 
 def _deleting_may_help(locations: Locations, error: Unwritable) -> bool:
     """Tell a full disk from a held lock, a read-only index, and a store that is not on this machine."""
-    is_ours = isinstance(locations.index, Path) and os.access(locations.index, os.W_OK)
-    return is_ours and not isinstance(error, Locked) and not open_store(locations.store).is_remote
+    is_writable_file = isinstance(locations.index, Path) and os.access(locations.index, os.W_OK)
+    return is_writable_file and not isinstance(error, Locked) and not open_store(locations.store).is_remote
 
 
 def _all_keys(cache: Cache) -> set[str]:

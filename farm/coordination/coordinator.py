@@ -1,4 +1,7 @@
-"""`Coordinator`, which serves both embedded commands and the server. Only its cache and its pools differ."""
+"""`Coordinator`, which serves both embedded commands and the server.
+
+A server's coordinator also records its jobs' history, and waits out faults of the farm that a command's would raise.
+"""
 
 import contextlib
 import uuid
@@ -40,7 +43,8 @@ class Coordinator:
         """`pool` compiles, and `parser` only parses sources to find their keys.
 
         A coordinator works on the jobs of its scope. Servers with one toolchain pass the same `shared_scope`, and so
-        share their jobs. A command passes none, and gets a scope of its own.
+        share their jobs. A command passes none, and gets a scope of its own. It passes no `max_queued` either, which
+        is what marks its jobs as embedded.
         """
         scope, observer = shared_scope or uuid.uuid4().hex, observer or Observer()
         job_counts = JobCounts(cache.clock, observer)

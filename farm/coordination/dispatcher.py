@@ -32,8 +32,10 @@ _AHEAD_SECONDS = 0.6
 _LEAST_AHEAD, _MOST_AHEAD = 2, 6
 # A call through Ray costs a millisecond, so quick batches are bundled into an assignment of about this length.
 _BUNDLE_SECONDS, _LARGEST_BUNDLE = 0.08, 24
+# During an outage, the pause between claims grows up to this length.
 _LONGEST_PAUSE_SECONDS = 4
-# A full store is waited for this long, since eviction or another program may make room. Then its shards fail.
+# A server waits this long for a full store, since eviction or another program may make room. After that, each failed
+# write is a refusal, and a few of those fail a task.
 FULL_STORE_SECONDS = 30
 
 _parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
@@ -47,7 +49,7 @@ class _InFlight:
 
 @dataclass(frozen=True)
 class _WaterMarks:
-    """Bounds on the assignments in flight. While their number falls from high to low, reports collect into a batch."""
+    """Bounds on the assignments in flight. While their number falls from high to low, reports collect unrecorded."""
 
     low: int
     high: int
@@ -68,6 +70,7 @@ class Dispatcher:
         self._renewed_at = time.monotonic()
         # This is a moving average of the time that a worker takes.
         self._seconds_per_source = 0.1
+        # `_outages` counts the rounds in a row in which every report told of an outage.
         self._outages, self._paused_until = 0, 0.0
         self._full_since: float | None = None
 
@@ -81,14 +84,18 @@ class Dispatcher:
         self._feed()
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Empty):
-            for _ in range(max(len(self._in_flight) - self._water_marks().low, 1)):
-                if self._wakeups.get(timeout=max(deadline - time.monotonic(), 0)) is None and self._has_room():
+            # The wait lasts until the pool is down to its low mark, so that one transaction records many reports.
+            awaited_reports = max(len(self._in_flight) - self._water_marks().low, 1)
+            for _ in range(awaited_reports):
+                has_new_tasks = self._wakeups.get(timeout=max(deadline - time.monotonic(), 0)) is None
+                if has_new_tasks and self._has_room():
                     break
         self._record()
 
     def stop(self) -> None:
         """Record what has finished, and release the other leases to whoever else wants those tasks."""
         for future in list(self._in_flight):
+            # Only a report with results is kept, since recording a setback would make a command raise as it stops.
             if future.cancel() or not future.done() or future.exception() or future.result().setback:
                 del self._in_flight[future]
         try:
@@ -98,12 +105,12 @@ class Dispatcher:
                 self._queue.release(connection)
 
     def _water_marks(self) -> _WaterMarks:
-        ahead = min(
-            max(math.ceil(_AHEAD_SECONDS / self._seconds_per_source / self._bundle_size()), _LEAST_AHEAD), _MOST_AHEAD
-        )
-        return _WaterMarks(low=math.ceil(ahead / 3) * self._pool.size, high=ahead * self._pool.size)
+        assignments_ahead = math.ceil(_AHEAD_SECONDS / self._seconds_per_source / self._bundle_size())
+        per_worker = min(max(assignments_ahead, _LEAST_AHEAD), _MOST_AHEAD)
+        return _WaterMarks(low=math.ceil(per_worker / 3) * self._pool.size, high=per_worker * self._pool.size)
 
     def _bundle_size(self) -> int:
+        """Return the most batches that one assignment should hold, given how long a source has been taking."""
         return min(max(int(_BUNDLE_SECONDS / self._seconds_per_source), 1), _LARGEST_BUNDLE)
 
     def _has_room(self) -> bool:
@@ -125,10 +132,13 @@ class Dispatcher:
                     return
         room = self._water_marks().high - busy
         with self._cache.database.writing() as connection:
+            # `room` counts assignments. A batch is guessed to hold a quantum of tasks.
             claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_QUANTUM)
         claimed_at = self._cache.clock()
         groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
-        for bundle in batches(groups, min(max(math.ceil(len(groups) / room), 1), self._bundle_size())):
+        # A small claim is spread over all the room, so that no worker idles while another has a full bundle.
+        groups_per_bundle = min(max(math.ceil(len(groups) / room), 1), self._bundle_size())
+        for bundle in batches(groups, groups_per_bundle):
             future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(_batch, bundle))))
             self._in_flight[future] = _InFlight([task for group in bundle for task in group], claimed_at)
             future.add_done_callback(self._on_report)
@@ -156,7 +166,7 @@ class Dispatcher:
         self._learn_from(finished)
 
     def _tolerate_full_store(self, report: Report, now: float) -> Report:
-        """Count a store that has only just filled up as an outage, which fails no shard."""
+        """Count a store that has only just filled up as an outage, which on a server fails no shard."""
         if any(result.entry for result in report.results):
             self._full_since = None
         elif report.is_disk_full:
@@ -202,7 +212,11 @@ def _batch(group: Sequence[Task]) -> TaskBatch:
 
 
 def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
-    """Group tasks by source, so that they share their early stages. Split groups only to occupy idle workers."""
+    """Group tasks by source, so that they share their early stages.
+
+    A link is a group of its own. A source is split if it has more tasks than one request may hold, or to occupy idle
+    workers.
+    """
     by_source: dict[str, list[Task]] = {}
     groups = []
     for task in claimed:
@@ -210,9 +224,9 @@ def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
             groups.append([task])
         else:
             by_source.setdefault(task.source, []).append(task)
-    for own in by_source.values():
-        own.sort(key=lambda task: task.target)
-        groups += [own[start : start + MAX_COMPILES] for start in range(0, len(own), MAX_COMPILES)]
+    for of_source in by_source.values():
+        of_source.sort(key=lambda task: task.target)
+        groups += [of_source[start : start + MAX_COMPILES] for start in range(0, len(of_source), MAX_COMPILES)]
     while 0 < len(groups) < idle_workers and len(largest := max(groups, key=len)) > 1:
         groups.remove(largest)
         groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]

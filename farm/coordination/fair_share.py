@@ -13,15 +13,17 @@ class Contender:
     job: str
     submitter: str
     priority: int
+    # This is when it last had tasks claimed, or 0 if it never has.
     served_at: float
     # Workers hold this many of its tasks now.
     load: int
 
 
 def share_out(contenders: Sequence[Contender], count: int, quantum: int) -> Counter[str]:
-    """Decide how many of `count` tasks each job gets, in multiples of `quantum`.
+    """Decide how many of `count` tasks each job gets, in multiples of `quantum`, so the total may be rounded up.
 
-    The highest priority takes all. Within it, submitters get equal loads, and so do the jobs of each submitter.
+    The highest priority takes all. Within it, submitters get equal loads, and so do the jobs of each submitter. A
+    job may be given more than it has ready, so `TaskQueue.claim` asks again for the rest.
     """
     highest = max(each.priority for each in contenders)
     by_submitter: dict[str, list[Contender]] = defaultdict(list)
@@ -29,8 +31,8 @@ def share_out(contenders: Sequence[Contender], count: int, quantum: int) -> Coun
         if each.priority == highest:
             by_submitter[each.submitter].append(each)
     standings = {
-        submitter: (sum(each.load for each in own), max(each.served_at for each in own))
-        for submitter, own in by_submitter.items()
+        submitter: (sum(each.load for each in jobs), max(each.served_at for each in jobs))
+        for submitter, jobs in by_submitter.items()
     }
     shares: Counter[str] = Counter()
     for submitter, share in _deal(standings, count, quantum).items():
@@ -43,10 +45,11 @@ def _deal(standings: Mapping[str, tuple[int, float]], count: int, quantum: int) 
 
     Each quantum goes to the lightest load, and among equals to whoever was served longest ago, or came first.
     """
-    line = sorted((*standing, place, name) for place, (name, standing) in enumerate(standings.items()))
+    # A sorted list is a valid heap.
+    heap = sorted((*standing, place, name) for place, (name, standing) in enumerate(standings.items()))
     shares: Counter[str] = Counter()
     for _ in range(0, count, quantum):
-        load, served_at, place, name = line[0]
-        heapq.heapreplace(line, (load + quantum, served_at, place, name))
+        load, served_at, place, name = heap[0]
+        heapq.heapreplace(heap, (load + quantum, served_at, place, name))
         shares[name] += quantum
     return shares

@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 # A shard in one of these states has ended. Each is also a column of `jobs`.
 ENDINGS = ("hit", "compiled", "failed", "cancelled")
 ENDED = jobs.c.hit + jobs.c.compiled + jobs.c.failed + jobs.c.cancelled
+# `queued` has no column: it is what the others leave over. Within an UPDATE, `ENDED` is the sum from before it. The
+# CASE has no ELSE, so `finished_at` stays NULL until the last shard ends.
 _UPDATE_COUNTS = (
     update(jobs)
     .where(jobs.c.id == bindparam("job"))

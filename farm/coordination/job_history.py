@@ -47,7 +47,10 @@ class JobHistory:
         self._observer = observer
 
     def note_misses(self, connection: Connection, job: str, first: int, last: int) -> None:
-        """Record the misses of the shards from position `first` to `last`, which have just been queued."""
+        """Record the misses of the shards from position `first` to `last`, which have just been queued.
+
+        A kernel's first build for a target has no last build to compare with, and gets no row.
+        """
         connection.execute(_NOTE_MISSES, {"job": job, "first": first, "last": last})
 
     def note_hits(self, connection: Connection, keys: Sequence[str]) -> None:
@@ -62,23 +65,27 @@ class JobHistory:
 
         So this must be called before those shards are ended.
         """
-        found = {}
+        # A run is keyed by the job that it was leased for, and the key of its first task.
+        unfiled = {}
         for assignment in finished:
             report = assignment.report
-            clock = assignment.reported_at - report.seconds
+            # A report gives only durations, so its runs are laid end to end from when the worker must have begun.
+            started_at = assignment.reported_at - report.seconds
+            # A report of a setback has no results, and so no runs.
             pairs = zip(assignment.tasks, report.results, strict=False)
             for (job, _), group in itertools.groupby(pairs, lambda pair: (pair[0].leased_for, pair[0].source)):
-                own, results = zip(*group, strict=True)
+                tasks, results = zip(*group, strict=True)
                 seconds = sum(result.seconds for result in results)
-                outcome = {"shards": len(own), "has_failed": any(result.failure for result in results)}
-                found[job, own[0].key] = {"started_at": clock, "seconds": seconds, "worker": report.worker, **outcome}
-                clock += seconds
+                outcome = {"shards": len(tasks), "has_failed": any(result.failure for result in results)}
+                timing = {"started_at": started_at, "seconds": seconds}
+                unfiled[job, tasks[0].key] = {**timing, "worker": report.worker, **outcome}
+                started_at += seconds
         waiting = select(shards.c.job, shards.c.key, shards.c.position).where(
-            among(shards.c.key, [key for _, key in found]), shards.c.state == "queued"
+            among(shards.c.key, [key for _, key in unfiled]), shards.c.state == "queued"
         )
         rows = [
-            {"job": job, "position": position, **found.pop((job, key))}
+            {"job": job, "position": position, **unfiled.pop((job, key))}
             for job, key, position in connection.execute(waiting)
-            if (job, key) in found
+            if (job, key) in unfiled
         ]
         insert_rows(connection, runs, rows, present="keep")

@@ -14,6 +14,7 @@ from farm.spec.reports import summary
 from farm.spec.status import JOB_ID_PATTERN, JobList, JobState, JobStatus, JobSummary, ShardResult
 from workers.spec.messages import Failure
 
+# A job is `queued` until it has had tasks claimed, or a shard has hit or failed. The first case that holds applies.
 _STATE = case(
     (jobs.c.finished_at.is_(None) & (jobs.c.served_at == 0) & (jobs.c.hit + jobs.c.failed == 0), "queued"),
     (jobs.c.finished_at.is_(None), "running"),
@@ -39,17 +40,21 @@ class AmbiguousJob(UsageError):
 
 
 def whole_job_id(database: Database, given: str) -> str | None:
-    """Expand the start of a job's id. A whole id comes back without a query, whether or not there is such a job."""
+    """Expand the start of a job's id. Return None if it is malformed or matches no job of a server.
+
+    A whole id, of 32 digits, comes back without a query, whether or not there is such a job.
+    """
     if not re.fullmatch(JOB_ID_PATTERN, given):
         return None
     if len(start := given.lower()) == 32:
         return start
+    # "g" sorts after every hexadecimal digit, so this is a search by prefix that can use the index.
     query = select(jobs.c.id).where(jobs.c.id >= start, jobs.c.id < f"{start}g", ~jobs.c.is_embedded)
     with database.reading() as connection:
-        found = list(connection.scalars(query.order_by(jobs.c.id).limit(_LISTED_CANDIDATES + 1)))
-    if len(found) > 1:
-        raise AmbiguousJob(start, found)
-    return found[0] if found else None
+        matches = list(connection.scalars(query.order_by(jobs.c.id).limit(_LISTED_CANDIDATES + 1)))
+    if len(matches) > 1:
+        raise AmbiguousJob(start, matches)
+    return matches[0] if matches else None
 
 
 def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) -> JobStatus | None:
@@ -64,11 +69,11 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
     )
     with database.reading() as connection:
         # The counts are read first, so that once they say that the job has finished, every result is final too.
-        if not (found := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
+        if not (counts := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
             return None
         results = [_result(row) for row in connection.execute(page)] if limit else []
-    next_offset = offset + limit if offset + limit < found.shards else None
-    return JobStatus(**found._asdict(), results=results, next_offset=next_offset)
+    next_offset = offset + limit if offset + limit < counts.shards else None
+    return JobStatus(**counts._asdict(), results=results, next_offset=next_offset)
 
 
 def job_summaries(database: Database, ids: Collection[str]) -> list[JobSummary]:
@@ -94,8 +99,9 @@ def list_jobs(
         created_at = select(jobs.c.created_at).where(jobs.c.id == before).correlate(None).scalar_subquery()
         query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < tuple_(created_at, before))
     with database.reading() as connection:
-        found = [JobSummary(**row._asdict()) for row in connection.execute(query)]
-    return JobList(jobs=found[:limit], next_before=found[limit - 1].id if len(found) > limit else None)
+        listed = [JobSummary(**row._asdict()) for row in connection.execute(query)]
+    # One job more than the page was read, to tell whether another page follows.
+    return JobList(jobs=listed[:limit], next_before=listed[limit - 1].id if len(listed) > limit else None)
 
 
 def unfinished_jobs(database: Database) -> list[JobSummary]:
@@ -120,12 +126,13 @@ def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
 
 
 def _result(row: Sequence[Any]) -> ShardResult:
-    kernel, target, state, key, stored, artifacts, metadata = row
+    kernel, target, state, key, stored_failure, artifacts, metadata = row
     if state in ("hit", "compiled"):
+        # The entry may have been evicted since, in which case the result has no artifacts.
         return ShardResult(
             kernel=kernel, target=target, state=state, key=key, artifacts=artifacts or {}, metadata=metadata
         )
-    failure = Failure.model_validate(stored) if stored else None
+    failure = Failure.model_validate(stored_failure) if stored_failure else None
     error = summary(failure, kernel) if failure else None
     shown: Any = "queued" if state == "new" else state
     return ShardResult(kernel=kernel, target=target, state=shown, key=key, failure=failure, error=error)

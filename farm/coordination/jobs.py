@@ -42,7 +42,7 @@ class Submission:
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """A digest of the request, which a repeat with the same idempotency key must match."""
+        """A digest of the priority and the shards, which a repeat with the same idempotency key must match."""
         if not self.idempotency_key:
             return None
         hasher = hashlib.sha256(str(self.priority).encode())
@@ -67,7 +67,7 @@ class Jobs:
     def admit(self, connection: Connection, submission: Submission) -> str | None:
         """Return the id of the job that this submission repeats, if any.
 
-        Otherwise raise unless there is room for it.
+        Raise `UsageError` if its idempotency key was used for another request, and `QueueFull` if there is no room.
         """
         if submission.idempotency_key:
             is_same = (jobs.c.submitter == submission.submitter) & (
@@ -98,6 +98,7 @@ class Jobs:
             copied = ("submitter", "priority", "idempotency_key", "project", "retry_of")
             request = {name: getattr(submission, name) for name in copied}
             counts = {"kernels": kernels, "shards": count, "new": count, **dict.fromkeys(ENDINGS, 0)}
+            # A job with no shards is finished from the start.
             times = {"created_at": self._clock(), "served_at": 0, "finished_at": None if count else self._clock()}
             connection.execute(
                 insert(jobs), identity | request | counts | times | {"request_digest": submission.digest}
@@ -120,6 +121,7 @@ class Jobs:
                 ending = update(shards).where(shards.c.job == job, shards.c.state == state)
                 keys = connection.scalars(ending.values(state="cancelled", turn=None).returning(shards.c.key)).all()
                 self._job_counts.move(connection, state, [(job, "cancelled")] * len(keys))
+                # A `new` shard has no key yet.
                 drop_unwanted_tasks(connection, set(filter(None, keys)))
 
     def adopt(self, connection: Connection, job: str) -> None:

@@ -13,6 +13,8 @@ from farm.spec.projects import NO_PROJECT
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import installed_toolchains
 
+# `_RECORD` replaces the shards' last builds, and `_NAME` adds their kernels' names to their entries. Both join the
+# entry, so a shard whose entry has already been evicted records nothing.
 _BUILT = """
     FROM shards JOIN jobs ON jobs.id = shards.job JOIN entry_details ON entry_details."key" = shards."key"
     WHERE shards.job = :job AND shards.position IN :positions
@@ -71,12 +73,13 @@ def last_builds_of(connection: Connection, kernels: Collection[str], project: st
         select(last_builds, entry_details.c.source.label("entry_source"))
         .outerjoin(entry_details, entry_details.c.key == last_builds.c.key)
         .where(among(last_builds.c.kernel, kernels), last_builds.c.project.in_([project, NO_PROJECT]))
+        # The project's own rows sort last, so below they overwrite those of no project.
         .order_by(last_builds.c.project == project)
     )
-    found: dict[str, dict[str, LastBuild]] = {}
+    by_kernel: dict[str, dict[str, LastBuild]] = {}
     for row in connection.execute(query):
-        found.setdefault(row.kernel, {})[row.target] = cast(LastBuild, row)
-    return found
+        by_kernel.setdefault(row.kernel, {})[row.target] = cast(LastBuild, row)
+    return by_kernel
 
 
 def known_toolchains(connection: Connection) -> dict[str, dict[str, str]]:

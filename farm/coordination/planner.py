@@ -58,13 +58,15 @@ class Planner:
     def plan(self) -> bool:
         """Plan one round of this scope's new shards, and return False if there were none.
 
-        If an outage kept a source from being read, the other shards are planned first, and then it is raised.
+        A shard whose source is still being parsed stays new, so True does not mean that any was planned. If an outage
+        kept a source from being read, the other shards are planned first, and then it is raised.
         """
         if not (by_job := self._new_shards()):
             self._forms.abandon()
             return False
         sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
+        # `Cache.hits` trusts the index about a remote store, so lost blobs are looked for here, outside the write lock.
         if self._cache.store.is_remote:
             keyed = _keyed((row for rows in by_job.values() for row in rows if row.source in forms), forms)
             # A store that does not answer proves no loss, and whoever reads a blob still checks it.
@@ -91,11 +93,11 @@ class Planner:
         new = select(*columns).where(shards.c.state == "new").order_by(shards.c.position)
         with self._cache.database.reading() as connection:
             chosen = connection.scalars(unplanned.limit(_MAX_JOBS)).all()
-            found = {
+            by_job = {
                 job: connection.execute(new.where(shards.c.job == job).limit(_MAX_SHARDS // len(chosen))).all()
                 for job in chosen
             }
-        return {job: list(map(_NewShard._make, rows)) for job, rows in found.items() if rows}
+        return {job: list(map(_NewShard._make, rows)) for job, rows in by_job.items() if rows}
 
     def _plan_job(
         self, connection: Connection, job: str, rows: Sequence[_NewShard], forms: Mapping[str, CanonicalForm]
@@ -143,4 +145,4 @@ class Planner:
             return []
         is_member = among(shards.c.key, {member for _, member in pairs}) & (shards.c.state == "queued")
         queued = set(connection.scalars(select(shards.c.key).join(jobs).where(self._is_ours, is_member)))
-        return [pair for pair in pairs if pair[1] in queued]
+        return [(link, member) for link, member in pairs if member in queued]

@@ -26,8 +26,9 @@ from workers.spec.messages import Failure, SetbackKind
 LEASE_SECONDS = 10
 # The fair share gives tasks to a job this many at a time.
 TASKS_PER_QUANTUM = 4
-# A task fails once it has met a kind of setback this often. Outages are waited out, however long. The loss of a worker
-# has a limit because the kernel might be what kills its workers.
+# A task fails once it has met a kind of setback this often. Outages and evictions have no limit. The loss of a worker
+# has one because the kernel might be what kills its workers. Only a server counts refusals and losses: a command's
+# `Recorder` raises at the first.
 GIVE_UP_AFTER: dict[SetbackKind, int] = {"crash": 3, "refusal": 3, "loss": 10}
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
 _UNLEASED = {"leased_by": None, "leased_for": None, "available_at": 0}
@@ -72,10 +73,12 @@ def _ready_in_line(job: ColumnElement[str], *columns: ColumnElement[Any]) -> Sel
     # These are subqueries and not joins, so that only the head of the line is read, whatever the statistics say.
     available_at = select(tasks.c.available_at).where(tasks.c.key == shards.c.key).scalar_subquery()
     needed = select(task_needs.c.needed).where(task_needs.c.key == shards.c.key).limit(1).scalar_subquery()
+    # A lease and a back-off both lie in `available_at`, so a task whose holder has died becomes ready by itself.
     is_ready = (available_at <= bindparam("now")) & needed.is_(None)
     return select(*columns).where(shards.c.job == job, shards.c.turn.is_not(None), is_ready).order_by(shards.c.turn)
 
 
+# These select the head of one job's line, the jobs that have a ready task, and each job's count of live leases.
 _NEXT_IN_LINE = _ready_in_line(bindparam("job"), shards.c.key, shards.c.source).limit(bindparam("count"))
 _CONTENDERS = (
     select(jobs.c.id, jobs.c.submitter, jobs.c.priority, jobs.c.served_at)
@@ -121,10 +124,10 @@ class TaskQueue:
                 for job, row in waiting.items()
             ]
             for job, share in share_out(contenders, count - len(claimed), TASKS_PER_QUANTUM).items():
-                taken, is_last = self._claim_for(connection, job, share, now)
+                taken, is_drained = self._claim_for(connection, job, share, now)
                 claimed += taken
                 loads[job] = loads.get(job, 0) + len(taken)
-                if is_last:
+                if is_drained:
                     del waiting[job]
         if served := {task.leased_for for task in claimed if task.leased_for}:
             connection.execute(update(jobs).where(among(jobs.c.id, served)).values(served_at=now))
@@ -191,6 +194,7 @@ class TaskQueue:
                 rows.append({"key": task.key, **_UNLEASED, **again, "setbacks": {**task.setbacks, kind: times}})
         update_rows(connection, tasks, rows)
         if kind != "crash":
+            # The waiting jobs show the reason as their delay. A crash is retried at once, and delays nothing.
             is_waiting = exists().where(
                 among(shards.c.key, held), shards.c.state == "queued", shards.c.job == jobs.c.id
             )
@@ -201,8 +205,10 @@ class TaskQueue:
 
     def _claim_for(self, connection: Connection, job: str, share: int, now: float) -> tuple[list[Task], bool]:
         """Lease the tasks at the head of one job's line. Also return whether they were its last ready ones."""
-        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": share + MAX_COMPILES}).all()
+        limit = share + MAX_COMPILES
+        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": limit}).all()
         end = min(share, len(line))
+        # The share is stretched to the end of its last source, whose targets share their early stages.
         while end < len(line) and line[end].source == line[end - 1].source:
             end += 1
         keys = dict.fromkeys(row.key for row in line[:end])
@@ -210,7 +216,8 @@ class TaskQueue:
         leasing = leasing.values(leased_by=self._holder, leased_for=job, available_at=now + LEASE_SECONDS)
         rows = connection.execute(leasing.returning(*(tasks.c[each.name] for each in fields(Task))))
         leased = {row.key: Task(*row) for row in rows}
-        return [leased[key] for key in keys], end == len(line) < share + MAX_COMPILES
+        is_drained = end == len(line) and len(line) < limit
+        return [leased[key] for key in keys], is_drained
 
     def _waiters(self, connection: Connection, keys: Collection[str]) -> list[_Waiter]:
         query = select(shards.c.job, shards.c.position, shards.c.key, shards.c.source)
@@ -225,8 +232,9 @@ class TaskQueue:
         update_rows(connection, shards, rows)
         self._job_counts.move(connection, "queued", ((row.job, state) for row, state, _ in endings))
 
-    def _held(self, connection: Connection, some: Sequence[Task]) -> set[str]:
-        return set(connection.scalars(select(tasks.c.key).where(self._holds([task.key for task in some]))))
+    def _held(self, connection: Connection, claimed: Sequence[Task]) -> set[str]:
+        """Return the keys of those tasks that are still leased to this coordinator, even if the lease has expired."""
+        return set(connection.scalars(select(tasks.c.key).where(self._holds([task.key for task in claimed]))))
 
     def _holds(self, keys: Collection[str]) -> ColumnElement[bool]:
         return among(tasks.c.key, keys) & (tasks.c.leased_by == self._holder)

@@ -35,12 +35,14 @@ class _Outcomes:
     def add(self, tasks: Sequence[Task], claimed_at: float, report: Report) -> None:
         if report.setback:
             self.setbacks[report.setback, _fault(report.reason)] += tasks
+        # A report of a setback has no results.
         for task, result in zip(tasks, report.results, strict=not report.setback):
             if result.entry:
                 costs = result.stage_seconds, result.peak_memory, result.seconds
                 provenance = Provenance(task.source, report.worker, *costs)
                 self.written[task.key] = task, WrittenEntry(result.entry, result.record_size, claimed_at, provenance)
             elif result.failure and result.failure.kind == "crash" and not result.is_over_limit:
+                # A time or memory limit is not retried, since another try would only meet it again.
                 self.setbacks["crash", result.failure].append(task)
             elif result.failure:
                 is_of_source = result.failure.kind == "diagnostic" or result.failure.stage == SOURCE_FETCH
@@ -57,13 +59,18 @@ class Recorder:
         self._waits_out_faults = history is not None
 
     def record(self, finished: Sequence[FinishedAssignment]) -> None:
-        """Record these reports. Doing so twice is the same as doing it once."""
+        """Record these reports. Recording one again ends no shard twice, so an interrupted call may be repeated.
+
+        A command raises at a report's setback, and records nothing: `Unwritable` if a folder refused a write, and
+        otherwise `PoolFault`. A crash belongs to one task and not to the report, and a command retries it too.
+        """
         outcomes = _Outcomes()
         for each in finished:
             if not self._waits_out_faults and each.report.setback:
                 is_unwritable = each.report.setback == "refusal" and not self._cache.store.is_remote
                 raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
             outcomes.add(each.tasks, each.claimed_at, each.report)
+        # A source that a worker could not read leaves the index, so that submitting it again stores it again.
         if lost := {task.source for task, failure in outcomes.source_failures if failure.stage == SOURCE_FETCH}:
             self._cache.forget(lost)
         diagnostics = {
@@ -79,9 +86,8 @@ class Recorder:
             if self._history:
                 self._history.note_hits(connection, hits)
             for key in outcomes.written.keys() - indexed:
-                outcomes.setbacks["eviction", _fault("a result was evicted as it was written")].append(
-                    outcomes.written[key][0]
-                )
+                evicted_task, _ = outcomes.written[key]
+                outcomes.setbacks["eviction", _fault("a result was evicted as it was written")].append(evicted_task)
             DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())
             self._queue.fail(connection, outcomes.source_failures, this_source_only=True)
             self._queue.fail(connection, outcomes.failures, this_source_only=False)

@@ -86,12 +86,14 @@ def entry_row(cache: Cache, key: str) -> EntryDetails | None:
 
 def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
     """Return the shard at this position together with its kernel's other targets, or nothing if it is absent."""
-    own = select(shards).where(shards.c.job == job)
+    of_job = select(shards).where(shards.c.job == job)
     with cache.database.reading() as connection:
-        if not (asked := connection.execute(own.where(shards.c.position == position)).first()):
+        if not (asked := connection.execute(of_job.where(shards.c.position == position)).first()):
             return []
+        # A kernel's shards are taken to be adjacent, so a short range of positions saves reading the whole job.
         is_near = shards.c.position.between(position - len(TARGETS), position + len(TARGETS))
-        rows = connection.execute(own.where(is_near, shards.c.kernel == asked.kernel).order_by(shards.c.position)).all()
+        of_kernel = of_job.where(is_near, shards.c.kernel == asked.kernel)
+        rows = connection.execute(of_kernel.order_by(shards.c.position)).all()
         running = running_positions(connection, job, cache.clock())
         return [
             Build(
@@ -119,8 +121,9 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
         if not (asked := _entry(connection, key)) or asked.namespace != FARM:
             return []
         names = union(*(select(each.c.kernel).where(each.c.key == key) for each in NAME_TABLES)).subquery().c
+        # False sorts first, so `name` wins if the entry has it, and otherwise the first name in order.
         kernel = connection.scalar(select(names.kernel).order_by(names.kernel != name, names.kernel).limit(1))
-        found = _siblings(connection, asked, kernel) if kernel and asked.parts["target"] != LINK else [asked]
+        shown = _siblings(connection, asked, kernel) if kernel and asked.parts["target"] != LINK else [asked]
     return [
         Build(
             kernel or asked.metadata.get("symbol") or key[:12],
@@ -131,7 +134,7 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
             each.source,
             each,
         )
-        for each in found
+        for each in shown
     ]
 
 
@@ -161,6 +164,7 @@ def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | N
         spec = ShardSpec(build.kernel, build.target, build.source, build.options)
         causes = BuildComparer(cache, forms, {}, toolchains).causes(cast(LastBuild, last), spec, last.new_parts)
         return Miss(causes, datetime.fromtimestamp(last.built_at, UTC))
+    # No row means a first build, but only if misses were recorded for this job and the shard really was compiled.
     if not job or not job.has_history or build.state != "compiled":
         return None
     message = f"no kernel of this name had been built for {build.target} {in_project(job.project)}"
@@ -170,9 +174,11 @@ def why_it_missed(cache: Cache, forms: CanonicalForms, build: Build) -> Miss | N
 def _siblings(connection: Connection, asked: EntryDetails, kernel: str) -> list[EntryDetails]:
     """Return one entry of the same program for each target: the one that was cached nearest in time to `asked`."""
     named = union(*(select(each.c.key).where(each.c.kernel == kernel) for each in NAME_TABLES))
+    # `parts` is JSON text, in which the digest of the IR can be found as a substring.
     is_alike = type_coerce(entry_details.c.parts, Text).contains(asked.parts["ir"])
     rows = cast(list[EntryDetails], connection.execute(_ENTRY.where(entries.c.key.in_(named), is_alike)).all())
     farthest_first = sorted(rows, key=lambda row: -abs(row.created_at - asked.created_at))
+    # A later row replaces an earlier one, so the nearest wins, and `asked` wins its own target.
     by_target = {row.parts["target"]: row for row in (*farthest_first, asked)}
     return [by_target[target] for target in sorted(by_target) if target != LINK]
 

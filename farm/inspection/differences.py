@@ -44,30 +44,33 @@ def tool_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Ca
 def ir_diff(before: str, after: str) -> str:
     """Return a unified diff of two programs, cut to what a person would read."""
     old, new = before.split("\n"), after.split("\n")
+    # The lines that both have at the start and at the end are cut off, except for some context.
     start = max(_shared_lines(old, new) - _CONTEXT, 0)
     same_at_end = max(_shared_lines(old[start:][::-1], new[start:][::-1]) - 2 * _CONTEXT, 0)
     old, new = (side[start : len(side) - same_at_end] for side in (old, new))
-    end = _MAX_COMPARED_LINES
-    lines = list(difflib.unified_diff(old[:end], new[:end], "last build", "now", n=_CONTEXT, lineterm=""))
+    limit = _MAX_COMPARED_LINES
+    lines = list(difflib.unified_diff(old[:limit], new[:limit], "last build", "now", n=_CONTEXT, lineterm=""))
 
     # The common start was cut off before comparing, so each hunk's line numbers are moved back.
     def placed(header: str) -> str:
         return re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + start), header)
 
     shown = [placed(line) if line.startswith("@@") else _shortened(line) for line in lines[:_MAX_SHOWN_LINES]]
-    is_cut = len(lines) > _MAX_SHOWN_LINES or old[end:] != new[end:]
+    is_cut = len(lines) > _MAX_SHOWN_LINES or old[limit:] != new[limit:]
     return "\n".join(shown + ["… and more"] * is_cut)
 
 
 def _shared_lines(old: list[str], new: list[str]) -> int:
+    """Count the lines at the start that are the same in both."""
     pairs = enumerate(zip(old, new, strict=False))
-    return next((number for number, (one, other) in pairs if one != other), min(len(old), len(new)))
+    return next((index for index, (one, other) in pairs if one != other), min(len(old), len(new)))
 
 
 def _shortened(line: str) -> str:
     """Cut a long line, and add its digest, which tells apart two large constants that start alike."""
     if len(line) <= _MAX_LINE_LENGTH:
         return line
+    # The first character is the diff's own mark, so it is neither counted nor hashed.
     return f"{line[:_MAX_LINE_LENGTH]}… ({len(line) - 1:,} characters, SHA-256 {digest_of(line[1:].encode())[:12]})"
 
 

@@ -32,19 +32,22 @@ def failures_of(database: Database, job: str, limit: int) -> list[FailureGroup]:
 
 
 def recent_failures(database: Database, limit: int) -> list[tuple[FailureGroup, datetime]]:
-    """List the latest failures of all jobs, each with the time at which its job was last active.
+    """List the latest failures of the server's jobs, each with the time at which its job was last active.
 
     So a long job's failures count as recent. A kernel that fails alike in several jobs is listed for the latest.
     """
     last_served = case((jobs.c.served_at > jobs.c.created_at, jobs.c.served_at), else_=jobs.c.created_at)
     active_at = func.coalesce(jobs.c.finished_at, last_served)
+    # The condition is literal SQL so that it matches that of a partial index, which a bound parameter would not.
     latest = select(jobs.c.id, active_at).where(text("failed > 0"), ~jobs.c.is_embedded)
-    found: dict[tuple[str, str], tuple[FailureGroup, datetime]] = {}
+    groups: dict[tuple[str, str], tuple[FailureGroup, datetime]] = {}
     with database.reading() as connection:
         for job, at in connection.execute(latest.order_by(active_at.desc()).limit(limit * _JOBS_PER_FAILURE)).all():
-            for each in _failures_of(connection, job, limit) if len(found) < limit else ():
-                found.setdefault((each.kernel, each.failure.message), (each, datetime.fromtimestamp(at, UTC)))
-    return list(found.values())[:limit]
+            if len(groups) >= limit:
+                break
+            for each in _failures_of(connection, job, limit):
+                groups.setdefault((each.kernel, each.failure.message), (each, datetime.fromtimestamp(at, UTC)))
+    return list(groups.values())[:limit]
 
 
 def _failures_of(connection: Connection, job: str, limit: int) -> list[FailureGroup]:
@@ -54,9 +57,9 @@ def _failures_of(connection: Connection, job: str, limit: int) -> list[FailureGr
         .order_by(shards.c.position)
         .limit(limit * _SHARDS_PER_FAILURE)
     )
-    found: dict[tuple[str, str], FailureGroup] = {}
+    groups: dict[tuple[str, str], FailureGroup] = {}
     for position, kernel, target, stored in connection.execute(query):
-        if (identity := (kernel, stored["message"])) not in found:
-            found[identity] = FailureGroup(job, position, kernel, Failure(**stored), [])
-        found[identity].targets.append(target)
-    return list(found.values())[:limit]
+        if (identity := (kernel, stored["message"])) not in groups:
+            groups[identity] = FailureGroup(job, position, kernel, Failure(**stored), [])
+        groups[identity].targets.append(target)
+    return list(groups.values())[:limit]

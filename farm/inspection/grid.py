@@ -1,4 +1,7 @@
-"""Reads a job as a grid with a row for each kernel and a column for each target, a page at a time."""
+"""Reads a job as a grid with a row for each kernel and a column for each target, a page at a time.
+
+Paging takes a kernel's shards to have adjacent positions.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -41,6 +44,7 @@ class GridPage:
     blocks: list[Block]
     # This counts the shards that match the filter, on all pages.
     matches: int
+    # Pages are numbered from 1.
     number: int
     last_number: int
 
@@ -48,9 +52,9 @@ class GridPage:
 def read_grid(database: Database, job: JobSummary, number: int, state: StateFilter | None, name: str) -> GridPage:
     """Read page `number`, from 1, of the shards in `state` whose kernel's name contains `name`.
 
-    A kernel stays whole, on the page where it starts.
+    A kernel stays whole, on the page where it starts. A number past the end gives the last page.
     """
-    own = select(shards.c.position, shards.c.kernel, shards.c.target, shards.c.state).where(shards.c.job == job.id)
+    of_job = select(shards.c.position, shards.c.kernel, shards.c.target, shards.c.state).where(shards.c.job == job.id)
     conditions = _conditions(state, name)
     with database.reading() as connection:
         counting = select(func.count()).where(shards.c.job == job.id, *conditions)
@@ -59,12 +63,13 @@ def read_grid(database: Database, job: JobSummary, number: int, state: StateFilt
         number = min(number, last_number)
         # The query also reads the shard before the page, and enough after it to finish a kernel.
         start = max((number - 1) * PAGE_SHARDS - 1, 0)
-        query = own.where(*conditions).offset(start) if conditions else own.where(shards.c.position >= start)
+        # Without a filter, a shard's position is its offset, and the index can seek to it.
+        query = of_job.where(*conditions).offset(start) if conditions else of_job.where(shards.c.position >= start)
         rows = connection.execute(query.order_by(shards.c.position).limit(PAGE_SHARDS + len(TARGETS))).all()
         running = set() if job.is_finished else running_positions(connection, job.id, database.clock())
     kernels: dict[str, dict[str, Cell]] = {}
-    for position, kernel, target, found in _whole_kernels(rows, is_first=number == 1):
-        kernels.setdefault(kernel, {})[target] = Cell(position, cell_state(found, position in running))
+    for position, kernel, target, stored_state in _whole_kernels(rows, is_first=number == 1):
+        kernels.setdefault(kernel, {})[target] = Cell(position, cell_state(stored_state, position in running))
     columns = list(dict.fromkeys(itertools.chain.from_iterable(kernels.values())))
     blocks = [_block(some, columns) for some in batches(kernels.items(), _BLOCK_KERNELS)]
     return GridPage(columns, blocks, matches, number, last_number)
@@ -88,6 +93,7 @@ def running_positions(connection: Connection, job: str, now: float) -> set[int]:
 def _conditions(state: StateFilter | None, name: str) -> list[ColumnElement[bool]]:
     conditions = [shards.c.kernel.icontains(name, autoescape=True)] if name else []
     if state == "failed":
+        # This means the same as the state, and has a partial index.
         conditions.append(shards.c.failure.is_not(None))
     elif state:
         conditions.append(shards.c.state.in_(("new", "queued") if state == "queued" else (state,)))
@@ -102,7 +108,10 @@ def _whole_kernels(rows: Sequence[Any], *, is_first: bool) -> Sequence[Any]:
             index += 1
         return index
 
-    return rows[: end_of_kernel(PAGE_SHARDS)] if is_first else rows[end_of_kernel(1) : end_of_kernel(PAGE_SHARDS + 1)]
+    if is_first:
+        return rows[: end_of_kernel(PAGE_SHARDS)]
+    # On a later page, `rows[0]` is the shard before the page.
+    return rows[end_of_kernel(1) : end_of_kernel(PAGE_SHARDS + 1)]
 
 
 def _block(kernels: Sequence[tuple[str, dict[str, Cell]]], columns: Sequence[str]) -> Block:

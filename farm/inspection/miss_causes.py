@@ -83,6 +83,7 @@ class BuildComparer:
         return causes + tool_changes({"toolchain": before}, {"toolchain": after})
 
     def _compare_programs(self, source: str | None, entry_source: str | None, current: str) -> list[Cause]:
+        # The last build's own source may have been evicted. Its entry's has the same canonical IR.
         before, after = self._text(source) or self._text(entry_source), self._text(current)
         if before is None or after is None:
             return [_SOURCE_IS_GONE]
@@ -92,6 +93,7 @@ class BuildComparer:
         return [Cause(kind="ir", message="the program differs", diff=ir_diff(before, after))]
 
     def _text(self, source: str | None) -> str | None:
+        """Return the canonical IR of the source with this digest, or None if it is unknown, lost or does not parse."""
         with contextlib.suppress(MissingBlob):
             return source and self._forms.text(self._sources.get(source) or self._cache.read(source))
         return None

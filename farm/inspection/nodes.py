@@ -39,11 +39,14 @@ def machines(database: Database, nodes: Sequence[Node], workers: Sequence[Worker
         among(shards.c.key, keys), shards.c.state.in_(("queued", "compiled"))
     )
     with database.reading() as connection:
+        # `queued` sorts after `compiled`, so a shard that is waiting now replaces an earlier job's of the same key.
         by_key = {row.key: row for row in connection.execute(query.order_by(shards.c.state))}
-    found = {node.id: Machine(node.id, node.host, node) for node in nodes}
+    by_node = {node.id: Machine(node.id, node.host, node) for node in nodes}
     for worker in workers:
-        own = [by_key[key] for key in worker.building if key in by_key]
-        current = CurrentWork(own[0].job, own[0].position, own[0].kernel, [row.target for row in own]) if own else None
-        machine = found.setdefault(worker.node, Machine(worker.node, worker.name.partition(":")[0], None))
+        current = None
+        if building := [by_key[key] for key in worker.building if key in by_key]:
+            first = building[0]
+            current = CurrentWork(first.job, first.position, first.kernel, [row.target for row in building])
+        machine = by_node.setdefault(worker.node, Machine(worker.node, worker.name.partition(":")[0], None))
         machine.workers.append((worker, current))
-    return sorted(found.values(), key=lambda each: (bool(each.node and not each.node.is_alive), each.host, each.id))
+    return sorted(by_node.values(), key=lambda each: (bool(each.node and not each.node.is_alive), each.host, each.id))

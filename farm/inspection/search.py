@@ -20,7 +20,8 @@ from workers.spec.links import LINK, LINK_FILES
 PAGE_ENTRIES = 200
 # The start of a digest needs this many digits to be searched for.
 MIN_DIGITS = 6
-# A digest may come with a path or `sha256:` before it, and Bazel prints a size after it.
+# A digest may come with a path or `sha256:` before it, and Bazel prints a size after it. The first group is a
+# digest with such a size. The second is the start of a hexadecimal digest, or a tool's long one in another base.
 _DIGEST = re.compile(rf"(?:.*?[/:])??(?:([0-9a-f]{{64}})/\d+|([0-9a-f]{{{MIN_DIGITS},64}}|[0-9a-z]{{30,}}))")
 # These match the name of a link's symbol or of one of its files, and capture the kernel's identifier.
 _LINKED = [re.compile(re.escape(each).replace(r"\{\}", r"(\w+)")) for each in (*LINK_FILES.values(), "farm_{}")]
@@ -61,15 +62,17 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
     if namespace:
         query = query.where(entries.c.namespace == namespace)
     with database.reading() as connection:
+        # One row more than the page is read, to tell whether another page follows.
         rows = connection.execute(query.offset((page - 1) * PAGE_ENTRIES).limit(PAGE_ENTRIES + 1)).all()
         keys = {row.key for row in rows if row.namespace == FARM}
         named, latest = (_names_in(connection, table, keys) for table in NAME_TABLES)
-    # An entry that was found by a digest goes by a name that still leads to it, if it has one.
+    # An entry that was found by a digest goes by a name that still leads to it, if it has one. The last pair for a
+    # key wins, so a name from `last_builds` outranks one from `entry_names`.
     names = dict(sorted(named) + sorted(latest))
-    found = {}
+    hits = {}
     for row in rows[:PAGE_ENTRIES]:
         kernel, target = row.kernel or names.get(row.key), row.parts.get("target")
-        found[row.key, kernel] = SearchHit(
+        hits[row.key, kernel] = SearchHit(
             row.key,
             row.namespace,
             kernel or row.parts.get("name"),
@@ -79,7 +82,7 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
             datetime.fromtimestamp(row.last_used_at, UTC),
             is_earlier=bool(kernel) and target != LINK and (row.key, kernel) not in latest,
         )
-    return SearchPage(list(found.values()), len(rows) > PAGE_ENTRIES)
+    return SearchPage(list(hits.values()), len(rows) > PAGE_ENTRIES)
 
 
 def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[tuple[str, str]]:
@@ -98,6 +101,7 @@ def _by_name(text: str) -> list[Select[Any]]:
         is_link = type_coerce(entry_details.c.parts, Text).contains(f'"{LINK}"')
         links = select(entry_names).join(entry_details, entry_details.c.key == entry_names.c.key)
         queries.append(links.where(entry_names.c.kernel.ilike(linked[1]), is_link))
+    # Another tool's entry is found only by its whole name, which is hashed into its key.
     exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in NAMESPACES if namespace != FARM]
     return [*queries, select(entries.c.key, _NO_NAME).where(among(entries.c.key, exact))]
 

@@ -31,7 +31,9 @@ def source_text(pool: LocalPool, source: bytes) -> str | None:
     A binary source is printed by a compile process, as MLIR that has the same key.
     """
     if binary_form(source):
+        # A request with no compiles only parses.
         (outcome,) = pool.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(READABLE_FORM)
+    # The compiler refuses UTF-16. It is decoded here only so that the page of that failure can show the source.
     is_utf16 = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return source.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")

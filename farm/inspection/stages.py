@@ -1,4 +1,8 @@
-"""Gets the IR after each stage for the dashboard. No build keeps it, so it is made by compiling again on request."""
+"""Gets the IR after each stage for the dashboard.
+
+The cache does not keep it, so it is made by compiling again on request. That uses this server's tools, which may not be
+the ones that built the entry.
+"""
 
 import threading
 from dataclasses import dataclass
@@ -49,6 +53,7 @@ class StageDumpCache:
             return known
         wanted = CompileRequest.of(target, options)
         (outcome,) = self._pool.run(SourceRequest(source=source, compiles=(wanted,), dump_stages=True)).outcomes
+        # A dump's file is named like `03-linalg.mlir`, and the stage's name is the middle part.
         dumps = {name.partition("-")[2].partition(".")[0]: Dump(name, text) for name, text in outcome.dumps.items()}
         stages = Stages(dumps, outcome.failure)
         if stages.size <= _KEPT_CHARACTERS:

@@ -57,11 +57,12 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
     seconds = max((job.finished_at.timestamp() if job.finished_at else database.clock()) - origin, 1e-3)
     with database.reading() as connection:
         rows = list(map(tuple, connection.execute(_longest(job.id, origin))))
-        slowest = [Stretch(*row[2:]) for row in rows[:_SLOWEST]]
+        # A row is a worker, its busy time, and then the fields of a `Stretch` in order.
+        slowest = [Stretch(*described) for _, _, *described in rows[:_SLOWEST]]
         if is_joined := len(rows) > _SINGLE_RUNS:
             rows = list(map(tuple, connection.execute(_sliced(job.id, origin, seconds / _SLICES))))
     lanes: dict[str, Lane] = {}
-    # Failures are sorted last, so that they are drawn on top.
+    # Rows are sorted by `has_failed` and then `start`, so that failures come last and are drawn on top.
     for worker, busy_seconds, *described in sorted(rows, key=lambda row: (row[5], row[2])):
         lane, new = lanes.setdefault(worker, Lane(worker)), Stretch(*described)
         lane.busy_seconds += busy_seconds
@@ -87,10 +88,10 @@ def _longest(job: str, origin: float) -> Select[Any]:
 
 
 def _sliced(job: str, origin: float, width: float) -> Select[Any]:
-    """Select what `_longest` does, but summed over the runs that a worker started within each slice of time."""
+    """Select what `_longest` does, less the kernel, summed over the runs that a worker started in each time slice."""
     start = runs.c.started_at - origin
-    own = select(runs, start.label("start"), cast(start / width, Integer).label("slice")).where(runs.c.job == job)
-    run = own.subquery().c
+    of_job = select(runs, start.label("start"), cast(start / width, Integer).label("slice")).where(runs.c.job == job)
+    run = of_job.subquery().c
     described = (func.min(run.start), func.max(run.start + run.seconds), func.sum(run.shards), run.has_failed)
     query = select(run.worker, func.sum(run.seconds), *described, func.min(run.position))
     return query.group_by(run.worker, run.slice, run.has_failed)

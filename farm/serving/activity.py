@@ -17,7 +17,7 @@ from farm.coordination.observer import Observer
 # Besides these two, there is a series for each way that a shard ends, and for each namespace's hits and misses.
 SAVED, QUEUED = "saved_seconds", "queued"
 # Counts are kept at two resolutions. This maps the length of a step to how long its rows are kept, in seconds.
-_KEPT = {10: 2 * 3600, 600: 31 * 86400}
+_KEPT_BY_STEP = {10: 2 * 3600, 600: 31 * 86400}
 
 
 def lookup_series(namespace: str) -> tuple[str, str]:
@@ -49,16 +49,18 @@ class ActivityCounter(Observer):
             return
         with cache.database.writing() as connection:
             now = int(cache.clock())
-            for step, kept in _KEPT.items():
-                start, is_own = now // step * step, activity.c.step == step
-                reading = select(activity.c.series, activity.c.value).where(is_own, activity.c.start == start)
+            for step, kept in _KEPT_BY_STEP.items():
+                start, has_this_step = now // step * step, activity.c.step == step
+                reading = select(activity.c.series, activity.c.value).where(has_this_step, activity.c.start == start)
                 before = dict(connection.execute(reading).all())
                 after = {series: before.get(series, 0) + value for series, value in counts.items()}
                 after[QUEUED] = max(before.get(QUEUED, 0), queued)
                 rows = [{"step": step, "start": start, "series": name, "value": after[name]} for name in after]
                 insert_rows(connection, activity, rows, present="replace")
+                # Old rows are pruned once in each step, by its first write.
                 if not before:
-                    connection.execute(delete(activity).where(is_own, activity.c.start < now - kept))
+                    connection.execute(delete(activity).where(has_this_step, activity.c.start < now - kept))
+        # The stored counts are subtracted and not cleared, since more events may have been counted meanwhile.
         self._add({series: -value for series, value in counts.items()})
 
     def _add(self, counts: dict[str, float]) -> None:
@@ -92,8 +94,9 @@ class History:
 
 def read_history(cache: Cache, interval: int, length: int) -> History:
     """Read the last `length` intervals, each of `interval` seconds, which must be a multiple of a stored step."""
-    step = max(step for step in _KEPT if interval % step == 0)
+    step = max(step for step in _KEPT_BY_STEP if interval % step == 0)
     start = (int(cache.clock()) // interval + 1 - length) * interval
+    # Each row gets the number of its interval, from 0.
     numbered = (
         select(((activity.c.start - start) // interval).label("number"), activity.c.series, activity.c.value)
         .where(activity.c.step == step, activity.c.start >= start, activity.c.start < start + interval * length)
@@ -102,6 +105,6 @@ def read_history(cache: Cache, interval: int, length: int) -> History:
     query = select(numbered.c.number, numbered.c.series, func.sum(numbered.c.value), func.max(numbered.c.value))
     values: dict[str, list[float]] = defaultdict(lambda: [0] * length)
     with cache.database.reading() as connection:
-        for number, series, total, peak in connection.execute(query.group_by(numbered.c.number, numbered.c.series)):
-            values[series][number] = peak if series == QUEUED else total
+        for index, series, total, peak in connection.execute(query.group_by(numbered.c.number, numbered.c.series)):
+            values[series][index] = peak if series == QUEUED else total
     return History(start, interval, length, dict(values))

@@ -13,10 +13,11 @@ from cache.index.facts import read_fact
 from workers.pools.ray.pool import RayPool
 
 Part = Literal["index", "store", "workers"]
-_PROBE = "health-probe"
+# The store's probe writes the object of this name.
+_PROBE_OBJECT = "health-probe"
 # A result is reused for this long, since anybody may ask and asking often must not load the store.
-_FRESH_SECONDS = 1
-_PATIENCE_SECONDS = 5
+_REUSE_SECONDS = 1
+_TIMEOUT_SECONDS = 5
 
 
 class Check:
@@ -25,23 +26,26 @@ class Check:
     The probe gets a thread of its own, since a frozen index blocks all the threads that serve requests.
     """
 
-    def __init__(self, probe: Callable[[], object], seconds: float = _PATIENCE_SECONDS, fresh: float = 0) -> None:
-        """A probe fails if it takes longer than `seconds`. Its result stands for `fresh` seconds."""
+    def __init__(self, probe: Callable[[], object], timeout: float = _TIMEOUT_SECONDS, reuse_for: float = 0) -> None:
+        """A probe fails if it takes longer than `timeout` seconds, and its result is reused for `reuse_for` seconds.
+
+        One that has timed out is not stopped. No other starts until it ends, and until then every caller fails at once.
+        """
         self._probe = probe
-        self._seconds = seconds
-        self._fresh = fresh
+        self._timeout = timeout
+        self._reuse_for = reuse_for
         self._latest: asyncio.Future[CacheError | None] | None = None
         self._started_at = self._ended_at = 0.0
 
     async def error(self) -> CacheError | None:
         """Return why the probe failed or timed out, or None if it passed."""
-        if not self._latest or (self._latest.done() and time.monotonic() - self._ended_at >= self._fresh):
+        if not self._latest or (self._latest.done() and time.monotonic() - self._ended_at >= self._reuse_for):
             outcome: Future[CacheError | None] = Future()
             self._latest, self._started_at = asyncio.wrap_future(outcome), time.monotonic()
             threading.Thread(target=self._run, args=[outcome], name="probe", daemon=True).start()
         if not (latest := self._latest).done():
-            await asyncio.wait([latest], timeout=max(self._started_at + self._seconds - time.monotonic(), 0))
-        return latest.result() if latest.done() else CacheError(f"it has not answered for {self._seconds:g} s")
+            await asyncio.wait([latest], timeout=max(self._started_at + self._timeout - time.monotonic(), 0))
+        return latest.result() if latest.done() else CacheError(f"it has not answered for {self._timeout:g} s")
 
     def _run(self, outcome: Future[CacheError | None]) -> None:
         error = None
@@ -61,18 +65,23 @@ class Health:
         # outcome of that write here.
         self.write_error: CacheError | None = None
         self._checks = {
-            "index": Check(self._read_index, fresh=_FRESH_SECONDS),
+            "index": Check(self._read_index, reuse_for=_REUSE_SECONDS),
             # This probe is a write, since a full disk can still be read.
-            "store": Check(lambda: cache.store.put({_PROBE: str(time.time()).encode()}), fresh=_FRESH_SECONDS),
+            "store": Check(
+                lambda: cache.store.put({_PROBE_OBJECT: str(time.time()).encode()}), reuse_for=_REUSE_SECONDS
+            ),
         }
 
     async def problem(self, part: Part) -> str | None:
         """Say what is wrong with a part, or return None if it works."""
         if part == "workers":
             return self._pool.problem
-        error = await self._checks[part].error() or (self.write_error if part == "index" else None)
+        error = await self._checks[part].error()
+        if not error and part == "index":
+            error = self.write_error
         return str(error) if error else None
 
     def _read_index(self) -> None:
         with self._cache.database.reading() as connection:
+            # Any small read would do, and the value is not used.
             read_fact(connection, "store")

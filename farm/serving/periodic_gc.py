@@ -28,8 +28,12 @@ class PeriodicGc:
         if not self._claim("collected_at", self._settings.gc_interval):
             return
         sweep = self._claim("swept_at", self._settings.sweep_interval)
-        least = self._deliveries.least_grace()
-        times = {"grace": max(self._settings.grace, least), "keep_jobs": max(self._settings.keep_jobs, least)}
+        # The floor applies to finished jobs too, since a client may still be paging through one's results.
+        least_grace = self._deliveries.least_grace()
+        times = {
+            "grace": max(self._settings.grace, least_grace),
+            "keep_jobs": max(self._settings.keep_jobs, least_grace),
+        }
         outcome = LocalMaintenance(self._cache, self._settings).gc(times, sweep=sweep)
         self._observer.collected(outcome, outcome.size)
         if outcome.bytes or outcome.jobs:

@@ -21,6 +21,7 @@ GONE_SECONDS = 15
 
 class ServerRegistry:
     def __init__(self, cache: Cache, own_jobs: Jobs, scope: str) -> None:
+        """`scope` stands for this server's toolchain: servers with the same one work on the same jobs."""
         self._cache = cache
         self._jobs = own_jobs
         self._scope = scope
@@ -33,8 +34,8 @@ class ServerRegistry:
         described = [{**worker.model_dump(), "server": process_name()} for worker in workers]
         with self._cache.database.writing() as connection:
             now = self._cache.clock()
-            own = {"id": self._id, "scope": self._scope, "workers": described, "seen_at": now}
-            insert_rows(connection, servers, [own], present="replace")
+            row = {"id": self._id, "scope": self._scope, "workers": described, "seen_at": now}
+            insert_rows(connection, servers, [row], present="replace")
             connection.execute(delete(servers).where(servers.c.seen_at < now - GONE_SECONDS))
             is_stranded = (
                 jobs.c.finished_at.is_(None) & ~jobs.c.is_embedded & jobs.c.scope.not_in(select(servers.c.scope))
@@ -42,8 +43,10 @@ class ServerRegistry:
             for job in connection.scalars(select(jobs.c.id).where(is_stranded)).all():
                 self._jobs.adopt(connection, job)
                 _log.info("a job is keyed again for this toolchain", extra={"job": job})
-            alike = connection.scalars(select(servers.c.workers).where(servers.c.scope == self._scope))
-            self.has_ready_workers = any(worker["state"] in ("idle", "busy") for each in alike for worker in each)
+            same_scope = connection.scalars(select(servers.c.workers).where(servers.c.scope == self._scope))
+            self.has_ready_workers = any(
+                worker["state"] in ("idle", "busy") for workers_of_server in same_scope for worker in workers_of_server
+            )
 
     def leave(self) -> None:
         with self._cache.database.writing() as connection:

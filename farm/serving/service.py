@@ -43,9 +43,10 @@ class Service:
         self.parser = parser
         self.settings = settings
         self.activity = activity
+        # Servers with the same tools compute the same keys, so they share a scope. Its column holds 32 characters.
         scope = installation_digest()[:32]
         self._coordinator = Coordinator(cache, pool, parser, scope, settings.max_queued, activity)
-        # Lookups have their own, so that they do not wait behind a large job's sources.
+        # Lookups have their own threads for parsing, so that they do not queue behind all of a large job's sources.
         self.lookup_forms = CanonicalForms(cache, parser)
         self.jobs = self._coordinator.jobs
         self.registry = ServerRegistry(cache, self.jobs, scope)
@@ -60,6 +61,7 @@ class Service:
     def submit(self, submission: Submission, sources: Mapping[str, bytes]) -> str:
         """Accept a job, and return its id once the job and its sources, given by digest, are safely stored."""
         with self.cache.database.reading() as connection:
+            # A repeat or a full queue is found before any source is stored. `create` checks again under the write lock.
             if earlier := self.jobs.admit(connection, submission):
                 return earlier
         self.cache.store.flush([blob_name(digest) for digest in self.cache.add_blobs(sources.values())])
@@ -81,12 +83,13 @@ class Service:
 
     def summaries(self, jobs: Collection[str]) -> list[JobSummary]:
         """Return those of these jobs that exist, from one query."""
-        found = job_summaries(self.cache.database, jobs)
-        for job in found:
+        summaries = job_summaries(self.cache.database, jobs)
+        for job in summaries:
             self._add_delay(job)
-        return found
+        return summaries
 
     def _add_delay(self, job: JobSummary) -> None:
+        """Give the pool's problem as an unfinished job's delay, if no server of this scope has a usable worker."""
         if not job.is_finished and not self.registry.has_ready_workers:
             job.delay = self.pool.problem or job.delay
 
@@ -118,6 +121,7 @@ class Service:
             dispatching.join(_STOP_SECONDS)
             # If the index is down, the leases expire instead.
             with contextlib.suppress(CacheError):
+                # `stop` must not run beside a `step` that is stuck. This server's leases and its row then expire.
                 if not dispatching.is_alive():
                     dispatcher.stop()
                     self.registry.leave()

@@ -21,6 +21,7 @@ def start_session(database: Database, token: bytes, replaced: str = "") -> str:
     """
     secret, owner = secrets.token_hex(32), digest_of(token)
     latest = select(sessions.c.digest).where(sessions.c.token == owner).order_by(sessions.c.expires_at.desc())
+    # The offset is one short of the limit, to leave room for the new session.
     is_surplus = sessions.c.digest.in_(latest.offset(_MAX_SESSIONS - 1).correlate(None))
     with database.writing() as connection:
         now = database.clock()

@@ -18,7 +18,7 @@ from workers.spec.spelling import suggest
 
 SCOPES = ("read", "submit", "priority", "cache-write", "admin")
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"
-# A server trusts its copy of the tokens for this long.
+# A server trusts its copy of the tokens for this long, so a revoked token stops working within this time.
 FRESH_SECONDS = 1
 
 
@@ -101,8 +101,10 @@ class Keyring:
         self._database = database
         self._reading = threading.Lock()
         self._callers: dict[str, Caller] = {}
+        # This makes the copy stale, so that the call below reads it.
         self._read_at = -float(FRESH_SECONDS)
-        # Tokens are required from the first one on, for good: a lost or emptied index must not open the server.
+        # Tokens are required once the index has had one, even a revoked one. This process never unsets the flag, so an
+        # index that is lost or emptied under a running server does not open it.
         self.is_locked = False
         self.refresh()
 
@@ -116,6 +118,7 @@ class Keyring:
 
     @property
     def is_empty(self) -> bool:
+        """Whether no token is in use. If all have been revoked, the keyring is both empty and locked."""
         return not self._callers
 
     def refresh(self, max_age: float = FRESH_SECONDS) -> None:

@@ -29,16 +29,18 @@ class CanonicalForms:
         self._cache = cache
         self._parser = parser
         self._readers = ThreadPoolExecutor(parser.size + _READERS * cache.store.is_remote, "kernel-farm-forms")
+        # These are the parses that outlasted a call of `find`, by their sources' digests.
         self._parsing: dict[str, Future[CanonicalForm]] = {}
         self._changing = threading.Lock()
 
     def find(
         self, sources: Collection[str], seconds: float | None = None, given: Mapping[str, bytes] | None = None
     ) -> tuple[dict[str, CanonicalForm], BaseException | None]:
-        """Return the forms of sources, given by digest, and any outage that kept one from being read.
+        """Return the forms of sources, given by digest, and the first error, if any, that left one out.
 
         A source that is not parsed within `seconds` is left out, and goes on being parsed for a later call. Its bytes
-        are read from the store unless they are among those `given`.
+        are read from the store unless they are among those `given`. The error is an outage of the store or a fault of
+        the parser's pool. A source that is lost or does not parse is no error: its form is a `Failure`.
         """
         keys = {source: canonical_form_key(source) for source in sources}
         forms = self._recall(keys)
@@ -56,10 +58,12 @@ class CanonicalForms:
         }
         if parsed:
             self._remember({keys[source]: form for source, form in parsed.items()})
-        return forms | parsed, next(filter(None, (future.exception() for future in done)), None)
+        first_error = next(filter(None, (future.exception() for future in done)), None)
+        return forms | parsed, first_error
 
     def text(self, source: bytes) -> str | None:
         """Return the canonical IR itself, or None if the source does not parse."""
+        # A request with no compiles only parses.
         (outcome,) = self._parser.run(SourceRequest(source=source, dump_stages=True)).outcomes
         return outcome.dumps.get(CANONICAL_FORM)
 
@@ -81,6 +85,7 @@ class CanonicalForms:
         return {source: known[key] for source, key in keys.items() if key in known}
 
     def _remember(self, forms: Mapping[str, CanonicalForm]) -> None:
+        """Store digests and syntax errors by key. A crash or a lost source is not remembered, since it may pass."""
         digests = {key: form for key, form in forms.items() if isinstance(form, str)}
         failures = {key: form for key, form in forms.items() if isinstance(form, Failure)}
         diagnostics = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}

@@ -1,4 +1,7 @@
-"""Answers what a build would find in the cache, without compiling anything."""
+"""Answers what a build would find in the cache, without compiling anything.
+
+A lookup still writes to the index: it remembers the sources that it has parsed, and marks its hits as used.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -25,10 +28,10 @@ def look_up(
 
 def key_specs(forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> list[KeyedShard]:
     """Compute each shard's key, waiting for any source that has to be parsed."""
-    found, outage = forms.find(dict.fromkeys(spec.source for spec in specs), given=sources)
+    by_source, outage = forms.find(dict.fromkeys(spec.source for spec in specs), given=sources)
     if outage:
         raise outage
-    return key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs), found)
+    return key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs), by_source)
 
 
 def look_up_keyed(
@@ -60,13 +63,17 @@ def look_up_keyed(
 
 
 def find_hits(cache: Cache, keys: Collection[str], check_blobs: BlobCheck) -> dict[str, dict[str, str]]:
-    """Return the artifacts, from name to digest, of each key that is a hit."""
-    found = cache.find(keys)
+    """Return the artifacts, from name to digest, of each key that is a hit.
+
+    `check_blobs` says whether to ask a remote store that the blobs are still there. If the store does not answer, only
+    `always` raises. A folder is checked in any case.
+    """
+    hits = cache.find(keys)
     if check_blobs != "never" and cache.store.is_remote:
         try:
-            for key in cache.drop_lost(found):
-                del found[key]
+            for key in cache.drop_lost(hits):
+                del hits[key]
         except CacheError:
             if check_blobs == "always":
                 raise
-    return found
+    return hits

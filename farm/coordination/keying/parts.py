@@ -14,7 +14,8 @@ from workers.spec.toolchain import installation_digest, parser_digest, toolchain
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
     """Return the parts of a shard's key, which are everything that its bytes depend on.
 
-    `ir` is the digest of the canonical IR, and `options` is canonical JSON. The kernel's name and folder are not parts.
+    `ir` is the digest of the canonical IR, and `options` is canonical JSON. The kernel's name and folder are not parts,
+    except that a link's options hold the C identifier that is made from the name.
     """
     return {
         "ir": ir,
@@ -57,4 +58,5 @@ def canonical_form_key(source: str) -> str:
 
 def diagnostic_key(source: str, target: str, options: str) -> str:
     """Return the key under which a shard's diagnostic is remembered. It covers the source's exact bytes."""
+    # The part `ir` is left empty, since the source's bytes decide it.
     return key_of({**parts_of("", target, options), "source": source})
