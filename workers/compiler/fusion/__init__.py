@@ -1,7 +1,7 @@
 """Fusion: decides which nodes of the front end's graph share a kernel, and emits each group as one loop nest.
 
 Fusion is driven by demand. When the front end needs some nodes in buffers, they get one kernel for each shape, and
-that kernel computes every lazy node behind them. So
+that kernel computes every lazy node behind them, up to the limits in `grouping`. So
 
     e = exp(x - max(x, axis=1))
     return e / sum(e, axis=1), -e, w + 1        # w has another shape than x

@@ -46,6 +46,7 @@ class GreedyFuser(Fuser):
         for shape, groups in self._group(nodes).items():
             for outputs in groups:
                 buffers = None
+                # Fused rows reread a whole row while they write it, so they cannot overwrite a donated argument.
                 if isinstance(shape, tuple) and not any(node in in_place for node in outputs):
                     buffers = emit_fused_rows(outputs, shape, self._shapes)
                 buffers = buffers or emit_map(outputs, shape, self._shapes, self._max_rank)
@@ -61,6 +62,7 @@ class GreedyFuser(Fuser):
             if any(operand in self._stored for operand, _ in node.inputs):
                 node = replace(node, inputs=[(self.latest(operand), dims) for operand, dims in node.inputs])
             lazy = [operand for operand, _ in node.inputs if isinstance(operand, Elementwise | Indexed)]
+            # A node whose inputs are all in buffers is returned even if it is too large, and outlining then refuses it.
             if lazy and node.depth > MAX_DEPTH:
                 self.materialize([max(lazy, key=depth_of)])
             elif lazy and self._count_arguments(node.shape, node.leaves, outputs=1) > MAX_ARGUMENTS:
@@ -106,12 +108,12 @@ class GreedyFuser(Fuser):
         It takes an element count and its buffers. With dynamic sizes it also takes its extents, and the strides of each
         operand that it does not read contiguously.
         """
-        indexed = sum(leaf.weight for leaf in {leaf for leaf, _ in leaves} if isinstance(leaf, Indexed))
+        indexed_weight = sum(leaf.weight for leaf in {leaf for leaf, _ in leaves} if isinstance(leaf, Indexed))
         if is_static(shape):
-            return 1 + outputs + len(leaves) + indexed
+            return 1 + outputs + len(leaves) + indexed_weight
         rank, canonical = len(shape) if isinstance(shape, tuple) else self._max_rank, self._shapes.canonical
-        strided = sum(
+        strided_count = sum(
             leaf.shape != () and (dims != identity(shape) or canonical(leaf.shape) != canonical(shape))
             for leaf, dims in leaves
         )
-        return 1 + rank + outputs + len(leaves) + strided * rank + indexed
+        return 1 + rank + outputs + len(leaves) + strided_count * rank + indexed_weight

@@ -7,7 +7,7 @@ that operand's indexing map. For `tanh(x) + y`, where `y` is a row:
         ins(%x, %y) outs(%out) { %t = func.call @tanh(%a); %r = func.call @add(%t, %b); linalg.yield %r }
 
 A broadcast that only the run can tell becomes a view with a stride that may be 0. An unranked group gets a fixed number
-of loops, so every nest is ranked.
+of loops, so every nest is ranked. A buffer behind an `Indexed` node is no operand: the body reads it with `farm.load`.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,6 +41,7 @@ def emit_map(outputs: Sequence[Node], shape: Shape, shapes: Shapes, max_rank: in
 
 
 def _ranked_operand(node: Stored, dims: Sequence[int], extents: Sizes, shapes: Shapes) -> NestOperand:
+    """Return a buffer as an operand. A static broadcast is a subscript of 0, and a dynamic one a strided view."""
     assert isinstance(node.shape, tuple)
     sizes = shapes.canonical(node.shape)
     loops = [
@@ -59,20 +60,20 @@ def _unranked_operands(
     """Return the extents and the operands of an unranked group's nest.
 
     If every operand is a scalar or has the result's shape, there is one flat loop. Otherwise there are `max_rank`
-    loops, and the host merges adjacent dimensions at run time to fit into them.
+    loops, and the host merges adjacent dimensions at run time to fit into them. The call fails if they do not fit.
     """
-    broadcast = list(dict.fromkeys(node.shape for node in nodes if node.shape not in (shape, ())))
+    broadcast_shapes = list(dict.fromkeys(node.shape for node in nodes if node.shape not in (shape, ())))
     strides: dict[Shape, Sizes] = {}
-    if broadcast:
+    if broadcast_shapes:
         # The host fills in one row of extents, and then a row of strides for each shape that may be broadcast.
-        table = front.stack_words(max_rank * (1 + len(broadcast)))
-        shapes.host.stage([shapes.record(each) for each in broadcast])
-        shapes.host.run("merge_dimensions", shape.record, len(broadcast), max_rank, table)
+        table = front.stack_words(max_rank * (1 + len(broadcast_shapes)))
+        shapes.host.stage([shapes.record(each) for each in broadcast_shapes])
+        shapes.host.run("merge_dimensions", shape.record, len(broadcast_shapes), max_rank, table)
         rows: list[Sizes] = [
             tuple(front.resize(front.load_word(table, row * max_rank + loop), "index") for loop in range(max_rank))
-            for row in range(1 + len(broadcast))
+            for row in range(1 + len(broadcast_shapes))
         ]
-        extents, strides = rows[0], dict(zip(broadcast, rows[1:], strict=True))
+        extents, strides = rows[0], dict(zip(broadcast_shapes, rows[1:], strict=True))
     else:
         extents = (shapes.element_count(shape),)
 

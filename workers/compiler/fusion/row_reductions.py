@@ -40,7 +40,7 @@ _MAX_REDUCTIONS = 4
 
 @dataclass(eq=False, kw_only=True)
 class RowTotal(Stored):
-    """A result of a row reduction. A kernel over the same rows recomputes it, and any other reads its buffer."""
+    """A result of a row reduction. A kernel over the same rows may recompute it, and any other reads its buffer."""
 
     reduction: RowReduction
     # Which of the reduction's results this is.
@@ -54,13 +54,13 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
     """
     if not any(isinstance(leaf, RowTotal) for node in outputs for leaf, _ in leaves_of(node)):
         return None
-    whole = identity(extents)
+    unmoved = identity(extents)
 
     def totals_in(nodes: Sequence[Node]) -> list[tuple[RowTotal, Dims]]:
         """List the totals that reduce a tensor of this kernel's shape, and are broadcast back along the same rows."""
         return [
             (node, dims)
-            for node, dims in post_order([(each, whole) for each in nodes])
+            for node, dims in post_order([(each, unmoved) for each in nodes])
             if isinstance(node, RowTotal)
             and shapes.canonical(node.reduction.sources[0].shape) == extents
             and all(loop == dim or extents[dim] == 1 for dim, loop in enumerate(dims or ()))
@@ -78,25 +78,27 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
     collect(outputs, 0)
     computed = [*outputs, *(node for each in reductions for node in (*each.sources, *each.initial))]
     weight = sum(map(weight_of, {leaf for node in computed for leaf, _ in leaves_of(node)}))
-    if not 0 < len(reductions) <= _MAX_REDUCTIONS or 2 + len(extents) + len(outputs) + weight > MAX_ARGUMENTS:
+    # Besides what its leaves weigh, the kernel takes an element count, its extents and its outputs. One is to spare.
+    argument_count = 2 + len(extents) + len(outputs) + weight
+    if not 0 < len(reductions) <= _MAX_REDUCTIONS or argument_count > MAX_ARGUMENTS:
         return None
 
     def body(_: Values, counter: Callable[[int], Int]) -> Values:
-        done: dict[RowReduction, Values] = {}
+        totals: dict[RowReduction, Values] = {}
         row = [counter(loop) for loop in range(len(extents) - 1)]
 
         def elements(nodes: Sequence[Node], column: Int) -> Values:
             known: dict[Use, Value] = {
-                (total, dims): done[total.reduction][total.number]
+                (total, dims): totals[total.reduction][total.number]
                 for total, dims in totals_in(nodes)
-                if total.reduction in done
+                if total.reduction in totals
             }
-            return evaluate([(node, whole) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
+            return evaluate([(node, unmoved) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
 
         for reduction in reductions:
             initial = evaluate([(node, ()) for node in reduction.initial], {}, counter, (), shapes)
             term = functools.partial(elements, reduction.sources)
-            done[reduction] = reduction_loop(Int(extents[-1]), initial, term, reduction.combine)
+            totals[reduction] = reduction_loop(Int(extents[-1]), initial, term, reduction.combine)
         return elements(outputs, counter(len(extents) - 1))
 
     return emit_nest([node.element for node in outputs], extents, [], body, NestKind.FUSED_ROWS)
@@ -123,6 +125,7 @@ class RowBuffers:
 
     def resolve(self) -> None:
         """Make sure that the reduction is in the program if something reads its buffers, and is not otherwise."""
+        # Unpacking a host branch's results asks for their sizes, which must not count as reading them.
         for user in [use.owner.operation for buffer in self.buffers for use in buffer.uses]:
             if user.name == "memref.dim" and not is_used(user.results[0]):
                 user.erase()
@@ -135,5 +138,6 @@ class RowBuffers:
                 filled = self.emit()
             replace(origin, filled)
         elif len(users) == writer_count:
+            # Nothing reads the buffers, so this erases the kernel, or else the placeholder or the branch.
             for op in users or [origin]:
                 op.erase()

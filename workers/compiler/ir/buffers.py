@@ -60,6 +60,7 @@ def viewed_like(buffer: Value, allocation: Op) -> Value:
         return buffer
     sizes = [next(dynamic) if size < 0 else size for size in type_.shape]
     static_strides = type_.get_strides_and_offset()[0]
+    # Only the dynamic strides are operands. Like a dynamic size, such a stride is negative in the type.
     strides = [_as_index(_product(sizes[at + 1 :])) for at, stride in enumerate(static_strides) if stride < 0]
     return back.value(
         "memref.reinterpret_cast",
@@ -73,7 +74,7 @@ def viewed_like(buffer: Value, allocation: Op) -> Value:
 
 
 def root_of(buffer: Value) -> Value:
-    """Look through casts, and return the allocation or the argument that a buffer is a view of."""
+    """Look through casts, to the allocation, argument, or result of a branch or loop that a buffer is a view of."""
     while (op := defining_op(buffer)) is not None and op.name in ("memref.cast", "memref.reinterpret_cast"):
         buffer = op.operands[0]
     return buffer
@@ -91,6 +92,7 @@ def pointer_to(buffer: Value) -> Value:
 def as_buffer(data: Value, type_: Type, dynamic_sizes: Sequence[Value]) -> Value:
     """Emit a memref of this type over the memory at an LLVM pointer."""
     descriptor = back.value("llvm.mlir.zero", [], _BYTES_DESCRIPTOR)
+    # The first two fields are the allocated and the aligned pointer. `memref.view` needs no other.
     for field in ("array<i64: 0>", "array<i64: 1>"):
         descriptor = back.value("llvm.insertvalue", [descriptor, data], _BYTES_DESCRIPTOR, position=field)
     raw = back.value("builtin.unrealized_conversion_cast", [descriptor], "memref<?xi8>")

@@ -1,8 +1,10 @@
 """Creates ops by name, in either build of MLIR. `contexts` has the two builders, `front` and `back`.
 
-with back.at(block):
-    total = back.value("arith.addi", [x, back.constant(1)])        %c1 = arith.constant 1 : i64
-                                                                   %total = arith.addi %x, %c1 : i64
+    with back.at(block):
+        total = back.value("arith.addi", [x, back.constant(1)])        %c1 = arith.constant 1 : i64
+                                                                       %total = arith.addi %x, %c1 : i64
+
+Nothing is verified as it is created, so a malformed op shows only later, as in `Builder.run`.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ from typing import Any
 
 from workers.compiler.ir.core import POINTER, Attribute, Block, Location, Op, Region, Type, Value, body_of, ops_in, walk
 
+# A predicate's position here is its number in `arith.cmpi`.
 _INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
 
 
@@ -188,7 +191,8 @@ class Builder:
     def number(self, text: str, type_: str) -> Value:
         """Create a scalar constant from its spelling in a dense attribute, such as `1.5`, `true` or `(1.0,2.0)`."""
         if type_.startswith("complex"):
-            parts = ", ".join(f"{part} : {type_[8:-1]}" for part in text.strip("()").split(","))
+            part_type = type_.removeprefix("complex<").removesuffix(">")
+            parts = ", ".join(f"{part} : {part_type}" for part in text.strip("()").split(","))
             return self.value("complex.constant", [], type_, value=f"[{parts}]")
         return self.value("arith.constant", [], type_, value=text if text in ("true", "false") else f"{text} : {type_}")
 
@@ -198,13 +202,14 @@ class Builder:
         return self.value("arith.cmpi", [left, right], "i1", predicate=_INTEGER_PREDICATES.index(predicate))
 
     def resize(self, value: Value, type_: str | Type) -> Value:
-        """Convert an integer or an index to another such type, reading it as unsigned."""
+        """Convert an integer or an index to another such type, by zero extension or truncation."""
         have, want = str(value.type), str(type_)
         if have == want:
             return value
         if "index" in (have, want):
             return self.value("arith.index_castui", [value], type_)
-        return self.value("arith.extui" if int(have[1:]) < int(want[1:]) else "arith.trunci", [value], type_)
+        widens = int(have.removeprefix("i")) < int(want.removeprefix("i"))
+        return self.value("arith.extui" if widens else "arith.trunci", [value], type_)
 
     def offset(self, pointer: Value, index: Value | int, element: str = "i64") -> Value:
         """Advance an LLVM pointer by `index` elements."""

@@ -8,6 +8,9 @@ from workers.compiler.ir.core import Location
 # MLIR gives this name to text that is parsed from memory.
 _OWN_FILE = "-"
 _FILE_LOCATION = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)')
+# This matches a string, a comment, the start of a `loc(…)` with any `#alias =` before it, or a parenthesis. Strings and
+# comments are matched so that whatever is inside them is skipped.
+_LOCATION_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|(?:#[\w.]+\s*=\s*)?\bloc\(|[()]')
 _MAX_MESSAGE_LENGTH = 2000
 
 
@@ -46,8 +49,9 @@ class Diagnostic(Exception):
 def blank_locations(text: str) -> str:
     """Overwrite `loc(…)` annotations with spaces, so that a parse records where each op stands in the text itself."""
     pieces: list[str] = []
+    # `depth` counts the open parentheses of the annotation that begins at `start`, and is 0 outside one.
     kept_from = start = depth = 0
-    for token in re.finditer(r'"(?:[^"\\\n]|\\.)*"|//.*|(?:#[\w.]+\s*=\s*)?\bloc\(|[()]', text):
+    for token in _LOCATION_TOKEN.finditer(text):
         if depth == 0 and token[0].endswith("loc(") and not token[0].startswith("//"):
             start, depth = token.start(), 1
         elif depth and token[0] in ("(", ")", "loc("):

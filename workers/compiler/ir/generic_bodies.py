@@ -27,12 +27,13 @@ from workers.compiler.ir.core import (
     replace,
 )
 
-_MARK = "no_inline"
+# MLIR's inliner leaves a function with this attribute alone. It also tells the shared functions from the others.
+_NO_INLINE = "no_inline"
 
 
 def is_shared(function: Op) -> bool:
     """Say whether a function is one that `share_bodies` made."""
-    return _MARK in function.attributes
+    return _NO_INLINE in function.attributes
 
 
 def share_bodies(module: Op, entry: Op) -> None:
@@ -51,6 +52,7 @@ def share_bodies(module: Op, entry: Op) -> None:
     names: dict[str, str] = {}
     for generic, captured in captures.items():
         function = _extract(module, generic, captured)
+        # Every new function is still called `nest` here, so equal bodies print alike.
         text = function.get_asm(use_local_scope=True, assume_verified=True, print_generic_op_form=True)
         if text in names:
             function.erase()
@@ -78,11 +80,13 @@ def _extract(module: Op, generic: Op, captured: dict[Value, list[tuple[Op, int]]
     moved = body_of(generic)
     outer = front.block(generic.regions[0], [argument.type for argument in moved.arguments])
     with front.at(body_of(module)):
-        function = front.op("func.func", regions=1, sym_name='"nest"', sym_visibility='"private"', **{_MARK: "unit"})
+        function = front.op(
+            "func.func", regions=1, sym_name='"nest"', sym_visibility='"private"', **{_NO_INLINE: "unit"}
+        )
     moved.append_to(function.regions[0])
 
     *ops, terminator = ops_in(moved)
-    arguments = [theirs for theirs, own in zip(outer.arguments, moved.arguments, strict=True) if is_used(own)]
+    arguments = [new for new, old in zip(outer.arguments, moved.arguments, strict=True) if is_used(old)]
     for position in reversed(range(len(moved.arguments))):
         if not is_used(moved.arguments[position]):
             moved.erase_argument(position)
@@ -104,6 +108,7 @@ def _extract(module: Op, generic: Op, captured: dict[Value, list[tuple[Op, int]]
 
 def call_in(generic: Op) -> Op:
     """Return the call that `share_bodies` left in an op. Its operands are all that the body reads."""
+    # Only the `linalg.yield` comes after it.
     return ops_in(body_of(generic))[-2]
 
 
@@ -116,9 +121,11 @@ def body_key(generic: Op) -> Hashable:
     operands = list(call.operands)
 
     def role(value: Value) -> Hashable:
+        """A counter or a constant counts by its value. Any other operand counts by where it is first passed."""
         if (op := defining_op(value)) is not None and (op.name == "linalg.index" or op.name.endswith(".constant")):
             return value.type, *(op.attributes[name] for name in op.attributes)
-        return operands.index(value), value.arg_number if value.owner == body_of(generic) else None
+        nest_operand = value.arg_number if value.owner == body_of(generic) else None
+        return operands.index(value), nest_operand
 
     hints = [(name, generic.attributes[name]) for name in generic.attributes if name.startswith("farm.")]
     return call.attributes["callee"], *hints, *map(role, operands)

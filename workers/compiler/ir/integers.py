@@ -26,6 +26,7 @@ class Int:
     Comparisons, `at_most` and `at_least` are signed. `//` and `%` are only for operands that are not negative.
     """
 
+    # The number or the IR value, which may be a coordinate or any other integer as well as a size.
     size: int | Value
     # The letter that `arith` uses for this signedness, as in `slt` and `minsi`.
     _SIGN: ClassVar[str] = "s"
@@ -44,6 +45,7 @@ class Int:
         return isinstance(self.size, int)
 
     def is_exactly(self, number: int) -> bool:
+        """Return whether this is known at compile time to be `number`. `equals` emits a test instead."""
         return self.known == number
 
     def is_multiple_of(self, number: int) -> bool:
@@ -88,6 +90,7 @@ class Int:
         return self._apply("andi", operator.and_, other)
 
     def divided_up(self, other: Integral) -> Self:
+        """Divide and round up. As with `//`, neither operand may be negative."""
         return (self + (self.of(other) - 1)) // other
 
     def at_most(self, other: Integral) -> Self:
@@ -97,6 +100,7 @@ class Int:
         return self._apply(f"max{self._SIGN}i", max, other)
 
     def clamped(self, low: Integral, high: Integral) -> Self:
+        """Clamp to `[low, high]`. If `high` is below `low`, the result is `low`."""
         return self.at_most(high).at_least(low)
 
     def __lt__(self, other: Integral) -> "Bit":
@@ -119,6 +123,7 @@ class Int:
         return self._compare("ult", lambda number, limit: 0 <= number < limit, bound)
 
     def _apply(self, name: str, fold: Callable[[int, int], int], other: Integral, neutral: int | None = None) -> Self:
+        """Fold or emit a binary op. `neutral` is the right operand that leaves the left one unchanged."""
         left, right = self.size, other.size if isinstance(other, Int) else other
         if isinstance(right, int):
             if isinstance(left, int):
@@ -193,7 +198,7 @@ class Bit:
         return Int(self.pick(Int.of(then).value, Int.of(otherwise).value))
 
     def pick(self, then: Value, otherwise: Value) -> Value:
-        """Choose between two IR values of any one type."""
+        """Choose between two IR values of any one type. Both are computed, so this cannot guard a load."""
         if isinstance(self.truth, bool):
             return then if self.truth else otherwise
         return current_builder().value("arith.select", [self.truth, then, otherwise])
@@ -228,10 +233,12 @@ class _Coordinate(Int):
 
 def flatten(index: Index, sizes: Index) -> Int:
     """Return the row-major position of an element. Coordinates from `unflatten` cost no division or multiplication."""
-    position, rest = Int(0), [pair for pair in zip(index, sizes, strict=True) if not pair[1].is_exactly(1)]
+    position = Int(0)
+    rest = [(coordinate, size) for coordinate, size in zip(index, sizes, strict=True) if not size.is_exactly(1)]
     while rest:
         (coordinate, size), count = rest[0], 1
         if isinstance(coordinate, _Coordinate) and _starts_whole_split(coordinate, rest):
+            # These dimensions count as one, whose coordinate is the position that they were split from.
             size, count = product(coordinate.sizes), len(coordinate.sizes)
             coordinate = coordinate.position
         position, rest = coordinate + position * size, rest[count:]
@@ -241,19 +248,27 @@ def flatten(index: Index, sizes: Index) -> Int:
 def _starts_whole_split(first: _Coordinate, dimensions: Sequence[tuple[Int, Int]]) -> bool:
     """Return whether the (coordinate, size) pairs start with all the coordinates of `first`'s position, in order."""
     return len(dimensions) >= len(first.sizes) and all(
-        isinstance(each, _Coordinate) and each.sizes is first.sizes and each.dimension == at and size.size == own.size
-        for at, ((each, size), own) in enumerate(zip(dimensions, first.sizes, strict=False))
+        isinstance(coordinate, _Coordinate)
+        # Each call of `unflatten` makes its own list, so this tells that both come from one call.
+        and coordinate.sizes is first.sizes
+        and coordinate.dimension == dimension
+        and size.size == split_size.size
+        for dimension, ((coordinate, size), split_size) in enumerate(zip(dimensions, first.sizes, strict=False))
     )
 
 
 def unflatten(position: Int, sizes: Index) -> list[Int]:
     """Return the coordinates of the element at a row-major position."""
-    longer, inner, rest = [size for size in sizes if not size.is_exactly(1)], [], position
-    for size in reversed(longer[1:]):
+    non_unit = [size for size in sizes if not size.is_exactly(1)]
+    if len(non_unit) <= 1:
+        return [Int(0) if size.is_exactly(1) else position for size in sizes]
+    inner, rest = [], position
+    # The position is in bounds, so the outermost coordinate is what remains after the others.
+    for size in reversed(non_unit[1:]):
         inner.append(rest % size)
         rest //= size
-    found = (_Coordinate(each.size, position, longer, at) for at, each in enumerate([rest, *reversed(inner)]))
-    return [Int(0) if size.is_exactly(1) else next(found) if len(longer) > 1 else position for size in sizes]
+    coordinates = (_Coordinate(each.size, position, non_unit, at) for at, each in enumerate([rest, *reversed(inner)]))
+    return [Int(0) if size.is_exactly(1) else next(coordinates) for size in sizes]
 
 
 def replaced(index: Sequence[_Number], dimension: int, coordinate: "_Number | int") -> list[_Number]:

@@ -1,7 +1,7 @@
 """The marks by which the front end tells the later stages what a loop nest computes.
 
-Every kernel leaves the front end as a `linalg.generic` whose loops run over its results. A reduction is an `scf.for`
-in that op's body. An attribute says which kind of kernel it is, and three identity ops mark the parts of the loop:
+Every kernel but a user's own leaves the front end as a `linalg.generic` whose loops run over its results. A reduction
+is an `scf.for` in that op's body. An attribute says which kind of kernel it is, and identity ops mark the loop's parts:
 
     linalg.generic {farm.nest = "matmul"} outs(%c) {
       %sum = scf.for %k = %c0 to %K iter_args(%total = %zero) {
@@ -17,12 +17,14 @@ in that op's body. An attribute says which kind of kernel it is, and three ident
 
 from enum import StrEnum, auto
 
-# A kernel takes at most this many arguments, so fusion stops before a group would need more.
+# A kernel takes at most this many arguments, so fusion stops before a group would need more. A single op that needs
+# more is a compile error.
 MAX_ARGUMENTS = 64
 
 # The attribute of a `linalg.generic` that holds its `NestKind`.
 NEST_KIND = "farm.nest"
 # This op separates a reduction's prologue from its combiner. It passes on the accumulators, then one term's values.
+# Its attribute `is_part` says that the loop is one part of a split reduction, and leaves out the initial values.
 TERM = "farm.term"
 # A combiner may read this op, which is `true` unless a schedule is merging partial results of interleaved terms.
 IN_ORDER = "farm.in_order"

@@ -13,7 +13,8 @@ ENTRY = "program"
 class Program:
     """A module with one entry function, into which every call of the source has been inlined.
 
-    The module's other functions work on scalars: they are the bodies of its elementwise ops.
+    The module's other functions work on single elements: they are the bodies of its elementwise ops and, from the
+    `linalg` stage on, of its loop nests. From `specialize` on, it also declares the host's support library.
     """
 
     module: Op

@@ -127,6 +127,7 @@ def checked_type(type_: Type, location: Location | None) -> TensorType:
         if re.fullmatch(r"u?i[2-7]|f[46]E\w+", tensor.element):
             hint = "Types narrower than a byte have no storage here: use 8 bits, or pack bytes and unpack with shifts."
         raise Diagnostic(f"the type {type_} is not supported", hint, location)
+    # A size that is dynamic or 0 counts as 1, since the strides of an empty tensor must not overflow either.
     if math.prod(size or 1 for size in tensor.sizes or ()) > MAX_ELEMENTS:
         raise Diagnostic(f"the type {type_} has more than {MAX_ELEMENTS} elements", "Use smaller sizes.", location)
     return tensor

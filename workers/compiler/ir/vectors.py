@@ -1,4 +1,8 @@
-"""Vector values. A vector of one lane is a plain scalar."""
+"""Emits ops on one-dimensional vectors, with the `back` builder.
+
+A vector's *width* is its number of lanes. A width of 1 means a plain scalar, and not a `vector<1xf32>`, so one piece of
+code serves vectorized and scalar loops.
+"""
 
 from collections.abc import Sequence
 
@@ -7,6 +11,7 @@ from workers.compiler.ir.core import Type, Value, integer_array
 
 
 def vector_of(type_: str | Type, width: int) -> str:
+    """Return the text of the type that has `width` lanes of a scalar type."""
     return str(type_) if width == 1 else f"vector<{width}x{type_}>"
 
 
@@ -15,41 +20,52 @@ def width_of(value: Value) -> int:
 
 
 def scalar_type(value: Value) -> str:
+    """Return the type of one lane."""
     return str(getattr(value.type, "element_type", value.type) if width_of(value) > 1 else value.type)
 
 
 def splat(value: Value, width: int) -> Value:
+    """Repeat a scalar in every lane."""
     return value if width == 1 else back.value("vector.broadcast", [value], vector_of(value.type, width))
 
 
 def filled(number: object, type_: str, width: int) -> Value:
-    """`number` is as MLIR spells it."""
+    """Emit a constant with `number` in every lane. It must print as MLIR spells it: `0.0` for a float, and not `0`."""
     vector = vector_of(type_, width)
-    return back.value("arith.constant", [], vector, value=f"{number if width == 1 else f'dense<{number}>'} : {vector}")
+    literal = number if width == 1 else f"dense<{number}>"
+    return back.value("arith.constant", [], vector, value=f"{literal} : {vector}")
 
 
 def zeros(type_: str, width: int) -> Value:
-    return filled("false" if type_ == "i1" else 0 if type_.startswith("i") else 0.0, type_, width)
+    if type_ == "i1":
+        return filled("false", type_, width)
+    return filled(0 if type_.startswith("i") else 0.0, type_, width)
 
 
 def iota(type_: str, width: int) -> Value:
+    """Emit the constant `[0, 1, ...]` of an integer type. The width must be at least 2."""
     return filled(list(range(width)), type_, width)
 
 
 def join(lanes: Sequence[Value]) -> Value:
+    """Make a vector out of scalars."""
     if len(lanes) == 1:
         return lanes[0]
     return back.value("vector.from_elements", lanes, vector_of(lanes[0].type, len(lanes)))
 
 
 def split(vector: Value) -> list[Value]:
+    """Return a vector's lanes as scalars."""
     if (width := width_of(vector)) == 1:
         return [vector]
     return list(back.op("vector.to_elements", [vector], [vector.type.element_type] * width).results)
 
 
 def shuffle(left: Value, right: Value, lanes: Sequence[int]) -> Value:
-    """The lanes of `right` are numbered after those of `left`."""
+    """Make a vector out of the listed lanes. Those of `right` are numbered after those of `left`.
+
+    A single lane must be one of `left`.
+    """
     if len(lanes) == 1:
         return split(left)[lanes[0]]
     type_ = vector_of(left.type.element_type, len(lanes))
@@ -61,14 +77,14 @@ def select(condition: Value, then: Value, otherwise: Value) -> Value:
 
 
 def multiply_add(left: Value, right: Value, addend: Value) -> Value:
-    """With one rounding, on a processor that can."""
+    """Emit `left * right + addend`. Floats are rounded once if the processor has a fused multiply-add, else twice."""
     if scalar_type(addend).startswith("i"):
         return back.value("arith.addi", [back.value("arith.muli", [left, right]), addend])
     return back.value("llvm.intr.fmuladd", [left, right, addend])
 
 
 def first_lanes(count: Value, width: int) -> Value:
-    """A mask, from an i32."""
+    """Emit a mask that is true in the first `count` lanes. `count` is an i32 that is not negative."""
     if width == 1:
         return back.compare("ne", count, 0)
     signed_less_than = 2

@@ -9,8 +9,8 @@ writes the result reads the argument elementwise, it gets a second version that 
                                                 linalg.generic ins(%x) outs(%y)
                                               }
 
-If the argument is needed in any other way once the writing starts, the program writes a temporary instead, and copies
-that to the result at the end.
+If the argument is needed in any other way once the writing starts, or a later check could still reject the call, the
+program writes a temporary instead, and copies that to the result at the end.
 """
 
 import functools
@@ -24,6 +24,7 @@ from workers.compiler.ir.signature import Donation
 from workers.compiler.memory.in_place import ReadPattern, read_from_outputs, read_pattern_of
 
 _VIEWS = ("memref.cast", "memref.reinterpret_cast")
+# These functions of the support library reject a call for its arguments.
 _CHECKS = ("farm_check", "farm_merge_dimensions")
 
 
@@ -54,36 +55,41 @@ def donate(function: Op, donations: Sequence[Donation]) -> dict[int, bool]:
     ops = ops_in(block := body_of(function))
     # An op's hash depends on its contents. The allocations are about to gain an attribute, so they cannot be keys.
     positions = {op: position for position, op in enumerate(ops) if op.name != "memref.alloc"}
-    found: dict[int, _DonatedBuffer] = {}
+    by_result: dict[int, _DonatedBuffer] = {}
     for donation in donations:
         result = donation.result
         allocation = defining_op(root_of(ops[-1].operands[result]))
         if allocation is not None and allocation.name == "memref.alloc":
             allocation.attributes[RESULT] = back.attribute(result)
             # The function's first parameter is the runtime's state, and the program's arguments follow it.
-            found[result] = _analyze(block.arguments[1 + donation.argument], allocation, ops, positions)
+            by_result[result] = _analyze(block.arguments[1 + donation.argument], allocation, ops, positions)
 
     # A call that is rejected must leave its arguments unchanged, so nothing is written in place before the last check.
     # An allocation that is as large as an existing argument cannot be too large.
-    bounded = {each.allocation for each in found.values() if each.pattern is ReadPattern.ELEMENTWISE}
+    cannot_be_too_large = {each.allocation for each in by_result.values() if each.pattern is ReadPattern.ELEMENTWISE}
     last_check = max(
-        (position for position, op in enumerate(ops) if op not in bounded and _may_reject_call(op)), default=-1
+        (position for position, op in enumerate(ops) if op not in cannot_be_too_large and _may_reject_call(op)),
+        default=-1,
     )
-    elementwise: dict[int, list[_DonatedBuffer]] = {}
-    for each in found.values():
+    # The donations that can be written in place, by the position of the kernel that writes them.
+    by_writer: dict[int, list[_DonatedBuffer]] = {}
+    for each in by_result.values():
         if each.pattern is ReadPattern.ANYWHERE or each.position <= last_check:
             with back.at(each.writer):
                 _write_through_temporary(each, _is_in_place(each), ops[-1])
         elif each.pattern:
-            elementwise.setdefault(each.position, []).append(each)
-    for position, group in elementwise.items():
+            by_writer.setdefault(each.position, []).append(each)
+    for position, group in by_writer.items():
         with back.at(ops[position]):
             _write_in_place(ops[position], group, ops[-1])
-    return {donation.result: donation.result in found for donation in donations}
+    return {donation.result: donation.result in by_result for donation in donations}
 
 
 def _analyze(argument: Value, allocation: Op, ops: Sequence[Op], positions: dict[Op, int]) -> _DonatedBuffer:
+    """Find the first access to a result, and how the argument is read from there on."""
+
     def position_of(op: Op) -> int:
+        """An op inside a branch or a loop has the position of the outermost one around it."""
         while op not in positions:
             op = parent_of(op)
         return positions[op]
@@ -91,7 +97,7 @@ def _analyze(argument: Value, allocation: Op, ops: Sequence[Op], positions: dict
     position = min(map(position_of, _accesses(allocation.results[0])))
     last_read, writer = max(map(position_of, _accesses(argument)), default=-1), ops[position]
     pattern: ReadPattern | None = ReadPattern.ANYWHERE
-    # A copy of a buffer onto itself is skipped.
+    # If the writer only copies the argument to the result, the support library skips that copy when they coincide.
     if last_read < position or (last_read == position and writer.name == "memref.copy"):
         pattern = None
     elif last_read == position and writer.name == "linalg.generic":
@@ -132,9 +138,11 @@ def _write_through_temporary(donation: _DonatedBuffer, is_needed: Value, termina
     Return the buffer that the program now writes, which is the temporary or else the storage.
     """
     storage = donation.storage
+    # The uses are listed first, so that those which the branch below adds keep the storage.
     accesses = [(use.owner.operation, use.operand_number) for use in storage.uses]
     (buffer,) = back.branch(is_needed, lambda: [allocate_like(storage)], lambda: [storage], [storage.type])
     for user, number in accesses:
+        # The test for a shared address must still see the caller's storage, and the sizes are the same in both.
         if user.name not in ("memref.dim", "memref.extract_aligned_pointer_as_index"):
             user.operands[number] = buffer
 
@@ -162,6 +170,7 @@ def _write_in_place(generic: Op, group: Sequence[_DonatedBuffer], terminator: Op
     outputs = {each.argument: each.storage for each in group}
     condition = _combined("ori", in_place)
     if sizes_agree:
+        # An argument that turns out to be broadcast cannot be overwritten, so then the results go through temporaries.
         fits = _combined("andi", sizes_agree)
         condition, sizes_differ = back.value("arith.andi", [condition, fits]), back.compare("eq", fits, 0)
         for each, is_in_place in zip(group, in_place, strict=True):
@@ -170,8 +179,10 @@ def _write_in_place(generic: Op, group: Sequence[_DonatedBuffer], terminator: Op
             )
 
     def overwrite() -> None:
-        for each in group if len(group) > 1 else ():
-            back.op("memref.copy", [viewed_like(each.argument, each.allocation), outputs[each.argument]])
+        # A lone donation gets here only if it is in place. Of several, those that are in place skip their copy.
+        if len(group) > 1:
+            for each in group:
+                back.op("memref.copy", [viewed_like(each.argument, each.allocation), outputs[each.argument]])
         read_from_outputs(back.clone(generic), outputs)
 
     def write_separately() -> None:

@@ -11,7 +11,7 @@ from workers.compiler.ir.host_interface import WORKSPACE_GRANULE
 @dataclass(frozen=True)
 class Footprint:
     # This many bytes suffice for the workspace allocator that the manual describes.
-    # It is None if a size, or the path taken, depends on the call.
+    # It is None if any buffer has a dynamic size, or if the host reads a value back from the device.
     workspace_bytes: int | None
     # This is the number of elements in the largest buffer of static shape.
     largest_static: int
@@ -19,8 +19,9 @@ class Footprint:
 
 def footprint_of(function: Op) -> Footprint:
     counter = _WorkspaceCounter()
+    # The first parameter is the runtime's state. The arguments take no workspace, but their sizes count otherwise.
     for argument in list(body_of(function).arguments)[1:]:
-        counter.size_of(argument)
+        counter.measure(argument)
     counter.follow(body_of(function), Counter())
     workspace = sum(size * count for size, count in counter.peaks.items())
     return Footprint(workspace if counter.is_static else None, counter.largest)
@@ -37,29 +38,32 @@ class _WorkspaceCounter:
         self.is_static = True
         self.largest = 0
 
-    def size_of(self, buffer: Value) -> int:
+    def measure(self, buffer: Value) -> int:
         """Return the bytes of a buffer's block, and note its size in `is_static` and `largest`."""
         count = static_count_of(buffer)
         self.is_static &= count is not None
         self.largest = max(self.largest, count or 0)
-        return -(-(count or 0) * element_of(buffer).bytes // WORKSPACE_GRANULE) * WORKSPACE_GRANULE
+        byte_count = (count or 0) * element_of(buffer).bytes
+        granules = (byte_count + WORKSPACE_GRANULE - 1) // WORKSPACE_GRANULE
+        return granules * WORKSPACE_GRANULE
 
     def follow(self, block: Block, before: Counter[int]) -> Counter[int]:
         """Replay a block of IR. The argument and the result count the live allocations of each size."""
         live = before.copy()
         for op in ops_in(block):
             if op.name == "memref.alloc":
-                size = self.size_of(op.results[0])
+                size = self.measure(op.results[0])
                 if RESULT not in op.attributes:
                     live[size] += 1
                     self.peaks[size] = max(self.peaks[size], live[size])
             elif op.name == "memref.dealloc":
-                live[self.size_of(op.operands[0])] -= 1
+                live[self.measure(op.operands[0])] -= 1
             elif op.name == "farm.read":
                 self.is_static = False
             elif op.name.startswith("scf."):
                 # Every region of a branch or a loop starts with the allocations that are live before the op.
                 start = live.copy()
                 for inner in (inner for region in op.regions for inner in region.blocks):
+                    # On counters, `|` keeps the larger count of each size.
                     live |= self.follow(inner, start)
         return live

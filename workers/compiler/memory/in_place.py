@@ -37,20 +37,22 @@ def outputs_of(generic: Op) -> list[Value]:
 
 def read_pattern_of(generic: Op, root: Value) -> ReadPattern:
     """Return the least safe way in which a kernel reads the buffer `root`, through any view of it."""
-    reads_tables = any(isinstance(value.type, back.ir.MemRefType) for value in call_in(generic).operands)
-    if reads_tables:
+    # A body that is passed a whole buffer loads from it at any index. Which buffer that is has not been worked out.
+    body_takes_buffer = any(isinstance(value.type, back.ir.MemRefType) for value in call_in(generic).operands)
+    if body_takes_buffer:
         return ReadPattern.ANYWHERE
     extents, maps = outputs_of(generic)[0].type.shape, generic.attributes["indexing_maps"]
-    found = {
+    patterns = {
         _read_pattern(buffer, maps[position].value, extents)
         for position, buffer in enumerate(inputs_of(generic))
         if root_of(buffer) == root
     }
-    return max(found, key=lambda pattern: pattern.value, default=ReadPattern.ANYWHERE)
+    return max(patterns, key=lambda pattern: pattern.value, default=ReadPattern.ANYWHERE)
 
 
 def _read_pattern(buffer: Value, indexing: AffineMap, extents: list[int]) -> ReadPattern:
     """Classify one input, from its indexing map and the extents of the kernel's loops."""
+    # Apart from sizes of 1, the subscripts must be the loops' counters, in their order.
     walked = [str(subscript) for subscript, size in zip(indexing.results, buffer.type.shape, strict=True) if size != 1]
     if indexing.n_dims != len(extents) or walked != [f"d{loop}" for loop, size in enumerate(extents) if size != 1]:
         return ReadPattern.ANYWHERE
@@ -63,6 +65,7 @@ def read_from_outputs(generic: Op, outputs: Mapping[Value, Value]) -> None:
     maps = list(generic.attributes["indexing_maps"])
     for position, buffer in enumerate(inputs_of(generic)):
         if (output := outputs.get(root_of(buffer))) is not None:
+            # The last map is an output's, and every output has the same one.
             generic.operands[position], maps[position] = output, maps[-1]
     generic.attributes["indexing_maps"] = back.ir.ArrayAttr.get(maps, back.context)
 
@@ -95,15 +98,15 @@ def forward_buffers(block: Block) -> None:
 def _forward(generic: Op, allocations: list[Op], frees: list[Op]) -> None:
     """Pair the buffers that die at a kernel with its new outputs, and let each pair share one buffer."""
     outputs = outputs_of(generic)
-    fresh = [each for each in allocations if each.results[0] in outputs and RESULT not in each.attributes]
+    new_temporaries = [each for each in allocations if each.results[0] in outputs and RESULT not in each.attributes]
     for free in frees:
         dead = root_of(free.operands[0])
-        matches = [each for each in fresh if each.results[0].type.element_type == dead.type.element_type]
-        # The output may be one of the program's results, and a buffer from a branch or a loop could not be placed in
-        # the caller's storage.
-        is_plain = (origin := defining_op(dead)) is None or origin.name == "memref.alloc"
-        if matches and is_plain and read_pattern_of(generic, dead) is ReadPattern.ELEMENTWISE:
-            fresh.remove(allocation := matches[0])
+        matches = [each for each in new_temporaries if each.results[0].type.element_type == dead.type.element_type]
+        # The output may still become one of the program's results, and `place_results` could not put a buffer from a
+        # branch or a loop in the caller's storage.
+        is_allocation_or_argument = (origin := defining_op(dead)) is None or origin.name == "memref.alloc"
+        if matches and is_allocation_or_argument and read_pattern_of(generic, dead) is ReadPattern.ELEMENTWISE:
+            new_temporaries.remove(allocation := matches[0])
             with back.at(generic):
                 output = viewed_like(dead, allocation)
             replace(allocation, [output])

@@ -63,8 +63,10 @@ def free_buffers(block: Block, arguments: Sequence[Value] = ()) -> None:
                     back.op("memref.dealloc", [buffer])
             settled.add(buffer)
 
+    # Buffers that die at the current op are freed before this one, which comes right after it.
     following = ops[-1]
     for op in reversed(ops):
+        # An op is dead if nothing later uses what it writes.
         if (written := _written_by(op)) is not None and settled.isdisjoint(map(root_of, written)):
             op.erase()
             continue
@@ -76,6 +78,7 @@ def free_buffers(block: Block, arguments: Sequence[Value] = ()) -> None:
         if op.name == "scf.while" or op == ops[-1]:
             first = _transfer_ownership(op, owned, settled)
         elif not op.name.startswith("memref.") or op.name == "memref.copy":
+            # The other `memref` ops only make views or ask for sizes, which does not keep the contents alive.
             free(map(root_of, _buffers(op.operands)), following)
         following = first
     free(arguments, following)
@@ -104,8 +107,10 @@ def _blocks_of(op: Op) -> list[Block]:
 def reuse_buffers(block: Block) -> None:
     """Where a buffer is freed and one of the same type and sizes is allocated later, keep the first.
 
-    memref.dealloc %a
-    %b = memref.alloc()        ->        (both are erased, and uses of %b become uses of %a)
+        memref.dealloc %a
+        %b = memref.alloc()        ->        (both are erased, and uses of %b become uses of %a)
+
+    Both ops must be in one block, and dynamic sizes must be the same IR values.
     """
     freed: dict[tuple[object, ...], list[Op]] = {}
     for op in ops_in(block):

@@ -1,9 +1,11 @@
 """Marks the allocations that hold the program's results, so that the caller can supply their storage.
 
-%y = memref.alloc()                       %y = memref.alloc() {farm.result = 0}
-%z = scf.while ...                 ->     %z = scf.while ...
-return %y, %z                             %out = "farm.deliver"(%z) {farm.result = 1}
-                                          return %y, %out
+    %y = memref.alloc()                       %y = memref.alloc() {farm.result = 0}
+    %z = scf.while ...                 ->     %z = scf.while ...
+    return %y, %z                             %out = "farm.deliver"(%z) {farm.result = 1}
+                                              return %y, %out
+
+A result of a branch has one marked allocation on each side.
 """
 
 from collections.abc import Mapping
@@ -44,7 +46,6 @@ def _allocations_of(buffer: Value, block: Block) -> list[Op] | None:
     if op.name != "scf.if":
         return [op] if op.name == "memref.alloc" else None
     position = list(op.results).index(root)
-    sides = [
-        _allocations_of(ops_in(side)[-1].operands[position], side) for side in (each.blocks[0] for each in op.regions)
-    ]
-    return [allocation for side in sides for allocation in side or ()] if all(sides) else None
+    sides = [region.blocks[0] for region in op.regions]
+    by_side = [_allocations_of(ops_in(side)[-1].operands[position], side) for side in sides]
+    return [allocation for allocations in by_side for allocation in allocations or ()] if all(by_side) else None

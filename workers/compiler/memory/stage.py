@@ -1,7 +1,8 @@
 """The loops stage: each buffer gets an owner, and each loop nest becomes a kernel that the host program calls.
 
-A program of `linalg.generic` ops on memrefs goes in. `Loops` comes out: the host program, which now only allocates,
-launches and frees, and the kernels that it launches. All targets share this result.
+A program of `linalg.generic` ops on memrefs goes in. `Loops` comes out: the host program, which now has a call in
+place of each loop nest, and the kernels that it launches. The stage reads nothing of the target, so targets that have
+shared the stages before it share this one too.
 """
 
 import dataclasses
@@ -61,6 +62,7 @@ def to_loops(linalg: Program) -> Loops:
 
 def _upload_constants(program: Program) -> None:
     """Copy each constant into a buffer of its own, since a device cannot read the host's library."""
+    # Bufferization turns the small constants, which are still tensors, into `memref.get_global` ops.
     if host_ops(body_of(program.function), "bufferization.to_buffer"):
         back.run(program.module, "one-shot-bufferize{allow-unknown-ops}")
     for name in ("memref.get_global", "farm.data"):

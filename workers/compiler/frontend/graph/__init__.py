@@ -2,6 +2,7 @@
 
 A node says how to get any one element of a tensor, and costs nothing until someone needs the tensor in a buffer. Then
 the node is *materialized*: fusion emits one kernel that computes it, together with the lazy nodes that it reads.
+A lazy node that several kernels read is computed again in each of them.
 
 Start with `nodes.py`, then `builder.py`, which is all that most lowerings use.
 

@@ -25,7 +25,7 @@ def memref_type(sizes: Sizes, element: str) -> str:
 
 
 def contiguous_strides(sizes: Sequence[Size]) -> list[Size]:
-    """Return the row-major strides, in elements. As in a memref's type, any outside a dynamic size is dynamic."""
+    """Return the row-major strides, in elements. As in a memref's type, those left of a dynamic size are dynamic."""
     strides: list[Size] = [1] * len(sizes)
     for dimension in reversed(range(len(sizes) - 1)):
         stride, size = strides[dimension + 1], sizes[dimension + 1]
@@ -41,7 +41,7 @@ def view(buffer: Value, sizes: Sequence[Size], strides: Sequence[Size] | None = 
     result = type_of(sizes, TensorType.of(buffer.type).element)
     if strides is None:
         strides, layout = contiguous_strides(sizes), ""
-        # A stride outside an empty dimension is 0, which an identity layout can only express as a dynamic value.
+        # A stride left of an empty dimension is 0, which an identity layout can only express as a dynamic value.
         strides = [front.constant(0, "index") if stride == 0 else stride for stride in strides]
     else:
         layout = f", strided<[{', '.join(str(stride) if isinstance(stride, int) else '?' for stride in strides)}]>"

@@ -10,6 +10,8 @@ A lowering makes a result in one of two ways. It describes the result lazily (`i
 A callback that takes an index runs later, while the body of a kernel is being emitted, and may run several times. It
 may only read elements and do scalar arithmetic. So a lowering first passes each operand that the callback will read
 through `fusible` or `rereadable`, which may emit kernels.
+
+The lazy methods may emit kernels too, for an operand that has grown too large to fuse.
 """
 
 import contextlib
@@ -143,11 +145,12 @@ class GraphBuilder:
         if element == "index":
             return Int(value)
         if element == "ui64":
+            # An `index` is signed. This cap is past the end of any tensor, and leaves room to add an offset.
             value = front.value("arith.minui", [value, front.constant(2**62)])
         return Int(front.value("arith.index_castui" if is_unsigned else "arith.index_cast", [value], "index"))
 
     def scalar(self, name: str, rule: ScalarRule, elements: Sequence[str], *values: Value) -> Value:
-        """Apply a rule to values of the types `elements`.
+        """Apply a rule to values of the types `elements`. Trailing values that it does not read may be left out.
 
         The rule becomes a function that is cached by `name` and `elements`, so different rules need different names.
         """
@@ -158,6 +161,7 @@ class GraphBuilder:
         return value if element == to else self.scalar(f"to {to}", lambda x: x.convert(to), [element], value)
 
     def constant(self, number: int, element: str) -> Value:
+        """Emit a scalar constant. Its rule reads only the type of its operand, so it is passed no value."""
         return self.scalar(f"number {number}", lambda x: x.like(number), [element])
 
     # Whole tensors.
@@ -198,6 +202,7 @@ class GraphBuilder:
         """Check and describe a broadcast. Without `dims`, the last dimensions line up, as in NumPy."""
         node_sizes = self.sizes(node)
         dims = range(len(sizes) - len(node_sizes), len(sizes)) if dims is None else dims
+        # A negative dimension runs along none of the result's, so there is no size to compare it with.
         for size, dimension in zip(node_sizes, dims, strict=True):
             if dimension >= 0:
                 self.shapes.require_broadcastable(size.size, sizes[dimension].size)
@@ -205,11 +210,14 @@ class GraphBuilder:
         return self.rearranged(node, sizes, dims)
 
     def reshaped(self, node: Node, sizes: Index) -> Node:
-        """Check and describe a reshape. One that only adds or drops sizes of 1 fuses; others view a buffer."""
+        """Check and describe a reshape. It stays lazy for a splat, or if it only adds or drops sizes of 1.
+
+        Any other materializes the node, and views its buffer.
+        """
         before, after = self.shapes.canonical(node.shape), self.shape(sizes)
-        longer = {dimension: size for dimension, size in enumerate(after) if size != 1}
-        if isinstance(before, tuple) and [size for size in before if size != 1] == list(longer.values()):
-            dimensions = iter(longer)
+        non_unit_sizes = {dimension: size for dimension, size in enumerate(after) if size != 1}
+        if isinstance(before, tuple) and [size for size in before if size != 1] == list(non_unit_sizes.values()):
+            dimensions = iter(non_unit_sizes)
             return self.rearranged(node, sizes, [-1 if size == 1 else next(dimensions) for size in before])
         self.shapes.check_reshape(before, after)
         if isinstance(node, Splat):
@@ -223,7 +231,11 @@ class GraphBuilder:
     def mapped(
         self, name: str, rule: ScalarRule, elements: Sequence[str], *nodes: Node, converts: bool = False
     ) -> Node:
-        """Describe `scalar` applied to every element. Each node has the first one's shape, or rank 0."""
+        """Describe a rule applied to every element, cached as in `scalar`.
+
+        Each node must have the first one's shape, or rank 0, which is not checked. `converts` marks the rule as a mere
+        change of type, which `rereadable` leaves lazy.
+        """
         body = self._maps.scalar_function(f"scalar.{name}", rule, elements)
         inputs: list[Use] = [(nodes[operand], tuple(range(len(self.sizes(nodes[operand]))))) for operand in body.reads]
         return self.fuser.bounded(Elementwise(body.result, nodes[0].shape, body.name, inputs, converts=converts))

@@ -27,7 +27,7 @@ def if_else(
 def for_loop(
     start: Integral, stop: Integral, step: Integral, initial: Values, body: Callable[[Int, Values], Values]
 ) -> Values:
-    """Emit an `scf.for`. `body` takes the counter and the carried values, and returns their next values."""
+    """Emit an `scf.for` over `index`. `body` takes the counter and the carried values, and returns the next ones."""
     types = [value.type for value in initial]
     loop = front.op("scf.for", [*(Int.of(bound).value for bound in (start, stop, step)), *initial], types, regions=1)
     block = front.block(loop.regions[0], ["index", *types])

@@ -79,7 +79,7 @@ class HostCalls:
                 self._builder.declare(symbol, _signatures()[symbol].parameters, _signatures()[symbol].results)
 
     def pure(self, name: str, *arguments: Value | int | str) -> Value:
-        """Call `farm_NAME` with just these arguments, and return its result."""
+        """Call `farm_NAME` with just these arguments, and return its result. It may still write through a pointer."""
         return self._emit(name, arguments).results[0]
 
     def call(self, name: str, *arguments: Value | int | str) -> Value:
@@ -96,13 +96,14 @@ class HostCalls:
         self.run("check", holds, message)
 
     def stage(self, values: Sequence[Value | int]) -> None:
-        """Store the values in the scratch words, for the next call to read."""
+        """Store values in the scratch words, for the next call to read. Callers must keep to `SCRATCH_WORDS` values."""
         for index, value in enumerate(values):
             word = self.word(value) if isinstance(value, int) or str(value.type) != POINTER else value
+            # The scratch words are the state's first field, so the state's address is theirs too.
             self._builder.store_word(self.state, index, word)
 
     def word(self, value: Value | int) -> Value:
-        """Return an integer of any width as an i64."""
+        """Return an integer of any width as an i64. A narrower value is zero-extended."""
         return self._builder.constant(value) if isinstance(value, int) else self._builder.resize(value, "i64")
 
     def _emit(self, name: str, arguments: Sequence[Value | int | str]) -> Op:

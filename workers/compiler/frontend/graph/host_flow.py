@@ -1,7 +1,7 @@
 """Emits branches and loops of the host program, whose bodies launch kernels and whose values are whole tensors.
 
-A lazy node cannot cross the boundary of an `scf` region. So each tensor that does is materialized and packed into IR
-values on one side, and unpacked into a new node on the other.
+A lazy node cannot cross the boundary of an `scf` region. So each tensor that does is packed into IR values on one side,
+and unpacked into a new node on the other. Packing materializes it, unless it is an integer or a shape on the host.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +68,7 @@ def either(
     then: Callable[[], Nodes],
     otherwise: Callable[[], Nodes],
 ) -> list[Node]:
-    """Choose between two algorithms for the same results, all of which have these sizes."""
+    """Choose between two algorithms for the same results, all of which have these sizes, and materialize those."""
     results = [Carried(type_of(graph.shape(sizes), element)) for element in elements]
     return _with_sizes(graph, branch(graph, condition, results, then, otherwise), sizes)
 
@@ -103,10 +103,14 @@ def counted_loop(
     stop: Int,
     advance: Callable[[Int], Int],
 ) -> list[Node]:
-    """Emit `for (i = start; i < stop; i = advance(i)) state = body(i, state)`, over tensors that keep one shape."""
+    """Emit `for (i = start; i < stop; i = advance(i)) state = body(i, state)` on the host.
+
+    The tensors of the state all have one shape, and keep it.
+    """
     sizes = graph.sizes(initial[0])
     tensors = [Carried(type_of(graph.shape(sizes), node.element)) for node in initial]
 
+    # The counter is carried in front of the tensors.
     def counter_in(state: Nodes) -> Int:
         return Int(graph.host_values.element(state[0]))
 
@@ -130,6 +134,7 @@ def _pack(graph: GraphBuilder, nodes: Nodes, layout: Sequence[Carried]) -> list[
     stored = iter(graph.fuser.materialize([node for node, carried in pairs if not carried.is_on_host]))
     values = []
     for node, carried in pairs:
+        # On the host, a vector is a shape, and anything else is a scalar.
         if carried.is_on_host and carried.type.sizes:
             values.append(graph.shapes.record(shape_in(graph, node)))
         elif carried.is_on_host:

@@ -16,7 +16,7 @@ from workers.compiler.ir.integers import Bit, Int, flatten
 # Deeper arithmetic is left to a kernel, since evaluating it here would recurse too far.
 _MAX_DEPTH = 128
 # Sums and products of two numbers below this cannot overflow an i32, so Python's arithmetic agrees with the device's.
-_SMALL = 2**15
+_MAX_FOLDED_MAGNITUDE = 2**15
 
 
 def indices_of(node: Node, shapes: Shapes) -> list[StaticIndex]:
@@ -31,7 +31,7 @@ def indices_of(node: Node, shapes: Shapes) -> list[StaticIndex]:
 
 
 class HostValues:
-    """Evaluates elements on the host, each at most once."""
+    """Gives the host elements of tensors, and reuses each until the end of the branch or loop that computed it."""
 
     def __init__(self, shapes: Shapes, fuser: Fuser) -> None:
         self._shapes = shapes
@@ -46,6 +46,7 @@ class HostValues:
         return size.size
 
     def is_negative(self, number: Int) -> Bit:
+        """Test `number < 0`. For a tensor's size, that is known to be false."""
         return Bit(False) if number.size in self._tensor_sizes else number < 0
 
     def elements(self, vector: Node) -> Sizes:
@@ -60,7 +61,8 @@ class HostValues:
         if ELEMENTS[node.element].kind not in "bi":
             raise Diagnostic(f"this op needs integers, not {node.element}", "Convert them first.", front.location)
         if (node, index) not in self._elements:
-            self._elements[node, index] = (self._evaluate if self.is_on_host(node) else self._read_back)(node, index)
+            fetch = self._evaluate if self.is_on_host(node) else self._read_back
+            self._elements[node, index] = fetch(node, index)
         return self._elements[node, index]
 
     def is_on_host(self, node: Node) -> bool:
@@ -72,8 +74,9 @@ class HostValues:
     def _follows_from_host(self, node: Node) -> bool:
         match node:
             case Elementwise():
-                inputs = (dims is not None and self.is_on_host(operand) for operand, dims in node.inputs)
-                return node.depth <= _MAX_DEPTH and all(inputs)
+                # An unranked node has None for `dims`, and no static index reaches its inputs.
+                are_on_host = (dims is not None and self.is_on_host(operand) for operand, dims in node.inputs)
+                return node.depth <= _MAX_DEPTH and all(are_on_host)
             case Indexed():
                 return node.depth <= _MAX_DEPTH and bool(node.origin_of) and all(map(self.is_on_host, node.sources))
             case Stored():
@@ -85,8 +88,9 @@ class HostValues:
             case HostSize(size=size):
                 return size
             case Splat(number=number):
+                integer = int({"true": "1", "false": "0"}.get(number, number))
                 # An `index` is signed, so the largest unsigned numbers wrap.
-                return (int({"true": "1", "false": "0"}.get(number, number)) + 2**63) % 2**64 - 2**63
+                return (integer + 2**63) % 2**64 - 2**63
             case Stored(numbers=tuple(numbers)):
                 return numbers[index[0]]
             case Iota(dimension=dimension):
@@ -97,13 +101,14 @@ class HostValues:
         return self._apply(node, index)
 
     def _apply(self, node: Elementwise, index: StaticIndex) -> Size:
+        """Pass an input through or fold the node where that is exact, and otherwise call its function on the host."""
         inputs = []
         for operand, dims in node.inputs:
             shape = self._shapes.canonical(operand.shape)
             assert dims is not None and isinstance(shape, tuple)
             inner = tuple(0 if dim < 0 or size == 1 else index[dim] for dim, size in zip(dims, shape, strict=True))
             inputs.append(self.element(operand, inner))
-        are_small = all(isinstance(number, int) and abs(number) < _SMALL for number in inputs)
+        are_small = all(isinstance(number, int) and abs(number) < _MAX_FOLDED_MAGNITUDE for number in inputs)
         if node.body is None or (node.keeps_sizes and (are_small or inputs[0] in self._tensor_sizes)):
             return inputs[0]
         if node.constant_fold and are_small:
@@ -115,6 +120,7 @@ class HostValues:
         assert isinstance(node.shape, tuple)
         position = flatten(list(map(Int, index)), list(map(Int, node.shape)))
         word = front.value("farm.read", [self._fuser.materialize([node])[0].buffer, position.value], "i64")
+        # A boolean is stored as a byte, and any byte but 0 is true.
         return _as_index(front.compare("ne", word, 0) if node.element == "i1" else front.resize(word, node.element))
 
 

@@ -1,4 +1,4 @@
-"""Emits one kernel, as a `linalg.generic` on buffers whose parallel loops run over its results.
+"""Emits one kernel, as a `linalg.generic` on buffers. Its loops are all parallel, and run over its results.
 
     %out = memref.alloc(%rows) : memref<?x8xf32>
     linalg.generic {iterator_types = ["parallel", "parallel"], farm.nest = "map"} ins(%x, %y) outs(%out) {
@@ -45,18 +45,19 @@ def emit_nest(
 ) -> list[Value]:
     """Allocate a buffer for each of `elements`, emit the nest that fills them, and return them."""
     buffers = [allocate(extents, element) for element in elements]
-    every = [*operands, *(NestOperand(buffer, range(len(extents))) for buffer in buffers)]
+    inputs_and_outputs = [*operands, *(NestOperand(buffer, range(len(extents))) for buffer in buffers)]
     generic = front.op(
         "linalg.generic",
-        [operand.buffer for operand in every],
+        [operand.buffer for operand in inputs_and_outputs],
         regions=1,
-        indexing_maps=f"[{', '.join(_indexing_map(operand, len(extents)) for operand in every)}]",
+        indexing_maps=f"[{', '.join(_indexing_map(operand, len(extents)) for operand in inputs_and_outputs)}]",
         iterator_types=f"[{', '.join(['#linalg.iterator_type<parallel>'] * len(extents))}]",
         operandSegmentSizes=integer_array([len(operands), len(buffers)], "i32"),
     )
     generic.attributes[NEST_KIND] = front.string(kind.value)
     block = front.block(generic.regions[0], [operand.type.element_type for operand in generic.operands])
 
+    # A counter is emitted where it is first asked for, so that must not be inside a branch or a loop of the body.
     @functools.cache
     def counter(loop: int) -> Int:
         return Int(0 if extents[loop] == 1 else front.value("linalg.index", [], "index", dim=loop))
@@ -81,8 +82,8 @@ def reduction_loop(
     must count only once.
     """
 
-    def step(number: Int, totals: Values) -> Values:
-        values = [*totals, *term(number)]
+    def step(term_number: Int, totals: Values) -> Values:
+        values = [*totals, *term(term_number)]
         marked = list(front.op(TERM, values, [value.type for value in values], is_part=int(is_part)).results)
         return combine(marked[: len(totals)], marked[len(totals) :])
 

@@ -27,6 +27,7 @@ StaticIndex: TypeAlias = tuple[int, ...]
 
 # An `Indexed` node's index arithmetic counts as a chain of this many ops.
 _INDEXING_DEPTH = 8
+# A deeper chain is not cheap to reread, even if it only moves elements. This allows three `Indexed` nodes in a row.
 _MAX_CHEAP_DEPTH = 24
 
 
@@ -97,7 +98,7 @@ class Elementwise(Node):
     # The name of a function in the module.
     body: str | None
     inputs: list[Use]
-    # True for a conversion between integer types that can both hold any size, so that a size passes through as is.
+    # True for a conversion between types that programs hold sizes in. The host passes a size through it unchanged.
     keeps_sizes: bool = False
     # True for any conversion of the element type.
     converts: bool = False
@@ -122,6 +123,7 @@ def identity(shape: Shape) -> Dims:
 def compose(inner: Dims, outer: Dims) -> Dims:
     """Return how A maps to C, given that `inner` maps A to B and `outer` maps B to C."""
     if inner is None or outer is None:
+        # A scalar's empty `Dims` suit any user. Anything else is lined up at run time.
         return None if inner else inner
     return tuple(-1 if dimension < 0 else outer[dimension] for dimension in inner)
 
@@ -154,12 +156,17 @@ def buffer_weight_of(node: Node) -> int:
 
 
 def is_cheap(node: Node) -> bool:
-    """Return whether the node only moves or converts one tensor's elements, so that rereading it costs one load."""
+    """Return whether the node only moves or converts one tensor's elements, so that rereading it costs one load.
+
+    An `Indexed` node's callback is opaque, so one with a single source is taken to only move that source's elements.
+    """
     if depth_of(node) > _MAX_CHEAP_DEPTH:
         return False
     if isinstance(node, Elementwise):
         return (node.body is None or node.converts) and all(is_cheap(operand) for operand, _ in node.inputs)
-    return len(node.sources) == 1 and is_cheap(node.sources[0]) if isinstance(node, Indexed) else True
+    if isinstance(node, Indexed):
+        return len(node.sources) == 1 and is_cheap(node.sources[0])
+    return True
 
 
 def is_static_throughout(node: Node) -> bool:

@@ -44,13 +44,14 @@ def evaluate(
     """Emit one element of each root, in a nest of loops with these extents. `counter` gives each loop's counter.
 
     `values` holds the elements that the caller already has. Each other element is emitted once, and added to it.
+    That does not reach behind an `Indexed` node, whose callback reads its sources afresh.
     """
 
     def coordinate(loop: int, size: Size) -> Int:
         if loop < 0 or size == 1:
             return Int(0)
-        count = counter(loop)
-        return Int(zero_if_broadcast(count.size, size, extents[loop])) if may_broadcast(size, extents[loop]) else count
+        position, extent = counter(loop), extents[loop]
+        return Int(zero_if_broadcast(position.size, size, extent)) if may_broadcast(size, extent) else position
 
     def index_of(node: Node, dims: Dims) -> list[Int]:
         assert isinstance(node.shape, tuple)

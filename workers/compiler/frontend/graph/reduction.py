@@ -1,4 +1,4 @@
-"""Emits the kernels of a reduction. Reduces, dots, convolutions, windows and Fourier transforms all come here.
+"""Emits the kernels of a reduction, for reduces, dots, convolutions, pooling and Fourier transforms.
 
 A `Reduction` goes in, and usually one kernel comes out, with a marked loop that a schedule shares among lanes:
 
@@ -6,9 +6,12 @@ A `Reduction` goes in, and usually one kernel comes out, with a marked loop that
 
 A long reduction with few results would leave most of a device idle, so it is split. A first kernel reduces parts of
 adjacent terms, and a second one reduces the parts. With dynamic sizes, the host program chooses at run time.
+`settings.py` has the thresholds. A `MATMUL` is never split.
 
 Lanes take interleaved terms, which reorders them. So where the combiner may not commute, one lane takes a whole part,
-and a long reduction becomes a tree of parts.
+and a long reduction becomes a tree of parts. A short one is a plain loop inside a map.
+
+A row reduction that fuses into its readers is emitted by `fusion/row_reductions.py` instead.
 """
 
 import functools
@@ -123,25 +126,26 @@ def _reduce_parts(graph: GraphBuilder, whole: Reduction) -> Reduction:
     part_count, rank = whole.length.divided_up(part_length), len(whole.sizes)
     # An ordered kernel's lanes run along its last loop, and parts of unequal lengths cannot share a vector. So the
     # parts get a last dimension of size 1 behind their own.
-    padding = 0 if whole.commutes else 1
+    unit_dimensions = 0 if whole.commutes else 1
 
-    def with_part(index: Index, part: Int, padded_by: int) -> Index:
-        return [part, *index] if is_columns else [*index, part, *[Int(padded_by)] * padding]
+    def with_part(index: Index, part: Int, unit_entry: int) -> Index:
+        """Extend a result's sizes or index to those of the parts. `unit_entry` is that of the dimension of size 1."""
+        return [part, *index] if is_columns else [*index, part, *[Int(unit_entry)] * unit_dimensions]
 
     def reduce_part(loops: Index) -> Values:
         index, part = (loops[1:], loops[0]) if is_columns else (loops[:rank], loops[rank])
         start = part * part_length
-        is_exact = (whole.length % part_length).is_exactly(0)
-        length = Int(part_length) if is_exact else (whole.length - start).at_most(part_length)
+        are_parts_equal = (whole.length % part_length).is_exactly(0)
+        length = Int(part_length) if are_parts_equal else (whole.length - start).at_most(part_length)
         return reduction_loop(
             length, whole.initial(index), lambda number: whole.term(index, start + number), whole.combine, is_part=True
         )
 
     kind = NestKind.COLUMNS if is_columns else NestKind.ROWS
-    sizes = with_part(whole.sizes, part_count, padded_by=1)
+    sizes = with_part(whole.sizes, part_count, unit_entry=1)
     parts = graph.compute(whole.elements, sizes, reduce_part, kind if whole.commutes else NestKind.ORDERED)
 
     def term(index: Index, number: Int) -> Values:
-        return graph.read_all(parts, with_part(index, number, padded_by=0))
+        return graph.read_all(parts, with_part(index, number, unit_entry=0))
 
     return replace(whole, length=part_count, term=term, kind=kind)

@@ -1,4 +1,4 @@
-"""What the `specialize` stage reads of a target and its options. All GPUs agree on it, so they share the stage."""
+"""What the `specialize` stage reads of a target and its options. GPUs with equal options share the stage."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class Splitting:
     """When a long reduction is split into parts, and how many terms each part has. All three bounds must be met."""
 
     part_length: int
-    # It has fewer results than this, more terms for each than this, and more terms in all than this.
+    # The bounds are on the number of results, on the terms of each result, and on the terms of all of them together.
     results_below: int
     length_above: int
     elements_above: int = 0
@@ -23,7 +23,7 @@ class Splitting:
 class SpecializeSettings:
     """The defaults are those of a GPU."""
 
-    # An unranked broadcast gets this many loops.
+    # An unranked broadcast gets this many loops. A call whose shapes need more, even after merging, fails.
     max_rank: int
     # A few long rows are split, because each has only one thread group, and those cannot fill a GPU.
     rows: Splitting = Splitting(8192, results_below=256, length_above=32768)
@@ -32,7 +32,7 @@ class SpecializeSettings:
     ordered: Splitting = Splitting(128, results_below=2**15, length_above=256)
     # If this is false, a reduction's initial values are written by a kernel of their own.
     fuse_fill: bool = True
-    # A sort takes shorter tiles until it has this many threads.
+    # A sort of static shape takes shorter tiles until it has this many threads.
     min_sort_threads: int = 4096
 
 
@@ -42,6 +42,7 @@ def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
     # Once a matrix is too large for the caches, it matters that a CPU's prefetcher follows only so many rows at once.
     columns = Splitting(32, results_below=_UNLIMITED, length_above=128, elements_above=2**19)
     if options.reduction_2d_tile_sizes:
+        # Parts of one row would leave the second kernel as much to do as the first.
         height = max(options.reduction_2d_tile_sizes[0], 2)
         columns = Splitting(height, results_below=_UNLIMITED, length_above=height)
     return SpecializeSettings(

@@ -49,9 +49,9 @@ def _ranked_vector(sizes: Sizes) -> Node:
     scalars = [HostSize("index", (), size) for size in sizes]
 
     def element_at(index: Index) -> Value:
-        found = Int(0)
+        selected = Int(0)
         for position, size in enumerate(sizes):
-            found = index[0].equals(position).select(Int(size), found)
-        return found.value
+            selected = index[0].equals(position).select(Int(size), selected)
+        return selected.value
 
     return Indexed("index", (len(sizes),), element_at, scalars, lambda index: (scalars[index[0]], ()))

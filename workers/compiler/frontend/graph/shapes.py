@@ -33,7 +33,8 @@ Sizes: TypeAlias = tuple[Size, ...]
 class Unranked:
     """A shape whose rank is known only at run time."""
 
-    # This identifies the shapes that this one is the broadcast of. Two shapes with the same sources are equal.
+    # This identifies the shapes that this one is the broadcast of. Unranked shapes are compared by identity, so
+    # `Shapes` reuses an earlier broadcast that has the same sources.
     sources: frozenset[Hashable]
     # A pointer to its record.
     record: Value
@@ -75,6 +76,7 @@ class Shapes:
         self._broadcast_shapes: dict[frozenset[Hashable], Unranked] = {}
         self._known_broadcastable: set[tuple[Size, Size]] = set()
         self._records: dict[Sizes, Value] = {}
+        # The conditions that the next `check` tests at run time, and whether one is already known to be false.
         self._pending: list[Value] = []
         self._is_violated = False
 
@@ -107,6 +109,7 @@ class Shapes:
         return front.resize(self.host.pure("element_count", self.record(shape)), "index")
 
     def require(self, condition: Value | bool) -> None:
+        """Add a condition for the next `check`. Nothing is tested until then."""
         if isinstance(condition, bool):
             self._is_violated |= not condition
         else:
@@ -115,6 +118,7 @@ class Shapes:
     def require_equal(self, left: Size, right: Size) -> Size:
         """Require two sizes to be equal, and return the one that stands for both from now on."""
         left, right = self._root(left), self._root(right)
+        # A number goes on the left, where it becomes the root. If the right is still a number, both are.
         if isinstance(right, int):
             left, right = right, left
         if isinstance(right, int):
@@ -138,6 +142,7 @@ class Shapes:
     def broadcast(self, left: Size, right: Size) -> Size:
         """Require two sizes to broadcast against each other, and return the resulting size."""
         left, right = self._root(left), self._root(right)
+        # A static size goes on the left. Of two static sizes, a 1 does.
         if isinstance(right, int) and left != right and (right == 1 or not isinstance(left, int)):
             left, right = right, left
         if isinstance(left, int):
@@ -146,6 +151,7 @@ class Shapes:
             self.require_broadcastable(right, left)
             return left
         assert not isinstance(right, int)
+        # Broadcasting is associative, commutative and idempotent, so the set of sizes that go in decides the result.
         sources = frozenset[Size]().union(*(self._broadcast_sources.get(size, {size}) for size in (left, right)))
         if len(sources) == 1:
             return left
@@ -182,9 +188,10 @@ class Shapes:
     def ranked(self, shape: Unranked, declared: Sequence[int | None], message: str) -> Sizes:
         """Check an unranked shape against the rank and the static sizes of a type, and return its sizes."""
         self.require(front.compare("eq", front.load_word(shape.record, 0), len(declared)))
-        found = [front.resize(front.load_word(shape.record, 1 + index), "index") for index in range(len(declared))]
+        loaded = [front.resize(front.load_word(shape.record, 1 + index), "index") for index in range(len(declared))]
         sizes = tuple(
-            have if want is None else self.require_equal(have, want) for have, want in zip(found, declared, strict=True)
+            have if want is None else self.require_equal(have, want)
+            for have, want in zip(loaded, declared, strict=True)
         )
         self.check(message, shape)
         return sizes

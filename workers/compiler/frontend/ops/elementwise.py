@@ -1,4 +1,7 @@
-"""Lowers elementwise ops. Every one of them arrives as a `farm.map`, whose attributes `scalar/maps.py` lists."""
+"""Lowers elementwise ops. They arrive as `farm.map`, whose attributes `scalar/maps.py` lists.
+
+The exception is `stablehlo.map`, which keeps its region, and does not fuse into its readers.
+"""
 
 import functools
 import operator
@@ -28,20 +31,20 @@ _CONSTANT_FOLDS: dict[str, Callable[..., int]] = {
 def farm_map(op: TensorOp) -> list[Node]:
     """Check that the operands match or broadcast, and make an `Elementwise` node, which fuses into its readers."""
     graph, attributes, operands, (result,) = op.graph, op.op.attributes, op.operands, op.results
-    origin, exact = attributes["origin"].value, attributes["shapes"].value == "equal"
-    problem = "do not match" if exact else "do not broadcast"
+    origin, must_be_equal = attributes["origin"].value, attributes["shapes"].value == "equal"
+    problem = "do not match" if must_be_equal else "do not broadcast"
     shapes = [graph.shapes.canonical(operand.shape) for operand in operands]
     ranked = [shape for shape in shapes if isinstance(shape, tuple)]
     dims: Sequence[Dims]
     if len(ranked) < len(shapes):
         message = f"{origin}: the shapes %s and %s {problem}"
-        broadcast_pair = functools.partial(graph.shapes.broadcast_unranked, message=message, exact=exact)
+        broadcast_pair = functools.partial(graph.shapes.broadcast_unranked, message=message, exact=must_be_equal)
         shape = functools.reduce(broadcast_pair, shapes)
         operands = [_for_unranked_user(graph, operand) for operand in operands]
         dims = [() if operand.shape == () else None for operand in operands]
     else:
-        dims = placement = _placement(op, ranked, exact)
-        shape = _ranked_result(graph.shapes, ranked, placement, exact)
+        dims = placement = _placement(op, ranked, must_be_equal)
+        shape = _ranked_result(graph.shapes, ranked, placement, must_be_equal)
         # A message at run time has room for only so many values.
         shown = ranked[:SCRATCH_WORDS]
         graph.shapes.check(f"{origin}: the shapes {', '.join(['%s'] * (len(shown) - 1))} and %s {problem}", *shown)
@@ -66,25 +69,26 @@ def _for_unranked_user(graph: GraphBuilder, node: Node) -> Node:
     return node if stays_lazy else graph.materialize(node)
 
 
-def _placement(op: TensorOp, shapes: Sequence[Sizes], exact: bool) -> list[tuple[int, ...]]:
+def _placement(op: TensorOp, shapes: Sequence[Sizes], must_be_equal: bool) -> list[tuple[int, ...]]:
     """Return each operand's `Dims`. Unless the op gives them, the last dimensions line up."""
     if op.has("dims"):
         return [tuple(integers(each)) for each in op.op.attributes["dims"]]
     rank = max(map(len, shapes), default=0)
-    op.graph.shapes.require(not exact or all(len(shape) in (0, rank) for shape in shapes))
+    op.graph.shapes.require(not must_be_equal or all(len(shape) in (0, rank) for shape in shapes))
     return [tuple(range(rank - len(shape), rank)) for shape in shapes]
 
 
 def _ranked_result(
-    shapes: Shapes, operands: Sequence[Sizes], placement: Sequence[tuple[int, ...]], exact: bool
+    shapes: Shapes, operands: Sequence[Sizes], placement: Sequence[tuple[int, ...]], must_be_equal: bool
 ) -> Sizes:
     """Require the sizes that meet in each dimension to be equal or to broadcast, and return the result's."""
     meeting: dict[int, list[Size]] = {}
     for sizes, dims in zip(operands, placement, strict=True):
         for size, dimension in zip(sizes, dims, strict=True):
             meeting.setdefault(dimension, []).append(size)
+    # A dimension that is placed at -1 has size 1, and runs along none of the result's.
     meeting.pop(-1, None)
-    combine = shapes.require_equal if exact else shapes.broadcast
+    combine = shapes.require_equal if must_be_equal else shapes.broadcast
     return tuple(functools.reduce(combine, meeting[dimension]) for dimension in range(len(meeting)))
 
 

@@ -23,8 +23,10 @@ _MAX_SHAPES_SHOWN = 8
 def nest(op: TensorOp) -> list[Node]:
     """Emit a parallel reduction if the nest has a second region, its combiner, and otherwise a sequential one."""
     graph, output_count, body = op.graph, len(op.results), op.scalar_function(0)
+    # Each operand has a subscript for each of its dimensions. The outputs' initial values are the last operands.
     subscripts: list[list[Subscript]] = json.loads(op.attribute("factors"))
     input_subscripts, output_subscripts = subscripts[:-output_count], subscripts[-output_count:]
+    # The body takes an element of each operand, and then each loop's counter.
     loop_count = len(op.argument_elements()) - len(op.operands)
     extents = _extents(op, subscripts, loop_count)
     parallel = [loop for loop in map(_sole_loop, subscripts[-1]) if loop is not None]
@@ -32,8 +34,8 @@ def nest(op: TensorOp) -> list[Node]:
         raise op.error("has outputs that are not all indexed alike, by distinct loops", "Split it into several ops.")
     reduced = [loop for loop in range(loop_count) if loop not in parallel]
 
-    def prepared(node: Node, own: Sequence[Subscript]) -> Node:
-        is_read_once = len(own) == loop_count and set(map(_sole_loop, own)) == set(range(loop_count))
+    def prepared(node: Node, indexing: Sequence[Subscript]) -> Node:
+        is_read_once = len(indexing) == loop_count and set(map(_sole_loop, indexing)) == set(range(loop_count))
         return graph.fusible(node, max_weight=8) if is_read_once else graph.rereadable(node)
 
     inputs = list(map(prepared, op.operands, input_subscripts))
@@ -44,8 +46,8 @@ def nest(op: TensorOp) -> list[Node]:
         by_loop = dict(zip((*parallel, *reduced), (*index, *inner), strict=True))
         counters = [by_loop[loop] for loop in range(loop_count)]
         elements = [
-            graph.read(node, [_evaluate(subscript, counters) for subscript in own])
-            for node, own in zip(inputs, input_subscripts, strict=True)
+            graph.read(node, [_evaluate(subscript, counters) for subscript in indexing])
+            for node, indexing in zip(inputs, input_subscripts, strict=True)
         ]
         return [*elements, *(counter.value for counter in counters)]
 
@@ -70,7 +72,7 @@ def nest(op: TensorOp) -> list[Node]:
 
     # With a combiner, the first region yields a term. It takes the outputs' elements too, but ignores them.
     combiner = op.scalar_function(1)
-    is_along_rows = all(own and _sole_loop(own[-1]) in reduced for own in input_subscripts)
+    is_along_rows = all(indexing and _sole_loop(indexing[-1]) in reduced for indexing in input_subscripts)
     commutative = replace(
         sequential,
         term=lambda index, number: step(initial(index), inputs_and_counters(index, number)),
@@ -84,7 +86,9 @@ def nest(op: TensorOp) -> list[Node]:
 
 def _sole_loop(subscript: Subscript) -> int | None:
     """Return the loop whose counter the subscript is, or None if it is any other expression."""
-    return subscript.index(1) if sorted(subscript) == [*[0] * (len(subscript) - 1), 1] and not subscript[-1] else None
+    *coefficients, constant = subscript
+    is_one_counter = constant == 0 and [each for each in coefficients if each] == [1]
+    return coefficients.index(1) if is_one_counter else None
 
 
 def _evaluate(subscript: Subscript, counters: Index) -> Int:
@@ -94,17 +98,22 @@ def _evaluate(subscript: Subscript, counters: Index) -> Int:
 def _extents(op: TensorOp, subscripts: Sequence[Sequence[Subscript]], loop_count: int) -> list[Int]:
     """Take each loop's extent from a dimension that it alone indexes, and check that every access is in bounds."""
     graph, shapes = op.graph, [op.graph.sizes(node) for node in op.operands]
-    accesses = [pair for own, sizes in zip(subscripts, shapes, strict=True) for pair in zip(own, sizes, strict=True)]
-    found: dict[int, Int] = {}
+    accesses = [
+        (subscript, size)
+        for indexing, sizes in zip(subscripts, shapes, strict=True)
+        for subscript, size in zip(indexing, sizes, strict=True)
+    ]
+    extent_of: dict[int, Int] = {}
     for subscript, size in accesses:
         if (loop := _sole_loop(subscript)) is not None:
-            found[loop] = graph.require_equal(found.get(loop, size), size)
-    if len(found) != loop_count:
+            extent_of[loop] = graph.require_equal(extent_of.get(loop, size), size)
+    if len(extent_of) != loop_count:
         raise op.error("has a loop whose length no operand gives", "Index some dimension by that loop alone.")
-    extents, in_bounds = [found[loop] for loop in range(loop_count)], []
+    extents, in_bounds = [extent_of[loop] for loop in range(loop_count)], []
     # An affine subscript takes its least and greatest values at corners of the iteration space.
     for subscript, size in accesses:
         for sign in (-1, 1) if _sole_loop(subscript) is None else ():
+            # The least value has the loops with negative factors at their ends, and the greatest has the others there.
             corner = [(extent - 1) * (factor * sign > 0) for extent, factor in zip(extents, subscript, strict=False)]
             in_bounds.append(_evaluate(subscript, corner).is_within(size) | product(extents).equals(0))
     shown = shapes[:_MAX_SHAPES_SHOWN]

@@ -55,7 +55,7 @@ class TensorOp:
         return (integers(self.op.attributes[name]) if self.has(name) else []) or list(default)
 
     def sizes(self, name: str, default: Sequence[int] = ()) -> list[Int]:
-        """Like `integers`, for numbers that take part in arithmetic on sizes."""
+        """Return the numbers in an array attribute as `Int`s. A node's own sizes come from `graph.sizes`."""
         return list(map(Int, self.integers(name, default)))
 
     def enum(self, name: str) -> str:
@@ -90,7 +90,10 @@ class TensorOp:
         return [TensorType.of(argument.type).element for argument in self.block(region).arguments]
 
     def scalar_function(self, region: int = 0) -> Callable[..., list[Value]]:
-        """Return a function that inlines a region, such as a reducer, into the kernel that is being emitted."""
+        """Return a function that inlines a region, such as a reducer, into the kernel that is being emitted.
+
+        It is the user's error if any of the op's regions holds more than elementwise ops on scalars.
+        """
         for inner in walk(self.op):
             has_tensors = any(TensorType.of(result.type).sizes for result in inner.results)
             if inner.name not in _ALLOWED_IN_SCALAR_REGION or has_tensors:

@@ -1,6 +1,8 @@
 """Lowers the ops that `legalize/farm_ops.py` lists: constants, broadcasts, reshapes, sizes and assertions.
 
-Each becomes a lazy node, a view or host code, and has no kernel of its own.
+Each becomes a lazy node, a buffer, a view or host code. Some emit kernels on the way: a reshape or a cast from an
+unranked type materializes a lazy operand, a long `pack` is joined in groups, and a shape or a condition that the host
+cannot evaluate is computed on the device and read back.
 """
 
 import re
@@ -37,13 +39,16 @@ def constant(op: TensorOp) -> list[Node]:
 
 
 def data(op: TensorOp) -> list[Node]:
-    """Lower a large constant, which is held as bytes, to a read-only buffer."""
+    """Lower `farm.data`, a large constant whose contents are a string of raw bytes, to a read-only buffer."""
     element, sizes = signless(op.results[0]), _static_sizes(op.results[0])
     return [Stored(element, sizes, data_buffer(op.op.attributes["bytes"].value_bytes, element, sizes))]
 
 
 def cast(op: TensorOp) -> list[Node]:
-    """Pass the operand on. The driver checks every result against its type, which is all that a cast asks."""
+    """Pass the operand on. `_Walker._as_declared` in `specialize.py` then fits it to the result's type, as for any op.
+
+    That checks the static sizes, and gives an unranked operand its rank by materializing it.
+    """
     return list(op.operands)
 
 
@@ -64,12 +69,12 @@ def iota(op: TensorOp) -> list[Node]:
 def size(op: TensorOp) -> list[Node]:
     """Lower the size of one dimension to a scalar on the host."""
     graph = op.graph
-    found = graph.sizes(op.operands[0])[op.attribute("dimension")]
-    return [HostSize("index", (), graph.host_values.note_tensor_size(found))]
+    dimension_size = graph.sizes(op.operands[0])[op.attribute("dimension")]
+    return [HostSize("index", (), graph.host_values.note_tensor_size(dimension_size))]
 
 
 def pack(op: TensorOp) -> list[Node]:
-    """Concatenate scalars into a tensor."""
+    """Lower `farm.pack`, which lists a tensor's elements as scalars, in row-major order. It is usually a shape."""
     graph, (result,) = op.graph, op.results
     if not op.operands:
         return [Splat(signless(result), (0,), "0")]
@@ -78,7 +83,7 @@ def pack(op: TensorOp) -> list[Node]:
 
 
 def pick(op: TensorOp) -> list[Node]:
-    """Take one element of a vector, at a constant position."""
+    """Lower `farm.pick`, which takes the element at a constant position of a vector whose length is static."""
     (vector,), position = op.operands, op.attribute("position")
     if (position,) not in indices_of(vector, op.graph.shapes):
         raise Diagnostic(f"the index {position} is out of range", "Count from 0.", op.op.location)
@@ -86,7 +91,10 @@ def pick(op: TensorOp) -> list[Node]:
 
 
 def assert_(op: TensorOp) -> list[Node]:
-    """Lower an assertion to a check on the host. As in JAX, `{0}` in the message stands for the first extra operand."""
+    """Lower an assertion to a check on the host. As in JAX, `{0}` in the message stands for the first extra operand.
+
+    A message shows at most `SCRATCH_WORDS` values. Any later placeholder, or one without an operand, stays as written.
+    """
     host_values, (condition, *details) = op.graph.host_values, op.operands
     shown: list[Value] = []
 

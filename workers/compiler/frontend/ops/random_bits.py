@@ -37,10 +37,12 @@ def rng_bit_generator(op: TensorOp) -> list[Node]:
         raise op.error("does not say how many numbers to make", "Give its result a static shape.")
     graph.check_not_negative(sizes)
     is_64_bit = element.bits == 64
+    # A block has two 32-bit words with Threefry, and four with Philox. A 64-bit element takes two, and any other one.
     if is_threefry and not is_64_bit:
         block_count, locate = _paired_layout(sizes)
     else:
-        block_count, locate = _row_major_layout(sizes, (2 if is_threefry else 4) // (2 if is_64_bit else 1))
+        words_per_block, words_per_element = 2 if is_threefry else 4, 2 if is_64_bit else 1
+        block_count, locate = _row_major_layout(sizes, words_per_block // words_per_element)
 
     def counter(block: Int) -> list[Value]:
         # As in XLA, a state of two words uses its key as the counter's high word.
@@ -55,6 +57,7 @@ def rng_bit_generator(op: TensorOp) -> list[Node]:
         return [front.resize(_select(words, word), element.signless)]
 
     def next_state(index: Index) -> Values:
+        """Keep the key, and move the counter past the blocks that were used."""
         return [_select([graph.read(state, [Int(0)]), *counter(block_count)], index[0])]
 
     return [*graph.compute(["i64"], graph.sizes(state), next_state), *graph.compute([element.signless], sizes, bits)]
@@ -77,12 +80,13 @@ def _paired_layout(sizes: Index) -> tuple[Int, _Locate]:
     """
     if not sizes:
         return Int(1), lambda _: (Int(0), Int(0))
-    chosen, longest = Int(0), sizes[0]
+    paired_dim, longest = Int(0), sizes[0]
     for dim, size in enumerate(sizes):
-        chosen, longest = (size > longest).select(dim, chosen), longest.at_least(size)
+        paired_dim, longest = (size > longest).select(dim, paired_dim), longest.at_least(size)
+    # An even size overrides that choice. The walk goes backwards, so that the first one wins.
     for dim, size in reversed(list(enumerate(sizes))):
-        chosen = (size % 2).equals(0).select(dim, chosen)
-    widths = [chosen.equals(dim).select(2, 1) for dim in range(len(sizes))]
+        paired_dim = (size % 2).equals(0).select(dim, paired_dim)
+    widths = [paired_dim.equals(dim).select(2, 1) for dim in range(len(sizes))]
     halved = list(map(Int.divided_up, sizes, widths))
 
     def locate(index: Index) -> tuple[Int, Int]:
@@ -136,6 +140,7 @@ def _joined(low: Value, high: Value) -> Value:
 
 
 def _add_128(low: Value, high: Value, addend: Int) -> list[Value]:
+    """Add to a number that is held in two i64, and return the sum's low and high word."""
     total = _arith("addi", low, front.resize(addend.value, "i64"))
     return [total, _arith("addi", high, front.resize(front.compare("ult", total, low), "i64"))]
 

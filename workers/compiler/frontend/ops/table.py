@@ -1,4 +1,4 @@
-"""Every op that has a lowering. To support another op, add a line here."""
+"""The lowering of each op, by its name. To support another op that is not elementwise, add a line here."""
 
 from workers.compiler.frontend.ops import elementwise, linalg_nest, primitives, random_bits
 from workers.compiler.frontend.ops.host import control_flow, custom_call, shape_dialect, user_kernel

@@ -1,7 +1,7 @@
 """Lowers `while`, `if` and `case` to control flow of the host program, whose bodies launch kernels.
 
 A condition that depends on a tensor's contents is read back from the device. One that follows from constants, sizes
-and loop counters is computed on the host, so a counted loop never waits for the device.
+and loop counters is computed on the host, so a loop with such bounds does not wait for the device to test them.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ def case(op: TensorOp) -> list[Node]:
     """Lower `case` and `if` to a binary tree of branches. An index that is out of range takes the last region."""
     graph, results, count = op.graph, list(map(Carried, ranked_results(op))), len(op.op.regions)
     (selector,) = graph.host_integers(op.operands[0])
+    # The first region of an `if` is its true side.
     region = 1 - selector if op.name.endswith(".if") else selector.is_within(count).select(selector, count - 1)
 
     def among(low: int, high: int) -> Sequence[Node]:
@@ -46,13 +47,15 @@ def scf_if(op: TensorOp) -> list[Node]:
                 graph.shapes.check_type(node.shape, type_)
         return nodes
 
-    results = [Carried(type_, type_.element == "index" and type_.sizes in ((), (None,))) for type_ in types]
+    # A size is a scalar of `index`, and a shape of unknown rank is a vector of them with a dynamic length.
+    results = [Carried(type_, is_on_host=type_.element == "index" and type_.sizes in ((), (None,))) for type_ in types]
     return host_flow.branch(graph, ~condition.equals(0), results, lambda: side(0), lambda: side(1))
 
 
 def while_(op: TensorOp) -> list[Node]:
     """Lower to a loop that carries only the values that the body changes. The others are computed before it."""
     graph, types, body = op.graph, ranked_results(op), op.block(1)
+    # The fuser remembers what this materializes, so the body finds the buffers.
     for value in captured_by(op.op):
         _hoisted(graph, op.nodes[value])
     yielded = list(ops_in(body)[-1].operands)
@@ -61,10 +64,12 @@ def while_(op: TensorOp) -> list[Node]:
         node if number in changing else _hoisted(graph, node)
         for number, node in enumerate(_checked_as_results(op, op.operands))
     ]
-    counters = _kept_on_host(op, changing)
+    kept_on_host = _kept_on_host(op, changing)
 
     def with_invariants(state: Sequence[Node]) -> list[Node]:
-        return list((dict(enumerate(initial)) | dict(zip(changing, state, strict=True))).values())
+        """Return all the loop's values, given those that change."""
+        changed = dict(zip(changing, state, strict=True))
+        return [changed.get(number, node) for number, node in enumerate(initial)]
 
     def condition(state: Sequence[Node]) -> Bit:
         (result,) = op.lower_block(op.block(0), with_invariants(state))
@@ -74,7 +79,7 @@ def while_(op: TensorOp) -> list[Node]:
         results = _checked_as_results(op, op.lower_block(body, with_invariants(state)))
         return [results[number] for number in changing]
 
-    carried = [Carried(types[number], is_on_host=number in counters) for number in changing]
+    carried = [Carried(types[number], is_on_host=number in kept_on_host) for number in changing]
     return with_invariants(host_flow.loop(graph, [initial[number] for number in changing], carried, condition, step))
 
 
@@ -98,7 +103,7 @@ def _hoisted(graph: GraphBuilder, node: Node) -> Node:
 
 
 def _kept_on_host(op: TensorOp, changing: Sequence[int]) -> set[int]:
-    """Find the loop's integers that never depend on the device.
+    """Return the positions of the loop's integers that never depend on the device. Those that change are scalars.
 
     This starts from all that begin on the host, and drops those whose next value does not, until nothing changes.
     """
@@ -111,14 +116,14 @@ def _kept_on_host(op: TensorOp, changing: Sequence[int]) -> set[int]:
         if is_on_host(node) and (node.shape == () or number not in changing)
     }
     while True:
-        known = outside | {body.arguments[number] for number in kept}
+        host_evaluable = outside | {body.arguments[number] for number in kept}
         for inner in ops:
             is_evaluable = (
                 inner.name in _HOST_EVALUABLE and ELEMENTS[TensorType.of(inner.results[0].type).element].kind in "biu"
             )
-            if inner.name == "farm.size" or (is_evaluable and known.issuperset(inner.operands)):
-                known.add(inner.results[0])
-        still_kept = {number for number in kept if terminator.operands[number] in known}
+            if inner.name == "farm.size" or (is_evaluable and host_evaluable.issuperset(inner.operands)):
+                host_evaluable.add(inner.results[0])
+        still_kept = {number for number in kept if terminator.operands[number] in host_evaluable}
         if still_kept == kept:
             return kept
         kept = still_kept

@@ -16,11 +16,12 @@ def custom_call(op: TensorOp) -> list[Node]:
     graph, shape_operands = op.graph, op.integers("indices_of_shape_operands")
     inputs = [number for number in range(len(op.operands)) if number not in shape_operands]
     shapes = [graph.host_integers(op.operands[number]) for number in shape_operands]
-    for result in () if shape_operands else op.results:
-        if (sizes := static_sizes(result)) is None:
-            hint = "Give a static shape, or `indices_of_shape_operands`."
-            raise op.error("has a result whose shape is not known", hint)
-        shapes.append(sizes)
+    if not shape_operands:
+        for result in op.results:
+            if (sizes := static_sizes(result)) is None:
+                hint = "Give a static shape, or `indices_of_shape_operands`."
+                raise op.error("has a result whose shape is not known", hint)
+            shapes.append(sizes)
     results: list[Node] = []
     for sizes, type_ in zip(shapes, ranked_results(op), strict=True):
         graph.check_not_negative(sizes)

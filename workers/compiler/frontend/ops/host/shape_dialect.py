@@ -1,7 +1,8 @@
 """Lowers the `shape` dialect, and the two other ops that take shapes of unknown rank, to host code.
 
 Each function is named for its op. A shape arrives as a vector (see `graph/shape_vectors.py`), and a size or a boolean
-leaves as a `HostSize`. Nothing here launches a kernel of its own.
+leaves as a `HostSize`. Kernels run only for operands: for a shape that must be read back from the device, and for a
+lazy tensor that `tensor_reshape` needs in a buffer.
 """
 
 import functools
@@ -29,6 +30,7 @@ def to_extent_tensor(op: TensorOp) -> list[Node]:
 
 
 def rank(op: TensorOp) -> list[Node]:
+    """Return the length of the shape's vector."""
     return _scalar(op, op.graph.sizes(op.operands[0])[0])
 
 

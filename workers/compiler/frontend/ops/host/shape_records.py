@@ -20,6 +20,7 @@ def rank_in(record: Value) -> Int:
 def size_in(record: Value, dimension: Int) -> Int:
     """Load the size of a dimension, or give 1 if the shape has no such dimension."""
     exists = dimension.is_within(rank_in(record))
+    # A select cannot guard the load, so a missing dimension loads word 0, which every record has.
     return exists.select(_load(record, exists.select(dimension + 1, 0)), 1)
 
 
@@ -41,9 +42,11 @@ def merged(host: HostCalls, records: Sequence[Value], broadcast: Value) -> list[
 
     # The loop carries the previous dimension's pattern, which has a bit for each shape whose size is not 1.
     def extend(dimension: Int, carried: Values) -> Values:
+        # The shapes line up at their last dimensions.
         sizes = [size_in(record, dimension + rank_in(record) - rank) for record in records]
         previous = Int(carried[0])
         pattern = sum((size.equals(1).select(0, 1 << number) for number, size in enumerate(sizes)), Int(0))
+        # A dimension in which every size is 1 merges into the one before it.
         pattern = pattern.equals(0).select(previous, pattern)
         for result, size in zip(results, sizes, strict=True):
             length = rank_in(result)

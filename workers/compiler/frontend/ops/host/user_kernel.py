@@ -14,7 +14,8 @@ _MAX_BLOCKS = 2**31 - 1
 def launch_func(op: TensorOp) -> list[Node]:
     """Check the grid, and launch the kernel on buffers. The results are the new contents of those that it writes.
 
-    The op's operands are three grid sizes, three block sizes, and then the kernel's arguments.
+    The op's operands are three grid sizes, three block sizes, and then the kernel's arguments. Its attributes
+    `written` and `scalars` list positions among those arguments.
     """
     graph, arguments = op.graph, list(op.operands[6:])
     sizes = [graph.host_integers(node)[0] for node in op.operands[:6]]
@@ -32,6 +33,7 @@ def launch_func(op: TensorOp) -> list[Node]:
         front.op("memref.copy", [old.buffer, new.buffer])
 
     def passed(number: int, node: Node) -> Value:
+        """A scalar that only the device has is passed in a buffer, so that the host need not wait for it."""
         is_by_value = number in op.integers("scalars") and graph.host_values.is_on_host(node)
         return graph.host_integers(node)[0].value if is_by_value else graph.materialize(node).buffer
 

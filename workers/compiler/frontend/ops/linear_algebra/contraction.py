@@ -1,7 +1,8 @@
 """Emits a contraction: a sum of products over labelled dimensions, as in an einsum.
 
-One with two operands that is large enough becomes a `MATMUL` kernel, which the schedules tile. Its labels are grouped
-into four flat dimensions, and the result is transposed afterwards if the op wants another order:
+One with two operands becomes a `MATMUL` kernel, which the schedules tile, if it accumulates in f32, f64 or i32 and is
+not known to be small. Its labels are grouped into four flat dimensions, and the result is transposed afterwards if the
+op wants another order:
 
     for batch, m, n:  out[batch, m, n] = sum(lhs[batch, m, k] * rhs[batch, k, n] for k in K)
 
@@ -49,8 +50,10 @@ def contracted(op: TensorOp, operands: Sequence[Node], labels: Sequence[Labels],
 def full_precision(op: TensorOp) -> str:
     """Return the type to multiply and add in. It rounds no float operand, so it meets any `precision_config`."""
     element = ELEMENTS[accumulator_for(op.results[0].element)]
-    alike = [ELEMENTS[each] for each in op.elements[:2] if ELEMENTS[each].kind == element.kind and element.kind in "fc"]
-    return max([element, *alike], key=lambda each: each.bits).name
+    same_kind_operands = [
+        ELEMENTS[each] for each in op.elements[:2] if ELEMENTS[each].kind == element.kind and element.kind in "fc"
+    ]
+    return max([element, *same_kind_operands], key=lambda each: each.bits).name
 
 
 def summed(
@@ -98,11 +101,11 @@ def _sum_of_products(
     result: Labels,
     accumulator: str,
 ) -> Node:
-    """`elements` are the operands' types. The products and their sum have the type `accumulator`."""
+    """Check the shapes, and emit the contraction in the type `accumulator`. `elements` are the operands' types."""
     graph, shapes = op.graph, [op.graph.sizes(node) for node in operands]
     sizes: dict[Hashable, Int] = {}
-    for shape, own in zip(shapes, labels, strict=True):
-        for label, size in zip(own, shape, strict=True):
+    for shape, operand_labels in zip(shapes, labels, strict=True):
+        for label, size in zip(operand_labels, shape, strict=True):
             sizes[label] = graph.require_equal(sizes.get(label, size), size)
     graph.check(f"{op.name}: the shapes {' and '.join(['%s'] * len(shapes))} do not match", [], *shapes)
     nodes, k_labels = list(map(graph.rereadable, operands)), [label for label in sizes if label not in result]
@@ -115,15 +118,16 @@ def _sum_of_products(
 
     def term(index: Index, number: Int) -> Value:
         coordinates = dict(zip(k_labels, unflatten(number, sizes_of(k_labels)), strict=True))
+        # Each loop runs over a group of labels: one of a matmul's three, or else a single label of the result.
         for group, counter in zip(matmul_loops or [[label] for label in result], index, strict=True):
             coordinates.update(zip(group, unflatten(counter, sizes_of(group)), strict=True))
         factors = [
-            graph.convert(graph.read(node, [coordinates[label] for label in own]), element, accumulator)
-            for node, own, element in zip(nodes, labels, elements, strict=False)
+            graph.convert(graph.read(node, [coordinates[label] for label in operand_labels]), element, accumulator)
+            for node, operand_labels, element in zip(nodes, labels, elements, strict=False)
         ]
         if matmul_loops:
             factors = list(front.op(FACTORS, factors, [each.type for each in factors]).results)
-        return multiply(graph, accumulator, *factors) if factors[1:] else factors[0]
+        return multiply(graph, accumulator, *factors) if len(factors) > 1 else factors[0]
 
     if not matmul_loops:
         return summed(graph, accumulator, sizes_of(result), k, term, _access_pattern(labels, k_labels, sizes))
@@ -135,9 +139,11 @@ def _sum_of_products(
 
 def _access_pattern(labels: Sequence[Labels], k_labels: Labels, sizes: dict[Hashable, Int]) -> NestKind:
     """Classify a contraction that is not tiled. An operand with every label is read once, so its layout decides."""
-    longer = [[label for label in own if not sizes[label].is_exactly(1)] for own in labels]
-    largest = max(longer, key=len)
-    if not largest or not all(set(each) <= set(largest) for each in longer):
+    non_unit_labels = [
+        [label for label in operand_labels if not sizes[label].is_exactly(1)] for operand_labels in labels
+    ]
+    largest = max(non_unit_labels, key=len)
+    if not largest or not all(set(each) <= set(largest) for each in non_unit_labels):
         return NestKind.STRIDED
     return NestKind.ROWS if largest[-1] in k_labels else NestKind.COLUMNS
 
@@ -152,6 +158,7 @@ def _matmul_loops(labels: Sequence[Labels], result: Labels, sizes: dict[Hashable
     k = [label for label in sizes if label not in result]
 
     def is_below(group: Labels, least: int) -> bool:
+        """A group with a dynamic size is taken to be large."""
         group_sizes = tuple(sizes[label].size for label in group)
         return is_static(group_sizes) and math.prod(group_sizes) < least
 

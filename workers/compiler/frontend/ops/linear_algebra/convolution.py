@@ -31,10 +31,14 @@ def convolution(op: TensorOp) -> list[Node]:
     ]
     layout = [numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions]
     batch, features, *spatial = _logical(image_layout, graph.sizes(image))
-    outputs, inputs, *window = _logical(filter_layout, graph.sizes(filter_))
+    output_features, group_features, *window = _logical(filter_layout, graph.sizes(filter_))
     feature_groups, batch_groups = op.attribute("feature_group_count"), op.attribute("batch_group_count")
     groups = feature_groups * batch_groups
-    suits = [features.equals(inputs * feature_groups), (outputs % groups).equals(0), (batch % batch_groups).equals(0)]
+    suits = [
+        features.equals(group_features * feature_groups),
+        (output_features % groups).equals(0),
+        (batch % batch_groups).equals(0),
+    ]
     graph.check(f"{op.name}: a kernel of shape %s does not suit %s", suits, graph.sizes(filter_), graph.sizes(image))
     # `dynamic_conv` has its padding as a third operand.
     entries = [(dim, side) for dim in range(len(spatial)) for side in (0, 1)] if op.operands[2:] else []
@@ -44,25 +48,26 @@ def convolution(op: TensorOp) -> list[Node]:
 
     def term(index: Index, number: Int) -> Value:
         sample, output, *position = _logical(layout, index)
-        *offsets, feature = unflatten(number, [*window, inputs])
+        *offsets, feature = unflatten(number, [*window, group_features])
         is_inside, source = window_source(axes, position, offsets)
-        # The output feature's group chooses a range of the batch or of the input features.
-        group = output // (outputs // groups)
+        # The output feature's group chooses a range of the batch or of the input features. At most one of the two group
+        # counts exceeds 1, and multiplying by a false comparison drops the other's offset.
+        group = output // (output_features // groups)
         sample += group * (batch // batch_groups) * (batch_groups > 1)
         taps = [
             size - 1 - offset if flip else offset for size, offset, flip in zip(window, offsets, flips, strict=True)
         ]
 
         def multiplied() -> Values:
-            image_feature = feature + group * inputs * (feature_groups > 1)
+            image_feature = feature + group * group_features * (feature_groups > 1)
             pixel = graph.read(image, _physical(image_layout, [sample, image_feature, *source]))
             weight = graph.read(filter_, _physical(filter_layout, [output, feature, *taps]))
             return [multiply(graph, element, *map(graph.convert, (pixel, weight), op.elements, [element] * 2))]
 
         return if_else(is_inside, [ELEMENTS[element].signless], multiplied, lambda: [graph.constant(0, element)])[0]
 
-    sizes = _physical(layout, [batch // batch_groups, outputs, *(axis.count_positions() for axis in axes)])
-    total = summed(graph, element, sizes, product([*window, inputs]), term)
+    sizes = _physical(layout, [batch // batch_groups, output_features, *(axis.count_positions() for axis in axes)])
+    total = summed(graph, element, sizes, product([*window, group_features]), term)
     return [graph.converted(total, element, op.results[0].element)]
 
 

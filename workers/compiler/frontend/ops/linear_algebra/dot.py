@@ -44,6 +44,7 @@ def einsum(op: TensorOp) -> list[Node]:
         re.fullmatch(r"(?:[a-zA-Z,]|\.\.\.|->)*", equation)
         and list(map(len, labels)) == ranks
         and len(parts) == len(ranks)
+        # Each label of the result occurs once there, and is some operand's.
         and len(set(result) & set("".join(labels))) == len(result)
     )
     if not is_valid:
@@ -53,5 +54,5 @@ def einsum(op: TensorOp) -> list[Node]:
 
 
 def _expand_ellipsis(part: str, rank: int) -> str:
-    """Replace an ellipsis by letters that no valid equation has. They line up from the right."""
+    """Replace an ellipsis by letters that no valid equation has. They line up from the right, as in NumPy."""
     return part.replace("...", "".join(chr(0x100 + from_right) for from_right in reversed(range(rank))))

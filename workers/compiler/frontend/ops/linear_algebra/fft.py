@@ -26,11 +26,15 @@ _MAX_LENGTH = 2**24
 
 def fft(op: TensorOp) -> list[Node]:
     graph, kind, lengths, element = op.graph, op.enum("fft_type"), op.integers("fft_length"), op.elements[0]
-    sizes, sign = graph.sizes(op.operands[0]), 1 if kind.startswith("I") else -1
+    sizes = graph.sizes(op.operands[0])
+    # The kinds are FFT, RFFT and their inverses, IFFT and IRFFT, whose exponents are positive.
+    sign = 1 if kind.startswith("I") else -1
     if not all(0 < length <= _MAX_LENGTH for length in lengths):
         raise op.error(f"has the lengths {lengths}", f"Give lengths from 1 to {_MAX_LENGTH:,}.")
     # A real signal's spectrum is symmetric, so only half of its last dimension is stored.
-    half, first, last = lengths[-1] // 2 + 1, len(sizes) - len(lengths), len(sizes) - 1
+    half = lengths[-1] // 2 + 1
+    # The transform runs over the dimensions from `first` to `last`, and those before them are a batch.
+    first, last = len(sizes) - len(lengths), len(sizes) - 1
     for size, length in zip(sizes[first:], [*lengths[:-1], half] if kind == "IRFFT" else lengths, strict=True):
         graph.require_equal(size, Int(length))
     graph.check(f"{op.name}: the shape %s does not end in the lengths of its transform", [], sizes)
@@ -56,12 +60,12 @@ def _transformed(graph: GraphBuilder, node: Node, dimension: int, length: int, s
     """Emit the unscaled transform along one dimension. `sign` is that of the exponent."""
     twiddles = _twiddle_table(node.element, length, sign)
 
-    def stockham_pass(source: Node, done: int, radix: int) -> Node:
-        """Combine transforms of length `done` into ones that are `radix` times as long."""
+    def stockham_pass(source: Node, sub_length: int, radix: int) -> Node:
+        """Combine transforms of length `sub_length` into ones that are `radix` times as long."""
 
         def term(index: Index, number: Int) -> Value:
-            output, span = index[dimension], done * radix
-            position = output // span * done + output % done + number * (length // radix)
+            output, span = index[dimension], sub_length * radix
+            position = output // span * sub_length + output % sub_length + number * (length // radix)
             twiddle = graph.read(twiddles, [number * (output % span) % span * (length // span)])
             return multiply(graph, source.element, graph.read(source, replaced(index, dimension, position)), twiddle)
 
@@ -78,12 +82,16 @@ def _radices(length: int) -> list[int]:
     radices: list[int] = []
     factor = 2
     while length > 1:
+        # If no factor up to its square root divides it, what is left is prime.
         factor = length if factor * factor > length else factor
         if length % factor:
             factor += 1
             continue
         length //= factor
-        radices.append(factor * (radices.pop() if radices and radices[-1] * factor <= _MAX_COMPOSITE_RADIX else 1))
+        if radices and radices[-1] * factor <= _MAX_COMPOSITE_RADIX:
+            radices[-1] *= factor
+        else:
+            radices.append(factor)
     return radices
 
 

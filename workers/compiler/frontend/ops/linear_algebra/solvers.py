@@ -40,15 +40,15 @@ def triangular_solve(op: TensorOp) -> list[Node]:
 
         def element_at(index: Index) -> Values:
             *batch, row, column = index if is_left else [*index[:-2], index[-1], index[-2]]
-            own = graph.read(state[0], index)
+            current = graph.read(state[0], index)
             solved = graph.read(state[0], [*batch, pivot, column] if is_left else [*batch, column, pivot])
             if not op.attribute("unit_diagonal"):
                 diagonal = coefficient(batch, pivot, pivot)
                 solved = graph.scalar("divide", lambda x, y: x / y, [element] * 2, solved, diagonal)
             factor = coefficient(batch, row, pivot)
-            updated = graph.scalar("less product", lambda x, y, z: x - y * z, [element] * 3, own, factor, solved)
+            updated = graph.scalar("less product", lambda x, y, z: x - y * z, [element] * 3, current, factor, solved)
             is_pivot, is_later = row.equals(pivot), row > pivot if is_forward else row < pivot
-            return [is_pivot.pick(solved, is_later.pick(updated, own))]
+            return [is_pivot.pick(solved, is_later.pick(updated, current))]
 
         return graph.compute([element], sizes, element_at)
 
@@ -72,18 +72,20 @@ def cholesky(op: TensorOp) -> list[Node]:
     def eliminate(step: Int, state: Sequence[Node]) -> list[Node]:
         def element_at(index: Index) -> Values:
             def entry(row: Int, column: Int) -> Value:
+                """An upper triangle is read transposed, so the code below sees a lower one."""
                 return graph.read(state[0], [*index[:-2], row, column] if is_lower else [*index[:-2], column, row])
 
             row, column = index[-2:] if is_lower else (index[-1], index[-2])
-            own, pivot = entry(row, column), entry(step, step)
+            current, pivot = entry(row, column), entry(step, step)
             left, above = (
                 graph.scalar("scaled", scaled, [element] * 2, entry(each, step), pivot) for each in (row, column)
             )
             updated = graph.scalar(
-                "less square", lambda x, y, z: x - y * _conjugate(z), [element] * 3, own, left, above
+                "less square", lambda x, y, z: x - y * _conjugate(z), [element] * 3, current, left, above
             )
             is_outside, zero = row < column, graph.constant(0, element)
-            return [is_outside.pick(zero, column.equals(step).pick(left, (column > step).pick(updated, own)))]
+            is_pivot_column, is_trailing = column.equals(step), column > step
+            return [is_outside.pick(zero, is_pivot_column.pick(left, is_trailing.pick(updated, current)))]
 
         return graph.compute([element], sizes, element_at)
 

@@ -1,1 +1,4 @@
-"""Lowerings of the ops that move elements about. All but scatter and sort are lazy, and fuse into their readers."""
+"""Lowerings of the ops that move elements about.
+
+Most are lazy, and fuse into their readers. Scatter, sort, top-k and a concatenation of many parts emit kernels.
+"""

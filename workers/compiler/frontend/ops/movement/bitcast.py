@@ -41,6 +41,7 @@ def bitcast_convert(op: TensorOp) -> list[Node]:
         return [graph.indexed(element, [*sizes, Int(piece_count)], [node], element_at)]
     graph.require_equal(sizes[-1], Int(piece_count))
     graph.check(f"{op.name}: the last size of %s is not {piece_count}", [], sizes)
+    # The source is listed once for each piece, so that the node's weight counts every load.
     return [graph.indexed(element, sizes[:-1], [node] * piece_count, element_at)]
 
 

@@ -62,8 +62,9 @@ def _describe(graph: GraphBuilder, parts: Sequence[Node], dimension: int) -> Nod
 
     def origin_of(index: StaticIndex) -> tuple[Node, StaticIndex]:
         starts = list(itertools.accumulate(known_numbers(lengths), initial=0))
-        number = bisect.bisect_right(starts, index[dimension]) - 1
-        return parts[number], (*index[:dimension], index[dimension] - starts[number], *index[dimension + 1 :])
+        # Empty parts share their start with the next part, so this takes the last one that starts in time.
+        part = bisect.bisect_right(starts, index[dimension]) - 1
+        return parts[part], (*index[:dimension], index[dimension] - starts[part], *index[dimension + 1 :])
 
     sizes = replaced(graph.sizes(parts[0]), dimension, sum(lengths[1:], lengths[0]))
     is_static = all(length.is_known for length in lengths)

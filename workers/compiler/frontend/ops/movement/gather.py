@@ -25,13 +25,18 @@ class StartIndices:
         self.vector_length = sizes[vector_dimension] if self._has_vectors else Int(1)
         self.batch_sizes = [*sizes[:vector_dimension], *sizes[vector_dimension + 1 :]]
 
-    def pair_batching(self, operand_dims: Sequence[int], own_dims: Sequence[int]) -> dict[int, int]:
+    def pair_batching(self, operand_dims: Sequence[int], indices_dims: Sequence[int]) -> dict[int, int]:
         """Map each batching dimension of the operand to the dimension of the batch that it follows."""
-        return {operand: own - (own > self._dimension) for operand, own in zip(operand_dims, own_dims, strict=True)}
+        # The batch lacks the vectors' dimension, so the dimensions after that one move down.
+        return {
+            operand_dim: dim - 1 if dim > self._dimension else dim
+            for operand_dim, dim in zip(operand_dims, indices_dims, strict=True)
+        }
 
     def read(self, point: Index, component: int) -> Int:
         """Emit one component of the index vector at a point of the batch."""
-        index = [*point[: self._dimension], *[Int(component)] * self._has_vectors, *point[self._dimension :]]
+        within_vector = [Int(component)] if self._has_vectors else []
+        index = [*point[: self._dimension], *within_vector, *point[self._dimension :]]
         return self._graph.read_index(self.node, self._element, index)
 
 
@@ -62,14 +67,16 @@ def gather(op: TensorOp) -> list[Node]:
             for dim in range(len(sizes))
         ]
         for component, dim in enumerate(numbers.start_index_map):
+            # A collapsed dimension may have a slice size of 0, and one element is still read along it.
             source[dim] += starts.read(point, component).clamped(0, sizes[dim] - window[dim].at_least(1))
         return [graph.read(node, source)]
 
     def element_at(index: Index) -> Value:
         # A collapsed dimension may be empty while the result is not, and then there is nothing to read.
         has_elements = product(sizes[dim] for dim in numbers.collapsed_slice_dims) > 0
-        return if_else(has_elements, [node.element], lambda: fetch(index), lambda: [graph.constant(0, op.elements[0])])[
-            0
-        ]
+        (value,) = if_else(
+            has_elements, [node.element], lambda: fetch(index), lambda: [graph.constant(0, op.elements[0])]
+        )
+        return value
 
     return [graph.indexed(node.element, result_sizes, [node, starts.node], element_at)]

@@ -24,8 +24,10 @@ from workers.compiler.frontend.ops.movement.sort import sorted_by
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.ir.integers import Bit, Index, Int, all_of, flatten, product, unflatten
 
-# Up to this many slots are searched linearly. More are sorted by key first.
+# Up to this many slots are searched linearly. More, or a dynamic number of them, are sorted by key first.
 _MAX_LINEAR_SLOTS = 32
+# The inputs share this much fused weight, and the updates as much again.
+_TOTAL_WEIGHT = 16
 # Applies one slot's update to some values.
 _Update: TypeAlias = Callable[[Int, Values], Values]
 # Takes a key, some values and an `_Update`, and applies it to them for each slot that has the key.
@@ -47,7 +49,7 @@ def scatter(op: TensorOp) -> list[Node]:
     graph, count, function = op.graph, len(op.results), op.scalar_function()
     numbers = op.dimension_numbers("Scatter", "scatter_dimension_numbers")
     dims = ScatterDimensions(*(getattr(numbers, each.name) for each in fields(ScatterDimensions)))
-    # The combiner may work in wider types than the operands have.
+    # The operands are `count` inputs, the indices and `count` updates. The combiner may work in wider types.
     inputs, updates = (
         list(map(graph.converted, op.operands[first:], op.elements[first:], op.argument_elements()[:count]))
         for first in (0, count + 1)
@@ -67,7 +69,9 @@ def scattered(
     """Check the shapes and emit the kernels of a scatter. `combine` takes the old values, and then the update's."""
     graph, elements = op.graph, [node.element for node in inputs]
     sizes, update_sizes = op.common_sizes(inputs), op.common_sizes(updates)
-    inputs, updates = ([graph.fusible(node, 16 // len(inputs)) for node in nodes] for nodes in (inputs, updates))
+    inputs, updates = (
+        [graph.fusible(node, _TOTAL_WEIGHT // len(inputs)) for node in nodes] for nodes in (inputs, updates)
+    )
     batching = starts.pair_batching(dims.input_batching_dims, dims.scatter_indices_batching_dims)
     # This maps each dimension of the inputs that a window spans to the dimension of the updates that runs along it.
     spanned = [dim for dim in range(len(sizes)) if dim not in (*dims.inserted_window_dims, *batching)]
@@ -118,6 +122,7 @@ def scattered(
             source = {update_dim: index[dim] for dim, update_dim in window_dims.items()} | coordinates_of(slot)
             return combine(values, graph.read_all(updates, [source[dim] for dim in range(len(update_sizes))]))
 
+        # Along a dimension that is not keyed, every window starts at 0, so no update reaches past its length.
         is_reached = all_of(index[dim] < window[dim] for dim in range(len(sizes)) if dim not in keyed)
         key, before = flatten([index[dim] for dim in keyed], keyed_sizes), graph.read_all(inputs, index)
         return if_else(is_reached, elements, lambda: search(key, before, update), lambda: before)

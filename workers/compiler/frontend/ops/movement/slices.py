@@ -44,6 +44,7 @@ def slice_(op: TensorOp) -> list[Node]:
         for start, limit, size, stride in zip(starts, limits, sizes, strides, strict=True)
     ]
     graph.check(f"{op.name}: the slice from %s to %s is not within the shape %s", in_bounds, starts, limits, sizes)
+    # The host goes on after a failed check, so it must not divide by a stride of 0.
     lengths = [
         (limit - start).divided_up(step.at_least(1)) for start, limit, step in zip(starts, limits, strides, strict=True)
     ]
@@ -97,6 +98,7 @@ def check_slice_fits(op: TensorOp, window: Index, sizes: Index) -> None:
 
 
 def _clamped_starts(op: TensorOp, starts: Sequence[Node], sizes: Index, window: Index) -> list[Int]:
+    """Read the starts, and move them so that the window fits. They are the op's last operands, and have one type."""
     return [
         op.graph.read_index(start, op.elements[-1]).clamped(0, size - length)
         for start, size, length in zip(starts, sizes, window, strict=True)
@@ -116,8 +118,9 @@ def pad(op: TensorOp) -> list[Node]:
     graph.check(f"{op.name}: padding %s gives %s", [each >= 0 for each in (*padded, *gaps)], sizes, padded)
 
     def element_at(index: Index) -> Value:
-        found = list(map(undilated, map(operator.sub, index, lows), sizes, steps))
-        inner, is_inside = [coordinate for _, coordinate in found], all_of(exists for exists, _ in found)
+        by_dimension = list(map(undilated, map(operator.sub, index, lows), sizes, steps))
+        inner = [coordinate for _, coordinate in by_dimension]
+        is_inside = all_of(exists for exists, _ in by_dimension)
         return if_else(
             is_inside, [node.element], lambda: [graph.read(node, inner)], lambda: [graph.read(padding_value)]
         )[0]

@@ -34,6 +34,7 @@ def sort(op: TensorOp) -> list[Node]:
     rank, comparator = len(op.common_sizes(op.operands)), op.scalar_function()
 
     def precedes(left: Values, right: Values) -> Bit:
+        # The comparator takes the left and the right element of each operand in turn.
         return Bit(comparator(*(value for pair in zip(left, right, strict=True) for value in pair))[0])
 
     return sorted_by(op.graph, op.operands, op.attribute("dimension", -1) % rank, precedes)
@@ -73,7 +74,7 @@ def sorted_by(graph: GraphBuilder, nodes: Sequence[Node], dimension: int, preced
 
             def plan_pair(position: Int, plan: Values) -> Values:
                 pair = _RunPair(position, width, length, tile)
-                span = pair.own_span(compare)
+                span = pair.span_of_tile(compare)
                 return [(span.left_start - pair.start).value, pair.merge(span, compare, plan[1])]
 
             # In the first passes, a tile holds several pairs of runs.
@@ -94,6 +95,7 @@ def sorted_by(graph: GraphBuilder, nodes: Sequence[Node], dimension: int, preced
 
 def _tile_for(graph: GraphBuilder, count: Int) -> int:
     """Return the longest tile that leaves enough threads for `count` elements."""
+    # A dynamic count is taken to be large.
     enough = (tile for tile in _TILES if count.known is None or count.known >= tile * graph.settings.min_sort_threads)
     return next(enough, _TILES[-1])
 
@@ -112,14 +114,16 @@ class _RunPair:
 
     def __init__(self, position: Int, width: Int, length: Int, tile: int) -> None:
         self._position, self._tile = position, tile
+        # This rounds the position down to a multiple of `2 * width`.
         self.start = Int(front.value("arith.andi", [position.value, (0 - width * 2).value]))
         self._middle, self._stop = (self.start + width).at_most(length), (self.start + width * 2).at_most(length)
 
-    def own_span(self, precedes: Callable[[Int, Int], Bit]) -> _Span:
+    def span_of_tile(self, precedes: Callable[[Int, Int], Bit]) -> _Span:
         """Find the part of this position's tile that lies in this pair. `precedes` compares two input positions."""
 
         def halve(bounds: Values) -> Values:
             start, stop, left_start, left_stop = map(Int, bounds)
+            # The span is cut between two tiles. `left` is where the left run stands once the lower half is merged.
             middle = start + (stop - start).divided_up(self._tile) // 2 * self._tile
             left = binary_search(
                 left_start.at_least(left_stop - (stop - middle)),
@@ -139,6 +143,7 @@ class _RunPair:
         def take(output: Int, carried: Values) -> Values:
             left, mask = Int(carried[0]), carried[1]
             right = self._right_cursor(output, left)
+            # A used-up run's cursor is clamped to keep the load in bounds. A tie takes the left run, which is stable.
             is_before = precedes(right.at_most(last), left.at_most(last))
             takes_right = (right < right_stop) & ((left >= span.left_stop) | is_before)
             bit = front.value("arith.shli", [front.resize(takes_right.value, "i32"), self._bit_of(output)])
@@ -152,9 +157,11 @@ class _RunPair:
         start, one = self.start.at_least(position - position % self._tile), front.constant(1, "i32")
 
         def rights_from(output: Int) -> Int:
+            """Count the tile's elements, from `output` on, that come from the right run."""
             bits = front.value("arith.shrui", [mask, self._bit_of(output)])
             return Int(front.resize(front.value("math.ctpop", [bits]), "index"))
 
+        # The left cursor has moved once for each output from `start` to here that did not come from the right run.
         left = self.start + taken + (position - start) - (rights_from(start) - rights_from(position))
         bit = front.value("arith.andi", [front.value("arith.shrui", [mask, self._bit_of(position)]), one])
         return Bit(front.compare("ne", bit, 0)).select(self._right_cursor(position, left), left)

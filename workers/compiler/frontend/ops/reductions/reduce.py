@@ -1,7 +1,7 @@
 """Lowers `reduce`. The kept dimensions become the kernel's loops, and the reduced ones are flattened into one.
 
-Whatever produces the operands fuses into the reduction. A reduction of the last dimension alone is handed to the fuser,
-since it may also fuse into its readers.
+Whatever produces the operands fuses into the reduction, up to a limit on weight. A commutative reduction of the last
+dimension alone may also fuse into its readers. So it is handed to the fuser, unless it is known to be split.
 """
 
 from collections.abc import Collection, Sequence
@@ -40,6 +40,7 @@ def reduced(
     sizes = graph.sizes(nodes[0])
     reduced_sizes = [size for dim, size in enumerate(sizes) if dim in dimensions]
     kept_sizes = [size for dim, size in enumerate(sizes) if dim not in dimensions]
+    # This is the dimension along which elements are adjacent in memory.
     innermost = max((dim for dim, size in enumerate(sizes) if not size.is_exactly(1)), default=0)
     # In a column reduction, lanes run along the last loop. So the kept dimensions behind the last reduced one collapse
     # into one long loop, where that costs no divisions.
@@ -65,6 +66,7 @@ def reduced(
     if collapses:
         return [graph.viewed(node, kept_sizes) for node in reduce(graph, reduction)]
     is_of_last_dimension = set(dimensions) == {innermost} and innermost == len(sizes) - 1
+    # A condition that only the run decides has an IR value for its `truth`, and does not keep the rows from fusing.
     if not (is_of_last_dimension and reducer.commutes) or is_split(graph, reduction).truth is True:
         return reduce(graph, reduction)
 

@@ -1,6 +1,6 @@
 """Turns the region of a reduction into a combiner, and says what a schedule may do with it.
 
-The `legalize` stage has already recognized the common regions: see `legalize/commutative_reducers.py`.
+The `legalize` stage has already recognized the common regions: see `frontend/legalize/commutative_reducers.py`.
 """
 
 import operator
@@ -53,6 +53,7 @@ def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) ->
         if not is_plain_index:
             return Reducer(as_written, commutes=False)
         return Reducer(_lowest_index_wins(op, _ARG_EXTREMES[names[0]]), commutes=True)
+    # An initial value can be combined in again if the op is idempotent, or if the value is the op's identity.
     absorbed = [
         name in _IDEMPOTENT or _is_constant(node, _IDENTITIES[name]) for name, node in zip(names, initial, strict=False)
     ]
@@ -64,6 +65,7 @@ def _lowest_index_wins(op: TensorOp, direction: str) -> Combine:
 
     Each lane meets its own terms in order, so the indices are compared only where the lanes' results are merged.
     """
+    # The region takes the left value and index, and then the right ones.
     graph, value_types, index_types = op.graph, op.argument_elements()[::2], op.argument_elements()[1::2]
 
     def is_as_good(one: Values, other: Values) -> Bit:

@@ -53,12 +53,14 @@ def window_axes(
 
     `padding` has the low and the high padding of each dimension in turn. By default it is an attribute too.
     """
-    steps = [op.sizes(name, [1] * len(sizes)) for name in ("window_strides", base_dilations, window_dilations)]
+    strides, base_steps, window_steps = (
+        op.sizes(name, [1] * len(sizes)) for name in ("window_strides", base_dilations, window_dilations)
+    )
     padding = padding or op.sizes("padding", [0] * 2 * len(sizes))
-    return list(map(WindowAxis, sizes, window, steps[0], padding[::2], padding[1::2], steps[1], steps[2]))
+    return list(map(WindowAxis, sizes, window, strides, padding[::2], padding[1::2], base_steps, window_steps))
 
 
 def window_source(axes: Sequence[WindowAxis], positions: Index, offsets: Index) -> tuple[Bit, list[Int]]:
     """Apply `WindowAxis.source` to every dimension."""
-    found = list(map(WindowAxis.source, axes, positions, offsets))
-    return all_of(is_inside for is_inside, _ in found), [coordinate for _, coordinate in found]
+    by_dimension = list(map(WindowAxis.source, axes, positions, offsets))
+    return all_of(is_inside for is_inside, _ in by_dimension), [coordinate for _, coordinate in by_dimension]

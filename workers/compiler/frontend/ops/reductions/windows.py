@@ -29,6 +29,7 @@ def reduce_window(op: TensorOp) -> list[Node]:
         return [graph.read(each) for each in initial_nodes]
 
     def flagged_term(index: Index, number: Int) -> Values:
+        """Return whether a term lies on the operand, and then its values. Padding has the initial values."""
         is_inside, source = window_source(axes, index, unflatten(number, window))
         return [is_inside.value, *if_else(is_inside, elements, lambda: graph.read_all(sources, source), initial)]
 
@@ -58,6 +59,7 @@ def reduce_window(op: TensorOp) -> list[Node]:
     if len(spanned) != 1:
         return directly()
     (dimension,) = spanned
+    # Without padding in front, each window reaches from its own element to the end, so the scan runs backwards.
     is_scan, is_reversed = _is_long_scan(axes, dimension), axes[dimension].low.equals(0)
 
     def by_scan() -> list[Node]:
@@ -116,14 +118,15 @@ def _scan(
 
     def double(distance: Int, state: Sequence[Node]) -> list[Node]:
         def elements_at(index: Index) -> Values:
-            own = graph.read_all(state, index)
+            current = graph.read_all(state, index)
             partner = index[dimension] + is_reversed.select(distance, 0 - distance)
 
             def extended() -> Values:
                 other = graph.read_all(state, replaced(index, dimension, partner))
-                return combine(list(map(is_reversed.pick, own, other)), list(map(is_reversed.pick, other, own)))
+                # The combiner may not commute, so the total of the lower coordinates goes on the left.
+                return combine(list(map(is_reversed.pick, current, other)), list(map(is_reversed.pick, other, current)))
 
-            return if_else(partner.is_within(sizes[dimension]), elements, extended, lambda: own)
+            return if_else(partner.is_within(sizes[dimension]), elements, extended, lambda: current)
 
         return graph.compute(elements, sizes, elements_at)
 
@@ -143,7 +146,7 @@ def select_and_scatter(op: TensorOp) -> list[Node]:
     node, element = graph.rereadable(op.operands[0]), op.argument_elements(1)[0]
     source, initial = (graph.fusible(graph.converted(op.operands[n], op.elements[n], element)) for n in (1, 2))
     sizes, counts, window = graph.sizes(node), graph.sizes(source), op.sizes("window_dimensions")
-    # This op has no dilations.
+    # This op has no dilations, and an attribute that does not exist gives the default of 1.
     axes = window_axes(op, sizes, window, base_dilations="", window_dilations="")
     for axis, count in zip(axes, counts, strict=True):
         graph.require_equal(axis.count_positions(), count)
@@ -169,17 +172,17 @@ def select_and_scatter(op: TensorOp) -> list[Node]:
         def visit(step: Int, total: Values) -> Values:
             # Falling offsets are rising window positions, which is the order in which XLA scatters.
             offsets = unflatten(product(window) - 1 - step, window)
-            found = [
+            by_dimension = [
                 undilated(coordinate + axis.low - offset, count, axis.stride)
                 for coordinate, axis, offset, count in zip(index, axes, offsets, counts, strict=True)
             ]
-            position = [coordinate for _, coordinate in found]
+            position = [coordinate for _, coordinate in by_dimension]
 
             def if_selected() -> Values:
                 is_selected = Int(graph.read(choices, position)).equals(flatten(offsets, window))
                 return [is_selected.pick(scatter(total[0], graph.read(source, position))[0], total[0])]
 
-            return if_else(all_of(exists for exists, _ in found), [source.element], if_selected, lambda: total)
+            return if_else(all_of(exists for exists, _ in by_dimension), [source.element], if_selected, lambda: total)
 
         return for_loop(0, product(window), 1, [graph.read(initial)], visit)
 

@@ -18,7 +18,9 @@ def checked(lowering: Lowering, signature: str, kinds: str = "biufc") -> Lowerin
     operands, _, result = signature.partition(":")
 
     def lower(op: TensorOp) -> Sequence[Node]:
-        letters = operands.replace("T*", "T" * max(len(op.operands) - len(operands) + 2, 1))
+        # `T*` takes the operands that the other letters leave.
+        variadic_count = max(len(op.operands) - len(operands.replace("T*", "")), 1)
+        letters = operands.replace("T*", "T" * variadic_count)
         if (len(op.operands), len(op.results)) != (len(letters), 1):
             problem = f"has {len(op.operands)} operands and {len(op.results)} results"
             raise op.error(problem, f"Give it {len(letters)} and one.")

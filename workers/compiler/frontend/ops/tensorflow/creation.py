@@ -1,4 +1,8 @@
-"""Lowers TensorFlow's ops that make a tensor out of sizes, scalars or indices. All of them are lazy."""
+"""Lowers TensorFlow's ops that make a tensor out of sizes, scalars or indices.
+
+Their results are lazy. A size that the host cannot evaluate, such as a float range's length, is computed by a kernel
+and read back.
+"""
 
 from collections.abc import Sequence
 
@@ -55,6 +59,7 @@ def range_(op: TensorOp) -> list[Node]:
         start, limit, delta = (graph.host_integers(node)[0] for node in op.operands)
         distance = (delta < 0).select(start - limit, limit - start)
         is_valid = ~delta.equals(0) & (distance >= 0)
+        # The divisor is the magnitude of `delta`, or 1 in place of 0.
         length = is_valid.select(distance.divided_up(delta.at_least(0 - delta).at_least(1)), -1)
         if length.known is not None and 0 <= length.known <= _MAX_CONSTANT_RANGE and start.is_known and delta.is_known:
             parts = [Splat(element, (1,), str((start + delta * step).known)) for step in range(length.known)]

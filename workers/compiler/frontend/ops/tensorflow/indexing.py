@@ -1,7 +1,7 @@
 """Lowers TensorFlow's slices, gathers and scatters.
 
-An index that is out of bounds behaves as on TensorFlow's GPU, where its CPU would raise an error: a gather reads zero,
-and a scatter ignores the update.
+A gather's or a scatter's index that is out of bounds behaves as on TensorFlow's GPU, where its CPU would raise an
+error: a gather reads zero, and a scatter ignores the update. The host checks a slice's bounds.
 """
 
 from collections.abc import Sequence
@@ -69,6 +69,7 @@ def strided_slice(op: TensorOp) -> list[Node]:
     expect(op, is_well_formed, "takes vectors of one length, and one ellipsis")
     is_usable = len(consuming) <= len(sizes) and all(strides[item] for item in consuming)
     expect(op, is_usable, "takes a stride other than 0 for a dimension")
+    # This gains one range for each dimension of the operand, so its length is the next dimension to take.
     ranges: list[_Range] = []
     result_sizes: list[Int] = []
     # A subscript without an ellipsis has an implied one at its end, which None stands for.
@@ -101,6 +102,7 @@ def _python_range(size: Int, bounds: Sequence[Int | None], step: int) -> _Range:
         default if bound is None else (bound < 0).select(bound + size, bound).clamped(low, high)
         for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
     )
+    # A whole dimension keeps its size as the same value, so that what it is known to equal stays known.
     if all(bound is None for bound in bounds) and abs(step) == 1:
         return _Range(start, size, Int(step))
     return _Range(start, (stop - start if step > 0 else start - stop).at_least(0).divided_up(abs(step)), Int(step))
@@ -113,7 +115,8 @@ def gather(op: TensorOp) -> list[Node]:
     sizes, index_sizes = graph.sizes(node), graph.sizes(indices)
     axis = axis_operand(op, 2, len(sizes)) if op.operands[2:] else dimension_of(op, 0, len(sizes))
     batch_rank = op.attribute("batch_dims", 0)
-    batch_rank += len(index_sizes) * (batch_rank < 0)
+    if batch_rank < 0:
+        batch_rank += len(index_sizes)
     expect(op, 0 <= batch_rank <= min(axis, len(index_sizes)), "takes `batch_dims` up to its axis")
     for pair in zip(sizes[:batch_rank], index_sizes, strict=False):
         graph.require_equal(*pair)
@@ -160,6 +163,7 @@ def _scattered(op: TensorOp, tensor: Node, position: int, combining_op: str | No
     """Lower to StableHLO's scatter. The operand at `position` has the indices, and the next one has the updates."""
     graph, indices, updates = op.graph, op.operands[position], op.operands[position + 1]
     rank = len(graph.sizes(tensor))
+    # A vector of indices is either one index vector, or a batch of single coordinates. The updates' rank tells which.
     if len(graph.sizes(indices)) == 1 and len(graph.sizes(updates)) == rank:
         indices = graph.rearranged(indices, [*graph.sizes(indices), Int(1)], [0])
     depth, batch_rank = _index_depth(op, indices, rank), len(graph.sizes(indices)) - 1

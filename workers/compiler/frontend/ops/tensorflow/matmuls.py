@@ -16,7 +16,10 @@ _ACTIVATIONS = ("Elu", "LeakyRelu", "Relu", "Relu6", "Sigmoid", "Tanh")
 
 
 def matmul(op: TensorOp) -> list[Node]:
-    """Broadcast the batch dimensions, and contract `ik` with `kj`. A transposed operand only swaps its two labels."""
+    """Broadcast the batch dimensions, and contract `ik` with `kj`. A transposed operand swaps its two labels.
+
+    The flags of the batched op ask for the adjoint, so they also conjugate a complex operand.
+    """
     graph, is_batched = op.graph, op.name == "tf.BatchMatMulV2"
     shapes = [graph.sizes(node) for node in op.operands[:2]]
     expect(op, all(len(sizes) >= 2 if is_batched else len(sizes) == 2 for sizes in shapes), "takes matrices")

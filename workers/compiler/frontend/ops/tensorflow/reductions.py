@@ -20,8 +20,9 @@ def _extreme(x: Scalar, sign: int) -> Scalar:
     if x.element.kind == "f":
         return x.like(sign * math.inf)
     is_signed = x.element.kind == "i"
-    limit = 2 ** (x.element.bits - is_signed)
-    return x.like(limit - 1 if sign > 0 else -limit * is_signed)
+    limit = 2 ** (x.element.bits - 1 if is_signed else x.element.bits)
+    least = -limit if is_signed else 0
+    return x.like(limit - 1 if sign > 0 else least)
 
 
 # For each reduction, the StableHLO op that combines two elements, and a rule that gives that op's identity.
@@ -57,7 +58,7 @@ def reduce_axes(op: TensorOp) -> list[Node]:
 
 
 def softmax(op: TensorOp) -> list[Node]:
-    """Expand Softmax and LogSoftmax into a row maximum, a row sum and maps, which fusion joins into one kernel."""
+    """Expand Softmax and LogSoftmax into a row maximum, a row sum and maps, which usually fuse into one kernel."""
     graph, declared, element = op.graph, op.elements[0], accumulator_for(op.elements[0])
     sizes = graph.sizes(op.operands[0])
     last = dimension_of(op, -1, len(sizes))

@@ -40,7 +40,8 @@ def squeeze(op: TensorOp) -> list[Node]:
     for axis in axes:
         graph.require_equal(sizes[axis], Int(1))
     graph.check(f"{op.name}: a size of %s that is to go is not 1", [], sizes)
-    kept = [size for dim, size in enumerate(sizes) if (dim not in axes if axes else not size.is_exactly(1))]
+    dropped = axes or {dim for dim, size in enumerate(sizes) if size.is_exactly(1)}
+    kept = [size for dim, size in enumerate(sizes) if dim not in dropped]
     return [graph.reshaped(op.operands[0], kept)]
 
 
@@ -49,11 +50,11 @@ def reshape(op: TensorOp) -> list[Node]:
     graph, node = op.graph, op.operands[0]
     asked, count = graph.host_integers(op.operands[1]), Int(graph.shapes.element_count(node.shape))
     flagged = [(graph.host_values.is_negative(size), size) for size in asked]
-    rest = product(is_inferred.select(1, size) for is_inferred, size in flagged)
+    given_count = product(is_inferred.select(1, size) for is_inferred, size in flagged)
     infers_at_most_one = sum((is_inferred.select(1, 0) for is_inferred, _ in flagged), Int(0)) <= 1
     conditions = [infers_at_most_one, *(size >= -1 for size in asked)]
     graph.check(f"{op.name}: the shape %s has a negative size other than one -1", conditions, asked)
-    sizes = [is_inferred.select(count // rest.at_least(1), size) for is_inferred, size in flagged]
+    sizes = [is_inferred.select(count // given_count.at_least(1), size) for is_inferred, size in flagged]
     return [graph.reshaped(node, sizes)]
 
 
