@@ -1,6 +1,6 @@
 """Packs device images into the vendors' containers: NVIDIA's fatbin, and AMD's offload bundle.
 
-Neither is compressed, so farm.c can hand one image to the driver from where it lies inside its container.
+Neither is compressed, so farm.c can hand one image to the GPU's driver from where it lies inside its container.
 """
 
 import ctypes
@@ -62,12 +62,14 @@ def fatbin(images: Mapping[str, bytes]) -> Container:
             if kind == b"sm":
                 call("AddCubin", handle, image, ctypes.c_size_t(len(image)), architecture, None)
             else:
+                # PTX is a C string, so its size counts the zero that Python keeps after the bytes.
                 call("AddPTX", handle, image, ctypes.c_size_t(len(image) + 1), architecture, None, b"")
         call("Size", handle, ctypes.byref(size))
         call("Get", handle, buffer := ctypes.create_string_buffer(size.value))
     finally:
         library.nvFatbinDestroy(ctypes.byref(handle))
 
+    # nvFatbin does not say where it put each image, so this walks the entries, which are in the order of adding.
     data, extents, start = buffer.raw, {}, _FATBIN_HEADER_BYTES
     for target in images:
         _, _, header_bytes, image_bytes = _FATBIN_ENTRY.unpack_from(data, start)

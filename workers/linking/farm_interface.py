@@ -69,6 +69,7 @@ def _kernel_record(parts: Parts) -> str:
         "recipe": glue.text(recipe) if recipe else "null",
         "recipe_bytes": len(recipe),
     }
+    # The record has the lowest version that can describe it, so that an older farm.c can still load it.
     version, layout = FIRST_VERSION, KERNEL.before("dynamic_shared_memory")
     if any(size for variant in parts.variants for size in variant.dynamic_shared_memory):
         version, layout = SHARED_MEMORY_VERSION, KERNEL
@@ -78,6 +79,7 @@ def _kernel_record(parts: Parts) -> str:
 
 
 def _variant_record(parts: Parts, variant: Variant) -> str:
+    """Return one target's record. A CPU target has no image, and nor has one that is compiled at its first call."""
     name, metadata = variant.target.name, variant.built.metadata
     image, image_bytes, checksum = "null", 0, 0
     for container in parts.containers:
@@ -100,6 +102,7 @@ def _variant_record(parts: Parts, variant: Variant) -> str:
 
 def _recipe(parts: Parts) -> str:
     """Return the IR and the options that `farm jit` needs, as JSON, or an empty string if no call can need them."""
+    # A build keeps its IR only if it is compiled at its calls, or leaves its 64-bit variant until one needs it.
     if not (with_ir := [each for each in parts.variants if "mlir" in each.built.artifacts]):
         return ""
     options = {each.target.name: each.options.model_dump(mode="json", exclude_defaults=True) for each in with_ir}

@@ -14,11 +14,12 @@ METADATA_FORMAT = 1
 
 
 def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
-    """Link one kernel. A failure is returned in the outcome, and is not raised."""
+    """Link one kernel. A diagnostic or a tool's failure is returned in the outcome, and any other error is raised."""
     link = linking.link
     if linking.toolchain != installation_digest():
         message = "the installed compiler is not the one that this link was keyed for"
         return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
+    # A link is a single stage, of the only request in its task.
     announce(LINK, [0])
     try:
         parts = Parts(source, link, linking.built)

@@ -16,7 +16,7 @@ _SHARED_SYMBOLS = "farm_pool*"
 
 @dataclass(frozen=True)
 class Linked:
-    """What either interface makes of a kernel: its files, by artifact name, and the one symbol that they export."""
+    """What either interface makes of a kernel: its files, by artifact name, and the symbol that users refer to."""
 
     symbol: str
     artifacts: dict[str, bytes]
@@ -58,14 +58,15 @@ class Glue:
 
 
 def joined(objects: Sequence[bytes], exports: Mapping[str, str]) -> bytes:
-    """Link objects into one, which exports only the keys of `exports`, each under its value.
+    """Link objects into one, which exports each key of `exports` under the name that is its value.
 
-    Every kernel has the same names inside, so the other symbols must become local.
+    Every kernel has the same names inside, so the other symbols become local, apart from the thread pool's.
     """
     command = [str(tool_path("objcopy")), "--wildcard", f"--keep-global-symbol={_SHARED_SYMBOLS}"]
     for old, new in exports.items():
         command += [f"--redefine-sym={old}={new}", f"--keep-global-symbol={old}", f"--keep-global-symbol={new}"]
-    done = subprocess.run([*command, "-", "-"], input=link(["--relocatable"], objects), capture_output=True)
+    merged = link(["--relocatable"], objects)
+    done = subprocess.run([*command, "-", "-"], input=merged, capture_output=True)
     if done.returncode:
         raise ToolError(f"llvm-objcopy failed: {done.stderr.decode(errors='replace').strip()}")
     check_whole(done.stdout, "llvm-objcopy")

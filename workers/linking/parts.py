@@ -46,6 +46,8 @@ class Parts:
     """What either interface links. The interface adds its own LLVM IR to `glue`, and then calls `object_exporting`.
 
     `variants` has the targets, with the best first. Those whose host code is the same share one entry.
+    `objects` has an object file for each entry. `hosts` has the host code of the GPU targets that are compiled ahead of
+    time, and `containers` has their images. `Link` has checked that all the targets are for one host triple.
     """
 
     def __init__(self, source: bytes, link: Link, built: Mapping[str, Outcome]) -> None:
@@ -57,20 +59,20 @@ class Parts:
         ahead_of_time = [name for name in names if not link.members[name].is_jit]
         on_gpus = [name for name in ahead_of_time if TARGETS[name].device]
         compiles = [CompileRequest(target=name, options=link.members[name], toolchain="") for name in on_gpus]
-        # A GPU shard keeps its host code only as a shared library, which cannot be linked, so it is compiled again.
+        # A GPU target's build keeps its host code only as a shared library, which cannot be linked, so it is
+        # compiled again. A CPU target's has an object file already.
         self.hosts = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
-        code = {
+        objects_of = {
             name: tuple(self.hosts[name].objects) if name in self.hosts else (built[name].artifacts["object"],)
             for name in ahead_of_time
         }
-        entries = {objects: f"farm_entry_{number}" for number, objects in enumerate(dict.fromkeys(code.values()))}
+        distinct = dict.fromkeys(objects_of.values())
+        entries = {objects: f"farm_entry_{number}" for number, objects in enumerate(distinct)}
         self.objects = [joined(objects, {self.signature["symbol"]: entry}) for objects, entry in entries.items()]
         for entry in entries.values():
             self.glue.add(f"declare hidden i32 @{entry}(ptr, ptr, ptr, ptr)")
-        self.variants = [
-            Variant(TARGETS[name], link.members[name], built[name], entries[code[name]] if name in code else None)
-            for name in names
-        ]
+        entry_of = {name: entries[objects] for name, objects in objects_of.items()}
+        self.variants = [Variant(TARGETS[name], link.members[name], built[name], entry_of.get(name)) for name in names]
 
         def images(container: str) -> dict[str, bytes]:
             held = [name for name in on_gpus if TARGETS[name].backend.container == container]
@@ -97,5 +99,8 @@ class Parts:
 
 
 def _preference(name: str) -> tuple[int, int, int, str]:
-    """Sort by kind, and then with the newest architecture first, and `sm_90a` before `sm_90`."""
+    """Sort by the backend's `link_rank`, and then with the newest architecture first, and `sm_90a` before `sm_90`.
+
+    The newest is taken to be the one whose name's digits make the largest number.
+    """
     return TARGETS[name].backend.link_rank or 0, -int(re.sub(r"\D", "", name)), -len(name), name

@@ -3,7 +3,8 @@
 ; Everything here is internal, so that what a kernel does not use is dropped, with its imports.
 ; compiler/host/support.py explains the placeholders. tensorflow_interface.py defines %Kernel.
 
-; A tensor of TensorFlow's is a rank, and a pointer to { allocated, aligned, offset, sizes[], strides[] }.
+; A tensor of TensorFlow's is a rank, and a pointer to its descriptor, whose fields are each a word:
+; { allocated, aligned, offset, sizes[], strides[] }. The offset and the strides count elements.
 %Unranked = type { i64, ptr }
 ; The callbacks' context holds TensorFlow's context, and the device code.
 %Run = type { ptr, ptr }
@@ -53,6 +54,7 @@ define internal i32 @copy(ptr %run, ptr %to, ptr %from, i64 %bytes) nounwind {
   ret i32 0
 }
 
+; TensorFlow's launch returns no status, so this reports success. Host code asks only for one-dimensional launches.
 define internal i32 @launch(ptr %run, ptr %name, ptr %grid, ptr %block, ptr %arguments) nounwind {
   %both = load %Run, ptr %run
   %context = extractvalue %Run %both, 0
@@ -87,7 +89,8 @@ define internal void @print(ptr %run, ptr %label, ptr %dtype, ptr %data, i64 %co
 
 ; ---- Descriptors.
 
-; Fills in a FarmTensor from one of TensorFlow's. Returns its size in bytes, or -1 if no kernel can take its layout.
+; Fills in a FarmTensor from one of TensorFlow's. Returns its size in bytes, or -1 if its rank is too high or it is
+; not contiguous and row-major. An empty tensor may have any strides, and gets null data.
 define internal i64 @read_descriptor(ptr %tensor, ptr %unranked, i64 %element_bytes) nounwind {
 entry:
   %both = load %Unranked, ptr %unranked
@@ -172,7 +175,7 @@ done:
 ; ---- A call.
 
 ; Points a misaligned argument at an aligned copy, since on a CPU it may be a slice that starts anywhere. Returns the
-; copy, or null if none was needed or there was no memory for one.
+; copy, or null if none was needed or there was no memory for one. In that case the host program refuses the argument.
 define internal ptr @realign(ptr %run, ptr %tensor, i64 %bytes) nounwind {
   %data = load ptr, ptr %tensor
   %low_bits = ptrtoint ptr %data to i$ALIGNMENT_BITS
@@ -222,6 +225,7 @@ entry:
   %inputs = alloca %FarmTensor, i64 %argument_count
   %outputs = alloca %FarmTensor, i64 %result_count
   %copies = alloca ptr, i64 %argument_count
+  ; After a failure, each result is described by this start of a FarmTensor, which has null data and rank 0.
   %nothing = alloca [2 x i64]
   store [2 x i64] zeroinitializer, ptr %nothing
   br label %next_argument

@@ -2,6 +2,9 @@
 
 The object exports `_mlir_ciface_NAME`, which is written here. That calls `tensorflow.ll`, which runs our host code on
 TensorFlow's callbacks, or else hands the source to TensorFlow's JIT.
+
+There is one entry, so the first target stands for all. `Link` allows several only if their images share a container,
+and this refuses those that differ in their host code or their launches.
 """
 
 import re
@@ -31,7 +34,7 @@ _KERNEL = Struct(
 )
 # On a GPU, TensorFlow has no callback for these functions of the support library. Each has its purpose here, for the
 # message. On a CPU only the custom call is missing, and a program that makes one fails when it runs.
-_MISSING = {
+_NO_CALLBACK = {
     "farm_copy": "copies a buffer or uploads a constant",
     "farm_read": "reads a value back from the device",
     "farm_call": "makes a custom call",
@@ -44,8 +47,8 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     if not re.fullmatch(r"[\w$.]+", signature["entry"], re.ASCII):
         raise Diagnostic(f"the entry's name, {signature['entry']!a}, cannot be part of a symbol", "Rename it.")
     _check_callbacks(parts)
-    if size := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
-        message = f"a launch needs {size:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
+    if most := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
+        message = f"a launch needs {most:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
         raise Diagnostic(message, "Choose smaller tiles, or link the kernel for farm.h instead.")
     if any((each.entry, each.geometries) != (first.entry, first.geometries) for each in parts.variants):
         message = "these targets need different launches, and TensorFlow's runtime does not say which image it loads"
@@ -64,7 +67,19 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     glue.add(expand(_RUNTIME.read_text("utf-8"), [_KERNEL]))
     kernel = glue.constant(f"%Kernel {record}")
 
-    # An object imports only what it calls, so a TensorFlow with no JIT, or no GPU, can link those that need none.
+    steps = _entry_steps(parts, first, kernel, count)
+    parameters = "".join(f", ptr %argument{number}" for number in range(count))
+    glue.add(f'define void @"{symbol}"(ptr %results, ptr %context{parameters}) nounwind {{')
+    glue.add("\n".join([*steps, "ret void", "}"]))
+    return Linked(symbol, {"object": parts.object_exporting(symbol)})
+
+
+def _entry_steps(parts: Parts, variant: Variant, kernel: str, count: int) -> list[str]:
+    """Return the instructions of the exported function, which has `count` arguments. `kernel` names its %Kernel.
+
+    They run the compiled code, or the JIT if there is none. A variant with both uses the JIT for tensors that are too
+    large. An object imports only what it calls, so a TensorFlow with no JIT, or no GPU, can link those that need none.
+    """
     steps = [f"%arguments = alloca [{count + 1} x %Unranked]"]
     for number in range(count):
         steps += [
@@ -72,26 +87,25 @@ def link_for_tensorflow(parts: Parts) -> Linked:
             f"%slot{number} = getelementptr %Unranked, ptr %arguments, i64 {number}",
             f"store %Unranked %value{number}, ptr %slot{number}",
         ]
-    if first.entry:
+    if variant.entry:
         launch = "@launch" if parts.containers else "null"
         steps.append(
             f"%is_too_large = call i1 @run(ptr {kernel}, ptr {launch}, ptr %results, ptr %context, ptr %arguments)"
         )
-    if "mlir" in first.built.artifacts:
-        if first.entry:
+    if "mlir" in variant.built.artifacts:
+        if variant.entry:
             steps += ["br i1 %is_too_large, label %jit, label %done", "done:", "ret void", "jit:"]
-        steps += _jit_steps(parts, first, count)
-    parameters = "".join(f", ptr %argument{number}" for number in range(count))
-    glue.add(f'define void @"{symbol}"(ptr %results, ptr %context{parameters}) nounwind {{')
-    glue.add("\n".join([*steps, "ret void", "}"]))
-    return Linked(symbol, {"object": parts.object_exporting(symbol)})
+        steps += _jit_steps(parts, variant, count)
+    return steps
 
 
 def _check_callbacks(parts: Parts) -> None:
+    """Refuse GPU host code that needs a missing callback. Its module declares only the functions that it calls."""
     for host in parts.hosts.values():
         for function in host.module.functions:
-            if function.name in _MISSING:
-                message = f"this program {_MISSING[function.name]}, and TensorFlow's runtime has no callback for that"
+            if function.name in _NO_CALLBACK:
+                purpose = _NO_CALLBACK[function.name]
+                message = f"this program {purpose}, and TensorFlow's runtime has no callback for that"
                 raise Diagnostic(message, "Compute every result, from arguments and splat constants alone.")
 
 
@@ -101,11 +115,12 @@ def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
     widest = max((ELEMENT_BYTES[each["dtype"]] for each in parts.signature["results"]), default=1)
 
     def amounts(given: tuple[Amount, ...]) -> str:
-        """Return a length and an array of element counts. An amount such as `16B` is in bytes."""
+        """Return a length and an array of element counts. An amount such as `16B` is in bytes, of the widest result."""
         numbers = [each if isinstance(each, int) else max(int(each[:-1]) // widest, 1) for each in given]
         return f"i64 {len(numbers)}, ptr {glue.array('i64', numbers)}"
 
-    rank = [f"i64 {options.max_supported_rank}"] * (parts.link.interface == "tensorflow-max-rank")
+    # Only TensorFlow's older releases take this argument.
+    rank = [f"i64 {options.max_supported_rank}"] if parts.link.interface == "tensorflow-max-rank" else []
     # The last flag asks for CPU code. TensorFlow's latest runtime has no parameter for it, and so ignores it.
     flags = (options.enable_ftz, options.index_64bit or options.widens_on(variant.target), bool(variant.target.cpu))
     arguments = [

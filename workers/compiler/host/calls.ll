@@ -3,6 +3,7 @@
 ; ---- Arguments and results.
 
 ; Fills in the state from the entry's parameters. The fields from `status` to `max_elements` are stored in one piece.
+; A tensor with more than %limit elements will fail the call with the error %code.
 define weak hidden void @farm_begin(ptr %state, ptr %runtime, ptr %geometries, ptr %arguments, ptr %results, i64 %limit, i64 %code) nounwind {
   call void @set_word(ptr %state, i64 $State.too_large_code.word, i64 %code)
   %fields = getelementptr %State, ptr %state, i32 0, i32 $State.status
@@ -88,7 +89,8 @@ done:
   ret i64 %status
 }
 
-; ---- The runtime's callbacks. Only `free` is called after a failure, and none is called for an empty tensor.
+; ---- The runtime's callbacks. Once a failure has been reported, only `free` is called. An empty tensor is not
+; allocated or copied, and its data is null. A launch with no work is skipped.
 
 ; Returns whether nothing has failed and %amount is not 0.
 define internal i1 @has_work(ptr %state, i64 %amount) nounwind {
@@ -115,6 +117,7 @@ skip:
   ret ptr null
 }
 
+; Returns whether the caller supplies the storage for results. A table may end before `result`, so its size is checked.
 define internal i1 @has_result_callback(ptr %state) nounwind {
   %field = call ptr @callback(ptr %state, i64 $FarmRuntime.size.word)
   %size = ptrtoint ptr %field to i64
@@ -230,7 +233,7 @@ done:
   ret i64 %value
 }
 
-; Makes a custom call.
+; Makes a custom call. %tensors holds %arguments FarmTensors for its inputs, and then %results for its outputs.
 define weak hidden void @farm_call(ptr %state, ptr %target, ptr %config, ptr %dtypes, ptr %tensors, i64 %arguments, i64 %results) nounwind {
   %may_use = call i1 @may_use(ptr %state, i64 $FarmRuntime.call.word)
   br i1 %may_use, label %work, label %done
@@ -244,8 +247,8 @@ done:
   ret void
 }
 
-; Launches device function %number, with as many blocks as its geometry asks for. The kernel's arguments are in the
-; scratch words. The first is the launch's amount of work, which is its element count unless the schedule has tiles.
+; Launches device function %number, with enough blocks for its work, up to its geometry's `max_blocks`. The kernel's
+; arguments are in the scratch words. The first is the launch's amount of work, which the schedule's Grid defines.
 ; Every supported host is little-endian, so a word also serves a kernel that reads 32 bits of it.
 define weak hidden void @farm_launch(ptr %state, ptr %name, i64 %number) nounwind {
 entry:

@@ -28,6 +28,7 @@ define internal void @ignore(ptr %context, i32 %code, ptr %message) nounwind {
   ret void
 }
 
+; Returns null for storage that is misaligned, which fails the call.
 define internal ptr @result(ptr %context, i64 %number, i64 %bytes) nounwind {
   %slot = getelementptr ptr, ptr %context, i64 %number
   %data = load ptr, ptr %slot

@@ -6,6 +6,9 @@
 ; Host programs call the functions that are `weak hidden`, whose parameters and results must be `ptr` or `i64`.
 ;
 ; A shape is a rank followed by that many sizes, as in a FarmTensor after its `data`.
+; The state starts with its scratch words, so %state also serves as their address. The host program stores a launch's
+; arguments there, or a message's values, just before the call that reads them.
+; A failure only sets the state's status, and the host program runs on to its end. See @has_work in calls.ll.
 
 @scalar_shape = private constant { i64, [$MAX_RANK x i64] } zeroinitializer
 @bad_version = private constant [? x i8] c"the runtime's table has version %d, and this program needs $VERSION"
@@ -112,7 +115,7 @@ close:
 }
 
 ; Records a failure and reports it to the runtime, unless the call has failed before. Each %d in the format shows the
-; next scratch word as a number, and each %s shows the shape that it points to.
+; next scratch word as a number, and each %s shows the shape that it points to. A doubled percent sign shows one.
 define internal void @fail(ptr %state, i64 %code, ptr %format) nounwind {
 entry:
   %message = alloca [257 x i64]
@@ -159,7 +162,7 @@ done:
   ret void
 }
 
-; If %failed is set, fails with a message that shows %first and %second.
+; If %failed is set, fails with a message that shows %first and %second. They overwrite scratch words 0 and 1.
 define internal void @fail_if(ptr %state, i1 %failed, i64 %code, ptr %format, i64 %first, i64 %second) nounwind {
   br i1 %failed, label %report, label %done
 report:

@@ -143,7 +143,8 @@ done:
 
 ; Lays a broadcast to %shape out as %loops nested loops, and fails if it needs more. Neighbouring dimensions merge into
 ; one loop where the same operands are broadcast along both. The scratch words point to the operands' shapes.
-; %layout receives the loops' extents, and then each operand's strides.
+; %layout receives the loops' extents, and then each operand's strides. Loops are filled from the innermost, and those
+; left over have extent 1. There must be at least one operand, and from 1 to $MAX_RANK loops.
 define weak hidden void @farm_merge_dimensions(ptr %state, ptr %shape, i64 %operands, i64 %loops, ptr %layout) nounwind {
 entry:
   %masks = alloca [$MAX_RANK x i64]
@@ -173,6 +174,7 @@ merge:
   %is_new = icmp ne i64 %mask, %previous
   %added = zext i1 %is_new to i64
   %now_merged = add i64 %merged, %added
+  ; Any excess goes into loop 0, so that the count can go on for the message without writing outside %layout.
   %at = call i64 @llvm.usub.sat.i64(i64 %loops, i64 %now_merged)
   %extent = call i64 @word(ptr %layout, i64 %at)
   %longer = call i64 @farm_multiply(i64 %extent, i64 %size)
@@ -192,6 +194,7 @@ judge:
   %has_elements = icmp ne i64 %count, 0
   %failed = and i1 %is_too_high, %has_elements
   %address = ptrtoint ptr %shape to i64
+  ; The message shows three values, and @fail_if stores only the first two.
   call void @set_word(ptr %state, i64 2, i64 %loops)
   call void @fail_if(ptr %state, i1 %failed, i64 $BAD_ARGUMENT, ptr @rank_too_high, i64 %address, i64 %merged)
   ret void

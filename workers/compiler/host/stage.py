@@ -9,6 +9,9 @@ entry's C signature, and whatever it needs from a runtime becomes a call of the 
 
 For a GPU or the simulator, the result is a shared library with no device code in it. For a CPU, the host function calls
 its kernels directly, and is linked with them.
+
+A failure does not leave the function early. It sets a status in `%state`, after which allocations return null and
+copies and kernels are skipped, so that every buffer is still freed on the usual path.
 """
 
 import dataclasses
@@ -43,6 +46,7 @@ from workers.compiler.memory.stage import Loops
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.tools import llvm, native
 
+# `_Rewriter._rewrite` handles these ops. Of the calls, it changes only those of kernels.
 _REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
 
 
@@ -51,7 +55,7 @@ class HostSettings:
     triple: str
     # The kernels' indices can count this many elements, so a call with a larger tensor is refused.
     max_elements: int
-    # This is the option `embed_memref_prints`.
+    # This is the option `embed_memref_prints`: each argument and each kernel's output goes to the runtime's `print`.
     prints: bool
     # If this is set, the refusal has the code TOO_LARGE, which sends the runtime to the kernel's 64-bit variant.
     has_64bit_variant: bool = False
@@ -128,7 +132,6 @@ class _Rewriter:
         self._program = program
         self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
         self._settings = settings
-        # Each kernel has its grid here. This is None for a CPU, where kernels are called and not launched.
         self._grids = grids
         # This maps each string to the global that holds it.
         self._texts: dict[str, str] = {}
@@ -137,48 +140,53 @@ class _Rewriter:
             self._host = HostCalls(back, back.stack_words(STATE.words))
 
     def run(self) -> None:
-        module, function = self._program.module, self._function
-        with back.at(body_of(module)):
-            for number in range(len(self._program.data)):
-                name, linkage = back.string(_data_name(self._program, number)), "#llvm.linkage<external>"
-                back.op(
-                    "llvm.mlir.global", regions=1, sym_name=name, global_type="i8", linkage=linkage, dso_local="unit"
-                )
+        function = self._function
+        self._declare_data()
         self._take_arguments()
         for op in list(walk(function)):
             if op.name in _REWRITTEN:
                 with back.at(op):
                     self._rewrite(op)
         self._return_results()
+        # These come last, since the steps above emit allocas and strings, and `_copy` looks for `farm.data`.
         for op in walk(function):
             if op.name == "llvm.alloca" and op.parent != function:
                 self._hoist(op)
             elif op.name == "farm.data":
                 with back.at(op):
-                    address = back.value(
-                        "llvm.mlir.addressof",
-                        [],
-                        POINTER,
-                        global_name=f"@{_data_name(self._program, op.attributes['bytes'].value)}",
-                    )
+                    # Since the `linalg` stage, `bytes` holds the constant's index in `program.data`.
+                    name = _data_name(self._program, op.attributes["bytes"].value)
+                    address = back.value("llvm.mlir.addressof", [], POINTER, global_name=f"@{name}")
                     replace(op, [as_buffer(address, op.results[0].type, [])])
             elif op.name == "func.call" and op.attributes["callee"].value == TEXT:
                 with back.at(op):
                     replace(op, [self._text(op.attributes["text"].value)])
-        self._host.declare_called(module)
+        self._host.declare_called(self._program.module)
         function.attributes["sym_name"] = back.string(self._program.signature.symbol)
+
+    def _declare_data(self) -> None:
+        """Declare the large constants, each of which has an object file of its own."""
+        with back.at(body_of(self._program.module)):
+            for number in range(len(self._program.data)):
+                name, linkage = back.string(_data_name(self._program, number)), "#llvm.linkage<external>"
+                back.op(
+                    "llvm.mlir.global", regions=1, sym_name=name, global_type="i8", linkage=linkage, dso_local="unit"
+                )
 
     def _take_arguments(self) -> None:
         """Replace the function's parameters by the entry's four, and make a memref of each FarmTensor argument."""
         block, host = body_of(self._function), self._host
         state, *buffers = block.arguments
-        interface = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
+        # These are the runtime's table, the geometries, the arguments and the results.
+        entry_parameters = [block.add_argument(back.type(POINTER), back.location) for _ in range(4)]
         state.replace_all_uses_with(host.state)
+        # The first two ops are the state's size and its alloca, which `__init__` put there.
         with back.at(ops_in(block)[2]):
             too_large = ErrorCode.TOO_LARGE if self._settings.has_64bit_variant else ErrorCode.BAD_ARGUMENT
-            host.run("begin", *interface, self._settings.max_elements, too_large.value)
+            host.run("begin", *entry_parameters, self._settings.max_elements, too_large.value)
             for number, (buffer, type_) in enumerate(zip(buffers, self._program.signature.arguments, strict=True)):
                 data, shape = host.call("argument", number), host.call("argument_shape", number)
+                # An unranked argument is a flat memref. A ranked one takes its dynamic sizes, which follow the rank.
                 if type_.sizes is None:
                     sizes = [host.pure("element_count", shape)]
                 else:
@@ -244,11 +252,11 @@ class _Rewriter:
         texts = (op.attributes[name].value for name in ("target", "config", "dtypes"))
         self._host.run("call", *texts, tensors, inputs, len(op.operands) - inputs)
 
-    def _hoist(self, words: Op) -> None:
+    def _hoist(self, alloca: Op) -> None:
         """Move an `alloca` to the function's start. In a loop, each iteration would take more of the stack."""
         with back.at(body_of(self._function).operations[0]):
-            count = back.clone(producer_of(words.operands[0])).results
-            replace(words, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
+            count = back.clone(producer_of(alloca.operands[0])).results
+            replace(alloca, [back.value("llvm.alloca", count, POINTER, elem_type="i64")])
 
     def _product(self, sizes: Sequence[Value | int]) -> Value | int:
         return functools.reduce(lambda *pair: self._host.pure("multiply", *pair), sizes) if sizes else 1
@@ -261,16 +269,21 @@ class _Rewriter:
         self._host.run("copy", pointer_to(destination), pointer_to(source), size, direction.value)
 
     def _launch(self, number: int, kernel: Kernel, words: Sequence[Value]) -> None:
-        """Run kernel `number`. On a GPU, the launch's amount of work takes the place of the first argument."""
+        """Emit a run of kernel `number`. `words` are its arguments, which are all i64, addresses included.
+
+        On a GPU, the launch's amount of work takes the place of the first argument.
+        """
         host = self._host
         if self._grids is None:
-            # Both CPU calling conventions pass a pointer and a 64-bit integer alike.
+            # Both CPU calling conventions pass a pointer and a 64-bit integer alike. After a failure, buffers may be
+            # null, so the call is skipped.
             back.branch(back.compare("eq", host.call("status"), 0), lambda: back.call(kernel.name, words).results)
         else:
             host.stage([self._grids[number].work(kernel, words).typed("i64"), *words[1:]])
             host.run("launch", kernel.name, number)
         count = kernel.count if isinstance(kernel.count, int) else words[kernel.count.position]
-        for output, access in enumerate(kernel.outputs if self._settings.prints else ()):
+        printed = kernel.outputs if self._settings.prints else ()
+        for output, access in enumerate(printed):
             data = back.value("llvm.inttoptr", [words[access.buffer.position]], POINTER)
             host.run("print", f"{kernel.name} output {output}", access.element.dtype, data, count)
 

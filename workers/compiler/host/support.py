@@ -4,10 +4,13 @@ Such a file is ordinary LLVM IR, in which the types %FarmTensor, %FarmGeometry a
 These placeholders are replaced before it is parsed:
 
     $VERSION, $MAX_RANK, $ALIGNMENT   a constant of the interface; $ALIGNMENT_BITS is the base-2 logarithm of the last
+    $SCRATCH_WORDS                    the number of scratch words at the start of a call's state
     $BAD_ARGUMENT, $HOST_TO_DEVICE    an error code, a copy direction
     $FarmRuntime.copy                 a field's index in its struct
     $FarmRuntime.copy.word            its offset in words; `.start` and `.end` are its bounds in bytes
     [? x i8] c"text"                  a C string, with its length and its final zero
+
+Comments are searched too, so a dollar sign in one must also be a placeholder.
 """
 
 import functools
@@ -33,6 +36,7 @@ _C_STRING = re.compile(r'\[\? x i8\] c"([^"]*)"')
 
 
 class _Template(string.Template):
+    # This is matched without regard to case, and lets a placeholder contain dots.
     idpattern = r"[a-z_]+(?:\.[a-z_]+)*"
 
 

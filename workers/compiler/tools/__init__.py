@@ -1,4 +1,4 @@
-"""Wrappers around the native tools that the compiler drives. Nothing here knows of MLIR or of a kernel.
+"""Wrappers around the native tools that the compiler drives. They work on LLVM IR and object files, not on MLIR.
 
 llvm              parses, optimizes and compiles LLVM IR, through llvmlite
 llvm_c            edits LLVM IR instruction by instruction, through LLVM's C interface

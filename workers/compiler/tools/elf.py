@@ -33,5 +33,7 @@ def first_note(data: bytes) -> bytes:
     sections = (_STRUCTS.Elf_Shdr.parse(data[start:]) for start in starts)
     notes = data[next(section.sh_offset for section in sections if section.sh_type == "SHT_NOTE") :]
     note = _STRUCTS.Elf_Nhdr.parse(notes)
-    start = _STRUCTS.Elf_Nhdr.sizeof() + -(-note.n_namesz // 4) * 4
+    # The contents follow the note's name, which is padded to a multiple of 4 bytes.
+    name_bytes = -(-note.n_namesz // 4) * 4
+    start = _STRUCTS.Elf_Nhdr.sizeof() + name_bytes
     return notes[start : start + note.n_descsz]

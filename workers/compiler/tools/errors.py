@@ -1,4 +1,4 @@
-"""The one exception that the native tools raise."""
+"""The exception for a native tool's failure. The module `llvm` lets llvmlite's own `RuntimeError` through instead."""
 
 
 class ToolError(Exception):

@@ -1,5 +1,9 @@
 ; Conversions to and from half and bfloat, which LLVM calls where a CPU has no instruction for them. They are linked
 ; into every CPU kernel, since a system's libgcc may lack them. All round to nearest, with ties to even.
+;
+; LLVM IR has no hexadecimal integers, so here are the bit patterns below:
+;   of a half    1024 the smallest normal, 31744 infinity, 32256 a quiet NaN, 32768 the sign
+;   of a float   1056964608 is 0.5, 2139095040 infinity, and 939524096 is 127 - 15 in the exponent's place
 
 define weak hidden float @__extendhfsf2(half %value) nounwind {
   %narrow = bitcast half %value to i16

@@ -1,6 +1,7 @@
 """Links object files with lld. Inputs and output are bytes, and no file is written.
 
-lld runs in a helper process, `lld_server`, because LLVM aborts after a few links in one process.
+lld runs in a helper process, `lld_server`, because LLVM aborts after a few links in one process. The first link
+starts it, and later ones use it again. Its pipes have no lock, so only one thread may link at a time.
 """
 
 import functools
@@ -22,7 +23,10 @@ def _server() -> subprocess.Popen[bytes]:
 
 
 def _ask(request: bytes) -> tuple[bytes | None, str] | None:
-    """Send the server a request. Return its output and messages, or None if the server has died."""
+    """Send the server a request. Return None if it has died, so that the next request starts another.
+
+    Otherwise return lld's output, which is None if the link failed, and its messages.
+    """
     server = _server()
     assert server.stdin and server.stdout
     try:

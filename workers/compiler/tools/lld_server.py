@@ -42,7 +42,9 @@ def serve(library: ctypes.CDLL, requests: BinaryIO, replies: BinaryIO) -> None:
 
 
 def main() -> None:
+    """Load lld once, and fork one child after another to use it, until a child finds the pipes closed or crashes."""
     library = ctypes.CDLL(sys.argv[1])
+    # `link` redirects standard output to catch what lld writes, so the replies need a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     while True:
         if not (child := os.fork()):

@@ -94,7 +94,8 @@ def optimize(
 ) -> None:
     """Run LLVM's standard optimization pipeline on a module, in place.
 
-    With `exported`, every other definition becomes internal, and is inlined unless it is marked `noinline`.
+    The level is the machine's. With `exported`, every other definition becomes internal, and is inlined unless it is
+    marked `noinline`.
     """
     if exported is not None:
         for value in (*module.functions, *module.global_variables):

@@ -3,8 +3,9 @@
     call.GetOperand(instruction, 0)        calls LLVMGetOperand, which returns a pointer
     ask.GetNumOperands(instruction)        calls LLVMGetNumOperands, which returns a C int
 
-Values, types and modules are plain addresses, and null is 0. The library is the LLVM that MLIR has already loaded.
-llvmlite has a separate one, so a module passes between the two as bitcode.
+Values, types and modules are plain addresses, and null is 0. Every argument is passed as a pointer-sized word, so none
+can be a float, and nothing checks them: a wrong one crashes the process. The library is the LLVM that MLIR has already
+loaded. llvmlite has a separate one, so a module passes between the two as bitcode.
 """
 
 import ctypes
@@ -28,6 +29,7 @@ class _Functions:
         self._returns = returns
 
     def __getattr__(self, name: str) -> Callable[..., int]:
+        # The first call shows how many arguments there are. It stores the bound function, which later calls find.
         def bind(*arguments: Any) -> int:
             prototype = ctypes.CFUNCTYPE(self._returns, *[ctypes.c_void_p] * len(arguments))
             setattr(self, name, prototype((f"LLVM{name}", _library)))
@@ -100,7 +102,7 @@ def attribute_kind(name: str) -> int:
 
 
 def attribute_of(function: int, index: int, name: str) -> int | None:
-    """Return the value of a function's or a parameter's attribute: 0 if it has none, or None if it is absent."""
+    """Return the value of a function's or a parameter's attribute, or None if it is absent. A plain flag gives 0."""
     attribute = call.GetEnumAttributeAtIndex(function, index, attribute_kind(name))
     return call.GetEnumAttributeValue(attribute) if attribute else None
 
@@ -113,7 +115,10 @@ def bitcode_of(module: int) -> bytes:
 
 
 class Module:
-    """A module in a context of its own. It takes the given triple and data layout, whatever it was made for."""
+    """A module in a context of its own. It takes the given triple and data layout, whatever it was made for.
+
+    Use it in a `with` statement. Leaving that frees the context, and every address that came from the module with it.
+    """
 
     def __init__(self, source: str | bytes, triple: str, layout: str) -> None:
         self.context = call.ContextCreate()

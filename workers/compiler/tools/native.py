@@ -10,7 +10,8 @@ from pathlib import Path
 from workers.compiler.tools import llvm
 from workers.compiler.tools.lld import link
 
-# Generated code may call only these functions of the system's libraries.
+# A shared library links only if it calls no other function of the system's libraries. The exceptions are the thread
+# functions in `pool.ll`, which are weak references.
 _LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1 fabs floor
     fma fmax fmin fmod frexp ldexp log log10 log1p log2 nearbyint pow rint round roundeven sin sincos sinh sqrt tan
     tanh trunc""".split()  # noqa: SIM905
@@ -43,7 +44,7 @@ def _stub(soname: str, triple: str) -> bytes:
 
 
 def _pool_for(objects: Sequence[bytes], triple: str) -> list[bytes]:
-    """Return the thread pool's object if any of these objects calls it, and otherwise nothing."""
+    """Return the thread pool's object if the name of its entry occurs in any of these objects, or else nothing."""
     return [support_object("pool", triple)] if any(POOL.encode() in each for each in objects) else []
 
 
@@ -53,7 +54,7 @@ def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> 
     With `computes`, the objects may call the support code, libm and libc. Host code for a GPU needs none of them.
     """
     # The pool's threads outlive a call, so their code must not be unloaded.
-    stays = ["-z", "nodelete"] if _pool_for(objects, triple) else []
+    no_unload = ["-z", "nodelete"] if _pool_for(objects, triple) else []
     if computes:
         objects = [
             *objects,
@@ -62,7 +63,7 @@ def shared_library(objects: Sequence[bytes], triple: str, *, computes: bool) -> 
             *(_stub(name, triple) for name in _SYSTEM_LIBRARIES),
         ]
     flags = ["-shared", "-z", "defs", "-z", "noexecstack", "-Bsymbolic", "--as-needed", "--strip-all"]
-    return link([*flags, *stays], objects)
+    return link([*flags, *no_unload], objects)
 
 
 def single_object(objects: Sequence[bytes], triple: str) -> bytes:

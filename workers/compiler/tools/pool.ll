@@ -1,12 +1,13 @@
-; The thread pool of CPU kernels, whose only entry is @farm_pool_run. A job is a function and a number of work units,
-; which are cut into chunks for threads to claim. One job runs at a time: a caller that finds the pool busy does its own
-; work alone. Threads start when a job wants them, spin for a moment after each, then sleep, and end after a second.
+; The thread pool of CPU kernels, whose only entry is @farm_pool_run. It runs a parallel loop: a function and a number
+; of work units, which are cut into chunks for threads to claim. One loop runs at a time, and a caller that finds the
+; pool busy does its own work alone. Threads start when a loop wants them, spin for a moment after each, then sleep, and
+; end after a second asleep. Each shared library has a pool of its own, which all the kernels linked into it share.
 
 %Pool = type {
   i64, [7 x i64],  ;  0 the unclaimed chunks: the first in the low half, and their end in the high half; then padding
   i64, [7 x i64],  ;  2 how many chunks are unfinished; then padding, so that each counter has its own cache line
-  ptr, ptr,        ;  4 the job's function, 5 its arguments
-  i64, i64,        ;  6 the job's work units, 7 its chunks
+  ptr, ptr,        ;  4 the loop's function, 5 its arguments
+  i64, i64,        ;  6 the loop's work units, 7 its chunks
   i32,             ;  8 the process whose caller holds the pool, or 0
   i32,             ;  9 the process that the threads belong to, which after a fork is not this one
   i32, i32,        ; 10 how many threads are alive, 11 how many of those sleep
@@ -49,7 +50,8 @@ entry:
   ret i1 %all
 }
 
-; Returns the number of cores that the caller may run on, or FARM_NUM_THREADS if that is fewer.
+; Returns the number of cores that the caller may run on, or FARM_NUM_THREADS if that is fewer. It is asked
+; again whenever a loop starts while the pool has no threads.
 define internal i64 @limit() nounwind {
 entry:
   %set = alloca [128 x i64]
@@ -84,7 +86,7 @@ all:
 }
 
 ; Claims and runs one chunk, and returns whether there was one. The caller takes them from the front and the pool's
-; threads from the back, so that a repeated call finds its data in the same core's cache. A job cannot end while a
+; threads from the back, so that a repeated call finds its data in the same core's cache. A loop cannot end while a
 ; chunk is claimed, so its fields do not change meanwhile.
 define internal i1 @take(i1 %from_front) nounwind {
 entry:
@@ -98,6 +100,7 @@ look:
 none:
   ret i1 false
 claim:
+  ; This adds 1 to the first unclaimed chunk, in the low half, or takes 1 from their end, in the high half.
   %change = select i1 %from_front, i64 1, i64 -4294967296
   %claimed = add i64 %claims, %change
   %outcome = cmpxchg ptr @farm_pool, i64 %claims, i64 %claimed acq_rel monotonic
@@ -138,6 +141,7 @@ sleep:
   %_asleep = atomicrmw add ptr %asleep, i32 1 seq_cst
   br label %wait
 wait:
+  ; The deadline is one second from now on clock 0, CLOCK_REALTIME.
   %_clock = call i32 @clock_gettime(i32 0, ptr %deadline)
   %now = load i64, ptr %deadline
   %later = add i64 %now, 1
@@ -167,6 +171,7 @@ entry:
   %before = alloca [16 x i64]
   %handle = alloca i64
   %_fill = call i32 @sigfillset(ptr %all)
+  ; A thread inherits its creator's mask. The 2 is SIG_SETMASK.
   %_block = call i32 @pthread_sigmask(i32 2, ptr %all, ptr %before)
   %status = call i32 @pthread_create(ptr %handle, ptr null, ptr @serve, ptr null)
   %_restore = call i32 @pthread_sigmask(i32 2, ptr %before, ptr null)

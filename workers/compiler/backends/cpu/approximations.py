@@ -1,6 +1,8 @@
 """Replaces f32 math ops, such as `math.exp`, by polynomials. Those can be vectorized, and a call to libm cannot.
 
-docs/schedules.md lists their errors.
+`cpu/stage.py` applies them to a kernel's scalar body, before it is vectorized. It does so only with the option
+`approximate_math`, and skips a body that has complex numbers or too many such ops. docs/schedules.md lists the errors.
+
 The coefficients are minimax fits of the relative error, over the ranges that the comments give, lowest power first.
 """
 
@@ -54,7 +56,10 @@ def _operator(of_floats: str, of_integers: str) -> Callable[["_Num", "_Num | flo
 
 @dataclass(frozen=True)
 class _Num:
-    """A float or an integer in the IR, whose Python operators emit the ops for its type."""
+    """A float or an integer in the IR, whose Python operators emit the ops for its type.
+
+    The `_Num` must be the left operand. Comparisons are written with `test`, and `>>` extends the sign.
+    """
 
     value: Value
 
@@ -70,6 +75,7 @@ class _Num:
         return _Num(back.value(name, [self.value, *(self.like(other).value for other in others)], to or self.type))
 
     def fma(self, factor: "_Num | float", term: "_Num | float") -> "_Num":
+        """Emit `self * factor + term`, which is fused only on a processor that has such an instruction."""
         return _Num(multiply_add(self.value, self.like(factor).value, self.like(term).value))
 
     def test(self, relation: str, other: "_Num | float") -> Value:
@@ -99,10 +105,11 @@ class _Num:
 
 
 def _power_of_two(exponent: _Num) -> _Num:
+    """Build 2^exponent from its bits, which is right for exponents from -126 to 127."""
     return ((exponent + 127) << _FRACTION_BITS).bitcast()
 
 
-def _reduced(x: _Num) -> tuple[_Num, _Num]:
+def _exp_parts(x: _Num) -> tuple[_Num, _Num]:
     """Return the integer n and the fraction f for which e^x is 2^n (1 + f)."""
     shifted = x.fma(1 / _LOG_OF_TWO, _ROUNDER)
     whole = shifted - _ROUNDER
@@ -113,28 +120,32 @@ def _reduced(x: _Num) -> tuple[_Num, _Num]:
 def _exp(x: _Num, has_scalef: bool) -> _Num:
     # An underflow takes some processors a hundred cycles, and a masked softmax has many, so they are not computed.
     is_zero = x.test("<", -104)
-    exponent, fraction = _reduced(x.unless(is_zero, 0).at_most(89))
+    # From 89 on the result is infinite anyway, and clamping keeps the exponent in range.
+    exponent, fraction = _exp_parts(x.unless(is_zero, 0).at_most(89))
     if has_scalef:
         operands = [(fraction + 1).value, exponent.value]
         # MLIR's own op for it takes no vector of exponents.
         sizes = {"operandSegmentSizes": "array<i32: 2, 0>", "op_bundle_sizes": "array<i32>"}
-        return _Num(back.value("llvm.call_intrinsic", operands, "f32", intrin='"llvm.ldexp"', **sizes)).unless(
-            is_zero, 0
-        )
+        scaled = _Num(back.value("llvm.call_intrinsic", operands, "f32", intrin='"llvm.ldexp"', **sizes))
+        return scaled.unless(is_zero, 0)
+    # 2^n itself may be subnormal or overflow, so it is applied in two halves.
     half = exponent >> 1
     return ((fraction + 1) * _power_of_two(half) * _power_of_two(exponent - half)).unless(is_zero, 0)
 
 
 def _expm1(x: _Num) -> _Num:
-    exponent, fraction = _reduced(x.unless(x.test("<", -20), -20).at_most(89))
+    # Below -20 the result rounds to -1, and from 89 on it is infinite.
+    exponent, fraction = _exp_parts(x.unless(x.test("<", -20), -20).at_most(89))
     # This computes half of the result and doubles it, since 2^n may overflow where the result does not.
     scale = _power_of_two(exponent - 1)
     result = (fraction.fma(scale, scale - 0.5) * 2).unless(back.compare("eq", exponent.value, 0), fraction)
+    # This keeps the sign of -0.
     return result.unless(x.test("==", 0), x)
 
 
 def _log_of_normal(x: _Num, offset: _Num, correction: _Num | None = None) -> _Num:
     """Return ln(x) + offset * ln(2) + correction, for an x that is positive and not subnormal."""
+    # This splits x into 2^exponent (1 + f), with 1 + f from sqrt(1/2) to sqrt(2).
     bits = x.bitcast() - _ROOT_OF_HALF
     exponent = (bits >> _FRACTION_BITS).apply("arith.sitofp", to="f32") + offset
     f = ((bits & (2**_FRACTION_BITS - 1)) + _ROOT_OF_HALF).bitcast() - 1
@@ -149,43 +160,49 @@ def _with_log_limits(result: _Num, x: _Num) -> _Num:
 
 
 def _log(x: _Num) -> _Num:
+    # A subnormal is scaled into the normal range, and the offset takes the scale out again.
     is_tiny = x.test("<", math.ldexp(1, -126))
     scaled = x * x.like(1).unless(is_tiny, 2**_FRACTION_BITS)
     return _with_log_limits(_log_of_normal(scaled, x.like(0).unless(is_tiny, -_FRACTION_BITS)), x)
 
 
 def _log1p(x: _Num) -> _Num:
-    whole = x + 1
-    result = _log_of_normal(whole, x.like(0), (x - (whole - 1)) / whole)
-    return _with_log_limits(result, whole).unless(whole.test("==", 1), x)
+    plus_one = x + 1
+    # The correction makes up for what that addition rounded away.
+    result = _log_of_normal(plus_one, x.like(0), (x - (plus_one - 1)) / plus_one)
+    return _with_log_limits(result, plus_one).unless(plus_one.test("==", 1), x)
 
 
 def _saturating(x: _Num, fit: tuple[Sequence[float], ...], limit: float) -> _Num:
     """Evaluate the rational fit of an odd function, such as tanh, that rounds to 1 from `limit` on."""
-    size = x.apply("math.absf")
-    square = size * size
-    ratio = size * square.polynomial(fit[0]) / square.polynomial(fit[1])
-    return ratio.at_most(1).unless(size.test(">=", limit), 1).apply("math.copysign", x)
+    numerator, denominator = fit
+    magnitude = x.apply("math.absf")
+    square = magnitude * magnitude
+    ratio = magnitude * square.polynomial(numerator) / square.polynomial(denominator)
+    return ratio.at_most(1).unless(magnitude.test(">=", limit), 1).apply("math.copysign", x)
 
 
 def _sine(x: _Num, name: str) -> _Num:
-    """Compute sin or cos. The range is reduced in f64, which is exact enough for all but huge x. That goes to libm."""
+    """Compute `math.sin` or `math.cos`. Beyond 2^20 the range reduction is not exact enough, so libm is called."""
+    approximation = _sine_by_quadrant(x, name)
+    is_huge = x.apply("math.absf").test(">", 2**20)
+    return _Num(back.branch(is_huge, lambda: [x.apply(name).value], lambda: [approximation.value], ["f32"])[0])
 
-    def reduced() -> list[Value]:
-        wide = x.apply("arith.extf", to="f64")
-        shifted = wide.fma(2 / math.pi, _WIDE_ROUNDER)
-        quarters = shifted - _WIDE_ROUNDER
-        rest = quarters.fma(-_HALF_PI[1], quarters.fma(-_HALF_PI[0], wide)).apply("arith.truncf", to="f32")
-        quadrant, square = shifted.bitcast().apply("arith.trunci", to="i32") + (name == "math.cos"), rest * rest
-        sine = (rest * square).fma(square.polynomial(_SIN), rest).apply("math.copysign", rest)
-        result = sine.unless(back.compare("ne", (quadrant & 1).value, 0), square.polynomial((1, -0.5, *_COS)))
-        result = (result.bitcast() ^ ((quadrant & 2) << 30)).bitcast()
-        return [(result.unless(x.test("==", 0), x) if name == "math.sin" else result).value]
 
-    near = reduced()
-    return _Num(
-        back.branch(x.apply("math.absf").test(">", 2**20), lambda: [x.apply(name).value], lambda: near, ["f32"])[0]
-    )
+def _sine_by_quadrant(x: _Num, name: str) -> _Num:
+    """Split x, in f64, into a number of quarter turns and a rest, and evaluate the polynomial for that quadrant."""
+    wide = x.apply("arith.extf", to="f64")
+    shifted = wide.fma(2 / math.pi, _WIDE_ROUNDER)
+    quarters = shifted - _WIDE_ROUNDER
+    rest = quarters.fma(-_HALF_PI[1], quarters.fma(-_HALF_PI[0], wide)).apply("arith.truncf", to="f32")
+    # The cosine is the sine of one quadrant further on.
+    quadrant = shifted.bitcast().apply("arith.trunci", to="i32") + (name == "math.cos")
+    square = rest * rest
+    sine = (rest * square).fma(square.polynomial(_SIN), rest).apply("math.copysign", rest)
+    # Odd quadrants take the cosine of the rest, and quadrants 2 and 3 flip the sign bit.
+    result = sine.unless(back.compare("ne", (quadrant & 1).value, 0), square.polynomial((1, -0.5, *_COS)))
+    result = (result.bitcast() ^ ((quadrant & 2) << 30)).bitcast()
+    return result.unless(x.test("==", 0), x) if name == "math.sin" else result
 
 
 def approximate(op: Op, has_scalef: bool) -> bool:

@@ -3,6 +3,9 @@
 PTX, or AMD's optimized LLVM IR, is translated to LLVM IR for the CPU that calls the simulator's runtime. The simulator
 backend then builds that like one of its own kernels. Start at `stage`.
 
+What comes after that code is not checked: NVIDIA's assembler, and LLVM's code generation for AMD. An instruction or
+an AMD intrinsic with no row in the tables, such as a matrix instruction, fails the build with `NotModelled`.
+
     ptx_syntax, ptx               parse PTX, and translate its registers and control flow
     ptx_instructions              the table of PTX instructions, with helpers in ptx_arithmetic and ptx_threads
     ptx_opcodes                   makes an LLVM function from an opcode and its row of that table

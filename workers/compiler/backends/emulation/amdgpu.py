@@ -42,6 +42,7 @@ def prepare(module: Module, lanes: int) -> list[str]:
     # The table's rows and the flushing handle only scalars, so vector ops are split first.
     module.run("function(scalarize-masked-mem-intrin,scalarizer)")
     for function in defined:
+        # The simulator checks only what it can inline into a kernel.
         call.RemoveEnumAttributeAtIndex(function, ON_FUNCTION, llvm_c.attribute_kind("noinline"))
         _refuse_assembly(function)
     for function in flushing:
@@ -68,20 +69,26 @@ def _type_of(type_: int) -> Type:
 
 
 def _definition(function: int, lanes: int) -> str:
-    """Return the definition of a function that the module calls, or nothing if the CPU's back end has one."""
+    """Return the definition of a function that the module calls, or "" if the CPU's back end can compile it.
+
+    A function that has a row is renamed to match its definition. Raise `NotModelled` if neither applies.
+    """
     name = llvm_c.name_of(function)
     stem = _OVERLOADS.sub("", name.removeprefix("llvm."))
     parameters = [_type_of(call.TypeOf(each)) for each in llvm_c.parameters_of(function)]
     result = _type_of(call.GetReturnType(call.GlobalGetValueType(function)))
+    # The rows take no vectors. The one struct that they return is the pair from a lane swap.
     is_scalar = all(each.bits or each.llvm in ("void", "{ i32, i32 }") for each in (result, *parameters))
-    for pattern, compute in INTRINSICS.items() if name.startswith("llvm.") and is_scalar else ():
+    rows = INTRINSICS if name.startswith("llvm.") and is_scalar else {}
+    for pattern, compute in rows.items():
         if match := re.fullmatch(pattern.replace(".", r"\."), stem):
-            keywords = match.groupdict() | (
-                {"lanes": lanes} if "lanes" in inspect.signature(compute).parameters else {}
-            )
+            keywords: dict[str, object] = {**match.groupdict()}
+            if "lanes" in inspect.signature(compute).parameters:
+                keywords["lanes"] = lanes
             # LLVM does not let a function whose name starts with `llvm.` have a body.
             llvm_c.rename(function, f"emulated {name}")
             return values.define(f"emulated {name}", parameters, _body(compute, keywords, result))
+    # An intrinsic that reads or writes memory would get past the simulator's checks.
     touches_memory = any(each.kind == "pointer" for each in parameters) and not stem.startswith(_MARKERS)
     if not name.startswith("llvm.") or stem.startswith(("amdgcn.", "readcycle")) or touches_memory:
         raise NotModelled(f"`{name}`")
@@ -103,7 +110,7 @@ def _body(
 
 
 def _flushes(function: int) -> bool:
-    """Say whether a function asks the GPU to flush f32 subnormals."""
+    """Say whether a function asks the GPU to flush f32 subnormals. Any value of the attribute counts."""
     return bool(call.GetStringAttributeAtIndex(function, ON_FUNCTION, _FLUSH_MODE, len(_FLUSH_MODE)))
 
 
@@ -125,4 +132,5 @@ def _flush_subnormals(module: Module, function: int) -> None:
             module.before(call.GetNextInstruction(instruction))
             flushed = module.build_call("farm_flush", [instruction], f32)
             call.ReplaceAllUsesWith(instruction, flushed)
+            # That replaced the operand of the flush itself too.
             call.SetOperand(flushed, 0, instruction)

@@ -1,9 +1,11 @@
 """The table of the AMDGPU intrinsics that emulation models. To model another, add its row to `INTRINSICS`.
 
-A row's key is a regular expression for the intrinsic's name, without `llvm.` and the types that end it. Its value
-computes one lane's result, in the notation of `values`. The pattern's named groups arrive as keyword arguments, and so
-does `lanes`, the size of a wavefront, if the function has such a parameter. Intrinsics that every target has, such as
-`llvm.fma`, need no row, since LLVM's back end for the CPU knows them.
+A row's key is a regular expression for the intrinsic's name, without `llvm.` and the types that end it. A dot in it is
+literal. Its value computes one lane's result, in the notation of `values`, and takes no vectors. The pattern's named
+groups arrive as keyword arguments, and so does `lanes`, the size of a wavefront, if the function has such a parameter.
+
+Intrinsics that every target has, such as `llvm.fma`, need no row, since LLVM's back end for the CPU knows them. The
+exceptions are those that access memory, and those that it would compute differently from a GPU.
 """
 
 from collections.abc import Callable
@@ -45,7 +47,8 @@ def _ldexp(a: Value, exponent: Value) -> Value:
 def _segment_of_two_over_pi(a: Value, segment: Value) -> Value:
     """Model `trig.preop`, which supplies 53 bits of 2/π for reducing the angle `a`.
 
-    It skips the leading bits, which would only add whole revolutions to a large angle.
+    It skips the leading bits, which would only add whole revolutions to a large angle. The constants are those of
+    `V_TRIG_PREOP_F64` in AMD's instruction set.
     """
     exponent = (a.bits >> 52 & 0x7FF).to(S32)
     shift = (exponent - 1077).maximum(0) + (segment & 31) * 53
@@ -84,10 +87,9 @@ def _across_lanes(value: Value, read: Callable[[Exchange], tuple[Value, Value]],
     `read` returns the source lane, and whether it may be read. If it may not, the result is `otherwise`.
     """
     count = -(-value.type.bits // 32)
+    offered, fallbacks = (each.bits.to(unsigned(32 * count)).split(count) for each in (value, otherwise))
     words = []
-    for word, fallback in zip(
-        *(each.bits.to(unsigned(32 * count)).split(count) for each in (value, otherwise)), strict=True
-    ):
+    for word, fallback in zip(offered, fallbacks, strict=True):
         exchange = Exchange(word, CONVERGED)
         source, is_readable = read(exchange)
         words.append(where(is_readable, exchange.word_of(source), fallback))
@@ -107,6 +109,7 @@ def _first_lane(value: Value) -> Value:
 
 def _swizzle(value: Value, pattern: Value) -> Value:
     """Model `ds.swizzle`: read a lane in the same group of 32, chosen by masks, within a quad, or by rotation."""
+    # The top bits of the pattern choose the mode. The middle field is a mask to set bits with, or else the rotation.
     lane, mask, middle = device.lane_id(), pattern & 31, pattern >> 5 & 31
     by_masks = (lane & mask | middle) ^ pattern >> 10
     in_quad = lane & ~3 | pattern >> (lane & 3) * 2 & 3
@@ -142,7 +145,10 @@ def _dpp_source(control: Value, lanes: int) -> tuple[Value, Value]:
 
 
 def _dpp(old: Value, value: Value, control: Value, rows: Value, banks: Value, zeroes: Value, lanes: int) -> Value:
-    """Model `update.dpp`: read another lane's value, but keep `old` outside the masks `rows` and `banks`."""
+    """Model `update.dpp`: read another lane's value, but keep `old` outside the masks `rows` and `banks`.
+
+    If the source lane does not exist or is not running, the result is 0 with `zeroes`, and otherwise `old`.
+    """
     lane = device.lane_id()
     source, exists = _dpp_source(control, lanes)
     moved = _across_lanes(value, lambda exchange: (source, exists & exchange.has(source)), where(zeroes, 0, old))
@@ -150,7 +156,10 @@ def _dpp(old: Value, value: Value, control: Value, rows: Value, banks: Value, ze
 
 
 def _permute_rows(old: Value, value: Value, low: Value, high: Value, _: Value, zeroes: Value, crosses: str) -> Value:
-    """Model `permlane16` and `permlanex16`: read any lane of this row of 16, or of the neighbouring row."""
+    """Model `permlane16` and `permlanex16`: read any lane of this row of 16, or of the neighbouring row.
+
+    `low` and `high` hold a 4-bit source for each lane. The flag that allows reading an inactive lane is ignored.
+    """
     lane = device.lane_id()
     source = (lane ^ 16 if crosses else lane) & ~15 | concatenate([low, high]) >> (lane & 15) * 4 & 15
     return _from_lane(value, source, where(zeroes, 0, old))

@@ -43,7 +43,8 @@ class Exchange:
     """An exchange of 32-bit words among the lanes of a warp, from which shuffles and votes are built.
 
     Creating one emits a call that offers `word` and waits for the other lanes in the mask `lanes`. The methods then
-    read what those lanes offered. `self.lanes` is the mask of the lanes that took part.
+    read what those lanes offered. `self.lanes` is the mask of the lanes that took part. The simulator keeps only the
+    latest exchange's words, so read them before emitting another exchange or a barrier.
     """
 
     def __init__(self, word: Value, lanes: Value) -> None:
@@ -54,14 +55,15 @@ class Exchange:
         return (self.lanes >> lane).to(BOOL)
 
     def word_of(self, lane: Operand) -> Value:
+        """Emit a read of the word that a lane offered, which is garbage if it took no part."""
         return call("farm_sim_peek", U32, constant(U32, 0).like(lane))
 
     def lanes_that_offered(self, word: Operand, warp_size: int) -> Value:
         """Emit the mask of the lanes that took part and offered this word."""
-        found = constant(U64, 0)
+        matching = constant(U64, 0)
         for lane in range(warp_size):
-            found = where(self.word_of(lane).equals(word), found | 1 << lane, found)
-        return found & self.lanes
+            matching = where(self.word_of(lane).equals(word), matching | 1 << lane, matching)
+        return matching & self.lanes
 
 
 def barrier() -> None:

@@ -64,8 +64,10 @@ def _literal(text: str, type_: Type) -> Value:
     elif _DECIMAL.fullmatch(text):
         number = float(text)
     else:
+        # As in C, a leading zero means octal, which Python spells `0o`.
+        digits = re.sub(r"^(-?)0(?=\d)", r"\g<1>0o", text.rstrip("U"))
         try:
-            return constant(unsigned(type_.bits), int(re.sub(r"^(-?)0(?=\d)", r"\g<1>0o", text.rstrip("U")), 0))
+            return constant(unsigned(type_.bits), int(digits, 0))
         except ValueError:
             raise NotModelled(f"the PTX operand `{text}`") from None
     packed = struct.pack({16: ">e", 32: ">f", 64: ">d"}[type_.bits], number)
@@ -77,6 +79,7 @@ class _Translator:
 
     def __init__(self, module: PtxModule) -> None:
         self.globals: list[str] = []
+        # This is a set that keeps its order, so that the output does too.
         self.opcodes: dict[str, None] = {}
         self._functions = module.functions
         self._numbers = itertools.count()
@@ -85,6 +88,7 @@ class _Translator:
         self._jump_tables: dict[str, list[str]] = {}
         # These are the current function's `alloca` instructions, which must go in its entry block.
         self._slots: list[str] = []
+        # This counts how often the current function's operands name each register.
         self._mentions: Counter[str] = Counter()
 
     def function(self, function: Function) -> str:
@@ -109,10 +113,12 @@ class _Translator:
             return []
 
         self._slots, self._mentions = [], Counter(_names_in(function.body))
+        # A `.ptr` parameter becomes a pointer, so that the simulator can tie its accesses to one buffer.
         types = [
             values.pointer(1) if each.pointee_alignment else unsigned(each.bits) if function.is_kernel else ADDRESS
             for each in formal
         ]
+        # `define` can write neither a parameter's attributes nor allocas in front of the body, so they are spliced in.
         header, rest = values.define(function.name, types, body, "").split("\n", 1)
         for number, each in enumerate(formal):
             if each.pointee_alignment:
@@ -149,6 +155,7 @@ class _Translator:
         self._labels = self._labels.new_child(
             {each.name: self._new_label() for each in scope if isinstance(each, Label)}
         )
+        # A jump table is a label with a `.branchtargets` after it, and may come later than the `brx.idx` that uses it.
         for label, item in itertools.pairwise(scope):
             if isinstance(label, Label) and isinstance(item, Instruction) and item.opcode == ".branchtargets":
                 self._jump_tables[label.name] = item.operands
@@ -196,6 +203,7 @@ class _Translator:
         emit_line(f"{terminator}\n{self._new_label()}:")
 
     def _call(self, operands: Sequence[str]) -> None:
+        """Translate `call (results), callee, (arguments)`, in which either list may be missing."""
         callee = next(each for each in operands if not each.startswith("("))
         if callee not in self._functions:
             raise NotModelled(f"a call of `{callee}`, which the PTX does not define")
@@ -204,33 +212,45 @@ class _Translator:
 
     def _compute(self, instruction: Instruction) -> None:
         """Translate an instruction that is not control flow into a call of its opcode's function."""
-        name, written = instruction.opcode, list(instruction.operands)
-        if name.startswith(("ld.global", "ld.shared")) and written[0][0] == "{":
-            # A register that only this load mentions is never read. See `ptx_threads.load_used`.
-            used = "".join(str(int(self._mentions[each] > 1 and each != "_")) for each in written[0][1:-1].split(","))
-            name += f".only{used}" * ("0" in used)
-        elif name.startswith(("min.", "max.")) and len(written) == 4:
-            name += ".of3"
-        opcode, self.opcodes[name] = opcode_function(name), None
-        targets = written.pop(0).split("|") if opcode.results else []
+        name, sources = self._refined_opcode(instruction), list(instruction.operands)
+        opcode = opcode_function(name)
+        self.opcodes[name] = None
+        # The first operand is the destination. Two destinations are written `%p|%q`.
+        targets = sources.pop(0).split("|") if opcode.results else []
         targets += [_CARRY_FLAG for each in opcode.results if each is CARRY]
-        written += [_CARRY_FLAG for each in opcode.operands if each is CARRY]
-        if len(written) != len(opcode.operands):
+        sources += [_CARRY_FLAG for each in opcode.operands if each is CARRY]
+        if len(sources) != len(opcode.operands):
             raise NotModelled(f"the PTX instruction `{name}` with {len(instruction.operands)} operands")
-        arguments = list(map(self._read, written, opcode.operands))
+        arguments = list(map(self._read, sources, opcode.operands))
         if not opcode.results:
             values.call_void(name, *arguments)
             return
+        # Results are integers. A signed one stays signed, so that `_write` extends its sign into a wider register.
         types = [each.resized(each.bits) for each in opcode.results]
         returned = values.call(name, Type("unsigned", 0, values.returned_type(types)), *arguments)
+        # The second destination of `setp` and `shfl` is optional, so there may be more results than targets.
         for number, (target, type_) in enumerate(zip(targets, types, strict=False)):
             is_alone = len(types) == 1
-            self._write(
-                target, Value(type_, returned.name) if is_alone else emit(type_, f"extractvalue {returned}, {number}")
-            )
+            result = Value(type_, returned.name) if is_alone else emit(type_, f"extractvalue {returned}, {number}")
+            self._write(target, result)
+
+    def _refined_opcode(self, instruction: Instruction) -> str:
+        """Return the opcode, with a suffix of our own where the operands decide which row of the table applies."""
+        name, operands = instruction.opcode, instruction.operands
+        if name.startswith(("ld.global", "ld.shared")) and operands[0][0] == "{":
+            # A register that only this load mentions is never read. See `ptx_threads.load_used`.
+            registers = operands[0][1:-1].split(",")
+            used = "".join("1" if self._mentions[each] > 1 and each != "_" else "0" for each in registers)
+            return f"{name}.only{used}" if "0" in used else name
+        if name.startswith(("min.", "max.")) and len(operands) == 4:
+            return f"{name}.of3"
+        return name
 
     def _read(self, operand: str, type_: Type) -> Value:
-        """Return an operand's bits. A register that is wider than the type gives its low bits."""
+        """Return an operand's bits. A register that is wider than the type gives its low bits.
+
+        The name of any other variable gives its address, and an operand in square brackets gives a pointer.
+        """
         if storage := self._storage.get(operand):
             if storage.variable.space != "reg":
                 return emit(U64, f"ptrtoint {storage.pointer} to i64").to(unsigned(type_.bits))
@@ -262,8 +282,8 @@ class _Translator:
         """Store a value in a register, extended if the register is wider, or split it among a `{list}` of them."""
         if target[0] == "{":
             parts = target[1:-1].split(",")
-            for part, own in zip(parts, value.split(len(parts)), strict=True):
-                self._write(part, own)
+            for register, piece in zip(parts, value.split(len(parts)), strict=True):
+                self._write(register, piece)
         elif target != "_":
             storage = self._storage[target]
             emit_line(f"store {value.to(unsigned(storage.variable.bits))}, {storage.pointer}")

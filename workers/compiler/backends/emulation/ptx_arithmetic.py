@@ -48,7 +48,10 @@ INTEGER_ROUNDINGS = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": 
 
 def multiply(a: Value, b: Value, half: str) -> Value:
     """Return the low half, the high half or the whole of a double-width product, for `lo`, `hi` or `wide`."""
-    return a * b if half == "lo" else a.widened * b.widened if half == "wide" else (a.widened * b.widened).split(2)[1]
+    if half == "lo":
+        return a * b
+    whole = a.widened * b.widened
+    return whole if half == "wide" else whole.split(2)[1]
 
 
 def add(a: Value, b: Value, carry: Value = _FALSE) -> tuple[Value, Value]:
@@ -69,6 +72,7 @@ def subtract(a: Value, b: Value, borrow: Value = _FALSE) -> tuple[Value, Value]:
 
 def divide(a: Value, b: Value) -> tuple[Value, Value]:
     """Return the quotient and the remainder. Both are all ones for a divisor of zero, and an overflow wraps round."""
+    # The division runs whatever the divisor is. `simulator/checks.py` keeps it from trapping.
     quotient = where(b.equals(-1), -a, a / b) if a.type.kind == "signed" else a / b
     return where(b.equals(0), -1, quotient), where(b.equals(0), -1, a - quotient * b)
 
@@ -126,7 +130,10 @@ def leading_zeros(a: Value) -> Value:
 
 
 def highest_bit(a: Value, as_shift: str | None) -> Value:
-    """Model `bfind`: find the highest bit that differs from the sign, or return -1 if there is none."""
+    """Model `bfind`: find the highest bit that differs from the sign, or return -1 if there is none.
+
+    With `as_shift`, the result is its distance from the top bit.
+    """
     zeros = leading_zeros(where(a < 0, ~a, a))
     return where(zeros.equals(a.type.bits), -1, zeros if as_shift else -zeros + (a.type.bits - 1))
 

@@ -2,12 +2,13 @@
 
     Row("mad.wide.INT", "wide = t t wide", lambda a, b, c: arithmetic.multiply(a, b, "wide") + c)
 
-A row has three parts:
+The first row that matches an opcode is used. A row has three parts:
 
 - A regular expression for the opcode, in which a dot is literal and INT, FLOAT, NUMBER and ANY match a type.
   `ptx_opcodes` has already removed the modifiers that mean the same everywhere: rounding, `.ftz`, a float's `.sat`,
-  packed pairs and state spaces. `ptx` has added `.of3` to a `min` or `max` of three operands, and `.only` to a vector
-  load that is partly unused.
+  packed pairs, state spaces, scopes and cache hints. Some words are not PTX's. `.ordered` stands for any memory
+  ordering of a load or a store, and `.pair` for the `x2` of an atomic or a conversion. `.of3` marks a `min` or `max`
+  of three operands, and `.only` a vector load that is partly unused.
 - The types, as `results = operands`. `t` is the type that the pattern matched, `bits` is an integer as wide, and `wide`
   is twice as wide. `from` is the second type of a conversion. `carry` is the carry flag, which PTX does not write among
   the operands. f16 and bf16 operands arrive as f64, and results are rounded to their type.
@@ -194,6 +195,7 @@ INSTRUCTIONS = (
     ),
     Row(f"redux.sync.{_COMBINER}.INT", "t = t u32", threads.reduce_lanes),
     Row("bar.warp.sync", "= u32", device.warp_barrier),
+    # A barrier's number is ignored, and one that names a count of threads is not modelled.
     Row("(bar|barrier).sync(.aligned)?", "= u32", lambda _: device.barrier()),
     Row("exit", "=", lambda: call_void("farm_sim_exit")),
     Row("trap", "=", lambda: call_void("farm_sim_trap")),

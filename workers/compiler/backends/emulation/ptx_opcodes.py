@@ -77,17 +77,20 @@ def _modifiers_of(opcode: str) -> _Modifiers:
     is_pair = any(_PAIR.fullmatch(word) for word in words)
     # Atomics and conversions take a pair as one word, so their rows deal with the halves.
     is_packed = is_pair and name not in ("atom", "red", "cvt")
+    # Here `.sat` clamps a float to [0, 1]. On a conversion to an integer it means another range, and is left in.
     saturates = "sat" in words and is_float and not (name == "cvt" and words[-2][0] in "su")
     vector_length = next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), 1)
-    general = {*_SPACES, *_ROUNDINGS, *_ORDERINGS, "ftz", f"v{vector_length}", *["sat"] * saturates}
-    rest = [word for word in words if word not in general and not _HINTS.fullmatch(word)]
+    removed = {*_SPACES, *_ROUNDINGS, *_ORDERINGS, "ftz", f"v{vector_length}", *(["sat"] if saturates else [])}
+    rest = [word for word in words if word not in removed and not _HINTS.fullmatch(word)]
     if is_pair:
         rest = [_PAIR.sub(r"\1" if is_packed else r"pair.\1", word) for word in rest]
     # A vector access becomes the access of one wide integer, so `ld.v4.f32` matches as `ld.b128`.
     if vector_length > 1 and name in ("ld", "ldu", "st"):
-        at = -2 if rest[-1].startswith("only") else -1
-        rest[at] = f"{'s' if rest[at][0] == 's' else 'b'}{_type_named(rest[at]).bits * vector_length}"
+        type_at = -2 if rest[-1].startswith("only") else -1
+        element = rest[type_at]
+        rest[type_at] = f"{'s' if element[0] == 's' else 'b'}{_type_named(element).bits * vector_length}"
     elif vector_length > 1:
+        # No row matches this, so any other vector instruction is refused.
         rest.append(f"v{vector_length}")
     if _ORDERINGS.intersection(words) and name in ("ld", "st"):
         rest.insert(0, "ordered")
@@ -108,7 +111,7 @@ def _type_named(name: str) -> Type:
 
 
 @functools.cache
-def _expression(pattern: str) -> re.Pattern[str]:
+def _compiled_pattern(pattern: str) -> re.Pattern[str]:
     """Compile a row's pattern. Its first type becomes the group `t`, and its second the group `source`."""
     groups = iter(("t", "source"))
     escaped = pattern.replace(".", r"\.")
@@ -122,7 +125,7 @@ def opcode_function(opcode: str) -> OpcodeFunction:
     """Return the function for a whole opcode such as `add.rn.f32`, from the first row that matches it."""
     modifiers = _modifiers_of(opcode)
     for row in INSTRUCTIONS:
-        if match := _expression(row.pattern).fullmatch(modifiers.rest):
+        if match := _compiled_pattern(row.pattern).fullmatch(modifiers.rest):
             return _RowInstance(opcode, modifiers, row, match.groupdict()).function()
     raise NotModelled(f"the PTX instruction `{opcode}`")
 
@@ -136,6 +139,7 @@ class _RowInstance:
         wanted = inspect.signature(row.compute).parameters
         self._keywords = groups | {key: type_ for key, type_ in matched.items() if key in wanted}
         t = matched.get("t", U32)
+        # These are the words that a row's `types` may use, beside the names of PTX's own types.
         named = {"t": t, "bits": t.resized(t.bits), "wide": t.resized(2 * t.bits), "from": matched.get("source", t)}
         named |= {"carry": CARRY, "address": ADDRESS}
         self._results, self._operands = (
@@ -147,6 +151,7 @@ class _RowInstance:
 
     def function(self) -> OpcodeFunction:
         results, operands = self._results, self._operands
+        # `half.ll` always rounds to nearest, and `_with_rounding` cannot return a pair.
         if self._modifiers.rounding != _ROUNDINGS["rn"] and (results[0].bits == 16 or self._modifiers.is_packed):
             raise NotModelled(f"the PTX instruction `{self._name}`")
         if self._modifiers.is_packed:
@@ -177,7 +182,7 @@ class _RowInstance:
     def _on_halves(self, *registers: Value) -> list[Value]:
         """Emit the operation on each half of registers that hold two values, as `f16x2` does."""
         halves = [[each] * 2 if each.type == BOOL else each.split(2) for each in registers]
-        low, high = (self._on_bits(*own)[0] for own in zip(*halves, strict=True))
+        low, high = (self._on_bits(*operands)[0] for operands in zip(*halves, strict=True))
         half = values.unsigned(self._pair.bits // 2)
         return [low, high] if low.type == BOOL else [concatenate([low.to(half), high.to(half)])]
 

@@ -1,6 +1,7 @@
 """Parses PTX text into a `PtxModule`: variables, and functions whose bodies are trees of `{ }` scopes.
 
-An instruction's opcode and operands stay as text. `ptx` and `ptx_opcodes` give them their meaning.
+An instruction's opcode and operands stay as text. `ptx` and `ptx_opcodes` give them their meaning. A function
+that is only declared is left out. The text is assumed to be valid PTX, and is not checked.
 """
 
 import re
@@ -26,8 +27,11 @@ _ITEM = re.compile(
     )""",
     re.VERBOSE,
 )
+# The groups are the directives, such as `.shared .align 16 .b8`, the declarators, and the initializer.
 _DECLARATION = re.compile(r"((?:\.\w+\s*(?:\d+\s+)?)+)([^=]*)(?:=\s*\{?([^}]*)\}?)?", re.DOTALL)
+# The groups are the name, the count in `%r<4>`, which declares %r0 to %r3, and the length in `tile[64]` or `tile[]`.
 _DECLARATOR = re.compile(rf"({_NAME})\s*(?:<(\d+)>|\[(\d*)\])?")
+# The groups are the guard, the opcode and the operands.
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|\[[^]]*\]|[^,]+")
 _SPACES = ("reg", "param", "local", "shared", "global", "const")
@@ -125,15 +129,18 @@ def _variables(statement: str) -> list[Variable]:
     type_ = next(filter(None, (re.fullmatch(r"pred|(?:[bsuf]|bf)(\d+)(x2)?", word) for word in words)), None)
     if not (match and space and type_) or {"v2", "v4"} & set(words):
         raise NotModelled(f"the PTX declaration `{statement[:80]}`")
+    # A predicate has one bit, and a type such as `f16x2` is a pair.
     bits = int(type_[1] or 1) * (2 if type_[2] else 1)
     stated = int(words[words.index("align") + 1]) if "align" in words else 0
     natural = max(bits // 8, 1)
-    alignments = (natural, stated or 1) if "ptr" in words else (stated or natural, 0)
+    # After `.ptr`, the stated alignment is that of what the parameter points to.
+    alignment, pointee_alignment = (natural, stated or 1) if "ptr" in words else (stated or natural, 0)
     initializer = tuple(each.strip() for each in match[3].split(",")) if match[3] else ()
-    return [
-        Variable(
-            name, space, bits, int(each[3] or len(initializer)) if each[3] is not None else 1, *alignments, initializer
-        )
-        for each in _DECLARATOR.finditer(match[2])
-        for name in ([f"{each[1]}{number}" for number in range(int(each[2]))] if each[2] else [each[1]])
-    ]
+    variables = []
+    for declarator in _DECLARATOR.finditer(match[2]):
+        stem, register_count, length = declarator.groups()
+        names = [f"{stem}{number}" for number in range(int(register_count))] if register_count else [stem]
+        # With neither a length nor an initializer, an array is empty, which is how dynamic shared memory is declared.
+        count = 1 if length is None else int(length or len(initializer))
+        variables += [Variable(name, space, bits, count, alignment, pointee_alignment, initializer) for name in names]
+    return variables

@@ -69,7 +69,10 @@ def _matrix_addresses(row_address: Value, count: int, is_transposed: bool) -> li
     rows, lane = Exchange(emit(U32, f"ptrtoint {row_address} to i32"), constant(U32, -1)), device.lane_id()
     places = []
     for matrix, half in itertools.product(range(count), range(2)):
-        row, column = (lane >> 2, (lane & 3) * 2 + half)[:: -1 if is_transposed else 1]
+        # Four lanes share a row, and each holds two adjacent elements of it.
+        row, column = lane >> 2, (lane & 3) * 2 + half
+        if is_transposed:
+            row, column = column, row
         places.append(emit(pointer(3), f"inttoptr {rows.word_of(row + 8 * matrix) + column * 2} to {pointer(3).llvm}"))
     return places
 
@@ -98,7 +101,8 @@ def atomic(address: Value, operand: Value, combiner: str, t: Type) -> Value:
     """
     old = _load(address, t, ordered=True)
     if t == F32 and "addrspace(3)" not in address.type.llvm:
-        # In global memory, the hardware's f32 atomic addition flushes subnormals.
+        # In global memory, the hardware's f32 atomic addition flushes subnormals. Addition is the only f32 atomic,
+        # and an address with no state space is taken to be global.
         new = (old.flushed + operand.flushed).flushed
     else:
         new = COMBINERS[combiner](operand.like(old), operand).to(t)
@@ -115,8 +119,10 @@ def atomic_pair(address: Value, operands: Value, t: Type) -> Value:
 
 
 def compare_and_swap(address: Value, expected: Value, new: Value) -> Value:
-    outcome = Type("unsigned", 0, f"{{{new.type.llvm}, i1}}")
-    return emit(new.type, f"extractvalue {emit(outcome, f'cmpxchg {address}, {expected}, {new} seq_cst seq_cst')}, 0")
+    """Model `atom.cas`, and return the old value."""
+    old_and_flag = Type("unsigned", 0, f"{{{new.type.llvm}, i1}}")
+    outcome = emit(old_and_flag, f"cmpxchg {address}, {expected}, {new} seq_cst seq_cst")
+    return emit(new.type, f"extractvalue {outcome}, 0")
 
 
 def shuffle(word: Value, operand: Value, limits: Value, lanes: Value, mode: str) -> tuple[Value, Value]:

@@ -1,7 +1,8 @@
 """The emulation stage: a GPU target's final code goes in, and a library that the simulator can launch comes out.
 
 `triple` names the CPU that will run the library. With `repeats_stores`, it is not a data race for several threads to
-store the same value at one address in shared memory. Triton's code relies on that.
+store the same value at one address in shared memory. Triton's code relies on that, and the farm's own builds do not
+set it.
 """
 
 from workers.compiler.backends.emulation import amdgpu

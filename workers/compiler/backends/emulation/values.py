@@ -6,7 +6,11 @@
                                                      }
 
 A value knows whether it is signed, unsigned or floating, so `a / b` is `sdiv`, `udiv` or `fdiv` as its operands
-require. A Python number takes the type of the other operand. `Value` and `Type` here have nothing to do with MLIR's.
+require. The left operand must be a `Value`, and the right one, a `Value` or a Python number, is converted to its type.
+`==` emits nothing, so write `a.equals(b)`. Operators keep Python's precedence, so `a >> b - 1 & 3` means
+`(a >> (b - 1)) & 3`. They work only inside a body that `define` is running.
+
+`Value` and `Type` here have nothing to do with MLIR's.
 """
 
 import struct
@@ -105,7 +109,7 @@ class Value:
     def compare(self, relation: str, other: Operand) -> "Value":
         """Compare by `eq`, `ne`, `lt`, `le`, `gt` or `ge`, which a NaN fails, or by any predicate of `fcmp`."""
         if self.type.is_float:
-            predicate = f"fcmp {'o' * (len(relation) == 2)}{relation}"
+            predicate = f"fcmp o{relation}" if len(relation) == 2 else f"fcmp {relation}"
         else:
             predicate = f"icmp {'' if relation in ('eq', 'ne') else self.type.kind[0]}{relation}"
         return emit(BOOL, f"{predicate} {self}, {self.like(other).name}")
@@ -126,9 +130,10 @@ class Value:
             return call(f"llvm.fpto{type_.kind[0]}i.sat", type_, self)
         if type_.kind == "pointer":
             name = "addrspacecast"
+        elif type_.is_float and self.type.is_float:
+            name = "fpext" if self.type.bits < type_.bits else "fptrunc"
         elif type_.is_float:
             name = f"{self.type.kind[0]}itofp"
-            name = ("fpext" if self.type.bits < type_.bits else "fptrunc") if self.type.is_float else name
         else:
             name = "trunc" if self.type.bits > type_.bits else "sext" if self.type.kind == "signed" else "zext"
         return emit(type_, f"{name} {self} to {type_.llvm}")
@@ -172,6 +177,7 @@ class Value:
 
 
 def constant(type_: Type, number: int | float) -> Value:
+    """Return a constant. An integer wraps round to fit, but a float must be exact in its type, or LLVM refuses it."""
     if type_.is_float:
         (bits,) = struct.unpack("<Q", struct.pack("<d", number))
         return Value(type_, f"0x{bits:016X}")

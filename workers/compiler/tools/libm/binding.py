@@ -3,6 +3,9 @@
 MLIR, LLVM and nvJitLink fold `exp(0.3)` by calling the C library's `exp`, whose last digit differs between machines.
 They have no switch for that, and they find constants at every stage, also inside libdevice and OCML. But each calls
 libm through its global offset table, so this writes the address of the farm's own function into that slot.
+
+That affects only the library that is named, and not others that it loads. It reads the tables that glibc's loader
+leaves in memory, and needs a 64-bit library with a GNU hash table.
 """
 
 import ctypes
@@ -23,6 +26,7 @@ _DT_GNU_HASH, _DT_RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF9
 # offset of its name. A relocation starts with the offset of its slot, and has its symbol's number in word 3.
 _ENTRY_BYTES, _ENTRY_WORDS, _SYMBOL_WORD = 24, 6, 3
 _ALL_EXCEPTIONS = -1
+# This maps a symbol, such as `expf`, to its function and its C type. An f32 result is rounded from the double.
 _SIGNATURES = {
     f"{name}{suffix}".encode(): (name, type_)
     for name in (*FUNCTIONS, "sincos")
@@ -77,23 +81,26 @@ def _quietly(name: str, *arguments: float) -> float:
 
 def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
     """Yield the name and the address of each slot in the global offset table that holds a function of libm."""
+    # The dynamic section is a list of tags and values, which ends at the tag 0. glibc has made its addresses absolute.
     tags, entry = {}, link_map.dynamic
     while (pair := struct.unpack("qQ", ctypes.string_at(entry, 16)))[0]:
         tags[pair[0]], entry = pair[1], entry + 16
 
     # A GNU hash table leaves out the imports, which come first, and its second word counts them.
-    imports = _words(tags[_DT_GNU_HASH], 8)[1]
-    offsets = _words(tags[_DT_SYMTAB], imports * _ENTRY_BYTES)[::_ENTRY_WORDS]
-    names = [ctypes.string_at(tags[_DT_STRTAB] + offset) for offset in offsets]
+    import_count = _words(tags[_DT_GNU_HASH], 8)[1]
+    name_offsets = _words(tags[_DT_SYMTAB], import_count * _ENTRY_BYTES)[::_ENTRY_WORDS]
+    names = [ctypes.string_at(tags[_DT_STRTAB] + offset) for offset in name_offsets]
     wanted = {number: name for number, name in enumerate(names) if name in _SIGNATURES}
-    # Nearly all relocations are relative ones, which come first and name no symbol.
-    relative = tags.get(_DT_RELACOUNT, 0) * _ENTRY_BYTES
-    tables = [(tags[_DT_RELA] + relative, tags[_DT_RELASZ] - relative), (tags[_DT_JMPREL], tags[_DT_PLTRELSZ])]
+    # Nearly all relocations are relative ones, which come first and name no symbol, so they are skipped.
+    skipped = tags.get(_DT_RELACOUNT, 0) * _ENTRY_BYTES
+    tables = [(tags[_DT_RELA] + skipped, tags[_DT_RELASZ] - skipped), (tags[_DT_JMPREL], tags[_DT_PLTRELSZ])]
     for address, size in tables:
         symbols = _words(address, size)[_SYMBOL_WORD::_ENTRY_WORDS]
-        for number in itertools.compress(itertools.count(), map(wanted.__contains__, symbols)):
-            offset = ctypes.c_size_t.from_address(address + number * _ENTRY_BYTES).value
-            yield wanted[symbols[number]], link_map.base + offset
+        # A table can be long, and this scans it without a loop in Python.
+        is_wanted = map(wanted.__contains__, symbols)
+        for relocation in itertools.compress(itertools.count(), is_wanted):
+            offset = ctypes.c_size_t.from_address(address + relocation * _ENTRY_BYTES).value
+            yield wanted[symbols[relocation]], link_map.base + offset
 
 
 def _words(address: int, size: int) -> memoryview:

@@ -2,6 +2,8 @@
 
 Each is worked out to far more digits than a double has and rounded once. That takes some tens of microseconds, which
 suits the few constants of a program. Decimals carry infinities, NaN and signed zeros as floats do.
+
+`roots_of_unity` is not libm's. It is here because a Fourier transform's table of constants must be reproducible too.
 """
 
 import array
@@ -11,7 +13,9 @@ import itertools
 from collections.abc import Callable
 from decimal import Decimal
 
-_DIGITS, _FIXED_BITS = 40, 120
+_DIGITS = 40
+# `roots_of_unity` keeps this many bits after the point.
+_FIXED_BITS = 120
 _NAN, _ONE = Decimal("NaN"), Decimal(1)
 # Above `_ERF_LIMIT`, erfc is smaller than any double. Below it, `1 - erf` cancels up to `_ERFC_DIGITS` digits.
 _ERF_LIMIT, _ERFC_DIGITS = 28, 345
@@ -58,6 +62,7 @@ def roots_of_unity(count: int, sign: int) -> "array.array[float]":
 
 
 def _context(digits: int) -> decimal.Context:
+    """Return a context in which, as in C, an invalid operation gives NaN and an overflow infinity, with no error."""
     return decimal.Context(digits, decimal.ROUND_HALF_EVEN, Emin=-99_999, Emax=99_999, traps=[])
 
 
@@ -110,7 +115,13 @@ def _cos(x: Decimal) -> Decimal:
 def _atan2(y: Decimal, x: Decimal) -> Decimal:
     if x.is_nan() or y.is_nan():
         return _NAN
-    slope = _ONE if x.is_infinite() and y.is_infinite() else abs(y / x) if y else abs(y)
+    # Dividing would give NaN for two infinities or two zeros.
+    if x.is_infinite() and y.is_infinite():
+        slope = _ONE
+    elif y:
+        slope = abs(y / x)
+    else:
+        slope = abs(y)
     return (_pi() - _atan(slope) if x.is_signed() else _atan(slope)).copy_sign(y)
 
 
@@ -121,7 +132,9 @@ def _erf(x: Decimal) -> Decimal:
 
 
 def _erfc(x: Decimal) -> Decimal:
-    decimal.getcontext().prec += _ERFC_DIGITS * (x > 4)
+    # Up to 4, the usual digits cover the cancellation. The context is `_evaluate`'s own, so the change does not last.
+    if x > 4:
+        decimal.getcontext().prec += _ERFC_DIGITS
     return 1 - _odd(_erf)(x)
 
 

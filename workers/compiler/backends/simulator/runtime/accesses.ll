@@ -1,4 +1,6 @@
 ; Checks that each access lies inside one buffer and is as aligned as it claims, and records faults.
+; simulator/checks.py inserts the calls, and leaves out accesses to a thread's stack and to tables of constants.
+; A fault does not stop the thread. The launch ends once the whole block has reached its next barrier, or ended.
 
 ; A faulty access is redirected here, so that it cannot harm the process. Concurrent launches can share this memory,
 ; since the results of a launch with a fault are thrown away.
@@ -6,7 +8,8 @@
 
 ; Checks an access, and returns the address in this process at which to make it.
 ; %origin is the number of the pointer argument that %address was derived from, which fixes the buffer that it must
-; stay in. It is -1 if that is not known, and -2 for shared memory.
+; stay in. It is -1 if that is not known, and -2 for shared memory. From 64 on, it counts as not known, and then any
+; buffer will do.
 ; %flagged_kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write
 ; that may repeat another thread's, and 5 for a read that race detection ignores. With 24 added, the access may reach
 ; the end of the 4-byte word that holds the buffer's last byte.
@@ -31,6 +34,7 @@ bound:
   %start = extractvalue %Memory %record, 0
   %size = extractvalue %Memory %record, 1
   %offset = sub i64 %address, %start
+  ; This is 3 if 24 was added, which rounds the size up to a multiple of 4, and otherwise 0.
   %rounding = lshr i64 %flagged_kind, 3
   %padded = add i64 %size, %rounding
   %rounding_mask = xor i64 %rounding, -1

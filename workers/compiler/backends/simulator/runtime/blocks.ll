@@ -1,5 +1,6 @@
 ; The scheduler. @farm_sim_launch, at the end, runs one block after another on the calling thread. Within a block it
-; runs each warp in turn up to the next barrier, and then starts again from the first warp.
+; runs each warp in turn up to the next barrier, and then starts again from the first warp. Nothing preempts a
+; thread, so one that spins on memory until another thread or block writes it may never end.
 
 ; Returns the memory for a thread's coroutine. The threads of later blocks use it again.
 define hidden ptr @farm_sim_frame(ptr %thread, i64 %bytes) nounwind {
@@ -86,6 +87,7 @@ done:
 }
 
 ; Says whether all the threads wait at the same barrier. If they do not, and have not all ended, it records a fault.
+; So it is a fault for one thread to end while others wait, which inside a warp it is not.
 define internal i1 @have_met(ptr %threads, i64 %count) nounwind {
 entry:
   %first_field = getelementptr %Thread, ptr %threads, i32 0, i32 4
@@ -196,7 +198,8 @@ done:
 }
 
 ; The entry point, which farm/runtime calls. It runs a launch to its end or its first fault, and writes the fault back
-; into %launch. %kernel is the coroutine that starts one thread.
+; into %launch. %kernel is the coroutine that starts one thread. The caller has checked that every size of the grid and
+; the block is at least 1.
 define void @farm_sim_launch(ptr %launch, ptr %kernel) nounwind {
 entry:
   %run = alloca %Run

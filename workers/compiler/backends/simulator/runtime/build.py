@@ -5,8 +5,8 @@ from pathlib import Path
 
 from workers.compiler.tools import llvm
 
-# The address at which a kernel sees its shared memory. It fits in 32 bits, as on a GPU, and no process maps anything
-# there. farm/runtime, which imports nothing of the compiler, repeats it in order to describe faults.
+# The address at which a kernel sees its shared memory. It fits in 32 bits, as on a GPU, and lies below where Linux
+# puts programs and buffers. farm/runtime, which imports nothing of the compiler, repeats it to describe faults.
 SHARED_START = 2**20
 
 

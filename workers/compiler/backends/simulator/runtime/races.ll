@@ -6,7 +6,11 @@
 ;   bit 10        other threads made the same kind of access, with no barrier between
 ;   bit 11        those threads were in several warps
 ;   the rest      the logical clock, which counts in steps of 4096
-; Because of the two flags, the verdict does not depend on the order in which the threads happened to run.
+; A cell has room for only one stamp of each kind. The flags keep that one from hiding the accesses of other threads,
+; whichever of them happened to run first. A stamp of 0 means that there has been no such access.
+;
+; Only barriers order accesses. Fences and atomics do not, so a plain access that a lock or a flag protects is reported.
+; Very large launches are tracked only in part: see @new_page.
 
 ; A Cell holds the stamps of the latest write, read and atomic on a few adjacent bytes.
 %Cell = type [3 x i64]
@@ -22,6 +26,7 @@ define internal void @track(ptr %thread, ptr %memory, i64 %offset, i64 %bytes, i
 entry:
   %run = load ptr, ptr %thread
   %end = add i64 %offset, %bytes
+  ; Cells must be the largest power of two, up to 16 bytes, that divides both the offset and the size, or smaller.
   %either = or i64 %offset, %bytes
   %at_most_16 = or i64 %either, 16
   %needed = call i64 @llvm.cttz.i64(i64 %at_most_16, i1 true)
@@ -46,7 +51,8 @@ done:
   ret void
 }
 
-; Checks one access against one cell's stamps, and then stamps the cell.
+; Checks one access against one cell's stamps, and then stamps the cell. accesses.ll lists the kinds of access,
+; and records.ll the kinds of fault.
 define internal void @touch(ptr %thread, ptr %memory, ptr %cell, i64 %offset, i64 %bytes, i64 %kind) nounwind alwaysinline {
 entry:
   %run = load ptr, ptr %thread
@@ -212,7 +218,7 @@ define internal i64 @page_count(ptr %memory) nounwind {
 }
 
 ; Makes a page's shadow, or splits the cells of the one that it has. After 2 GiB of shadow, which is 350 MB of
-; 4-byte accesses, a launch stops tracking new pages of global memory.
+; 4-byte accesses, a launch no longer tracks the accesses to global memory that would need either.
 define internal ptr @new_page(ptr %run, ptr %memory, i64 %number, i64 %shift) nounwind noinline {
 entry:
   %used_field = getelementptr %Run, ptr %run, i32 0, i32 4

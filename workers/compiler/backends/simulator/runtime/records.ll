@@ -5,9 +5,9 @@
 ; Images in old artifacts read it too, so a new field must go at the end.
 %Launch = type {
   [3 x i64],  ; 0: the grid's size
-  [3 x i64],  ; 1: a block's size
+  [3 x i64],  ; 1: a block's size, of at most 1024 threads
   [3 x i64],  ; 2: the block that is running
-  i64,        ; 3: lanes in a warp
+  i64,        ; 3: lanes in a warp, which is a power of two up to 64
   ptr,        ; 4: a pointer to each of the kernel's arguments
   ptr,        ; 5: shared memory
   ptr,        ; 6: the start and the end of each buffer

@@ -13,6 +13,7 @@ define hidden void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lane
   ret void
 }
 
+; Resumes a thread. Its wait is cleared first, so that it counts as having ended unless it waits again.
 define internal void @resume(ptr %thread) nounwind {
   call void @farm_sim_wait(ptr %thread, i64 0, i64 0, i64 0, i32 0)
   %frame_field = getelementptr %Thread, ptr %thread, i32 0, i32 7
@@ -21,7 +22,7 @@ define internal void @resume(ptr %thread) nounwind {
   ret void
 }
 
-; Advances the clock, and returns it. The step is 4096 because races.ll keeps a thread's number in the low 12 bits.
+; Advances the clock, and returns it. The step is 4096 because races.ll keeps its own fields in the low 12 bits.
 define internal i64 @tick(ptr %run) nounwind {
   %field = getelementptr %Run, ptr %run, i32 0, i32 1
   %before = load i64, ptr %field
