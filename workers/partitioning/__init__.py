@@ -4,8 +4,8 @@ It runs in a compile process. Start at `partitioner`, which takes each block of 
 
     graph, islands    read the block as nodes with dependencies
     ranks             infer the ranks that the types leave open
-    selection         choose the clusters, by repeating the next four until they agree:
-      screening       which ops are candidates, judged one at a time
+    screening         decide which ops are candidates
+    selection         choose the clusters, by repeating the next three until they drop no more ops:
       clustering      group the candidates without forming a cycle
       constraints     drop ops that need a rank, a shape or a value that their cluster cannot know
       verification    drop ops that the compiler refuses

@@ -1,4 +1,4 @@
-"""Groups candidate ops into the largest clusters that form no cycle, in time linear in the graph.
+"""Groups candidate ops into large clusters that form no cycle, in a few passes over the graph.
 
 An op's level is the greatest number of times that a path to it leaves the candidates, or changes device:
 
@@ -6,9 +6,11 @@ An op's level is the greatest number of times that a path to it leaves the candi
     0      0                1       1
 
 No path can leave a level and return to it, so each level can be one cluster for each device. Some path runs through all
-the levels, so fewer clusters would form a cycle.
+the levels, so on one device fewer clusters would form a cycle. Ops are then moved to a later level if all their users
+are there or beyond, and a level that exceeds the size limit is cut into pieces. A cluster need not be connected.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +30,7 @@ class Group:
         return self.members[0].device
 
     def would_form_cycle_with(self, other: "Group") -> bool:
+        """Whether only their levels keep the two apart. This words a message, and does not search for the cycle."""
         return self.level != other.level and self.device == other.device
 
 
@@ -38,12 +41,13 @@ def find_groups(
     smallest: int,
     largest: int | None,
 ) -> list[Group]:
-    """Group the candidates, with at most `largest` in a group.
+    """Group the candidates, with at most `largest` in a group, or any number if that is None.
 
     `shape_providers` are moved to the level of their users where possible. A group may have fewer than `smallest`
     members, and the caller must then drop it.
     """
     levels = _earliest_levels(nodes, candidates)
+    # Both loops go backwards, so that an op's users have already moved when its own turn comes.
     for node in sorted(shape_providers, key=lambda node: -node.index):
         _move_to_users([node], levels)
     for component in sorted(_components(levels), key=lambda members: -levels[members[0]]):
@@ -61,6 +65,7 @@ def find_groups(
 def _earliest_levels(nodes: Sequence[Node], candidates: Collection[Node]) -> dict[Node, int]:
     levels: dict[Node, int] = {}
     for node in nodes:
+        # None differs from every device, so an edge from a candidate to any other op raises the level.
         device = node.device if node in candidates else None
         levels[node] = max(
             (levels[earlier] + (earlier in candidates and earlier.device != device) for earlier in node.predecessors),
@@ -85,7 +90,7 @@ def _components(levels: dict[Node, int]) -> Iterator[list[Node]]:
 
 
 def _move_to_users(members: Sequence[Node], levels: dict[Node, int]) -> None:
-    """Move ops that only candidates use to the earliest level of those users, with which they can then fuse."""
+    """Move ops to the earliest level of their users, to fuse with them, if all those are candidates on their device."""
     users = {user for node in members for user in node.successors}.difference(members)
     if users and all(user in levels and user.device == members[0].device for user in users):
         levels.update(dict.fromkeys(members, min(levels[user] for user in users)))
@@ -93,7 +98,7 @@ def _move_to_users(members: Sequence[Node], levels: dict[Node, int]) -> None:
 
 def _split(members: list[Node], smallest: int, largest: int) -> list[list[Node]]:
     """Cut a group into pieces of at most `largest` ops, in an order that forms no cycle."""
-    total, count = len(members), -(-len(members) // largest)
+    total, count = len(members), math.ceil(len(members) / largest)
     if count == 1:
         return [members]
     ordered = _producers_first(members)
@@ -111,6 +116,7 @@ def _producers_first(members: list[Node]) -> list[Node]:
     unvisited = set(members)
     ordered: list[Node] = []
     ends = [node for node in members if unvisited.isdisjoint(node.successors)]
+    # A node is pushed again with True below its predecessors, so that it is appended after them.
     stack = [(node, False) for node in reversed(ends)]
     while stack:
         node, is_ready = stack.pop()

@@ -46,28 +46,33 @@ def unmet_needs(members: Iterable[Node], policies: Mapping[Node, Policy]) -> dic
     def follow(tensor: Tensor, need: Need) -> MissingFact | None:
         if _is_known(tensor, need):
             return None
+        # A tensor without answers is an argument of the cluster.
         if tensor not in answers or (need is Need.VALUE and not _is_integer_vector(tensor)):
             return MissingFact(tensor, need)
         return answers[tensor][need]
 
     def first_unmet(node: Node, of_result: Need) -> UnmetNeed | None:
-        for number, (tensor, need) in enumerate(zip(node.operands, policies[node].needs(of_result), strict=True)):
+        for position, (tensor, need) in enumerate(zip(node.operands, policies[node].needs(of_result), strict=True)):
             if cause := follow(tensor, need):
-                return UnmetNeed(number, need, cause)
+                return UnmetNeed(position, need, cause)
         return None
 
     unmet: dict[Node, UnmetNeed] = {}
     for node in members:
-        if own := first_unmet(node, Need.NOTHING):
-            unmet[node] = own
+        # An op stays if its needs are met when nothing is asked of its result, of which a candidate has exactly one.
+        if blocker := first_unmet(node, Need.NOTHING):
+            unmet[node] = blocker
         else:
-            found = {need: first_unmet(node, need) for need in _REASONS}
-            answers[node.results[0]] = {need: each.cause if each else None for need, each in found.items()}
+            if_asked = {need: first_unmet(node, need) for need in _REASONS}
+            answers[node.results[0]] = {need: each.cause if each else None for need, each in if_asked.items()}
     return unmet
 
 
 def shape_providers(policies: Mapping[Node, Policy]) -> set[Node]:
-    """Return the ops that a later op's need is followed through, and that must therefore share its cluster."""
+    """Return the ops that a later op's need is followed through, and that must therefore share its cluster.
+
+    `policies` must be in topological order.
+    """
     needs: dict[Node, Need] = {}
     for node, policy in reversed(list(policies.items())):
         for tensor, need in zip(node.operands, policy.needs(needs.get(node, Need.NOTHING)), strict=True):
@@ -95,8 +100,8 @@ def _describe(tensor: Tensor) -> str:
     if tensor.producer:
         place = line_and_column(tensor.producer.op)
         return f"the {tensor.type} from {tensor.producer.name}" + (f" on line {place[0]}" if place else "")
-    number = getattr(tensor.value, "arg_number", None)
-    return f"a {tensor.type} from another block" if number is None else f"argument {number}, a {tensor.type}"
+    position = getattr(tensor.value, "arg_number", None)
+    return f"a {tensor.type} from another block" if position is None else f"argument {position}, a {tensor.type}"
 
 
 def _is_known(tensor: Tensor, need: Need) -> bool:
@@ -110,6 +115,9 @@ def _is_known(tensor: Tensor, need: Need) -> bool:
 
 
 def _is_integer_vector(tensor: Tensor) -> bool:
-    """Say whether a tensor is an integer scalar or vector. The compiler can evaluate no other values."""
+    """Say whether a tensor is an integer scalar or vector, or is unranked and so may be one.
+
+    Only such a value can serve as a shape, an axis or a permutation.
+    """
     type_ = tensor.type
     return type_ is not None and ELEMENTS[type_.element].kind in "iu" and len(type_.sizes or ()) <= 1

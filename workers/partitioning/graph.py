@@ -53,7 +53,8 @@ class Node:
     op: Op
     operands: list[Tensor] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
-    # An op runs after the producers of its operands, and after the ops whose side effects it must follow.
+    # An op runs after the producers of its operands, and after the ops whose side effects it must follow. A node is
+    # listed once for each such reason, so these may have duplicates.
     predecessors: "list[Node]" = field(default_factory=list)
     successors: "list[Node]" = field(default_factory=list)
 
@@ -63,11 +64,15 @@ class Node:
 
     @functools.cached_property
     def device(self) -> str:
+        """The op's `device` attribute, or "" if it has none. Ops share a cluster only if these strings are equal."""
         return str(getattr(self.attribute("device"), "value", ""))
 
     @functools.cached_property
     def is_pure(self) -> bool:
-        """Whether the op has no side effects. Even an Identity has one if its operand refers to a variable."""
+        """Whether the op is known to have no side effects.
+
+        Even an Identity has one if its operand refers to a variable, so any type that no kernel takes makes it impure.
+        """
         return self.name in PURE_OPS and all(tensor.type for tensor in (*self.operands, *self.results))
 
     def attribute(self, name: str) -> Attribute | None:
@@ -93,8 +98,11 @@ def read_block(block: Block) -> list[Node]:
 
     for node in nodes:
         node.operands = [tensor_of(value) for value in node.op.operands]
+        # The graph uses the island's results, and the slice leaves out its control token.
         node.results = [tensor_of(value) for value in list(node.outer.results)[: len(node.op.results)]]
-        for value in (*node.outer.operands, *(captured_by(node.outer) if len(node.outer.regions) else ())):
+        # An island's operands are only control tokens. The data that its op reads is captured.
+        captured = captured_by(node.outer) if len(node.outer.regions) else ()
+        for value in (*node.outer.operands, *captured):
             tensor_of(value).users.append(node)
             if producer := producers.get(value):
                 _order(producer, node)
@@ -119,15 +127,15 @@ def _order_side_effects(nodes: list[Node]) -> None:
 
     An assertion may guard any later op, so none may move ahead of it.
     """
-    effect: Node | None = None
-    guard: Node | None = None
+    last_effect: Node | None = None
+    last_guard: Node | None = None
     for node in nodes:
-        if earlier := (guard if node.is_pure else effect):
+        if earlier := (last_guard if node.is_pure else last_effect):
             _order(earlier, node)
         if not node.is_pure:
-            effect = node
+            last_effect = node
             if any(op.name in _GUARDS for op in (node.op, *walk(node.op))):
-                guard = node
+                last_guard = node
 
 
 @functools.cache
@@ -143,6 +151,7 @@ def _kernel_type(type_: Type) -> TensorType | None:
 def _small_constant(value: Value) -> Op | None:
     """Return the `tf.Const` that defines a value, if it is small and plain enough to copy into clusters."""
     outer = defining_op(value)
+    # An island with operands waits for a control token, which a copy would not do.
     if outer is None or (op := islands.unwrapped(outer)).name != CONSTANT or len(outer.operands):
         return None
     type_ = _kernel_type(value.type)

@@ -15,6 +15,7 @@ def unwrapped(op: Op) -> Op:
     """Return the op inside an island that wraps exactly one. Any other op is returned as it is."""
     if op.name == ISLAND and len(op.regions) == 1 and len(op.regions[0].blocks) == 1 and len(op.results):
         inside = ops_in(op.regions[0].blocks[0])
+        # The island must hold one op and a yield of exactly that op's results. Its own last result is the token.
         if len(inside) == 2 and len(inside[0].results) == len(op.results) - 1:
             return inside[0] if list(inside[1].operands) == list(inside[0].results) else op
     return op
@@ -26,7 +27,7 @@ def has_control_dependency(op: Op) -> bool:
 
 
 def routes_dead_values(op: Op) -> bool:
-    """Say whether an op is Switch, Merge or one of the executor's loop ops.
+    """Say whether an op is Switch, Merge, a loop op, or any other op of the executor but a graph or an island.
 
     These pass dead values down the branch that is not taken, and an op with any dead input does not run. Merging ops
     would change which of them run.

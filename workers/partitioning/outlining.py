@@ -30,7 +30,9 @@ class Outline:
 
     def member_at(self, line: int) -> Node | None:
         """Return the member that a line of `text` belongs to. Line 1 is the signature, which belongs to none."""
-        return self.lines[line - 2].member if 2 <= line < len(self.lines) + 2 else None
+        # Each op is printed on one line, since a candidate has no regions.
+        index = line - 2
+        return self.lines[index].member if 0 <= index < len(self.lines) else None
 
 
 def outline(members: Sequence[Node]) -> Outline:
@@ -38,6 +40,7 @@ def outline(members: Sequence[Node]) -> Outline:
     inside = set(members)
     operands = dict.fromkeys(tensor for node in members for tensor in node.operands)
     arguments = [tensor for tensor in operands if tensor.producer not in inside and tensor.constant is None]
+    # A value is returned if any of its users is outside the cluster.
     results = [tensor for node in members for tensor in node.results if not inside.issuperset(tensor.users)]
     lines: list[Line] = []
 

@@ -28,7 +28,10 @@ _GENERIC_FORM = "Print the graph in the generic form, as `tf-opt --mlir-print-op
 
 
 def run(source: bytes, settings: Partitioning, announce: Callable[[str, list[int]], None]) -> Outcome:
-    """Partition a source, or describe why it cannot be. `announce` is told the name of each stage as it starts."""
+    """Partition a source, or describe why it cannot be.
+
+    `announce` is told the name of each stage as it starts, and which outcomes wait on it. Here there is only outcome 0.
+    """
     try:
         announce(stage := "parse", [0])
         # Without its `loc(…)` annotation, an op is located at its own line of this file.
@@ -62,6 +65,7 @@ class _Partitioner:
             raise Diagnostic("the source defines no function", "Add a `func.func @main`.", position_in_source(1, 1))
         for function in functions.values():
             for block in function.regions[0].blocks:
+                # MLIR's verifier lets an unregistered op end a block, since it might be a terminator.
                 if (last := ops_in(block)[-1]).name.startswith("tf."):
                     raise Diagnostic("the function does not end in `return`", "Add one.", last.location)
                 self._partition(block)
@@ -93,9 +97,11 @@ class _Partitioner:
     def _add(self, members: list[Node]) -> Call:
         """Name a cluster, record its source, and declare its function in the remaining graph."""
         name, kernel = next(self._names), outline(members)
+        # The declaration has the graph's own types, while the cluster's source may have ranks that were inferred.
         arguments, results = ([tensor.value.type for tensor in each] for each in (kernel.arguments, kernel.results))
         with front.at(body_of(self._module)):
             front.declare(name, arguments, results)
+        # A line that is not its member's own op is a constant.
         self._copied_constants.update(line.op for line in kernel.lines if line.op != line.member.op)
         self._clusters.append(
             Cluster(
@@ -120,5 +126,6 @@ class _Partitioner:
                 node.outer.erase()
 
     def _described(self, op: Op) -> GraphOp:
+        # A binary source has no lines, and the locations in it are those of whatever it was made from.
         line, column = (self._has_lines and line_and_column(op)) or (None, None)
         return GraphOp(op=op.name, line=line, column=column)

@@ -10,11 +10,12 @@ from workers.compiler.ir.core import TensorType
 from workers.compiler.ir.host_interface import MAX_RANK
 from workers.partitioning.graph import Node
 
-# The result of each of these ops has the rank of its first operand, one more than that, a fixed rank, or the length of
-# the operand that holds its shape.
+# The results of these ops have the rank of the first operand, or one more than that.
 _LIKE_FIRST_OPERAND = ("ConcatV2", "LogSoftmax", "Slice", "Softmax", "Transpose")
 _ONE_MORE = ("ExpandDims", "OneHot", "Pack")
+# This maps an op to the rank of its result.
 _FIXED = {"MatMul": 2, "_FusedMatMul": 2, "Range": 1, "Shape": 1}
+# This maps an op to the position of the operand that holds its result's shape, and whose length is thus the rank.
 _SHAPE_OPERAND = {"BroadcastTo": 1, "Fill": 0, "Reshape": 1, "ScatterNd": 2}
 
 
@@ -38,6 +39,7 @@ def _rank_of(node: Node) -> int | None:
     if shapes[0] is None:
         return None
     rank = len(shapes[0])
+    # The ops of tier0 are elementwise, so their operands broadcast to the highest rank.
     if tier == "tier0" or name == "BatchMatMulV2":
         return None if None in shapes else max(len(shape or ()) for shape in shapes)
     if name in _LIKE_FIRST_OPERAND or name.startswith("TensorScatter"):
@@ -45,7 +47,10 @@ def _rank_of(node: Node) -> int | None:
     if name in _ONE_MORE:
         return rank + 1
     if tier == "tier1reductions":
-        reduced = 0 if str(node.attribute("keep_dims")) == "true" else 1 if shapes[1] == () else _length(shapes[1])
+        if str(node.attribute("keep_dims")) == "true":
+            return rank
+        # The second operand is one axis, or a vector of them.
+        reduced = 1 if shapes[1] == () else _length(shapes[1])
         return rank - reduced if reduced is not None and reduced <= rank else None
     return None
 

@@ -3,6 +3,8 @@
 %0 = "tf.Exp"(%x)                      %1 = "tf.Unique"(%y)
 %1 = "tf.Unique"(%y)          ->       %2 = func.call @model_cluster_0(%x, %1)
 %2 = "tf.Mul"(%0, %1)
+
+Where a `func.call` could not find its callee, as inside a `tf_executor.graph`, the call is a `tf.PartitionedCall`.
 """
 
 import functools
@@ -41,6 +43,7 @@ def topological_order(nodes: Sequence[Node], clusters: Sequence[Sequence[Node]])
             if leader[earlier] is not leader[node]:
                 followers[leader[earlier]].append(leader[node])
                 waiting[leader[node]] += 1
+    # A sorted list is a valid heap.
     ready = sorted(node.index for node, count in waiting.items() if not count)
     while ready:
         yield (node := nodes[heapq.heappop(ready)])
@@ -70,6 +73,7 @@ def rewrite(block: Block, order: Sequence[Node], calls: Sequence[Call]) -> None:
     for old, new in replaced.items():
         old.replace_all_uses_with(new)
     for call in calls:
+        # Users are erased before the ops whose results they use.
         for node in reversed(call.members):
             node.outer.erase()
 

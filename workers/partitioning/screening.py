@@ -1,4 +1,8 @@
-"""Decides which ops are candidates for a cluster, judging each by its own name, types and attributes."""
+"""Decides which ops are candidates for a cluster, judging each by its name, types and attributes.
+
+An op also stays out if it has a control dependency or nothing needs its result, and one Switch or Merge keeps every op
+of its block out. A constant is never a candidate: `outlining.py` copies a small one into each cluster that reads it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,8 +64,8 @@ def _verdict(node: Node, tier: Tier) -> Policy | Exclusion:
         return Exclusion("tier", f"is not in {tier}: it needs the tier {policy.tier}")
     if islands.has_control_dependency(node.outer):
         return Exclusion("control", "has a control dependency")
-    if odd := next((tensor for tensor in (*node.operands, *node.results) if not tensor.type), None):
-        return Exclusion("type", f"has the type {odd.value.type}, which no kernel takes")
+    if unsupported := next((tensor for tensor in (*node.operands, *node.results) if not tensor.type), None):
+        return Exclusion("type", f"has the type {unsupported.value.type}, which no kernel takes")
     if problem := _attribute_problem(node):
         return Exclusion("attribute", problem)
     fitted = _refined(node, policy).for_count(len(node.operands))
@@ -80,6 +84,7 @@ def _attribute_problem(node: Node) -> str | None:
 
 def _refined(node: Node, policy: Policy) -> Policy:
     """Return a stricter policy where an op's attributes make it need more than usual."""
+    # An absent attribute prints as "None".
     if node.name == "tf.Squeeze" and str(node.attribute("squeeze_dims")) in ("None", "[]"):
         return SQUEEZE_OF_EVERY_UNIT_SIZE
     if node.name == "tf.BiasAdd" and str(node.attribute("data_format")).startswith('"NC'):

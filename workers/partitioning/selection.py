@@ -1,7 +1,7 @@
 """Chooses the clusters of one block.
 
 It groups the candidates, drops those that would not compile in their group, and groups the rest again, until none is
-dropped.
+dropped. Groups that are too small are left out only then, and the others are not grouped again without them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,11 +22,12 @@ def select(
     policies, excluded = screen(nodes, settings.tier)
     smallest = settings.min_cluster_size
 
-    def exclude(found: Mapping[Node, Exclusion]) -> bool:
-        excluded.update(found)
-        for node in found:
+    def exclude(dropped: Mapping[Node, Exclusion]) -> bool:
+        """Remove ops from the candidates, which are the keys of `policies`, and say whether there were any."""
+        excluded.update(dropped)
+        for node in dropped:
             del policies[node]
-        return bool(found)
+        return bool(dropped)
 
     while True:
         # First drop the ops whose needs would be unmet even if all the candidates formed one cluster.
@@ -36,7 +37,8 @@ def select(
         if exclude(_cut_off_from_providers(groups, group_of, policies)):
             continue
         clusters = [group.members for group in groups if len(group.members) >= smallest]
-        if not exclude({node: why for each in clusters for node, why in verifier.refused(each, policies).items()}):
+        refused = {node: why for members in clusters for node, why in verifier.refused(members, policies).items()}
+        if not exclude(refused):
             break
     for group in groups:
         if len(group.members) < smallest:
@@ -48,16 +50,17 @@ def _cut_off_from_providers(
     groups: Sequence[Group], group_of: Mapping[Node, Group], policies: Mapping[Node, Policy]
 ) -> dict[Node, Exclusion]:
     """Return the ops that need a rank, a shape or a value which only an op of another group could supply."""
-    found: dict[Node, Exclusion] = {}
+    cut_off: dict[Node, Exclusion] = {}
     for group in groups:
         for node, unmet in unmet_needs(group.members, policies).items():
-            found[node] = why = explain(node, unmet)
+            cut_off[node] = why = explain(node, unmet)
+            # This is the group that produces the missing fact, or this same group if no candidate does.
             other = group_of.get(unmet.cause.tensor.producer or node, group)
             if group.would_form_cycle_with(other):
-                found[node] = Exclusion("cycle", f"{why.message}; one cluster for both would form a cycle")
+                cut_off[node] = Exclusion("cycle", f"{why.message}; one cluster for both would form a cycle")
             elif other is not group:
-                found[node] = Exclusion(why.reason, f"{why.message}, in another cluster")
-    return found
+                cut_off[node] = Exclusion(why.reason, f"{why.message}, in another cluster")
+    return cut_off
 
 
 def _too_small(group: Group, group_of: Mapping[Node, Group], smallest: int) -> Exclusion:

@@ -1,6 +1,7 @@
 """Checks that a cluster compiles, by running it through the compiler's stages that all targets share.
 
-Those stages have the last word on types, attributes and shapes, so the partitioner need not repeat their rules.
+Those stages have the last word on types, attributes and shapes, so the partitioner need not repeat their rules. They
+run for x86-64 with the default options, and no backend runs, so a cluster can still fail on a limit of its real target.
 """
 
 import bisect
@@ -26,6 +27,7 @@ class _Refusal:
     line: int
 
     def as_exclusion(self, node: Node) -> Exclusion:
+        # The compiler's message may start with the op's quoted name, which an exclusion leaves out.
         return Exclusion("refused", f"does not compile: {self.message.removeprefix(repr(node.name)).strip()}")
 
 
@@ -41,16 +43,17 @@ class Verifier:
         if not (refusal := self._verdict(whole.text)):
             return {}
         culprit = whole.member_at(refusal.line) or self._first_to_fail(members)
-        found = {culprit: refusal.as_exclusion(culprit)}
+        exclusions = {culprit: refusal.as_exclusion(culprit)}
         # The compiler stops at its first error. Trying each op alone finds most of the others in this same round.
         for node in members:
             is_elementwise = policies[node].tier == "tier0"
             if (is_elementwise or node.name == culprit.name) and not unmet_needs([node], policies):
-                own = self._verdict(outline([node]).text)
-                # Any other op may fail alone for want of what the compiler infers from its cluster.
-                if own and (is_elementwise or own.message == refusal.message):
-                    found[node] = own.as_exclusion(node)
-        return found
+                alone = self._verdict(outline([node]).text)
+                # An op that is not elementwise may fail alone for want of what the compiler infers from its cluster,
+                # so it is blamed only for the same error.
+                if alone and (is_elementwise or alone.message == refusal.message):
+                    exclusions[node] = alone.as_exclusion(node)
+        return exclusions
 
     def _first_to_fail(self, members: Sequence[Node]) -> Node:
         """Find the member to blame by bisection, for an error that names no line."""
@@ -58,6 +61,7 @@ class Verifier:
         def fails_through(last: int) -> bool:
             return self._verdict(outline(members[: last + 1]).text) is not None
 
+        # The whole cluster is known to fail, so the last member is the answer if no shorter prefix does.
         return members[bisect.bisect_left(range(len(members) - 1), True, key=fails_through)]
 
     def _verdict(self, text: str) -> _Refusal | None:

@@ -5,6 +5,9 @@ the program for it. For `"tf.Transpose"(%x, %permutation)` with an unranked `%x`
 
     argument 0: rank
     argument 1: value
+
+Needs start only at the TensorFlow ops of `tiers.py` that are not elementwise, since a `farm.map` takes any rank. An op
+whose legalization needs a rank, such as a channels-first `BiasAdd`, must have it in the source even in a JIT kernel.
 """
 
 from dataclasses import dataclass
@@ -35,7 +38,10 @@ class Needs:
 
 
 def find_needs(program: Program) -> Needs:
-    """Propagate each op's needs backwards, until a static type meets them or they reach an argument."""
+    """Propagate each op's needs backwards, until a static type meets them or they reach an argument.
+
+    A need is followed from results to operands only, and so not through a region's arguments or its yield.
+    """
     needs: dict[Value, Need] = {}
     for op in reversed(list(walk(program.function))):
         of_results = max((needs.get(result, Need.NOTHING) for result in op.results), default=Need.NOTHING)
@@ -61,6 +67,7 @@ def _not_met_by_type(need: Need, type_: TensorType) -> Need:
 
     Only the values of integer or boolean scalars and vectors can be compiled in. For others, only the shape can.
     """
+    # An unranked tensor passes for a vector here, since it may turn out to be one.
     if need is Need.VALUE and ELEMENTS[type_.element].kind in "biu" and len(type_.sizes or ()) <= 1:
         return need
     if type_.sizes is None or (need >= Need.SHAPE and None in type_.sizes):

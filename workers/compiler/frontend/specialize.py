@@ -1,4 +1,4 @@
-"""The driver of the `specialize` stage: walks the legalized function, and lowers each op into the graph.
+"""The main loop of the `specialize` stage: walks the legalized function, and lowers each op into the graph.
 
 A function of `farm` ops on tensors goes in. A host program on buffers comes out, with shape checks, allocations,
 control flow and a ranked `linalg.generic` for each kernel. For `tanh(x) + y` on two `tensor<?xf32>`, it is roughly
@@ -31,9 +31,10 @@ from workers.compiler.ir.core import POINTER, Block, Op, TensorType, Value, body
 from workers.compiler.ir.program import ENTRY, Program
 from workers.compiler.ir.signature import Signature
 
-# These ops have effects, or may contain ops that do, so two of them with equal operands are never merged.
+# These ops, of any dialect, have effects or may contain ops that do, so two with equal operands are never merged.
 _WITH_EFFECTS = ("assert", "case", "custom_call", "if", "launch_func", "while")
-# A value with several users that reads this many whole tensors is computed once, and not in each user's kernel.
+# A value with several users that reads this many whole tensors is computed once, and not in each user's kernel. This
+# happens when an op of `LOWERINGS` uses it: elementwise ops and the other `PRIMITIVES` leave it lazy.
 _MIN_READS_TO_SHARE = 3
 
 
@@ -75,12 +76,14 @@ class _Walker:
             for number, (argument, buffer) in enumerate(zip(block.arguments, buffers, strict=True))
         ]
         results = list(map(self._as_declared, self._lower_block(block, arguments), signature.results))
-        stored = self._graph.fuser.materialize(results, in_place={results[each.result] for each in signature.donations})
+        donated_to = {results[donation.result] for donation in signature.donations}
+        stored = self._graph.fuser.materialize(results, in_place=donated_to)
         for number, node in enumerate(stored):
             self._graph.host.run("set_result_shape", number, self._shapes.record(self._shapes.canonical(node.shape)))
         return [node.buffer for node in stored]
 
     def _argument(self, number: int, type_: TensorType, buffer: Value) -> Node:
+        """Make the node of the argument at this position, and check its run-time shape against a ranked type."""
         shape = Unranked(frozenset({number}), self._graph.host.call("argument_shape", number))
         if type_.sizes is None:
             return Stored(signless(type_), shape, buffer)
@@ -92,6 +95,7 @@ class _Walker:
         self._nodes.update(zip(block.arguments, arguments, strict=True))
         *ops, terminator = ops_in(block)
         for op in ops:
+            # An op with effects is its own key. `lowered` forgets what a branch or a loop added when that scope ends.
             key = op if op.name.rpartition(".")[2] in _WITH_EFFECTS else self._key_of(op, {})
             if key is op or key not in self._graph.lowered:
                 with front.located(op.location):
@@ -105,6 +109,7 @@ class _Walker:
         regions: list[Hashable] = []
         for block in (block for region in op.regions for block in region.blocks):
             regions.append(tuple(argument.type for argument in block.arguments))
+            # The generator sees `local` grow, so each value gets the next number.
             local.update((argument, len(local)) for argument in block.arguments)
             for nested in ops_in(block):
                 regions.append((self._key_of(nested, local),))
@@ -126,7 +131,7 @@ class _Walker:
         """Compute once those operands that several kernels would otherwise each compute from many tensors."""
         for value, node in zip(op.operands, operands, strict=True):
             if len(list(value.uses)) > 1:
-                whole_reads = sum(leaf.shape == node.shape != () for leaf, _ in leaves_of(node))
+                whole_reads = sum(leaf.shape == node.shape and node.shape != () for leaf, _ in leaves_of(node))
                 if whole_reads >= _MIN_READS_TO_SHARE:
                     self._graph.materialize(node)
 

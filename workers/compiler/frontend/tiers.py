@@ -44,7 +44,8 @@ class Operand:
 ANY = Operand(Need.NOTHING)
 RANKED = Operand(Need.RANK)
 STATIC = Operand(Need.SHAPE)
-# This is for a shape, a bound or a count. Its length must be known, but its values may come at run time.
+# This is for a shape, a bound or a count. Its length must be known. Its values may come at run time, unless a later op
+# needs the result's static shape.
 SIZES = Operand(Need.SHAPE, gives_sizes=True)
 CONSTANT = Operand(Need.VALUE)
 
@@ -79,6 +80,7 @@ def _policies(names: str, tier: Tier, *operands: Operand, is_variadic: bool = Fa
     return dict.fromkeys(names.split(), Policy(tier, operands, is_variadic))
 
 
+# Every elementwise op of `RULES` is in tier0. A later row replaces an earlier one of the same name.
 _BY_NAME = {
     **{name: Policy("tier0", (ANY,) * rule.arity) for name, rule in RULES.items()},
     **_policies("OnesLike ZerosLike", "tier0", Operand(Need.NOTHING, values_are_unused=True)),
@@ -125,5 +127,6 @@ _OTHER_PURE_OPS = """
     ReverseV2 Roll SegmentSum ShapeN Size SpaceToBatchND SpaceToDepth Split SplitV Tile TopKV2 Unique Unpack
     UnsortedSegmentSum Where
 """
-# These ops have no side effects, so the partitioner may move or drop them. Any other op is assumed to have some.
+# These ops have no side effects, so the partitioner may move them or leave them out of a cluster as unused. Those that
+# have no policy cannot be compiled. Any other op is assumed to have side effects.
 PURE_OPS = frozenset({*POLICIES, *(f"tf.{name}" for name in _OTHER_PURE_OPS.split())})

@@ -1,7 +1,9 @@
 """The linalg stage: lowers the scalar functions from StableHLO to arith and math, and moves to upstream MLIR.
 
 The specialized program goes in, in jaxlib's MLIR. The same program comes out in upstream MLIR, which has no StableHLO
-but has the passes that the later stages need. Integers become signless, and complex numbers become pairs of floats.
+but has the passes that the later stages need. Integers become signless, and complex arithmetic is expanded into
+arithmetic on the two parts. The entry function keeps its `farm` ops, but its loop bodies move into shared functions
+(see `ir/generic_bodies.py`), and its large constants into `Program.data`.
 
     func.func private @stablehlo_maximum_0(%arg0: i32, %arg1: i32) -> i32 {
       ...casts of the arguments to tensor<ui32>...
@@ -41,7 +43,8 @@ def to_linalg(specialized: Program) -> Program:
     data = _extract_data(module)
     text = module.get_asm(assume_verified=True)
     lowered = back.ir.Operation.parse(text, context=back.context).operation
-    expansions = dict.fromkeys(expansion for op, expansion in _EXPANSIONS.items() if op in text)
+    # Searching the text is cheaper than a walk, and a false match only runs a pass that finds nothing.
+    expansions = dict.fromkeys(expansion for prefix, expansion in _EXPANSIONS.items() if prefix in text)
     # Math functions on 16-bit floats are computed in f32, since no device library has accurate 16-bit ones.
     promotion = "math-extend-to-supported-types{target-type=f32}"
     # The passes run on one function at a time, because the last of them aborts on the entry's `farm` ops.
@@ -53,13 +56,15 @@ def to_linalg(specialized: Program) -> Program:
 
 def _extract_data(module: Op) -> tuple[bytes, ...]:
     """Move the contents of `farm.data` ops out of the module, and leave each op with an index into the result."""
-    numbers: dict[Attribute, int] = {}
+    # Equal contents are one attribute, and so get one index.
+    indices: dict[Attribute, int] = {}
     for op in host_ops(body_of(functions_in(module)[ENTRY]), "farm.data"):
-        op.attributes["bytes"] = front.attribute(numbers.setdefault(op.attributes["bytes"], len(numbers)))
-    return tuple(attribute.value_bytes for attribute in numbers)
+        op.attributes["bytes"] = front.attribute(indices.setdefault(op.attributes["bytes"], len(indices)))
+    return tuple(attribute.value_bytes for attribute in indices)
 
 
 def _scalar_functions(module: Op) -> list[Op]:
+    """The bodies of elementwise ops: every function but the entry and the loop bodies that `share_bodies` made."""
     return [function for name, function in functions_in(module).items() if name != ENTRY and not is_shared(function)]
 
 
@@ -90,7 +95,7 @@ def _wrap_in_generic(function: Op) -> None:
 
 def _unwrap_generic(function: Op) -> None:
     """Undo `_wrap_in_generic`, and report any op that StableHLO's pass could not lower."""
-    *_, empty, generic, extract, _ = ops_in(body_of(function))
+    *_, empty, generic, extract, _terminator = ops_in(body_of(function))
     for op in walk(generic):
         if op.name.startswith(_NOT_LOWERED):
             types = ", ".join(TensorType.of(operand.type).element for operand in op.operands)

@@ -1,5 +1,7 @@
 """The legalize stage: rewrites a module in any input dialect into one function of `farm` ops. Start with `stage.py`.
 
+Beside that function, the new module holds only the scalar bodies of its elementwise ops.
+
 The `farm` ops are not a registered dialect; they exist only in MLIR's generic form. There are three groups:
 
 - `farm.map` stands for every elementwise op. `scalar/maps.py` builds it.

@@ -39,7 +39,7 @@ def annotate_arguments(program: Program, source_entry: Op, shapes_option: str, v
     # Arguments with fixed values are gone, so the donations are renumbered.
     kept = [position for position in range(len(program.signature.arguments)) if position not in values]
     donations = tuple(
-        Donation(number, donated[position]) for number, position in enumerate(kept) if position in donated
+        Donation(new_position, donated[position]) for new_position, position in enumerate(kept) if position in donated
     )
     return replace(program, signature=replace(signature, donations=donations))
 
@@ -48,21 +48,23 @@ def _donations(entry: Op, signature: Signature) -> dict[int, int]:
     """Map each donated argument to its result. A donation is only a permission, so an unusable one is ignored."""
     declared = entry.attributes["function_type"].value
     has_tuples = any(isinstance(type_, front.ir.TupleType) for type_ in (*declared.inputs, *declared.results))
+    # The attribute counts the source's arguments and results, and flattening a tuple has changed those positions.
     if has_tuples or "arg_attrs" not in entry.attributes:
         return {}
-    found: dict[int, int] = {}
+    # If several arguments are donated to one result, the first wins.
+    donor_of: dict[int, int] = {}
     for position, attributes in enumerate(entry.attributes["arg_attrs"]):
         if _ALIASING in attributes and isinstance(attributes[_ALIASING], front.ir.IntegerAttr):
             result = attributes[_ALIASING].value
-            if 0 <= result < len(signature.results) and _can_reuse(
-                signature.arguments[position], signature.results[result]
-            ):
-                found.setdefault(result, position)
-    return {position: result for result, position in found.items()}
+            result_exists = 0 <= result < len(signature.results)
+            if result_exists and _can_reuse(signature.arguments[position], signature.results[result]):
+                donor_of.setdefault(result, position)
+    return {position: result for result, position in donor_of.items()}
 
 
 def _can_reuse(argument: TensorType, result: TensorType) -> bool:
     """Whether the result may fit the argument's storage exactly, as far as their types show."""
+    # A count that is not static is None, and may match any other.
     counts = {static_count(argument), static_count(result)} - {None}
     return argument.element == result.element and len(counts) <= 1
 
@@ -81,12 +83,12 @@ def _fix_arguments(
         for position, sizes in shapes.items():
             types[position] = _narrowed(_SHAPES, position, types[position], sizes)
             argument = block.arguments[position]
+            # The users first get a cast to the old type, so that the argument's own type is free to change.
             _replace_uses(argument, argument)
             argument.set_type(front.type(str(types[position])))
         for position, numbers in sorted(values.items()):
-            type_ = _narrowed(
-                _VALUES, position, types.pop(position), () if isinstance(numbers, int) else (len(numbers),)
-            )
+            sizes = () if isinstance(numbers, int) else (len(numbers),)
+            type_ = _narrowed(_VALUES, position, types.pop(position), sizes)
             _replace_uses(block.arguments[position], _constant(position, type_, numbers))
             fixed.append(FixedArgument(position, type_.element, numbers))
     for position in sorted(values, reverse=True):
@@ -111,7 +113,7 @@ def _narrowed(option: str, position: int, type_: TensorType, sizes: Sizes) -> Te
     if len(declared) != len(sizes) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
         problem = f"argument {position} is a {type_}, and cannot be a {TensorType(type_.element, sizes)}"
         raise _error(option, problem, "Give it a shape that fits its type.")
-    narrowed = TensorType(type_.element, tuple(own if given is None else given for own, given in pairs))
+    narrowed = TensorType(type_.element, tuple(in_type if given is None else given for in_type, given in pairs))
     return checked_type(front.type(str(narrowed)), front.location)
 
 
@@ -123,7 +125,8 @@ def _constant(position: int, type_: TensorType, numbers: Numbers) -> Value:
     listed = [numbers] if isinstance(numbers, int) else list(numbers)
     if not all(low <= number < low + 2**element.bits for number in listed):
         raise _error(_VALUES, f"argument {position} holds {type_.element}, and {listed} does not fit", "Correct it.")
-    literal = numbers if isinstance(numbers, int) else listed or ""
+    # MLIR writes an empty vector as `dense<>`.
+    literal = numbers if isinstance(numbers, int) else (listed or "")
     # A temporary op carries the literal, so that it is legalized like any constant of the source.
     holder = front.op("farm.fixed", value=f"dense<{literal}> : {type_}")
     constant = legalize_constant(holder)

@@ -1,10 +1,13 @@
 """Recognizes the bodies of `reduce` and `reduce_window` that allow their inputs to be combined in any order.
 
 A body goes in, and one name for each of its results comes out: the commutative op that computes it, or `argmax` or
-`argmin` for the body that JAX writes for those. Any other body gets no names, and its reduction keeps its order.
+`argmin` for the body that JAX writes for those. Any other body gets no names. Its inputs then keep their order,
+but a schedule may still regroup them.
 
     ^bb0(%a, %b): stablehlo.add %b, %a         ["add"]
     ^bb0(%a, %b): stablehlo.subtract %a, %b    []
+
+Float `add` and `multiply` are named too, although another order may round differently.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -38,6 +41,7 @@ class _ValueNumbering:
             if op.name == "func.call":
                 results = self.results_of(body_of(self._functions[op.attributes["callee"].value]), operands)
             else:
+                # An unknown op is named by its own result, so that it equals nothing else.
                 results = [self.number(_name_of(op) or result, *operands) for result in op.results]
             numbers.update(zip(op.results, results, strict=True))
         return [numbers[each] if each in numbers else self.number(each) for each in end.operands]
@@ -64,6 +68,7 @@ def _name_of(op: Op) -> str | None:
     if name != "compare":
         return name
     is_total_order = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
+    # The direction is printed as `#stablehlo<comparison_direction GT>`.
     return None if is_total_order else str(op.attributes["comparison_direction"]).removesuffix(">").split()[-1]
 
 
@@ -72,15 +77,18 @@ def reducer_names(body: Block, functions: Mapping[str, Op]) -> list[str]:
     numbering = _ValueNumbering(functions)
     arguments = [numbering.number(argument) for argument in body.arguments]
     results = numbering.results_of(body, arguments)
+    # A body takes the left operand of every result, and then the right operand of every result.
     if len(arguments) != 2 * len(results):
         return []
+    # JAX's `argmax` and `argmin` reduce pairs of a value and an integer index.
     if len(results) == 2 and TensorType.of(body.arguments[1].type).element.startswith(("i", "ui")):
         for name, direction in (("argmax", "GT"), ("argmin", "LT")):
             if results == numbering.arg_extreme(direction, arguments):
                 return [name, name]
+    lefts, rights = arguments[: len(results)], arguments[len(results) :]
     names = [
         name
-        for result, left, right in zip(results, arguments, arguments[len(results) :], strict=False)
+        for result, left, right in zip(results, lefts, rights, strict=True)
         for name in _COMMUTATIVE
         if result == numbering.number(name, left, right)
     ]

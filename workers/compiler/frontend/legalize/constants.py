@@ -4,6 +4,7 @@
     dense<[1, 2, 3]> : tensor<3xi32>        arith.constant dense<[1, 2, 3]>
     dense<"0x…"> or dense_resource<name>    "farm.data"() {bytes = "…"}
 
+An `arith.constant` must be signless, so a list of unsigned integers or of 8-bit floats gets a `farm.cast` behind it.
 The value is read from its printed form, because jaxlib's bindings cannot read a complex constant or a resource.
 """
 
@@ -34,8 +35,10 @@ def legalize_constant(op: Op) -> Value:
         hint = "Write `value = dense<…> : tensor<…>`, and print the module without eliding constants."
         raise Diagnostic(f"'{op.name}' has no values", hint, op.location)
     kind, contents, type_ = match[1], match[2], checked_type(front.type(match[3]), op.location)
+    # What is neither empty, a list nor a hexadecimal string is one number for every element.
     if kind == "dense" and contents[:1] not in ("", "[", '"'):
         return splat(contents, type_)
+    # This is the shape of a scalar.
     if type_ == TensorType("index", (0,)):
         return pack([])
     byte_count = math.prod(size or 0 for size in type_.sizes or ()) * ELEMENTS[type_.element].bytes
@@ -44,7 +47,7 @@ def legalize_constant(op: Op) -> Value:
             message = f"the resource {contents} has {len(data)} bytes, and {type_} takes {byte_count}"
             raise Diagnostic(message, "Keep the `dialect_resources` at the end of the file.", op.location)
         return _data(data, type_) if data else broadcast([zero(type_.element)], [], type_)
-    if contents.startswith('"0x') and len(data := bytes.fromhex(contents[3:-1])) == byte_count:
+    if contents.startswith('"0x') and len(data := bytes.fromhex(contents[len('"0x') : -1])) == byte_count:
         # Booleans must not reach upstream MLIR as hexadecimal text: jaxlib prints a byte for each, and it reads a bit.
         return _data(bytes(map(bool, data)) if type_.element == "i1" else data, type_)
     signless = TensorType(ELEMENTS[type_.element].signless, type_.sizes)

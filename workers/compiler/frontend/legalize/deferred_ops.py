@@ -52,6 +52,7 @@ def defer(
         parameters = [argument.type for argument in block.arguments]
         with front.at(inner := front.block(region, flat_types(parameters))):
             front.op(PREFIX + "yield", flatten(source.inline(block, unflatten(parameters, inner.arguments))))
+    # The second suffix has no dot, so that it matches `dynamic_reduce_window` too.
     if copy.name.endswith((".reduce", "reduce_window")):
         copy.attributes[reducers.NAMES] = front.string(" ".join(reducer_names(blocks[0], source.functions)))
     return unflatten(types, copy.results)

@@ -1,4 +1,4 @@
-"""Builds the `farm` ops for constants and shapes. None of them computes on the elements of a tensor.
+"""Lists the `farm` ops for constants and shapes, and builds the common ones. `ops/primitives.py` lowers them.
 
     farm.splat {number}                        a tensor with one number in every element
     farm.data {bytes}                          a large constant; a small one is an `arith.constant`
@@ -11,7 +11,8 @@
     farm.pick(vector) {position}               one element of such a vector
     farm.assert(condition, values...) {message}    a run-time error; `{0}` in the message shows the first value
 
-`shape` is a vector of sizes, which may be left out if the result's type is static.
+`shape` is a vector of sizes, which may be left out if the result's type is static. A cast changes no bits, but the
+value's shape is checked against the new type, at run time if need be.
 """
 
 from collections.abc import Sequence

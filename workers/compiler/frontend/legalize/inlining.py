@@ -23,7 +23,7 @@ class Inliner:
     callers: tuple[Op, ...] = ()
 
     def inline(self, function: Op, arguments: Sequence[Legalized]) -> list[Legalized]:
-        """Emit the function's body. Return its results, and then the final contents of each memref that it wrote."""
+        """Emit the function's body. Return its results, and then the final contents of each argument that it wrote."""
         if function in self.callers:
             raise Diagnostic("this function calls itself", "Recursion is not supported: unroll it.", function.location)
         body = body_of(function)
@@ -46,6 +46,7 @@ class Inliner:
             return [values[operand] for operand in end.operands]
 
         returned = inline_block(body, arguments)
+        # Only a write to a memref replaces a parameter's entry in `values`.
         pairs = zip(body.arguments, arguments, strict=True)
         return returned + [values[parameter] for parameter, passed in pairs if values[parameter] is not passed]
 

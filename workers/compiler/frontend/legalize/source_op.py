@@ -46,11 +46,12 @@ class SourceOp:
     @property
     def outputs(self) -> list[Value]:
         """A linalg op's results, or the memrefs that it writes if it has none. These are values of the source."""
+        # The outputs are the last operands, and the body yields one value for each.
         count = len(ops_in(body_of(self.op))[-1].operands)
         return list(self.op.results) or list(self.op.operands)[-count:]
 
     def legalized(self, value: Value) -> Value:
-        """The replacement of a value of the source. It is a tensor, except for the few ops that can take a tuple."""
+        """The replacement of a value of the source. Despite the cast, a tuple's is a tuple, and a witness's is None."""
         return cast(Value, self.values[value])
 
     def attribute(self, name: str) -> Any:

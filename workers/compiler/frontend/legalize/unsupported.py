@@ -3,6 +3,9 @@
 It reports them all at once, so that the user need not compile again to find each:
 
     the op 'tf.Unique' is not supported; nor is 'stablehlo.infeed' (line 3), the type tensor<4xi4> (line 7)
+
+This goes by names and element types. An unsupported attribute, rank or use of a memref is found later, by the op's
+lowering, and those are reported one at a time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,17 +23,19 @@ from workers.compiler.ir.signature import checked_type
 from workers.spec.spelling import suggest
 
 _CUSTOM_CALLS = ("stablehlo.custom_call", "mhlo.custom_call")
+# A message names the first problem and at most this many others.
 _MAX_LISTED = 20
 
 
 def refuse_unsupported(entry: Op, functions: Mapping[str, Op]) -> None:
     """Raise one diagnostic for everything unsupported in the entry and in the functions that it reaches."""
     # Each problem is kept once, at its first place. Its message is only the subject of a sentence so far.
-    found: dict[str, Diagnostic] = {}
+    problems: dict[str, Diagnostic] = {}
+    # `reach` appends to this list while the loop below walks it.
     reached = [entry]
 
     def note(subject: str, hint: str, op: Op) -> None:
-        found.setdefault(subject, Diagnostic(subject, hint, op.location))
+        problems.setdefault(subject, Diagnostic(subject, hint, op.location))
 
     def note_types(types: Sequence[Type], op: Op) -> None:
         for type_ in flatten_types(types):
@@ -38,7 +43,8 @@ def refuse_unsupported(entry: Op, functions: Mapping[str, Op]) -> None:
                 try:
                     checked_type(type_, op.location)
                 except Diagnostic as error:
-                    found.setdefault(element, Diagnostic(f"the type {type_}", error.hint, op.location))
+                    # The key is the element type, so that it is reported once and not for each shape.
+                    problems.setdefault(element, Diagnostic(f"the type {type_}", error.hint, op.location))
 
     def reach(name: str, op: Op) -> None:
         if name not in functions:
@@ -61,15 +67,16 @@ def refuse_unsupported(entry: Op, functions: Mapping[str, Op]) -> None:
                 for inner in linalg.unsupported_in_body(op):
                     note(f"'{inner.name}' inside '{op.name}'", linalg.BODY_HINT, inner)
                 note_types([result.type for result in op.results], op)
-    if found:
-        raise _combined(list(found.values()))
+    if problems:
+        raise _combined(list(problems.values()))
 
 
 def _ops_to_lower(block: Block) -> Iterator[Op]:
-    """The ops that legalization will look up, including those in the regions that it inlines."""
+    """The ops that legalization may look up: all but terminators, including those in the regions that it inlines."""
     for op in ops_in(block)[:-1]:
         yield op
-        for region in op.regions if op.name in deferred_ops.LOWERINGS or op.name == "shape.assuming" else ():
+        inlines_regions = op.name in deferred_ops.LOWERINGS or op.name == "shape.assuming"
+        for region in op.regions if inlines_regions else ():
             for inner in region.blocks:
                 yield from _ops_to_lower(inner)
 
@@ -87,15 +94,17 @@ def _hint_for(name: str) -> str:
 def _combined(problems: Sequence[Diagnostic]) -> Diagnostic:
     """Join the problems into one diagnostic at the place of the first, with each distinct hint once."""
     first, *others = listed = problems[: 1 + _MAX_LISTED]
-    message = "the op " * first.message.startswith("'") + first.message + " is not supported"
+    # Only an op's subject starts with a quote. The others already say "the type" or "the function".
+    article = "the op " if first.message.startswith("'") else ""
+    message = f"{article}{first.message} is not supported"
     if others:
         message += "; nor is " + ", ".join(map(_with_line, others))
     if rest := len(problems) - len(listed):
         message += f", and {rest} more"
-    subjects: dict[str, str] = {}
+    subject_by_hint: dict[str, str] = {}
     for each in listed:
-        subjects.setdefault(each.hint, each.message.removesuffix(","))
-    hints = [hint if hint == first.hint else f"For {subject}: {hint}" for hint, subject in subjects.items()]
+        subject_by_hint.setdefault(each.hint, each.message.removesuffix(","))
+    hints = [hint if hint == first.hint else f"For {subject}: {hint}" for hint, subject in subject_by_hint.items()]
     return Diagnostic(message, " ".join(hints), first.position)
 
 

@@ -16,7 +16,9 @@ def is_jax_export(source: bytes) -> bool:
     That format has no magic number. It starts with a small offset and has bytecode inside. Either sign is enough,
     so that a damaged file is reported as a damaged export and not as bad text.
     """
-    return not is_bytecode(source) and (source[1:4] == bytes(3) or BYTECODE_MAGIC in source)
+    # The offset is a little-endian 32-bit number, so its upper three bytes are zero if it is below 256.
+    starts_with_small_offset = source[1:4] == bytes(3)
+    return not is_bytecode(source) and (starts_with_small_offset or BYTECODE_MAGIC in source)
 
 
 def is_binary(source: bytes) -> bool:

@@ -27,7 +27,8 @@ class Convention:
     def write(self, module: Op, ir: Any) -> None:
         """Store the convention in the module's attributes. `ir` is the `ir` module of the bindings that own `module`.
 
-        Defaults are left out, so that the module keeps the key of the same program without a convention.
+        A single platform is left out, and so is `kept` if nothing was dropped. The module then keeps the key of the
+        same program without a convention, and is compiled for any target, whichever platform it was exported for.
         """
         with module.context:
             if len(self.platforms) > 1:
@@ -51,7 +52,7 @@ class Convention:
         if len(self.platforms) > 1 and not has_index:
             message = f"the module is for {len(self.platforms)} platforms, but `main` takes no platform index"
             raise Diagnostic(message, hint, main.location)
-        taken = len(main.attributes["function_type"].value.inputs) - has_index
+        taken = len(main.attributes["function_type"].value.inputs) - (1 if has_index else 0)
         if self.kept and sum(self.kept) != taken:
             message = f"`main` takes {taken} arguments, but the record of kept arguments has {sum(self.kept)}"
             raise Diagnostic(message, hint, main.location)
@@ -59,8 +60,10 @@ class Convention:
 
 def takes_platform_index(function: Op) -> bool:
     """Whether JAX has marked the function's first argument as the platform index."""
-    first: Any = next(iter(function.attributes["arg_attrs"]), {}) if "arg_attrs" in function.attributes else {}
-    return "jax.global_constant" in first and str(first["jax.global_constant"]) == '"_platform_index"'
+    if "arg_attrs" not in function.attributes:
+        return False
+    of_first: Any = next(iter(function.attributes["arg_attrs"]), {})
+    return "jax.global_constant" in of_first and str(of_first["jax.global_constant"]) == '"_platform_index"'
 
 
 def describe_dropped(module: Op, entry: str) -> dict[str, Any]:

@@ -33,28 +33,32 @@ def read_export(source: bytes) -> JaxExport:
 
     try:
         table = Table(source, struct.unpack_from("<I", source)[0])
-        count = max(len(_vector(table, field, _OFFSET_BYTES)) for field in (_ARGUMENTS, _ARGUMENT_INDICES))
+        argument_count = max(len(_vector(table, field, _OFFSET_BYTES)) for field in (_ARGUMENTS, _ARGUMENT_INDICES))
+        # These are the positions of the Python function's arguments that `main` still takes, as 16-bit numbers.
         kept = [table.Get(number_types.Uint16Flags, at) for at in _vector(table, _KEPT, 2)]
         platforms = tuple(table.String(at).decode("ascii") for at in _vector(table, _PLATFORMS, _OFFSET_BYTES))
         span = _vector(table, _MODULE, 1)
+        # The second argument of `GetSlot` is the value of a field that is absent.
         version = table.GetSlot(_slot(_CONVENTION_VERSION), 0, number_types.Uint16Flags)
         devices = table.GetSlot(_slot(_DEVICES), 1, number_types.Uint32Flags)
     except (struct.error, TypeError, ValueError):
         raise _damaged("it is cut short, or points outside itself") from None
     if not is_bytecode(module := source[span.start : span.stop]):
         raise _damaged("it holds no module")
-    if kept != sorted(set(kept)) or max(kept, default=-1) >= count:
+    if kept != sorted(set(kept)) or max(kept, default=-1) >= argument_count:
         raise _damaged("it keeps arguments that the function does not have")
     if not platforms or not all(map(str.isidentifier, platforms)):
         raise _damaged("its platforms cannot be read")
     if version not in _CONVENTION_VERSIONS:
         hint = f"Export it with `jax_export_calling_convention_version` set to {_CONVENTION_VERSIONS[-1]}."
         raise Diagnostic(f"the jax.export file has calling convention {version}, which is not supported", hint)
-    return JaxExport(module, Convention(platforms, tuple(map(set(kept).__contains__, range(count)))), devices)
+    kept_positions = set(kept)
+    is_kept = tuple(position in kept_positions for position in range(argument_count))
+    return JaxExport(module, Convention(platforms, is_kept), devices)
 
 
 def _slot(field: int) -> int:
-    """The offset of a field's entry in a flatbuffer's vtable."""
+    """The offset of a field's entry in a flatbuffer's vtable, which has a 4-byte header and 2 bytes for each field."""
     return 4 + 2 * field
 
 

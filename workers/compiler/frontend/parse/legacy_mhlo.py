@@ -38,7 +38,10 @@ def _parse(text: str) -> Op:
 
 
 def _substitute(text: str, pattern: str, rewrite: Callable[[str], str]) -> str:
-    """Rewrite each match of the pattern that is not inside a string or a comment."""
+    """Rewrite each match of the pattern that does not start inside a string or a comment.
+
+    A match may start at a string's opening quote, as the name of an op in the generic form does.
+    """
     return re.sub(f"({pattern})|{_STRING_OR_COMMENT}", lambda match: rewrite(match[1]) if match[1] else match[0], text)
 
 
@@ -47,6 +50,7 @@ def _parse_unranked(text: str) -> Op | None:
 
     Return None if the text still does not parse, or if an op whose meaning depends on the rank has an unranked value.
     """
+    # The length must be one digit, so that it takes the place of the `*` exactly.
     length = next((each for each in range(9, 1, -1) if not re.search(rf"<\s*0*{each}\s*x", text)), None)
     if length is None:
         return None

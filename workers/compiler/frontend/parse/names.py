@@ -9,7 +9,8 @@ import re
 from workers.compiler.ir.core import Op
 from workers.compiler.ir.diagnostics import Diagnostic, position_in_source
 
-# Matches a comment or a string. A string is a name if the group `before` or `after` matches too.
+# This matches a comment or a string. A string is a name if the group `before` matches too, as for a symbol or a call's
+# target, or the group `after`, which is the `=` behind an attribute's name or the operand list behind an op's.
 _STRING_OR_COMMENT = (
     r'//.*|(?P<before>@|\b(?:sym_name|call_target_name)\s*=\s*)?"(?P<name>(?:[^"\\\n]++|\\.)*+)"?'
     r"(?P<after>\s*(?:=|\(\s*[%)]))?"
@@ -20,7 +21,8 @@ _NON_ASCII_ESCAPE = r"\\[89a-fA-F][0-9a-fA-F]"
 def check_names_in_text(text: str) -> None:
     if token := _first_bad_name(text):
         quote = token.start("name") - 1
-        at = position_in_source(text.count("\n", 0, quote) + 1, quote - text.rfind("\n", 0, quote))
+        line, column = text.count("\n", 0, quote) + 1, quote - text.rfind("\n", 0, quote)
+        at = position_in_source(line, column)
         raise Diagnostic(f'the name "{token["name"]}" is not UTF-8 text', "Correct its escapes.", at)
 
 

@@ -5,7 +5,8 @@ Such a module's `main` takes a hidden first argument, the index of the platform,
     func.func @main(%index: tensor<i32> {jax.global_constant = "_platform_index"}, %x: tensor<4xf32>) {
       %y = "stablehlo.case"(%index) ({ ...for the CPU... }, { ...for CUDA... })
 
-Binding removes the argument, and replaces each such `case` with the ops of one branch.
+Binding removes the argument of `main`, and replaces each such `case` with the ops of one branch. A callee that takes
+the index keeps its argument, but the call goes to a copy that is bound in the same way.
 """
 
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class Binding:
 def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None:
     """Choose the platform index for a target, or return None if the module has no index to bind.
 
-    If the program never looks at the index, every target gets the same binding, so that they share the later stages.
+    Only `main` is bound, so an `entry` that names another function gives None too. If the program never looks at the
+    index, every target gets the same binding, so that they share the later stages.
     """
     platforms = Convention.of(module).platforms
     if not platforms or (entry or MAIN).removeprefix("@") != MAIN:
@@ -54,8 +56,10 @@ def binding_for(module: Op, target: Target, entry: str | None) -> Binding | None
         return None
     if not _reads_index(functions[MAIN], functions, set()):
         return Binding()
-    names = target.jax_platforms
-    return next((Binding(platforms.index(name)) for name in names if name in platforms), Binding(missing=names[0]))
+    for name in target.jax_platforms:
+        if name in platforms:
+            return Binding(platforms.index(name))
+    return Binding(missing=target.jax_platforms[0])
 
 
 def bind_platform(source: Op, binding: Binding) -> Op:
@@ -93,7 +97,8 @@ def _reads_index(function: Op, functions: dict[str, Op], seen: set[str]) -> bool
     seen.add(symbol_of(function))
     for use in body_of(function).arguments[0].uses:
         callee = _indexed_callee(use.owner.operation, functions)
-        if not callee or use.operand_number or _reads_index(callee, functions, seen):
+        # A callee's own index is its first argument. In any other position, this one is passed as ordinary data.
+        if not callee or use.operand_number != 0 or _reads_index(callee, functions, seen):
             return True
     return False
 
@@ -131,8 +136,8 @@ class _IndexPropagator:
                 # StableHLO runs the last branch for an index that is out of range.
                 self._keep_branch(op, index if 0 <= index < len(op.regions) else len(op.regions) - 1)
 
-    def _keep_branch(self, case: Op, number: int) -> None:
-        self._propagate(branch := case.regions[number].blocks[0])
+    def _keep_branch(self, case: Op, position: int) -> None:
+        self._propagate(branch := case.regions[position].blocks[0])
         *ops, terminator = ops_in(branch)
         for op in ops:
             op.move_before(case)
@@ -157,5 +162,6 @@ def _known_index(value: Value) -> int | None:
         return None
     if op.name == "stablehlo.constant" and isinstance(op.attributes["value"], front.ir.DenseIntElementsAttr):
         return integers(op.attributes["value"])[0]
-    number = _known_index(op.operands[0]) if op.name == "stablehlo.convert" else None
-    return number if number is not None and abs(number) < 2**31 else None
+    converted = _known_index(op.operands[0]) if op.name == "stablehlo.convert" else None
+    # A conversion to i32 would change a larger number.
+    return converted if converted is not None and abs(converted) < 2**31 else None

@@ -3,6 +3,9 @@
 JAX writes shardings even for one device, as attributes, as Shardy (`sdy`) ops and as custom calls:
 
     %y = sdy.sharding_constraint %x <@mesh, [{}]> : tensor<4xf32>    is removed, and the users of %y take %x
+
+A collective over device 0 alone is removed likewise, and `partition_id` and `replica_id` become 0 if the module states
+its number of devices. Any other collective stays, and `legalize` refuses it as an unsupported op.
 """
 
 import math
@@ -66,7 +69,8 @@ def _drop_from(op: Op, module: Op) -> None:
         replace(op, list(op.operands))
     elif (name := op.name.removeprefix("stablehlo.")) in _COLLECTIVES and _is_over_one_device(op):
         replace(op, list(op.operands))
-    elif op.name != name and name in _DEVICE_NUMBERS and _DEVICE_NUMBERS[name] in module.attributes:
+    elif op.name.startswith("stablehlo.") and name in _DEVICE_NUMBERS and _DEVICE_NUMBERS[name] in module.attributes:
+        # `drop_shardings` goes on to refuse the module if that attribute counts more than one device.
         with front.at(op), front.located(op.location):
             replace(op, [front.value("stablehlo.constant", [], "tensor<ui32>", value="dense<0> : tensor<ui32>")])
 

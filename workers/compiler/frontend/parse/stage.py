@@ -1,6 +1,7 @@
 """The parse stage: reads a source of any format into a module of jaxlib's MLIR.
 
-It also removes what does not affect the generated code, so that equal programs get equal cache keys:
+The cache key is made from the whole module, even from functions that nothing calls. So this stage removes the module's
+name and its shardings, which do not affect the generated code:
 
     module @jit_f { func.func @main(%x: tensor<4xf32> {mhlo.sharding = "{replicated}"}) ... }
 
@@ -44,6 +45,7 @@ def _read(source: bytes) -> Op:
         export = read_export(source)
         require_one_device(export.devices, "the exported function")
         export.convention.write(module := read_bytecode(export.module), front.ir)
+        # `parse` checks only what was written to the module, which omits `kept` if no argument was dropped.
         export.convention.check(module)
         return module
     return read_text(source)

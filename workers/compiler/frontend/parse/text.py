@@ -9,6 +9,8 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op
 from workers.compiler.ir.diagnostics import Diagnostic, position_in_source
 
+_MAX_LISTED_OPS = 20
+
 
 def read_text(source: bytes) -> Op:
     text = decode(source)
@@ -38,7 +40,7 @@ def _syntax_error(error: Any, text: str) -> Diagnostic:
         # jaxlib has no `quant` dialect, so there is no module to walk. The ops to name are found in the text.
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if "!quant." in line]
         ops = [f"'{op[1]}' (line {number})" for number, line in lines if (op := re.search(r'= "?(\w+\.\w+)', line))]
-        message = ": ".join(filter(None, ["quantized types are not supported", ", ".join(ops[:20])]))
+        message = ": ".join(filter(None, ["quantized types are not supported", ", ".join(ops[:_MAX_LISTED_OPS])]))
         return Diagnostic(message, "Dequantize with integer and float ops.", first.location)
     return Diagnostic(first.message, _advice(first.message, text), first.location)
 

@@ -1,6 +1,7 @@
 """Replaces the StableHLO and CHLO ops whose lowering in MLIR is wrong, missing or less accurate than a device library.
 
-`Scalar.apply` asks `corrected` about every op that it emits. To correct one more, add a row to `_RULES`.
+`Scalar.apply` asks `corrected` about each op, after widening any 8-bit floats. `Scalar.emit`, and with it comparisons
+and selects, does not ask. To correct one more op, add a row to `_RULES`. A rule gets the operands but no attributes.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ def corrected(name: str, operands: Sequence[Scalar], result: Element) -> Scalar 
 
 def _saturating_convert(x: Scalar, to: Element) -> Scalar:
     """Convert a float to an integer as XLA does: clamp it, and take NaN to 0. MLIR leaves those cases undefined."""
+    # `high` is one more than the largest integer, because a float holds that power of two exactly.
     low, high = (0, 2**to.bits) if to.kind == "u" else (-(2 ** (to.bits - 1)), 2 ** (to.bits - 1))
     converted = x.emit("stablehlo.convert", to=to.name)
     return x.differs(x).select(0, (x >= high).select(high - 1, (x <= low).select(low, converted)))
@@ -57,6 +59,7 @@ def _square_and_multiply(base: Value, exponent: Value) -> Value:
         front.op("scf.condition", [front.compare("ne", test.arguments[2], 0), *test.arguments])
     with front.at(step):
         product, square, bits = step.arguments
+        # Truncating to i1 takes the lowest bit.
         factor = front.value("arith.select", [front.resize(bits, "i1"), square, one])
         updates = [("arith.muli", product, factor), ("arith.muli", square, square), ("arith.shrui", bits, one)]
         front.op("scf.yield", [front.value(name, operands) for name, *operands in updates])
@@ -120,7 +123,8 @@ _RULES: dict[tuple[str, str], Callable[..., Scalar]] = {
     ("chlo.cosh", "c"): _complex_cosh,
     ("stablehlo.sine", "c"): lambda z: _over_i(_complex_sinh(_times_i(z))),
     ("stablehlo.cosine", "c"): lambda z: _complex_cosh(_times_i(z)),
-    # Only a cast to the same complex type gets here, since a bitcast that changes the width is not elementwise.
+    # Only a cast to the same complex type gets here. StableHLO allows none to a real type, and one that changes the
+    # width is not elementwise.
     ("stablehlo.bitcast_convert", "c"): lambda z: z,
     ("stablehlo.cbrt", "c"): _complex_cbrt,
     ("stablehlo.maximum", "c"): lambda x, y: _is_greater(y, x).select(y, x),

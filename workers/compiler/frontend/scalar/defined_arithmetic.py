@@ -1,6 +1,7 @@
-"""Rewrites `arith` ops so that each case that MLIR leaves undefined gives the value that XLA gives.
+"""Rewrites integer divisions, shifts and float-to-integer conversions, so that they give XLA's value in every case.
 
-A CPU traps on a division by zero, and LLVM may turn code that depends on an undefined value into a crash.
+MLIR leaves some cases undefined. A CPU traps on a division by zero, and LLVM may turn code that depends on an undefined
+value into a crash. Integer flags such as `nsw` are dropped for the same reason, but `fastmath` flags are kept.
 
     %q = arith.divui %x, %y    becomes    %q = select(%y == 0, -1, %x / select(%y == 0, 1, %y))
 """
@@ -44,6 +45,7 @@ def _select(condition: Value, then: Value | int, otherwise: Value) -> Value:
 
 def _division(name: str, type_: Type, x: Value, y: Value) -> Value:
     """Emit a division or a remainder. x / 0 is -1, x % 0 is x, and the smallest integer divided by -1 wraps."""
+    # Any positive constant is a safe divisor.
     if _is_constant_below(y, 2**63):
         return front.value(name, [x, y])
     is_remainder, is_signed = name.startswith("arith.rem"), name.endswith("si")
@@ -60,21 +62,24 @@ def _division(name: str, type_: Type, x: Value, y: Value) -> Value:
 
 def _shift(name: str, type_: Type, x: Value, count: Value) -> Value:
     """Emit a shift in which a count of the type's width or more shifts every bit out."""
+    # An index has no `width`, and at least 32 bits.
     if _is_constant_below(count, getattr(type_, "width", 32)):
         return front.value(name, [x, count])
     if str(type_) == "index":
         # An index has 32 bits on some targets and 64 on others, so it is shifted as an i64 on all of them.
-        i64, cast = front.type("i64"), "arith.index_cast" + "ui" * (name == "arith.shrui")
-        return front.value(cast, [_shift(name, i64, *(front.value(cast, [each], i64) for each in (x, count)))], type_)
-    last = front.constant(type_.width - 1, type_)
+        i64, cast = front.type("i64"), "arith.index_castui" if name == "arith.shrui" else "arith.index_cast"
+        as_i64 = [front.value(cast, [each], i64) for each in (x, count)]
+        return front.value(cast, [_shift(name, i64, *as_i64)], type_)
+    max_count = front.constant(type_.width - 1, type_)
     if name == "arith.shrsi":
-        return front.value(name, [x, front.value("arith.minui", [count, last])])
-    return _select(front.compare("ugt", count, last), 0, front.value(name, [x, count]))
+        return front.value(name, [x, front.value("arith.minui", [count, max_count])])
+    return _select(front.compare("ugt", count, max_count), 0, front.value(name, [x, count]))
 
 
 def _float_to_integer(name: str, type_: Type, x: Value) -> Value:
     """Emit a conversion that saturates when the float is out of range, and gives 0 for NaN."""
     bits, compare = type_.width, functools.partial(_compare_floats, x)
+    # `high` is one more than the largest integer, because that power of two needs no rounding as a float.
     low, high = (0, 2**bits) if name.endswith("ui") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
     result = _select(compare(_AT_MOST, low), low, front.value(name, [x], type_))
     return _select(compare(_UNORDERED, 0), 0, _select(compare(_AT_LEAST, high), high - 1, result))

@@ -33,7 +33,11 @@ def _comparison(direction: str) -> Callable[["Scalar", Operand], "Scalar"]:
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
-    """A rank-0 tensor and its element type. Use `equals` and `differs` in place of `==` and `!=`."""
+    """A rank-0 tensor and its element type. Use `equals` and `differs` in place of `==` and `!=`.
+
+    The operators mean what StableHLO's ops do, and not Python's: integer `/` truncates, and `%` has the dividend's
+    sign. A comparison gives a `Scalar`, which Python's `if` always takes for true, so choose with `select`.
+    """
 
     value: Value
     element: Element
@@ -83,7 +87,7 @@ class Scalar:
         return Scalar(front.value(name, operands, f"tensor<{_held_as(result)}>", **attributes), result)
 
     def with_plain_values(self, build: Callable[..., Value], *others: "Scalar") -> "Scalar":
-        """Call `build` on the plain values and wrap its result. This is for ops that StableHLO lacks."""
+        """Call `build` on the plain values and wrap its result in this type. It is for ops that StableHLO lacks."""
         return Scalar.wrap(build(self.unwrap(), *(other.unwrap() for other in others)), self.element)
 
     def convert(self, to: str) -> "Scalar":

@@ -41,9 +41,9 @@ class _Format:
         # ml_dtypes and NumPy are imported inside functions, so that only programs with 8-bit floats wait for them.
         import ml_dtypes
 
-        facts = ml_dtypes.finfo(getattr(ml_dtypes, element.dtype))  # type: ignore[no-untyped-call]
-        codes = (_code(number, element) for number in (float(facts.max), math.inf, math.nan))
-        return _Format(facts.nmant, 1 - facts.minexp, *codes)
+        finfo = ml_dtypes.finfo(getattr(ml_dtypes, element.dtype))  # type: ignore[no-untyped-call]
+        largest, overflow, nan = (_code(number, element) for number in (float(finfo.max), math.inf, math.nan))
+        return _Format(finfo.nmant, 1 - finfo.minexp, largest, overflow, nan)
 
     @property
     def has_negative_zero(self) -> bool:
@@ -61,13 +61,15 @@ def _code(number: float, element: Element) -> int:
 def stored_literal(numbers: str, element: str) -> str:
     """Rewrite the numbers of a literal as signed bytes if `element` is an 8-bit float, and else return it as it is.
 
-    `numbers` is what MLIR prints between `dense<` and `>`: `[1.0, 2.0]` of f8E4M3FN becomes `[56, 64]`.
+    `numbers` is what MLIR prints between `dense<` and `>`: `[1.0, 2.0]` of f8E4M3FN becomes `[56, 64]`. A quoted
+    hexadecimal string already holds bytes.
     """
     if not ELEMENTS[element].is_float8 or numbers.startswith('"'):
         return numbers
 
     def as_byte(number: re.Match[str]) -> str:
         code = int(number[0], 16) if number[0].startswith("0x") else _code(float(number[0]), ELEMENTS[element])
+        # This sign-extends the code, so that 0xFF becomes -1.
         return str((code ^ _SIGN) - _SIGN)
 
     return re.sub(r"[^\[\], ]+", as_byte, numbers)
@@ -115,6 +117,7 @@ def compare(direction: str, x: Scalar, y: Scalar | float, total_order: bool) -> 
 def _sort_key(x: Scalar) -> Scalar:
     """An integer that sorts in the floats' total order. A NaN that has no sign comes first, as in XLA."""
     byte = _byte(x).convert("i32")
+    # Flipping a negative number's magnitude makes the larger magnitudes sort first.
     key = (byte < 0).select(byte ^ _MAGNITUDE, byte)
     return key if _Format.of(x.element).has_negative_zero else byte.equals(-_SIGN).select(-_SIGN - 1, key)
 
@@ -135,9 +138,11 @@ def _decoded(x: Scalar) -> Scalar:
     normal = magnitude.apply("shift_left", mantissa - format_.mantissa) + ((bias - format_.bias) << mantissa)
     subnormal = magnitude.convert("f32") * math.ldexp(1, 1 - format_.bias - format_.mantissa)
     value = (magnitude < 1 << format_.mantissa).select(subnormal, _bits_as(normal, "f32"))
-    value = (magnitude > format_.largest if format_.has_negative_zero else byte.equals(-_SIGN)).select(math.nan, value)
+    is_not_finite = magnitude > format_.largest if format_.has_negative_zero else byte.equals(-_SIGN)
+    value = is_not_finite.select(math.nan, value)
     if format_.overflow != format_.nan:
         value = magnitude.equals(format_.overflow).select(math.inf, value)
+    # The byte was sign-extended, so its sign is already in f32's sign bit.
     return _bits_as(_bits_as(value, "i32") | (byte & -(2**31)), "f32")
 
 
@@ -151,16 +156,17 @@ def _encoded(x: Scalar, to: Element) -> Scalar:
     integer, dropped = f"i{x.element.bits}", mantissa - format_.mantissa
     bits = _bits_as(x, integer)
     magnitude = bits & (2 ** (x.element.bits - 1) - 1)
-    size = _bits_as(magnitude, x.element.name)
+    absolute = _bits_as(magnitude, x.element.name)
 
+    # Adding just under half of the last kept bit, and one more if that bit is set, rounds ties to even.
     is_odd = magnitude.apply("shift_right_logical", dropped) & 1
     rounded = (magnitude + is_odd + (2 ** (dropped - 1) - 1)).apply("shift_right_logical", dropped)
     normal = rounded - ((bias - format_.bias) << format_.mantissa)
     # The anchor's last bit is worth the format's smallest subnormal, so adding it rounds to a multiple of that.
     anchor = x.like(math.ldexp(1, 1 - format_.bias + dropped))
-    subnormal = _bits_as(size + anchor, integer) - _bits_as(anchor, integer)
+    subnormal = _bits_as(absolute + anchor, integer) - _bits_as(anchor, integer)
 
-    code = (size < math.ldexp(1, 1 - format_.bias)).select(subnormal, normal)
+    code = (absolute < math.ldexp(1, 1 - format_.bias)).select(subnormal, normal)
     code = x.differs(x).select(format_.nan, (code > format_.largest).select(format_.overflow, code))
     is_negative = bits < 0 if format_.has_negative_zero else (bits < 0) & code.differs(0)
     return replace(is_negative.select(code | _SIGN, code).convert("i8"), element=to)
@@ -168,9 +174,12 @@ def _encoded(x: Scalar, to: Element) -> Scalar:
 
 def _next_after(x: Scalar, toward: Scalar) -> Scalar:
     byte = _byte(x)
+    # A code is a sign and a magnitude, so adding 1 moves away from zero, and subtracting 1 moves toward it.
     stepped = ((x < toward) ^ (byte < 0)).select(byte + 1, byte - 1)
     if not _Format.of(x.element).has_negative_zero:
+        # The step up from the last negative number would land on this format's NaN.
         stepped = stepped.equals(-_SIGN).select(0, stepped)
+    # From zero, the next number is the smallest subnormal with the sign of `toward`.
     stepped = x.equals(0).select((_byte(toward) & -_SIGN) | 1, stepped)
     result = x.equals(toward).select(toward, replace(stepped, element=x.element))
     return (x.differs(x) | toward.differs(toward)).select(math.nan, result)

@@ -12,6 +12,7 @@ _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf
 # MHLO has these ops too, and StableHLO does not.
 _CHLO_IN_MHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
 # This maps each op on tensors to the op that its scalar body uses, such as `chlo.broadcast_add` to `stablehlo.add`.
+# It also has names that no dialect defines, such as `chlo.broadcast_abs`. `legalize` takes only the registered ones.
 SCALAR_OPS = {
     **{f"chlo.{prefix}{name}": f"chlo.{name}" for name in _CHLO for prefix in ("", "broadcast_")},
     **{f"mhlo.{name}": f"chlo.{name}" for name in _CHLO_IN_MHLO},

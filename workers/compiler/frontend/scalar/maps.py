@@ -8,7 +8,7 @@ Its attributes are:
 
     body    the function, which takes and returns plain scalars with signless integers
     reads   the positions of the operands that the function takes; the others affect only the result's shape
-    origin  the name of the op in the source, for messages
+    origin  the name of the op in the source, for messages; `ops/elementwise.py` also knows size arithmetic by it
     shapes  "broadcast" for NumPy's rule, or "equal" if the operands must have equal shapes or be scalars
     dims    optional: for each dimension of each operand, the result's dimension that it runs along, or -1 for
             a dimension of size 1 that runs along none
@@ -59,7 +59,8 @@ class Maps:
         """Emit a `farm.map` whose body is what `build` emits, given one plain value for each operand.
 
         Bodies are cached by `origin`, `variant` and the element types. So `variant` must cover everything else that
-        `build` depends on, such as the op's attributes.
+        `build` depends on, such as the op's attributes. If `origin` is an `arith` or `linalg` op, the body also goes
+        through `define_arithmetic`.
         """
         elements = tuple(TensorType.of(operand.type).element for operand in operands)
         body, reads, _ = self._function(origin, (variant, result.element), build, elements)
@@ -117,6 +118,7 @@ class Maps:
         for unread in sorted(set(range(len(elements))) - set(reads), reverse=True):
             block.erase_argument(unread)
         front.finish(function, [result])
+        # The type is read first, since `define_arithmetic` may erase the op that gives the result.
         element = str(result.type)
         # These bodies hold `arith` ops that were copied from the source.
         if origin.startswith(("arith.", "linalg.")):
@@ -126,9 +128,12 @@ class Maps:
 
 def _on_values(lower: Callable[..., Scalar], elements: Sequence[str]) -> Callable[..., Value]:
     """Adapt a rule on `Scalar`s to take and return plain values."""
-    return lambda *values: lower(
-        *(Scalar.wrap(*pair) for pair in zip(values, map(ELEMENTS.__getitem__, elements), strict=True))
-    ).unwrap()
+
+    def build(*values: Value) -> Value:
+        scalars = [Scalar.wrap(value, ELEMENTS[element]) for value, element in zip(values, elements, strict=True)]
+        return lower(*scalars).unwrap()
+
+    return build
 
 
 def _drop_dead_ops(block: Block, result: Value) -> None:

@@ -3,6 +3,9 @@
 To add an op, add a row to `RULES`, and a NumPy reference to the tests' `tensorflow_references.py`. The legalize stage,
 the partitioner and a manifest's `op = "..."` all read this table. Manifests are read in the user's process, so this
 module must not import MLIR.
+
+A rule says nothing of shapes beyond `broadcasts`. The special ways in which `BiasAdd` and `Select` line up a vector are
+in `legalize/dialects/tensorflow.py`.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ _MANTISSA_BITS = {
     "f64": 52,
     "complex<f32>": 23,
     "complex<f64>": 52,
+    # An 8-bit float's name gives the number after its M, as in f8E4M3FN.
     **{name: int(name.partition("M")[2][0]) for name, element in ELEMENTS.items() if element.is_float8},
 }
 
@@ -62,7 +66,7 @@ class Rule:
         return list(inspect.signature(self.lower).parameters.values())
 
     def result_for(self, element: str) -> str:
-        """The result's element type for operands of this one."""
+        """The result's element type for operands of this one. For a "declared" result, it is the operands' own."""
         part = ELEMENTS[element].stored_as if ELEMENTS[element].kind == "c" else element
         return {"bool": "i1", "part": part, "complex": f"complex<{element}>"}.get(self.result, element)
 
@@ -89,6 +93,7 @@ def _conjugate(z: Scalar) -> Scalar:
 
 
 def _signs_differ(x: Scalar, y: Scalar) -> Scalar:
+    """Whether exactly one of the two is negative. It is false if `x` is zero."""
     return x.differs(0) & ((x < 0) ^ (y < 0))
 
 
@@ -97,6 +102,7 @@ def _floor_div(x: Scalar, y: Scalar) -> Scalar:
     if x.element.kind == "f":
         # A negative quotient that underflows to -0, as 1 / -inf does, still floors to -1.
         return (quotient.equals(0) & _signs_differ(x, y)).select(-1, quotient.apply("floor"))
+    # Integer division truncates, so an inexact negative quotient is one too high. Division by zero keeps its -1.
     return (y.differs(0) & _signs_differ(x % y, y)).select(quotient - 1, quotient)
 
 
@@ -125,6 +131,7 @@ def _right_shift(x: Scalar, count: Scalar) -> Scalar:
 
 def _cast(x: Scalar, *, to: str, Truncate: bool = False) -> Scalar:
     """Convert. With `Truncate`, a float loses its extra mantissa bits in place of being rounded."""
+    # The two defaults make this negative, so that nothing is truncated, unless both types are floats or complex.
     dropped = _MANTISSA_BITS.get(x.element.name, 0) - _MANTISSA_BITS.get(to, 64)
     if not Truncate or dropped <= 0:
         return x.convert(to)
@@ -142,10 +149,12 @@ def _squared_difference(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _selu(x: Scalar) -> Scalar:
+    # The constants are SELU's scale, and its scale times alpha.
     return (x > 0).select(x * 1.0507009873554805, x.apply("exponential_minus_one") * 1.7580993408473768)
 
 
 def _softplus(x: Scalar) -> Scalar:
+    # This is log(1 + exp(x)), in a form whose exponential cannot overflow.
     return x.apply("maximum", 0) + (-abs(x)).apply("exponential").apply("log_plus_one")
 
 

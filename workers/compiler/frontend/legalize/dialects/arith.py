@@ -3,6 +3,9 @@
 Each result becomes a `farm.map` whose body is the same op on one element. A scalar becomes a tensor of rank 0:
 
     %k = arith.addi %n, %n : index    becomes    "farm.map"(%n, %n) {body = @arith_addi_0, ...} -> tensor<index>
+
+Tensor and integer constants become constants in place of maps. In the other bodies, `scalar/defined_arithmetic.py`
+gives a value to cases such as a division by zero.
 """
 
 from workers.compiler.frontend.legalize import farm_ops
@@ -23,6 +26,7 @@ DIALECTS = ("arith.", "math.", "complex.")
 def lower(source: SourceOp) -> list[Value]:
     op = source.op
     types = [checked_type(result.type, op.location) for result in op.results]
+    # Only a shaped type, such as a tensor's, has `has_rank`.
     if source.name == "arith.constant" and hasattr(op.results[0].type, "has_rank"):
         return [legalize_constant(op)]
     refuse_plain_arithmetic(op)
@@ -30,10 +34,11 @@ def lower(source: SourceOp) -> list[Value]:
     if source.name == "arith.constant" and ELEMENTS[types[0].element].kind == "i":
         return [farm_ops.splat(attributes["value"].value, types[0])]
 
-    def lower_result(number: int) -> Value:
+    def lower_result(position: int) -> Value:
         def build(*values: Value) -> Value:
-            return front.op(source.name, values, [type_.element for type_ in types], **attributes).results[number]
+            return front.op(source.name, values, [type_.element for type_ in types], **attributes).results[position]
 
-        return source.maps.of_values(source.name, (number, *attributes.items()), build, source.operands, types[number])
+        variant = (position, *attributes.items())
+        return source.maps.of_values(source.name, variant, build, source.operands, types[position])
 
-    return [lower_result(number) for number in range(len(types))]
+    return [lower_result(position) for position in range(len(types))]

@@ -4,7 +4,9 @@
     @stablehlo.dynamic_top_k       JAX's form of an op with a symbolic size; it is deferred under that name
     @scale {backend_config = ...}  a function that the user registers with the runtime
 
-The last becomes `"farm.stablehlo.custom_call"(%x) {target = "scale", config = "<backend_config as JSON>"}`.
+The last becomes `"farm.stablehlo.custom_call"(%x) {target = "scale", config = "<backend_config as JSON>"}`. An
+unknown target is taken for such a function, unless `advice_if_unsupported` refuses the call. The calls that only
+annotate a sharding never get here, since `parse/shardings.py` has removed them.
 """
 
 import json
@@ -30,9 +32,11 @@ class _DynamicForm:
 
 
 _DYNAMIC_FORMS = {
-    "stablehlo.dynamic_reduce_window": _DynamicForm(2, 5, computations=1),
-    "stablehlo.dynamic_rng_bit_generator": _DynamicForm(0, 2),
-    "stablehlo.dynamic_top_k": _DynamicForm(0, 2),
+    # Each result has an input and an initial value. The five others are the window's sizes, strides, two kinds of
+    # dilation and padding.
+    "stablehlo.dynamic_reduce_window": _DynamicForm(operands_per_result=2, other_operands=5, computations=1),
+    "stablehlo.dynamic_rng_bit_generator": _DynamicForm(operands_per_result=0, other_operands=2),
+    "stablehlo.dynamic_top_k": _DynamicForm(operands_per_result=0, other_operands=2),
 }
 
 
@@ -61,6 +65,7 @@ def advice_if_unsupported(op: Op, functions: Mapping[str, Op]) -> str | None:
     else:
         is_supported = not called and not target.startswith("stablehlo.") and "\0" not in target
         for layout in map(integers, (*_array_items(op, "operand_layouts"), *_array_items(op, "result_layouts"))):
+            # A layout lists the dimensions from minor to major, so row-major is the descending order.
             if is_supported and layout != sorted(layout, reverse=True):
                 return f"It asks for the layout {layout}, and a registered function gets row-major arrays."
     return None if is_supported else "Leave the call outside the kernel."
@@ -98,6 +103,8 @@ def _config(source: SourceOp) -> str:
             return [as_json(item) for item in attribute]
         raise source.error(f"has the setting {str(attribute)[:80]}", "Give numbers, booleans, text and arrays of them.")
 
-    written = source.attribute("mhlo.backend_config") or source.attribute("backend_config")
-    config = as_json(written) if written is not None else ""
-    return json.dumps(config if isinstance(config, dict) else {"config": config} if config else {})
+    backend_config = source.attribute("mhlo.backend_config") or source.attribute("backend_config")
+    config = as_json(backend_config) if backend_config is not None else ""
+    if not isinstance(config, dict):
+        config = {"config": config} if config else {}
+    return json.dumps(config)

@@ -11,6 +11,9 @@ becomes
 The op has a result for each memref that the kernel writes. Three attributes hold positions among the operands that
 follow the six sizes: `arguments` has one for each of the kernel's parameters, `written` lists the memrefs that it
 writes, and `scalars` lists the operands that are not memrefs.
+
+`ops/host/user_kernel.py` lowers the op. It requires constant block sizes, and gives the kernel a copy of each memref
+that it writes.
 """
 
 from collections.abc import Sequence
@@ -40,6 +43,8 @@ _ALLOWED_IN_KERNELS = {
     *("gpu.shuffle", "gpu.thread_id", "memref.atomic_rmw", "memref.store", *_READS),
 }
 _KERNEL_ELEMENTS = ("i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64")
+# A launch's first operands are the three sizes of the grid and the three of a block.
+_SIZE_OPERANDS = 6
 
 
 def _allocate(source: SourceOp) -> Sequence[Legalized]:
@@ -49,6 +54,7 @@ def _allocate(source: SourceOp) -> Sequence[Legalized]:
 
 
 def _launched_kernel(source: SourceOp) -> Op:
+    """Find the `gpu.func` that a launch names, and refuse it if it holds anything unsupported."""
     module, name = source.attribute("kernel").value
     root = parent_of(source.op)
     while root.name != "builtin.module":
@@ -77,26 +83,25 @@ def _check_kernel(kernel: Op) -> None:
 
 
 def _launch(source: SourceOp) -> list[Value]:
-    waits, *_, cluster, _, _, shared_memory, count, stream = source.integers("operandSegmentSizes")
-    if waits or cluster or shared_memory or stream or len(source.op.results):
+    # Each of these counts the operands of one kind. The grid, the block and the cluster have an x, a y and a z each.
+    waits, *_, cluster_x, _, _, shared_memory, argument_count, stream = source.integers("operandSegmentSizes")
+    if waits or cluster_x or shared_memory or stream or len(source.op.results):
         raise source.error("is asynchronous, or has clusters or dynamic shared memory", "Launch it plainly.")
-    kernel, passed = _launched_kernel(source), list(source.op.operands)[6:]
+    kernel, passed = _launched_kernel(source), list(source.op.operands)[_SIZE_OPERANDS:]
     # A memref that is passed twice must stay one buffer, so each value becomes one operand.
     distinct = list(dict.fromkeys(passed))
-    written = [
-        value
-        for value in distinct
-        if is_buffer(value)
-        and _is_written(
-            [each for each, operand in zip(body_of(kernel).arguments, passed, strict=False) if operand == value]
-        )
-    ]
+
+    def parameters_for(value: Value) -> list[Value]:
+        # The kernel's block has more arguments than are passed if it declares workgroup memory.
+        return [each for each, operand in zip(body_of(kernel).arguments, passed, strict=False) if operand == value]
+
+    written = [value for value in distinct if is_buffer(value) and _is_written(parameters_for(value))]
     launch = front.op(
         "farm.gpu.launch_func",
-        [*source.operands[:6], *(source.legalized(value) for value in distinct)],
+        [*source.operands[:_SIZE_OPERANDS], *(source.legalized(value) for value in distinct)],
         [str(checked_type(value.type, source.op.location)) for value in written],
         kernel=front.string(_text_of(kernel)),
-        arguments=integer_array([distinct.index(value) for value in passed[:count]]),
+        arguments=integer_array([distinct.index(value) for value in passed[:argument_count]]),
         written=integer_array([distinct.index(value) for value in written]),
         scalars=integer_array([at for at, value in enumerate(distinct) if not is_buffer(value)]),
     )

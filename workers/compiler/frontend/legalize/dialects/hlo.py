@@ -1,12 +1,14 @@
-"""Legalizes the ops of StableHLO, MHLO and CHLO that need no lowering in `ops/`.
+"""Legalizes the ops of StableHLO, MHLO and CHLO that become a `farm.map` or one of `farm_ops.py`.
 
-Those are constants, broadcasts, reshapes, iotas, tuples, and the elementwise ops of `scalar/hlo_ops.py`:
+Those are constants, broadcasts, static reshapes, iotas, tuples, and the elementwise ops of `scalar/hlo_ops.py`:
 
     %r = stablehlo.maximum %a, %b : tensor<8xui32>
 
 becomes
 
     %r = "farm.map"(%a, %b) {body = @stablehlo_maximum_0, origin = "stablehlo.maximum", shapes = "equal", ...}
+
+Custom calls go to `custom_calls.py`, and `dynamic_reshape` is in `shape.py`. The other supported ops are deferred.
 """
 
 from collections.abc import Sequence
@@ -37,6 +39,7 @@ def _elementwise(source: SourceOp) -> Sequence[Legalized]:
     if name == "stablehlo.bitcast_convert" and ELEMENTS[elements[0]].bits != ELEMENTS[result.element].bits:
         # A bitcast to another width adds or removes a dimension, so it is not elementwise.
         return defer(source)
+    # The body gets only the attributes of `reduce_precision` and `compare`. Others, such as an accuracy, are ignored.
     kept = ("exponent_bits", "mantissa_bits", "comparison_direction", "compare_type")
     attributes = {key: source.attribute(key) for key in kept if key in source.op.attributes}
 
@@ -59,7 +62,8 @@ def _explicit_broadcast(source: SourceOp) -> Dims | None:
     if source.attribute("broadcast_dimensions") is None or not (placed := source.integers("broadcast_dimensions")):
         return None
     ranks = [farm_ops.rank_of(operand) for operand in source.operands]
-    if placed != sorted(set(placed) & set(range(max(ranks)))) or len(placed) != min(ranks):
+    rises_within_rank = placed == sorted(set(placed) & set(range(max(ranks))))
+    if not rises_within_rank or len(placed) != min(ranks):
         raise source.error(
             f"has broadcast_dimensions {placed}", "Name one rising dimension for each of the lower rank."
         )
@@ -80,11 +84,11 @@ def _constant_like(source: SourceOp) -> list[Value]:
     result, value = source.result, source.attribute("value")
 
     def build(_: Value) -> Value:
-        element, number = ELEMENTS[result.element], stored_literal(str(value).partition(" : ")[0], result.element)
-        # A complex value is printed as `#complex.number<:f32 1.0, 2.0>`.
-        return front.number(
-            number.partition(" ")[2].removesuffix(">") if element.kind == "c" else number, element.signless
-        )
+        element, literal = ELEMENTS[result.element], stored_literal(str(value).partition(" : ")[0], result.element)
+        if element.kind == "c":
+            # A complex value is printed as `#complex.number<:f32 1.0, 2.0>`.
+            literal = literal.partition(" ")[2].removesuffix(">")
+        return front.number(literal, element.signless)
 
     return [source.maps.of_values(source.name, value, build, source.operands, result)]
 
@@ -134,6 +138,7 @@ _IN_STABLEHLO_AND_MHLO: dict[str, Lowering] = {
     "get_dimension_size": _dimension_size,
     "get_tuple_element": _tuple_element,
     "iota": _iota,
+    # The barrier is dropped, so ops fuse across it.
     "optimization_barrier": lambda source: source.operands,
     "reshape": _reshape,
     "tuple": lambda source: [tuple(source.operands)],

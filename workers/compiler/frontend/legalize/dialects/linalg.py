@@ -1,7 +1,7 @@
 """Legalizes linalg's ops, named or generic, on tensors or on memrefs.
 
-An op that writes each output element once becomes a `farm.map` for each output. Its body is a copy of the op's own,
-and its indexing maps become `dims`:
+An op that writes each output element once, and whose subscripts are plain loop counters, becomes a `farm.map` for each
+output. Its body is a copy of the op's own, and its indexing maps become `dims`:
 
     linalg.transpose ins(%x : tensor<2x3xf32>) outs(%y : tensor<3x2xf32>) permutation = [1, 0]
 
@@ -40,6 +40,7 @@ def _elementwise_loops(source: SourceOp) -> list[list[int]] | None:
     Return None if the op is not elementwise: a subscript is an expression, or some loop does not index an output.
     """
     ranks = [farm_ops.rank_of(operand) for operand in source.operands]
+    # The last operand is an output, and an elementwise op has one loop for each of its dimensions.
     all_loops = list(range(ranks[-1]))
     if source.name == "linalg.broadcast":
         return [[loop for loop in all_loops if loop not in source.integers("dimensions")], all_loops]
@@ -54,13 +55,15 @@ def _elementwise_loops(source: SourceOp) -> list[list[int]] | None:
             if not re.fullmatch(r"d\d+", subscript) and (subscript, size) != ("0", 1):
                 return None
         loops.append([-1 if subscript == "0" else int(subscript[1:]) for subscript in subscripts])
-    return (
-        loops if all(sorted(each) == list(range(maps.loop_count)) for each in loops[-len(source.outputs) :]) else None
-    )
+    of_outputs = loops[-len(source.outputs) :]
+    return loops if all(sorted(each) == list(range(maps.loop_count)) for each in of_outputs) else None
 
 
 def unsupported_in_body(op: Op) -> list[Op]:
-    """The unsupported ops in the body of a linalg op. For an op of another dialect, there are none."""
+    """The unsupported ops in the body of a linalg op. For an op of another dialect, there are none.
+
+    `tensor.extract` is allowed only without indices, which is to say from a tensor of rank 0.
+    """
     return [
         inner
         for inner in (walk(op) if op.name.startswith("linalg.") else ())
@@ -97,22 +100,24 @@ def _new_outputs(source: SourceOp) -> list[Value]:
         raise source.error("reads an index or a tensor inside a nested region", "Move that op to the top of the body.")
 
     results = []
-    for number, result in enumerate(source.outputs):
-        position = len(op.operands) - len(source.outputs) + number
+    for output_index, result in enumerate(source.outputs):
+        position = len(op.operands) - len(source.outputs) + output_index
         output, order = source.operands[position], loops[position]
         type_ = checked_type(result.type, op.location)
         iotas = [_iota_like(output, order.index(counter.attributes["dim"].value)) for counter in counters]
         # The map's dimensions are those of this output, so each loop is replaced with its position in the output.
         dims = [[-1 if loop < 0 else order.index(loop) for loop in operand] for operand in loops]
+        # An iota has the output's shape, and a value from outside is a scalar.
         dims += [list(range(len(order)))] * len(iotas) + [[]] * len(outside)
 
-        def build(*values: Value, number: int = number) -> Value:
+        def build(*values: Value, output_index: int = output_index) -> Value:
+            # The values for the op's own operands come first, and then those for `replaced`.
             mapping = dict(zip(block.arguments, values, strict=False))
             mapping.update(zip(replaced, values[len(op.operands) :], strict=True))
-            return front.clone_block(block, mapping)[number]
+            return front.clone_block(block, mapping)[output_index]
 
         operands = [*source.operands, *iotas, *outside]
-        results.append(source.maps.of_values(source.name, (op, number), build, operands, type_, dims=dims))
+        results.append(source.maps.of_values(source.name, (op, output_index), build, operands, type_, dims=dims))
     return results
 
 

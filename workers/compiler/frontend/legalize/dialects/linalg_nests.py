@@ -5,7 +5,9 @@ For a plain reduction, that region gives the value to accumulate, and a second r
 
     %c = "farm.linalg.nest"(%a, %b, %c0) ({ ...arith.mulf... }, { ...arith.addf... }) {factors = "..."}
 
-Otherwise the only region gives the next value of each output, and the loops run in order.
+Such a reduction may be combined in any order, even on floats. Otherwise the only region gives the next value of each
+output, and the reduced loops run in order. `ops/linalg_nest.py` lowers the op, and refuses it unless all the outputs
+are indexed alike, by distinct loops.
 
 `factors` holds the indexing maps as JSON. Each subscript is a coefficient for each loop and then a constant, so the
 `(d0, d2)` of a matmul's left operand is `[[1, 0, 0, 0], [0, 0, 1, 0]]`.
@@ -47,26 +49,29 @@ def indexing_maps(source: SourceOp) -> IndexingMaps | None:
     return IndexingMaps(maps[0].value.n_dims, [list(map(str, each.value.results)) for each in maps])
 
 
-def _coefficients(source: SourceOp, subscript: str, loops: int) -> list[int]:
+def _coefficients(source: SourceOp, subscript: str, loop_count: int) -> list[int]:
     """Parse a subscript into a coefficient for each loop, followed by a constant."""
-    factors = [0] * (loops + 1)
+    factors = [0] * (loop_count + 1)
     for term in subscript.replace(" - ", " + -").split(" + "):
         if not (match := re.fullmatch(r"(-?)(?:d(\d+)(?: \* (-?\d+))?|(\d+))", term)):
             raise source.error(f"indexes by `{subscript}`", "Index by sums of loops, each times a constant.")
-        factors[int(match[2] or loops)] += int(match[1] + "1") * int(match[3] or match[4] or 1)
+        minus, loop, coefficient, constant = match.groups()
+        # A term without a loop adds to the constant, which comes last.
+        factors[int(loop or loop_count)] += (-1 if minus else 1) * int(coefficient or constant or 1)
     return factors
 
 
 def loop_nest(source: SourceOp, maps: IndexingMaps) -> list[Value]:
     """Emit the `farm.linalg.nest` for an op, and return the new tensor for each of its outputs."""
-    op, block, loops = source.op, body_of(source.op), maps.loop_count
+    op, block, loop_count = source.op, body_of(source.op), maps.loop_count
     types = [checked_type(result.type, op.location) for result in source.outputs]
     counters = [inner for inner in walk(op) if inner.name == "linalg.index"]
     if any(inner.parent != op for inner in counters) or any(inner.name == "tensor.extract" for inner in walk(op)):
         raise source.error("reads a tensor, or an index inside a nested region", "Pass the tensor as an operand.")
     captured, yielded, combiner = captured_by(op), list(ops_in(block)[-1].operands), _combiner_of(op)
+    # With a combiner, the first region stops at the combiner's operand that is not the output's old value.
     wanted_values = [each for each in combiner.operands if each != block.arguments[-1]] if combiner else yielded
-    factors = json.dumps([[_coefficients(source, each, loops) for each in operand] for operand in maps.subscripts])
+    factors = json.dumps([[_coefficients(source, each, loop_count) for each in operand] for operand in maps.subscripts])
     nest = front.op(
         "farm.linalg.nest",
         source.operands,
@@ -84,18 +89,20 @@ def loop_nest(source: SourceOp, maps: IndexingMaps) -> list[Value]:
         """Emit a map that computes one value of the op's body from the first region's arguments."""
 
         def build(*values: Value) -> Value:
-            mapping = dict(
-                zip((*block.arguments, *(each.results[0] for each in counters), *captured), values, strict=True)
-            )
+            replaced = (*block.arguments, *(counter.results[0] for counter in counters), *captured)
+            mapping = dict(zip(replaced, values, strict=True))
             front.clone_block(block, mapping)
             return mapping[wanted]
 
-        taken = [*operands[: -loops or None], *(operands[each.attributes["dim"].value - loops] for each in counters)]
+        first_index = len(operands) - loop_count
+        of_operands, indices = operands[:first_index], operands[first_index:]
+        taken = [*of_operands, *(indices[counter.attributes["dim"].value] for counter in counters)]
         outside = [source.legalized(value) for value in captured]
         return source.maps.of_values(source.name, (op, wanted), build, [*taken, *outside], TensorType.of(wanted.type))
 
     elements = [TensorType.of(operand.type).element for operand in source.operands]
-    add_region(0, [*elements, *["index"] * loops], lambda operands: [lowered(each, operands) for each in wanted_values])
+    parameters = [*elements, *["index"] * loop_count]
+    add_region(0, parameters, lambda operands: [lowered(each, operands) for each in wanted_values])
     if combiner:
         scalar = TensorType(elements[-1])
 

@@ -8,6 +8,9 @@ that is written becomes one more result:
 becomes
 
     func.func @program(%a: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<4xf32> { %0 = "farm.map"(%a, %b) ... }
+
+Only the ops listed here, linalg's ops and those of `gpu.py` may use a memref, so there are no loads or stores.
+`inlining.py` also refuses a memref inside a region or in a call. A new allocation holds zeros.
 """
 
 from workers.compiler.frontend.legalize.dialects import tensor
@@ -16,10 +19,11 @@ from workers.compiler.ir.core import TensorType, Value
 
 
 def _copy(source: SourceOp) -> list[Value]:
-    """Emit a map that gives the source's elements. It takes the destination too, so that their shapes are compared."""
-    new, old = source.operands
-    type_ = TensorType.of(old.type)
-    source.values[source.op.operands[1]] = source.maps.of_values(source.name, None, lambda x, _: x, [new, old], type_)
+    """Emit a map that gives the copied elements. It takes the destination too, so that their shapes are compared."""
+    copied, destination = source.operands
+    type_ = TensorType.of(destination.type)
+    contents = source.maps.of_values(source.name, None, lambda x, _: x, [copied, destination], type_)
+    source.values[source.op.operands[1]] = contents
     return []
 
 

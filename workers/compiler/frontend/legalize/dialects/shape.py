@@ -47,6 +47,7 @@ def _emit(name: str, operands: Sequence[Value], types: Sequence[TensorType], **a
 
 
 def _defer_arithmetic(source: SourceOp) -> Sequence[Legalized]:
+    # A constraint's copy has no results, and None stands for its witness.
     return _emit(source.name, source.operands, _result_types(source)) or [None]
 
 
@@ -55,6 +56,7 @@ def _minimum_shapes(source: SourceOp) -> list[Value]:
     function = source.op
     while function.name != "func.func":
         function = parent_of(function)
+    # The name becomes part of a format string.
     origin = front.string(function.attributes["sym_name"].value.replace("%", "%%"))
     return _emit(source.name, source.operands, _result_types(source), origin=origin)
 
@@ -77,6 +79,7 @@ def _constant_shape(source: SourceOp) -> list[Value]:
 
 
 def _cast(source: SourceOp) -> list[Value]:
+    """Give the first operand the result's type. Only `shape.any` has other operands, and it may return any of them."""
     (operand, *_), (type_,) = source.operands, _result_types(source)
     if has_unknown_length(operand) and type_.sizes:
         return _emit("shape.to_extent_tensor", [operand], [type_])
@@ -90,8 +93,9 @@ def _any(source: SourceOp) -> list[Value]:
 
 
 def _reshape(source: SourceOp) -> list[Value]:
-    lengths = TensorType.of(source.operands[1].type).sizes
-    if source.result.sizes is None or lengths == (None,):
+    """Emit a `farm.reshape`, or defer the op if the result or the vector of its sizes leaves the rank open."""
+    sizes_of_shape = TensorType.of(source.operands[1].type).sizes
+    if source.result.sizes is None or sizes_of_shape == (None,):
         return _emit("tensor.reshape", source.operands, [source.result])
     return [front.value("farm.reshape", source.operands, str(source.result))]
 
@@ -119,6 +123,7 @@ def _constant_witness(source: SourceOp) -> Sequence[Legalized]:
 
 
 def _if(source: SourceOp) -> Sequence[Legalized]:
+    """Defer an `scf.if`, or keep only its `else` if the `then` is proved to be a fast path of that."""
     if is_redundant_branch(source.op):
         return source.inline(source.op.regions[1].blocks[0], [])
     return defer(source)

@@ -47,7 +47,7 @@ class _Ones:
 
 @dataclass(frozen=True)
 class MergedShape:
-    """One tensor's merged shape, padded in front with ones up to `rank`."""
+    """One tensor's merged shape, padded in front with ones up to `rank`. With the default of 0, it is not padded."""
 
     tensor: Value
     group: Tensors
@@ -64,7 +64,7 @@ class _MaxRank:
 
 @dataclass(frozen=True)
 class _Above:
-    """A comparison that is true if `left` is the higher rank, and false if `right` is."""
+    """A comparison that is true if `left` is the higher rank, and false if `right` is. A tie may go either way."""
 
     left: _MaxRank
     right: _MaxRank
@@ -133,6 +133,7 @@ class SizesFor:
 class Expression:
     """An elementwise computation. Two are equal if they apply the same ops to the same tensors, in any layout."""
 
+    # Equal computations get the same number from their `Evaluator`.
     number: int
     views: frozenset[View] = field(compare=False)
 
@@ -147,7 +148,8 @@ class Evaluator:
     def evaluate(self, value: Value) -> object:
         """What the value means: one of this module's dataclasses, or an int for a constant index.
 
-        Return None if it is not understood, or if its type has a static size, since checking that size could fail.
+        Return None if it is not understood, as a block's argument is not. A reshape or an elementwise op whose type has
+        a static size gives None too, since checking that size could fail.
         """
         if value not in self._symbols:
             op = defining_op(value) if hasattr(value, "result_number") else None
@@ -178,27 +180,30 @@ class Evaluator:
         return self._shape_symbol(op, value, type_)
 
     def _view(self, op: Op, type_: TensorType) -> View | None:
-        tensor, *given = op.operands
+        # Only `mhlo.reshape` has no shape operand, and it is understood only when it gives a scalar.
+        tensor, *shape = op.operands
         if type_.sizes is None or any(size is not None for size in type_.sizes):
             return None
-        match self.evaluate(given[0]) if given else _Ones(0):
+        match self.evaluate(shape[0]) if shape else _Ones(0):
             case _Ones(0) if not type_.sizes:
                 return View(tensor, None)
             case Flat() as flat if len(type_.sizes) == 1:
                 return View(tensor, flat)
-            case SizesFor(View(own, Padded(_, rank)) as view) if own == tensor and len(type_.sizes) == rank:
+            case SizesFor(View(viewed, Padded(_, rank)) as view) if viewed == tensor and len(type_.sizes) == rank:
                 return view
         return None
 
     def _elementwise(self, op: Op, type_: TensorType) -> Expression | None:
         operands = [each for each in map(self.expression, op.operands) if each]
-        reads = {frozenset(view.tensor for view in each.views) for each in operands} - {frozenset()}
+        # This has the set of tensors behind each operand. A constant has none, and fits any shape.
+        sources = {frozenset(view.tensor for view in each.views) for each in operands} - {frozenset()}
         # An op that does not broadcast fails on unequal shapes, unless they all come from the same tensors.
-        may_fail = len(reads) > 1 and not op.name.startswith("chlo.broadcast_")
+        may_fail = len(sources) > 1 and not op.name.startswith("chlo.broadcast_")
         if may_fail or len(operands) < len(op.operands) or "broadcast_dimensions" in op.attributes:
             return None
-        ranks = [TensorType.of(operand.type).sizes for operand in op.operands]
-        if None in ranks or type_.sizes != (None,) * max(len(each or ()) for each in ranks):
+        # The operands must be ranked, and the result must have the highest of their ranks and no static size.
+        shapes = [TensorType.of(operand.type).sizes for operand in op.operands]
+        if None in shapes or type_.sizes != (None,) * max(len(each or ()) for each in shapes):
             return None
         attributes = tuple((name, op.attributes[name]) for name in op.attributes)
         views = frozenset(view for each in operands for view in each.views)
@@ -212,7 +217,10 @@ class Evaluator:
             return _Ones(len(sizes)) if set(sizes) <= {1} else None
         if op.name == "arith.constant" and type_.element == "index":
             is_scalar = not hasattr(value.type, "has_rank")
-            return op.attributes["value"].value if is_scalar else _Ones(0) if type_.sizes == (0,) else None
+            if is_scalar:
+                return op.attributes["value"].value
+            # An empty vector is the shape of a scalar.
+            return _Ones(0) if type_.sizes == (0,) else None
         if not op.name.startswith(("arith.", "shape.", "tensor.", "mhlo.minimum_broadcast_shapes")):
             return None
         operands = [self.evaluate(operand) for operand in op.operands]

@@ -1,4 +1,6 @@
-"""Legalizes the `tensor` dialect. Its `cast`, `rank` and `reshape`, which take unranked tensors, are in `shape.py`.
+"""Legalizes the ops of the `tensor` dialect that create or reshape a tensor, or read a size or a scalar from one.
+
+Its `cast`, `rank` and `reshape`, which take unranked tensors, are in `shape.py`. Slices and inserts are not supported.
 
     %e = tensor.empty(%n) : tensor<?x2xf32>
 
@@ -38,11 +40,8 @@ def _dimension(source: SourceOp) -> list[Value]:
 def _empty(source: SourceOp) -> list[Value]:
     """Emit zeros for an uninitialized tensor, so that results never depend on what memory held before."""
     result = source.result
-    return [
-        farm_ops.broadcast(
-            [farm_ops.zero(result.element), farm_ops.shape_with(result.sizes, source.operands)], [], result
-        )
-    ]
+    zero, sizes = farm_ops.zero(result.element), farm_ops.shape_with(result.sizes, source.operands)
+    return [farm_ops.broadcast([zero, sizes], [], result)]
 
 
 def _splat(source: SourceOp) -> list[Value]:
@@ -69,6 +68,7 @@ def _from_elements(source: SourceOp) -> list[Value]:
 
 def _expand(source: SourceOp) -> list[Value]:
     tensor, *dynamic = source.operands
+    # MLIR marks a dynamic size with a negative number.
     sizes = tuple(size if size >= 0 else None for size in source.integers("static_output_shape"))
     return [front.value("farm.reshape", [tensor, farm_ops.shape_with(sizes, dynamic)], str(source.result))]
 

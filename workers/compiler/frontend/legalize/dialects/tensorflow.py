@@ -3,7 +3,7 @@
     %y = "tf.AddV2"(%x, %b)    becomes    %y = "farm.map"(%x, %b) {body = @tf_AddV2_0, shapes = "broadcast", ...}
 
 The dialect is not registered, so MLIR has not verified these ops, and their types and attributes are checked here.
-TensorFlow's other ops are deferred to `ops/tensorflow/`.
+The other TensorFlow ops that `ops/table.py` lists are deferred to `ops/tensorflow/`.
 """
 
 from typing import Any
@@ -60,6 +60,7 @@ def _check_types(source: SourceOp, rule: Rule) -> None:
     if elements[0] not in supported:
         raise source.error(f"does not take {elements[0]}", f"Cast to one of {', '.join(supported)}.")
     declared = source.result.element
+    # A cast may declare any result but `index`, which TensorFlow does not have.
     expected = declared if rule.result == "declared" and declared != "index" else rule.result_for(elements[0])
     if declared != expected:
         raise source.error(f"of {elements[0]} gives {expected}, not {declared}", "Correct the result's type.")
@@ -67,15 +68,15 @@ def _check_types(source: SourceOp, rule: Rule) -> None:
 
 def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
     """The keyword arguments of the rule, from those of its attributes that the op has."""
-    found: dict[str, Any] = {}
+    keywords: dict[str, Any] = {}
     for name in rule.attributes:
         if name == "to":
-            found[name] = source.result.element
+            keywords[name] = source.result.element
         elif (attribute := source.attribute(name)) is not None:
-            found[name] = getattr(attribute, "value", None)
-            if not isinstance(found[name], int | float):
+            keywords[name] = getattr(attribute, "value", None)
+            if not isinstance(keywords[name], int | float):
                 raise source.error(f"has `{name} = {attribute}`", "Give a number or a boolean.")
-    return found
+    return keywords
 
 
 def _dims(source: SourceOp) -> Dims | None:
@@ -87,6 +88,7 @@ def _dims(source: SourceOp) -> Dims | None:
         return [range(farm_ops.rank_of(first)), [1]]
     if source.name == "tf.Select":
         condition, then, otherwise = (TensorType.of(operand.type).sizes for operand in source.operands)
+        # A vector as the condition picks along dimension 0. This applies only if all three types have a rank above 0.
         if condition and then and otherwise and len(condition) == 1 and len(then) == len(otherwise):
             return [[0], range(len(then)), range(len(then))]
     return None
