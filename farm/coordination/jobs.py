@@ -42,10 +42,10 @@ class Submission:
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """A digest of the priority and the shards, which a repeat with the same idempotency key must match."""
+        """A digest of the priority, project and shards, which a repeat with the same idempotency key must match."""
         if not self.idempotency_key:
             return None
-        hasher = hashlib.sha256(str(self.priority).encode())
+        hasher = hashlib.sha256(f"{self.priority} {self.project}".encode())
         for spec in self.specs:
             hasher.update(f"\n{spec.kernel}/{spec.target}/{spec.source}/{spec.keyed_options}".encode())
         return hasher.hexdigest()

@@ -67,7 +67,9 @@ class Recorder:
         outcomes = _Outcomes()
         for each in finished:
             if not self._waits_out_faults and each.report.setback:
-                is_unwritable = each.report.setback == "refusal" and not self._cache.store.is_remote
+                # The dispatcher may have relabelled a full disk as an outage.
+                is_refused = each.report.setback == "refusal" or each.report.is_disk_full
+                is_unwritable = is_refused and not self._cache.store.is_remote
                 raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
             outcomes.add(each.tasks, each.claimed_at, each.report)
         # A source that a worker could not read leaves the index, so that submitting it again stores it again.

@@ -27,13 +27,13 @@ def earlier_files(folder: Path) -> set[str]:
     path = folder / CONTENTS
     try:
         document = json.loads(path.read_bytes())
-        if document["format"] != FOLDER_FORMAT:
-            raise UsageError(f"{path} has format {document['format']}, and this kernel-farm reads 1: upgrade it")
-        return {Path(name).name for name in document["files"]}
+        if document["format"] == FOLDER_FORMAT:
+            return {Path(name).name for name in document["files"]}
     except FileNotFoundError:
         return set()
     except (ValueError, KeyError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged, or was not written by kernel-farm: link into another folder") from None
+    raise UsageError(f"{path} has format {document['format']}, and this kernel-farm reads 1: upgrade it")
 
 
 def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_whole: bool) -> None:

@@ -135,3 +135,11 @@ def test_a_relative_home_stays_where_the_program_first_found_it(project, monkeyp
     for folder in (project, project / "out"):
         monkeypatch.chdir(folder)
         assert farm.compile(scale_by(1), "sm_80").cached
+
+
+def test_a_store_that_fills_up_during_the_build_fails_nothing(project):
+    """The source still fits, and the index is on another disk, so only the worker finds that there is no room."""
+    write_project(project, {"new": scale_by(2)})
+    done = on_a_full_disk(project, 'truncate -s -8192 disk/filler && "$0" build --json --db home/index.sqlite')
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["compiled"] == 1

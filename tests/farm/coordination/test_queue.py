@@ -168,6 +168,8 @@ def test_an_idempotency_key_is_one_submitters_for_one_request(line):
     assert line.submit(task("k"), idempotency_key="once", submitter="another") != job
     with pytest.raises(UsageError, match="already started another job"):
         line.submit(task("other"), idempotency_key="once")
+    with pytest.raises(UsageError, match="already started another job"):
+        line.jobs.create(Submission(same.specs, idempotency_key="once", project="another"))
 
 
 def test_a_full_queue_refuses_but_an_empty_one_takes_anything(line):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from farm.errors import UsageError
+from farm.linking.folder import earlier_files
 from tests.support import (
     ADD,
     FARM,
@@ -208,6 +210,13 @@ def test_links_are_cached_and_the_folder_never_keeps_an_earlier_build(tmp_path):
     assert link() == (1, 2, 1, 0)
     own = {"farm_one.o", "farm_one.h", "farm_one.fatbin", "libfarm_one.so", "farm.h", "farm.c", "link.json"}
     assert (files_under(tmp_path / "c").keys(), kept.stat().st_mtime) == ({*own, "notes.txt"}, 1)
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"format": 2, "files": {}}', "upgrade it"), ("[", "is damaged")])
+def test_a_link_folder_that_cannot_be_read_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "link.json").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        earlier_files(tmp_path)
 
 
 @pytest.mark.parametrize(

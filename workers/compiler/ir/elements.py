@@ -12,9 +12,9 @@ class Element:
     dtype: str
     kind: Literal["b", "i", "u", "f", "c"]
     bits: int
-    # Memory holds `lanes` values of type `stored_as`: a byte for a boolean, a pair for a complex number.
+    # Memory holds `parts` values of type `stored_as`: a byte for a boolean, a pair for a complex number.
     stored_as: str
-    lanes: int = 1
+    parts: int = 1
 
     def __repr__(self) -> str:
         return self.name
@@ -48,8 +48,8 @@ ELEMENTS = {
         *(Element(f"f{bits}", f"float{bits}", "f", bits, f"f{bits}") for bits in (16, 32, 64)),
         Element("bf16", "bfloat16", "f", 16, "bf16"),
         *(Element(f"f8{name}", f"float8_{name.lower()}", "f", 8, "i8") for name in _FLOAT8),
-        Element("complex<f32>", "complex64", "c", 64, "f32", lanes=2),
-        Element("complex<f64>", "complex128", "c", 128, "f64", lanes=2),
+        Element("complex<f32>", "complex64", "c", 64, "f32", parts=2),
+        Element("complex<f64>", "complex128", "c", 128, "f64", parts=2),
         Element("index", "int64", "i", 64, "i64"),
     )
 }

@@ -60,7 +60,7 @@ class BodyBuilder:
         scalars = [value for value in captured if value not in constants and value not in tables]
         integers = [*(counter.results[0] for counter in counters), *scalars]
         elements = [ELEMENTS[str(value.type)] for value in inputs]
-        stored_types = [element.stored_as for element in elements for _ in range(element.lanes)]
+        stored_types = [element.stored_as for element in elements for _ in range(element.parts)]
 
         with back.at(body_of(self.module)):
             function = back.function("body", [*stored_types, *["i64"] * len(integers), *[GLOBAL_POINTER] * len(tables)])
@@ -68,7 +68,7 @@ class BodyBuilder:
         with back.at(body_of(function)):
             values = {value: back.clone(op).results[0] for value, op in constants.items()}
             for value, element in zip(inputs, elements, strict=True):
-                values[value] = from_stored([next(parameters) for _ in range(element.lanes)], element)
+                values[value] = from_stored([next(parameters) for _ in range(element.parts)], element)
             values.update((integer, back.resize(next(parameters), integer.type)) for integer in integers)
             values.update((table, next(parameters)) for table in tables)
             results = [part for result in back.clone_block(body_of(generic), values) for part in to_stored(result)]
@@ -100,7 +100,7 @@ def _lower_table_loads(function: Op) -> None:
             address = back.offset(table, back.resize(position, "i64"), f"!llvm.array<{element.bytes} x i8>")
             parts = [
                 back.value("llvm.load", [back.offset(address, part, element.stored_as)], element.stored_as)
-                for part in range(element.lanes)
+                for part in range(element.parts)
             ]
             replace(op, [from_stored(parts, element)])
 

@@ -117,7 +117,7 @@ class LoopNest(Kernel):
 
     @property
     def has_complex_access(self) -> bool:
-        return any(access.element.lanes > 1 for access in self.accesses)
+        return any(access.element.parts > 1 for access in self.accesses)
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ def _emit_elements(
 
     arguments: list[list[Value]] = [[] for _ in range(lanes.width)]
     for access, buffer in zip(kernel.inputs, nest.inputs, strict=True):
-        parts = access.element.lanes
+        parts = access.element.parts
         loaded = vectors.split(lanes.load_vector(address(access, buffer), access.element.stored_as, parts))
         for lane, own in enumerate(arguments):
             own += loaded[lane * parts : (lane + 1) * parts]
@@ -184,5 +184,5 @@ def _emit_elements(
         own_counters = [counters(lane)[loop].typed("i64") for loop in kernel.counters]
         results.append(iter(block.call(kernel.body, [*elements, *own_counters, *nest.invariants.values()])))
     for access, buffer in zip(kernel.outputs, nest.outputs, strict=True):
-        stored = [next(own) for own in results for _ in range(access.element.lanes)]
+        stored = [next(own) for own in results for _ in range(access.element.parts)]
         lanes.store_vector(address(access, buffer), vectors.join(stored))

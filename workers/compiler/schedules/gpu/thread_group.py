@@ -119,7 +119,7 @@ def _from_words(words: Sequence[Value], like: Carried) -> Carried:
 
     def next_value(model: Value) -> Value:
         element, lanes = ELEMENTS[vectors.scalar_type(model)], range(vectors.width_of(model))
-        parts = range(element.lanes)
+        parts = range(element.parts)
         return vectors.join([from_stored([next_part(element.stored_as) for _ in parts], element) for _ in lanes])
 
     return list(map(next_value, like))

@@ -52,7 +52,7 @@ class Nest:
         self._row_major = [trip_count(wide[loop + 1 :]) for loop in range(len(wide))]
         self.inputs, self.outputs = (list(map(self._buffer, side)) for side in (kernel.inputs, kernel.outputs))
         arguments = iter(kernel.body.block.arguments)
-        self._input_arguments = [list(itertools.islice(arguments, each.element.lanes)) for each in kernel.inputs]
+        self._input_arguments = [list(itertools.islice(arguments, each.element.parts)) for each in kernel.inputs]
         self._counter_arguments = [(next(arguments), loop) for loop in kernel.counters]
         # The scalars and the tables, which are the same in every iteration, by the body's argument for each.
         self.invariants = {next(arguments): back.resize(parameters[each.position], "i64") for each in kernel.scalars}
@@ -124,7 +124,7 @@ class Nest:
         return lanes.vectors(self.kernel.body.outputs)
 
     def store(self, lanes: Vectorizer, counters: Sequence[Unsigned], results: Sequence[Value]) -> None:
-        parts = [(buffer, part) for buffer in self.outputs for part in range(buffer.element.lanes)]
+        parts = [(buffer, part) for buffer in self.outputs for part in range(buffer.element.parts)]
         for (buffer, part), result in zip(parts, results, strict=True):
             lanes.store(buffer.address(lanes, counters, part=part), result)
 
