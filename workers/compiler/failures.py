@@ -19,6 +19,8 @@ _REPORT = "This is a fault of the compiler. Please report it, with the source."
 def failure_of(error: Exception, stage: str, source: bytes, replay: Callable[[bytes], object]) -> Failure:
     """Describe an error. Only a `Diagnostic` is the source's fault; anything else is the compiler's.
 
+    A `MemoryError` is raised again, since it is a limit of the whole process and not the result of one stage.
+
     `replay` runs the stages up to the one that failed on other bytes. A diagnostic that has lost its position is
     provoked again with it, from a copy of the source whose locations are more useful.
     """

@@ -4,7 +4,9 @@ A target goes through the common stages, then its backend's, then the host stage
 
     parse  legalize  specialize  linalg  loops    schedule  gpu  lowlevel  amend  llvm  ptx  device    host
 
-A JIT kernel stops after `legalize`. With the option `emulate`, the backend's emulation stage comes last.
+The middle group is NVIDIA's. AMD and the simulator have no `ptx`, and a CPU has the one stage `cpu` in its place.
+A source that was exported for several platforms gets a `bind` stage after `parse`. A JIT kernel goes from `legalize`
+to a `jit` stage and stops there. Otherwise, with the option `emulate`, the backend's emulation stage comes last.
 """
 
 import functools
@@ -76,12 +78,16 @@ _BACKEND_STAGES: dict[str, tuple[Stage, ...]] = {
 
 
 def run(request: SourceRequest, announce: Announce = lambda stage, compiles: None) -> list[Outcome]:
-    """Return an outcome for each compile. A request with none gets a single one, with the source's digest."""
+    """Return an outcome for each compile. A request with none gets a single one, with the source's digest.
+
+    A compile that was keyed for another toolchain than the installed one is refused, and the others still run.
+    """
     if not request.compiles:
         announce(PARSE_STAGE, [0])
         return [_canonicalize(request.source, request.dump_stages)]
     runner = Runner(request.source, announce)
     plans = _plans(runner, request.compiles)
+    # `CompileRequest.of` fills in the installed toolchain's digest, so this compares that with the request's.
     accepted = [each == CompileRequest.of(each.target, each.options) for each in request.compiles]
     built = runner.run([plan if is_accepted else [] for plan, is_accepted in zip(plans, accepted, strict=True)])
     outcomes = _Outcomes(request.dump_stages)
@@ -115,6 +121,7 @@ def _plans(runner: Runner, compiles: Sequence[CompileRequest]) -> list[list[Step
         options = each.options.for_target(target)
         if not isinstance(module, Failure) and (binding := binding_for(module, target, options.entry)):
             plan.append(Step(_BIND, binding, (Input(PARSE_STAGE),)))
+        # The first stage is `parse`, which the plan has already.
         for stage in _stages(target, options)[1:]:
             settings = stage.settings(target, options) if stage.settings else None
             plan.append(Step(stage, settings, stage.inputs or (Input(plan[-1].stage.name),)))
@@ -161,7 +168,8 @@ class _Outcomes:
             if self._dump:
                 dumps[f"{len(dumps):02}-{name}.{result.step.stage.suffix}"] = str(result.value)
         target = TARGETS[request.target]
-        options, values = request.options.for_target(target), {name: each.value for name, each in results.items()}
+        options = request.options.for_target(target)
+        values = {name: each.value for name, each in results.items()}
         return Outcome(
             artifacts=_artifacts(target, options, values),
             metadata=_metadata(target, options, values, self._canonical_digest(values[PARSE_STAGE])),

@@ -4,7 +4,8 @@
                      |                                            +- ptx - device     sm_90
                      +- schedule - gpu - lowlevel - amend - llvm --- device           gfx90a
 
-A stage that raises gives a `Failure` as its result, which ends the plans that needed it and no others.
+A plan is the list of steps for one target. A stage that raises gives a `Failure` as its result, which ends the plans
+that needed it and no others. A `MemoryError` is the exception: it leaves `Runner.run`, and so ends them all.
 """
 
 import functools
@@ -17,7 +18,7 @@ from workers.compiler.failures import failure_of
 from workers.compiler.stages import Input, Stage
 from workers.spec.messages import Failure
 
-# This is told which stage is starting, and the numbers of the plans that wait on it, so that a crash fails only those.
+# This is told which stage is starting, and the indices of the plans that wait on it, so that a crash fails only those.
 Announce = Callable[[str, list[int]], None]
 
 
@@ -32,7 +33,8 @@ class Step:
     def run(self, source: bytes, earlier: Sequence[object]) -> object:
         """Run the stage on the results of the stages that `inputs` names."""
         picked = [each.pick(value) if each.pick else value for each, value in zip(self.inputs, earlier, strict=True)]
-        return self.stage.run(*picked or [source], *([] if self.settings is None else [self.settings]))
+        arguments = picked or [source]
+        return self.stage.run(*arguments) if self.settings is None else self.stage.run(*arguments, self.settings)
 
 
 @dataclass(eq=False)
@@ -41,7 +43,9 @@ class Result:
 
     step: Step
     inputs: tuple["Result", ...]
+    # This is what the stage returned, or a `Failure` if it raised.
     value: Any = None
+    # This is the wall time of the whole run, which each plan that shares it reports in full.
     seconds: float = 0
     # This is an earlier result of the stage with an equal fingerprint, which later stages take in this one's place.
     duplicate_of: "Result | None" = None
@@ -64,21 +68,22 @@ class Runner:
         """Return each plan's results by the stages' names, in order, up to and including its first failure."""
         done: list[dict[str, Result]] = [{} for _ in plans]
         # This holds the key of the next step of each plan that is not finished.
-        waiting = {number: _key(plan[0], {}) for number, plan in enumerate(plans) if plan}
+        waiting = {index: _key(plan[0], {}) for index, plan in enumerate(plans) if plan}
         while waiting:
             # The plan with the most left to do goes first, so that all that need a step are waiting when it runs.
-            first = max(waiting, key=lambda number: len(plans[number]) - len(done[number]))
-            key, step = waiting[first], plans[first][len(done[first])]
-            sharing = [number for number, other in waiting.items() if other == key]
+            leader = max(waiting, key=lambda index: len(plans[index]) - len(done[index]))
+            key, step = waiting[leader], plans[leader][len(done[leader])]
+            sharing = [index for index, other in waiting.items() if other == key]
             if key not in self._results:
                 self._announce(step.stage.name, sharing)
-                self._results[key] = self._run_step(step, _inputs(step, done[first]))
-            for number in sharing:
-                done[number][step.stage.name] = result = self._results[key]
-                if isinstance(result.value, Failure) or len(done[number]) == len(plans[number]):
-                    del waiting[number]
+                self._results[key] = self._run_step(step, _inputs(step, done[leader]))
+            for index in sharing:
+                plan, results = plans[index], done[index]
+                results[step.stage.name] = result = self._results[key]
+                if isinstance(result.value, Failure) or len(results) == len(plan):
+                    del waiting[index]
                 else:
-                    waiting[number] = _key(plans[number][len(done[number])], done[number])
+                    waiting[index] = _key(plan[len(results)], results)
         return done
 
     def _run_step(self, step: Step, inputs: tuple[Result, ...]) -> Result:
@@ -103,7 +108,10 @@ def _inputs(step: Step, done: Mapping[str, Result]) -> tuple[Result, ...]:
 
 
 def _key(step: Step, done: Mapping[str, Result]) -> Hashable:
-    """Return a value that is equal for two steps exactly when one run can serve both."""
+    """Return a value that is equal for two steps only if one run can serve both.
+
+    An input counts by the identity of its `Result`, or by the picked value if the step takes only a part of it.
+    """
     inputs = zip(step.inputs, _inputs(step, done), strict=True)
     return step.stage, step.settings, *(each.pick(result.value) if each.pick else result for each, result in inputs)
 

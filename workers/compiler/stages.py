@@ -30,7 +30,7 @@ class Stage:
 
     name: str
     run: Callable[..., object]
-    # This picks what the stage needs to know of the target and the options.
+    # This picks what the stage needs to know of the target and the options. A result of None counts as no settings.
     settings: Callable[[Target, Options], Hashable] | None = None
     # By default, the one input is the result of the stage before.
     inputs: tuple[Input, ...] = ()

@@ -1,4 +1,7 @@
-"""The options that only the CPU backend reads. `options.py` has the rest."""
+"""The options that apply only to CPU targets. `options.py` has the rest.
+
+Most steer the CPU schedules. `fuse_fill`, and the rows of `reduction_2d_tile_sizes`, act earlier, in the front end.
+"""
 
 from typing import Annotated
 

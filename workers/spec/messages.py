@@ -163,6 +163,7 @@ class Reply(Message):
 
     outcomes: tuple[Outcome, ...]
     worker: str = ""
+    # This is the most memory, in bytes, that the process has had resident, in this request or an earlier one.
     peak_memory: int = 0
     # The process will take no further request.
     retiring: bool = False
@@ -196,6 +197,7 @@ class Result(Message):
     failure: Failure | None = None
     is_over_limit: bool = False
     entry: Entry | None = None
+    # This is the length in bytes of the entry's record.
     record_size: int = 0
     stage_seconds: dict[str, float] = {}
     peak_memory: int = 0

@@ -27,16 +27,19 @@ def estimate_occupancy(target: Target, block_size: int, registers: int, shared_m
     """Estimate the occupancy on a real GPU. AMD's scalar registers are not counted."""
     core = target.core
     assert target.device and core
-    warps = math.ceil(block_size / target.device.warp_size)
+    warps_per_block = math.ceil(block_size / target.device.warp_size)
     memory = _round_up(shared_memory + core.reserved_memory, core.memory_unit)
+    warps_per_register_file = core.registers // _round_up(max(registers, 1), core.register_unit)
+    # This is how many blocks each resource allows. One that sets no limit gives `core.warps`, which cannot be lower
+    # than the first entry, and a tie goes to the earlier entry.
     blocks: dict[Limit, int] = {
-        "warps": core.warps // warps,
-        "blocks": core.blocks if warps > 1 or core.limits_one_warp_blocks else core.warps,
-        "registers": core.registers // _round_up(max(registers, 1), core.register_unit) * _REGISTER_FILES // warps,
+        "warps": core.warps // warps_per_block,
+        "blocks": core.blocks if warps_per_block > 1 or core.limits_one_warp_blocks else core.warps,
+        "registers": warps_per_register_file * _REGISTER_FILES // warps_per_block,
         "shared memory": core.shared_memory // memory if memory else core.warps,
     }
     limit = min(blocks, key=blocks.__getitem__)
-    return Occupancy(blocks[limit] * warps, core.warps, limit)
+    return Occupancy(blocks[limit] * warps_per_block, core.warps, limit)
 
 
 def _round_up(count: int, unit: int) -> int:

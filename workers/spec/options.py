@@ -1,6 +1,7 @@
 """The compile options. Each is checked and brought to one normal form, so that two spellings share a key.
 
-A backend lists the options that it reads, in `backends/`. A new option has no effect until one lists it.
+A backend lists the options that it reads, in `backends/`. A new option reaches no backend's stages until that backend
+lists it. docs/options.md says what each one does.
 """
 
 import dataclasses
@@ -63,6 +64,7 @@ class Options(CpuOptions):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     entry: str | None = Field(default=None, min_length=1, max_length=1024)
+    # Each of these two takes a list, but the GPU schedules read only its first entry.
     tile_sizes: Annotated[tuple[Amount, ...], _amounts(MAX_TILE_SIZE), Field(max_length=8)] = ()
     unroll_factors: Annotated[tuple[Amount, ...], _amounts(MAX_UNROLL_FACTOR), Field(max_length=8)] = ()
     # At 12, a three-operand broadcast still fits a kernel's 64 arguments.

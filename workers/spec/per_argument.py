@@ -51,7 +51,9 @@ def _pairs(given: Any) -> list[tuple[Any, Any]]:
         return list(given.items())
     if not isinstance(given, str):
         return list(enumerate(() if given is None else given))
-    if _PAIR.sub("", text := "".join(given.split())):
+    text = "".join(given.split())
+    # Anything that is left once the pairs are removed is not a pair.
+    if _PAIR.sub("", text):
         raise ValueError
     return [(key, json.loads(each.replace("?", "null"))) for key, each in _PAIR.findall(text)]
 
@@ -61,24 +63,26 @@ def _position(key: Any) -> int:
 
 
 def _within(number: Any, low: int, high: int) -> int:
+    """Return a whole number that is at least `low` and less than `high`. `_parse` words the error."""
     if not low <= (whole := int(operator.index(number))) < high:
         raise ValueError
     return whole
 
 
-def _short(items: Any) -> list[Any]:
+def _short_list(items: Any) -> list[Any]:
     if isinstance(items, str | Mapping) or len(items) > _MAX_LENGTH:
         raise ValueError
     return list(items)
 
 
 def _shape(sizes: Any) -> Sizes:
-    return tuple(None if size in (None, "?") else _within(size, 0, 2**63) for size in _short(sizes))
+    return tuple(None if size in (None, "?") else _within(size, 0, 2**63) for size in _short_list(sizes))
 
 
 def _value(given: Any) -> Numbers:
     # A NumPy array or scalar becomes a list or a number.
     plain = given.tolist() if hasattr(given, "tolist") else given
+    # The argument's type is not known here, so a number may be any signed or unsigned one of 64 bits.
     if isinstance(plain, int):
         return _within(plain, -(2**63), 2**64)
-    return tuple(_within(number, -(2**63), 2**64) for number in _short(plain))
+    return tuple(_within(number, -(2**63), 2**64) for number in _short_list(plain))

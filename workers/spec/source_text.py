@@ -34,10 +34,12 @@ def python_code(source: str) -> str:
     kept: list[str] = []
     lines = iter(source.split("\n"))
     for line in lines:
+        # Any other line holds no comment, and leaves no string open for the next line.
         if "#" in line or '"""' in line or "'''" in line or "\\" in line:
             start = line.lstrip()
             if start[0] == "#":
                 continue
+            # A string is a docstring only at the start of the file, or just after a `def` or a `class`.
             if start.startswith(('"""', 'r"""')) and (not kept or _ends_header(kept[-1])):
                 while line.count('"""') < 2 and (more := next(lines, None)) is not None:
                     line += f"\n{more}"

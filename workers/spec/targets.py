@@ -59,6 +59,7 @@ def _cu(*, waves: int, blocks: int, kib: int, registers: int, register_unit: int
     return Core(waves, blocks, kib * _KIB, registers, register_unit, memory_unit, limits_one_warp_blocks=False)
 
 
+# Each core is named for the first architecture that has its figures, and later ones reuse it.
 _SM_50 = Core(warps=64, blocks=32, shared_memory=64 * _KIB)
 _SM_52 = Core(warps=64, blocks=32, shared_memory=96 * _KIB)
 _SM_75 = Core(warps=32, blocks=16, shared_memory=64 * _KIB)
@@ -105,12 +106,14 @@ _NVIDIA = (
 # Each NVIDIA architecture can also be had as PTX, under the name compute_NN.
 _PTX = tuple(replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx") for row in _NVIDIA)
 
+# These are occupancy profiles, not generations. CDNA 1 has GCN's figures, and CDNA 3 has CDNA 2's. From RDNA 2 on,
+# chips differ only in their register files, and RDNA 3 has chips with either size.
 _GCN = _cu(waves=40, blocks=16, kib=64, registers=256, register_unit=4)
 _CDNA_2 = _cu(waves=32, blocks=16, kib=64, registers=512, register_unit=8)
 _CDNA_4 = _cu(waves=32, blocks=16, kib=160, registers=512, register_unit=8, memory_unit=1280)
 _RDNA_1 = _cu(waves=80, blocks=32, kib=128, registers=1024, register_unit=8)
-_RDNA_2 = _cu(waves=64, blocks=32, kib=128, registers=1024, register_unit=16)
-_RDNA_3 = _cu(waves=64, blocks=32, kib=128, registers=1536, register_unit=24)
+_RDNA_1024_VGPRS = _cu(waves=64, blocks=32, kib=128, registers=1024, register_unit=16)
+_RDNA_1536_VGPRS = _cu(waves=64, blocks=32, kib=128, registers=1536, register_unit=24)
 
 _AMD = (
     _amd("gfx900", _GCN, wave=64),
@@ -127,23 +130,23 @@ _AMD = (
     _amd("gfx1011", _RDNA_1, wave=32),
     _amd("gfx1012", _RDNA_1, wave=32),
     _amd("gfx1013", _RDNA_1, wave=32),
-    _amd("gfx1030", _RDNA_2, wave=32),
-    _amd("gfx1031", _RDNA_2, wave=32),
-    _amd("gfx1032", _RDNA_2, wave=32),
-    _amd("gfx1033", _RDNA_2, wave=32),
-    _amd("gfx1034", _RDNA_2, wave=32),
-    _amd("gfx1035", _RDNA_2, wave=32),
-    _amd("gfx1036", _RDNA_2, wave=32),
-    _amd("gfx1100", _RDNA_3, wave=32, features="wmma"),
-    _amd("gfx1101", _RDNA_3, wave=32, features="wmma"),
-    _amd("gfx1102", _RDNA_2, wave=32, features="wmma"),
-    _amd("gfx1103", _RDNA_2, wave=32, features="wmma"),
-    _amd("gfx1150", _RDNA_2, wave=32, features="wmma"),
-    _amd("gfx1151", _RDNA_3, wave=32, features="wmma"),
-    _amd("gfx1152", _RDNA_2, wave=32, features="wmma"),
-    _amd("gfx1153", _RDNA_2, wave=32, features="wmma"),
-    _amd("gfx1200", _RDNA_3, wave=32, features="wmma"),
-    _amd("gfx1201", _RDNA_3, wave=32, features="wmma"),
+    _amd("gfx1030", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1031", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1032", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1033", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1034", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1035", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1036", _RDNA_1024_VGPRS, wave=32),
+    _amd("gfx1100", _RDNA_1536_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1101", _RDNA_1536_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1102", _RDNA_1024_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1103", _RDNA_1024_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1150", _RDNA_1024_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1151", _RDNA_1536_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1152", _RDNA_1024_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1153", _RDNA_1024_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1200", _RDNA_1536_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1201", _RDNA_1536_VGPRS, wave=32, features="wmma"),
 )
 
 _CPUS = (

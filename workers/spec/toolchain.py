@@ -1,7 +1,10 @@
-"""Digests of everything that shapes a binary: our own code, the target's row and the tools. None of it is imported.
+"""Digests of everything that shapes a binary: our own code, the target's row and the tools.
 
-A key covers the files that all targets share, and those of its own backend. A file is shared unless it is listed, here
-or in a backend's `sources`, so a new file changes too many keys and never too few.
+The compiler and the tools are read as files and not imported, so making a key loads neither MLIR nor LLVM.
+
+A key covers the files that all targets share, and those of its own backend. A file in `workers/compiler` or
+`workers/spec` is shared unless it is listed, here or in a backend's `sources`, so a new file there changes too many
+keys rather than too few. A shard's key covers no code outside those two folders.
 """
 
 import functools
@@ -54,8 +57,8 @@ def tool_path(name: str) -> Path:
     package, path = _FILES[name]
     # Metadata without its package's files may come earlier on the path than the package that gets imported.
     for installed in importlib.metadata.distributions(name=package):
-        if (found := Path(str(installed.locate_file(path)))).exists():
-            return found
+        if (candidate := Path(str(installed.locate_file(path)))).exists():
+            return candidate
     raise FileNotFoundError(f"{path} is missing: install {package} again")
 
 
@@ -100,16 +103,20 @@ def _file_digests(places: tuple[str, ...]) -> dict[str, str]:
 
 
 @functools.cache
-def compiler_files(own: tuple[str, ...]) -> dict[str, str]:
-    """Return the digests of the compiler's shared files, and of those within `own`, by their paths in `workers/`."""
+def compiler_files(included: tuple[str, ...]) -> dict[str, str]:
+    """Return the digests of the compiler's shared files and of the `included` places, by their paths in `workers/`.
+
+    A place is a file or a folder that is otherwise left out, and must be spelt as the list that leaves it out has it.
+    """
     unshared = {*_BACKEND_SOURCES, *_EMULATOR, *_TABLES, *_OUTSIDE_COMPILER}
-    left_out = tuple(f"{place}/" for place in unshared.difference(own))
+    # With a slash after both, one test of the prefix matches a file itself or anything in a folder.
+    left_out = tuple(f"{place}/" for place in unshared.difference(included))
     return {file: _file_digest(file) for file in _listing(_COMPILER) if not f"{file}/".startswith(left_out)}
 
 
 @functools.cache
-def _code_digest(own: tuple[str, ...]) -> str:
-    return key_of(compiler_files(own))
+def _code_digest(included: tuple[str, ...]) -> str:
+    return key_of(compiler_files(included))
 
 
 def sources_of(target: Target, *, emulated: bool) -> tuple[str, ...]:
@@ -148,7 +155,8 @@ def installed_toolchains(names: Iterable[str] = TARGETS) -> dict[str, dict[str, 
 def installation() -> dict[str, str]:
     """Return every tool, whatever the target. Machines that differ in any cannot do each other's work.
 
-    This reads every file that any key covers, so later edits to them do not change this process's digests.
+    This reads every file that a shard's or a link's key covers, so later edits to them do not change those digests in
+    this process.
     """
     tools = {"kernel-farm": _code_digest((*_EMULATOR, *_TABLES, *_BACKEND_SOURCES))}
     for backend in BACKENDS.values():

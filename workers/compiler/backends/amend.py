@@ -31,15 +31,17 @@ AMEND = Stage("amend", amend, lambda _, options: options.enable_ftz)
 def annotate_buffers(module: Op, kernels: Collection[str]) -> None:
     """Mark each buffer as aligned and, in the compiler's own kernels, as `noalias`.
 
-    An output is always a buffer of its own, and inputs, which may be the same buffer, are only read. But `noalias`
-    also tells LLVM that no other thread changes the memory, so it moves accesses across barriers. Our kernels' threads
-    pass values only through shared memory. Those of a user's kernel may pass them through any buffer.
+    Two parameters may be the same buffer only if both are just read. A kernel that works in place takes that buffer as
+    one parameter, for its input and its output. The CPU backend calls this too, for the functions that hold its loops.
+
+    `noalias` also tells LLVM that no other thread changes the memory, so it moves accesses across barriers. Our
+    kernels' threads pass values only through shared memory. Those of a user's kernel may pass them through any buffer.
     """
     for function in definitions_in(module, "llvm.func"):
         if symbol_of(function) in kernels:
-            known = f"llvm.align = {ALIGNMENT} : i64" + ("" if is_user_kernel(function) else ", llvm.noalias")
-            facts = [
-                f"{{{known}}}" if str(argument.type).startswith(POINTER) else "{}"
+            guarantees = f"llvm.align = {ALIGNMENT} : i64" + ("" if is_user_kernel(function) else ", llvm.noalias")
+            per_argument = [
+                f"{{{guarantees}}}" if str(argument.type).startswith(POINTER) else "{}"
                 for argument in body_of(function).arguments
             ]
-            function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(facts)}]")
+            function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(per_argument)}]")

@@ -45,6 +45,7 @@ def _extract(library: str, names: tuple[str, ...]) -> bytes:
         if library != "ocml":
             _make_link_once(lazy.value)
         wanted = call.ModuleCreateWithNameInContext(b"", context)
+        # The linker matches by name, and replaces a declaration whatever its type.
         any_type = call.FunctionType(call.VoidTypeInContext(context), 0, 0, 0)
         for name in names:
             if not call.GetNamedFunction(lazy.value, name.encode()):

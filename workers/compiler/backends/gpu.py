@@ -24,6 +24,7 @@ class _Settings:
 
 
 def _settings(target: Target, options: Options) -> _Settings:
+    # Grids and blocks have one dimension, so only the first entry of each option counts.
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     hardware, device = options.hardware_of(target), options.device_of(target)
     return _Settings(
@@ -38,7 +39,11 @@ def _schedule(loops: Loops, settings: _Settings) -> GpuPlan:
 
 
 def fingerprint(module: DeviceModule) -> object:
-    """Return every field, with the IR as bytecode. Most kernels are lowered alike for every chipset of a vendor."""
+    """Return a `Stage.fingerprint`: every field, with the IR as bytecode.
+
+    AMD's lowering takes the chipset, but gives the same result on all of them for most kernels. With this, those
+    targets go back to sharing the stages that follow.
+    """
     module.module.write_bytecode(bytecode := io.BytesIO())
     return vars(module) | {"module": bytecode.getvalue()}
 

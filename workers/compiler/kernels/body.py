@@ -23,7 +23,10 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class ReductionLoop:
-    """An `scf.for` that reduces terms, which a schedule may regroup."""
+    """An `scf.for` that reduces terms, which a schedule may regroup.
+
+    It counts from 0 in steps of 1. Its operands are the lower bound, the upper bound, the step and the initial values.
+    """
 
     op: Op
     # The `farm.term` op, which separates the prologue from the combiner.
@@ -95,6 +98,7 @@ class Body:
     function: Op = field(compare=False, repr=False)
     # An estimate of its machine instructions, in which a loop's body counts once.
     instructions: int
+    # Whether it has an `scf.for`, which a reduction is too. An `scf.while` counts only in `instructions`.
     has_loops: bool
     # The CPU backend sets this if the body still calls libm for every element, once it has approximated what it can.
     calls_libm: bool = False
@@ -110,10 +114,12 @@ class Body:
 
     @cached_property
     def outputs(self) -> Subgraph:
+        """The ops that compute what the function's last op returns."""
         return Subgraph(list(self.ops[-1].operands), [self.block])
 
     @cached_property
     def reductions(self) -> list[ReductionLoop]:
+        """The reduction loops at the function's top level. One that is nested in another op is not listed."""
         return [loop for op in ops_in(self.block) if (loop := ReductionLoop.of(op))]
 
     @cached_property
@@ -129,7 +135,7 @@ class Body:
 
     @cached_property
     def table_load_bytes(self) -> list[int]:
-        """The size of each element that it loads from a table."""
+        """The size of each load from a table. A complex element takes two, one for each part."""
         return [op.results[0].type.width // 8 for op in self.ops if op.name == "llvm.load"]
 
     @cached_property
@@ -140,4 +146,5 @@ class Body:
     @cached_property
     def is_straight_line(self) -> bool:
         """Whether it is real-valued and has no control flow except its reductions, so that lanes never diverge."""
+        # Each reduction loop has one region, so any further region is other control flow.
         return not self.is_complex and sum(len(op.regions) for op in self.ops) == len(self.reductions)

@@ -17,8 +17,8 @@ from workers.compiler.ir.elements import ELEMENTS, Element
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER
 
-# Roughly how many machine instructions an op becomes. Trigonometry carries a slow path for huge arguments. A loop
-# counts for nothing here, since `Body.has_loops` tells of it.
+# Roughly how many machine instructions an op becomes. Trigonometry carries a slow path for huge arguments. An
+# `scf.for` counts for nothing here, since `Body.has_loops` tells of it.
 _INSTRUCTIONS = {
     **dict.fromkeys(("math.sin", "math.cos", "math.tan", "math.powf", "arith.remf", "scf.while"), 150),
     "farm.load": 16,
@@ -79,6 +79,7 @@ class BodyBuilder:
         return BoundBody(self._deduplicate(function, [op.name for op in ops]), loops, scalars, tables)
 
     def _deduplicate(self, function: Op, op_names: Sequence[str]) -> Body:
+        """Name a new function, or erase it for an equal one. All start with one name, so their texts can be equal."""
         text = function.get_asm(use_local_scope=True, assume_verified=True)
         if text in self._bodies_by_text:
             function.erase()

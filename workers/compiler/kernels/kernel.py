@@ -133,11 +133,16 @@ class Map(LoopNest):
     """Elementwise ops, fused with the broadcasts, transposes, slices and gathers that feed them."""
 
     def transposition(self, *, min_extent: int, max_inputs: int) -> Transposition | None:
-        """Find inputs that are read transposed, unless either loop is known to be shorter than `min_extent`."""
+        """Find inputs that are read transposed, unless either loop is known to be shorter than `min_extent`.
+
+        An input counts only if its stride of 1 is static. The result has at most `max_inputs`, all along one loop, and
+        a schedule reads the others as it would in any map.
+        """
         if self.has_complex_access:
             return None
         inputs_by_loop: dict[int, list[int]] = {}
         for number, access in enumerate(self.inputs):
+            # Along the last loop, the input is neither broadcast nor known to be contiguous, but along another it is.
             if access.layout == "strided" and access.strides[-1] not in (0, 1) and 1 in access.strides:
                 innermost_unit_stride = len(access.strides) - 1 - access.strides[::-1].index(1)
                 inputs_by_loop.setdefault(innermost_unit_stride, []).append(number)
@@ -190,7 +195,11 @@ class FusedRowReduction(Reduction):
 
 @dataclass(frozen=True, kw_only=True)
 class Contraction(Reduction):
-    """A batched matmul. Its loops are the batch, M and N, and its one reduction runs over K."""
+    """A batched matmul. Its loops are the batch, M and N, and its one reduction runs over K.
+
+    The front end makes one only of a matmul that sums in f32, f64 or i32, and the schedules rely on that. If K turns
+    out to be 0 or 1, its loop may have been removed, so check `body.reductions` before using `operands`.
+    """
 
     @property
     def operands(self) -> tuple[Subgraph, Subgraph]:

@@ -41,7 +41,8 @@ def element_count(sizes: Sequence[HostSize]) -> HostSize:
 def describe_input(buffer: Value, indexing_map: Attribute, extents: Sequence[HostSize]) -> Operand:
     """Find the simplest layout that describes how loops of these extents read `buffer` through its affine map."""
     element, type_ = element_of(buffer), buffer.type
-    # Each dimension of the buffer follows one loop, or has a constant subscript.
+    # Each dimension of the buffer follows one loop, which prints as `d0`, `d1` and so on. Otherwise it has a constant
+    # subscript, which is taken to be 0, and gets None here.
     loops = [int(text[1:]) if text.startswith("d") else None for text in map(str, indexing_map.value.results)]
     followed = [loop for loop in loops if loop is not None and extents[loop] != 1]
     follows_every_loop = followed == [loop for loop, extent in enumerate(extents) if extent != 1]
@@ -54,6 +55,7 @@ def describe_input(buffer: Value, indexing_map: Attribute, extents: Sequence[Hos
 
     base_type = f"memref<{type_.element_type}>"
     metadata = back.op("memref.extract_strided_metadata", [buffer], [base_type, *["index"] * (1 + 2 * type_.rank)])
+    # The op's results are the base, the offset, the sizes and then the strides. In the type, a dynamic one is negative.
     static_strides, dynamic_strides = type_.get_strides_and_offset()[0], list(metadata.results)[2 + type_.rank :]
     strides = [Int(0)] * len(extents)
     for loop, static, dynamic in zip(loops, static_strides, dynamic_strides, strict=True):
@@ -70,6 +72,7 @@ def flat_variant(inputs: Sequence[Operand], extents: Sequence[HostSize]) -> tupl
     is_unit_loop = [Int(extent).equals(1) for extent in extents]
 
     def has_strides(operand: Operand, wanted: Sequence[HostSize]) -> Bit:
+        # A loop of one iteration never takes a step, so its stride may be anything.
         triples = zip(operand.strides, wanted, is_unit_loop, strict=True)
         return all_of([Int(stride).equals(Int(want)) | is_unit for stride, want, is_unit in triples])
 

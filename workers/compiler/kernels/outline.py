@@ -2,7 +2,8 @@
 
     linalg.generic ins(%x) outs(%y) {...}    ==>    call @f_kernel_0(%count, %x_address, %y_address)
 
-Every argument of the call is an i64. Static sizes and strides go into the kernel, and are not passed.
+Every argument of the call is an i64. The first is the count, even if that is static. A loop nest's other static sizes
+and strides go into the kernel, and are not passed.
 """
 
 import functools
@@ -47,7 +48,10 @@ _KERNEL_TYPES: dict[NestKind, Callable[..., LoopNest]] = {
 
 
 class _Arguments:
-    """The host values that one launch passes. A value that is used twice takes one parameter."""
+    """The host values that one launch passes. A value that is used twice takes one parameter.
+
+    `noalias` relies on that: a kernel that works in place must reach its buffer through a single parameter.
+    """
 
     def __init__(self) -> None:
         self.kinds: dict[Value, ParameterKind] = {}
@@ -77,6 +81,8 @@ class _OutlinedBody:
 
 
 class Outliner:
+    """Rewrites the host program in place, and collects the kernels and their bodies."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._functions = functions_in(program.module)
@@ -87,15 +93,17 @@ class Outliner:
 
     def outline(self, generic: Op) -> None:
         """Replace a `linalg.generic` by a launch. A run-time broadcast gets a second, flat kernel as a fast path."""
-        kind, input_count = NestKind(generic.attributes[NEST_KIND].value), generic.attributes["operandSegmentSizes"][0]
-        bound, read = self._body_of(generic)
+        kind = NestKind(generic.attributes[NEST_KIND].value)
+        input_count = generic.attributes["operandSegmentSizes"][0]
+        bound, read_inputs = self._body_of(generic)
         buffers, maps = list(generic.operands), list(generic.attributes["indexing_maps"])
         with back.at(generic):
             outputs = [Operand(buffer, element_of(buffer), "contiguous") for buffer in buffers[input_count:]]
             extents = sizes_of(outputs[0].buffer)
-            inputs = [describe_input(buffers[position], maps[position], extents) for position in read]
+            inputs = [describe_input(buffers[position], maps[position], extents) for position in read_inputs]
             launch = functools.partial(self._launch, kind, bound, extents, outputs)
             strided = [operand for operand in inputs if operand.layout == "strided"]
+            # The flat kernel has no separate loops, so it cannot serve a body that reads their counters.
             if strided and not bound.counters and all(operand.may_be_flat for operand in strided):
                 is_flat, flat_inputs = flat_variant(inputs, extents)
                 back.branch(is_flat.value, lambda: launch(flat_inputs), lambda: launch(inputs))
@@ -127,7 +135,11 @@ class Outliner:
         launch.erase()
 
     def _body_of(self, generic: Op) -> tuple[BoundBody, list[int]]:
-        """Return the nest's body, and the positions of the inputs that it reads."""
+        """Return the nest's body, and the positions of the inputs that it reads.
+
+        The nest's region is one call of a shared function (see `ir/generic_bodies.py`). Only the first nest that calls
+        it in a given way is inlined. Later ones reuse that body, with their own scalars and tables.
+        """
         operands, key = list(call_in(generic).operands), body_key(generic)
         if key not in self._outlined:
             inline_body(generic, self._functions)

@@ -43,7 +43,11 @@ class Registry(Generic[ScheduleT]):
         self._schedules = {schedule.__name__: schedule for schedule in schedules}
 
     def candidates(self, kernel: Kernel, target: object) -> Iterator[ScheduleT]:
-        """Yield every schedule's configurations for the kernel. A build takes the first that it can emit."""
+        """Yield every schedule's configurations for the kernel. A build times none of them.
+
+        A GPU build takes the first, so a GPU schedule must offer only what it can emit. A CPU build goes on to the next
+        if emitting one raises `CannotVectorize`.
+        """
         for schedule in self._schedules.values():
             if isinstance(kernel, schedule.kernel_types):
                 yield from schedule.candidates(kernel, target)

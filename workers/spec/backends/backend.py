@@ -35,7 +35,7 @@ class Backend:
     title: str
 
     # It reads these options. The others are reset to their defaults before a key is made or a stage is run, so a
-    # stage cannot depend on an option that is missing from the key.
+    # stage cannot depend on an option that is missing from the key. Only a JIT kernel's key keeps the others.
     options: frozenset[str]
     # If set, the `device` option changes the hardware itself. Otherwise it changes only what the schedules assume.
     has_configurable_hardware: bool = False
@@ -51,7 +51,7 @@ class Backend:
 
     # These go into its toolchain digest. `sources` are files and folders in `workers/`, which are left out of the
     # digest of any backend that does not list them. `packages` count by their versions, and `libraries`, which
-    # are names in `toolchain.py`, by their contents.
+    # are names in `toolchain.py`, by their contents. An emulated build adds the simulator's compiler folder.
     sources: tuple[str, ...]
     packages: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()

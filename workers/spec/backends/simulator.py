@@ -4,7 +4,7 @@ from workers.spec.backends.backend import GPU_OPTIONS, Backend
 
 
 class Simulator(Backend):
-    """Compiles the GPU kernels, unchanged, into a CPU library that runs their whole grid and checks every access."""
+    """Compiles the GPU kernels, unchanged, into a CPU library that runs their whole grid and checks its accesses."""
 
     kind = "sim"
     vendor = "simulator"

@@ -36,6 +36,7 @@ def _widen_indexed_shuffles(kernel: Op) -> None:
     """Let each shuffle read any lane. A wave runs in lockstep, so AMD has no need to know which lanes take part."""
     for op in indexed_shuffles(kernel):
         with back.at(op):
+            # Operand 2 is the shuffle's width, and no wave has more than 64 lanes.
             op.operands[2] = back.constant(64, "i32")
 
 
@@ -46,6 +47,7 @@ def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:
 
 def _library_settings(processor: str, enable_ftz: bool) -> str:
     """Return LLVM IR that defines the globals from which OCML reads its settings."""
+    # A name such as gfx90a or gfx1100 is "gfx", the major version, and one hexadecimal digit for each of the others.
     major, minor, stepping = int(processor[3:-2]), int(processor[-2], 16), int(processor[-1], 16)
     settings = {
         "ISA_version": f"i32 {major * 1000 + minor * 100 + stepping}",

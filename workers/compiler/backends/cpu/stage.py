@@ -1,7 +1,8 @@
 """The cpu stage: kernels go in, and an object file with a function for each comes out.
 
-It first replaces the math functions in each body by polynomials, so that they can be vectorized. The CPU schedules
-then emit each kernel's loops, and LLVM optimizes them and generates code.
+It first replaces the math functions in each body by polynomials where it can, because a body that still calls libm
+stays scalar. The CPU schedules then emit each kernel's loops, and LLVM optimizes them and generates code. A program
+with a user's `gpu.func` is refused.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +24,8 @@ from workers.spec.cpu_options import CpuOptions
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
-# Each polynomial takes up to 30 ms and some megabytes to compile, where a call to libm takes next to nothing.
+# A body with more math ops than this calls libm for all of them. Each polynomial takes up to 30 ms and some megabytes
+# to compile, where a call to libm takes next to nothing.
 _MAX_APPROXIMATED_OPS = 48
 
 
@@ -84,6 +86,7 @@ def _approximated(original: Body, copy: Op, target: CpuTarget) -> Body:
     if not calls:
         return body
     if target.options.approximate_math and not body.is_complex and len(calls) <= _MAX_APPROXIMATED_OPS:
-        # An approximation may call libm itself, but only for rare arguments, so that call does not count.
+        # `approximate` rewrites the op if it can, so this keeps those that it could not. An approximation may call
+        # libm itself, but only for rare arguments, so that call does not count.
         calls = [op for op in calls if not approximate(op, target.cpu.has_scalef)]
     return replace(body, calls_libm=bool(calls))

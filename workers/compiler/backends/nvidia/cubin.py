@@ -23,10 +23,10 @@ def cubin_image(ptx: Ptx, processor: str) -> Image:
 
 def _usage(report: str, function: str) -> Usage:
     """Read one function's figures from the report that `ptxas -v` prints."""
-    own = report.partition(f"Function properties for {function}\n")[2].partition("Compiling entry function")[0]
+    section = report.partition(f"Function properties for {function}\n")[2].partition("Compiling entry function")[0]
 
     def figure(pattern: str) -> int | None:
-        return int(match[1]) if (match := re.search(pattern, own)) else None
+        return int(match[1]) if (match := re.search(pattern, section)) else None
 
     return Usage(
         registers=figure(r"Used (\d+) registers"),
@@ -56,6 +56,7 @@ def _assemble(ptx: str, processor: str) -> tuple[bytes, str]:
     options = [f"-arch={processor}".encode(), b"-no-cache", b"-verbose", b"-Xptxas=-v"]
     source = ptx.encode()
     try:
+        # Each call returns 0 on success, so the first failure ends the chain.
         status = (
             library.nvJitLinkCreate(ctypes.byref(handle), len(options), (ctypes.c_char_p * len(options))(*options))
             or library.nvJitLinkAddData(handle, _PTX_INPUT, source, ctypes.c_size_t(len(source) + 1), b"kernels.ptx")

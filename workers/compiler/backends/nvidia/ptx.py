@@ -46,6 +46,7 @@ def _lower_indexed_shuffles(kernel: Op) -> None:
         word, source, width = op.operands
         with back.at(op):
             lane = back.resize(back.value("gpu.lane_id", [], "index"), "i32")
+            # The last operand is the highest lane that may be read. It is 31 because `source` is a lane of the warp.
             operands = [back.resize(segment_mask(lane, width), "i32"), word, source, back.constant(31, "i32")]
             received = back.value("nvvm.shfl.sync", operands, "i32", kind="#nvvm<shfl_kind idx>")
             replace(op, [received, back.constant(1, "i1")])
@@ -53,13 +54,17 @@ def _lower_indexed_shuffles(kernel: Op) -> None:
 
 def optimize(amended: DeviceModule, settings: OptimizerSettings) -> Optimized:
     machine = llvm.Machine(_TRIPLE, settings.processor)
-    return link_and_optimize(amended, machine, "libdevice", *[_FLUSH_TO_ZERO] * settings.enable_ftz)
+    configuration = [_FLUSH_TO_ZERO] if settings.enable_ftz else []
+    return link_and_optimize(amended, machine, "libdevice", *configuration)
 
 
 def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
+    """Generate PTX. If it has a shift that LLVM may have miscompiled, generate it again with the shift masked."""
     text = llvm.emit_assembly(optimized.module, machine)
-    if _WIDE_SHIFT_IN_PTX.search(text) and (masked := _mask_wide_shifts(code := str(optimized.module))) != code:
-        text = llvm.emit_assembly(llvm.parse(masked, machine), machine)
+    if _WIDE_SHIFT_IN_PTX.search(text):
+        code = str(optimized.module)
+        if (masked := _mask_wide_shifts(code)) != code:
+            text = llvm.emit_assembly(llvm.parse(masked, machine), machine)
     return Ptx(text, optimized.functions)
 
 
@@ -88,10 +93,12 @@ def ptx_image(ptx: Ptx) -> Image:
 
     def usage(function: str) -> Usage:
         # The arrays that the function names are laid end to end, each at its own alignment.
-        names, end = set(re.findall(r"[\w$]+", bodies[function])) if arrays else (), 0
+        names = set(re.findall(r"[\w$]+", bodies[function])) if arrays else ()
+        end = 0
         for alignment, bits, name, count in arrays:
             if name in names:
-                end += -end % int(alignment) + int(bits) // 8 * int(count or 1)
+                padding = -end % int(alignment)
+                end += padding + int(bits) // 8 * int(count or 1)
         return Usage(shared_memory=end)
 
     return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, usage), lambda: ptx.text)

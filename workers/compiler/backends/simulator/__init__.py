@@ -1,4 +1,4 @@
-"""The simulator backend's stages: the GPU kernels become a CPU library that checks every access.
+"""The simulator backend's stages: the GPU kernels become a CPU library that checks their memory accesses.
 
 `lowering.py` replaces the GPU's own ops by calls, `image.py` makes a coroutine of each kernel, and `checks.py` guards
 its accesses. `runtime/` holds the scheduler and the checks that the library runs.

@@ -1,4 +1,4 @@
-"""Makes a kernel's LLVM IR safe to run in this process, and sends each of its accesses through the simulator's checks.
+"""Sends a kernel's accesses through the simulator's checks, and keeps its divisions from trapping on a CPU.
 
     %value = load float, ptr addrspace(1) %pointer, align 4
 
@@ -9,8 +9,11 @@ becomes
     %checked = inttoptr i64 %real to ptr addrspace(1)
     %value = load float, ptr addrspace(1) %checked, align 4
 
-An address's origin is the number of the pointer argument that it was computed from. The access must stay inside that
-argument's buffer.
+An address's origin is the position, among all of the kernel's parameters, of the pointer that it was computed from. The
+access must stay inside that parameter's buffer. If the origin is unknown, any of the launch's buffers will do. Accesses
+to the thread's stack and to tables of constants are not checked at all.
+
+This works through LLVM's C API, so an instruction, a value or a function is an `int`: its address.
 """
 
 from collections import defaultdict
@@ -37,7 +40,7 @@ _READ, _WRITE, _ATOMIC, _CACHED_READ, _REPEATED_WRITE, _LOOK = range(6)
 _TO_END_OF_WORD = 24
 _UNKNOWN, _SHARED = -1, -2
 # An address on the thread's stack or in a table of constants has this origin, and is not checked.
-_OWN = -3
+_UNCHECKED = -3
 
 
 def lay_out_shared_memory(module: Module) -> dict[str, int]:
@@ -47,7 +50,9 @@ def lay_out_shared_memory(module: Module) -> dict[str, int]:
     # An array of no size is the dynamic shared memory, which follows the rest.
     for array in sorted(arrays, key=lambda each: not module.size_of(call.GlobalGetValueType(each))):
         kernels, alignment = _functions_using(array), ask.GetAlignment(array) or 16
-        offset = -(-max((used[each] for each in kernels), default=0) // alignment) * alignment
+        # An array has one address, so it must follow what is already laid out in every kernel that uses it.
+        first_free = max((used[each] for each in kernels), default=0)
+        offset = -(-first_free // alignment) * alignment
         used.update(dict.fromkeys(kernels, offset + module.size_of(call.GlobalGetValueType(array))))
         call.ReplaceAllUsesWith(array, call.ConstIntToPtr(module.integer(SHARED_START + offset), call.TypeOf(array)))
         call.DeleteGlobal(array)
@@ -71,12 +76,12 @@ def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
     """
     opcodes = {each: ask.GetInstructionOpcode(each) for each in llvm_c.instructions_of(kernel)}
     pointers = {
-        parameter: number
-        for number, parameter in enumerate(llvm_c.parameters_of(kernel))
+        parameter: position
+        for position, parameter in enumerate(llvm_c.parameters_of(kernel))
         if llvm_c.type_name(call.TypeOf(parameter)).startswith("ptr")
     }
-    own = [*(each for each, opcode in opcodes.items() if opcode == _ALLOCA), *module.variables()]
-    origins = _origins(pointers | dict.fromkeys(own, _OWN), opcodes)
+    stack_and_constants = [*(each for each, opcode in opcodes.items() if opcode == _ALLOCA), *module.variables()]
+    origins = _origins(pointers | dict.fromkeys(stack_and_constants, _UNCHECKED), opcodes)
     # These are the places that some compare-and-swap updates.
     swapped = {_place(call.GetOperand(each, 0)) for each, opcode in opcodes.items() if opcode == _CMPXCHG}
     for instruction, opcode in opcodes.items():
@@ -85,10 +90,11 @@ def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
         elif opcode in (_UDIV, _SDIV, _UREM, _SREM):
             _guard_division(module, instruction, is_signed=opcode in (_SDIV, _SREM))
     # An access of no bytes checks that each argument is as aligned as it claims to be.
-    for parameter, number in pointers.items():
-        if alignment := llvm_c.attribute_of(kernel, number + 1, "align"):
+    for parameter, position in pointers.items():
+        # LLVM's attribute index 0 is the result, so the parameters count from 1.
+        if alignment := llvm_c.attribute_of(kernel, position + 1, "align"):
             module.before(next(iter(opcodes)))
-            _checked(module, parameter, number, 0, alignment, module.integer(_LOOK))
+            _checked(module, parameter, position, 0, alignment, module.integer(_LOOK))
 
 
 def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, int]:
@@ -101,14 +107,17 @@ def _origins(roots: Mapping[int, int], opcodes: Mapping[int, int]) -> dict[int, 
         for value, origin in origins.items()
         if origin >= 0
         and opcodes.get(value) in (_PHI, _SELECT)
-        and any(
-            call.IsAInstruction(choice := call.GetOperand(value, position)) and choice not in origins
-            for position in range(opcodes[value] == _SELECT, ask.GetNumOperands(value))
-        )
+        and any(call.IsAInstruction(choice) and choice not in origins for choice in _choices(value, opcodes[value]))
     ]
     origins.update(dict.fromkeys(mixed, _UNKNOWN))
     _propagate(origins, mixed, opcodes)
     return origins
+
+
+def _choices(instruction: int, opcode: int) -> list[int]:
+    """Return the values that a phi or a select chooses among. A select's first operand is its condition."""
+    first = 1 if opcode == _SELECT else 0
+    return [call.GetOperand(instruction, position) for position in range(first, ask.GetNumOperands(instruction))]
 
 
 def _propagate(origins: dict[int, int], pending: list[int], opcodes: Mapping[int, int]) -> None:
@@ -117,7 +126,8 @@ def _propagate(origins: dict[int, int], pending: list[int], opcodes: Mapping[int
         value = pending.pop()
         for user in llvm_c.users_of(value):
             if opcodes.get(user) in _DERIVES_ADDRESS or (user not in opcodes and call.IsAConstantExpr(user)):
-                merged = origins[value] if origins.get(user, origins[value]) == origins[value] else _UNKNOWN
+                conflicts = user in origins and origins[user] != origins[value]
+                merged = _UNKNOWN if conflicts else origins[value]
                 if origins.get(user) != merged:
                     origins[user] = merged
                     pending.append(user)
@@ -144,7 +154,7 @@ def _check(
     pointer = call.GetOperand(access, position)
     space = ask.GetPointerAddressSpace(call.TypeOf(pointer))
     origin = _SHARED if space == SHARED_SPACE else origins.get(pointer, _UNKNOWN)
-    if origin == _OWN or space in (_CONSTANT_SPACE, _PRIVATE_SPACE):
+    if origin == _UNCHECKED or space in (_CONSTANT_SPACE, _PRIVATE_SPACE):
         return
     # A compare-and-swap loop starts from a plain load, whose value the swap then verifies.
     if ask.IsAtomic(access) or (opcode == _LOAD and swapped and _place(pointer) in swapped):
@@ -155,10 +165,12 @@ def _check(
         kind = _CACHED_READ if _is_marked(module, access, "invariant.load") else _READ
     size = module.size_of(call.TypeOf(access if value is None else call.GetOperand(access, value)))
     module.before(access)
-    # A back end makes a narrow atomic into one on the word around it, and pads a narrow load to whole words.
+    # A back end makes a narrow atomic into one on the word around it, and pads a narrow load to whole words. Such an
+    # access may reach past the buffer's last byte, to the end of that word.
     overhangs = size >= 4 and (kind == _ATOMIC or _is_marked(module, access, "farm.padded"))
     kind_word = module.integer(kind + _TO_END_OF_WORD * overhangs)
     if repeats_stores and kind == _WRITE and origin == _SHARED:
+        # The store is a repeat if the place already holds the same bits.
         bits = call.IntTypeInContext(module.context, 8 * size)
         old = call.BuildLoad2(
             module.builder, bits, _checked(module, pointer, origin, size, 1, module.integer(_LOOK)), b""
@@ -185,12 +197,11 @@ def _checked(module: Module, pointer: int, origin: int, size: int, alignment: in
 def _guard_division(module: Module, division: int, is_signed: bool) -> None:
     """Divide by 1 where a CPU would trap. A GPU gives some value, and code may compute one that it never uses."""
     dividend, divisor = call.GetOperand(division, 0), call.GetOperand(division, 1)
+    # Only 0 and -1 can trap, and `call` returns -1 as an unsigned word.
     if call.IsAConstantInt(divisor) and call.ConstIntGetSExtValue(divisor) not in (0, 2**64 - 1):
         return
-    builder, zero, minus_one = (
-        module.before(division),
-        *(make(call.TypeOf(divisor)) for make in (call.ConstNull, call.ConstAllOnes)),
-    )
+    builder, type_ = module.before(division), call.TypeOf(divisor)
+    zero, minus_one = call.ConstNull(type_), call.ConstAllOnes(type_)
     one = call.ConstNeg(minus_one)
     traps = call.BuildICmp(builder, _EQUAL, divisor, zero, b"")
     if is_signed:

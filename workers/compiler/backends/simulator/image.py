@@ -72,7 +72,9 @@ def simulator_library(
 ) -> SimulatorLibrary:
     """Build the library. A function that is marked `noinline` stays one, and must not touch memory or wait.
 
-    A real target's code is not optimized again: that would take longer than running it, and could hide its faults.
+    With `optimizes`, LLVM optimizes the code once the checks are in it. Emulation leaves that off: optimizing a real
+    target's code again would take longer than running it, and could hide its faults. `repeats_stores` is explained at
+    `checks.instrument`.
     """
     _inline_into(module, kernels)
     shared_memory = lay_out_shared_memory(module)
@@ -87,6 +89,7 @@ def simulator_library(
     _inline_into(module, entries)
     _fill_placeholders(module)
     if not optimizes:
+        # The coroutines must still be split, which the optimizer's pipeline would otherwise do.
         module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup,globaldce")
 
     # At level 0, the x86 back end loses a bfloat that passes from one block to another.
@@ -117,6 +120,7 @@ def _inline_into(module: Module, outermost: Collection[str]) -> None:
 def _drop_attributes(function: int) -> None:
     """Drop what a function claims of itself and its parameters, with which LLVM could remove the checks of it."""
     call.SetFunctionCallConv(function, 0)
+    # Index 0 is the result, and the parameters follow it.
     for index in (ON_FUNCTION, *range(ask.CountParams(function) + 1)):
         attributes = (ctypes.c_size_t * ask.GetAttributeCountAtIndex(function, index))()
         call.GetAttributesAtIndex(function, index, attributes)
@@ -160,6 +164,7 @@ def _fill_placeholders(module: Module) -> None:
         replace(placeholder, module.integer(number))
     ends = {llvm_c.function_of(each): call.GetInstructionParent(each) for each in calls_of("llvm.coro.end")}
     for placeholder in calls_of("farm_sim_leave"):
+        # An `unreachable` follows the call, and the branch takes its place as the block's terminator.
         call.InstructionEraseFromParent(call.GetNextInstruction(placeholder))
         call.BuildBr(module.before(placeholder), ends[llvm_c.function_of(placeholder)])
         call.InstructionEraseFromParent(placeholder)

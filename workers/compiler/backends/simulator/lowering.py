@@ -1,4 +1,4 @@
-"""The simulator's lowlevel stage. It takes the gpu stage's kernels as they are, and replaces only the GPU's own ops.
+"""The simulator's lowlevel stage. It takes the kernels that a real GPU gets, and lowers them to LLVM for a CPU.
 
 Thread positions, barriers and shuffles become calls of the functions in `simulator/runtime/device.ll`, and each array
 of workgroup memory becomes a global in address space 3, as it does for a real GPU.
@@ -67,6 +67,7 @@ def _as_function(kernel: Op) -> None:
     if is_user_kernel(kernel):
         function.attributes[USER_KERNEL] = kernel.attributes[USER_KERNEL]
     parameters, arguments = list(body_of(function).arguments), list(body_of(kernel).arguments)
+    # The block arguments after the inputs are the kernel's arrays of workgroup memory.
     for number, attribution in enumerate(arguments[len(inputs) :]):
         parameters.append(_static_shared(function, f"{symbol_of(function)}_shared_{number}", attribution.type))
     for number, op in enumerate([op for op in walk(kernel) if op.name == "gpu.dynamic_shared_memory"]):
@@ -76,6 +77,7 @@ def _as_function(kernel: Op) -> None:
     for argument, parameter in zip(arguments, parameters, strict=True):
         argument.replace_all_uses_with(parameter)
     end = ops_in(body_of(function))[-1]
+    # The last op is the `gpu.return`, and the new function has a return already.
     for op in ops_in(body_of(kernel))[:-1]:
         op.move_before(end)
     kernel.erase()

@@ -23,7 +23,7 @@ from workers.compiler.schedules.vectorize.nest import Nest
 from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize
 from workers.compiler.tools.native import POOL
 
-# A thread is woken only for this much work, in the units of `cost_per_term`. It takes some ten microseconds.
+# Waking a thread takes some ten microseconds, so each must get at least this much work, in `cost_per_term`'s units.
 _WORK_PER_THREAD = 2**19
 
 
@@ -45,7 +45,9 @@ def emit_functions(kernel: LoopNest, target: CpuTarget) -> None:
         back.call(loops_name, [*(back.load_word(record, *each) for each in enumerate(types)), *tile_range])
 
     def run_all(*parameters: Value) -> None:
-        tiles = config.emit(kernel, nest := Nest(kernel, parameters))
+        nest = Nest(kernel, parameters)
+        # This only counts the tiles. Their loops are not emitted again, since no range of them is asked for.
+        tiles = config.emit(kernel, nest)
         threads = _term_count(nest) * config.cost_per_term(kernel) // _WORK_PER_THREAD
         tile_count, record = tiles.count.typed("i64"), back.stack_words(len(types))
         if not target.options.multithread or (threads.known is not None and threads.known < 2):
@@ -72,7 +74,9 @@ def _emit_loops(kernel: LoopNest, target: CpuTarget, types: Sequence[str]) -> Cp
 
         def run_range(*parameters: Value, config: CpuSchedule[Any] = config) -> None:
             tiles = config.emit(kernel, Nest(kernel, parameters))
-            tiles.emit_range(*(Unsigned(back.resize(each, "index")) for each in parameters[-2:]))
+            # The range of tiles follows the kernel's own parameters.
+            start, stop = (Unsigned(back.resize(each, "index")) for each in parameters[-2:])
+            tiles.emit_range(start, stop)
 
         with contextlib.suppress(CannotVectorize):
             _define(loops_function_name(kernel), [*types, "i64", "i64"], run_range)
@@ -81,6 +85,7 @@ def _emit_loops(kernel: LoopNest, target: CpuTarget, types: Sequence[str]) -> Cp
 
 
 def _define(name: str, types: Sequence[str], emit_body: Callable[..., None], *, public: bool = False) -> None:
+    """Emit a function. On `CannotVectorize` it is erased, so that the next configuration can take its name."""
     function = back.function(name, types, public=public)
     try:
         with back.at(body_of(function)):

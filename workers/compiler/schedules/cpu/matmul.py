@@ -7,7 +7,8 @@
                 pack lhs[the band, k0 : k0 + 256], which stays in the L1 cache
                 for each panel: result += microkernel(band, panel), whose sums stay in registers
 
-Packing runs each operand's prologue, so whatever has fused in front of the matmul is computed there.
+Packing runs each operand's prologue, so whatever has fused in front of the matmul is computed there. There is
+no place for an epilogue, so a matmul that has one, or that must flush subnormals, is left to `VectorColumns`.
 """
 
 import functools
@@ -51,6 +52,7 @@ class PackedMatmul(CpuSchedule[Contraction]):
         if target.enable_ftz or not kernel.body.reductions or kernel.has_epilogue or not target.may_vectorize(kernel):
             return
         width = min(target.lanes(kernel.outputs[0].element.bytes), _MAX_VECTOR_WIDTH)
+        # `matmul_rows` assumes that each row of sums takes an eighth of the registers.
         rows, vectors_per_row = target.cpu.matmul_rows, target.cpu.vector_registers // 8
         yield cls(width, rows, vectors_per_row)
         yield cls(width, 2 * rows, vectors_per_row // 2)
@@ -70,11 +72,14 @@ class _Emitter:
         self._vector_width, self._band_rows = config.vector_width, config.register_rows
         self._panel_width = fitted(config.vector_width * config.register_vectors, self._columns)
         self._tile_columns = fitted(_PACKED_BYTES // (_K_BLOCK * self._bytes), self._columns)
-        across = self._columns.divided_up(self._tile_columns)
-        down = self._rows.divided_up(_MAX_ROWS_PER_TILE).at_least(Unsigned(_MIN_TILES).divided_up(batches * across))
-        bands = self._rows.divided_up(down * self._band_rows).at_least(_MIN_BANDS_PER_TILE)
-        self._tile_rows = bands * self._band_rows
-        self.tiles = Tiles([batches, across, self._rows.divided_up(self._tile_rows)], self._tile, self._prepare)
+        tiles_across = self._columns.divided_up(self._tile_columns)
+        # The rows are cut finely enough to bound a tile's height and to give the threads `_MIN_TILES` in all. The
+        # minimum of bands overrides both.
+        down_for_height = self._rows.divided_up(_MAX_ROWS_PER_TILE)
+        tiles_down = down_for_height.at_least(Unsigned(_MIN_TILES).divided_up(batches * tiles_across))
+        bands_per_tile = self._rows.divided_up(tiles_down * self._band_rows).at_least(_MIN_BANDS_PER_TILE)
+        self._tile_rows = bands_per_tile * self._band_rows
+        self.tiles = Tiles([batches, tiles_across, self._rows.divided_up(self._tile_rows)], self._tile, self._prepare)
 
     def _prepare(self) -> None:
         self._packed_lhs = stack_array(self._type, self._band_rows * _K_BLOCK)
@@ -92,13 +97,15 @@ class _Emitter:
         )
 
         def k_block(first_k: Unsigned) -> None:
+            # A K of 0 is a multiple too, but its one block is empty.
             is_full = self._k_extent.is_multiple_of(_K_BLOCK) and self._k_extent.known
             depth = Unsigned(_K_BLOCK) if is_full else (self._k_extent - first_k).at_most(_K_BLOCK)
 
             def pack_rhs_row(k: Unsigned) -> None:
                 def pack(column: Unsigned, active: Unsigned | None, _: Carried) -> None:
                     lanes, full = cpu_lanes(width, active), cpu_lanes(width)
-                    values = self._nest.matmul_operand(lanes, self._rhs, [batch, ZERO, column], first_k + k, -1)
+                    values = self._nest.matmul_operand(lanes, self._rhs, [batch, ZERO, column], first_k + k, along=-1)
+                    # Panels lie one after another, each as `_K_BLOCK` rows of `width`. A short one is stored whole.
                     full.store(self._address(full, self._packed_rhs, (column - left) * _K_BLOCK + k * width), values)
 
                 for_each_panel(pack)
@@ -123,7 +130,7 @@ class _Emitter:
         counters, full = [batch, (top + row).at_most(self._rows - 1), ZERO], cpu_lanes(width)
 
         def pack(k: Unsigned, active: Unsigned | None, _: Carried) -> None:
-            values = self._nest.matmul_operand(cpu_lanes(width, active), self._lhs, counters, first_k + k, None)
+            values = self._nest.matmul_operand(cpu_lanes(width, active), self._lhs, counters, first_k + k, along=None)
             full.store(self._address(full, self._packed_lhs, row * _K_BLOCK + k), values)
 
         StripMining(width).run(ZERO, depth, pack, is_exact=self._k_extent.is_multiple_of(width))
@@ -157,6 +164,6 @@ class _Emitter:
             )
             lanes.store(address, back.value("arith.addi" if self._type == "i32" else "arith.addf", [earlier, row_sums]))
 
-        for number, row_sums in enumerate(sums):
-            row = top + number
+        for row_in_band, row_sums in enumerate(sums):
+            row = top + row_in_band
             when(row < self._rows, functools.partial(add_row, row, row_sums))

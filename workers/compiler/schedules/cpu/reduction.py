@@ -1,4 +1,4 @@
-"""The CPU schedules of reductions. Each keeps several registers of accumulators, to hide the latency of the combiner.
+"""The CPU schedules of reductions. A short body gets several registers of accumulators, to hide the combiner's latency.
 
 Along rows, the lanes take adjacent terms of one result, and are combined at the end. Down columns, the lanes take
 adjacent results, and step through the terms together.
@@ -29,15 +29,16 @@ class VectorRows(CpuSchedule[Reduction]):
 
     kernel_types = (RowReduction, FusedRowReduction)
 
-    # The number of terms that one iteration takes, which may fill several registers.
+    # The number of terms that one iteration takes, which may fill several registers. `vector_width` is not used for
+    # the terms, but for the epilogue of a fused row reduction.
     accumulators: int = 1
     is_peeled: bool = False
 
     @classmethod
     def candidates(cls, kernel: Reduction, target: CpuTarget) -> Iterator[Self]:
         if target.may_vectorize(kernel):
-            usual = _accumulator_lanes(kernel, target, _ROW_REGISTERS, kernel.body.max_terms)
-            lanes = target.options.reduction_1d_tile_size or usual
+            default_lanes = _accumulator_lanes(kernel, target, _ROW_REGISTERS, kernel.body.max_terms)
+            lanes = target.options.reduction_1d_tile_size or default_lanes
             if terms := kernel.body.max_terms:
                 lanes = fitted(lanes, Unsigned(terms))
             yield cls(target.vector_width(kernel), lanes, target.peels(kernel))
@@ -68,9 +69,12 @@ class VectorColumns(CpuSchedule[Reduction]):
     @classmethod
     def candidates(cls, kernel: Reduction, target: CpuTarget) -> Iterator[Self]:
         if target.may_vectorize(kernel):
-            length, chosen = kernel.extents[-1] if kernel.extents else 1, target.options.reduction_2d_tile_sizes
-            usual = _accumulator_lanes(kernel, target, _COLUMN_REGISTERS, length if isinstance(length, int) else None)
-            yield cls(chosen[1] if chosen else usual, target.peels(kernel))
+            length = kernel.extents[-1] if kernel.extents else 1
+            static_length = length if isinstance(length, int) else None
+            default_lanes = _accumulator_lanes(kernel, target, _COLUMN_REGISTERS, static_length)
+            # The option is rows and columns. The front end has already used the rows, to split the reduction.
+            tile_sizes = target.options.reduction_2d_tile_sizes
+            yield cls(tile_sizes[1] if tile_sizes else default_lanes, target.peels(kernel))
         yield cls(1)
 
     def emit(self, kernel: Reduction, nest: Nest) -> Tiles:

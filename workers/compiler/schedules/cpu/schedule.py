@@ -51,8 +51,9 @@ class Tiles:
         self.prepare()
         extents = [extent for extent in self.extents if extent.known != 1]
 
-        def iteration(number: Unsigned, carried: Carried) -> Carried:
-            counters = list(map(Unsigned, carried)) or [number]
+        def iteration(tile_number: Unsigned, carried: Carried) -> Carried:
+            # With at most one loop that is longer than 1, nothing is carried, and the tile's number is its counter.
+            counters = list(map(Unsigned, carried)) or [tile_number]
             remaining = iter(counters)
             self.emit_tile([ZERO if extent.known == 1 else next(remaining) for extent in self.extents])
             carry = ONE
@@ -63,7 +64,7 @@ class Tiles:
             return [counter.value for counter in counters[: len(carried)]]
 
         first = [counter.value for counter in delinearize(start, extents)] if len(extents) > 1 else []
-        loop(start, stop, 1, iteration, first, None)
+        loop(start, stop, 1, iteration, first, annotation=None)
 
 
 @dataclass(frozen=True)

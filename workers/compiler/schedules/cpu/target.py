@@ -19,7 +19,7 @@ class CpuTarget:
     enable_ftz: bool
 
     def lanes(self, element_bytes: int) -> int:
-        """Return how many elements of this size a vector holds."""
+        """Return how many elements of this size a register holds, unless the option `vector_size` fixes the lanes."""
         return self.options.vector_size or max(self.cpu.vector_bytes // element_bytes, 1)
 
     def vector_width(self, kernel: LoopNest) -> int:
@@ -31,7 +31,7 @@ class CpuTarget:
         return self.lanes(max(*_element_bytes(kernel), 4 if has_f32 else 1))
 
     def may_vectorize(self, kernel: LoopNest) -> bool:
-        """Return whether vectors would help. They do not where each lane would call libm by itself."""
+        """Return whether vectors are allowed and would help: not for tiny kernels, libm calls or complex numbers."""
         body, terms = kernel.body, terms_per_iteration(kernel)
         is_tiny = (
             isinstance(kernel.count, int) and terms is not None and kernel.count * terms < _MIN_VECTORIZED_ELEMENTS
@@ -53,6 +53,7 @@ class CpuTarget:
 
 def terms_per_iteration(kernel: LoopNest) -> int | None:
     """Return how many terms each iteration of the loop nest reduces: 1 for a map, and None if that is dynamic."""
+    # A fused row reduction's last loop runs along the row, so its iterations already count the terms.
     return 1 if isinstance(kernel, FusedRowReduction) else kernel.body.max_terms
 
 

@@ -44,6 +44,7 @@ class RegisterTranspose(CpuSchedule[Map]):
         row_loop, full = transposition.loop, cpu_lanes(side)
         rows, columns = nest.extents[row_loop], nest.extents[-1]
         # Each transposed square passes through the stack, so that the body is emitted once, in a loop over its rows.
+        # The key, here and as `number` below, is the input's position in `kernel.inputs`.
         scratch: dict[int, Value] = {}
 
         def prepare() -> None:
@@ -97,6 +98,7 @@ def _transposed(rows: list[Value]) -> list[Value]:
     """Transpose n vectors in log2(n) rounds. Each swaps the off-diagonal quarters of all squares of one size."""
     count = len(rows)
     for bit in (1 << number for number in range(count.bit_length() - 1)):
+        # A shuffle's lanes from `count` on are those of its second vector.
         lower = [count + lane - bit if lane & bit else lane for lane in range(count)]
         upper = [count + lane if lane & bit else lane + bit for lane in range(count)]
         rows = [vectors.shuffle(rows[at & ~bit], rows[at | bit], upper if at & bit else lower) for at in range(count)]

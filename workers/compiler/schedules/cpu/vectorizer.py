@@ -35,6 +35,7 @@ class CpuVectorizer(Vectorizer):
             return when(position.step.equals(0), broadcast, lambda: [self._gather(address, type_)], [vector])
 
         if position.step.known == -1:
+            # A reversed read is a contiguous load from the last lane's position, with its lanes then reversed.
             mask, last = self.mask(), position.first - (self.width - 1)
             reversed_mask = None if mask is None else _reversed(mask)
             return _reversed(self._load_contiguous(address.pointer(last, type_), type_, reversed_mask))

@@ -33,8 +33,8 @@ def rewrite_user_atomic(op: Op) -> None:
             success_ordering=_ACQUIRE_RELEASE,
             failure_ordering=_MONOTONIC,
         )
-        found = back.value("llvm.extractvalue", [swap], integer, position="array<i64: 0>")
-        back.op("scf.condition", [back.compare("ne", found, guess), found])
+        observed = back.value("llvm.extractvalue", [swap], integer, position="array<i64: 0>")
+        back.op("scf.condition", [back.compare("ne", observed, guess), observed])
     with back.at(again):
         back.op("scf.yield", list(again.arguments))
 

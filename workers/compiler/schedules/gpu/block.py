@@ -12,7 +12,7 @@ from workers.compiler.schedules.vectorize.loops import for_each
 
 
 def gpu_index(name: str, type_: str = "index") -> Unsigned:
-    """Read a position such as `thread_id` or `block_id`."""
+    """Read a position such as `thread_id` or `block_id` along x, the one dimension that our launches have."""
     return Unsigned(back.resize(back.value(f"gpu.{name}", [], "index", dimension="#gpu<dim x>"), type_))
 
 
@@ -49,14 +49,18 @@ class ThreadBlock:
     # This is i32 or i64, whichever can count the elements of every tensor.
     index_type: str
     max_blocks: int
-    # This emits the number of blocks that the launch has.
+    # This emits the number of blocks that the launch has. It repeats the host's formula and does not ask the hardware,
+    # so the kernel is right only for a launch of that many blocks.
     grid_size: Callable[[], Unsigned]
     shared_memory: Value | None
     # The stage copies the bodies that `call` adds here into the device module.
     called_bodies: dict[Body, None]
 
     def grid_stride(self, count: Unsigned, body: Callable[[Unsigned], None]) -> None:
-        """Emit a grid-stride loop with one iteration per block, so that the kernel is right for any grid size."""
+        """Emit a grid-stride loop that deals `count` iterations out to the blocks, which may be fewer than that.
+
+        All of a block's threads run the same iterations, so `body` may hold barriers.
+        """
         block_id, grid_size = gpu_index("block_id"), self.grid_size()
         if count.known is not None and count.known == grid_size.known:
             body(block_id)

@@ -1,4 +1,4 @@
-"""The GPU schedule of a map: each thread computes a few adjacent elements, so that it loads and stores 16 bytes.
+"""The GPU schedule of a map: each thread computes a few adjacent elements, with accesses of up to 16 bytes.
 
     first = (block_id * block_size + thread_id) * vector_width
     x0, x1, x2, x3 = load x[first : first + 4]
@@ -44,6 +44,7 @@ class VectorMap(GpuSchedule[Map]):
     @classmethod
     def candidates(cls, kernel: Map, target: GpuTarget) -> Iterator[Self]:
         width = ALIGNMENT // kernel.widest_element_bytes
+        # The outermost extent may be dynamic at no cost, since finding the counters never divides by it.
         if not all(isinstance(extent, int) for extent in kernel.extents[1:]):
             if _pays_by_row(kernel, width) and not target.unroll_factor:
                 yield cls(target.block_size(kernel, results_per_thread=width), width, by_row=True)
@@ -68,7 +69,8 @@ class VectorMap(GpuSchedule[Map]):
             self._emit_flat(Nest(kernel, block.parameters, block.index_type), block)
 
     def _emit_by_row(self, nest: Nest, block: ThreadBlock) -> None:
-        width, (*outer, row_length), thread_id = self.vector_width, nest.extents, gpu_index("thread_id")
+        width, thread_id = self.vector_width, gpu_index("thread_id")
+        *outer, row_length = nest.extents
         extents = [*outer, row_length.divided_up(width)]
         vector_count = trip_count(extents)
 
@@ -107,7 +109,9 @@ class VectorMap(GpuSchedule[Map]):
             with back.loop(first.value, stop, stride, loop_annotation=NO_UNROLL) as counter:
                 _emit_flat_vector(nest, block, Unsigned(counter), width)
 
-        for done in range(0, width - 1 if count.known is None else count.known % width, block.size):
+        # This takes more than one round only if the block has fewer threads than a vector has lanes.
+        max_left_over = width - 1 if count.known is None else count.known % width
+        for done in range(0, max_left_over, block.size):
             element = vectors_end + done + thread_id
             when(block_id.equals(0) & (element < count), functools.partial(_emit_flat_vector, nest, block, element, 1))
 
@@ -150,6 +154,7 @@ def _emit_flat_vector(nest: Nest, block: ThreadBlock, first: Unsigned, width: in
                 return ZERO.value
             case "either":
                 return aligned(first * stride, stride)
+        # The access is strided. It is a broadcast or an aligned vector if static shapes show so, and else a gather.
         if is_within_row and stride.known == 0:
             return buffer.position(counters(0)).value
         if is_within_row and stride.known == 1 and all(each.is_multiple_of(width) for each in outer_strides):
@@ -177,12 +182,12 @@ def _emit_elements(
     for access, buffer in zip(kernel.inputs, nest.inputs, strict=True):
         parts = access.element.parts
         loaded = vectors.split(lanes.load_vector(address(access, buffer), access.element.stored_as, parts))
-        for lane, own in enumerate(arguments):
-            own += loaded[lane * parts : (lane + 1) * parts]
+        for lane, lane_arguments in enumerate(arguments):
+            lane_arguments += loaded[lane * parts : (lane + 1) * parts]
     results = []
     for lane, elements in enumerate(arguments):
-        own_counters = [counters(lane)[loop].typed("i64") for loop in kernel.counters]
-        results.append(iter(block.call(kernel.body, [*elements, *own_counters, *nest.invariants.values()])))
+        lane_counters = [counters(lane)[loop].typed("i64") for loop in kernel.counters]
+        results.append(iter(block.call(kernel.body, [*elements, *lane_counters, *nest.invariants.values()])))
     for access, buffer in zip(kernel.outputs, nest.outputs, strict=True):
-        stored = [next(own) for own in results for _ in range(access.element.parts)]
+        stored = [next(lane_results) for lane_results in results for _ in range(access.element.parts)]
         lanes.store_vector(address(access, buffer), vectors.join(stored))

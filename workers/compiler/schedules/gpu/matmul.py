@@ -9,6 +9,9 @@ for k0 in range(0, K, k_tile):
         sums += outer product of shared_lhs[k][own 4 rows] and shared_rhs[k][own 4 columns]
     barrier
 store epilogue(sums)
+
+It uses no matrix instructions, whatever the target has. A matmul with complex numbers or branches, or whose K loop was
+removed, is left to `ColumnGroups`.
 """
 
 import functools
@@ -104,13 +107,13 @@ class _Emitter:
 
     def _tile(self, tile: Sequence[Unsigned]) -> None:
         config, threads_per_row = self._config, self._config.tile // _THREAD_TILE
-        batch, *corner = tile[0], tile[1] * config.tile, tile[2] * config.tile
+        batch, corner = tile[0], [tile[1] * config.tile, tile[2] * config.tile]
         # These are the first row and the first column of this thread's square, within the tile.
-        own = [self._thread_id // threads_per_row * _THREAD_TILE, self._thread_id % threads_per_row * _THREAD_TILE]
+        square = [self._thread_id // threads_per_row * _THREAD_TILE, self._thread_id % threads_per_row * _THREAD_TILE]
 
         def outer_product(k: Unsigned, sums: Carried) -> Carried:
             lhs, rhs = (
-                back.value("llvm.load", [self._slot(side, k, own[side])], self._zero.type, alignment=self._alignment)
+                back.value("llvm.load", [self._slot(side, k, square[side])], self._zero.type, alignment=self._alignment)
                 for side in (_LHS, _RHS)
             )
             rows = zip(vectors.split(lhs), sums, strict=True)
@@ -125,24 +128,26 @@ class _Emitter:
             return sums
 
         sums = loop(0, self._k_extent, config.k_tile, slab, [self._zero] * _THREAD_TILE)
-        top, left = corner[_LHS] + own[_LHS], corner[_RHS] + own[_RHS]
+        top, left = corner[_LHS] + square[_LHS], corner[_RHS] + square[_RHS]
         _, rows, columns = self._nest.extents
         is_tiled_exactly = rows.is_multiple_of(config.tile) and columns.is_multiple_of(config.tile)
-        for number, row_sums in enumerate(sums):
-            is_inside = Bit(True) if is_tiled_exactly else (top + number < rows) & (left < columns)
-            when(is_inside, functools.partial(self._finish, [batch, top + number, left], row_sums))
+        for row, row_sums in enumerate(sums):
+            is_inside = Bit(True) if is_tiled_exactly else (top + row < rows) & (left < columns)
+            when(is_inside, functools.partial(self._finish, [batch, top + row, left], row_sums))
 
     def _finish(self, counters: Sequence[Unsigned], sums: Value) -> None:
         """Run the epilogue on one row of a thread's sums, and store the results."""
         lanes = gpu_lanes(_THREAD_TILE, active_lanes(counters[-1], self._nest.extents[-1], _THREAD_TILE))
+        # With its total already bound, the vectorizer does not emit the reduction loop.
         lanes.values[self._kernel.body.reductions[0].totals[0]] = lanes.varying(sums)
         self._nest.run(lanes, counters)
 
     def _slot(self, side: int, k: Unsigned, offset: Unsigned) -> Value:
+        """Return a pointer into the staged slabs: `k_tile` rows of the left operand, and then as many of the right."""
         return self._block.shared_element((k + side * self._config.k_tile) * self._config.pitch + offset, self._type)
 
     def _stage(self, side: int, batch: Unsigned, corner: Unsigned, first_k: Unsigned) -> None:
-        """Copy a slab of one operand to shared memory. Each vector is contiguous in global memory."""
+        """Copy a slab of one operand to shared memory. Vectors run along the axis that seems to be contiguous."""
         config, is_along_k = self._config, self._is_contiguous_along_k(side)
         vectors_per_line = (config.k_tile if is_along_k else config.tile) // _THREAD_TILE
         for done in range(0, config.tile * config.k_tile // _THREAD_TILE, self._block.size):
@@ -158,13 +163,14 @@ class _Emitter:
 
     def _fetch(self, side: int, batch: Unsigned, at: Unsigned, k: Unsigned, is_along_k: bool) -> Value:
         """Emit one vector of an operand's prologue, at row or column `at`. Lanes past an edge are zero."""
-        extent, k_extent, own_loop = self._nest.extents[1 + side], self._k_extent, 1 + side
+        operand_loop = 1 + side
+        extent, k_extent = self._nest.extents[operand_loop], self._k_extent
 
         def inside() -> Carried:
             first, end = (k, k_extent) if is_along_k else (at, extent)
             lanes = gpu_lanes(_THREAD_TILE, active_lanes(first, end, _THREAD_TILE))
-            counters, operand = replaced([batch, ZERO, ZERO], own_loop, at), self._kernel.operands[side]
-            values = self._nest.matmul_operand(lanes, operand, counters, k, None if is_along_k else own_loop)
+            counters, operand = replaced([batch, ZERO, ZERO], operand_loop, at), self._kernel.operands[side]
+            values = self._nest.matmul_operand(lanes, operand, counters, k, None if is_along_k else operand_loop)
             return [values if (mask := lanes.mask()) is None else vectors.select(mask, values, self._zero)]
 
         if extent.is_multiple_of(self._config.tile) and k_extent.is_multiple_of(self._config.k_tile):
@@ -176,7 +182,7 @@ class _Emitter:
         lanes = gpu_lanes(_THREAD_TILE)
         scratch = back.op("scf.execute_region", regions=1)
         with back.at(back.block(scratch.regions[0])):
-            self._nest.matmul_operand(lanes, self._kernel.operands[side], [ZERO] * 3, ZERO, None)
+            self._nest.matmul_operand(lanes, self._kernel.operands[side], [ZERO] * 3, ZERO, along=None)
         positions = [each.position for each in lanes.values.values() if isinstance(each, Address)]
         strides = [position.step.known for position in positions if isinstance(position, Ramp)]
         scratch.erase()

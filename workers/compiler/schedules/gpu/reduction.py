@@ -79,7 +79,11 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
     def _fitting(
         cls, kernel: _ReductionT, target: GpuTarget, vector_width: int, *, is_spread: bool = False
     ) -> Iterator[Self]:
-        """Yield the preferred group size, and then smaller ones, down to those that need no shared memory."""
+        """Yield the preferred group size, and then smaller ones, down to those that need no shared memory.
+
+        `is_spread` spaces out only the preferred group's threads. The block is rounded down to a power of two, even if
+        the option `tile_sizes` chose its size.
+        """
         group_size = cls._preferred_group_size(kernel)
         block_size = _floor_power_of_two(target.block_size(kernel, threads_per_result=group_size))
         # A shuffle needs a whole warp.
@@ -102,6 +106,7 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
         if self.group_size == 1 or self.group_size * self.spacing <= target.warp_size:
             return 0
         words = max((sum(map(word_count, each.totals)) for each in kernel.body.reductions), default=0)
+        # In each warp, one thread of each group writes. `GpuThreadGroup._across_warps` lays out the slots.
         writers = self.block_size // max(target.warp_size // self.spacing, 1)
         return WORD_BYTES * words * results_per_thread * writers
 
@@ -111,10 +116,10 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
         count = trip_count(extents)
 
         def iteration(block_id: Unsigned) -> None:
-            number = block_id * groups_per_block + group.index_in_block
-            counters = delinearize(number.at_most(count - 1), extents, block.index_type)
+            group_index = block_id * groups_per_block + group.index_in_block
+            counters = delinearize(group_index.at_most(count - 1), extents, block.index_type)
             lanes = GpuVectorizer(ReductionPlan(self._term_strips(kernel), group))
-            self._emit_group(nest, lanes, group, counters, number < count)
+            self._emit_group(nest, lanes, group, counters, group_index < count)
 
         block.grid_stride(count.divided_up(groups_per_block), iteration)
 
@@ -142,7 +147,8 @@ class RowGroups(_GroupSchedule[RowReduction]):
 
     @classmethod
     def candidates(cls, kernel: RowReduction, target: GpuTarget) -> Iterator[Self]:
-        return cls._fitting(kernel, target, _vector_width(kernel, kernel.body.max_terms, kernel.body.max_terms))
+        terms = kernel.body.max_terms
+        return cls._fitting(kernel, target, _vector_width(kernel, loop_length=terms, terms_per_iteration=terms))
 
     @classmethod
     def _preferred_group_size(cls, kernel: RowReduction) -> int:
@@ -176,7 +182,8 @@ class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
     @classmethod
     def candidates(cls, kernel: FusedRowReduction, target: GpuTarget) -> Iterator[Self]:
         # Each iteration of the loop nest is one term, since the last loop runs along the row.
-        width = _vector_width(kernel, kernel.body.max_terms, None if kernel.body.max_terms is None else 1)
+        terms = kernel.body.max_terms
+        width = _vector_width(kernel, loop_length=terms, terms_per_iteration=None if terms is None else 1)
         # A vector of wider results may take up to four stores.
         return cls._fitting(kernel, target, min(width, 4 * _output_vector_width(kernel)))
 
@@ -187,6 +194,7 @@ class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
         return _row_group_size(length, rows, for_dynamic_length=128)
 
     def launch(self, kernel: FusedRowReduction, target: GpuTarget) -> Launch:
+        # A tile is one row: a single iteration of each outer loop, and all of the last.
         grid = self._grid(kernel, (*(1 for _ in kernel.extents[1:]), None))
         return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
 
@@ -214,7 +222,10 @@ class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
 
 @dataclass(frozen=True)
 class ColumnGroups(_GroupSchedule[Reduction]):
-    """It also serves a contraction that `TiledMatmul` cannot take."""
+    """A group computes `vector_width` adjacent results, and each of its threads takes one term at a time.
+
+    A group is a single thread if the combiner does not commute, or for a contraction that `TiledMatmul` cannot take.
+    """
 
     kernel_types = (ColumnReduction, Contraction)
 
@@ -267,7 +278,9 @@ def _vector_width(kernel: Reduction, loop_length: int | None, terms_per_iteratio
         return 1
     if not kernel.body.is_straight_line or len(kernel.body.ops) > INSTRUCTION_BUDGET:
         return 1
-    return math.gcd(ALIGNMENT // max(kernel.loaded_element_bytes, default=ALIGNMENT), loop_length or 0)
+    widest = ALIGNMENT // max(kernel.loaded_element_bytes, default=ALIGNMENT)
+    # Every width divides 0, so a dynamic length does not narrow the vector.
+    return math.gcd(widest, loop_length or 0)
 
 
 def _output_vector_width(kernel: Reduction) -> int:
@@ -283,6 +296,7 @@ def _row_group_size(terms: int | None, rows: int | None, *, for_dynamic_length: 
 
 
 def _column_group_size(kernel: Reduction) -> int:
+    """Return the threads for a result: as many as its terms keep busy, but no more than it takes to fill the GPU."""
     if not isinstance(kernel, ColumnReduction) or not kernel.commutes:
         return 1
     if _is_partial(kernel):

@@ -107,8 +107,8 @@ def to_gpu(loops: Loops, plan: GpuPlan) -> DeviceModule:
     return DeviceModule(module, tuple(each.function for each in plan.kernels))
 
 
-def _emit_function(kernel: Kernel, own: KernelPlan, plan: GpuPlan, called_bodies: dict[Body, None]) -> None:
-    types, launch = kernel.parameter_types(GLOBAL_POINTER, plan.index_type), own.launch
+def _emit_function(kernel: Kernel, kernel_plan: KernelPlan, plan: GpuPlan, called_bodies: dict[Body, None]) -> None:
+    types, launch = kernel.parameter_types(GLOBAL_POINTER, plan.index_type), kernel_plan.launch
     function = back.op(
         "gpu.func",
         regions=1,
@@ -121,7 +121,7 @@ def _emit_function(kernel: Kernel, own: KernelPlan, plan: GpuPlan, called_bodies
     entry = back.block(function.regions[0], types)
     parameters = list(entry.arguments)
     with back.at(entry):
-        is_dynamic = own.function.dynamic_shared_memory > 0
+        is_dynamic = kernel_plan.function.dynamic_shared_memory > 0
         shared = allocate_shared(function, launch.shared_bytes, is_dynamic=is_dynamic) if launch.shared_bytes else None
         block = ThreadBlock(
             function=function,
@@ -129,17 +129,18 @@ def _emit_function(kernel: Kernel, own: KernelPlan, plan: GpuPlan, called_bodies
             size=launch.block_size,
             warp_size=plan.warp_size,
             index_type=plan.index_type,
-            max_blocks=own.function.max_blocks,
-            grid_size=functools.partial(_grid_size, kernel, own, parameters),
+            max_blocks=kernel_plan.function.max_blocks,
+            grid_size=functools.partial(_grid_size, kernel, kernel_plan, parameters),
             shared_memory=shared,
             called_bodies=called_bodies,
         )
-        own.config.emit(kernel, block)
+        kernel_plan.config.emit(kernel, block)
         back.op("gpu.return")
 
 
 def _grid_size(kernel: Kernel, plan: KernelPlan, parameters: Sequence[Value]) -> Unsigned:
     """Repeat the host's calculation of the number of blocks. On AMD, `gpu.grid_dim` would need another library."""
+    # Host code passes the work as parameter 0. An empty kernel reads it too, so that its loops get no step of 0.
     is_static = isinstance(kernel.count, int) and kernel.count > 0
     work = plan.launch.grid.work(kernel, parameters) if is_static else Unsigned(back.resize(parameters[0], "index"))
     function = plan.function

@@ -15,10 +15,11 @@ _RESIDENT_THREADS_PER_CORE = 2048
 
 @dataclass(frozen=True)
 class GpuTarget:
-    # The target's row, and the same row with the overrides of the `device` option.
+    # `hardware` is what will run the code, and `device` is the target's row with the overrides of the `device` option.
+    # On the simulator, that option changes the hardware too, so the two are equal.
     hardware: Device
     device: Device
-    # The families of special instructions in the target's row, such as "mma". A schedule that needs one tests for it.
+    # The families of special instructions in the target's row, such as "mma". No schedule uses one yet.
     features: tuple[str, ...] = ()
     # The first entries of the options `tile_sizes` and `unroll_factors`.
     tile_size: Amount | None = None
@@ -35,7 +36,7 @@ class GpuTarget:
 
     @property
     def warp_size(self) -> int:
-        """The lanes that a shuffle reaches, which no option can change."""
+        """The lanes that a shuffle reaches. On a real GPU, `device.warp_size` only guides the choice of block size."""
         return self.hardware.warp_size
 
     @property
@@ -63,8 +64,8 @@ class GpuTarget:
             return threads
         threads = min(_DEFAULT_BLOCK_SIZE, limit)
         if isinstance(kernel.count, int):
-            warps = max(-(-kernel.count * threads_per_result // (results_per_thread * warp_size)), 1)
-            threads = min(threads, warps * warp_size)
+            busy_warps = -(-kernel.count * threads_per_result // (results_per_thread * warp_size))
+            threads = min(threads, max(busy_warps, 1) * warp_size)
         return threads
 
 

@@ -42,22 +42,20 @@ class GpuThreadGroup(ThreadGroup):
         """Give every thread the group's total. `has_terms` tells whether a rank's partial result covers any term."""
         ranks_per_warp = min(self._thread_count, max(self._block.warp_size // self._spacing, 1))
         total = self._within_warp(partial, ranks_per_warp, merge, has_terms)
-        return (
-            total
-            if ranks_per_warp == self._thread_count
-            else self._across_warps(total, ranks_per_warp, merge, has_terms)
-        )
+        if ranks_per_warp == self._thread_count:
+            return total
+        return self._across_warps(total, ranks_per_warp, merge, has_terms)
 
     def _within_warp(self, partial: Carried, ranks: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
-        def butterfly(level: Unsigned, own: Carried) -> Carried:
+        def butterfly(level: Unsigned, ours: Carried) -> Carried:
             distance = Unsigned(back.value("arith.shli", [ONE.value, level.value]))
-            received = [self._block.shuffle_xor(word, distance * self._spacing) for word in _to_words(own)]
-            other = _from_words(received, like=own)
+            received = [self._block.shuffle_xor(word, distance * self._spacing) for word in _to_words(ours)]
+            theirs = _from_words(received, like=ours)
             # Both threads of a pair combine in the same order, so that they agree to the bit.
             is_lower = (self.rank & distance).equals(0)
-            lower, upper = (
-                [is_lower.pick(*pair) for pair in zip(*sides, strict=True)] for sides in ((own, other), (other, own))
-            )
+            lower = [is_lower.pick(*pair) for pair in zip(ours, theirs, strict=True)]
+            upper = [is_lower.pick(*pair) for pair in zip(theirs, ours, strict=True)]
+            # Terms go to the lowest ranks first, so the upper half has some if its first rank does.
             first_upper_rank = self.rank - (self.rank & (distance * 2 - 1)) + distance
             return merge(lower, upper, lambda: has_terms(first_upper_rank).value)
 
@@ -68,14 +66,12 @@ class GpuThreadGroup(ThreadGroup):
     def _across_warps(
         self, partial: Carried, ranks_per_warp: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]
     ) -> Carried:
-        words, warps, groups = (
-            _to_words(partial),
-            self._thread_count // ranks_per_warp,
-            self._block.size // self._thread_count,
-        )
+        words = _to_words(partial)
+        warps, groups = self._thread_count // ranks_per_warp, self._block.size // self._thread_count
 
-        def slot(word: int, warp: Unsigned) -> Value:
-            return self._block.shared_element((warp + word * warps) * groups + self.index_in_block, "i32")
+        def slot(word_index: int, warp: Unsigned) -> Value:
+            """Return a pointer into shared memory, which is laid out as [word][warp of the group][group]."""
+            return self._block.shared_element((warp + word_index * warps) * groups + self.index_in_block, "i32")
 
         def write() -> None:
             for at, word in enumerate(words):
@@ -96,6 +92,7 @@ class GpuThreadGroup(ThreadGroup):
 
 
 def _to_words(values: Carried) -> list[Value]:
+    """Split values into i32 words. Each lane, and each part of a complex number, starts a word of its own."""
     words = []
     for part in (part for value in values for scalar in vectors.split(value) for part in to_stored(scalar)):
         integer = f"i{part.type.width}"

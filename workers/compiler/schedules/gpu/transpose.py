@@ -60,7 +60,9 @@ class TiledTranspose(GpuSchedule[Map]):
                 yield config
 
     def launch(self, kernel: Map, target: GpuTarget) -> Launch:
-        return Launch(self.block_size, max(self.tile**2 // self.block_size, 1), sum(self._tile_bytes(kernel).values()))
+        # The grid counts elements, so partly empty tiles can outnumber its blocks. The grid-stride loop covers them.
+        elements_per_thread = max(self.tile**2 // self.block_size, 1)
+        return Launch(self.block_size, elements_per_thread, sum(self._tile_bytes(kernel).values()))
 
     def _tile_bytes(self, kernel: Map) -> dict[int, int]:
         """Return the size of each staged input's tile, with the widest elements first so that all stay aligned."""
@@ -75,6 +77,7 @@ class TiledTranspose(GpuSchedule[Map]):
         nest, thread_id, row_loop = Nest(kernel, block.parameters), gpu_index("thread_id"), transposition.loop
         rows, columns = nest.extents[row_loop], nest.extents[-1]
         tiles = replaced(replaced(nest.extents, row_loop, rows.divided_up(side)), -1, columns.divided_up(side))
+        # The key, here and as `number` below, is the input's position in `kernel.inputs`.
         sizes = self._tile_bytes(kernel)
         start_bytes = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
 
@@ -111,8 +114,8 @@ class TiledTranspose(GpuSchedule[Map]):
             for_each(thread_id, side * side // width, block.size, one_vector)
             barrier()
 
-        def one_tile(number: Unsigned) -> None:
-            tile = delinearize(number, tiles, block.index_type)
+        def one_tile(tile_index: Unsigned) -> None:
+            tile = delinearize(tile_index, tiles, block.index_type)
             sweep(tile, row_loop, stage)
             sweep(tile, -1, compute)
 

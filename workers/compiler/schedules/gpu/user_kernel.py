@@ -46,9 +46,8 @@ class AsWritten(GpuSchedule[UserKernel]):
             raise Diagnostic(message, "Use smaller blocks.")
         types = _workgroup_types(kernel, _parse(kernel))
         sizes = [math.prod(each.shape) * ELEMENTS[str(each.element_type)].bytes for each in types]
-        if (total := sum(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)) > (
-            room := target.max_static_shared_bytes
-        ):
+        total = sum(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)
+        if total > (room := target.max_static_shared_bytes):
             message = f"a kernel has {total} bytes of workgroup memory, but the device allows {room} a block"
             raise Diagnostic(message, "Use smaller workgroup buffers.")
         yield cls()
@@ -62,6 +61,7 @@ class AsWritten(GpuSchedule[UserKernel]):
         block.function.attributes[USER_KERNEL] = back.attribute("unit")
         source = body_of(ops_in(body_of(module))[0])
         shared = [add_workgroup_buffer(block.function, str(each)) for each in _workgroup_types(kernel, module)]
+        # The function's block has further arguments after these: its workgroup buffers, which `shared` replaces.
         arguments = [
             _argument(argument.type, [block.parameters[each.position] for each in parameters])
             for argument, parameters in zip(source.arguments, kernel.arguments, strict=False)
@@ -76,7 +76,7 @@ class AsWritten(GpuSchedule[UserKernel]):
                 "gpu.block_dim": block_dim,
                 "gpu.block_id": block_id,
                 "gpu.global_id": [
-                    own * size + at for own, size, at in zip(block_id, block_dim, thread_id, strict=True)
+                    index * size + thread for index, size, thread in zip(block_id, block_dim, thread_id, strict=True)
                 ],
                 "gpu.grid_dim": grid_dim,
                 "gpu.thread_id": thread_id,
@@ -85,10 +85,14 @@ class AsWritten(GpuSchedule[UserKernel]):
             # The next block of this loop reuses the shared memory.
             if shared and block.size > 1:
                 barrier()
-        for op in walk(ops_in(body_of(block.function))[-1]):
+        # Only the loop is searched, since the ops before it read the real, flat positions.
+        block_loop = ops_in(body_of(block.function))[-1]
+        for op in walk(block_loop):
             if op.name in positions:
+                # The attribute prints as `#gpu<dim x>`.
+                axis = "xyz".index(str(op.attributes["dimension"])[-2])
                 with back.at(op):
-                    replace(op, [positions[op.name]["xyz".index(str(op.attributes["dimension"])[-2])].value])
+                    replace(op, [positions[op.name][axis].value])
 
 
 def _parse(kernel: UserKernel) -> Op:
@@ -97,7 +101,9 @@ def _parse(kernel: UserKernel) -> Op:
 
 
 def _workgroup_types(kernel: UserKernel, module: Op) -> list[Type]:
-    return [each.type for each in list(body_of(ops_in(body_of(module))[0]).arguments)[len(kernel.arguments) :]]
+    """Return the types of the function's workgroup buffers, which follow its own arguments in its block."""
+    function = ops_in(body_of(module))[0]
+    return [each.type for each in list(body_of(function).arguments)[len(kernel.arguments) :]]
 
 
 def _legalize(module: Op, warp_size: int) -> None:

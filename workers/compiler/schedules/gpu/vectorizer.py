@@ -27,6 +27,8 @@ def gpu_lanes(width: int = 1, active: Unsigned | None = None) -> "GpuVectorizer"
 
 
 class GpuVectorizer(Vectorizer):
+    """Its lanes cannot diverge, so a body that it emits at a width above 1 must have `is_straight_line` set."""
+
     def is_scalar_only(self, op: Op) -> bool:
         return op.name.startswith(("math.", "arith.remf"))
 
@@ -52,6 +54,7 @@ class GpuVectorizer(Vectorizer):
         if isinstance(position, Varying):
             positions, mask = position.vector, self.mask()
             if mask is not None:
+                # An inactive lane's position may be anywhere, so it reads that of the first lane, which is active.
                 positions = vectors.select(mask, positions, vectors.splat(vectors.split(positions)[0], self.width))
             return gather(list(map(Unsigned, vectors.split(positions))))[0]
         if not isinstance(position, Ramp):
@@ -84,6 +87,7 @@ class GpuVectorizer(Vectorizer):
                 def store_lane(lane: int = lane) -> None:
                     store(position.first + lane, 1, vectors.join(scalars[lane * parts : (lane + 1) * parts]))
 
+                # The first lane is always active.
                 when(self.active > lane if self.active and lane else Bit(True), store_lane)
 
         when(self._is_vector_access(address, position), lambda: store(position.first, self.width, vector), lane_by_lane)

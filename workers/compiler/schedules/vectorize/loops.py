@@ -45,7 +45,10 @@ def delinearize(iteration: Unsigned, extents: Sequence[Unsigned], divide_as: str
 
 
 def active_lanes(first: Unsigned, extent: Unsigned, width: int) -> Unsigned | None:
-    """Return how many of `width` iterations from `first` lie within a loop, or None if all are known to."""
+    """Return how many of `width` iterations from `first` lie within a loop, or None if all are known to.
+
+    `first` must be a multiple of `width`, and the result holds only if it is less than `extent`.
+    """
     return None if extent.is_multiple_of(width) else (extent - first).at_most(width)
 
 
@@ -130,6 +133,7 @@ class StripMining:
 
         if is_exact or not self.is_peeled:
             return loop(start, stop, step, full if is_exact else masked, initial, self.annotation)
-        last = stop - (stop - start) % step
-        carried = loop(start, last, step, full, initial, self.annotation)
-        return when(last < stop, lambda: masked(last, carried), lambda: carried, [value.type for value in initial])
+        full_end = stop - (stop - start) % step
+        carried = loop(start, full_end, step, full, initial, self.annotation)
+        types = [value.type for value in initial]
+        return when(full_end < stop, lambda: masked(full_end, carried), lambda: carried, types)

@@ -45,7 +45,8 @@ class Nest:
     def __init__(self, kernel: LoopNest, parameters: Sequence[Value], index_type: str = "index") -> None:
         """`index_type` is the type of the extents and of a strided access's strides. Only a GPU map narrows it."""
         self.kernel, self._parameters, self._index_type = kernel, parameters, index_type
-        # A kernel with an empty loop is never launched, but its code must not divide by a constant 0.
+        # A kernel without extents gets one loop over its count. A kernel with an empty loop is never launched, but its
+        # code must not divide by a constant 0.
         self.extents = [self.size(extent or 1) for extent in kernel.extents or (kernel.count,)]
         # These products may not fit a narrow index type even if the tensor does, since it may be empty.
         wide = [each if each.is_known else Unsigned(each.typed("index")) for each in self.extents]
@@ -67,11 +68,16 @@ class Nest:
         if access.layout == "contiguous":
             strides = list(self._row_major)
         else:
+            # A uniform access lists no strides.
             strides = list(map(self.size, access.strides or [0] * len(self.extents)))
         return Buffer(self._parameters[access.buffer.position], access.element, strides, access.layout == "either")
 
     def collapse_loops(self) -> None:
-        """Merge the last two loops for as long as no access or counter tells them apart, to lengthen the last."""
+        """Merge the last two loops for as long as no access or counter tells them apart, to lengthen the last.
+
+        The last must have a static length. This changes `extents` and the buffers' strides in place, so loop numbers
+        from the kernel no longer apply.
+        """
         while len(self.extents) > 1 and not self._counter_arguments and (length := self.extents[-1].known):
             buffers = (*self.inputs, *self.outputs)
             strides = [(each.strides[-2].known, each.strides[-1].known) for each in buffers]
@@ -85,6 +91,7 @@ class Nest:
         """Put the first lane at `counters`, and the others after it along one loop, or with None at the same place."""
         lanes.values.update(self.invariants)
         for argument, loop in self._counter_arguments:
+            # `reduce_row` passes no counter for the last loop, on which the totals do not depend.
             if loop < len(counters):
                 varies = along is not None and loop == along % len(self.extents) and lanes.width > 1
                 lanes.values[argument] = lanes.ramp(counters[loop], ONE) if varies else counters[loop].typed("i64")

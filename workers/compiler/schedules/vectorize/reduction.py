@@ -8,7 +8,9 @@ For a group of T threads with W lanes each, thread t runs:
     partial = combine the lanes of accumulators
     total = combine(initial, combine the partials of all threads)
 
-A thread that works alone can instead give each lane a different result, and take the terms one at a time.
+That reorders the terms, so a combiner that does not commute needs T = W = 1. With W = 1, a thread takes its terms one
+at a time, and its lanes are free to hold adjacent results instead. If the combiner has no known identity, each lane
+starts from its first term, and the merges skip the lanes and threads that had none.
 """
 
 from collections.abc import Callable
@@ -23,7 +25,8 @@ from workers.compiler.schedules.vectorize.lanes import Lanes, as_integer, is_uni
 from workers.compiler.schedules.vectorize.loops import ONE, ZERO, Carried, StripMining
 from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize, Vectorizer
 
-# Floats are summed in blocks of this many terms, and then the blocks are. That keeps a long sum's rounding error small.
+# A lane combines floats in blocks of this many terms, and then combines the blocks. That keeps a long sum's rounding
+# error small. A loop that is known to have at most four blocks is left whole.
 SUMMATION_BLOCK = 256
 _INFINITY_BITS = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0x7F800000, "f64": 0x7FF << 52}
 _INTEGER_IDENTITIES = {"arith.addi": "0", "arith.ori": "0", "arith.maxui": "0", "arith.muli": "1"}
@@ -84,10 +87,12 @@ class _Emitter:
             stop = (first + step * SUMMATION_BLOCK).at_most(length)
             return self._accumulate(strips, first, stop, step, self._terms_at, empty, is_empty=True)
 
-        rounds = any("f" in str(value.type) for value in self._combiner.values)
+        # Only the names of float types, and of complex types of them, have an "f".
+        has_floats = any("f" in str(value.type) for value in self._combiner.values)
         is_short = length.known is not None and length.known <= 4 * SUMMATION_BLOCK * (step.known or 1)
-        start, seed = group.rank * self._term_lanes, initial if starts_from_initial else empty
-        if rounds and not is_short:
+        start = group.rank * self._term_lanes
+        seed = initial if starts_from_initial else empty
+        if has_floats and not is_short:
             blocks, block_step = StripMining(self._term_lanes), step * SUMMATION_BLOCK
             total = self._accumulate(blocks, start, length, block_step, sum_of_block, seed, not starts_from_initial)
         else:
@@ -142,10 +147,12 @@ class _Emitter:
 
     def _combine_lanes(self, values: Carried, start: Unsigned) -> Carried:
         """Combine each vector's upper half with its lower half, until one lane is left."""
-        for half in (self._term_lanes >> halvings for halvings in range(1, self._term_lanes.bit_length())):
+        for halvings in range(1, self._term_lanes.bit_length()):
+            half = self._term_lanes >> halvings
             lower, upper = ([vectors.shuffle(each, each, range(at, at + half)) for each in values] for at in (0, half))
 
             def upper_has_terms(half: int = half) -> Value:
+                # Lane `i` began at term `start + i`. The subtraction is unsigned, so it is kept from going below 0.
                 remaining = self._length.at_least(start + half) - (start + half)
                 return vectors.first_lanes(remaining.at_most(half).typed("i32"), half)
 

@@ -6,8 +6,10 @@ With `%i` bound to a ramp and a width of 4:
     %x = llvm.load %table[%j]      ==>    %x = llvm.load %table[%j] : vector<4xf32>
     %y = arith.mulf %x, %scale            %y = arith.mulf %x, broadcast(%scale) : vector<4xf32>
 
-Ops are emitted on demand, so a schedule can ask for one part of the body at a time. With a width of 1 this copies any
-scalar code. The subclasses in `cpu/` and `gpu/` decide what vector loads and stores become.
+Ops are emitted on demand, so a schedule can ask for one part of the body at a time, and an op whose results nothing
+needs is dropped. With a width of 1 this copies scalar code, and never raises `CannotVectorize`. The only ops with
+regions that it knows are `scf.for`, `scf.if` and `scf.while`. The subclasses in `cpu/` and `gpu/` decide what vector
+loads and stores become.
 """
 
 import abc
@@ -108,6 +110,7 @@ class Vectorizer(abc.ABC):
 
     def evaluate(self, wanted: Subgraph) -> list[Emitted]:
         """Emit those ops of a subgraph that have not been emitted yet, and return what its values have become."""
+        # This walks backwards to collect the ops that the missing values depend on, and then emits them in order.
         missing, needed = {value for value in wanted.values if value not in self.values}, []
         for op in reversed([op for block in wanted.blocks for op in ops_in(block)] if missing else []):
             if not missing.isdisjoint(op.results):
@@ -121,8 +124,8 @@ class Vectorizer(abc.ABC):
 
     def vectors(self, wanted: Subgraph) -> list[Value]:
         """Evaluate a subgraph, and materialize its values as vectors."""
-        found = self.evaluate(wanted)
-        return [self.vector(each, str(value.type)) for each, value in zip(found, wanted.values, strict=True)]
+        emitted = self.evaluate(wanted)
+        return [self.vector(each, str(value.type)) for each, value in zip(emitted, wanted.values, strict=True)]
 
     def emit_block(self, block: Block, arguments: Sequence[Emitted] = ()) -> list[Value]:
         """Emit a region's block, and return what it yields, as vectors."""
@@ -132,6 +135,7 @@ class Vectorizer(abc.ABC):
     def _emit(self, op: Op, operands: list[Emitted]) -> Sequence[Emitted]:
         match op.name, operands:
             case "llvm.getelementptr", [Address() as address, *_]:
+                # A table load has two steps: to the element, which is the next case, and from there to one part of it.
                 return [replace(address, part=op.attributes["rawConstantIndices"][0])]
             case "llvm.getelementptr", [table, position]:
                 assert not isinstance(position, Address)
@@ -148,13 +152,14 @@ class Vectorizer(abc.ABC):
             case "scf.while", _:
                 return self._emit_while(op, operands)
             case name, _ if name in (TERM, IN_ORDER, FACTORS):
+                # These marks pass their operands on.
                 return operands
         if all(map(is_uniform, operands)):
             return list(_clone_with(op, list(map(_scalar, operands))).results)
         return [ramp] if (ramp := _as_ramp(op, operands)) is not None else self._emit_elementwise(op, operands)
 
     def _emit_elementwise(self, op: Op, operands: list[Emitted]) -> list[Lanes]:
-        inputs = [self.vector(each, str(own.type)) for each, own in zip(operands, op.operands, strict=True)]
+        inputs = [self.vector(each, str(scalar.type)) for each, scalar in zip(operands, op.operands, strict=True)]
         if self.is_scalar_only(op):
             lanes = [_clone_with(op, each).results for each in zip(*map(vectors.split, inputs), strict=True)]
             return [Varying(vectors.join(each)) for each in zip(*lanes, strict=True)]
@@ -186,7 +191,7 @@ class Vectorizer(abc.ABC):
         return list(map(inner.varying, results))
 
     def _emit_for(self, op: Op, operands: list[Emitted]) -> list[Lanes]:
-        bounds = operands[:3]
+        bounds, initial_values = operands[:3], operands[3:]
         if not all(map(is_uniform, bounds)):
             raise CannotVectorize
         inner = self.scope(1) if self._is_uniform_op(op, operands) else self
@@ -194,7 +199,9 @@ class Vectorizer(abc.ABC):
         def iteration(counter: Value, carried: Carried) -> Carried:
             return inner.scope().emit_block(body_of(op), [counter, *map(inner.varying, carried)])
 
-        initial = [inner.vector(each, str(own.type)) for each, own in zip(operands[3:], op.results, strict=True)]
+        initial = [
+            inner.vector(each, str(result.type)) for each, result in zip(initial_values, op.results, strict=True)
+        ]
         if str(op.operands[0].type) == "index" and "unsignedCmp" not in op.attributes:
             start, stop, step = map(as_integer, bounds)
             results = loop(start, stop, step, lambda at, carried: iteration(at.value, carried), initial, None)
@@ -202,7 +209,8 @@ class Vectorizer(abc.ABC):
         # A loop from the source keeps the type of its counter, and the signedness of its comparison.
         types, attributes = [each.type for each in initial], {name: op.attributes[name] for name in op.attributes}
         clone = back.op("scf.for", [*map(_scalar, bounds), *initial], types, regions=1, **attributes)
-        counter, *carried = (block := back.block(clone.regions[0], [op.operands[0].type, *types])).arguments
+        block = back.block(clone.regions[0], [op.operands[0].type, *types])
+        counter, *carried = block.arguments
         with back.at(block):
             back.op("scf.yield", iteration(counter, carried))
         return list(map(inner.varying, clone.results))
@@ -211,8 +219,8 @@ class Vectorizer(abc.ABC):
         if not self._is_uniform_op(op, operands):
             raise CannotVectorize
         clone = back.op("scf.while", list(map(_scalar, operands)), [result.type for result in op.results], regions=2)
-        for region, own, terminator in zip(op.regions, clone.regions, ("scf.condition", "scf.yield"), strict=True):
-            block = back.block(own, [argument.type for argument in region.blocks[0].arguments])
+        for region, copied, terminator in zip(op.regions, clone.regions, ("scf.condition", "scf.yield"), strict=True):
+            block = back.block(copied, [argument.type for argument in region.blocks[0].arguments])
             with back.at(block):
                 back.op(terminator, self.scope(1).emit_block(region.blocks[0], list(block.arguments)))
         return list(clone.results)
@@ -241,6 +249,7 @@ def _as_ramp(op: Op, operands: list[Emitted]) -> "Emitted | None":
         return operands[0]
     if op.name not in ("arith.addi", "arith.subi", "arith.muli", "arith.select") or type_ != "index":
         return None
+    # A select's condition comes first, so the last two operands are the numbers in every case.
     left, right = (each if isinstance(each, Ramp) else Ramp(as_integer(each), ZERO) for each in operands[-2:])
     if op.name == "arith.select":
         choose = Bit(_scalar(operands[0])).select
@@ -251,7 +260,9 @@ def _as_ramp(op: Op, operands: list[Emitted]) -> "Emitted | None":
     elif op.name == "arith.subi":
         first, step = left.first - right.first, left.step - right.step
     elif 0 in (left.step.known, right.step.known):
+        # A product grows evenly only if one factor is uniform.
         first, step = left.first * right.first, left.step * right.first + left.first * right.step
     else:
         return None
+    # Adding 0 or multiplying by 1 gives back the same object, so `is` shows that an operand's step has survived.
     return Ramp(first, step, any(each.is_step_0_or_1 and step is each.step for each in (left, right)))
