@@ -18,6 +18,7 @@ def configure_logs(settings: ServerSettings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
+            # structlog calls every record of the standard `logging` module foreign, so this covers our own too.
             foreign_pre_chain=[
                 structlog.processors.TimeStamper("iso"),
                 structlog.stdlib.add_log_level,
@@ -29,7 +30,7 @@ def configure_logs(settings: ServerSettings) -> None:
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, renderer],
         )
     )
-    # Libraries log only warnings at any level, since boto3's debug lines hold credentials.
+    # Libraries stay at WARNING whatever `log_level` is, since boto3's debug lines hold credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for layer in ("api", "farm", "workers", "cache"):
         logging.getLogger(layer).setLevel(settings.log_level.upper())

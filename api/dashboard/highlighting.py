@@ -59,14 +59,25 @@ _LEXERS = {"mlir": _Mlir, "ll": LlvmLexer, "ptx": _Assembly, "s": _Assembly, "di
 
 
 @dataclass(frozen=True)
+class Mark:
+    """The position of an error, which is shown as a caret under its line."""
+
+    line_number: int
+    # This is the line's text before the error's column. Its width positions the caret.
+    text_before: str
+
+
+@dataclass(frozen=True)
 class Listing:
-    """Highlighted lines, for the macro `code`. `left_out` counts the lines that were cut from the end."""
+    """Highlighted lines, which the Jinja macro `code` in `templates/macros.html` renders.
+
+    `left_out` counts the lines that were cut from the end.
+    """
 
     lines: list[Markup]
     first_number: int = 1
     left_out: int = 0
-    # To point at an error, this holds its line's number and the text before its column, which positions the caret.
-    mark: tuple[int, str] | None = None
+    mark: Mark | None = None
 
 
 def is_text(source: bytes) -> bool:
@@ -99,15 +110,18 @@ def excerpt(source: bytes, line: int, column: int) -> Listing:
     # If the column is far to the right, all the lines are scrolled so that it stays in view.
     start = len(before) - _EXCERPT_WIDTH // 4 if len(before) > _EXCERPT_WIDTH // 2 else 0
     shown = [_cut(each.decode(errors="replace"), start, _EXCERPT_WIDTH) for each in around]
-    return Listing(_highlighted(shown, "mlir"), first, mark=(line, _cut(before, start, _EXCERPT_WIDTH)))
+    return Listing(_highlighted(shown, "mlir"), first, mark=Mark(line, _cut(before, start, _EXCERPT_WIDTH)))
 
 
 def _cut(line: str, start: int, length: int) -> str:
     """Return part of a line as printable text, with an ellipsis wherever something is left out."""
     line = line.removesuffix("\r")
     part = line[start : start + length]
-    tabbed = part if part.replace("\t", "").isprintable() else "\t".join(map(printable, part.split("\t")))
-    return "…" * bool(start and part) + tabbed + "…" * (len(line) > start + length)
+    # Tabs are kept, though Python does not count them as printable.
+    escaped = part if part.replace("\t", "").isprintable() else "\t".join(map(printable, part.split("\t")))
+    prefix = "…" if start and part else ""
+    suffix = "…" if len(line) > start + length else ""
+    return prefix + escaped + suffix
 
 
 def _highlighted(lines: list[str], suffix: str) -> list[Markup]:

@@ -26,15 +26,18 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
     routes, cache = APIRouter(prefix=f"/{namespace.name}", include_in_schema=False), namespace.cache
 
     def has_all(blobs: Collection[Blob]) -> bool:
-        """Return whether all are cached. This marks them as used, so they are not evicted before Bazel fetches them."""
+        """Return whether all are cached. This marks them as used, so they are not evicted before Bazel fetches them.
+
+        The parsers leave out the empty blob, so a result is a hit even if nobody has uploaded that.
+        """
         cached = namespace.find(f"cas/{blob.digest}" for blob in blobs)
         return all(cached.get(f"cas/{blob.digest}") == blob for blob in blobs)
 
-    def files_among(digests: Collection[str]) -> set[str]:
+    def still_cached(digests: Collection[str]) -> set[str]:
         """Return those of the digests that are still under `cas/`, so that `HotBlobs` can drop the others."""
         return {blob.digest for blob in namespace.find(f"cas/{digest}" for digest in digests).values()}
 
-    def complete_result(name: str) -> bytes | None:
+    def result_if_outputs_cached(name: str) -> bytes | None:
         """Return a result only if all its files are cached too. Given one whose files are gone, Bazel may fail."""
         if not (blob := namespace.get(name)) or blob.size > MAX_MESSAGE_BYTES:
             return None
@@ -50,6 +53,7 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
         if body.size > MAX_MESSAGE_BYTES:
             raise HTTPException(413, f"the body is larger than the limit of {MAX_MESSAGE_BYTES >> 20} MiB for a result")
         contents = body.contents()
+        # The result is parsed only to reject a malformed one. Its outputs are checked when it is fetched.
         try:
             blobs_of_result(contents if isinstance(contents, bytes) else contents.read())
         except Malformed as error:
@@ -59,8 +63,8 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
     @routes.api_route(ANY_NAME, methods=["GET", "HEAD"])
     def download(name: Name, request: Request) -> Response:
         if not (digest := _file_digest(name)):
-            result = complete_result(name)
-            # Files are not counted: Bazel asks only for those that a result has named.
+            result = result_if_outputs_cached(name)
+            # Only action lookups count toward the hit rate, since Bazel asks only for files that a result has named.
             count_lookup(observer, namespace, request, is_hit=result is not None)
             if result is None:
                 raise miss(namespace)
@@ -70,7 +74,8 @@ def router(namespace: Namespace, hot: HotBlobs, observer: Observer) -> APIRouter
             return Response(media_type=BINARY)
         if not (blob := namespace.get(f"cas/{digest}")) or blob.digest != digest:
             raise miss(namespace)
-        return hot.note(request, send_blob(cache, request, blob, immutable_headers(digest)), digest, files_among)
+        # A small file that is fetched often is answered from memory from then on.
+        return hot.offer(request, send_blob(cache, request, blob, immutable_headers(digest)), digest, still_cached)
 
     @routes.put(ANY_NAME)
     async def upload(name: Name, request: Request) -> Response:

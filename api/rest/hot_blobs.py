@@ -1,6 +1,6 @@
 """A cache in memory of whole HTTP responses for small blobs that are fetched often.
 
-Routes offer their responses to `HotBlobs.note`, and `api.rest.connection` sends them again without running a route.
+Routes offer their responses to `HotBlobs.offer`, and `api.rest.connection` sends them again without running a route.
 Only verified responses for a digest are kept, so the bytes are right even if the blob has just been evicted.
 """
 
@@ -50,14 +50,14 @@ class HotBlobs:
             return hot
         return None
 
-    def note(self, request: Request, response: Response, digest: str, find_present: FindPresent) -> Response:
-        """Record that a route sends this response, and return it unchanged.
+    def offer(self, request: Request, response: Response, digest: str, find_present: FindPresent) -> Response:
+        """Offer a route's response to be kept in memory, and return it unchanged.
 
         A blob is kept from its second GET on. Most are fetched only once, and would take the room of the others.
         """
         body, path, now = getattr(response, "body", b""), request.scope["raw_path"], time.monotonic()
-        # A HEAD, a 304 and a streamed download have no body here. If another thread has the lock, this GET just goes
-        # unnoted.
+        # A HEAD, a 304 and a streamed download have no body here. If another thread has the lock, this GET is not
+        # counted.
         if 0 < len(body) <= _MAX_BLOB_BYTES and self._lock.acquire(blocking=False):
             try:
                 if not self._is_fresh(now):

@@ -22,7 +22,7 @@ from cache.index.schema import (
     tasks,
 )
 from cache.index.uses import apply_uses, apply_uses_in_turns, held_keys
-from cache.maintenance.reindex import BATCH, DIGITS, Reindexing, starts_with
+from cache.maintenance.reindex import BATCH, HEX_DIGITS, Reindexing, starts_with
 from cache.removal import Removed
 from cache.stores.store import entry_name
 
@@ -154,7 +154,7 @@ def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
 
 
 def _remove_blobs(cache: Cache, condition: ColumnElement[bool], total: Collected) -> None:
-    for digit in DIGITS:
+    for digit in HEX_DIGITS:
         with cache.database.reading() as connection:
             digests = connection.scalars(
                 select(blobs.c.digest).where(starts_with(blobs.c.digest, digit), condition)

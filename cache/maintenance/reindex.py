@@ -17,8 +17,9 @@ from cache.stores.store import BLOBS, ENTRIES, ListedObject, blob_name, entry_na
 
 # All maintenance handles this many rows in a transaction, and reads the store with this many threads.
 BATCH = 1000
-READERS = 16
-DIGITS = "0123456789abcdef"
+READER_THREADS = 16
+# Keys and digests are scanned in 16 parts, by their first digit, which bounds how many are in memory.
+HEX_DIGITS = "0123456789abcdef"
 
 
 @dataclass
@@ -47,10 +48,10 @@ class Reindexing:
         All blobs come first, since any record may need any blob.
         """
         started = self.cache.clock()
-        for digit in DIGITS:
+        for digit in HEX_DIGITS:
             self._index_blobs(digit, started)
-        with ThreadPoolExecutor(READERS) as readers:
-            for digit in DIGITS:
+        with ThreadPoolExecutor(READER_THREADS) as readers:
+            for digit in HEX_DIGITS:
                 self._index_records(digit, started, readers)
         self.outcome.unusable = len(self.litter)
         return self.outcome

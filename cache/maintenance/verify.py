@@ -1,4 +1,7 @@
-"""Reads every blob and record that the index names. Bad blobs are removed, and bad records are written again."""
+"""Reads every blob and record that the index names. Bad blobs are removed, and bad records are written again.
+
+A record is the JSON copy of an entry that the store holds, from which `reindex.py` can rebuild the index.
+"""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +12,7 @@ from sqlalchemy import select
 from cache.entries import Cache
 from cache.index.bulk import among, batches
 from cache.index.schema import blobs, entries
-from cache.maintenance.reindex import BATCH, DIGITS, READERS, starts_with
+from cache.maintenance.reindex import BATCH, HEX_DIGITS, READER_THREADS, starts_with
 from cache.removal import Removed
 from cache.stores.store import entry_name, is_intact
 
@@ -26,10 +29,12 @@ class Verified:
 
 
 def verify(cache: Cache) -> Verified:
+    """Check the store against the index, repair what differs, and return what was found."""
+    # Blobs come first, so that no record is written again for an entry that a bad blob then removes.
     outcome = Verified()
-    with ThreadPoolExecutor(READERS) as readers:
+    with ThreadPoolExecutor(READER_THREADS) as readers:
         for check in (_check_blobs, _check_records):
-            for digit in DIGITS:
+            for digit in HEX_DIGITS:
                 check(cache, digit, readers, outcome)
     return outcome
 
@@ -58,4 +63,4 @@ def _check_records(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcom
         stored = dict(zip(batch, readers.map(cache.store.get, map(entry_name, batch)), strict=True))
         bad = {entry.key: record for entry in cache.entries(batch) if (record := entry.record()) != stored[entry.key]}
         cache.store.put({entry_name(key): record for key, record in bad.items()})
-        outcome.bad_records += bad
+        outcome.bad_records.extend(bad.keys())

@@ -96,11 +96,11 @@ class _GpuStopwatch(Stopwatch):
         """Yield a handle for the driver to fill in. `destroy` names the function that frees it, in CUDA and HIP."""
         handle = c_void_p()
         yield handle
-        self._driver.call_either(destroy, handle)
+        self._driver.call_by_name(destroy, handle)
 
     def _time_in_graph(self, enqueue: Callable[[int | None], object]) -> float:
         """Capture calls of `enqueue`, which takes a stream, into a graph, and return the seconds for one of them."""
-        call = self._driver.call_either
+        call = self._driver.call_by_name
         with (
             self._driver.current(),
             self._handle("cuStreamDestroy_v2", "hipStreamDestroy") as stream,

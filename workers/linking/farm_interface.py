@@ -89,8 +89,8 @@ def _variant_record(parts: Parts, variant: Variant) -> str:
     functions = [parts.glue.text(each["name"]) for each in metadata["device_functions"]]
     return VARIANT.llvm_constant(
         target=parts.glue.text(name),
-        kind=variant.kind,
-        entry=f"@{variant.entry}" if variant.entry else "null",
+        kind=variant.kind_code,
+        entry=f"@{variant.entry_symbol}" if variant.entry_symbol else "null",
         geometries=parts.geometry_table(variant),
         image=image,
         image_bytes=image_bytes,

@@ -23,11 +23,11 @@ class Variant:
     options: Options
     built: Outcome
     # This is the symbol of its host code, or None if it is compiled at its first call.
-    entry: str | None
+    entry_symbol: str | None
 
     @property
-    def kind(self) -> int:
-        """The number by which farm.c knows this kind of code."""
+    def kind_code(self) -> int:
+        """The value of farm.c's enum for this kind of code, such as `KIND_CUBIN`."""
         assert self.target.backend.link_rank is not None
         return self.target.backend.link_rank
 
@@ -43,11 +43,13 @@ class Variant:
 
 
 class Parts:
-    """What either interface links. The interface adds its own LLVM IR to `glue`, and then calls `object_exporting`.
+    """What goes into a linked kernel, whether for `farm_interface.py` or for `tensorflow_interface.py`.
 
-    `variants` has the targets, with the best first. Those whose host code is the same share one entry.
-    `objects` has an object file for each entry. `hosts` has the host code of the GPU targets that are compiled ahead of
-    time, and `containers` has their images. `Link` has checked that all the targets are for one host triple.
+    The interface adds its own LLVM IR to `glue`, and then calls `object_exporting`.
+
+    `variants` has the targets, with the best first. Those whose host code is the same share one entry point.
+    `objects` has an object file for each entry point. `gpu_host_code` has the host code of the GPU targets that are
+    compiled ahead of time, and `containers` has their images. `Link` has checked that all have one host triple.
     """
 
     def __init__(self, source: bytes, link: Link, built: Mapping[str, Outcome]) -> None:
@@ -58,12 +60,15 @@ class Parts:
 
         ahead_of_time = [name for name in names if not link.members[name].is_jit]
         on_gpus = [name for name in ahead_of_time if TARGETS[name].device]
+        # `host_code` never reads `toolchain`, and `link.py` has checked the whole installation's digest already.
         compiles = [CompileRequest(target=name, options=link.members[name], toolchain="") for name in on_gpus]
         # A GPU target's build keeps its host code only as a shared library, which cannot be linked, so it is
         # compiled again. A CPU target's has an object file already.
-        self.hosts = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
+        self.gpu_host_code = dict(zip(on_gpus, pipeline.host_code(source, compiles) if compiles else (), strict=True))
         objects_of = {
-            name: tuple(self.hosts[name].objects) if name in self.hosts else (built[name].artifacts["object"],)
+            name: tuple(self.gpu_host_code[name].objects)
+            if name in self.gpu_host_code
+            else (built[name].artifacts["object"],)
             for name in ahead_of_time
         }
         distinct = dict.fromkeys(objects_of.values())
@@ -101,6 +106,7 @@ class Parts:
 def _preference(name: str) -> tuple[int, int, int, str]:
     """Sort by the backend's `link_rank`, and then with the newest architecture first, and `sm_90a` before `sm_90`.
 
-    The newest is taken to be the one whose name's digits make the largest number.
+    The newest is taken to be the one whose name's digits make the largest number. The order matters only among
+    NVIDIA's targets and among CPUs, where several may run on one device. An hsaco runs on just one architecture.
     """
     return TARGETS[name].backend.link_rank or 0, -int(re.sub(r"\D", "", name)), -len(name), name

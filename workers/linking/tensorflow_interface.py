@@ -50,14 +50,14 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     if most := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
         message = f"a launch needs {most:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
         raise Diagnostic(message, "Choose smaller tiles, or link the kernel for farm.h instead.")
-    if any((each.entry, each.geometries) != (first.entry, first.geometries) for each in parts.variants):
+    if any((each.entry_symbol, each.geometries) != (first.entry_symbol, first.geometries) for each in parts.variants):
         message = "these targets need different launches, and TensorFlow's runtime does not say which image it loads"
         raise Diagnostic(message, "Give them the same options, and `tile_sizes`.")
 
     symbol, count = f"_mlir_ciface_{signature['entry']}", len(signature["arguments"])
     sizes = [ELEMENT_BYTES[each["dtype"]] for each in (*signature["arguments"], *signature["results"])]
     record = _KERNEL.llvm_constant(
-        entry=f"@{first.entry}" if first.entry else "null",
+        entry=f"@{first.entry_symbol}" if first.entry_symbol else "null",
         geometries=parts.geometry_table(first),
         device_code=next(iter(parts.embedded.values()), "null"),
         argument_count=count,
@@ -87,13 +87,13 @@ def _entry_steps(parts: Parts, variant: Variant, kernel: str, count: int) -> lis
             f"%slot{number} = getelementptr %Unranked, ptr %arguments, i64 {number}",
             f"store %Unranked %value{number}, ptr %slot{number}",
         ]
-    if variant.entry:
+    if variant.entry_symbol:
         launch = "@launch" if parts.containers else "null"
         steps.append(
             f"%is_too_large = call i1 @run(ptr {kernel}, ptr {launch}, ptr %results, ptr %context, ptr %arguments)"
         )
     if "mlir" in variant.built.artifacts:
-        if variant.entry:
+        if variant.entry_symbol:
             steps += ["br i1 %is_too_large, label %jit, label %done", "done:", "ret void", "jit:"]
         steps += _jit_steps(parts, variant, count)
     return steps
@@ -101,7 +101,7 @@ def _entry_steps(parts: Parts, variant: Variant, kernel: str, count: int) -> lis
 
 def _check_callbacks(parts: Parts) -> None:
     """Refuse GPU host code that needs a missing callback. Its module declares only the functions that it calls."""
-    for host in parts.hosts.values():
+    for host in parts.gpu_host_code.values():
         for function in host.module.functions:
             if function.name in _NO_CALLBACK:
                 purpose = _NO_CALLBACK[function.name]

@@ -107,8 +107,8 @@ def _describe(tensor: Tensor) -> str:
 def _is_known(tensor: Tensor, need: Need) -> bool:
     """Say whether a tensor's own type, or its being a constant, meets a need."""
     if need is Need.VALUE:
-        return tensor.constant is not None and _is_integer_vector(tensor)
-    if need is Need.NOTHING or tensor.constant is not None:
+        return tensor.sinkable_constant is not None and _is_integer_vector(tensor)
+    if need is Need.NOTHING or tensor.sinkable_constant is not None:
         return True
     sizes = tensor.type.sizes if tensor.type else None
     return sizes is not None and (need is Need.RANK or None not in sizes)

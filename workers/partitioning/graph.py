@@ -37,8 +37,8 @@ class Tensor:
     type: TensorType | None
     # A value from outside the block has no producer.
     producer: "Node | None"
-    # If the value is a constant that can be sunk, this is its op.
-    constant: Op | None
+    # If the value is a constant small enough to be sunk, this is its op. A larger constant has None, like any value.
+    sinkable_constant: Op | None
     # Among the users, None stands for the block's terminator or an op of another block.
     users: "list[Node | None]" = field(default_factory=list)
 

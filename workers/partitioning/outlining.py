@@ -30,7 +30,7 @@ class Outline:
 
     def member_at(self, line: int) -> Node | None:
         """Return the member that a line of `text` belongs to. Line 1 is the signature, which belongs to none."""
-        # Each op is printed on one line, since a candidate has no regions.
+        # Each op is printed on one line, since `screening.py` keeps ops with regions out of clusters.
         index = line - 2
         return self.lines[index].member if 0 <= index < len(self.lines) else None
 
@@ -39,8 +39,8 @@ def outline(members: Sequence[Node]) -> Outline:
     """Copy the members, which must be in topological order, into a new function. The graph is not changed."""
     inside = set(members)
     operands = dict.fromkeys(tensor for node in members for tensor in node.operands)
-    arguments = [tensor for tensor in operands if tensor.producer not in inside and tensor.constant is None]
-    # A value is returned if any of its users is outside the cluster.
+    arguments = [tensor for tensor in operands if tensor.producer not in inside and tensor.sinkable_constant is None]
+    # A value is returned if any of its users is outside the cluster. The block's terminator counts as one.
     results = [tensor for node in members for tensor in node.results if not inside.issuperset(tensor.users)]
     lines: list[Line] = []
 
@@ -51,9 +51,9 @@ def outline(members: Sequence[Node]) -> Outline:
     with front.at(body_of(function)):
         for node in members:
             for tensor in node.operands:
-                if tensor.constant is not None and tensor not in values:
-                    values[tensor] = front.clone(tensor.constant).results[0]
-                    lines.append(Line(tensor.constant, node))
+                if tensor.sinkable_constant is not None and tensor not in values:
+                    values[tensor] = front.clone(tensor.sinkable_constant).results[0]
+                    lines.append(Line(tensor.sinkable_constant, node))
             copy = front.clone(node.op)
             for position, tensor in enumerate(node.operands):
                 copy.operands[position] = values[tensor]

@@ -55,7 +55,7 @@ def screen(nodes: Sequence[Node], tier: Tier) -> tuple[dict[Node, Policy], dict[
 def _verdict(node: Node, tier: Tier) -> Policy | Exclusion:
     """Return an op's policy, which says what it must know of its operands, or the reason why it stays out."""
     if node.name == CONSTANT:
-        if node.results and node.results[0].constant:
+        if node.results and node.results[0].sinkable_constant:
             return Exclusion("constant", "is used outside the clusters") if node.results[0].users else _UNUSED
         return Exclusion("constant", f"is not sunk: only dense numbers are, up to {MAX_SUNK_ELEMENTS} of them")
     if not (policy := POLICIES.get(node.name)):

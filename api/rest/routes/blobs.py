@@ -37,6 +37,6 @@ def router(cache: Cache, hot: HotBlobs) -> APIRouter:
         if (size := cache.blob_sizes([sha256]).get(sha256)) is None:
             raise HTTPException(404, f"the blob {sha256} is not in the store")
         response = send_blob(cache, request, Blob(sha256, size), immutable_headers(sha256))
-        return hot.note(request, response, sha256, cache.blob_sizes)
+        return hot.offer(request, response, sha256, cache.blob_sizes)
 
     return routes

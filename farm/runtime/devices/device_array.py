@@ -71,7 +71,7 @@ class DeviceArray:
             self._driver.call("wait_for_event", stream, ready.handle, 0)
         elif stream != ready.stream:
             # A stream that is being captured may not wait for an event from outside its graph, so the host does.
-            with self._driver.beside_captures():
+            with self._driver.relaxed_capture_mode():
                 self._driver.call("finish_event", ready.handle)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

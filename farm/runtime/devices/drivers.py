@@ -84,7 +84,7 @@ class Driver(abc.ABC):
         """Call the function that has this role, and raise RunError if it fails."""
         self._check(self._functions[role](*arguments), self._functions[role].__name__)
 
-    def call_either(self, names: Sequence[str], *arguments: Any) -> None:
+    def call_by_name(self, names: Sequence[str], *arguments: Any) -> None:
         """Call a function that has no role, by its names in CUDA and in HIP. The arguments are ctypes values."""
         self._invoke(names[1 if isinstance(self, _Hip) else 0], *arguments)
 
@@ -98,7 +98,7 @@ class Driver(abc.ABC):
         self.call("download", destination, source, size, stream)
         self.call("finish_stream", stream)
 
-    def has_happened(self, event: c_void_p) -> bool:
+    def is_event_complete(self, event: c_void_p) -> bool:
         """Return whether the work before an event is done, without waiting. A failed query counts as not done."""
         if (status := self._functions["query_event"](event)) not in (0, _NOT_READY):
             self._forget_error()
@@ -110,8 +110,8 @@ class Driver(abc.ABC):
         return bool(status.value)
 
     @contextlib.contextmanager
-    def beside_captures(self) -> Iterator[None]:
-        """Let this thread make calls that have no part in a graph, which would otherwise break any open capture."""
+    def relaxed_capture_mode(self) -> Iterator[None]:
+        """Put this thread in relaxed stream capture mode, so that calls such as allocations break no open capture."""
         self.call("swap_capture_mode", byref(mode := c_int(_RELAXED_CAPTURE)))
         try:
             yield
@@ -119,7 +119,7 @@ class Driver(abc.ABC):
             self._functions["swap_capture_mode"](byref(mode))
 
     @abc.abstractmethod
-    def callers_ordinal(self) -> int:
+    def current_ordinal(self) -> int:
         """Return the number of the device that is current in this thread, or else 0."""
 
     @abc.abstractmethod
@@ -179,7 +179,7 @@ class _Cuda(Driver):
         self._invoke("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), self._device)
         return context
 
-    def callers_ordinal(self) -> int:
+    def current_ordinal(self) -> int:
         context, device = c_void_p(), c_int()
         self._invoke("cuCtxGetCurrent", byref(context))
         if context:
@@ -226,7 +226,7 @@ class _Hip(Driver):
         super().__init__(ordinal, hip_library(), {role: each.hip_name for role, each in _FUNCTIONS.items()})
         self._get, self._set = map(self._function, ("hipGetDevice", "hipSetDevice"))
 
-    def callers_ordinal(self) -> int:
+    def current_ordinal(self) -> int:
         self._check(self._get(byref(device := c_int())), "hipGetDevice")
         return device.value
 
@@ -248,7 +248,7 @@ class _Hip(Driver):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        before = self.callers_ordinal()
+        before = self.current_ordinal()
         self._check(self._set(self.ordinal), "hipSetDevice")
         try:
             yield
@@ -281,7 +281,7 @@ def driver_type(kind: str) -> type[Driver] | None:
 def driver_for(kind: str, ordinal: int | None = None) -> Driver:
     """Return the driver for this kind of target on one GPU. Without an ordinal, that is the thread's current GPU."""
     if ordinal is None:
-        ordinal = driver_for(kind, 0).callers_ordinal()
+        ordinal = driver_for(kind, 0).current_ordinal()
     with _opening:
         return _driver(_BY_KIND[kind], ordinal)
 

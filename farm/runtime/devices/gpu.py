@@ -31,7 +31,7 @@ class LoadedImage:
         driver.check_fits(target)
         module = c_void_p()
         # A program's first call may be made during a capture.
-        with driver.current(), driver.beside_captures():
+        with driver.current(), driver.relaxed_capture_mode():
             driver.call("load", byref(module), image)
             # A driver that loads lazily reads the image later.
             self.lifetimes.release_after(self, "unload", module, uses=image)

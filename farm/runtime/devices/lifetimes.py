@@ -78,7 +78,7 @@ class Lifetimes:
         """Let go of what finished work was using, without waiting for anything."""
         if not self._queued and not self.dropped_events:
             return
-        with self._driver.beside_captures():
+        with self._driver.relaxed_capture_mode():
             # Dropping the returned list runs other libraries' deleters. By then the lock has been released.
             self._take_finished()
             with self._lock:
@@ -89,7 +89,7 @@ class Lifetimes:
         """Poll, and free dropped memory and modules. Freeing waits for the device, and so for whoever reads them."""
         self.poll()
         if self._dropped:
-            with self._driver.beside_captures(), self._lock:
+            with self._driver.relaxed_capture_mode(), self._lock:
                 while self._dropped:
                     dropped = self._dropped.popleft()
                     self._driver.release(dropped.role, dropped.handle)
@@ -98,7 +98,7 @@ class Lifetimes:
         finished = []
         with self._lock:
             for stream, queue in list(self._queued.items()):
-                while queue and self._driver.has_happened(queue[0].done.handle):
+                while queue and self._driver.is_event_complete(queue[0].done.handle):
                     finished.append(queue.popleft())
                 if not queue:
                     del self._queued[stream]

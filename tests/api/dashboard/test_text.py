@@ -57,8 +57,8 @@ def test_highlighting_changes_no_text_and_adds_only_its_own_tags(suffix, pieces)
 def test_the_mark_is_under_the_column_however_the_file_was_saved(start, end, before):
     source = start + end.join([before.encode() + b"HERE", b"next\x1b\rline", b""])
     shown = highlighting.excerpt(source, 1, len(before.encode()) + 1)
-    assert (plain(shown.lines[0]), len(shown.lines)) == (shown.mark[1] + "HERE", 2)
-    assert len(shown.mark[1]) < 100
+    assert (plain(shown.lines[0]), len(shown.lines)) == (shown.mark.text_before + "HERE", 2)
+    assert len(shown.mark.text_before) < 100
 
 
 def test_a_huge_listing_is_cut_and_says_by_how_much():

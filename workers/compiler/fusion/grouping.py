@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from workers.compiler.frontend.graph.fuser import Fuser, RowReduction
+from workers.compiler.frontend.graph.fuser import Fuser, RowReductionSpec
 from workers.compiler.frontend.graph.nodes import (
     Elementwise,
     Indexed,
@@ -70,7 +70,7 @@ class GreedyFuser(Fuser):
             else:
                 return node
 
-    def reduce_rows(self, reduction: RowReduction, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> list[Node]:
+    def reduce_rows(self, reduction: RowReductionSpec, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> list[Node]:
         self._row_buffers.append(pending := RowBuffers.of(reduction, sizes, emit))
         return [
             RowTotal(source.element, sizes, buffer, reduction=reduction, number=number)
@@ -106,7 +106,8 @@ class GreedyFuser(Fuser):
         """Bound a kernel's arguments from above.
 
         It takes an element count and its buffers. With dynamic sizes it also takes its extents, and the strides of each
-        operand that it does not read contiguously.
+        operand that it does not read contiguously. An unranked kernel is charged for `max_rank` loops whatever its
+        operands, even if `emit_map` then needs only one.
         """
         indexed_weight = sum(leaf.weight for leaf in {leaf for leaf, _ in leaves} if isinstance(leaf, Indexed))
         if is_static(shape):

@@ -1,13 +1,14 @@
 """Emits a group of nodes as one elementwise kernel.
 
-Each buffer that the group reads at its own index becomes an operand of the nest, and its broadcast or transpose becomes
-that operand's indexing map. For `tanh(x) + y`, where `y` is a row:
+Each buffer that is subscripted directly by the loop counters becomes an operand of the nest, and its broadcast or
+transpose becomes that operand's indexing map. For `tanh(x) + y`, where `y` is a row:
 
     linalg.generic {indexing_maps = [(d0, d1) -> (d0, d1), (d0, d1) -> (d1), (d0, d1) -> (d0, d1)]}
         ins(%x, %y) outs(%out) { %t = func.call @tanh(%a); %r = func.call @add(%t, %b); linalg.yield %r }
 
-A broadcast that only the run can tell becomes a view with a stride that may be 0. An unranked group gets a fixed number
-of loops, so every nest is ranked. A buffer behind an `Indexed` node is no operand: the body reads it with `farm.load`.
+A dynamic size may turn out to be 1 at run time, and so broadcast. Its operand becomes a view whose stride is then 0. An
+unranked group gets a fixed number of loops, so every nest is ranked. A buffer behind an `Indexed` node is read at a
+computed index, so it is no operand: the body reads it with `farm.load`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from collections.abc import Callable, Sequence
 from workers.compiler.frontend.graph.buffers import contiguous_strides, view
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.loop_nest import NestOperand, emit_nest
-from workers.compiler.frontend.graph.nodes import Node, Stored, Use, identity
+from workers.compiler.frontend.graph.nodes import NO_DIMENSION, Node, Stored, Use, identity
 from workers.compiler.frontend.graph.reading import evaluate, may_broadcast, post_order, zero_if_broadcast
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, Unranked
 from workers.compiler.ir.contexts import front
@@ -45,7 +46,8 @@ def _ranked_operand(node: Stored, dims: Sequence[int], extents: Sizes, shapes: S
     assert isinstance(node.shape, tuple)
     sizes = shapes.canonical(node.shape)
     loops = [
-        None if loop < 0 or (size == 1 and extents[loop] != 1) else loop for loop, size in zip(dims, sizes, strict=True)
+        None if loop == NO_DIMENSION or (size == 1 and extents[loop] != 1) else loop
+        for loop, size in zip(dims, sizes, strict=True)
     ]
     view_sizes = [size if loop is None else extents[loop] for loop, size in zip(loops, sizes, strict=True)]
     if not any(map(may_broadcast, sizes, view_sizes)):
@@ -80,6 +82,7 @@ def _unranked_operands(
     def operand(node: Stored) -> NestOperand:
         if node.shape == ():
             return NestOperand(node.buffer, [])
+        # An operand of the result's own shape has no row of strides, and None makes its view contiguous.
         return NestOperand(view(node.buffer, extents, strides.get(node.shape)), range(len(extents)))
 
     return extents, list(map(operand, nodes))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from workers.compiler.frontend.graph.buffers import memref_type
 from workers.compiler.frontend.graph.flow import Values
-from workers.compiler.frontend.graph.fuser import RowReduction
+from workers.compiler.frontend.graph.fuser import RowReductionSpec
 from workers.compiler.frontend.graph.loop_nest import emit_nest, reduction_loop
 from workers.compiler.frontend.graph.nodes import (
     Dims,
@@ -42,7 +42,7 @@ _MAX_REDUCTIONS = 4
 class RowTotal(Stored):
     """A result of a row reduction. A kernel over the same rows may recompute it, and any other reads its buffer."""
 
-    reduction: RowReduction
+    reduction: RowReductionSpec
     # Which of the reduction's results this is.
     number: int
 
@@ -67,7 +67,7 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
         ]
 
     # Each reduction comes after those that its sources use.
-    reductions: dict[RowReduction, None] = {}
+    reductions: dict[RowReductionSpec, None] = {}
 
     def collect(nodes: Sequence[Node], depth: int) -> None:
         for total, _ in totals_in(nodes) if depth < _MAX_REDUCTIONS else ():
@@ -84,7 +84,7 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
         return None
 
     def body(_: Values, counter: Callable[[int], Int]) -> Values:
-        totals: dict[RowReduction, Values] = {}
+        totals: dict[RowReductionSpec, Values] = {}
         row = [counter(loop) for loop in range(len(extents) - 1)]
 
         def elements(nodes: Sequence[Node], column: Int) -> Values:
@@ -113,7 +113,7 @@ class RowBuffers:
     emit: Callable[[], Sequence[Value]] | None = None
 
     @staticmethod
-    def of(reduction: RowReduction, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> "RowBuffers":
+    def of(reduction: RowReductionSpec, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> "RowBuffers":
         """Put off emitting a reduction if its shapes are static, and otherwise emit it now.
 
         Later checks may equate a dynamic size with a value that does not exist yet at this point of the host program.

@@ -21,7 +21,13 @@ DELIVER = "farm.deliver"
 def place_results(function: Op, donated: Mapping[int, bool]) -> None:
     """Mark each result's allocation, or deliver the result by a copy where there is no single one.
 
-    `donated` says for each donated result whether `donate` has already given it its storage.
+    `donated` is what `donate` returned, by result number:
+
+    - True: the result is already in its donated argument's storage, and is left alone.
+    - False: it has a donated argument but is not in it yet, so it is always delivered by a copy.
+    - Absent: it has no donated argument.
+
+    `ownership.py` must have run, so that no result is an argument and no two results share an allocation.
     """
     terminator = ops_in(body := body_of(function))[-1]
     for number, result in enumerate(terminator.operands):
@@ -39,7 +45,10 @@ def place_results(function: Op, donated: Mapping[int, bool]) -> None:
 
 
 def _allocations_of(buffer: Value, block: Block) -> list[Op] | None:
-    """Return the allocations that a buffer may come from, or None unless exactly one of them runs, once."""
+    """Return the buffer's allocation in `block`, or for the result of an `scf.if`, the allocations of both sides.
+
+    Exactly one of those runs, once. Return None if the buffer may come from anywhere else, such as a loop.
+    """
     root = root_of(buffer)
     if (op := defining_op(root)) is None or op.block != block:
         return None

@@ -1,8 +1,10 @@
 """The contract of every schedule.
 
 A schedule is a frozen dataclass, and each instance is one configuration, such as `TiledMatmul(tile=64, k_tile=16)`.
-It lists its configurations for a kernel and a target, and each of those emits the kernel's loops. The fields are plain
-numbers and booleans, so a configuration can be stored as JSON and be part of a key.
+It lists its configurations for a kernel and a target, and each of those emits the kernel's loops.
+
+Nothing is tuned today: a build always takes the default, which is the first configuration that can be emitted. The
+fields are plain numbers and booleans, so that a tuned configuration could be stored as JSON and be part of a key.
 """
 
 import abc

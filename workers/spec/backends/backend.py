@@ -57,7 +57,8 @@ class Backend:
     libraries: tuple[str, ...] = ()
 
     # A linked kernel stores this number for the kind of a variant, so it must agree with farm.c and never change.
-    # The runtime tries the lowest first. None means that its targets cannot be linked.
+    # Within one vendor, the runtime tries the lowest first. It orders the vendors itself: CUDA, HIP, and then the CPU.
+    # None means that its targets cannot be linked.
     link_rank: int | None
     # A link packs its device images into this artifact. None means that it has no code apart from the host's.
     container: str | None = None

@@ -1,6 +1,7 @@
 """x86-64 and AArch64."""
 
 from workers.spec.backends.backend import COMMON_OPTIONS, Backend
+from workers.spec.cpu_options import CpuOptions
 
 
 class Cpu(Backend):
@@ -9,17 +10,7 @@ class Cpu(Backend):
     kind = "cpu"
     vendor = "CPU"
     title = "CPUs, as a shared library and an object file"
-    options = COMMON_OPTIONS | {
-        "vectorize",
-        "vector_size",
-        "peel",
-        "fuse_fill",
-        "reduction_1d_tile_size",
-        "reduction_2d_tile_sizes",
-        "codegen_transpose",
-        "approximate_math",
-        "multithread",
-    }
+    options = COMMON_OPTIONS.union(CpuOptions.model_fields)
     stages = "workers.compiler.backends.cpu:STAGES"
     final_stage = "cpu"
     final_code = "LLVM IR"

@@ -24,6 +24,7 @@ from workers.compiler.frontend.graph.fuser import Fuser
 from workers.compiler.frontend.graph.host_values import HostValues
 from workers.compiler.frontend.graph.loop_nest import emit_nest
 from workers.compiler.frontend.graph.nodes import (
+    NO_DIMENSION,
     Elementwise,
     Indexed,
     Node,
@@ -218,7 +219,7 @@ class GraphBuilder:
         non_unit_sizes = {dimension: size for dimension, size in enumerate(after) if size != 1}
         if isinstance(before, tuple) and [size for size in before if size != 1] == list(non_unit_sizes.values()):
             dimensions = iter(non_unit_sizes)
-            return self.rearranged(node, sizes, [-1 if size == 1 else next(dimensions) for size in before])
+            return self.rearranged(node, sizes, [NO_DIMENSION if size == 1 else next(dimensions) for size in before])
         self.shapes.check_reshape(before, after)
         if isinstance(node, Splat):
             return self.rearranged(Splat(node.element, (), node.number), sizes, [])

@@ -15,7 +15,7 @@ from workers.compiler.ir.core import Value
 
 
 @dataclass(frozen=True, eq=False)
-class RowReduction:
+class RowReductionSpec:
     """A commutative reduction over the last dimension of `sources`, with one scalar initial value for each."""
 
     sources: Sequence[Node]
@@ -36,7 +36,7 @@ class Fuser(Protocol):
     def bounded(self, node: Elementwise) -> Elementwise:
         """Return an equivalent of a new node that fits in one kernel, materializing inputs until it does."""
 
-    def reduce_rows(self, reduction: RowReduction, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> list[Node]:
+    def reduce_rows(self, reduction: RowReductionSpec, sizes: Sizes, emit: Callable[[], Sequence[Value]]) -> list[Node]:
         """Return the results of a row reduction, which may fuse into the kernels that read them.
 
         `emit` emits the reduction on its own, and returns its buffers. It may be called as late as `finish`, or never.

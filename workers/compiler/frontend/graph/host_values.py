@@ -5,7 +5,17 @@ is computed on the device and read back with `farm.read`, which makes the host w
 """
 
 from workers.compiler.frontend.graph.fuser import Fuser
-from workers.compiler.frontend.graph.nodes import Elementwise, HostSize, Indexed, Iota, Node, Splat, StaticIndex, Stored
+from workers.compiler.frontend.graph.nodes import (
+    NO_DIMENSION,
+    Elementwise,
+    HostSize,
+    Indexed,
+    Iota,
+    Node,
+    Splat,
+    StaticIndex,
+    Stored,
+)
 from workers.compiler.frontend.graph.shapes import Shapes, Size, Sizes
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
@@ -106,7 +116,9 @@ class HostValues:
         for operand, dims in node.inputs:
             shape = self._shapes.canonical(operand.shape)
             assert dims is not None and isinstance(shape, tuple)
-            inner = tuple(0 if dim < 0 or size == 1 else index[dim] for dim, size in zip(dims, shape, strict=True))
+            inner = tuple(
+                0 if dim == NO_DIMENSION or size == 1 else index[dim] for dim, size in zip(dims, shape, strict=True)
+            )
             inputs.append(self.element(operand, inner))
         are_small = all(isinstance(number, int) and abs(number) < _MAX_FOLDED_MAGNITUDE for number in inputs)
         if node.body is None or (node.keeps_sizes and (are_small or inputs[0] in self._tensor_sizes)):

@@ -17,7 +17,9 @@ from workers.compiler.frontend.graph.shapes import Shape, Size, is_static
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Index
 
-# For each dimension of an operand, the dimension of its user that it runs along, or -1 where only index 0 is read.
+# In `Dims`, this marks a dimension of which only index 0 is read.
+NO_DIMENSION = -1
+# For each dimension of an operand, the dimension of its user that it runs along, or `NO_DIMENSION`.
 # An unranked user has None instead, which lines the shapes up by NumPy's rule at run time.
 Dims: TypeAlias = tuple[int, ...] | None
 # A node, and how its dimensions map to those of whatever reads it. One node may be used in several arrangements.
@@ -125,7 +127,7 @@ def compose(inner: Dims, outer: Dims) -> Dims:
     if inner is None or outer is None:
         # A scalar's empty `Dims` suit any user. Anything else is lined up at run time.
         return None if inner else inner
-    return tuple(-1 if dimension < 0 else outer[dimension] for dimension in inner)
+    return tuple(NO_DIMENSION if dimension == NO_DIMENSION else outer[dimension] for dimension in inner)
 
 
 def leaves_of(node: Node) -> frozenset[Use]:

@@ -11,6 +11,7 @@ This is where lazy nodes fuse into their reader. Reading `tanh(x) + y` at `[i, j
 from collections.abc import Callable, Sequence
 
 from workers.compiler.frontend.graph.nodes import (
+    NO_DIMENSION,
     Dims,
     Elementwise,
     HostSize,
@@ -48,7 +49,7 @@ def evaluate(
     """
 
     def coordinate(loop: int, size: Size) -> Int:
-        if loop < 0 or size == 1:
+        if loop == NO_DIMENSION or size == 1:
             return Int(0)
         position, extent = counter(loop), extents[loop]
         return Int(zero_if_broadcast(position.size, size, extent)) if may_broadcast(size, extent) else position

@@ -1,6 +1,6 @@
 """Emits the kernels of a reduction, for reduces, dots, convolutions, pooling and Fourier transforms.
 
-A `Reduction` goes in, and usually one kernel comes out, with a marked loop that a schedule shares among lanes:
+A `ReductionSpec` goes in, and usually one kernel comes out, with a marked loop that a schedule shares among lanes:
 
     for each result index:  out[index] = reduce(initial(index), term(index, k) for k in range(length))
 
@@ -34,7 +34,7 @@ _MAX_SEQUENTIAL_LENGTH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduction:
+class ReductionSpec:
     """One or more tensors of one shape, each of whose elements combines `length` terms with an initial value."""
 
     # The signless element types and the sizes of the results.
@@ -53,7 +53,7 @@ class Reduction:
     kind: NestKind = NestKind.STRIDED
 
 
-def reduce(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+def reduce(graph: GraphBuilder, reduction: ReductionSpec) -> list[Node]:
     """Emit a reduction's kernels now, and return its results."""
     if reduction.kind is NestKind.MATMUL:
         return _unsplit(graph, reduction)
@@ -72,20 +72,20 @@ def reduce(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
     )
 
 
-def is_split(graph: GraphBuilder, reduction: Reduction) -> Bit:
+def is_split(graph: GraphBuilder, reduction: ReductionSpec) -> Bit:
     """Return the condition under which a reduction is first split into parts."""
     rule, results = _splitting(graph, reduction), product(reduction.sizes)
     is_long = (results < rule.results_below) & (reduction.length > rule.length_above)
     return is_long & (results * reduction.length > rule.elements_above) if rule.elements_above else is_long
 
 
-def _splitting(graph: GraphBuilder, reduction: Reduction) -> Splitting:
+def _splitting(graph: GraphBuilder, reduction: ReductionSpec) -> Splitting:
     if not reduction.commutes:
         return graph.settings.ordered
     return graph.settings.columns if reduction.kind is NestKind.COLUMNS else graph.settings.rows
 
 
-def _sequential(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+def _sequential(graph: GraphBuilder, reduction: ReductionSpec) -> list[Node]:
     """Emit a map with an unmarked loop in its body, which no schedule will regroup."""
 
     def elements_at(index: Index) -> Values:
@@ -97,7 +97,7 @@ def _sequential(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
     return graph.compute(reduction.elements, reduction.sizes, elements_at)
 
 
-def _tree(graph: GraphBuilder, reduction: Reduction, levels: int) -> list[Node]:
+def _tree(graph: GraphBuilder, reduction: ReductionSpec, levels: int) -> list[Node]:
     """Split a reduction for as long as it is worth splitting, up to `levels` times."""
     if not levels:
         return _unsplit(graph, reduction)
@@ -111,7 +111,7 @@ def _tree(graph: GraphBuilder, reduction: Reduction, levels: int) -> list[Node]:
     )
 
 
-def _unsplit(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
+def _unsplit(graph: GraphBuilder, reduction: ReductionSpec) -> list[Node]:
     def elements_at(index: Index) -> Values:
         term = functools.partial(reduction.term, index)
         return reduction_loop(reduction.length, reduction.initial(index), term, reduction.combine)
@@ -120,7 +120,7 @@ def _unsplit(graph: GraphBuilder, reduction: Reduction) -> list[Node]:
     return graph.compute(reduction.elements, reduction.sizes, elements_at, kind)
 
 
-def _reduce_parts(graph: GraphBuilder, whole: Reduction) -> Reduction:
+def _reduce_parts(graph: GraphBuilder, whole: ReductionSpec) -> ReductionSpec:
     """Emit the kernel that reduces each part, and return the reduction over the parts, which has the initial value."""
     is_columns, part_length = whole.kind is NestKind.COLUMNS, _splitting(graph, whole).part_length
     part_count, rank = whole.length.divided_up(part_length), len(whole.sizes)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.host_calls import SCRATCH_WORDS
-from workers.compiler.frontend.graph.nodes import Dims, Elementwise, Node, Splat
+from workers.compiler.frontend.graph.nodes import NO_DIMENSION, Dims, Elementwise, Node, Splat
 from workers.compiler.frontend.graph.shapes import Shapes, Size, Sizes, Unranked
 from workers.compiler.frontend.ops.op import TensorOp, signless
 from workers.compiler.ir.core import integers
@@ -86,8 +86,8 @@ def _ranked_result(
     for sizes, dims in zip(operands, placement, strict=True):
         for size, dimension in zip(sizes, dims, strict=True):
             meeting.setdefault(dimension, []).append(size)
-    # A dimension that is placed at -1 has size 1, and runs along none of the result's.
-    meeting.pop(-1, None)
+    # A dimension that is placed at `NO_DIMENSION` has size 1, and runs along none of the result's.
+    meeting.pop(NO_DIMENSION, None)
     combine = shapes.require_equal if must_be_equal else shapes.broadcast
     return tuple(functools.reduce(combine, meeting[dimension]) for dimension in range(len(meeting)))
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.nodes import Node
-from workers.compiler.frontend.graph.reduction import Reduction, reduce
+from workers.compiler.frontend.graph.reduction import ReductionSpec, reduce
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.ir.integers import Index, Int, product, unflatten
 from workers.compiler.ir.marks import NestKind
@@ -57,7 +57,7 @@ def nest(op: TensorOp) -> list[Node]:
     def initial(index: Index) -> Values:
         return graph.read_all(outputs, index)
 
-    sequential = Reduction(
+    sequential = ReductionSpec(
         elements=[node.element for node in outputs],
         sizes=graph.sizes(outputs[0]),
         length=product(extents[loop] for loop in reduced),

@@ -48,6 +48,8 @@ def replace_libm(library: Path) -> None:
     """
     link_map = _LinkMap.from_address(ctypes.CDLL(str(library))._handle)
     for name, slot in _libm_slots(link_map):
+        # RELRO may have made the page read-only. It is left writable on purpose: without full RELRO it may also hold
+        # data or lazily bound slots, which are written later.
         page, access = ctypes.c_size_t(slot - slot % mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE
         if _process.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), access):
             raise OSError(ctypes.get_errno(), f"cannot replace libm in {library}")
@@ -61,15 +63,15 @@ def _callback(symbol: bytes) -> "ctypes._CFunctionType":
 
     # A C compiler merges calls of `sin` and `cos` on the same argument into one of `sincos`.
     def sincos(x: float, sine: "ctypes._Pointer[Any]", cosine: "ctypes._Pointer[Any]") -> None:
-        sine[0], cosine[0] = _quietly("sin", x), _quietly("cos", x)
+        sine[0], cosine[0] = _evaluate_and_clear_exceptions("sin", x), _evaluate_and_clear_exceptions("cos", x)
 
     if name == "sincos":
         return ctypes.CFUNCTYPE(None, type_, *[ctypes.POINTER(type_)] * 2, use_errno=True)(sincos)
     parameters = [type_] * (2 if name in ("atan2", "pow") else 1)
-    return ctypes.CFUNCTYPE(type_, *parameters, use_errno=True)(functools.partial(_quietly, name))
+    return ctypes.CFUNCTYPE(type_, *parameters, use_errno=True)(functools.partial(_evaluate_and_clear_exceptions, name))
 
 
-def _quietly(name: str, *arguments: float) -> float:
+def _evaluate_and_clear_exceptions(name: str, *arguments: float) -> float:
     """Evaluate a function without leaving a floating-point exception raised.
 
     LLVM folds a call only if it raised none and left `errno` alone. The callbacks' `use_errno` restores `errno`.
@@ -86,7 +88,8 @@ def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
     while (pair := struct.unpack("qQ", ctypes.string_at(entry, 16)))[0]:
         tags[pair[0]], entry = pair[1], entry + 16
 
-    # A GNU hash table leaves out the imports, which come first, and its second word counts them.
+    # The second word of a GNU hash table is `symoffset`, the number of the first symbol that it hashes. Imports are
+    # not hashed, so they all come before that.
     import_count = _words(tags[_DT_GNU_HASH], 8)[1]
     name_offsets = _words(tags[_DT_SYMTAB], import_count * _ENTRY_BYTES)[::_ENTRY_WORDS]
     names = [ctypes.string_at(tags[_DT_STRTAB] + offset) for offset in name_offsets]

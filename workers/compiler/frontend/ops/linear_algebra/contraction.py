@@ -16,7 +16,7 @@ from typing import TypeAlias
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.nodes import Node
-from workers.compiler.frontend.graph.reduction import Reduction, reduce
+from workers.compiler.frontend.graph.reduction import ReductionSpec, reduce
 from workers.compiler.frontend.graph.shapes import is_static
 from workers.compiler.frontend.ops.linear_algebra.dot_algorithms import by_algorithm
 from workers.compiler.frontend.ops.op import TensorOp, accumulator_for
@@ -69,7 +69,7 @@ def summed(
     def add(left: Values, right: Values) -> Values:
         return [graph.scalar("add", lambda x, y: x + y, [element] * 2, *left, *right)]
 
-    reduction = Reduction(
+    reduction = ReductionSpec(
         elements=[ELEMENTS[element].signless],
         sizes=sizes,
         length=length,

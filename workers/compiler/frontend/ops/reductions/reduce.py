@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from workers.compiler.frontend.graph.builder import MAX_FUSED_WEIGHT, GraphBuilder
 from workers.compiler.frontend.graph.flow import Values
-from workers.compiler.frontend.graph.fuser import RowReduction
+from workers.compiler.frontend.graph.fuser import RowReductionSpec
 from workers.compiler.frontend.graph.nodes import Node, Stored, identity, leaves_of
-from workers.compiler.frontend.graph.reduction import Reduction, is_split, reduce
+from workers.compiler.frontend.graph.reduction import ReductionSpec, is_split, reduce
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.frontend.ops.reductions.reducers import Reducer, reducer_of
 from workers.compiler.ir.core import Value
@@ -53,7 +53,7 @@ def reduced(
         inner = iter(unflatten(number, reduced_sizes))
         return graph.read_all(sources, [next(inner if dim in dimensions else outer) for dim in range(len(sizes))])
 
-    reduction = Reduction(
+    reduction = ReductionSpec(
         elements=[node.element for node in nodes],
         sizes=loops,
         length=product(reduced_sizes),
@@ -73,7 +73,7 @@ def reduced(
     def emit() -> list[Value]:
         return [graph.materialize(node).buffer for node in reduce(graph, reduction)]
 
-    return graph.fuser.reduce_rows(RowReduction(sources, initial, reducer.combine), graph.shape(kept_sizes), emit)
+    return graph.fuser.reduce_rows(RowReductionSpec(sources, initial, reducer.combine), graph.shape(kept_sizes), emit)
 
 
 def _is_read_contiguously(graph: GraphBuilder, node: Node) -> bool:

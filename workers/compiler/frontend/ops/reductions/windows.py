@@ -7,7 +7,7 @@ from workers.compiler.frontend.graph import host_flow
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.flow import Combine, Values, for_loop, if_else
 from workers.compiler.frontend.graph.nodes import Node
-from workers.compiler.frontend.graph.reduction import Reduction, reduce
+from workers.compiler.frontend.graph.reduction import ReductionSpec, reduce
 from workers.compiler.frontend.ops.movement.slices import undilated
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.frontend.ops.reductions.reduce import reduction_operands
@@ -35,7 +35,7 @@ def reduce_window(op: TensorOp) -> list[Node]:
 
     def directly() -> list[Node]:
         can_pad_with_initial = reducer.absorbs_initial or all(axis.is_always_inside for axis in axes)
-        padded = Reduction(
+        padded = ReductionSpec(
             elements=elements,
             sizes=sizes,
             length=product(window),
