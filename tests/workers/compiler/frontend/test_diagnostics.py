@@ -118,7 +118,7 @@ def test_any_function_name_makes_a_valid_symbol(name):
 
 def test_a_tile_too_large_for_the_device_says_so():
     with pytest.raises(
-        farm.CompileError, match=r"\[gpu\]: option `tile_sizes`: 512 threads, but the device allows 256"
+        farm.CompileError, match=r"\[schedule\]: option `tile_sizes`: 512 threads, but the device allows 256"
     ):
         farm.compile(ADD, "sm_80", tile_sizes=[512], device={"max_threads_per_block": 256})
 
