@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from jax.export import Exported
     from jax.stages import Lowered
 
-# The lock is registered a second time, so that a fork takes it before the cache's handler, which was just imported,
-# stops all transactions. The lock's holder may need one.
+# Before a fork, handlers run in reverse order of registration. The imports above registered the cache's, which stops
+# all transactions, and this lock's holder may need one. So the lock is registered a second time, to be taken first.
 hold_across_forks(lambda: IMPORTING)
 
 
@@ -61,7 +61,10 @@ def compile(
 
 
 def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
-    """Compile a variant for the runtime's JIT, for the known target that is nearest to a device's architecture."""
+    """Compile a variant for the known target that is nearest to a device's architecture.
+
+    The runtime's JIT calls this from `farm/runtime/full_install.py`, through the lazy export in `farm/__init__.py`.
+    """
     return _compile(Origin("<the kernel's IR>", source), nearest_target(architecture), options)
 
 
@@ -70,6 +73,7 @@ def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
     if len(targets) != 1:
         raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
 
+    # These calls import modules on first use, and a fork must not catch such an import half done.
     with IMPORTING:
         kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
         settings = Settings.read()
@@ -106,6 +110,7 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
 
 
 def _embedded(settings: Settings) -> EmbeddedFarm:
+    # Opening a farm imports modules on first use too.
     with IMPORTING:
         return _embedded_for(os.getpid(), locate(settings), settings.limits)
 

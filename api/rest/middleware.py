@@ -70,9 +70,9 @@ class AccessMiddleware:
                 route = getattr(scope.get("route"), "path", "")
                 self._count(scope["method"], route, message["status"], scope.get("caller"))
                 is_delivery = message["status"] == 200 and access.is_delivery(scope["method"], scope["path"])
-            # Each piece of the body is noted, so that eviction keeps sparing results all through a long download.
+            # Each piece of the body counts, so that eviction keeps sparing results all through a long download.
             if is_delivery:
-                self._deliveries.note()
+                self._deliveries.extend_eviction_grace()
             await send(message)
 
         headers = dict(scope["headers"])
@@ -106,7 +106,7 @@ class AccessMiddleware:
         except HTTPException:
             return None
         self._count("GET", hot.route, 200, caller)
-        self._deliveries.note()
+        self._deliveries.extend_eviction_grace()
         return hot.message
 
     def _refresh_early(self) -> None:

@@ -18,7 +18,7 @@ from farm.inspection.grid import CellState, cell_state, running_positions
 from farm.inspection.miss_causes import BuildComparer, in_project
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause
-from workers.spec.links import LINK, Link, read_settings
+from workers.spec.links import LINK, Link, parse_shard_options
 from workers.spec.messages import Failure
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
@@ -99,7 +99,7 @@ def builds_in_job(cache: Cache, job: str, position: int) -> list[Build]:
             Build(
                 row.kernel,
                 row.target,
-                read_settings(row.target, row.options),
+                parse_shard_options(row.target, row.options),
                 cell_state(row.state, row.position in running),
                 row.key,
                 row.source,
@@ -128,7 +128,7 @@ def builds_in_cache(cache: Cache, key: str, name: str) -> list[Build]:
         Build(
             kernel or asked.metadata.get("symbol") or key[:12],
             each.parts["target"],
-            read_settings(each.parts["target"], canonical_json(each.metadata["options"])),
+            parse_shard_options(each.parts["target"], canonical_json(each.metadata["options"])),
             "hit",
             each.key,
             each.source,

@@ -15,7 +15,7 @@ from farm.errors import UsageError
 from farm.spec.projects import NO_PROJECT
 from farm.spec.shards import ShardSpec
 from farm.spec.status import JobSummary
-from workers.spec.links import read_settings
+from workers.spec.links import parse_shard_options
 
 Unbuilt = Literal["failed", "cancelled"]
 
@@ -46,7 +46,7 @@ def unbuilt_shards(cache: Cache, job: str, state: Unbuilt) -> list[ShardSpec]:
     A retry is a new job, since the clients of a finished one have already acted on its outcome.
     """
     query = select(shards.c.kernel, shards.c.target, shards.c.source, shards.c.options)
-    parse = functools.cache(read_settings)
+    parse = functools.cache(parse_shard_options)
     with cache.database.reading() as connection:
         rows = connection.execute(query.where(shards.c.job == job, shards.c.state == state).order_by(shards.c.position))
         specs = [ShardSpec(kernel, target, source, parse(target, options)) for kernel, target, source, options in rows]

@@ -24,8 +24,8 @@ from farm.runtime.dtypes import dtype_named
 from farm.runtime.libraries import load_library
 
 _SIMULATED_WARP_SIZES = {"sim": 32, "sim64": 64}
-# A call that allocates more than this at once stays off the fast path. Its overhead no longer counts, and the general
-# path has NumPy's allocator, which asks for huge pages.
+# A call that allocates more than this at once stays off the fast path. At that size the general path's overhead is
+# small beside the kernel's own time, and the general path has NumPy's allocator, which asks for huge pages.
 _MAX_FAST_PATH_BYTES = 2**20
 
 
@@ -54,7 +54,9 @@ class Executable:
         if any(value < 1 for row in table for value in row):
             raise ArtifactError(f"the metadata of {target} is damaged: a launch would have no threads")
         self._geometries = (abi.Geometry * len(table))(*(abi.Geometry(*row) for row in table))
-        # This names every device function. Folders from before dynamic shared memory have no such field.
+        self._function_names = [each["name"] for each in functions]
+        # Every function has an entry, since `LoadedImage` loads those that are named here.
+        # Folders from before dynamic shared memory have no such field.
         self._dynamic_shared_memory = {each["name"]: each.get("dynamic_shared_memory", 0) for each in functions}
         if not all(0 <= size < 2**31 for size in self._dynamic_shared_memory.values()):
             raise ArtifactError(f"the metadata of {target} is damaged: no launch can have that much shared memory")
@@ -76,7 +78,7 @@ class Executable:
         """Load the device code now, for the caller's current GPU. Raises RunError if it does not run there."""
         if self._kind == "sim":
             # Reading the property loads the image.
-            _ = self._new_simulator
+            _ = self._simulator_factory
         elif self._kind != "cpu":
             self._image_on(None)
 
@@ -105,7 +107,7 @@ class Executable:
         if isinstance(device, Gpu):
             device.mark_written(result.tensor if result.given is None else result.given for result in results)
         # Only a CPU library has native callbacks, so no other call takes the fast path.
-        if not self._callbacks or run.saw_values or storage.largest_allocation > _MAX_FAST_PATH_BYTES:
+        if not self._callbacks or not run.is_repeatable or storage.largest_allocation > _MAX_FAST_PATH_BYTES:
             return Returned(results)
         argument_types = [ArrayType(each.tensor.shape, each.tensor.dtype) for each in arguments]
         result_types = list(map(ArrayType, shapes, self._result_dtypes))
@@ -115,16 +117,16 @@ class Executable:
         if self._kind == "cpu":
             return Cpu()
         if self._kind == "sim":
-            return self._new_simulator()
+            return self._simulator_factory()
         results_stay_on_device = call.ordinal is not None or call.settings.from_dlpack is not None
         return Gpu(self._image_on(call.ordinal), call.stream, results_stay_on_device, borrowed)
 
     @functools.cached_property
-    def _new_simulator(self) -> Callable[[], Simulator]:
+    def _simulator_factory(self) -> Callable[[], Simulator]:
         """A function that makes a simulated GPU for one call."""
         description, image = self._description, load_library(self._image)
         # A missing function is reported now, and not in the middle of a call.
-        for name in self._dynamic_shared_memory:
+        for name in self._function_names:
             _function_in(image, f"{name}_thread")
         if self._emulation:
             warp_size, static = self._emulation["warp_size"], self._emulation["shared_memory"]

@@ -24,8 +24,8 @@ class DeliveryTracker:
         self._grace = grace
         self._has_delivered = False
 
-    def note(self) -> None:
-        """Note that results have just been named or sent. This never waits."""
+    def extend_eviction_grace(self) -> None:
+        """Start or prolong the whole cache's burst, as results have just been named or sent. This never waits."""
         self._has_delivered = True
 
     def share(self) -> None:

@@ -23,7 +23,7 @@ def links_for(kernels: Iterable[tuple[str, Mapping[str, Options]]], interface: I
         identifier = re.sub(r"[^A-Za-z0-9_]", "_", name) if interface == "farm" else ""
         if identifier and (other := kernel_by_identifier.setdefault(identifier, name)) != name:
             raise UsageError(f"the kernels '{other}' and '{name}' would both be farm_kernel_{identifier}: rename one")
-        members = {each: shards[each] for each in sorted(shards) if TARGETS[each].backend.link_rank is not None}
+        members = {each: shards[each] for each in sorted(shards) if TARGETS[each].backend.variant_kind is not None}
         try:
             links[name] = Link(identifier=identifier, interface=interface, members=members)
         except ValidationError as error:

@@ -28,8 +28,8 @@ class Variant:
     @property
     def kind_code(self) -> int:
         """The value of farm.c's enum for this kind of code, such as `KIND_CUBIN`."""
-        assert self.target.backend.link_rank is not None
-        return self.target.backend.link_rank
+        assert self.target.backend.variant_kind is not None
+        return self.target.backend.variant_kind
 
     @property
     def geometries(self) -> list[list[int]]:
@@ -104,9 +104,9 @@ class Parts:
 
 
 def _preference(name: str) -> tuple[int, int, int, str]:
-    """Sort by the backend's `link_rank`, and then with the newest architecture first, and `sm_90a` before `sm_90`.
+    """Sort by the backend's `variant_kind`, and then with the newest architecture first, and `sm_90a` before `sm_90`.
 
     The newest is taken to be the one whose name's digits make the largest number. The order matters only among
     NVIDIA's targets and among CPUs, where several may run on one device. An hsaco runs on just one architecture.
     """
-    return TARGETS[name].backend.link_rank or 0, -int(re.sub(r"\D", "", name)), -len(name), name
+    return TARGETS[name].backend.variant_kind or 0, -int(re.sub(r"\D", "", name)), -len(name), name

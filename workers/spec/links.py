@@ -17,7 +17,8 @@ LINK_FILES = {
     "fatbin": "farm_{}.fatbin",
     "bundle": "farm_{}.hipfb",
 }
-# TensorFlow dropped the argument `max_supported_rank` from `tf_jit_compile`. The last is for releases that have it.
+# TensorFlow dropped the argument `max_supported_rank` from `tf_jit_compile`.
+# "tensorflow-max-rank" is for the releases that still take it, and "tensorflow" is for the later ones.
 Interface = Literal["farm", "tensorflow", "tensorflow-max-rank"]
 
 
@@ -39,7 +40,7 @@ class Link(BaseModel):
     @model_validator(mode="after")
     def _can_be_one_object(self) -> Self:
         backends = [TARGETS[name].backend for name in self.members]
-        if not backends or any(backend.link_rank is None for backend in backends):
+        if not backends or any(backend.variant_kind is None for backend in backends):
             raise ValueError("a link needs a GPU or CPU target: the simulator runs only from Python")
         if len(triples := {options.host_triple for options in self.members.values()}) > 1:
             raise ValueError(f"one object cannot be for both {' and '.join(sorted(triples))}: link each one's targets")
@@ -55,6 +56,6 @@ class Link(BaseModel):
         return {"identifier": self.identifier, "interface": self.interface, "members": members}
 
 
-def read_settings(target: str, text: str) -> Options | Link:
+def parse_shard_options(target: str, text: str) -> Options | Link:
     """Parse the JSON that the index holds as a shard's options, which is a `Link` if the shard is a link."""
     return (Link if target == LINK else Options).model_validate_json(text)

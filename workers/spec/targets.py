@@ -1,5 +1,9 @@
 """The table of targets: one row of data for each architecture. To add an architecture, add a row.
 
+A row is enough to build for a GPU, or for another level of an existing CPU family. To run that level's code,
+`farm/runtime/machine.py` and farm.c must detect it. A new CPU family needs both, and also its triple in `hardware.py`
+and `options.py`, and its baseline in `workers/compiler/tools/llvm.py`.
+
 `hardware.py` explains the fields. A key covers its own target's row and not this file, so a new row changes no other
 target's keys. For the same reason, the compiler must take what it needs from the row that it is given.
 

@@ -55,7 +55,11 @@ def router(service: Service, streams: EventStreams) -> APIRouter:
         idempotency_key: _IdempotencyKey = None,
         project: Project = NO_PROJECT,
     ) -> Accepted:
-        """Start a job: a shard for each kernel and target. A repeat with the same key gives the same job."""
+        """Start a job: a shard for each kernel and target.
+
+        An identical request with the same submitter and `Idempotency-Key` gives the same job. A different request
+        with that submitter and key is refused.
+        """
         return start(body, response, caller, idempotency_key, project)
 
     @routes.post("/links", status_code=202)
@@ -82,10 +86,10 @@ def router(service: Service, streams: EventStreams) -> APIRouter:
         limit: Annotated[int, Query(ge=0, le=PAGE_SIZE)] = PAGE_SIZE,
     ) -> JobStatus:
         """A job's state and counts, and a page of its results."""
-        # A request for the first page may be a mere poll, but a client that reads on is collecting the results, so
-        # eviction must spare them.
+        # A request for the first page may be a mere poll, but a client that reads on is collecting the results.
+        # That lengthens the periodic eviction's grace period for the whole cache, and not just for this job.
         if offset:
-            service.deliveries.note()
+            service.deliveries.extend_eviction_grace()
         return find(id, offset, limit)
 
     @routes.get("/jobs/{id}/events", response_class=Response, responses=_EVENTS)

@@ -151,7 +151,7 @@ struct FarmKernel {
 };
 /* END GENERATED */
 
-/* These are the values of a Variant's `kind`, which is its backend's `link_rank` in the compiler. */
+/* These are the values of a Variant's `kind`, which is its backend's `variant_kind` in the compiler. */
 enum { KIND_CUBIN, KIND_HSACO, KIND_PTX, KIND_CPU };
 
 /* ==================================================================================================================

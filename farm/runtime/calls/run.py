@@ -43,8 +43,8 @@ class Run:
         self.custom_calls = call.custom_calls
         self.launches = call.launches
         self.error: BaseException | None = None
-        # This is set once an element has reached the host code or the user, after which the call is not repeatable.
-        self.saw_values = False
+        # A print, a custom call or the host code's read of an element clears this, to keep the call off the fast path.
+        self.is_repeatable = True
 
     def call(self, entry: Any, geometries: Any, tensors: Sequence[Tensor], result_count: int) -> list[PlacedResult]:
         """Call the entry on these tensors. If a callback raised an exception, it is raised again here."""
@@ -124,13 +124,13 @@ def _report_error(run: Run, code: int, message: bytes) -> None:
 
 @_callback(abi.Print)
 def _print(run: Run, label: bytes, dtype: bytes, address: int, count: int) -> None:
-    run.saw_values = True
+    run.is_repeatable = False
     print(f"{label.decode()}: {run.read(address, dtype_named(dtype.decode()), [count])!r}", file=sys.stderr)
 
 
 @_callback(abi.Read, on_error=1)
 def _read(run: Run, destination: int, source: int, size: int) -> int:
-    run.saw_values = True
+    run.is_repeatable = False
     run.device.read(destination, source, size)
     return 0
 
@@ -140,7 +140,7 @@ def _call(run: Run, target: bytes, config: bytes, dtypes: bytes, address: int, i
     """Make a custom call: run the user's function on the first `inputs` tensors, and copy its results to the rest."""
     if (function := run.custom_calls.get(name := target.decode())) is None:
         raise RunError(f"the custom call {name!r} has no function: give it one with `program.register`")
-    run.saw_values = True
+    run.is_repeatable = False
     tensors = (abi.Tensor * (inputs + outputs)).from_address(address)
     described = [
         (tensor.data, dtype_named(dtype), tuple(tensor.sizes[: tensor.rank]))

@@ -76,7 +76,7 @@ def test_a_servers_eviction_spares_what_is_held_or_being_fetched_until_that_has_
 
     publish(cache, b"fetched from another server")
     for _ in range(8):
-        fetching.note()
+        fetching.extend_eviction_grace()
         fetching.share()
         assert entries_after(12) == 1
     set_hold(cache.database, "a" * 32, [publish(cache, b"held by a build that is killed")], cache.clock())

@@ -16,5 +16,5 @@ class Amd(Backend):
     final_code = "AMD assembly"
     sources = ("spec/backends/amd.py", "compiler/backends/amd")
     libraries = ("ocml",)
-    link_rank = 1
+    variant_kind = 1
     container = "bundle"

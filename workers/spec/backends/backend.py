@@ -56,9 +56,9 @@ class Backend:
     packages: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
 
-    # A linked kernel stores this number for the kind of a variant, so it must agree with farm.c and never change.
+    # This is a frozen ABI tag, shared with farm.c's `KIND_` enum. Linked kernels store it, so never renumber it.
     # Within one vendor, the runtime tries the lowest first. It orders the vendors itself: CUDA, HIP, and then the CPU.
     # None means that its targets cannot be linked.
-    link_rank: int | None
+    variant_kind: int | None
     # A link packs its device images into this artifact. None means that it has no code apart from the host's.
     container: str | None = None

@@ -15,4 +15,4 @@ class Cpu(Backend):
     final_stage = "cpu"
     final_code = "LLVM IR"
     sources = ("spec/backends/cpu.py", "compiler/backends/cpu", "compiler/schedules/cpu")
-    link_rank = 3
+    variant_kind = 3

@@ -16,7 +16,7 @@ class NvidiaPtx(Backend):
     final_code = "PTX"
     sources = ("spec/backends/nvidia.py", "compiler/backends/nvidia")
     libraries = ("libdevice",)
-    link_rank = 2
+    variant_kind = 2
     container = "fatbin"
 
 
@@ -27,4 +27,4 @@ class NvidiaCubin(NvidiaPtx):
     title = "NVIDIA, as a cubin"
     stages = "workers.compiler.backends.nvidia:CUBIN_STAGES"
     packages = ("nvidia-nvjitlink-cu12",)
-    link_rank = 0
+    variant_kind = 0

@@ -15,4 +15,4 @@ class Simulator(Backend):
     final_stage = "device"
     final_code = "LLVM IR"
     sources = ("spec/backends/simulator.py", "compiler/backends/simulator")
-    link_rank = None
+    variant_kind = None

@@ -54,7 +54,7 @@ def defer(
             front.op(PREFIX + "yield", flatten(source.inline(block, unflatten(parameters, inner.arguments))))
     # The second suffix has no dot, so that it matches `dynamic_reduce_window` too.
     if copy.name.endswith((".reduce", "reduce_window")):
-        copy.attributes[reducers.NAMES] = front.string(" ".join(reducer_names(blocks[0], source.functions)))
+        copy.attributes[reducers.REDUCER_ATTRIBUTE] = front.string(" ".join(reducer_names(blocks[0], source.functions)))
     return unflatten(types, copy.results)
 
 

@@ -1,4 +1,8 @@
-"""The canonical form of a parsed module, from which its cache key is made."""
+"""The canonical form of a parsed module, from which its cache key is made.
+
+The `parse` stage has already removed the module's name and its shardings, so neither reaches the key. The text is also
+stored as the `mlir` artifact of a kernel that may be compiled again when it is called, so it must stay parseable.
+"""
 
 from cache.keys import digest_of
 from workers.compiler.ir.core import Op

@@ -1,6 +1,8 @@
 ; The functions that a kernel calls in place of the GPU's own instructions: its position in the grid, barriers,
 ; exchanges between lanes and checked accesses. They are inlined into every kernel. The other files here are compiled
 ; only once.
+;
+; records.ll defines the types, and explains the numbers of their fields, of the reasons to wait and of the faults.
 
 ; These three are placeholders. Once everything is inlined, the simulator backend replaces their calls with the running
 ; Thread, with a distinct number for each call site, and with a branch out of the coroutine.
@@ -86,7 +88,8 @@ define linkonce_odr i64 @farm_sim_access(i64 %origin, i64 %address, i64 %bytes, 
   ret i64 %real
 }
 
-; Suspends the thread until the scheduler resumes it. The arguments become fields 3, 5 and 6 of its Thread.
+; Suspends the thread until the scheduler resumes it. Its Thread records the reason (1 a block's barrier, 2 an
+; exchange, 3 a warp's barrier), the lanes that it waits for, and the word that it offers them.
 define internal void @wait(i64 %reason, i64 %lanes, i32 %word) alwaysinline {
   %thread = call ptr @farm_sim_thread()
   %site = call i64 @farm_sim_site()
@@ -119,7 +122,8 @@ define linkonce_odr i64 @farm_sim_exchange(i32 %word, i64 %lanes) alwaysinline {
 }
 
 ; Returns the word that a lane offered in the exchange that this thread has just left. A lane that took no part gives
-; a value that will be noticed, since a GPU leaves it undefined.
+; 0xDBDBDBDB, which warps.ll fills in. A GPU leaves that word undefined,
+; so a kernel that uses it should go visibly wrong.
 define linkonce_odr i32 @farm_sim_peek(i32 %lane) alwaysinline {
   %run = call ptr @run()
   %bounded = and i32 %lane, 63
@@ -139,6 +143,7 @@ define linkonce_odr void @farm_sim_exit() alwaysinline {
   unreachable
 }
 
+; Records a fault of kind 8, a trap, and ends the thread. It has no address or size, and -1 names no other thread.
 define linkonce_odr void @farm_sim_trap() alwaysinline {
   %thread = call ptr @farm_sim_thread()
   call void @farm_sim_fault(ptr %thread, i64 8, i64 0, i64 0, i64 -1)

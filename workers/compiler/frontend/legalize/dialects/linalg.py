@@ -14,6 +14,7 @@ Any other op, such as a matmul, goes to `linalg_nests.py`.
 
 import re
 
+from workers.compiler.frontend.graph.nodes import NO_DIMENSION
 from workers.compiler.frontend.legalize import farm_ops
 from workers.compiler.frontend.legalize.dialects import arith
 from workers.compiler.frontend.legalize.dialects.linalg_nests import indexing_maps, loop_nest
@@ -35,7 +36,7 @@ _NAMED_NESTS = """batch_matmul batch_matvec batch_reduce_matmul batch_vecmat con
 
 
 def _elementwise_loops(source: SourceOp) -> list[list[int]] | None:
-    """For each dimension of each operand, the loop that indexes it, or -1 for a dimension of size 1 indexed by 0.
+    """For each dimension of each operand, the loop that indexes it, or `NO_DIMENSION` if it has size 1 and index 0.
 
     Return None if the op is not elementwise: a subscript is an expression, or some loop does not index an output.
     """
@@ -54,7 +55,7 @@ def _elementwise_loops(source: SourceOp) -> list[list[int]] | None:
         for subscript, size in zip(subscripts, TensorType.of(operand.type).sizes or (), strict=True):
             if not re.fullmatch(r"d\d+", subscript) and (subscript, size) != ("0", 1):
                 return None
-        loops.append([-1 if subscript == "0" else int(subscript[1:]) for subscript in subscripts])
+        loops.append([NO_DIMENSION if subscript == "0" else int(subscript[1:]) for subscript in subscripts])
     of_outputs = loops[-len(source.outputs) :]
     return loops if all(sorted(each) == list(range(maps.loop_count)) for each in of_outputs) else None
 
@@ -106,7 +107,7 @@ def _new_outputs(source: SourceOp) -> list[Value]:
         type_ = checked_type(result.type, op.location)
         iotas = [_iota_like(output, order.index(counter.attributes["dim"].value)) for counter in counters]
         # The map's dimensions are those of this output, so each loop is replaced with its position in the output.
-        dims = [[-1 if loop < 0 else order.index(loop) for loop in operand] for operand in loops]
+        dims = [[NO_DIMENSION if loop == NO_DIMENSION else order.index(loop) for loop in operand] for operand in loops]
         # An iota has the output's shape, and a value from outside is a scalar.
         dims += [list(range(len(order)))] * len(iotas) + [[]] * len(outside)
 

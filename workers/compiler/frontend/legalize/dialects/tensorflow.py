@@ -67,9 +67,10 @@ def _check_types(source: SourceOp, rule: Rule) -> None:
 
 
 def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
-    """The keyword arguments of the rule, from those of its attributes that the op has."""
+    """The keyword arguments of the rule, from the op's attributes and its result's type."""
     keywords: dict[str, Any] = {}
     for name in rule.attributes:
+        # `to` is no attribute of the op. It is the parameter by which a rule asks for the result's element type.
         if name == "to":
             keywords[name] = source.result.element
         elif (attribute := source.attribute(name)) is not None:
@@ -82,13 +83,15 @@ def _attributes(source: SourceOp, rule: Rule) -> dict[str, Any]:
 def _dims(source: SourceOp) -> Dims | None:
     """The map's `dims` for `BiasAdd` and `Select`, which may line a vector up with a dimension other than the last."""
     first, *others = source.operands
+    # A string attribute prints with its quotes. Formats such as "NCHW" and "NCDHW" have the channels in dimension 1.
     if source.name == "tf.BiasAdd" and str(source.attribute("data_format")).startswith('"NC'):
         if farm_ops.rank_of(first) < 2 or farm_ops.rank_of(others[0]) != 1:
             raise source.error("has operands of the wrong ranks", "Give a value of rank 2 or more, and a vector.")
         return [range(farm_ops.rank_of(first)), [1]]
     if source.name == "tf.Select":
         condition, then, otherwise = (TensorType.of(operand.type).sizes for operand in source.operands)
-        # A vector as the condition picks along dimension 0. This applies only if all three types have a rank above 0.
+        # A vector as the condition picks along dimension 0. The values must have one known rank above 0: the sizes
+        # of a scalar are empty and those of an unranked tensor are None, so both count as false here.
         if condition and then and otherwise and len(condition) == 1 and len(then) == len(otherwise):
             return [[0], range(len(then)), range(len(then))]
     return None

@@ -27,22 +27,23 @@ _MAX_LENGTH = 2**24
 def fft(op: TensorOp) -> list[Node]:
     graph, kind, lengths, element = op.graph, op.enum("fft_type"), op.integers("fft_length"), op.elements[0]
     sizes = graph.sizes(op.operands[0])
-    # The kinds are FFT, RFFT and their inverses, IFFT and IRFFT, whose exponents are positive.
+    # The sign in exp(sign * 2 pi i * j * k / n) is -1 for FFT and RFFT, and +1 for their inverses, IFFT and IRFFT.
     sign = 1 if kind.startswith("I") else -1
     if not all(0 < length <= _MAX_LENGTH for length in lengths):
         raise op.error(f"has the lengths {lengths}", f"Give lengths from 1 to {_MAX_LENGTH:,}.")
     # A real signal's spectrum is symmetric, so only half of its last dimension is stored.
-    half = lengths[-1] // 2 + 1
+    stored_length = lengths[-1] // 2 + 1
     # The transform runs over the dimensions from `first` to `last`, and those before them are a batch.
     first, last = len(sizes) - len(lengths), len(sizes) - 1
-    for size, length in zip(sizes[first:], [*lengths[:-1], half] if kind == "IRFFT" else lengths, strict=True):
+    for size, length in zip(sizes[first:], [*lengths[:-1], stored_length] if kind == "IRFFT" else lengths, strict=True):
         graph.require_equal(size, Int(length))
+    # The list of conditions is empty, because this checks those that `require_equal` has just queued.
     graph.check(f"{op.name}: the shape %s does not end in the lengths of its transform", [], sizes)
 
     node = graph.converted(op.operands[0], element, f"complex<{ELEMENTS[element].stored_as}>")
     if kind == "RFFT":
         spectrum = _transformed(graph, node, last, lengths[-1], sign)
-        node = sliced(graph, spectrum, [Int(0)] * len(sizes), [*sizes[:-1], Int(half)])
+        node = sliced(graph, spectrum, [Int(0)] * len(sizes), [*sizes[:-1], Int(stored_length)])
     for dimension, length in enumerate(lengths[:-1] if kind in ("RFFT", "IRFFT") else lengths, first):
         node = _transformed(graph, node, dimension, length, sign)
     count = math.prod(lengths)
@@ -61,19 +62,24 @@ def _transformed(graph: GraphBuilder, node: Node, dimension: int, length: int, s
     twiddles = _twiddle_table(node.element, length, sign)
 
     def stockham_pass(source: Node, sub_length: int, radix: int) -> Node:
-        """Combine transforms of length `sub_length` into ones that are `radix` times as long."""
+        """Combine transforms of length `sub_length` into ones that are `radix` times as long.
 
-        def term(index: Index, number: Int) -> Value:
-            output, span = index[dimension], sub_length * radix
-            position = output // span * sub_length + output % sub_length + number * (length // radix)
-            twiddle = graph.read(twiddles, [number * (output % span) % span * (length // span)])
+        With `span = sub_length * radix`, element `k` of the result is the sum, for `j` from 0 to `radix - 1`, of
+
+            source[k // span * sub_length + k % sub_length + j * length // radix] * exp(sign * 2 pi i * j * k / span)
+        """
+
+        def term(index: Index, j: Int) -> Value:
+            k, span = index[dimension], sub_length * radix
+            position = k // span * sub_length + k % sub_length + j * (length // radix)
+            twiddle = graph.read(twiddles, [j * (k % span) % span * (length // span)])
             return multiply(graph, source.element, graph.read(source, replaced(index, dimension, position)), twiddle)
 
         return summed(graph, source.element, graph.sizes(source), Int(radix), term)
 
     radices = _radices(length)
-    for number, radix in enumerate(radices):
-        node = stockham_pass(graph.rereadable(node), math.prod(radices[:number]), radix)
+    for passes_done, radix in enumerate(radices):
+        node = stockham_pass(graph.rereadable(node), math.prod(radices[:passes_done]), radix)
     return node
 
 
@@ -101,14 +107,14 @@ def _twiddle_table(element: str, length: int, sign: int) -> Node:
     return Stored(element, (length,), data_buffer(parts.tobytes(), element, (length,)))
 
 
-def _full_spectrum(graph: GraphBuilder, half: Node, length: int) -> Node:
+def _full_spectrum(graph: GraphBuilder, stored_half: Node, length: int) -> Node:
     """Extend the stored half of a real signal's spectrum by its mirrored conjugate."""
-    half = graph.fusible(half)
+    stored_half = graph.fusible(stored_half)
 
     def element_at(index: Index) -> Value:
         is_stored = index[-1] <= length // 2
-        value = graph.read(half, [*index[:-1], is_stored.select(index[-1], length - index[-1])])
-        conjugate = graph.scalar("conjugate", lambda z: z.real.with_imaginary(-z.imag), [half.element], value)
+        value = graph.read(stored_half, [*index[:-1], is_stored.select(index[-1], length - index[-1])])
+        conjugate = graph.scalar("conjugate", lambda z: z.real.with_imaginary(-z.imag), [stored_half.element], value)
         return is_stored.pick(value, conjugate)
 
-    return graph.indexed(half.element, [*graph.sizes(half)[:-1], Int(length)], [half], element_at)
+    return graph.indexed(stored_half.element, [*graph.sizes(stored_half)[:-1], Int(length)], [stored_half], element_at)

@@ -10,6 +10,10 @@ from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Index, Int, all_of
 
+# Every element reads a dynamic slice's starts again. So a start stays lazy only if it takes at most this many loads and
+# kernel arguments, as `i + j` does.
+_MAX_START_WEIGHT = 2
+
 
 def transpose(op: TensorOp) -> list[Node]:
     return [transposed(op.graph, op.operands[0], op.integers("permutation"))]
@@ -30,14 +34,19 @@ def reverse(op: TensorOp) -> list[Node]:
     def source_index(index: Index) -> Index:
         return [sizes[dim] - 1 - coordinate if dim in flipped else coordinate for dim, coordinate in enumerate(index)]
 
-    return [op.graph.reindexed(node, sizes, source_index, is_static=all(size.is_known for size in sizes))]
+    # If the map of indices is known at compile time, the host can evaluate the result too, as it must for a shape.
+    is_static = all(size.is_known for size in sizes)
+    return [op.graph.reindexed(node, sizes, source_index, is_static=is_static)]
 
 
 def slice_(op: TensorOp) -> list[Node]:
-    """Check the bounds on the host, and read at `start + i * stride`. The bounds are attributes or operands."""
+    """Check the bounds on the host, and read at `start + i * stride`.
+
+    This lowers both `slice`, whose bounds are attributes, and `real_dynamic_slice`, whose bounds are operands.
+    """
     graph, (node, *bounds) = op.graph, op.operands
-    static = [op.sizes(name) for name in ("start_indices", "limit_indices", "strides")]
-    starts, limits, strides = list(map(graph.host_integers, bounds)) or static
+    from_attributes = [op.sizes(name) for name in ("start_indices", "limit_indices", "strides")]
+    starts, limits, strides = list(map(graph.host_integers, bounds)) or from_attributes
     sizes = graph.sizes(node)
     in_bounds = [
         (start >= 0) & (start <= limit) & (limit <= size) & (stride > 0)
@@ -58,13 +67,18 @@ def sliced(graph: GraphBuilder, node: Node, starts: Index, sizes: Index, strides
     def source_index(index: Index) -> Index:
         return [coordinate * step + start for coordinate, step, start in zip(index, steps, starts, strict=True)]
 
-    return graph.reindexed(node, sizes, source_index, is_static=all(each.is_known for each in (*starts, *steps)))
+    # Only the map of indices must be static for the host to evaluate the result. The sizes play no part in it.
+    is_static = all(each.is_known for each in (*starts, *steps))
+    return graph.reindexed(node, sizes, source_index, is_static=is_static)
 
 
 def dynamic_slice(op: TensorOp) -> list[Node]:
     """Read the operand at an offset. The kernel loads and clamps the starts, so the host never waits for them."""
     graph = op.graph
-    node, starts = graph.fusible(op.operands[0]), [graph.fusible(each, max_weight=2) for each in op.operands[1:]]
+    node, starts = (
+        graph.fusible(op.operands[0]),
+        [graph.fusible(each, max_weight=_MAX_START_WEIGHT) for each in op.operands[1:]],
+    )
     sizes, window = graph.sizes(node), op.sizes("slice_sizes")
     check_slice_fits(op, window, sizes)
 
@@ -77,7 +91,7 @@ def dynamic_slice(op: TensorOp) -> list[Node]:
 def dynamic_update_slice(op: TensorOp) -> list[Node]:
     """Read the update inside its window, and the operand elsewhere."""
     graph = op.graph
-    starts = [graph.fusible(each, max_weight=2) for each in op.operands[2:]]
+    starts = [graph.fusible(each, max_weight=_MAX_START_WEIGHT) for each in op.operands[2:]]
     node, update = map(graph.fusible, op.operands[:2])
     sizes, window = graph.sizes(node), graph.sizes(update)
     check_slice_fits(op, window, sizes)
@@ -98,19 +112,24 @@ def check_slice_fits(op: TensorOp, window: Index, sizes: Index) -> None:
 
 
 def _clamped_starts(op: TensorOp, starts: Sequence[Node], sizes: Index, window: Index) -> list[Int]:
-    """Read the starts, and move them so that the window fits. They are the op's last operands, and have one type."""
+    """Read the starts, and move them so that the window fits."""
+    # `op.elements` lists the operands' element types. The starts are the last operands, and all have one type.
+    start_type = op.elements[-1]
     return [
-        op.graph.read_index(start, op.elements[-1]).clamped(0, size - length)
+        op.graph.read_index(start, start_type).clamped(0, size - length)
         for start, size, length in zip(starts, sizes, window, strict=True)
     ]
 
 
 def pad(op: TensorOp) -> list[Node]:
-    """Read the operand where the index falls on one of its elements, and the padding value elsewhere."""
+    """Read the operand where the index falls on one of its elements, and the padding value elsewhere.
+
+    This lowers both `pad`, whose amounts are attributes, and `dynamic_pad`, whose amounts are operands.
+    """
     graph = op.graph
     node, padding_value = map(graph.fusible, op.operands[:2])
-    static = [op.sizes(name) for name in ("edge_padding_low", "edge_padding_high", "interior_padding")]
-    lows, highs, gaps = list(map(graph.host_integers, op.operands[2:])) or static
+    from_attributes = [op.sizes(name) for name in ("edge_padding_low", "edge_padding_high", "interior_padding")]
+    lows, highs, gaps = list(map(graph.host_integers, op.operands[2:])) or from_attributes
     sizes, steps = graph.sizes(node), [gap + 1 for gap in gaps]
     padded = [
         dilated_size(size, step) + low + high for size, step, low, high in zip(sizes, steps, lows, highs, strict=True)

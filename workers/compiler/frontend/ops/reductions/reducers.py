@@ -18,7 +18,7 @@ from workers.compiler.ir.integers import Bit
 from workers.compiler.ir.marks import IN_ORDER
 
 # The attribute in which `legalize` names the commutative op behind each result. It is empty for any other region.
-NAMES = "farm.reducer"
+REDUCER_ATTRIBUTE = "farm.reducer"
 # For each of JAX's index reducers, the comparison by which the left value is at least as good as the right one.
 _ARG_EXTREMES = {"argmax": "GE", "argmin": "LE"}
 _IDEMPOTENT = ("and", "maximum", "minimum", "or")
@@ -35,7 +35,7 @@ class Reducer:
 
 
 def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) -> Reducer:
-    function, names = op.scalar_function(), op.attribute(NAMES).split()
+    function, names = op.scalar_function(), op.attribute(REDUCER_ATTRIBUTE).split()
 
     def as_written(left: Values, right: Values) -> Values:
         return function(*left, *right)
@@ -43,8 +43,9 @@ def reducer_of(op: TensorOp, inputs: Sequence[Node], initial: Sequence[Node]) ->
     if names and names[0] in _ARG_EXTREMES:
         if ELEMENTS[op.argument_elements()[0]].kind != "f":
             return Reducer(as_written, commutes=True)
-        # On floats, the order decides between two NaNs, and also between the values -0 and +0. That can be mended only
-        # where the value is unused and the indices count the terms from 0.
+        # On floats, the order decides between two NaNs, and also between the values -0 and +0. So the terms may be
+        # reordered only if `_lowest_index_wins` can recover their order from the indices, which must count them from 0.
+        # The value must also be unused, so that the sign of a zero cannot show.
         is_plain_index = (
             not is_used(op.op.results[0])
             and op.integers("dimensions") == [_iota_dimension(inputs[1])]
@@ -75,6 +76,7 @@ def _lowest_index_wins(op: TensorOp, direction: str) -> Combine:
         return Bit(graph.scalar(f"{direction} or NaN", rule, value_types, one[0], other[0]))
 
     def combine(left: Values, right: Values) -> Values:
+        # True is only the default. A schedule replaces this op with false where it merges interleaved terms.
         is_in_order = Bit(front.value(IN_ORDER, [Bit(True).value]))
         is_lower = Bit(graph.scalar("less", operator.lt, index_types, left[1], right[1]))
         wins = is_as_good(left, right) & (is_in_order | is_lower | ~is_as_good(right, left))
@@ -95,4 +97,5 @@ def _iota_dimension(node: Node) -> int | None:
 def _is_constant(node: Node, number: int) -> bool:
     if isinstance(node, Elementwise) and node.body is None:
         return _is_constant(node.inputs[0][0], number)
+    # A splat holds its number as MLIR prints it: "1" for an integer, and "1.000000e+00" for a float.
     return isinstance(node, Splat) and node.number in (str(number), f"{number:e}")
