@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
 
 
 class TransientError(FarmUnavailable):
-    """A failure that is worth another try, after at least `pause` seconds."""
+    """A failure that is worth another try, after `pause` seconds if the retry budget lasts that long."""
 
     def __init__(self, message: str, retry_after: str = "") -> None:
         super().__init__(message)

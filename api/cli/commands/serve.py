@@ -12,7 +12,9 @@ def serve(
     context: typer.Context,
     host: Annotated[str | None, typer.Option(help="Any but loopback needs tokens. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(help="0 takes any free port. Default: 8080.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Default: the cores, or with --ray, up to 1,024.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="The most to run. Default: the cores, or 1,024 with --ray.")
+    ] = None,
     ray: Annotated[str | None, typer.Option(help="Join the Ray cluster whose head is at this HOST:PORT.")] = None,
     store: flags.Store = None,
     db: flags.Db = None,

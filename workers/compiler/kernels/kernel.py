@@ -1,4 +1,4 @@
-"""The kinds of kernel. Each says what one launch computes, and nothing of threads, tiles or vectors.
+"""The kinds of kernel. Each says what one launch computes. Only a user kernel says anything of threads.
 
     Kernel
       UserKernel              a `gpu.func` from the source

@@ -132,7 +132,8 @@ define linkonce_odr i32 @farm_sim_peek(i32 %lane) alwaysinline {
   ret i32 %word
 }
 
-; Waits for the lanes in a mask. Unlike an exchange, this orders their memory accesses.
+; Waits for the lanes in a mask. Unlike an exchange, this orders memory accesses. The race check takes it
+; to order those of the whole warp, so it can miss a race with a lane outside the mask.
 define linkonce_odr void @farm_sim_warp_barrier(i64 %lanes) alwaysinline {
   call void @wait(i64 3, i64 %lanes, i32 0)
   ret void
