@@ -58,6 +58,14 @@ def build(farm, name, source, targets="sm_80", **options):
     return farm.client.wait(farm.client.submit([{"name": name, "source": source, "options": options}], targets))
 
 
+def freeze_compiler(farm):
+    """The worker then stays busy with its next shard. A frozen actor might miss a ping, and never be given one."""
+    (actor,) = farm.server.named("ray::CompileActor")
+    (compiler,) = (process for fork_server in actor.children() for process in fork_server.children())
+    compiler.suspend()
+    return compiler
+
+
 def test_an_empty_farm_shows_a_command_that_fills_it(page, tmp_path):
     page.goto("/")
     assert "2 compiled" in shell(page.locator("pre").inner_text(), tmp_path).stdout
@@ -71,10 +79,10 @@ def test_a_pasted_kernel_is_watched_to_its_end_and_its_cubin_downloaded(page, fa
         submit(page, "twice", scale_by(2))
         page.evaluate("window.neverReloaded = true")
         expect(page.locator(".grid a.running")).to_have_count(2)
-        (actor,) = farm.server.named("ray::CompileActor")
-        actor.suspend()
+        compiler = freeze_compiler(farm)
     wait_until(lambda: ">twice</a>" in farm.server.http.get("/workers").text)
-    actor.resume()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        compiler.resume()
     expect(page.locator("#state")).to_contain_text("succeeded")
     expect(page.locator(".grid a")).to_have_text(["✓", "✓"])
     expect(page.locator(".timeline rect title").first).to_contain_text("twice")
@@ -181,9 +189,7 @@ def test_a_long_job_explains_misses_while_it_runs_and_is_on_the_overview_once_it
 
 
 def test_a_crash_counts_though_the_next_try_succeeds(page, farm):
-    (actor,) = farm.server.named("ray::CompileActor")
-    (compiler,) = (process for fork_server in actor.children() for process in fork_server.children())
-    compiler.suspend()
+    compiler = freeze_compiler(farm)
     job = farm.client.submit(scalings([72]), "sm_80")
     wait_until(lambda: farm.client.workers()[0].building or farm.client.job(job).is_finished)
     with contextlib.suppress(psutil.NoSuchProcess):
