@@ -4,8 +4,8 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, NoReturn, Protocol, cast
+from dataclasses import dataclass, fields
+from typing import Any, BinaryIO, NoReturn, Protocol, cast
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
@@ -26,6 +26,9 @@ _SIZES = select(blobs.c.digest, blobs.c.size).where(among_parameter(blobs.c.dige
 _ENTRIES = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c.last_used_at).where(
     among_parameter(entries.c.key), entries.c.namespace == bindparam("namespace")
 )
+_WITH_DETAILS = select(
+    entries.c.key, entry_details.c.parts, entries.c.artifacts, entries.c.sizes, entry_details.c.metadata
+).join(entry_details)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,13 @@ class Provenance:
     stage_seconds: Mapping[str, float] | None = None
     peak_memory: int | None = None
     seconds: float | None = None
+    kernels: Sequence[Mapping[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class IndexedEntry:
+    entry: Entry
+    provenance: Provenance
 
 
 @dataclass(frozen=True)
@@ -213,11 +223,20 @@ class Cache:
         insert_rows(connection, entry_blobs, references)
         return set(surviving)
 
-    def hits(self, connection: Connection, keys: Collection[str]) -> set[str]:
-        """Return the keys that have a compile result with all of its blobs, and mark those as used."""
-        rows = self._whole_entries(connection, keys, FARM)
+    def hits(self, connection: Connection, keys: Collection[str], namespace: str = FARM) -> set[str]:
+        """Return the keys that have an entry with all of its blobs, and mark those as used."""
+        rows = self._whole_entries(connection, keys, namespace)
         self._mark_used(connection, self._with_stale_marks(rows))
         return {row.key for row in rows}
+
+    def indexed(self, connection: Connection, keys: Collection[str], namespace: str) -> dict[str, IndexedEntry]:
+        """Return all that the index knows of the `hits` among these keys."""
+        if not keys:
+            return {}
+        costs = [entry_details.c[each.name] for each in fields(Provenance)]
+        query = _WITH_DETAILS.add_columns(*costs).where(among(entries.c.key, self.hits(connection, keys, namespace)))
+        rows = connection.execute(query)
+        return {row.key: IndexedEntry(Entry(*row[: -len(costs)]), Provenance(*row[-len(costs) :])) for row in rows}
 
     def find(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
         """Return the artifacts, from name to digest, of each key that has a compile result, and mark it as used."""
@@ -246,10 +265,8 @@ class Cache:
 
     def entries(self, keys: Collection[str]) -> list[Entry]:
         """Return these entries as the index has them, without checking their blobs or marking them as used."""
-        columns = (entries.c.key, entry_details.c.parts, entries.c.artifacts, entries.c.sizes, entry_details.c.metadata)
         with self.database.reading() as connection:
-            rows = connection.execute(select(*columns).join(entry_details).where(among(entries.c.key, keys)))
-            return [Entry(*row) for row in rows]
+            return [Entry(*row) for row in connection.execute(_WITH_DETAILS.where(among(entries.c.key, keys)))]
 
     def _write_and_index(
         self, in_order: Sequence[Mapping[str, bytes | BinaryIO]], index: Callable[[Connection, float], bool]

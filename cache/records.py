@@ -12,9 +12,11 @@ from cache.errors import CacheError
 from cache.keys import DIGEST_PATTERN, digest_of, key_of
 
 ENTRY_FORMAT = 1
-# Compile results are in the namespace `farm`. Each other namespace belongs to the tool of that name.
-FARM = "farm"
-NAMESPACES = (FARM, "bazel", "ccache", "sccache", "triton")
+# Compile results are in the namespace `farm`. The plans, kernels and host code that models are assembled from are in
+# `intermediate`. Each other namespace belongs to the tool of that name.
+FARM, INTERMEDIATE = "farm", "intermediate"
+TOOL_NAMESPACES = ("bazel", "ccache", "sccache", "triton")
+NAMESPACES = (FARM, INTERMEDIATE, *TOOL_NAMESPACES)
 
 
 class BadRecord(ValueError):

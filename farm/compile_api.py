@@ -9,19 +9,17 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.build.delivery import build_and_deliver, describe
 from farm.build.embedded_farm import EmbeddedFarm
 from farm.build.farm_protocol import Farm
+from farm.build.programs import compile_kernel
 from farm.build.stage_dumps import show_stages, wants_printing
-from farm.errors import CompileError, CompilerCrashed, UsageError
+from farm.errors import UsageError
 from farm.fork_locks import IMPORTING, hold_across_forks
 from farm.runtime import Program
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
 from farm.spec.locations import Locations, locate
-from farm.spec.reports import report
 from farm.spec.settings import Settings, cores
-from farm.spec.status import JobStatus
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
 from workers.spec.targets import nearest_target
@@ -89,24 +87,6 @@ def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
             _embedded_for.cache_clear()
             farm.pool.close()
         raise
-
-
-def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
-    """Build a kernel that has one target, and load the result. Raise `CompileError` if it fails."""
-
-    def deliver(status: JobStatus) -> Program:
-        (result,) = status.results
-        if result.state == "cancelled":
-            raise CompileError(f"the job {status.id} was cancelled on the server")
-        if result.failure:
-            error = CompilerCrashed if result.failure.kind == "crash" else CompileError
-            raise error(report(result.failure, kernel.origin))
-        farm.fetch([result])
-        artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
-        emulate = kernel.shards[result.target].emulate
-        return Program(describe(result), artifacts, cached=result.state == "hit", emulate=emulate)
-
-    return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]
 
 
 def _embedded(settings: Settings) -> EmbeddedFarm:

@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 from fastapi import Depends, FastAPI, Request
 from starlette.exceptions import HTTPException
 
-from cache.records import FARM, NAMESPACES
+from cache.records import TOOL_NAMESPACES
 from farm.client.transport import is_loopback
 from farm.serving.tokens import ANYBODY, Caller, Keyring
 
 HEALTH_PATH = "/healthz"
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernel-farm", Bearer realm="kernel-farm"'}
 _READING_METHODS = ("GET", "HEAD", "OPTIONS", "PROPFIND")
-TOOL_PATHS = tuple(f"/{name}/" for name in NAMESPACES if name != FARM)
+TOOL_PATHS = tuple(f"/{name}/" for name in TOOL_NAMESPACES)
 
 # The dashboard's paths start with one of these. It also accepts a session cookie, so it admits visitors itself.
 _PAGES = frozenset({"", "cache", "files", "jobs", "pulse", "sign-in", "sign-out", "static", "submit", "workers"})

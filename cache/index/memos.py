@@ -12,22 +12,27 @@ from cache.index.bulk import among, insert_rows
 
 @dataclass(frozen=True)
 class Memo:
-    """A table that maps a `source_key` to the value in one column."""
+    """A table that maps a `source_key` to a value. That is one column, or a tuple if there are several."""
 
     table: Table
-    column: str
+    columns: tuple[str, ...]
 
     def recall(self, connection: Connection, keys: Collection[str]) -> dict[str, Any]:
         """Return the value of each of these keys that has one."""
         key = self.table.c.source_key
-        query = select(key, self.table.c[self.column]).where(among(key, keys))
-        return dict(connection.execute(query).all()) if keys else {}
+        query = select(key, *(self.table.c[name] for name in self.columns)).where(among(key, keys))
+        rows = connection.execute(query).all() if keys else ()
+        return {row[0]: row[1:] if len(self.columns) > 1 else row[1] for row in rows}
 
     def remember(self, connection: Connection, values: Mapping[str, Any], now: float) -> None:
         """Store values by key. A key that has a value already keeps it."""
-        rows = [{"source_key": key, self.column: value, "created_at": now} for key, value in values.items()]
+        rows = [
+            {"source_key": key, "created_at": now}
+            | dict(zip(self.columns, value if len(self.columns) > 1 else [value], strict=True))
+            for key, value in values.items()
+        ]
         insert_rows(connection, self.table, rows, present="keep")
 
 
-CANONICAL_FORMS = Memo(schema.canonical_forms, "ir")
-DIAGNOSTICS = Memo(schema.diagnostics, "failure")
+CANONICAL_FORMS = Memo(schema.canonical_forms, ("ir", "weights"))
+DIAGNOSTICS = Memo(schema.diagnostics, ("failure",))

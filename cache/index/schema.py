@@ -29,7 +29,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 metadata = MetaData(
     naming_convention={
@@ -122,6 +122,8 @@ entry_details = Table(
     # This is its share of the time that a worker spent on its source. `stage_seconds` counts a shared stage in full for
     # every target, so only this column can be summed.
     Column("seconds", Double),
+    # A model has an item here for each of its kernels: whether it was a hit, what it cost, and where it came from.
+    Column("kernels", Json),
 )
 
 # This table finds the entries that hold a blob, and its foreign key keeps such a blob from being deleted.
@@ -157,13 +159,15 @@ removals = Table(
     Column("until", Double, nullable=False),
 )
 
-# A key over a source's exact bytes leads to the digest of its canonical IR, so a repeated request needs no parser.
+# A key over a source's exact bytes leads to the digest of its canonical IR and to its weights, if it has any. So a
+# repeated request needs no parser.
 canonical_forms = Table(
     "canonical_forms",
     metadata,
     Column("source_key", Digest, primary_key=True),
     Column("ir", Digest, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("weights", Json),
 )
 
 # The compiler's diagnostics hold line numbers, so they too are keyed by a source's exact bytes.
@@ -233,7 +237,7 @@ jobs = Table(
     _index_where("retry_of IS NOT NULL", "retry_of"),
 )
 
-# These are the sources that eviction must leave alone for a job.
+# These are the sources and the weights that eviction must leave alone for a job.
 job_sources = Table(
     "job_sources",
     metadata,
@@ -303,12 +307,14 @@ tasks = Table(
     Column("parts", Json, nullable=False),
     # This counts each kind of setback that it has met, such as a crash or an outage.
     Column("setbacks", Json, nullable=False),
+    # `farm/coordination/tasks.py` says what each kind of task keeps here.
+    Column("details", Json, nullable=False),
     Column("leased_by", Id),
     # This is the job whose share of the workers it uses. Its shards count as compiled, and other waiters as hits.
     Column("leased_for", Id),
     # Its lease or its back-off ends at this time. Until then nobody may claim it.
     Column("available_at", Double, nullable=False),
-    CheckConstraint("kind IN ('compile', 'link')", name="kind"),
+    CheckConstraint("kind IN ('compile', 'link', 'assembly', 'host', 'kernel')", name="kind"),
     _index_where("leased_by IS NOT NULL", "leased_by"),
 )
 

@@ -29,6 +29,8 @@ from cache.stores.store import entry_name
 # Nothing takes this long to be written and indexed, so older tombstones and unfinished embedded jobs can go.
 _DAY = 24 * 3600
 _CANDIDATES_AT_ONCE = 20_000
+_IS_AWAITED = exists().where(shards.c.key == tasks.c.key, shards.c.state == "queued")
+_IS_UNWANTED = ~_IS_AWAITED & ~exists().where(task_needs.c.needed == tasks.c.key)
 
 
 @dataclass(frozen=True)
@@ -120,16 +122,18 @@ def delete_job(connection: Connection, job: str) -> None:
 
 
 def drop_unwanted_tasks(connection: Connection, keys: set[str]) -> None:
-    """Delete those of these tasks that no shard or other task waits on any more."""
-    is_awaited = exists().where(shards.c.key == tasks.c.key, shards.c.state == "queued")
-    is_needed = exists().where(task_needs.c.needed == tasks.c.key)
-    if keys:
-        connection.execute(delete(tasks).where(among(tasks.c.key, keys), ~is_awaited, ~is_needed))
+    """Delete those of these tasks that no shard or other task waits on any more, and likewise what they needed."""
+    while keys:
+        needed = set(connection.scalars(select(task_needs.c.needed).where(among(task_needs.c.key, keys))))
+        connection.execute(delete(tasks).where(among(tasks.c.key, keys), _IS_UNWANTED))
+        keys = needed
 
 
 def _prune_old_rows(cache: Cache, before: float) -> None:
-    """Delete old tombstones and memos, and old last builds whose entries have been evicted."""
+    """Delete unwanted tasks, old tombstones and memos, and old last builds whose entries have been evicted."""
     with cache.database.writing() as connection:
+        # A late result may end a model's shard while tasks for its pieces are still queued.
+        connection.execute(delete(tasks).where(_IS_UNWANTED))
         connection.execute(delete(removals).where(removals.c.until < before))
         for memo in (canonical_forms, diagnostics):
             connection.execute(delete(memo).where(memo.c.created_at < before))

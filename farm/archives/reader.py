@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from cache.keys import DIGEST_PATTERN
 from cache.namespaces import BODY
-from cache.records import FARM, NAMESPACES, BadRecord, Entry
+from cache.records import FARM, TOOL_NAMESPACES, BadRecord, Entry
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
 from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
 from farm.coordination.keying.parts import parts_in
@@ -163,11 +163,15 @@ def _is_consistent(entry: Entry) -> bool:
     """Check that an entry's artifacts and metadata agree with its parts, which are all that its key covers."""
     if entry.namespace != FARM:
         is_named = entry.parts.keys() == {"namespace", "name"}
-        return is_named and entry.namespace in NAMESPACES and entry.artifacts.keys() == {BODY}
+        return is_named and entry.namespace in TOOL_NAMESPACES and entry.artifacts.keys() == {BODY}
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         target = entry.parts["target"]
         names = LINK_FILES.keys() if target == LINK else ARTIFACT_NAMES if target in TARGETS else ()
         # There must be an artifact, and each must have a name that this kind of result can have.
         is_known = set() < entry.artifacts.keys() <= set(names)
-        return is_known and parts_in(entry.metadata) == entry.parts and isinstance(entry.metadata["options"], dict)
+        return (
+            is_known
+            and parts_in(entry.metadata, entry.artifacts) == entry.parts
+            and isinstance(entry.metadata["options"], dict)
+        )
     return False

@@ -13,6 +13,7 @@ from cache.errors import CacheError, Locked, MissingBlob, Unwritable
 from cache.index.uses import set_hold
 from cache.keys import digest_of
 from farm.build.overlay_cache import Overlay
+from farm.build.weight_storing import store_weights
 from farm.cache_access.connections import BUILD_PATIENCE_SECONDS, connect_cache, public_errors
 from farm.coordination.coordinator import Coordinator
 from farm.coordination.jobs import Submission
@@ -118,6 +119,7 @@ class EmbeddedFarm:
         submission = Submission(specs, project=self._project)
 
         def run(cache: Cache) -> JobStatus:
+            store_weights(cache, kernels)
             cache.add_blobs(kernel.source for kernel in kernels)
             return Coordinator(cache, self.pool, self.pool).run(submission, on_progress)
 

@@ -21,7 +21,7 @@ from cache.stores.overlay import OverlayStore
 from cache.stores.store import entry_name
 from cache.stores.urls import open_store
 from farm.coordination.keying.canonical_forms import CanonicalForms
-from farm.coordination.keying.keyed_shards import keys_of
+from farm.coordination.keying.keyed_shards import keys_of, program_keys_of
 from farm.coordination.keying.lookup import key_specs
 from farm.coordination.keying.parts import canonical_form_key
 from farm.files.scratch import Scratch
@@ -50,9 +50,9 @@ class Overlay:
         with contextlib.suppress(CacheError):
             self._copy_rows(specs)
         with contextlib.closing(CanonicalForms(self.cache, self._parser)) as forms:
-            keys = keys_of(key_specs(forms, specs, sources))
+            keyed = key_specs(forms, specs, sources)
         with self._adopting:
-            for batch in batches(keys - self._adopted, _ENTRIES_AT_ONCE):
+            for batch in batches((keys_of(keyed) | program_keys_of(keyed)) - self._adopted, _ENTRIES_AT_ONCE):
                 self._adopt(batch)
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from cache.keys import digest_of
 from farm.client.transport import Answer, TransientError, Transport
 from farm.errors import ArtifactError, UsageError
-from farm.spec.kernels import check_source_size, parse_options, resolve_targets
+from farm.spec.kernels import WeightBytes, check_source_size, parse_options, resolve_targets
 from farm.spec.projects import NO_PROJECT, check_project
 from farm.spec.status import (
     PAGE_SIZE,
@@ -45,6 +45,7 @@ class KernelRequest(NamedTuple):
     source: bytes
     options: Options
     targets: Sequence[str]
+    weights: Mapping[str, WeightBytes] = {}
 
 
 class _Accepted(BaseModel):

@@ -89,6 +89,6 @@ class Downloads:
 
 def _entry_of(result: ShardResult | LookupResult, contents: dict[str, bytes]) -> Entry | None:
     """Rebuild a result's entry from its metadata. Return None if it has none, or if that gives another key."""
-    if not result.metadata or key_of(parts := parts_in(result.metadata)) != result.key:
+    if not result.metadata or key_of(parts := parts_in(result.metadata, result.artifacts)) != result.key:
         return None
     return Entry.of(parts, {name: contents[digest] for name, digest in result.artifacts.items()}, result.metadata)

@@ -136,5 +136,6 @@ def _kernel_requests(kernels: Sequence[Kernel]) -> Iterator[KernelRequest]:
         for target, options in kernel.shards.items():
             by_options.setdefault(options, []).append(target)
         yield from (
-            KernelRequest(kernel.name, kernel.source, options, targets) for options, targets in by_options.items()
+            KernelRequest(kernel.name, kernel.source, options, targets, kernel.weights)
+            for options, targets in by_options.items()
         )

@@ -50,6 +50,7 @@ class Coordinator:
         job_counts = JobCounts(cache.clock, observer)
         queue = TaskQueue(scope, cache.clock, job_counts)
         self._cache = cache
+        self.queue = queue
         self.forms = CanonicalForms(cache, parser)
         self.jobs = Jobs(cache, job_counts, scope, max_queued)
         history = JobHistory(observer) if shared_scope else None

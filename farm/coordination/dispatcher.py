@@ -4,7 +4,6 @@ Tasks of one source form a `TaskBatch`. One or more batches form an `Assignment`
 """
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Sequence
@@ -15,16 +14,14 @@ from weakref import WeakKeyDictionary
 
 from cache.entries import Cache
 from cache.index.bulk import batches
-from cache.keys import key_of
+from farm.coordination.batches import batch_of, group_tasks
 from farm.coordination.job_history import FinishedAssignment
-from farm.coordination.keying.parts import member_parts
-from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, Task, TaskQueue, back_off
+from farm.coordination.models import Models
+from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, TaskQueue, back_off
 from farm.coordination.recorder import Recorder
+from farm.coordination.tasks import Task
 from workers.pools.pool import Pool
-from workers.sandbox.guard import MAX_COMPILES
-from workers.spec.links import LINK, Link
-from workers.spec.messages import Assignment, CompileRequest, Report, TaskBatch
-from workers.spec.options import Options
+from workers.spec.messages import Assignment, Report
 
 # Each worker is handed this many seconds of work ahead, within these numbers of assignments. More makes larger
 # transactions, and less lets an urgent job in sooner.
@@ -37,8 +34,8 @@ _LONGEST_PAUSE_SECONDS = 4
 # A server waits this long for a full store, since eviction or another program may make room. After that, each failed
 # write is a refusal, and a few of those fail a task.
 FULL_STORE_SECONDS = 30
-
-_parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
+# A source or a plan of more bytes than this is probably a model's, and is read once for all its targets.
+_MAX_DIVIDED_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -63,6 +60,7 @@ class Dispatcher:
         self._queue = queue
         self._pool = pool
         self._recorder = recorder
+        self._models = Models(cache, queue)
         self._in_flight: dict[Future[Report], _InFlight] = {}
         self._reported_at: WeakKeyDictionary[Future[Report], float] = WeakKeyDictionary()
         # This gets a future when its report arrives, and None when there are new tasks.
@@ -131,17 +129,32 @@ class Dispatcher:
                 if not self._queue.has_work(connection):
                     return
         room = self._water_marks().high - busy
-        with self._cache.database.writing() as connection:
-            # `room` counts assignments. A batch is guessed to hold a quantum of tasks.
-            claimed = self._queue.claim(connection, room * self._bundle_size() * TASKS_PER_QUANTUM)
+        # `room` counts assignments. A batch is guessed to hold a quantum of tasks.
+        claimed = self._claim(room * self._bundle_size() * TASKS_PER_QUANTUM)
         claimed_at = self._cache.clock()
-        groups = group_tasks(claimed, idle_workers=self._pool.size - busy)
+        groups = self._group(claimed, idle_workers=self._pool.size - busy)
         # A small claim is spread over all the room, so that no worker idles while another has a full bundle.
         groups_per_bundle = min(max(math.ceil(len(groups) / room), 1), self._bundle_size())
         for bundle in batches(groups, groups_per_bundle):
-            future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(_batch, bundle))))
+            future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(batch_of, bundle))))
             self._in_flight[future] = _InFlight([task for group in bundle for task in group], claimed_at)
             future.add_done_callback(self._on_report)
+
+    def _claim(self, count: int) -> list[Task]:
+        ready: list[Task] = []
+        with self._cache.database.writing() as connection:
+            # An assembly that goes back to waiting has just queued its pieces, which can be claimed in its place.
+            while len(ready) < count:
+                claimed = self._queue.claim(connection, count - len(ready))
+                ready += (prepared := self._models.prepare(connection, claimed))
+                if len(prepared) == len(claimed):
+                    break
+        return ready
+
+    def _group(self, claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
+        sources = {task.source for task in claimed}
+        sizes = self._cache.blob_sizes(sources) if 0 < len(sources) < idle_workers else {}
+        return group_tasks(claimed, idle_workers, {each for each, size in sizes.items() if size > _MAX_DIVIDED_BYTES})
 
     def _on_report(self, future: Future[Report]) -> None:
         self._reported_at[future] = self._cache.clock()
@@ -167,7 +180,7 @@ class Dispatcher:
 
     def _tolerate_full_store(self, report: Report, now: float) -> Report:
         """Count a store that has only just filled up as an outage, which on a server fails no shard."""
-        if any(result.entry for result in report.results):
+        if any(result.entries for result in report.results):
             self._full_since = None
         elif report.is_disk_full:
             self._full_since = self._full_since or now
@@ -187,47 +200,3 @@ class Dispatcher:
             self._paused_until = time.monotonic() + min(back_off(self._outages), _LONGEST_PAUSE_SECONDS)
         else:
             self._outages = 0
-
-
-def _batch(group: Sequence[Task]) -> TaskBatch:
-    """Make the message for one group from `group_tasks`: a link, or the compiles of one source."""
-    if (first := group[0]).kind == LINK:
-        link = Link.model_validate_json(first.options)
-        members = member_parts(first.parts["ir"], link)
-        return TaskBatch(
-            source=first.source,
-            compiles=tuple(
-                CompileRequest(target=name, options=link.members[name], toolchain=parts["toolchain"])
-                for name, parts in members.items()
-            ),
-            parts=(dict(first.parts),),
-            link=link,
-            member_keys=tuple(map(key_of, members.values())),
-        )
-    compiles = tuple(
-        CompileRequest(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
-        for task in group
-    )
-    return TaskBatch(source=group[0].source, compiles=compiles, parts=tuple(dict(task.parts) for task in group))
-
-
-def group_tasks(claimed: Sequence[Task], idle_workers: int) -> list[list[Task]]:
-    """Group tasks by source, so that they share their early stages.
-
-    A link is a group of its own. A source is split if it has more tasks than one request may hold, or to occupy idle
-    workers.
-    """
-    by_source: dict[str, list[Task]] = {}
-    groups = []
-    for task in claimed:
-        if task.kind == LINK:
-            groups.append([task])
-        else:
-            by_source.setdefault(task.source, []).append(task)
-    for of_source in by_source.values():
-        of_source.sort(key=lambda task: task.target)
-        groups += [of_source[start : start + MAX_COMPILES] for start in range(0, len(of_source), MAX_COMPILES)]
-    while 0 < len(groups) < idle_workers and len(largest := max(groups, key=len)) > 1:
-        groups.remove(largest)
-        groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
-    return groups

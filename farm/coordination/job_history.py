@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select, text
 
 from cache.index.bulk import among, insert_rows
-from cache.index.schema import entry_details, runs, shards
+from cache.index.schema import entry_details, runs, shards, task_needs
 from farm.coordination.observer import Observer
-from farm.coordination.queue import Task
+from farm.coordination.tasks import PIECE_KINDS, Task
 from workers.spec.messages import Report
 
 # This copies each missed shard's last build now, because the job's own builds will replace it. As in `last_builds_of`,
@@ -63,7 +63,7 @@ class JobHistory:
     def note_runs(self, connection: Connection, finished: Sequence[FinishedAssignment]) -> None:
         """Record a run for each source of each assignment, under the first shard that waits on it.
 
-        So this must be called before those shards are ended.
+        A piece of a model is filed under a shard that needs it. So this must be called before any task is ended.
         """
         # A run is keyed by the job that it was leased for, and the key of its first task.
         unfiled = {}
@@ -80,11 +80,15 @@ class JobHistory:
                 timing = {"started_at": started_at, "seconds": seconds}
                 unfiled[job, tasks[0].key] = {**timing, "worker": report.worker, **outcome}
                 started_at += seconds
-        waiting = select(shards.c.job, shards.c.key, shards.c.position).where(
-            among(shards.c.key, [key for _, key in unfiled]), shards.c.state == "queued"
+        keys, is_queued = [key for _, key in unfiled], shards.c.state == "queued"
+        directly = select(shards.c.job, shards.c.key, shards.c.position).where(among(shards.c.key, keys), is_queued)
+        as_pieces = select(shards.c.job, task_needs.c.needed, shards.c.position).where(
+            among(task_needs.c.needed, keys), shards.c.key == task_needs.c.key, is_queued
         )
+        has_pieces = any(task.kind in PIECE_KINDS for assignment in finished for task in assignment.tasks)
         rows = [
             {"job": job, "position": position, **unfiled.pop((job, key))}
+            for waiting in ([directly, as_pieces] if has_pieces else [directly])
             for job, key, position in connection.execute(waiting)
             if (job, key) in unfiled
         ]

@@ -9,6 +9,7 @@ from sqlalchemy import case, select, tuple_
 from cache.index.bulk import among
 from cache.index.database import Database
 from cache.index.schema import entries, entry_details, jobs, shards
+from farm.coordination.models import as_hits
 from farm.errors import UsageError
 from farm.spec.reports import summary
 from farm.spec.status import JOB_ID_PATTERN, JobList, JobState, JobStatus, JobSummary, ShardResult
@@ -61,7 +62,8 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
     """Return a job's counts and the results of `limit` shards from `offset` on, or None if there is no such job."""
     page = (
         select(shards.c.kernel, shards.c.target, shards.c.state, shards.c.key, shards.c.failure)
-        .add_columns(entries.c.artifacts, entry_details.c.metadata)
+        .add_columns(entries.c.artifacts, entry_details.c.metadata, entry_details.c.kernels)
+        .add_columns(entry_details.c.source == shards.c.source)
         .outerjoin(entries, entries.c.key == shards.c.key)
         .outerjoin(entry_details, entry_details.c.key == shards.c.key)
         .where(shards.c.job == job, shards.c.position >= offset, shards.c.position < offset + limit)
@@ -126,12 +128,14 @@ def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
 
 
 def _result(row: Sequence[Any]) -> ShardResult:
-    kernel, target, state, key, stored_failure, artifacts, metadata = row
+    kernel, target, state, key, stored_failure, artifacts, metadata, kernels, is_same_source = row
     if state in ("hit", "compiled"):
         # The entry may have been evicted since, in which case the result has no artifacts.
-        return ShardResult(
-            kernel=kernel, target=target, state=state, key=key, artifacts=artifacts or {}, metadata=metadata
-        )
+        contents: dict[str, Any] = {"artifacts": artifacts or {}, "metadata": metadata}
+        if kernels:
+            is_own = state == "compiled" and is_same_source
+            contents["kernels"] = kernels if is_own else as_hits(kernels, is_same_source=is_same_source)
+        return ShardResult(kernel=kernel, target=target, state=state, key=key, **contents)
     failure = Failure.model_validate(stored_failure) if stored_failure else None
     error = summary(failure, kernel) if failure else None
     shown: Any = "queued" if state == "new" else state

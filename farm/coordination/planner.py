@@ -8,16 +8,17 @@ from sqlalchemy import Connection, select, update
 
 from cache.entries import Cache
 from cache.errors import CacheError
-from cache.index.bulk import among, update_rows
-from cache.index.schema import jobs, shards
+from cache.index.bulk import among, insert_rows, update_rows
+from cache.index.schema import job_sources, jobs, shards
 from cache.keys import key_of
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_history import JobHistory
-from farm.coordination.keying.canonical_forms import CanonicalForm, CanonicalForms
-from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of
+from farm.coordination.keying.canonical_forms import Canonical, CanonicalForm, CanonicalForms
+from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of, program_keys_of
 from farm.coordination.keying.parts import member_parts
 from farm.coordination.last_builds import record_last_builds
-from farm.coordination.queue import Task, TaskQueue
+from farm.coordination.queue import TaskQueue
+from farm.coordination.tasks import Task
 from workers.spec.links import LINK, Link
 
 # One round plans at most this many shards, from this many jobs. So a large job starts compiling before it is all keyed,
@@ -106,7 +107,13 @@ class Planner:
         still_new = set(connection.scalars(select(shards.c.position).where(in_range, shards.c.state == "new")))
         rows = [row for row in rows if row.position in still_new and row.source in forms]
         keyed = _keyed(rows, forms)
-        classify(connection, keyed, self._cache.hits(connection, keys_of(keyed)))
+        # A hit counts as a use of its program too, which is then still there when the weights change.
+        classify(connection, keyed, self._cache.hits(connection, keys_of(keyed) | program_keys_of(keyed)))
+        sources = {
+            row.source: form for row in rows if isinstance(form := forms[row.source], Canonical) and form.weights
+        }
+        weights = {weight.digest for form in sources.values() for weight in form.weights if weight.digest}
+        insert_rows(connection, job_sources, [{"job": job, "digest": each} for each in weights], present="keep")
         changes: list[dict[str, Any]] = []
         new_tasks = []
         for (position, source, target, options), shard in zip(rows, keyed, strict=True):
@@ -117,9 +124,9 @@ class Planner:
                 | {"failure": shard.failure and shard.failure.model_dump()}
             )
             if state == "queued" and shard.key:
-                new_tasks.append(
-                    Task(shard.key, source, target, options, shard.parts, LINK if target == LINK else "compile")
-                )
+                kind = LINK if target == LINK else "compile"
+                details = {"weights": sources[source].weights_as_json} if source in sources else {}
+                new_tasks.append(Task(shard.key, source, target, options, shard.parts, kind, details=details))
         self._queue.add(connection, new_tasks, self._needs(connection, new_tasks))
         update_rows(connection, shards, changes)
         hits = [(job, change["position"]) for change in changes if change["state"] == "hit"]
@@ -136,7 +143,7 @@ class Planner:
         The link's worker builds any other member that is missing.
         """
         pairs = [
-            (task.key, key_of(parts))
+            (task.key, key_of({**task.parts, **parts}))
             for task in new_tasks
             if task.kind == LINK
             for parts in member_parts(task.parts["ir"], Link.model_validate_json(task.options)).values()

@@ -2,24 +2,24 @@
 
 A task is the work for one key, and has no place in line of its own. Each job has a line of shards, and a task runs when
 any shard that waits on it reaches the head of its line. So the highest priority among its waiters applies, and
-cancelling one of them harms no other.
+cancelling one of them harms no other. The pieces of a model run when a shard that needs them reaches the head.
 
 A coordinator claims a task by taking a lease on it, which it renews until it has recorded the result.
 """
 
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, func, select, update
 
 from cache.index.bulk import among, insert_rows, update_rows
 from cache.index.schema import jobs, shards, task_needs, tasks
 from farm.coordination.fair_share import Contender, share_out
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.last_builds import record_last_builds
-from workers.sandbox.guard import MAX_COMPILES
+from farm.coordination.lines import CONTENDERS, head_of_line
+from farm.coordination.tasks import COLUMNS, PIECE_KINDS, Task
 from workers.spec.messages import Failure, SetbackKind
 
 # A holder renews its leases long before they end. One that was killed delays the others by no more than this.
@@ -32,20 +32,6 @@ TASKS_PER_QUANTUM = 4
 GIVE_UP_AFTER: dict[SetbackKind, int] = {"crash": 3, "refusal": 3, "loss": 10}
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
 _UNLEASED = {"leased_by": None, "leased_for": None, "available_at": 0}
-
-
-@dataclass(frozen=True)
-class Task:
-    """The work for one key: a row of `tasks`. `source` is a digest, and `options` is JSON."""
-
-    key: str
-    source: str
-    target: str
-    options: str
-    parts: Mapping[str, str]
-    kind: str = "compile"
-    setbacks: Mapping[str, int] = field(default_factory=dict)
-    leased_for: str | None = None
 
 
 class _Waiter(NamedTuple):
@@ -68,23 +54,7 @@ def back_off(times: int) -> float:
     return float(min(_FIRST_PAUSE_SECONDS * 2 ** min(times - 1, 10), _LONGEST_PAUSE_SECONDS))
 
 
-def _ready_in_line(job: ColumnElement[str], *columns: ColumnElement[Any]) -> Select[Any]:
-    """Select from a job's queued shards, in line order, those whose task may be claimed at `:now`."""
-    # These are subqueries and not joins, so that only the head of the line is read, whatever the statistics say.
-    available_at = select(tasks.c.available_at).where(tasks.c.key == shards.c.key).scalar_subquery()
-    needed = select(task_needs.c.needed).where(task_needs.c.key == shards.c.key).limit(1).scalar_subquery()
-    # A lease and a back-off both lie in `available_at`, so a task whose holder has died becomes ready by itself.
-    is_ready = (available_at <= bindparam("now")) & needed.is_(None)
-    return select(*columns).where(shards.c.job == job, shards.c.turn.is_not(None), is_ready).order_by(shards.c.turn)
-
-
-# These select the head of one job's line, the jobs that have a ready task, and each job's count of live leases.
-_NEXT_IN_LINE = _ready_in_line(bindparam("job"), shards.c.key, shards.c.source).limit(bindparam("count"))
-_CONTENDERS = (
-    select(jobs.c.id, jobs.c.submitter, jobs.c.priority, jobs.c.served_at)
-    .where(jobs.c.finished_at.is_(None), jobs.c.scope == bindparam("scope"))
-    .where(_ready_in_line(jobs.c.id, shards.c.turn).limit(1).scalar_subquery().is_not(None))
-)
+# This selects each job's count of live leases.
 _LOADS = (
     select(tasks.c.leased_for, func.count())
     .where(tasks.c.leased_by.is_not(None), tasks.c.available_at > bindparam("now"))
@@ -106,16 +76,43 @@ class TaskQueue:
 
     def add(self, connection: Connection, new: Sequence[Task], needs: Collection[tuple[str, str]] = ()) -> None:
         """Queue those tasks that are not queued yet. `needs` pairs a task's key with that of one it must wait for."""
-        insert_rows(connection, tasks, [{**vars(task), "available_at": 0} for task in new], present="keep")
+        rows = [{**{name: getattr(task, name) for name in COLUMNS}, "available_at": 0} for task in new]
+        insert_rows(connection, tasks, rows, present="keep")
         insert_rows(connection, task_needs, [{"key": key, "needed": needed} for key, needed in needs], present="keep")
 
+    def wait_for(self, connection: Connection, task: Task, pieces: Sequence[Task]) -> None:
+        """Give a claimed assembly back, with its details as they are now, until these pieces have been built."""
+        self.add(connection, pieces, [(task.key, piece.key) for piece in pieces])
+        update_rows(connection, tasks, [{"key": task.key, "details": task.details, **_UNLEASED}])
+
+    def make_assemblies(self, connection: Connection, planned: Sequence[Task]) -> None:
+        """Queue these tasks again as assemblies, now that their plans are in the cache."""
+        held = self._held(connection, planned) if planned else set()
+        rows = [
+            # An assembly that had to be planned again has used up one of its tries.
+            {"details": {**task.details, "rounds": task.details.get("rounds", 0) + (task.kind == "assembly")}}
+            | {"key": task.key, "kind": "assembly", **_UNLEASED}
+            for task in planned
+            if task.key in held
+        ]
+        update_rows(connection, tasks, rows)
+
+    def drop(self, connection: Connection, pieces: Sequence[Task]) -> None:
+        """Delete tasks whose plan is gone. The assemblies that need them then find out what is missing."""
+        if pieces:
+            connection.execute(delete(tasks).where(self._holds([task.key for task in pieces])))
+
+    def count_pieces(self, connection: Connection) -> int:
+        """Count the pieces of models that are waiting or being built, in any scope."""
+        return connection.scalar(select(func.count(task_needs.c.needed.distinct()))) or 0
+
     def has_work(self, connection: Connection) -> bool:
-        return bool(connection.execute(_CONTENDERS.limit(1), {"scope": self._scope, "now": self._clock()}).first())
+        return bool(connection.execute(CONTENDERS.limit(1), {"scope": self._scope, "now": self._clock()}).first())
 
     def claim(self, connection: Connection, count: int) -> list[Task]:
         """Lease about `count` tasks, shared fairly among jobs. It may take more, to keep a source's together."""
         now = self._clock()
-        waiting = {row.id: row for row in connection.execute(_CONTENDERS, {"scope": self._scope, "now": now})}
+        waiting = {row.id: row for row in connection.execute(CONTENDERS, {"scope": self._scope, "now": now})}
         loads = dict(connection.execute(_LOADS, {"now": now}).all()) if len(waiting) > 1 else {}
         claimed: list[Task] = []
         while waiting and len(claimed) < count:
@@ -144,12 +141,18 @@ class TaskQueue:
     def succeed(self, connection: Connection, done: Collection[Task]) -> list[str]:
         """End the shards that wait on these tasks. Return a key for each of them that counts as a hit.
 
-        The shards of the job for which a task was leased count as compiled, and other jobs' as hits. It does not matter
-        who holds the lease by now: equal keys give equal bytes, so a late result is as good as any.
+        The shards of the job for which a task was leased count as compiled, unless it only gave weights to a cached
+        program, and other jobs' count as hits. It does not matter who holds the lease by now: equal keys give equal
+        bytes, so a late result is as good as any.
         """
         if not done:
             return []
-        owners = {task.key: task.leased_for for task in done}
+        owners = {task.key: None if task.step == "bind" else task.leased_for for task in done}
+        # A piece ends no shard, but it is progress, so its job is no longer held up.
+        if advanced := {task.leased_for for task in done if task.kind in PIECE_KINDS and task.leased_for}:
+            connection.execute(
+                update(jobs).where(among(jobs.c.id, advanced), jobs.c.delay.is_not(None)).values(delay=None)
+            )
         waiters = self._waiters(connection, owners)
         self._end(connection, [_Ending(row, "compiled" if owners[row.key] == row.job else "hit") for row in waiters])
         record_last_builds(connection, [(row.job, row.position) for row in waiters], self._clock())
@@ -166,6 +169,9 @@ class TaskQueue:
             return
         held = self._held(connection, [task for task, _ in failures])
         by_key = {task.key: (task.source, failure.model_dump()) for task, failure in failures if task.key in held}
+        pieces = {task.key for task, _ in failures if task.key in held and task.kind in PIECE_KINDS}
+        if pieces:
+            self._note_failed_pieces(connection, {key: by_key[key][1] for key in pieces})
         endings, other_sources = [], {}
         for row in self._waiters(connection, by_key):
             source, failure = by_key[row.key]
@@ -174,9 +180,10 @@ class TaskQueue:
             else:
                 endings.append(_Ending(row, "failed", failure))
         self._end(connection, endings)
-        update_rows(
-            connection, tasks, [{"key": key, "source": each, **_UNLEASED} for key, each in other_sources.items()]
-        )
+        # An assembly then starts again from its new source's plan, and keeps only its weights.
+        kept = {task.key: {"weights": task.details.get("weights", [])} for task, _ in failures}
+        rows = [{"key": key, "source": each, "details": kept[key], **_UNLEASED} for key, each in other_sources.items()]
+        update_rows(connection, tasks, rows)
         connection.execute(delete(tasks).where(among(tasks.c.key, by_key.keys() - other_sources.keys())))
 
     def set_back(self, connection: Connection, unlucky: Sequence[Task], kind: SetbackKind, failure: Failure) -> None:
@@ -195,8 +202,9 @@ class TaskQueue:
         update_rows(connection, tasks, rows)
         if kind != "crash":
             # The waiting jobs show the reason as their delay. A crash is retried at once, and delays nothing.
+            needing = connection.scalars(select(task_needs.c.key).where(among(task_needs.c.needed, held)))
             is_waiting = exists().where(
-                among(shards.c.key, held), shards.c.state == "queued", shards.c.job == jobs.c.id
+                among(shards.c.key, held.union(needing)), shards.c.state == "queued", shards.c.job == jobs.c.id
             )
             connection.execute(
                 update(jobs).where(jobs.c.finished_at.is_(None), is_waiting).values(delay=failure.message)
@@ -205,19 +213,22 @@ class TaskQueue:
 
     def _claim_for(self, connection: Connection, job: str, share: int, now: float) -> tuple[list[Task], bool]:
         """Lease the tasks at the head of one job's line. Also return whether they were its last ready ones."""
-        limit = share + MAX_COMPILES
-        line = connection.execute(_NEXT_IN_LINE, {"job": job, "now": now, "count": limit}).all()
-        end = min(share, len(line))
-        # The share is stretched to the end of its last source, whose targets share their early stages.
-        while end < len(line) and line[end].source == line[end - 1].source:
-            end += 1
-        keys = dict.fromkeys(row.key for row in line[:end])
+        keys, is_drained = head_of_line(connection, job, share, now)
         leasing = update(tasks).where(among(tasks.c.key, keys))
         leasing = leasing.values(leased_by=self._holder, leased_for=job, available_at=now + LEASE_SECONDS)
-        rows = connection.execute(leasing.returning(*(tasks.c[each.name] for each in fields(Task))))
+        rows = connection.execute(leasing.returning(*(tasks.c[name] for name in COLUMNS)))
         leased = {row.key: Task(*row) for row in rows}
-        is_drained = end == len(line) and len(line) < limit
         return [leased[key] for key in keys], is_drained
+
+    def _note_failed_pieces(self, connection: Connection, failures: Mapping[str, Mapping[str, Any]]) -> None:
+        """Tell the assemblies that need these pieces. Each fails only once its other pieces are done and cached."""
+        needing = select(tasks.c.key, tasks.c.details, task_needs.c.needed).join(
+            task_needs, task_needs.c.key == tasks.c.key
+        )
+        details: dict[str, dict[str, Any]] = {}
+        for key, stored, piece in connection.execute(needing.where(among(task_needs.c.needed, failures))):
+            details.setdefault(key, stored).setdefault("failed", {})[piece] = failures[piece]
+        update_rows(connection, tasks, [{"key": key, "details": each} for key, each in details.items()])
 
     def _waiters(self, connection: Connection, keys: Collection[str]) -> list[_Waiter]:
         query = select(shards.c.job, shards.c.position, shards.c.key, shards.c.source)

@@ -1,8 +1,9 @@
 """Turns workers' reports into entries, failures and retries, in one transaction for a batch of reports."""
 
+import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cache.entries import Cache, Provenance, WrittenEntry
@@ -11,9 +12,10 @@ from cache.index.memos import DIAGNOSTICS
 from farm.coordination.job_history import FinishedAssignment, JobHistory
 from farm.coordination.keying.parts import diagnostic_key
 from farm.coordination.observer import Observer
-from farm.coordination.queue import Task, TaskQueue
+from farm.coordination.queue import TaskQueue
+from farm.coordination.tasks import PIECE_KINDS, Task
 from workers.spec.faults import PoolFault
-from workers.spec.messages import SOURCE_FETCH, Failure, Report, SetbackKind
+from workers.spec.messages import PIECE_FETCH, SOURCE_FETCH, Failure, Report, Result, SetbackKind
 
 _log = logging.getLogger(__name__)
 
@@ -22,11 +24,33 @@ def _fault(reason: str) -> Failure:
     return Failure(kind="fault", stage="", message=reason, hint="Build again once that is put right.")
 
 
+def _provenance(task: Task, result: Result, worker: str) -> Provenance:
+    """Say what a result cost. An assembly, or a program that was given weights, adds the cost of its inputs."""
+    source = None if task.kind in PIECE_KINDS else task.source
+    if not (earlier := task.earlier_cost):
+        return Provenance(source, worker, result.stage_seconds, result.peak_memory, result.seconds)
+    return dataclasses.replace(
+        earlier,
+        source=source,
+        worker=earlier.worker or worker,
+        stage_seconds={**(earlier.stage_seconds or {}), **result.stage_seconds},
+        peak_memory=max(earlier.peak_memory or 0, result.peak_memory),
+        seconds=(earlier.seconds or 0) + result.seconds,
+    )
+
+
 @dataclass
 class _Outcomes:
     """The tasks of some reports, sorted by what is to be done with them."""
 
-    written: dict[str, tuple[Task, WrittenEntry]] = field(default_factory=dict)
+    # By each task's key, these are the entries that it wrote: its own, or else its plan, and then any others.
+    written: dict[str, tuple[Task, list[WrittenEntry]]] = field(default_factory=dict)
+    # These blobs were missing or damaged.
+    lost: set[str] = field(default_factory=set)
+    # These pieces of models have lost their plans.
+    unplanned: list[Task] = field(default_factory=list)
+    # These are the stage times of each thing that was compiled.
+    timings: list[Mapping[str, float]] = field(default_factory=list)
     # These concern one source's exact bytes: diagnostics, and sources that are lost.
     source_failures: list[tuple[Task, Failure]] = field(default_factory=list)
     failures: list[tuple[Task, Failure]] = field(default_factory=list)
@@ -37,10 +61,17 @@ class _Outcomes:
             self.setbacks[report.setback, _fault(report.reason)] += tasks
         # A report of a setback has no results.
         for task, result in zip(tasks, report.results, strict=not report.setback):
-            if result.entry:
-                costs = result.stage_seconds, result.peak_memory, result.seconds
-                provenance = Provenance(task.source, report.worker, *costs)
-                self.written[task.key] = task, WrittenEntry(result.entry, result.record_size, claimed_at, provenance)
+            self.lost.update(result.lost)
+            if result.entries:
+                provenance, entries = _provenance(task, result, report.worker), result.entries
+                written = [
+                    WrittenEntry(*each, claimed_at, provenance)
+                    for each in zip(entries, result.record_sizes, strict=True)
+                ]
+                self.written[task.key] = task, written
+                self.timings.append(result.stage_seconds)
+            elif result.failure and result.failure.stage == PIECE_FETCH:
+                (self.unplanned if task.kind in PIECE_KINDS else self.setbacks["eviction", result.failure]).append(task)
             elif result.failure and result.failure.kind == "crash" and not result.is_over_limit:
                 # A time or memory limit is not retried, since another try would only meet it again.
                 self.setbacks["crash", result.failure].append(task)
@@ -72,31 +103,36 @@ class Recorder:
                 is_unwritable = is_refused and not self._cache.store.is_remote
                 raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
             outcomes.add(each.tasks, each.claimed_at, each.report)
-        # A source that a worker could not read leaves the index, so that submitting it again stores it again.
-        if lost := {task.source for task, failure in outcomes.source_failures if failure.stage == SOURCE_FETCH}:
-            self._cache.forget(lost)
+        # A blob that a worker could not read leaves the index, so that it is submitted or built again.
+        if outcomes.lost:
+            self._cache.forget(outcomes.lost)
         diagnostics = {
             diagnostic_key(task.source, task.target, task.options): failure.model_dump()
             for task, failure in outcomes.source_failures
-            if failure.kind == "diagnostic"
+            if failure.kind == "diagnostic" and task.kind not in PIECE_KINDS
         }
         with self._cache.database.writing() as connection:
             if self._history:
                 self._history.note_runs(connection, finished)
-            indexed = self._cache.index(connection, [written for _, written in outcomes.written.values()])
-            hits = self._queue.succeed(connection, [outcomes.written[key][0] for key in indexed])
+            indexed = self._cache.index(connection, [each for _, some in outcomes.written.values() for each in some])
+            done, planned = list[Task](), list[Task]()
+            for task, (first, *_) in outcomes.written.values():
+                if first.entry.key not in indexed:
+                    outcomes.setbacks["eviction", _fault("a result was evicted as it was written")].append(task)
+                else:
+                    (done if first.entry.key == task.key else planned).append(task)
+            hits = self._queue.succeed(connection, done)
             if self._history:
                 self._history.note_hits(connection, hits)
-            for key in outcomes.written.keys() - indexed:
-                evicted_task, _ = outcomes.written[key]
-                outcomes.setbacks["eviction", _fault("a result was evicted as it was written")].append(evicted_task)
+            self._queue.make_assemblies(connection, planned)
+            self._queue.drop(connection, outcomes.unplanned)
             DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())
             self._queue.fail(connection, outcomes.source_failures, this_source_only=True)
             self._queue.fail(connection, outcomes.failures, this_source_only=False)
             for (kind, failure), tasks in outcomes.setbacks.items():
                 self._queue.set_back(connection, tasks, kind, failure)
-        for _, written in outcomes.written.values():
-            self._observer.compiled(written.provenance.stage_seconds or {})
+        for stage_seconds in outcomes.timings:
+            self._observer.compiled(stage_seconds)
         for (kind, failure), tasks in outcomes.setbacks.items():
             self._observer.set_back(kind, len(tasks))
             if self._waits_out_faults:

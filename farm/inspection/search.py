@@ -13,7 +13,7 @@ from cache.index.database import Database
 from cache.index.schema import entries, entry_blobs, entry_details, entry_names
 from cache.keys import key_of
 from cache.namespaces import parts_of_name
-from cache.records import FARM, NAMESPACES
+from cache.records import FARM, TOOL_NAMESPACES
 from farm.inspection.builds import NAME_TABLES
 from workers.spec.links import LINK, LINK_FILES
 
@@ -102,7 +102,7 @@ def _by_name(text: str) -> list[Select[Any]]:
         links = select(entry_names).join(entry_details, entry_details.c.key == entry_names.c.key)
         queries.append(links.where(entry_names.c.kernel.ilike(linked[1]), is_link))
     # Another tool's entry is found only by its whole name, which is hashed into its key.
-    exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in NAMESPACES if namespace != FARM]
+    exact = [key_of(parts_of_name(namespace, text.strip("/"))) for namespace in TOOL_NAMESPACES]
     return [*queries, select(entries.c.key, _NO_NAME).where(among(entries.c.key, exact))]
 
 

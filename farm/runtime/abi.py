@@ -57,4 +57,5 @@ class Runtime(Structure):
         ("read", Read),
         ("call", Call),
         ("result", Result),
+        ("weights", c_void_p),
     )

@@ -144,7 +144,9 @@ class Service:
         self.health.write_error = None
         with self.cache.database.reading() as connection:
             self.backlog = self.jobs.backlog(connection)
-        self.pool.show_backlog(self.backlog)
+            # A model is one shard for each target, but its pieces can occupy a whole cluster.
+            pieces = self._coordinator.queue.count_pieces(connection)
+        self.pool.show_backlog(self.backlog + pieces)
         self.activity.store(self.cache, self.backlog)
         self.deliveries.share()
 

@@ -1,10 +1,10 @@
 """A kernel as a client asks for it, and the checks on names, targets and options that every way in shares."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import ValidationError
 
@@ -38,6 +38,18 @@ class Kernel:
     # This maps each target to its options. One kernel for one target is called a shard.
     shards: Mapping[str, Options]
     origin: Origin
+    # These are the tensors in the source's table, by digest. A build stores them, or uploads those that a server lacks.
+    weights: Mapping[str, "WeightBytes"] = field(default_factory=dict)
+
+
+class WeightBytes(Protocol):
+    """Where the client can read one weight."""
+
+    @property
+    def size(self) -> int: ...
+
+    def pieces(self) -> Iterator[bytes]:
+        """Yield its bytes, a little at a time. Raise `UsageError` if they can no longer be read."""
 
 
 class BadOption(UsageError):

@@ -22,6 +22,24 @@ class _Model(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class KernelResult(_Model):
+    """One distinct kernel of a model, for one target."""
+
+    # This is its symbol in the device image.
+    name: str
+    key: str
+    # Only `explain` says `miss`, of a kernel that a build would compile.
+    state: Literal["hit", "compiled", "miss"]
+    # Compiling it took this long, whenever that was.
+    seconds: float | None = None
+    # The host code launches it in this many places.
+    launches: int
+    ops: list[str]
+    # Each is a line or a range of lines in the source, such as "12-15", or a place that a `loc(…)` names, such as
+    # "model.py:33". They are left out if the entry was built from another spelling of the source.
+    lines: list[str]
+
+
 class ShardResult(_Model):
     kernel: str
     target: str
@@ -33,6 +51,8 @@ class ShardResult(_Model):
     # This maps each artifact's name to its SHA-256.
     artifacts: dict[str, str] = {}
     metadata: dict[str, Any] | None = None
+    # Only a model has these. A program of a few kernels is compiled in one piece.
+    kernels: list[KernelResult] = []
 
     @property
     def is_built(self) -> bool:

@@ -11,18 +11,22 @@ from workers.compiler.frontend.parse.text import decode
 from workers.compiler.ir.diagnostics import Diagnostic, blank_locations
 from workers.compiler.tools.errors import ToolError
 from workers.spec.messages import Failure
+from workers.spec.weights import code_of
 
 PARSE_STAGE = "parse"
 _REPORT = "This is a fault of the compiler. Please report it, with the source."
 
 
-def failure_of(error: Exception, stage: str, source: bytes, replay: Callable[[bytes], object]) -> Failure:
+def failure_of(
+    error: Exception, stage: str, source: bytes = b"", replay: Callable[[bytes], object] | None = None
+) -> Failure:
     """Describe an error. Only a `Diagnostic` is the source's fault; anything else is the compiler's.
 
     A `MemoryError` is raised again, since it is a limit of the whole process and not the result of one stage.
 
     `replay` runs the stages up to the one that failed on other bytes. A diagnostic that has lost its position is
-    provoked again with it, from a copy of the source whose locations are more useful.
+    provoked again with it, from a copy of the source whose locations are more useful. Without `replay`, the stage
+    did not work on the user's source, so the failure gets no position.
     """
     if isinstance(error, MemoryError):
         raise error
@@ -33,7 +37,9 @@ def failure_of(error: Exception, stage: str, source: bytes, replay: Callable[[by
         message = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {str(error)[:1000]}"
         return Failure(kind="fault", stage=stage, message=message, hint=_REPORT)
 
-    position, message = error.position, error.message
+    position, message, source = error.position, error.message, code_of(source)
+    if not replay:
+        return Failure(kind="diagnostic", stage=stage, message=message, hint=error.hint)
     if not position and stage != PARSE_STAGE:
         # The op has no location, so point at the call through which it was inlined.
         try:

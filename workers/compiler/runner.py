@@ -4,7 +4,7 @@
                      |                                            +- ptx - device     sm_90
                      +- schedule - gpu - lowlevel - amend - llvm --- device           gfx90a
 
-A plan is the list of steps for one target. A stage that raises gives a `Failure` as its result, which ends the plans
+A chain is the list of steps for one target. A stage that raises gives a `Failure` as its result, which ends the chains
 that needed it and no others. A `MemoryError` is the exception: it leaves `Runner.run`, and so ends them all.
 """
 
@@ -18,13 +18,13 @@ from workers.compiler.failures import failure_of
 from workers.compiler.stages import Input, Stage
 from workers.spec.messages import Failure
 
-# This is told which stage is starting, and the indices of the plans that wait on it, so that a crash fails only those.
+# This is told which stage is starting, and the indices of the chains that wait on it, so that a crash fails only those.
 Announce = Callable[[str, list[int]], None]
 
 
 @dataclass(frozen=True)
 class Step:
-    """A stage in one target's plan. With no inputs, it takes the source's bytes."""
+    """A stage in one target's chain. With no inputs, it takes the source's bytes."""
 
     stage: Stage
     settings: Hashable = None
@@ -39,13 +39,13 @@ class Step:
 
 @dataclass(eq=False)
 class Result:
-    """What one run of a stage gave. The plans that share the run hold the same object."""
+    """What one run of a stage gave. The chains that share the run hold the same object."""
 
     step: Step
     inputs: tuple["Result", ...]
     # This is what the stage returned, or a `Failure` if it raised.
     value: Any = None
-    # This is the wall time of the whole run, which each plan that shares it reports in full.
+    # This is the wall time of the whole run, which each chain that shares it reports in full.
     seconds: float = 0
     # This is an earlier result of the stage with an equal fingerprint, which later stages take in this one's place.
     duplicate_of: "Result | None" = None
@@ -59,31 +59,33 @@ class Result:
 class Runner:
     """Holds the results for one source, so a later call of `run` reuses those of an earlier one."""
 
-    def __init__(self, source: bytes, announce: Announce) -> None:
+    def __init__(self, source: bytes, announce: Announce, *, is_user_source: bool = True) -> None:
+        """`source` is what a step with no inputs takes. If it is a piece of a model, no failure has a position."""
+        self._is_user_source = is_user_source
         self._source = source
         self._announce = announce
         self._results: dict[Hashable, Result] = {}
 
-    def run(self, plans: Sequence[Sequence[Step]]) -> list[dict[str, Result]]:
-        """Return each plan's results by the stages' names, in order, up to and including its first failure."""
-        done: list[dict[str, Result]] = [{} for _ in plans]
-        # This holds the key of the next step of each plan that is not finished.
-        waiting = {index: _key(plan[0], {}) for index, plan in enumerate(plans) if plan}
+    def run(self, chains: Sequence[Sequence[Step]]) -> list[dict[str, Result]]:
+        """Return each chain's results by the stages' names, in order, up to and including its first failure."""
+        done: list[dict[str, Result]] = [{} for _ in chains]
+        # This holds the key of the next step of each chain that is not finished.
+        waiting = {index: _key(chain[0], {}) for index, chain in enumerate(chains) if chain}
         while waiting:
-            # The plan with the most left to do goes first, so that all that need a step are waiting when it runs.
-            leader = max(waiting, key=lambda index: len(plans[index]) - len(done[index]))
-            key, step = waiting[leader], plans[leader][len(done[leader])]
+            # The chain with the most left to do goes first, so that all that need a step are waiting when it runs.
+            leader = max(waiting, key=lambda index: len(chains[index]) - len(done[index]))
+            key, step = waiting[leader], chains[leader][len(done[leader])]
             sharing = [index for index, other in waiting.items() if other == key]
             if key not in self._results:
                 self._announce(step.stage.name, sharing)
                 self._results[key] = self._run_step(step, _inputs(step, done[leader]))
             for index in sharing:
-                plan, results = plans[index], done[index]
+                chain, results = chains[index], done[index]
                 results[step.stage.name] = result = self._results[key]
-                if isinstance(result.value, Failure) or len(results) == len(plan):
+                if isinstance(result.value, Failure) or len(results) == len(chain):
                     del waiting[index]
                 else:
-                    waiting[index] = _key(plan[len(results)], results)
+                    waiting[index] = _key(chain[len(results)], results)
         return done
 
     def _run_step(self, step: Step, inputs: tuple[Result, ...]) -> Result:
@@ -91,7 +93,8 @@ class Runner:
         try:
             result.value = step.run(self._source, [each.value for each in inputs])
         except Exception as error:
-            result.value = failure_of(error, step.stage.name, self._source, functools.partial(_replay, result))
+            replay = functools.partial(_replay, result) if self._is_user_source else None
+            result.value = failure_of(error, step.stage.name, self._source, replay)
         else:
             result.duplicate_of = self._equal_to(result) if step.stage.fingerprint else None
         result.seconds = time.perf_counter() - started

@@ -1,6 +1,6 @@
-"""What a stage of the compiler is. `pipeline.py` and the backends list the stages, and `runner.py` runs them."""
+"""What a stage of the compiler is. `chains.py` and the backends list the stages, and `runner.py` runs them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,3 +39,18 @@ class Stage:
     fingerprint: Callable[[Any], object] | None = None
     # `--dump-stages` writes `str(result)` to a file with this suffix.
     suffix: str = "mlir"
+
+
+@dataclass(frozen=True)
+class Codegen:
+    """A backend's way from the result of the stage `loops` to bytes."""
+
+    # These stages make the device image of a program that is not cut.
+    for_program: tuple[Stage, ...]
+    # These make an object of one kernel of a model.
+    for_kernel: tuple[Stage, ...]
+    # This joins a model's objects into its image, which it returns by name. A CPU has no image: its objects are linked
+    # with the host code.
+    link: Callable[[Sequence[bytes], Target, Options], dict[str, bytes]] | None = None
+    # The option `emulate` adds this stage, which makes CPU code of a real GPU's.
+    emulation: Stage | None = None

@@ -1,14 +1,11 @@
 """Makes an object file from constants and a little LLVM IR, and joins object files into one that exports little."""
 
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.tools import llvm
-from workers.compiler.tools.elf import check_whole
-from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.lld import link
-from workers.spec.toolchain import tool_path
+from workers.compiler.tools.objcopy import objcopy
 
 # These stay global, so that all the kernels in a user's program share one pool of threads.
 _SHARED_SYMBOLS = "farm_pool*"
@@ -62,12 +59,7 @@ def joined(objects: Sequence[bytes], exports: Mapping[str, str]) -> bytes:
 
     Every kernel has the same names inside, so the other symbols become local, apart from the thread pool's.
     """
-    command = [str(tool_path("objcopy")), "--wildcard", f"--keep-global-symbol={_SHARED_SYMBOLS}"]
+    arguments = ["--wildcard", f"--keep-global-symbol={_SHARED_SYMBOLS}"]
     for old, new in exports.items():
-        command += [f"--redefine-sym={old}={new}", f"--keep-global-symbol={old}", f"--keep-global-symbol={new}"]
-    merged = link(["--relocatable"], objects)
-    done = subprocess.run([*command, "-", "-"], input=merged, capture_output=True)
-    if done.returncode:
-        raise ToolError(f"llvm-objcopy failed: {done.stderr.decode(errors='replace').strip()}")
-    check_whole(done.stdout, "llvm-objcopy")
-    return done.stdout
+        arguments += [f"--redefine-sym={old}={new}", f"--keep-global-symbol={old}", f"--keep-global-symbol={new}"]
+    return objcopy(arguments, link(["--relocatable"], objects))

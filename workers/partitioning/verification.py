@@ -8,9 +8,10 @@ import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from workers.compiler.chains import COMMON_STAGES
+from workers.compiler.frontend.parse.stage import parse
 from workers.compiler.frontend.tiers import Policy
 from workers.compiler.ir.diagnostics import Diagnostic
-from workers.compiler.pipeline import COMMON_STAGES
 from workers.partitioning.constraints import unmet_needs
 from workers.partitioning.graph import Node
 from workers.partitioning.outlining import outline
@@ -72,7 +73,7 @@ class Verifier:
 
 def _compile(text: str) -> _Refusal | None:
     try:
-        program: object = text.encode()
+        program: object = parse(text.encode())
         for stage in COMMON_STAGES:
             settings = [stage.settings(TARGETS["x86-64"], Options())] if stage.settings else []
             program = stage.run(program, *settings)

@@ -6,15 +6,16 @@ A worker writes to the store but not to the index, so a result is a hit only onc
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cache.errors import CacheError, DiskFull, Outage
-from cache.keys import digest_of
+from cache.keys import key_of
 from cache.records import Entry
-from cache.stores.store import blob_name, entry_name
+from cache.stores.store import Store, blob_name, entry_name
 from cache.stores.urls import open_store
+from workers.pools.inputs import Lost, check_programs, request_for, weights_to_store
 from workers.pools.link_inputs import link_members
 from workers.spec.faults import PoolFault
 from workers.spec.messages import (
@@ -25,8 +26,10 @@ from workers.spec.messages import (
     Report,
     Result,
     SourceRequest,
-    lost_source,
+    TaskBatch,
 )
+from workers.spec.plans import plan_parts
+from workers.spec.weights import Weight, program_parts, weight_artifacts
 
 
 def process_name() -> str:
@@ -56,20 +59,11 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
     store = open_store(assignment.store)
     uploads, results = _Uploads(), []
     try:
-        # A batch holds the tasks of one source, and `batch.parts` has the parts of each task's key.
         for batch in assignment.batches:
-            source = store.get(blob_name(batch.source))
-            if source is None or digest_of(source) != batch.source:
-                failure = lost_source(f"the source {batch.source} is missing or damaged")
-                results += [Result(failure=failure)] * len(batch.parts)
-                continue
-            asked_at = time.perf_counter()
-            request = SourceRequest(source=source, compiles=batch.compiles)
-            reply = link_members(store, batch, request, send) if batch.link else send(request)
-            seconds_per_task = (time.perf_counter() - asked_at) / len(batch.parts)
-            cost = {"peak_memory": reply.peak_memory, "seconds": seconds_per_task}
-            for key_parts, outcome in zip(batch.parts, reply.outcomes, strict=True):
-                results.append(uploads.add(key_parts, outcome, cost))
+            try:
+                results += _run_batch(store, batch, send, uploads)
+            except Lost as lost:
+                results += [Result(failure=lost.failure, lost=lost.digests)] * len(batch.parts)
         # Blobs go first, so that no record ever names a blob that is not yet there.
         store.put(uploads.blobs)
         store.put(uploads.records)
@@ -81,6 +75,51 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
     return Report(results=tuple(results), worker=worker or process_name(), seconds=time.perf_counter() - started)
 
 
+def _run_batch(
+    store: Store, batch: TaskBatch, send: Callable[[SourceRequest], Reply], uploads: "_Uploads"
+) -> list[Result]:
+    """Build the tasks of one source. `batch.parts` has the parts of each task's key."""
+    uploads.blobs |= {blob_name(digest): data for digest, data in weights_to_store(store, batch, send).items()}
+    if batch.step == "bind":
+        check_programs(store, batch.inputs)
+        pairs = zip(batch.parts, batch.inputs, strict=True)
+        return [Result(**uploads.add([_with_weights(program, parts, batch.weights)])) for parts, program in pairs]
+    request, asked_at = request_for(store, batch), time.perf_counter()
+    reply = link_members(store, batch, request, send) if batch.link else send(request)
+    cost: dict[str, Any] = {"peak_memory": reply.peak_memory}
+    cost["seconds"] = (time.perf_counter() - asked_at) / len(batch.parts)
+    results = []
+    for parts, outcome in zip(batch.parts, reply.outcomes, strict=True):
+        if outcome.failure and outcome.failure.stage == TOOLCHAIN_CHECK:
+            # This worker's compiler is not the one in the key. That is no fault of the source, so the whole assignment
+            # is reported as a loss, after which a server tries its tasks again.
+            raise PoolFault(outcome.failure.message)
+        if outcome.failure:
+            results.append(Result(failure=outcome.failure, is_over_limit=outcome.is_over_limit, **cost))
+            continue
+        entries = _entries(batch, parts, outcome)
+        uploads.blobs |= {blob_name(entries[0].artifacts[name]): data for name, data in outcome.artifacts.items()}
+        results.append(Result(stage_seconds=outcome.stage_seconds, **uploads.add(entries), **cost))
+    return results
+
+
+def _entries(batch: TaskBatch, parts: Mapping[str, str], outcome: Outcome) -> list[Entry]:
+    """Return what a task's outcome adds to the cache, as `Result.entries` lists it."""
+    if outcome.is_plan:
+        return [Entry.of(plan_parts(batch.source, parts), outcome.artifacts, outcome.metadata)]
+    program = Entry.of(program_parts(parts), outcome.artifacts, outcome.metadata)
+    if "weights" not in parts:
+        return [program]
+    bound = _with_weights(program, parts, batch.weights)
+    # A linked library names its weights' digests, so it serves no others.
+    return [bound] if batch.link else [bound, program]
+
+
+def _with_weights(program: Entry, parts: Mapping[str, str], weights: Sequence[Weight]) -> Entry:
+    sizes = program.sizes | {weight.digest: weight.size for weight in weights if weight.digest}
+    return Entry(key_of(parts), dict(parts), program.artifacts | weight_artifacts(weights), sizes, program.metadata)
+
+
 @dataclass
 class _Uploads:
     """Collects an assignment's blobs and entry records, by their names in the store, to upload each kind in bulk."""
@@ -88,15 +127,8 @@ class _Uploads:
     blobs: dict[str, bytes] = field(default_factory=dict)
     records: dict[str, bytes] = field(default_factory=dict)
 
-    def add(self, key_parts: Mapping[str, str], outcome: Outcome, cost: Mapping[str, Any]) -> Result:
-        """Queue an outcome's files for upload, and return the result that the coordinator gets for it."""
-        if outcome.failure and outcome.failure.stage == TOOLCHAIN_CHECK:
-            # This worker's compiler is not the one in the key. That is no fault of the source, so the whole assignment
-            # is reported as a loss, after which a server tries its tasks again.
-            raise PoolFault(outcome.failure.message)
-        if outcome.failure:
-            return Result(failure=outcome.failure, is_over_limit=outcome.is_over_limit, **cost)
-        entry = Entry.of(key_parts, outcome.artifacts, outcome.metadata)
-        self.blobs |= {blob_name(entry.artifacts[name]): data for name, data in outcome.artifacts.items()}
-        self.records[entry_name(entry.key)] = record = entry.record()
-        return Result(entry=entry, record_size=len(record), stage_seconds=outcome.stage_seconds, **cost)
+    def add(self, entries: Sequence[Entry]) -> dict[str, Any]:
+        """Queue these entries' records for upload, and return the fields of a `Result` that describe them."""
+        records = {entry_name(entry.key): entry.record() for entry in entries}
+        self.records |= records
+        return {"entries": entries, "record_sizes": list(map(len, records.values()))}

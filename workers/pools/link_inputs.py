@@ -29,7 +29,7 @@ def link_members(
                 return reply.model_copy(update={"outcomes": (outcome,)})
             built[wanted.target] = outcome
     # A link is the only task of its batch, so these are the parts of the link's own key.
-    linking = Linking(link=batch.link, toolchain=batch.parts[0]["toolchain"], built=built)
+    linking = Linking(link=batch.link, toolchain=batch.parts[0]["toolchain"], built=built, weights=batch.weights)
     return send(SourceRequest(source=members.source, linking=linking))
 
 

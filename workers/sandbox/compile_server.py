@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from workers.sandbox import fork_server
-from workers.spec.messages import Outcome, SourceRequest
+from workers.spec.messages import PIECE_STEPS, Outcome, SourceRequest
 from workers.spec.toolchain import installation_digest, tool_path
 
 
@@ -56,4 +56,4 @@ def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[O
         outcomes = [link.run(request.source, request.linking, announce)]
     else:
         outcomes = pipeline.run(request, announce)
-    return outcomes, may_hold_resources(request.source)
+    return outcomes, request.step not in PIECE_STEPS and may_hold_resources(request.source)

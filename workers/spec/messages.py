@@ -17,11 +17,19 @@ from workers.spec.links import Link
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import toolchain_digest
+from workers.spec.weights import Weight
 
 # A failure that comes before the compiler has started names one of these as its stage.
-TOOLCHAIN_CHECK, SOURCE_FETCH = "toolchain", "source"
+TOOLCHAIN_CHECK, SOURCE_FETCH, PIECE_FETCH = "toolchain", "source", "pieces"
 # A request without compiles has these two dumps: the form that keys are made from, and one that people can read.
 CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
+
+
+# A step says what is wanted of a source. With `whole`, it is all the artifacts. With `plan`, it is the same unless the
+# program is a model, which is only cut. With `weights`, it is the bytes of the weights that the source holds. The
+# others make a model's pieces, and take a kernel's description, the plan, and no source at all: see `plans.py`.
+Step = Literal["whole", "plan", "weights", "kernel", "host", "assembly"]
+PIECE_STEPS = ("kernel", "host", "assembly")
 
 
 class Message(BaseModel):
@@ -131,6 +139,9 @@ class Outcome(Message):
     # The failure is a time or memory limit, which another try would only meet again.
     is_over_limit: bool = False
     ir_digest: str = ""
+    weights: tuple[Weight, ...] = ()
+    # The artifact and the metadata are those of a model's plan.
+    is_plan: bool = False
     artifacts: dict[str, bytes] = {}
     metadata: dict[str, Any] = {}
     stage_seconds: dict[str, float] = {}
@@ -146,6 +157,7 @@ class Linking(Message):
     toolchain: str
     # These are keyed by the target's name.
     built: dict[str, Outcome]
+    weights: tuple[Weight, ...] = ()
 
 
 class SourceRequest(Message):
@@ -153,6 +165,9 @@ class SourceRequest(Message):
 
     source: bytes
     compiles: tuple[CompileRequest, ...] = ()
+    step: Step = "whole"
+    # An assembly joins these: the host program's outcome, and then each kernel's.
+    pieces: tuple[Outcome, ...] = ()
     dump_stages: bool = False
     partitioning: Partitioning | None = None
     linking: Linking | None = None
@@ -174,8 +189,15 @@ class Reply(Message):
 class TaskBatch(Message):
     """The tasks of one source, which a worker fetches once and compiles in one request."""
 
-    # This is the digest of the source's blob.
+    # This is the digest of the source's blob. For a kernel it is that of its description, which is in the blob `plan`.
     source: str
+    plan: str = ""
+    # With `bind`, nothing is compiled: the programs are in the cache already, and only get their weights.
+    step: Step | Literal["bind"] = "plan"
+    # An assembly is the only task of its batch, and these are its pieces. For `bind`, they are each task's program.
+    inputs: tuple[Entry, ...] = ()
+    # Each task's entry gets these. A batch has one source, so they are the same for all its tasks.
+    weights: tuple[Weight, ...] = ()
     compiles: tuple[CompileRequest, ...]
     # These are the parts of each task's key.
     parts: tuple[dict[str, str], ...]
@@ -192,13 +214,17 @@ class Assignment(Message):
 
 
 class Result(Message):
-    """What became of one task: a failure, or the entry that the worker has written to the store."""
+    """What became of one task: a failure, or the entries that the worker has written to the store."""
 
     failure: Failure | None = None
     is_over_limit: bool = False
-    entry: Entry | None = None
-    # This is the length in bytes of the entry's record.
-    record_size: int = 0
+    # The task's own entry comes first. A shard with weights also has its program's, unless that was in the cache.
+    # A model's shard first gets only its plan's.
+    entries: tuple[Entry, ...] = ()
+    # These are the lengths in bytes of the entries' records.
+    record_sizes: tuple[int, ...] = ()
+    # The failure is that these blobs are missing or damaged.
+    lost: tuple[str, ...] = ()
     stage_seconds: dict[str, float] = {}
     peak_memory: int = 0
     # This is an equal share of the time that its batch took.

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from workers.spec.backends.backend import PROGRAM_OPTIONS
 from workers.spec.cpu_options import CpuOptions
 from workers.spec.per_argument import shapes_in, spelled, values_in
 from workers.spec.targets import AARCH64, X86_64, Device, Target, Triple
@@ -110,6 +111,10 @@ class Options(CpuOptions):
         # A CPU target is its own host.
         changes |= {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
         return self.model_copy(update=changes)
+
+    def for_kernels(self) -> Self:
+        """Return these options with all that only the front end and the host code read reset to their defaults."""
+        return self.model_copy(update={name: type(self).model_fields[name].default for name in PROGRAM_OPTIONS})
 
     def keyed(self, target: Target) -> dict[str, Any]:
         """Return the options part of a key, which is also what an artifact's metadata records."""

@@ -37,7 +37,7 @@ def run_kernel(
     """Run a kernel on arrays, and print its results."""
     import numpy as np
 
-    from farm.compile_api import compile_kernel
+    from farm.build.programs import compile_kernel
     from farm.runtime import load
     from farm.runtime.calls.call import kept_arguments
     from farm.runtime.dtypes import dtype_named

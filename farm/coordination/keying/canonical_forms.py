@@ -4,9 +4,12 @@ The index remembers it for each source's exact bytes. A new source is parsed in 
 """
 
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob, Outage
@@ -15,11 +18,30 @@ from farm.coordination.keying.parts import canonical_form_key
 from farm.coordination.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
 from workers.spec.messages import CANONICAL_FORM, Failure, SourceRequest, lost_source
+from workers.spec.weights import Weight, weight_artifacts, weights_part
 
-# This is the digest of a source's canonical IR, or the failure that says why it has none.
-CanonicalForm = str | Failure
 # With a remote store, this many extra threads fetch sources while the parser is busy.
 _READERS = 8
+
+
+@dataclass(frozen=True)
+class Canonical:
+    """What a source means: the digest of its canonical IR, and the weights that go with that."""
+
+    ir: str
+    weights: tuple[Weight, ...] = ()
+
+    @functools.cached_property
+    def weights_part(self) -> dict[str, str]:
+        return weights_part(weight_artifacts(self.weights))
+
+    @functools.cached_property
+    def weights_as_json(self) -> list[dict[str, Any]]:
+        return [vars(weight) for weight in self.weights]
+
+
+# A source that has no canonical form has a failure that says why.
+CanonicalForm = Canonical | Failure
 
 
 class CanonicalForms:
@@ -79,14 +101,19 @@ class CanonicalForms:
 
     def _recall(self, keys: Mapping[str, str]) -> dict[str, CanonicalForm]:
         with self._cache.database.reading() as connection:
-            known: dict[str, CanonicalForm] = CANONICAL_FORMS.recall(connection, keys.values())
-            syntax_errors = DIAGNOSTICS.recall(connection, set(keys.values()) - known.keys())
+            parsed = CANONICAL_FORMS.recall(connection, keys.values())
+            syntax_errors = DIAGNOSTICS.recall(connection, set(keys.values()) - parsed.keys())
+        known: dict[str, CanonicalForm] = {
+            key: Canonical(ir, tuple(map(Weight.of, weights or ()))) for key, (ir, weights) in parsed.items()
+        }
         known |= {key: Failure(**failure) for key, failure in syntax_errors.items()}
         return {source: known[key] for source, key in keys.items() if key in known}
 
     def _remember(self, forms: Mapping[str, CanonicalForm]) -> None:
         """Store digests and syntax errors by key. A crash or a lost source is not remembered, since it may pass."""
-        digests = {key: form for key, form in forms.items() if isinstance(form, str)}
+        digests = {
+            key: (form.ir, form.weights_as_json or None) for key, form in forms.items() if isinstance(form, Canonical)
+        }
         failures = {key: form for key, form in forms.items() if isinstance(form, Failure)}
         diagnostics = {key: failure.model_dump() for key, failure in failures.items() if failure.kind == "diagnostic"}
         with self._cache.database.writing() as connection:
@@ -104,4 +131,4 @@ class CanonicalForms:
             (outcome,) = self._parser.run(SourceRequest(source=text)).outcomes
             if not outcome.failure or outcome.failure.kind != "crash" or outcome.is_over_limit:
                 break
-        return outcome.failure or outcome.ir_digest
+        return outcome.failure or Canonical(outcome.ir_digest, outcome.weights)

@@ -10,6 +10,7 @@ from cache.keys import key_of
 from farm.coordination.keying.canonical_forms import CanonicalForm
 from farm.coordination.keying.parts import diagnostic_key, parts_of
 from workers.spec.messages import Failure
+from workers.spec.weights import program_parts
 
 
 @dataclass
@@ -33,13 +34,18 @@ def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, Canon
         if isinstance(form := forms[source], Failure):
             shard.failure = form
         else:
-            shard.parts = parts_of(form, target, options)
+            shard.parts = parts_of(form.ir, target, options) | form.weights_part
             shard.key = key_of(shard.parts)
     return keyed
 
 
 def keys_of(keyed: Iterable[KeyedShard]) -> set[str]:
     return {shard.key for shard in keyed if shard.key}
+
+
+def program_keys_of(keyed: Iterable[KeyedShard]) -> set[str]:
+    """Return the keys of the programs of those shards that have weights."""
+    return {key_of(program_parts(shard.parts)) for shard in keyed if "weights" in shard.parts}
 
 
 def classify(connection: Connection, keyed: Iterable[KeyedShard], hits: Container[str]) -> None:

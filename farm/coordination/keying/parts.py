@@ -9,10 +9,11 @@ from cache.keys import canonical_json, digest_of, key_of
 from workers.spec.links import LINK, Link
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import installation_digest, parser_digest, toolchain_digest
+from workers.spec.weights import weights_part
 
 
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
-    """Return the parts of a shard's key, which are everything that its bytes depend on.
+    """Return the parts of a program's key, which are everything that its bytes depend on. Weights add one more.
 
     `ir` is the digest of the canonical IR, and `options` is canonical JSON. The kernel's name and folder are not parts,
     except that a link's options hold the C identifier that is made from the name.
@@ -37,18 +38,18 @@ def _emulates(options: str) -> bool:
 
 
 def member_parts(ir: str, link: Link) -> dict[str, dict[str, str]]:
-    """Return the parts of the key of each shard that a link joins, by target."""
+    """Return the parts of the key of each program that a link joins, by target."""
     return {name: parts_of(ir, name, canonical_json(options)) for name, options in link.keyed()["members"].items()}
 
 
-def parts_in(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Work out the parts of a result's key from its metadata."""
+def parts_in(metadata: Mapping[str, Any], artifacts: Mapping[str, str]) -> dict[str, str]:
+    """Work out the parts of a result's key from its metadata and its artifacts' digests."""
     return {
         "ir": metadata["ir"],
         "options": digest_of(canonical_json(metadata["options"]).encode()),
         "target": metadata["target"],
         "toolchain": key_of(metadata["toolchain"]),
-    }
+    } | weights_part(artifacts)
 
 
 def canonical_form_key(source: str) -> str:

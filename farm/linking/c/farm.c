@@ -57,7 +57,7 @@ typedef struct {
 } FarmGeometry;
 
 /* The runtime's callbacks. Those that return an int32_t return 0 for success. A runtime may end the table before
- * `read`, and say so in `size`. A program that needs `read` or `call` then fails with a message. */
+ * `read`, and say so in `size`. A program that needs `read`, `call` or `weights` then fails with a message. */
 typedef struct {
   /* Set this to 1. */
   int64_t version;
@@ -87,6 +87,9 @@ typedef struct {
   /* Returns the storage for a result, at a multiple of 16 bytes, or NULL to fail with code 2. This callback is
    * optional. */
   void *(*result)(void *context, int64_t number, int64_t bytes);
+  /* The address in device memory of each of the metadata's `weights`, in their order. Each is laid out as an
+   * argument is, and is only read. A program that has no weights does not look here. */
+  const void *const *weights;
 } FarmRuntime;
 
 /* Host code exports its entry under the signature's `symbol`, such as farm_main_run. */

@@ -4,10 +4,11 @@ from collections import Counter
 
 import pytest
 
-from farm.coordination.dispatcher import group_tasks
+from farm.coordination.batches import group_tasks
 from farm.coordination.job_status import list_jobs
 from farm.coordination.jobs import QueueFull, Submission
-from farm.coordination.queue import LEASE_SECONDS, Task
+from farm.coordination.queue import LEASE_SECONDS
+from farm.coordination.tasks import Task
 from farm.errors import UsageError
 from farm.serving.server_registry import GONE_SECONDS, ServerRegistry
 from farm.spec.shards import ShardSpec

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, body_of, definitions_in, ops_in, symbol_of
-from workers.compiler.kernels.kernel import ALIGNMENT
-from workers.compiler.memory.stage import Loops
+from workers.compiler.kernels.kernel import ALIGNMENT, KernelModule
 from workers.compiler.schedules.gpu.stage import DeviceModule, GpuPlan, plan_kernels, to_gpu
-from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget
+from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
 from workers.compiler.stages import Input, Stage
 from workers.spec.options import Options
@@ -33,8 +32,8 @@ def _settings(target: Target, options: Options) -> _Settings:
     )
 
 
-def _schedule(loops: Loops, settings: _Settings) -> GpuPlan:
-    widens = settings.may_widen and loops.footprint.largest_static > MAX_ELEMENTS_32_BIT
+def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:
+    widens = settings.may_widen and loops.has_huge_tensors
     return plan_kernels(loops, replace(settings.target, index_64bit=True) if widens else settings.target)
 
 
@@ -48,10 +47,8 @@ def fingerprint(module: DeviceModule) -> object:
     return vars(module) | {"module": bytecode.getvalue()}
 
 
-GPU_STAGES = (
-    Stage("schedule", _schedule, _settings, fingerprint=lambda plan: plan, suffix="txt"),
-    Stage("gpu", to_gpu, inputs=(Input("loops"), Input("schedule"))),
-)
+SCHEDULE = Stage("schedule", _schedule, _settings, fingerprint=lambda plan: plan, suffix="txt")
+GPU_STAGES = (SCHEDULE, Stage("gpu", to_gpu, inputs=(Input("loops"), Input("schedule"))))
 
 
 def lower(gpu: DeviceModule, lower_shuffles: Callable[[Op], None], conversion: str) -> DeviceModule:

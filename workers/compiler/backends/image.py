@@ -1,4 +1,4 @@
-"""The result of a GPU backend's device stage: the binary, and what metadata.json says of each function in it."""
+"""The result of a GPU backend's device stage: an image or one kernel's `object`, and the metadata of its functions."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass

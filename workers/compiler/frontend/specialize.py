@@ -22,6 +22,7 @@ from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.fuser import Fuser
 from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.frontend.graph.nodes import Node, Stored, leaves_of
+from workers.compiler.frontend.graph.origins import recording_origins
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shapes, Unranked
 from workers.compiler.frontend.ops.op import TensorOp, signless
@@ -42,7 +43,7 @@ def lower_program(legalized: Program, settings: SpecializeSettings, new_fuser: C
     """Return a copy of the program in which the host program has replaced the entry function."""
     program = replace(legalized, module=front.copy_of(legalized.module))
     source = program.function
-    with front.at(body_of(program.module)), front.located(source.location):
+    with front.at(body_of(program.module)), front.located(source.location), recording_origins() as origins:
         function = front.function(ENTRY, [POINTER, *map(_buffer_type, program.signature.arguments)], public=True)
         state, *buffers = body_of(function).arguments
         with front.at(body_of(function)):
@@ -50,10 +51,10 @@ def lower_program(legalized: Program, settings: SpecializeSettings, new_fuser: C
             graph = GraphBuilder(program.module, shapes, new_fuser(shapes), settings)
             results = _Walker(graph).lower_entry(source, buffers, program.signature)
         front.finish(function, results)
-    graph.fuser.finish()
+        graph.fuser.finish()
     graph.host.declare_called(program.module)
     source.erase()
-    return program
+    return replace(program, origins=origins)
 
 
 def _buffer_type(argument: TensorType) -> str:

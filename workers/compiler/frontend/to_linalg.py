@@ -51,7 +51,7 @@ def to_linalg(specialized: Program) -> Program:
     for function in _scalar_functions(lowered):
         # Canonicalization folds away the rank-0 tensors.
         back.run(function, "canonicalize", "cse", *expansions, "convert-complex-to-standard", promotion)
-    return Program(lowered, specialized.signature, data)
+    return Program(lowered, specialized.signature, data, specialized.origins)
 
 
 def _extract_data(module: Op) -> tuple[bytes, ...]:

@@ -17,6 +17,7 @@ from workers.compiler.frontend.graph.buffers import contiguous_strides, view
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.loop_nest import NestOperand, emit_nest
 from workers.compiler.frontend.graph.nodes import NO_DIMENSION, Node, Stored, Use, identity
+from workers.compiler.frontend.graph.origins import note_origin
 from workers.compiler.frontend.graph.reading import evaluate, may_broadcast, post_order, zero_if_broadcast
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, Unranked
 from workers.compiler.ir.contexts import front
@@ -36,7 +37,10 @@ def emit_map(outputs: Sequence[Node], shape: Shape, shapes: Shapes, max_rank: in
 
     def body(loaded: Values, counter: Callable[[int], Int]) -> Values:
         values: dict[Use, Value] = dict(zip(reads, loaded, strict=True))
-        return evaluate(roots, values, counter, extents, shapes)
+        results = evaluate(roots, values, counter, extents, shapes)
+        # Even a kernel that only fills a buffer with a constant has an op to name.
+        note_origin(outputs[0].origin)
+        return results
 
     return emit_nest([node.element for node in outputs], extents, operands, body)
 

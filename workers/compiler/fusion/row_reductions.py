@@ -27,6 +27,7 @@ from workers.compiler.frontend.graph.nodes import (
     leaves_of,
     weight_of,
 )
+from workers.compiler.frontend.graph.origins import note_origin
 from workers.compiler.frontend.graph.reading import evaluate, post_order
 from workers.compiler.frontend.graph.shapes import Shapes, Sizes
 from workers.compiler.ir.contexts import front
@@ -93,6 +94,8 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
                 for total, dims in totals_in(nodes)
                 if total.reduction in totals
             }
+            for total, _ in known:
+                note_origin(total.origin)
             return evaluate([(node, unmoved) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
 
         for reduction in reductions:

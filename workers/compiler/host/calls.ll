@@ -52,6 +52,26 @@ define weak hidden ptr @farm_argument_shape(ptr %state, i64 %number) nounwind {
   ret ptr %result
 }
 
+; Returns the address of a weight of %count elements, or null after a failure.
+define weak hidden ptr @farm_weight(ptr %state, i64 %number, i64 %count) nounwind {
+  call void @check_count(ptr %state, i64 %count)
+  %field = call ptr @callback(ptr %state, i64 $FarmRuntime.size.word)
+  %size = ptrtoint ptr %field to i64
+  %is_long = icmp sge i64 %size, $FarmRuntime.weights.end
+  br i1 %is_long, label %look, label %refuse
+look:
+  %weights = call ptr @callback(ptr %state, i64 $FarmRuntime.weights.word)
+  %is_set = icmp ne ptr %weights, null
+  br i1 %is_set, label %read, label %refuse
+read:
+  %slot = getelementptr ptr, ptr %weights, i64 %number
+  %data = load ptr, ptr %slot
+  ret ptr %data
+refuse:
+  call void @fail(ptr %state, i64 $FAILED, ptr @no_weights)
+  ret ptr null
+}
+
 define weak hidden void @farm_set_result(ptr %state, i64 %number, ptr %data) nounwind {
   %tensor = call ptr @tensor(ptr %state, i64 $State.results.word, i64 %number)
   store ptr %data, ptr %tensor

@@ -16,12 +16,14 @@ copies and kernels are skipped, so that every buffer is still freed on the usual
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from workers.compiler.frontend.graph.host_calls import STATE, TEXT, HostCalls
-from workers.compiler.host.support import cpu_callbacks_object, support_object
+from workers.compiler.host.cpu_library import cpu_artifacts
+from workers.compiler.host.support import support_object
 from workers.compiler.ir.buffers import RESULT, as_buffer, element_of, pointer_to, sizes_of
 from workers.compiler.ir.contexts import back, to_llvm_ir
 from workers.compiler.ir.core import (
@@ -33,11 +35,13 @@ from workers.compiler.ir.core import (
     ops_in,
     producer_of,
     replace,
+    symbol_of,
     walk,
 )
 from workers.compiler.ir.cpu_lowering import TO_LLVM
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.host_interface import TENSOR, CopyDirection, ErrorCode
+from workers.compiler.ir.marks import WEIGHT
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import Kernel
@@ -45,9 +49,10 @@ from workers.compiler.memory.results import DELIVER
 from workers.compiler.memory.stage import Loops
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.tools import llvm, native
+from workers.compiler.tools.lld import link, within_limit
 
 # `_Rewriter._rewrite` handles these ops. Of the calls, it changes only those of kernels.
-_REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER)
+_REWRITTEN = ("memref.alloc", "memref.dealloc", "memref.copy", "func.call", "farm.call", "farm.read", DELIVER, WEIGHT)
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,7 @@ class HostCode:
 
 
 class CpuKernels(Protocol):
-    """A program whose kernels are compiled for a CPU, so that its host code can call them directly."""
-
-    @property
-    def loops(self) -> Loops: ...
+    """A program's kernels, compiled for a CPU, so that its host code can call them directly."""
 
     @property
     def object_file(self) -> bytes: ...
@@ -88,13 +90,17 @@ def host_for_device(loops: Loops, grids: Sequence[Grid], settings: HostSettings)
     return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
 
 
-def host_for_cpu(cpu: CpuKernels, settings: HostSettings) -> HostCode:
+def host_for_cpu(loops: Loops, cpu: CpuKernels, settings: HostSettings) -> HostCode:
     """Return host code that is linked with its kernels, as the artifacts `library` and `object`."""
-    module, objects = _compile(cpu.loops, None, settings)
+    module, objects = _compile(loops, None, settings)
     objects.append(cpu.object_file)
-    callbacks = cpu_callbacks_object(settings.triple)
-    library = native.shared_library([*objects, callbacks], settings.triple, computes=True)
-    return HostCode(module, {"library": library, "object": native.single_object(objects, settings.triple)}, objects)
+    return HostCode(module, cpu_artifacts(objects, settings.triple), objects)
+
+
+def host_object_for_cpu(loops: Loops, settings: HostSettings) -> HostCode:
+    """Return a model's host code as the artifact `object`, which its assembly links with the kernels."""
+    module, objects = _compile(loops, None, settings)
+    return HostCode(module, {"object": link(["--relocatable"], within_limit(objects))}, objects)
 
 
 def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings) -> tuple[llvm.Module, list[bytes]]:
@@ -130,7 +136,9 @@ class _Rewriter:
     ) -> None:
         """`grids` has each kernel's grid on a GPU. It is None for a CPU, whose kernels are called directly."""
         self._program = program
-        self._kernels = {kernel.name: (number, kernel) for number, kernel in enumerate(kernels)}
+        self._kernels = {
+            program.signature.kernel_symbol(number): (number, kernel) for number, kernel in enumerate(kernels)
+        }
         self._settings = settings
         self._grids = grids
         # This maps each string to the global that holds it.
@@ -162,6 +170,10 @@ class _Rewriter:
                 with back.at(op):
                     replace(op, [self._text(op.attributes["text"].value)])
         self._host.declare_called(self._program.module)
+        # A model's kernels have been renamed since the host program declared them.
+        for op in ops_in(body_of(self._program.module)):
+            if symbol_of(op) in self._kernels:
+                op.attributes["sym_name"] = back.string(self._kernels[symbol_of(op)][1].name)
         function.attributes["sym_name"] = back.string(self._program.signature.symbol)
 
     def _declare_data(self) -> None:
@@ -224,6 +236,10 @@ class _Rewriter:
             number, count = op.attributes[RESULT].value, self._product(sizes)
             data = host.call("deliver", number, pointer_to(buffer), count, element_of(buffer).bytes)
             replace(op, [as_buffer(data, buffer.type, [size for size in sizes if not isinstance(size, int)])])
+        elif op.name == WEIGHT:
+            buffer = op.results[0]
+            data = host.call("weight", op.attributes["number"].value, math.prod(buffer.type.shape))
+            replace(op, [as_buffer(data, buffer.type, [])])
         elif op.name == "memref.dealloc":
             host.run("free", pointer_to(op.operands[0]))
             op.erase()

@@ -32,6 +32,17 @@ def position_of(location: Location | None) -> Position | None:
     return Position(match[1], int(match[2]), int(match[3])) if match else None
 
 
+def positions_in(printed: str) -> list[Position]:
+    """Return all the file positions in a printed location, with the innermost first."""
+    return [Position(file, int(line), int(column)) for file, line, column in _FILE_LOCATION.findall(printed)]
+
+
+def op_name_in(printed: str) -> str | None:
+    """Return the name of the source's op, which `legalize` puts into a location, from the location's printed form."""
+    match = re.match(r'loc\("(\w+\.[\w.]+)"[()]', printed)
+    return match[1] if match else None
+
+
 def position_in_source(line: int, column: int) -> Position:
     return Position(_OWN_FILE, line, column)
 

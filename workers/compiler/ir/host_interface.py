@@ -5,7 +5,7 @@ their types and constants from it through `host/support.py`. `python -m scripts.
 farm.c, farm/runtime/abi.py and docs/artifacts.md, and a test fails while any of those is out of date.
 
 Stored kernels and users' own runtimes depend on this layout. Within a version, the only change allowed is a new
-callback at the end of `RUNTIME`, which host code may use only if the table's `size` says that it is there.
+field at the end of `RUNTIME`, which host code may use only if the table's `size` says that it is there.
 """
 
 from enum import IntEnum
@@ -95,8 +95,13 @@ RUNTIME = Struct(
         f"Returns the storage for a result, at a multiple of {ALIGNMENT} bytes, or NULL to fail with code "
         f"{ErrorCode.NO_MEMORY}. This callback is optional.",
     ),
+    Field(
+        "const void *const *weights",
+        "The address in device memory of each of the metadata's `weights`, in their order. Each is laid out as an "
+        "argument is, and is only read. A program that has no weights does not look here.",
+    ),
     comment="The runtime's callbacks. Those that return an int32_t return 0 for success. A runtime may end the table "
-    "before `read`, and say so in `size`. A program that needs `read` or `call` then fails with a message.",
+    "before `read`, and say so in `size`. A program that needs `read`, `call` or `weights` then fails with a message.",
 )
 
 STRUCTS = (TENSOR, GEOMETRY, RUNTIME)

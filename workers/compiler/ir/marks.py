@@ -30,6 +30,11 @@ TERM = "farm.term"
 IN_ORDER = "farm.in_order"
 # This op passes on the two elements that a matmul multiplies: one of the left operand and one of the right.
 FACTORS = "farm.factors"
+# This op gives the weight whose `number` it has. The runtime holds the weights, so the op owns no buffer.
+WEIGHT = "farm.weight"
+# This attribute of a loop nest or a launch is a position in `Program.origins`. It has no `farm.` prefix, because those
+# attributes keep equal bodies apart.
+ORIGIN = "origin"
 
 
 class NestKind(StrEnum):

@@ -1,8 +1,9 @@
 """`Program`: what the stages from `legalize` to `linalg` give to the stage after them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workers.compiler.ir.core import Op
+from workers.compiler.ir.core import Location, Op
 from workers.compiler.ir.signature import Signature, functions_in
 
 # The name of the entry function in a `Program`, whatever the source called it.
@@ -21,6 +22,8 @@ class Program:
     signature: Signature
     # The contents of large constants. The `linalg` stage moves them here, so that no pass has to copy them.
     data: tuple[bytes, ...] = ()
+    # For each loop nest, these are the locations of the source's ops that it computes. They belong to jaxlib's MLIR.
+    origins: Sequence[Sequence[Location]] = ()
 
     @property
     def function(self) -> Op:

@@ -58,6 +58,10 @@ class Signature:
         """The name of the C function that runs the program."""
         return f"{self.stem}_run"
 
+    def kernel_symbol(self, number: int) -> str:
+        """The name by which the host program calls a kernel. A model's kernels get other names once it is cut."""
+        return f"{self.stem}_kernel_{number}"
+
     def describe(self) -> dict[str, Any]:
         """Return the signature's part of metadata.json."""
 

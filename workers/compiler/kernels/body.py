@@ -100,6 +100,8 @@ class Body:
     instructions: int
     # Whether it has an `scf.for`, which a reduction is too. An `scf.while` counts only in `instructions`.
     has_loops: bool
+    # This is the function as it was printed before it got its name.
+    text: str = field(default="", compare=False, repr=False)
     # The CPU backend sets this if the body still calls libm for every element, once it has approximated what it can.
     calls_libm: bool = False
 

@@ -86,7 +86,8 @@ class BodyBuilder:
         else:
             name = f"{self._prefix}_element_{len(self._bodies_by_text)}"
             function.attributes["sym_name"] = back.string(name)
-            self._bodies_by_text[text] = Body(name, function, sum(map(_instructions, op_names)), "scf.for" in op_names)
+            instructions = sum(map(_instructions, op_names))
+            self._bodies_by_text[text] = Body(name, function, instructions, "scf.for" in op_names, text)
         return self._bodies_by_text[text]
 
 

@@ -17,11 +17,13 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from workers.compiler.ir import host_interface
+from workers.compiler.ir.core import Op
 from workers.compiler.ir.elements import Element
 from workers.compiler.kernels.body import Body, Subgraph
 
 # Every buffer starts at a multiple of this many bytes. The host program checks the caller's.
 ALIGNMENT = host_interface.ALIGNMENT
+MAX_ELEMENTS_32_BIT = 2**31 - 1
 GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", "!llvm.ptr<3>"
 
 # A size has the target's index type, and a scalar is always an i64.
@@ -208,3 +210,17 @@ class Contraction(Reduction):
         lhs, rhs = self.body.factors.operands
         blocks = (self.body.block, self.body.reductions[0].block)
         return Subgraph([lhs], blocks), Subgraph([rhs], blocks)
+
+
+@dataclass(frozen=True)
+class KernelModule:
+    """Kernels that are compiled together: all those of a small program, or a single one of a model."""
+
+    # This module holds the scalar function of each kernel.
+    bodies: Op
+    kernels: tuple[Kernel, ...]
+    # Their program has a tensor whose static shape is too large for 32-bit indices.
+    has_huge_tensors: bool
+
+    def __str__(self) -> str:
+        return "".join([*(f"// {kernel}\n" for kernel in self.kernels), str(self.bodies)])

@@ -7,16 +7,17 @@ and strides go into the kernel, and are not passed.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from workers.compiler.ir.buffers import address_of, element_of, sizes_of
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, body_of, integers, is_used
+from workers.compiler.ir.core import Location, Op, Value, body_of, integers, is_used
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.generic_bodies import body_key, call_in, inline_body
 from workers.compiler.ir.integers import Int
-from workers.compiler.ir.marks import MAX_ARGUMENTS, NEST_KIND, NestKind
+from workers.compiler.ir.marks import MAX_ARGUMENTS, NEST_KIND, ORIGIN, NestKind
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import functions_in
 from workers.compiler.kernels.body_builder import BodyBuilder, BoundBody
@@ -90,6 +91,8 @@ class Outliner:
         self.bodies = BodyBuilder(program.signature.stem)
         # This maps each kernel without its name to the named one, so that equal kernels are compiled once.
         self.kernels: dict[Kernel, Kernel] = {}
+        # For each kernel, by its name, this has the origins of every op that it was made of.
+        self.launches: dict[str, list[Sequence[Location]]] = defaultdict(list)
 
     def outline(self, generic: Op) -> None:
         """Replace a `linalg.generic` by a launch. A run-time broadcast gets a second, flat kernel as a fast path."""
@@ -101,7 +104,8 @@ class Outliner:
             outputs = [Operand(buffer, element_of(buffer), "contiguous") for buffer in buffers[input_count:]]
             extents = sizes_of(outputs[0].buffer)
             inputs = [describe_input(buffers[position], maps[position], extents) for position in read_inputs]
-            launch = functools.partial(self._launch, kind, bound, extents, outputs)
+            origins = self._program.origins[generic.attributes[ORIGIN].value]
+            launch = functools.partial(self._launch, kind, origins, bound, extents, outputs)
             strided = [operand for operand in inputs if operand.layout == "strided"]
             # The flat kernel has no separate loops, so it cannot serve a body that reads their counters.
             if strided and not bound.counters and all(operand.may_be_flat for operand in strided):
@@ -131,7 +135,7 @@ class Outliner:
                 block=tuple(integers(launch.attributes["block"])),
                 arguments=tuple(operands[at] for at in integers(launch.attributes["arguments"])),
             )
-            self._call(kernel, arguments)
+            self._call(kernel, arguments, self._program.origins[launch.attributes[ORIGIN].value])
         launch.erase()
 
     def _body_of(self, generic: Op) -> tuple[BoundBody, list[int]]:
@@ -155,6 +159,7 @@ class Outliner:
     def _launch(
         self,
         kind: NestKind,
+        origins: Sequence[Location],
         bound: BoundBody,
         extents: Sequence[HostSize],
         outputs: Sequence[Operand],
@@ -175,9 +180,9 @@ class Outliner:
             # This comes last, because the fields above add to it.
             parameters=tuple(arguments.kinds.values()),
         )
-        self._call(kernel, arguments)
+        self._call(kernel, arguments, origins)
 
-    def _call(self, kernel: Kernel, arguments: _Arguments) -> None:
+    def _call(self, kernel: Kernel, arguments: _Arguments, origins: Sequence[Location]) -> None:
         if len(kernel.parameters) > MAX_ARGUMENTS:
             message = f"one op needs {len(kernel.parameters)} kernel arguments, and the limit is {MAX_ARGUMENTS}"
             raise Diagnostic(message, "Give it fewer operands, or static shapes.")
@@ -186,7 +191,8 @@ class Outliner:
             for value, kind in arguments.kinds.items()
         ]
         if kernel not in self.kernels:
-            self.kernels[kernel] = replace(kernel, name=f"{self._program.signature.stem}_kernel_{len(self.kernels)}")
+            self.kernels[kernel] = replace(kernel, name=self._program.signature.kernel_symbol(len(self.kernels)))
             with back.at(body_of(self._program.module)):
                 back.declare(self.kernels[kernel].name, ["i64"] * len(words))
-        back.call(self.kernels[kernel].name, words)
+        back.call(name := self.kernels[kernel].name, words)
+        self.launches[name].append(origins)

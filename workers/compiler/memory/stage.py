@@ -6,14 +6,14 @@ shared the stages before it share this one too.
 """
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, body_of, host_ops, replace
+from workers.compiler.ir.core import Location, body_of, host_ops, replace
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import Signature
-from workers.compiler.kernels.kernel import Kernel
+from workers.compiler.kernels.kernel import MAX_ELEMENTS_32_BIT, KernelModule
 from workers.compiler.kernels.outline import Outliner
 from workers.compiler.memory.donation import donate
 from workers.compiler.memory.footprint import Footprint, footprint_of
@@ -23,19 +23,17 @@ from workers.compiler.memory.results import place_results
 
 
 @dataclass(frozen=True)
-class Loops:
+class Loops(KernelModule):
+    """A program's kernels, and the host program that launches them."""
+
     host: Program
-    # This module holds the scalar function of each kernel.
-    bodies: Op
-    kernels: tuple[Kernel, ...]
+    footprint: Footprint
+    # For each kernel, this has an item for each place that launches it: the locations of the ops that it computes.
+    launches: Sequence[Sequence[Sequence[Location]]] = ()
 
     @property
     def signature(self) -> Signature:
         return self.host.signature
-
-    @functools.cached_property
-    def footprint(self) -> Footprint:
-        return footprint_of(self.host.function)
 
     def __str__(self) -> str:
         return "".join([*(f"// {kernel}\n" for kernel in self.kernels), str(self.host), "// -----\n", str(self.bodies)])
@@ -57,11 +55,14 @@ def to_loops(linalg: Program) -> Loops:
         outliner.outline(generic)
     for launch in host_ops(body_of(program.function), "farm.launch"):
         outliner.outline_user_kernel(launch)
-    return Loops(program, outliner.bodies.module, tuple(outliner.kernels.values()))
+    kernels, footprint = tuple(outliner.kernels.values()), footprint_of(program.function)
+    has_huge_tensors = footprint.largest_static > MAX_ELEMENTS_32_BIT
+    launches = [outliner.launches[kernel.name] for kernel in kernels]
+    return Loops(outliner.bodies.module, kernels, has_huge_tensors, program, footprint, launches)
 
 
 def _upload_constants(program: Program) -> None:
-    """Copy each constant into a buffer of its own, since a device cannot read the host's library."""
+    """Copy each constant into a buffer of its own, since a device cannot read the host's library. Weights need none."""
     # Bufferization turns the small constants, which are still tensors, into `memref.get_global` ops.
     if host_ops(body_of(program.function), "bufferization.to_buffer"):
         back.run(program.module, "one-shot-bufferize{allow-unknown-ops}")

@@ -15,6 +15,9 @@ from workers.compiler.tools.elf import check_whole
 from workers.compiler.tools.errors import ToolError
 from workers.spec.toolchain import tool_path
 
+# Each input takes two descriptors, and a process may be allowed only 1,024.
+_MAX_INPUTS = 400
+
 
 @functools.cache
 def _server() -> subprocess.Popen[bytes]:
@@ -48,3 +51,11 @@ def link(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
         raise ToolError(f"lld {' '.join(arguments)} failed: {messages.strip()}")
     check_whole(output, "lld")
     return output
+
+
+def within_limit(objects: Sequence[bytes]) -> Sequence[bytes]:
+    """Merge objects, in order, until they are few enough for one link."""
+    if len(objects) <= _MAX_INPUTS:
+        return objects
+    groups = (objects[start : start + _MAX_INPUTS] for start in range(0, len(objects), _MAX_INPUTS))
+    return within_limit([link(["--relocatable"], group) for group in groups])

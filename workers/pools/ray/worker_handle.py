@@ -207,9 +207,11 @@ class WorkerHandle:
 
     def _count_results(self, results: list[dict[str, Any]], retried_crashes: int) -> None:
         failures = [result["failure"]["kind"] for result in results if result["failure"]]
+        # A shard's entry is the only kind with no namespace, and one that was only given weights took no time.
+        built = [each for each in results if each["entries"] and "namespace" not in each["entries"][0]["parts"]]
         self._update(
             state="idle",
-            compiled=self.worker.compiled + len(results) - len(failures),
+            compiled=self.worker.compiled + sum(result["seconds"] > 0 for result in built),
             crashes=self.worker.crashes + failures.count("crash") + retried_crashes,
             memory=(results and results[-1]["peak_memory"]) or self.worker.memory,
         )

@@ -10,8 +10,7 @@ class Amd(Backend):
     vendor = "AMD"
     title = "AMD, as an hsaco"
     options = GPU_OPTIONS | {"emulate"}
-    stages = "workers.compiler.backends.amd:STAGES"
-    emulation = "workers.compiler.backends.amd:EMULATION"
+    codegen = "workers.compiler.backends.amd:CODEGEN"
     final_stage = "device"
     final_code = "AMD assembly"
     sources = ("spec/backends/amd.py", "compiler/backends/amd")

@@ -14,6 +14,8 @@ COMMON_OPTIONS = frozenset(
         "max_variants",
     }
 )
+# Of those, the stages from `schedule` on read none but `enable_ftz`, so the others stay out of a kernel's key.
+PROGRAM_OPTIONS = COMMON_OPTIONS - {"enable_ftz"}
 GPU_OPTIONS = COMMON_OPTIONS | {
     "tile_sizes",
     "unroll_factors",
@@ -40,11 +42,9 @@ class Backend:
     # If set, the `device` option changes the hardware itself. Otherwise it changes only what the schedules assume.
     has_configurable_hardware: bool = False
 
-    # Its stages come between the common ones and the host stage. The tuple of them is named as MODULE:NAME,
-    # since importing them would load MLIR and LLVM.
-    stages: str
-    # The option `emulate` adds this stage, which makes a CPU library of a real GPU's code.
-    emulation: str | None = None
+    # Its stages come between the common ones and the host stage. Their `Codegen` is named as MODULE:NAME, since
+    # importing it would load MLIR and LLVM.
+    codegen: str
     # The dump of `final_stage` is the nearest to what runs. The dashboard calls it `final_code`.
     final_stage: str
     final_code: str

@@ -11,7 +11,7 @@ class Cpu(Backend):
     vendor = "CPU"
     title = "CPUs, as a shared library and an object file"
     options = COMMON_OPTIONS.union(CpuOptions.model_fields)
-    stages = "workers.compiler.backends.cpu:STAGES"
+    codegen = "workers.compiler.backends.cpu:CODEGEN"
     final_stage = "cpu"
     final_code = "LLVM IR"
     sources = ("spec/backends/cpu.py", "compiler/backends/cpu", "compiler/schedules/cpu")

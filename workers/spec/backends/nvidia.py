@@ -10,8 +10,7 @@ class NvidiaPtx(Backend):
     vendor = "NVIDIA"
     title = "NVIDIA, as PTX"
     options = GPU_OPTIONS | {"emulate"}
-    stages = "workers.compiler.backends.nvidia:PTX_STAGES"
-    emulation = "workers.compiler.backends.nvidia:EMULATION"
+    codegen = "workers.compiler.backends.nvidia:PTX"
     final_stage = "ptx"
     final_code = "PTX"
     sources = ("spec/backends/nvidia.py", "compiler/backends/nvidia")
@@ -21,10 +20,10 @@ class NvidiaPtx(Backend):
 
 
 class NvidiaCubin(NvidiaPtx):
-    """Goes on to assemble the PTX with nvJitLink."""
+    """Goes on to assemble the PTX with nvJitLink or ptxas."""
 
     kind = "cubin"
     title = "NVIDIA, as a cubin"
-    stages = "workers.compiler.backends.nvidia:CUBIN_STAGES"
-    packages = ("nvidia-nvjitlink-cu12",)
+    codegen = "workers.compiler.backends.nvidia:CUBIN"
+    packages = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
     variant_kind = 0

@@ -11,7 +11,7 @@ class Simulator(Backend):
     title = "The GPU kernels, simulated on the CPU with 32 or 64 lanes"
     options = GPU_OPTIONS
     has_configurable_hardware = True
-    stages = "workers.compiler.backends.simulator:STAGES"
+    codegen = "workers.compiler.backends.simulator:CODEGEN"
     final_stage = "device"
     final_code = "LLVM IR"
     sources = ("spec/backends/simulator.py", "compiler/backends/simulator")

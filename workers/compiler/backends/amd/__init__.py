@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass
 
-from workers.compiler.backends.amd.hsaco import hsaco_image, machine_for, optimize, to_rocdl
+from workers.compiler.backends.amd.hsaco import hsaco_image, hsaco_object, link_hsaco, machine_for, optimize, to_rocdl
 from workers.compiler.backends.amend import AMEND
 from workers.compiler.backends.gpu import GPU_STAGES, fingerprint
 from workers.compiler.backends.optimizer import Optimized, optimizer_settings
-from workers.compiler.stages import Input, Stage
+from workers.compiler.stages import Codegen, Input, Stage
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
-STAGES = (
+_TO_LLVM = (
     *GPU_STAGES,
     Stage("lowlevel", to_rocdl, lambda target, _: target.processor, fingerprint=fingerprint),
     AMEND,
     Stage("llvm", optimize, optimizer_settings, suffix="ll"),
-    Stage("device", hsaco_image, lambda target, _: machine_for(target), suffix="s"),
 )
 
 
@@ -36,4 +35,9 @@ def _emulate(optimized: Optimized, settings: _EmulationSettings) -> object:
     return emulate_amdgpu(optimized.module.as_bitcode(), settings.wave_size, settings.triple)
 
 
-EMULATION = Stage("emulation", _emulate, _emulation_settings, inputs=(Input("llvm"),), suffix="ll")
+CODEGEN = Codegen(
+    for_program=(*_TO_LLVM, Stage("device", hsaco_image, lambda target, _: machine_for(target), suffix="s")),
+    for_kernel=(*_TO_LLVM, Stage("device", hsaco_object, lambda target, _: machine_for(target), suffix="s")),
+    link=lambda objects, *_: {"hsaco": link_hsaco(objects)},
+    emulation=Stage("emulation", _emulate, _emulation_settings, inputs=(Input("llvm"),), suffix="ll"),
+)

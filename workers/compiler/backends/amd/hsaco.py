@@ -1,5 +1,7 @@
 """The stages that take GPU kernels to an hsaco: lowlevel, which makes ROCDL, then llvm and device."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -13,7 +15,7 @@ from workers.compiler.schedules.gpu.shuffles import indexed_shuffles
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.tools import llvm
 from workers.compiler.tools.elf import first_note
-from workers.compiler.tools.lld import link
+from workers.compiler.tools.lld import link, within_limit
 from workers.spec.targets import Target
 
 _TRIPLE = "amdgcn-amd-amdhsa"
@@ -61,8 +63,18 @@ def _library_settings(processor: str, enable_ftz: bool) -> str:
 
 
 def hsaco_image(optimized: Optimized, machine: llvm.Machine) -> Image:
-    hsaco = link(["-shared", "--no-undefined"], [llvm.emit_object(optimized.module, machine)])
-    kernels = _kernel_notes(hsaco)
+    relocatable = hsaco_object(optimized, machine)
+    return dataclasses.replace(relocatable, artifacts={"hsaco": link_hsaco([relocatable.artifacts["object"]])})
+
+
+def link_hsaco(objects: Sequence[bytes]) -> bytes:
+    """Link a code object. It keeps each object's metadata note, and ROCm's loader merges those."""
+    return link(["-shared", "--no-undefined"], within_limit(objects))
+
+
+def hsaco_object(optimized: Optimized, machine: llvm.Machine) -> Image:
+    relocatable = llvm.emit_object(optimized.module, machine)
+    kernels = _kernel_notes(relocatable)
 
     def usage(function: str) -> Usage:
         note = kernels[function]
@@ -74,10 +86,10 @@ def hsaco_image(optimized: Optimized, machine: llvm.Machine) -> Image:
         )
 
     functions = describe(optimized.functions, usage)
-    return Image({"hsaco": hsaco}, functions, lambda: llvm.emit_assembly(optimized.module, machine))
+    return Image({"object": relocatable}, functions, lambda: llvm.emit_assembly(optimized.module, machine))
 
 
-def _kernel_notes(hsaco: bytes) -> dict[str, dict[str, Any]]:
+def _kernel_notes(code_object: bytes) -> dict[str, dict[str, Any]]:
     """Return what the code object's metadata note says of each kernel, by name."""
-    metadata = msgpack.unpackb(first_note(hsaco))
+    metadata = msgpack.unpackb(first_note(code_object))
     return {kernel[".name"]: kernel for kernel in metadata["amdhsa.kernels"]}

@@ -15,8 +15,7 @@ from workers.compiler.ir.core import Op, body_of, definitions_in, symbol_of
 from workers.compiler.ir.cpu_lowering import IN_LIBM, TO_LLVM, call_libm, flush_subnormals
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.kernels.body import Body
-from workers.compiler.kernels.kernel import LoopNest
-from workers.compiler.memory.stage import Loops
+from workers.compiler.kernels.kernel import KernelModule, LoopNest
 from workers.compiler.schedules.cpu.functions import declare_thread_pool, emit_functions, loops_function_name
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.tools import llvm
@@ -44,7 +43,6 @@ def cpu_settings(target: Target, options: Options) -> CpuSettings:
 
 @dataclass(frozen=True)
 class CpuCode:
-    loops: Loops
     module: llvm.Module
     object_file: bytes
 
@@ -52,7 +50,7 @@ class CpuCode:
         return str(self.module)
 
 
-def to_cpu(loops: Loops, settings: CpuSettings) -> CpuCode:
+def to_cpu(loops: KernelModule, settings: CpuSettings) -> CpuCode:
     target, machine = settings.target, settings.machine
     kernels = [kernel for kernel in loops.kernels if isinstance(kernel, LoopNest)]
     if len(kernels) < len(loops.kernels):
@@ -76,7 +74,7 @@ def to_cpu(loops: Loops, settings: CpuSettings) -> CpuCode:
     annotate_buffers(module, set(map(loops_function_name, kernels)))
     code = llvm.parse(to_llvm_ir(module), machine)
     llvm.optimize(code, machine, {kernel.name for kernel in kernels}, vectorize=target.options.vectorize)
-    return CpuCode(loops, code, llvm.emit_object(code, machine))
+    return CpuCode(code, llvm.emit_object(code, machine))
 
 
 def _approximated(original: Body, copy: Op, target: CpuTarget) -> Body:

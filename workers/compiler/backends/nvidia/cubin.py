@@ -1,8 +1,15 @@
-"""The device stage of an `sm_NN` target: nvJitLink assembles the PTX, and reports each function's resources."""
+"""The device stage of an `sm_NN` target: NVIDIA's assembler makes a cubin, and reports each function's resources.
+
+nvJitLink assembles and links a whole program in this process. It cannot stop in between, so one kernel of a model goes
+through the program `ptxas`, which makes a relocatable cubin. Linking those gives what nvJitLink makes of all their PTX.
+"""
 
 import ctypes
 import functools
+import os
 import re
+import subprocess
+from collections.abc import Sequence
 
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.nvidia.ptx import Ptx
@@ -11,14 +18,40 @@ from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.libm.binding import replace_libm
 from workers.spec.toolchain import tool_path
 
-# This is NVJITLINK_INPUT_PTX.
-_PTX_INPUT = 2
+# These are NVJITLINK_INPUT_CUBIN and NVJITLINK_INPUT_PTX.
+_CUBIN_INPUT, _PTX_INPUT = 1, 2
 
 
 def cubin_image(ptx: Ptx, processor: str) -> Image:
-    cubin, report = _assemble(ptx.text, processor)
-    check_whole(cubin, "nvJitLink")
+    # PTX is passed with the zero that ends it.
+    cubin, report = _link([ptx.text.encode() + b"\0"], _PTX_INPUT, processor)
     return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
+
+
+def cubin_object(ptx: Ptx, processor: str) -> Image:
+    with os.fdopen(os.memfd_create("cubin"), "rb") as output:
+        command = [
+            str(tool_path("ptxas")),
+            "-c",
+            "-v",
+            f"-arch={processor}",
+            "-o",
+            f"/proc/self/fd/{output.fileno()}",
+            "-",
+        ]
+        done = subprocess.run(command, input=ptx.text.encode(), capture_output=True, pass_fds=[output.fileno()])
+        cubin, report = output.read(), done.stderr.decode(errors="replace")
+    if done.returncode < 0:
+        # A killed assembler is a crash, which is tried again, just as if it had run in this process.
+        os.kill(os.getpid(), -done.returncode)
+    if done.returncode:
+        raise ToolError(f"ptxas failed for {processor} with status {done.returncode}: {report.strip()}")
+    check_whole(cubin, "ptxas")
+    return Image({"object": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
+
+
+def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
+    return _link(objects, _CUBIN_INPUT, processor)[0]
 
 
 def _usage(report: str, function: str) -> Usage:
@@ -42,8 +75,8 @@ def _nvjitlink() -> ctypes.CDLL:
     return ctypes.CDLL(str(tool_path("nvjitlink")))
 
 
-def _assemble(ptx: str, processor: str) -> tuple[bytes, str]:
-    """Return the cubin, and the assembler's report on it."""
+def _link(inputs: Sequence[bytes], kind: int, processor: str) -> tuple[bytes, str]:
+    """Return the cubin that nvJitLink makes of inputs of one kind, and its report on it."""
     library, handle = _nvjitlink(), ctypes.c_void_p()
 
     def fetch(what: str) -> bytes:
@@ -54,17 +87,15 @@ def _assemble(ptx: str, processor: str) -> tuple[bytes, str]:
         return buffer.raw[: size.value]
 
     options = [f"-arch={processor}".encode(), b"-no-cache", b"-verbose", b"-Xptxas=-v"]
-    source = ptx.encode()
     try:
         # Each call returns 0 on success, so the first failure ends the chain.
-        status = (
-            library.nvJitLinkCreate(ctypes.byref(handle), len(options), (ctypes.c_char_p * len(options))(*options))
-            or library.nvJitLinkAddData(handle, _PTX_INPUT, source, ctypes.c_size_t(len(source) + 1), b"kernels.ptx")
-            or library.nvJitLinkComplete(handle)
-        )
-        if status:
+        status = library.nvJitLinkCreate(ctypes.byref(handle), len(options), (ctypes.c_char_p * len(options))(*options))
+        for data in inputs:
+            status = status or library.nvJitLinkAddData(handle, kind, data, ctypes.c_size_t(len(data)), b"kernels.ptx")
+        if status := status or library.nvJitLinkComplete(handle):
             errors = fetch("ErrorLog").decode(errors="replace").strip("\0\n")
             raise ToolError(f"nvJitLink failed for {processor} with status {status}: {errors}")
-        return fetch("LinkedCubin"), fetch("InfoLog").decode(errors="replace").rstrip("\0")
+        check_whole(cubin := fetch("LinkedCubin"), "nvJitLink")
+        return cubin, fetch("InfoLog").decode(errors="replace").rstrip("\0")
     finally:
         library.nvJitLinkDestroy(ctypes.byref(handle))

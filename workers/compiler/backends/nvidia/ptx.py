@@ -1,5 +1,6 @@
 """The stages that take GPU kernels to PTX: lowlevel, which makes NVVM, then llvm and ptx."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -102,3 +103,7 @@ def ptx_image(ptx: Ptx) -> Image:
         return Usage(shared_memory=end)
 
     return Image({"ptx": ptx.text.encode()}, describe(ptx.functions, usage), lambda: ptx.text)
+
+
+def ptx_object(ptx: Ptx) -> Image:
+    return dataclasses.replace(ptx_image(ptx), artifacts={"object": ptx.text.encode()})

@@ -6,14 +6,18 @@ its accesses. `runtime/` holds the scheduler and the checks that the library run
 
 from workers.compiler.backends.amend import amend
 from workers.compiler.backends.gpu import GPU_STAGES
-from workers.compiler.backends.simulator.image import simulator_image
+from workers.compiler.backends.simulator.image import link_library, simulator_image, simulator_object
 from workers.compiler.backends.simulator.lowering import to_simulator
-from workers.compiler.stages import Stage
+from workers.compiler.stages import Codegen, Stage
 
-STAGES = (
+_LOWERING = (
     *GPU_STAGES,
     Stage("lowlevel", to_simulator, lambda _, options: options.enable_ftz),
     # If LLVM were told that the hardware flushes subnormals, it would remove the code that flushes in its place.
     Stage("amend", lambda lowered: amend(lowered, enable_ftz=False)),
-    Stage("device", simulator_image, lambda _, options: options.host_triple, suffix="ll"),
+)
+CODEGEN = Codegen(
+    for_program=(*_LOWERING, Stage("device", simulator_image, lambda _, options: options.host_triple, suffix="ll")),
+    for_kernel=(*_LOWERING, Stage("device", simulator_object, lambda _, options: options.host_triple, suffix="ll")),
+    link=lambda objects, _, options: {"sim": link_library(objects, options.host_triple)},
 )

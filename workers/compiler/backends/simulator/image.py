@@ -6,7 +6,9 @@ once for each thread. Switching coroutines costs a hundredth of what switching s
 """
 
 import ctypes
-from collections.abc import Collection
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.backends.image import Image, Usage, describe
@@ -16,6 +18,7 @@ from workers.compiler.ir.contexts import to_llvm_ir
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.tools import llvm, llvm_c, native
+from workers.compiler.tools.lld import within_limit
 from workers.compiler.tools.llvm_c import ON_FUNCTION, Module, ask, call
 
 _COROUTINE = """
@@ -45,10 +48,17 @@ _ARGUMENT = """  %at{number} = call ptr @farm_sim_argument(i64 {number})
 
 @dataclass(frozen=True)
 class SimulatorLibrary:
-    library: bytes
+    """Kernels as CPU code, which `library` links with the simulator's runtime."""
+
+    object_file: bytes
+    triple: str
     # This is each kernel's static shared memory, in bytes.
     shared_memory: dict[str, int]
     code: llvm.Module
+
+    @functools.cached_property
+    def library(self) -> bytes:
+        return link_library([self.object_file], self.triple)
 
     def __str__(self) -> str:
         return str(self.code)
@@ -56,10 +66,19 @@ class SimulatorLibrary:
 
 def simulator_image(amended: DeviceModule, triple: str) -> Image:
     """Run the simulator's device stage: optimize the kernels, and link them with the simulator's runtime."""
+    relocatable = simulator_object(amended, triple)
+    return dataclasses.replace(relocatable, artifacts={"sim": link_library([relocatable.artifacts["object"]], triple)})
+
+
+def link_library(objects: Sequence[bytes], triple: str) -> bytes:
+    return native.shared_library([*within_limit(objects), runtime_object(triple)], triple, computes=True)
+
+
+def simulator_object(amended: DeviceModule, triple: str) -> Image:
     with host_module(to_llvm_ir(amended.module), triple) as module:
         built = simulator_library(module, [each.name for each in amended.functions], triple, optimizes=True)
     functions = describe(amended.functions, lambda name: Usage(shared_memory=built.shared_memory[name]))
-    return Image({"sim": built.library}, functions, built.__str__)
+    return Image({"object": built.object_file}, functions, built.__str__)
 
 
 def host_module(source: str | bytes, triple: str) -> Module:
@@ -97,9 +116,9 @@ def simulator_library(
     code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
     if optimizes:
         llvm.optimize(code, machine)
-    objects = [llvm.emit_object(code, machine), runtime_object(triple)]
-    library = native.shared_library(objects, triple, computes=True)
-    return SimulatorLibrary(library, {name: shared_memory[name] for name in kernels}, code)
+    return SimulatorLibrary(
+        llvm.emit_object(code, machine), triple, {name: shared_memory[name] for name in kernels}, code
+    )
 
 
 def _inline_into(module: Module, outermost: Collection[str]) -> None:

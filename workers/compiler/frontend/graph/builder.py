@@ -37,6 +37,7 @@ from workers.compiler.frontend.graph.nodes import (
     is_cheap,
     total_weight_of,
 )
+from workers.compiler.frontend.graph.origins import note_origin
 from workers.compiler.frontend.graph.reading import read_elements
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shapes, Sizes, known_numbers
@@ -265,6 +266,7 @@ class GraphBuilder:
             return elements_at([counter(loop) for loop in range(len(shape))])
 
         buffers = emit_nest(elements, shape, [], body, kind)
+        note_origin(front.location)
         return [Stored(element, shape, buffer) for element, buffer in zip(elements, buffers, strict=True)]
 
 

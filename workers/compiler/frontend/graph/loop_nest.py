@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from workers.compiler.frontend.graph.buffers import allocate
 from workers.compiler.frontend.graph.flow import Combine, Values, for_loop
+from workers.compiler.frontend.graph.origins import begin_nest
 from workers.compiler.frontend.graph.shapes import Sizes
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value, integer_array
@@ -55,6 +56,7 @@ def emit_nest(
         operandSegmentSizes=integer_array([len(operands), len(buffers)], "i32"),
     )
     generic.attributes[NEST_KIND] = front.string(kind.value)
+    begin_nest(generic)
     block = front.block(generic.regions[0], [operand.type.element_type for operand in generic.operands])
 
     # A counter is emitted where it is first asked for, so that must not be inside a branch or a loop of the body.

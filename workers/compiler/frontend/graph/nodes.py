@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from workers.compiler.frontend.graph.shapes import Shape, Size, is_static
-from workers.compiler.ir.core import Value
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Location, Value
 from workers.compiler.ir.integers import Index
 
 # In `Dims`, this marks a dimension of which only index 0 is read.
@@ -38,6 +39,8 @@ class Node:
     # The element type is signless. A lowering that needs the sign takes it from the source op.
     element: str
     shape: Shape
+    # This is the location of the op that is being lowered when the node is made.
+    origin: Location = field(default_factory=lambda: front.location, kw_only=True)
 
 
 @dataclass(eq=False)

@@ -25,6 +25,7 @@ from workers.compiler.frontend.graph.nodes import (
     compose,
     identity,
 )
+from workers.compiler.frontend.graph.origins import note_origin
 from workers.compiler.frontend.graph.shapes import Shapes, Size, Sizes
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
@@ -81,6 +82,9 @@ def evaluate(
     for use in post_order(roots):
         if use not in values:
             values[use] = element(use)
+            # A broadcast of a constant is shared by the whole program, so its place would only mislead.
+            if isinstance(node := use[0], Indexed | Iota) or (isinstance(node, Elementwise) and node.leaves):
+                note_origin(node.origin)
     return [values[root] for root in roots]
 
 

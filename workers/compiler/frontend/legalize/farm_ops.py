@@ -1,7 +1,8 @@
 """Lists the `farm` ops for constants and shapes, and builds the common ones. `ops/primitives.py` lowers them.
 
     farm.splat {number}                        a tensor with one number in every element
-    farm.data {bytes}                          a large constant; a small one is an `arith.constant`
+    farm.data {bytes}                          a long constant; a short one is an `arith.constant`
+    farm.weight {name, number}                 a weight, whose values come from the runtime
     farm.iota(shape?) {dimension}              each element is its own index along that dimension
     farm.broadcast(x, shape?) {dims}           as `stablehlo.broadcast_in_dim`
     farm.reshape(x, shape?)                    the same elements in another shape

@@ -8,7 +8,7 @@ from workers.compiler.frontend.legalize.source_op import SourceOp, is_buffer
 from workers.compiler.frontend.legalize.tuples import Legalized
 from workers.compiler.frontend.scalar.maps import Maps
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import Block, Op, Value, body_of, ops_in
+from workers.compiler.ir.core import Block, Location, Op, Value, body_of, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
 
 # This maps each op that calls a function to the attribute that names the function.
@@ -21,6 +21,8 @@ class Inliner:
     maps: Maps
     # These are the functions that are being inlined, outermost first.
     callers: tuple[Op, ...] = ()
+    # This is the location of the call in the entry function that led here.
+    call_site: Location | None = None
 
     def inline(self, function: Op, arguments: Sequence[Legalized]) -> list[Legalized]:
         """Emit the function's body. Return its results, and then the final contents of each argument that it wrote."""
@@ -40,7 +42,7 @@ class Inliner:
             values.update(zip(block.arguments, block_arguments, strict=True))
             for op in ops:
                 source = SourceOp(op, self.maps, values, inline_block, self.functions)
-                with front.located(op.location):
+                with front.located(self._location_of(op)):
                     results = inner._call(source) if op.name in CALLS else _lower(source, is_nested=block != body)
                 values.update(zip(op.results, results, strict=True))
             return [values[operand] for operand in end.operands]
@@ -53,7 +55,16 @@ class Inliner:
     def _call(self, source: SourceOp) -> list[Legalized]:
         if _uses_buffers(source.op):
             raise source.error("passes buffers", "Inline the function, or write it on tensors.")
-        return self.inline(self.functions[source.op.attributes[CALLS[source.name]].value], source.operands)
+        callee = self.functions[source.op.attributes[CALLS[source.name]].value]
+        return replace(self, call_site=self.call_site or source.op.location).inline(callee, source.operands)
+
+    def _location_of(self, op: Op) -> Location:
+        """Return the location for all that is made of an op: its name, its own place, and that of the call to it."""
+        locations, place = front.ir.Location, op.location
+        if self.call_site is not None:
+            place = locations.callsite(place, [self.call_site], front.context)
+        named: Location = locations.name(op.name, place, front.context)
+        return named
 
 
 def _lower(source: SourceOp, *, is_nested: bool) -> Sequence[Legalized]:

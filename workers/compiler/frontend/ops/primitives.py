@@ -7,7 +7,7 @@ cannot evaluate is computed on the device and read back.
 
 import re
 
-from workers.compiler.frontend.graph.buffers import data_buffer
+from workers.compiler.frontend.graph.buffers import data_buffer, memref_type
 from workers.compiler.frontend.graph.host_calls import SCRATCH_WORDS
 from workers.compiler.frontend.graph.host_values import indices_of
 from workers.compiler.frontend.graph.nodes import HostSize, Iota, Node, Splat, Stored
@@ -19,6 +19,7 @@ from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.host_interface import MAX_RANK
 from workers.compiler.ir.integers import Int
+from workers.compiler.ir.marks import WEIGHT
 
 
 def splat(op: TensorOp) -> list[Node]:
@@ -42,6 +43,13 @@ def data(op: TensorOp) -> list[Node]:
     """Lower `farm.data`, a large constant whose contents are a string of raw bytes, to a read-only buffer."""
     element, sizes = signless(op.results[0]), _static_sizes(op.results[0])
     return [Stored(element, sizes, data_buffer(op.op.attributes["bytes"].value_bytes, element, sizes))]
+
+
+def weight(op: TensorOp) -> list[Node]:
+    """Lower a weight to a read-only buffer, which is already on the device."""
+    element, sizes = signless(op.results[0]), _static_sizes(op.results[0])
+    buffer = front.value(WEIGHT, [], memref_type(sizes, element), number=op.attribute("number"))
+    return [Stored(element, sizes, buffer)]
 
 
 def cast(op: TensorOp) -> list[Node]:

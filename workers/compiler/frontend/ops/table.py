@@ -129,4 +129,5 @@ PRIMITIVES: dict[str, Lowering] = {
     "farm.reshape": primitives.reshape,
     "farm.size": primitives.size,
     "farm.splat": primitives.splat,
+    "farm.weight": primitives.weight,
 }

@@ -1,7 +1,7 @@
 """The parse stage: reads a source of any format into a module of jaxlib's MLIR.
 
 The cache key is made from the whole module, even from functions that nothing calls. So this stage removes the module's
-name and its shardings, which do not affect the generated code:
+name, its shardings and the values of its weights, none of which affects the generated code:
 
     module @jit_f { func.func @main(%x: tensor<4xf32> {mhlo.sharding = "{replicated}"}) ... }
 
@@ -10,18 +10,60 @@ becomes
     module { func.func @main(%arg0: tensor<4xf32>) ... }
 """
 
+import functools
+from dataclasses import dataclass
+
+from cache.keys import digest_of
 from workers.compiler.frontend.parse.bytecode import read_bytecode
 from workers.compiler.frontend.parse.formats import is_binary, is_bytecode, is_jax_export
 from workers.compiler.frontend.parse.jax_convention import Convention
 from workers.compiler.frontend.parse.jax_export import read_export
 from workers.compiler.frontend.parse.shardings import drop_shardings, require_one_device
 from workers.compiler.frontend.parse.text import read_text
+from workers.compiler.frontend.parse.weights import Weights, take_weights
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, definitions_in
+from workers.compiler.ir.diagnostics import Diagnostic
+from workers.spec.weights import code_of, table_of
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A module whose weights have been taken out."""
+
+    module: Op
+    weights: Weights
+
+    @functools.cached_property
+    def canonical_form(self) -> bytes:
+        """The module in MLIR's generic form, which has no comments, locations or value names of the source.
+
+        The key is made of this. A kernel that may be compiled again when it is called also carries it, so it must stay
+        parseable.
+        """
+        return self.module.get_asm(binary=True, print_generic_op_form=True)
+
+    @functools.cached_property
+    def ir_digest(self) -> str:
+        return digest_of(self.canonical_form)
+
+    def __str__(self) -> str:
+        return str(self.module)
+
+
+def parse_program(source: bytes) -> Parsed:
+    """Run the stage."""
+    try:
+        table = table_of(source)
+    except ValueError as error:
+        raise Diagnostic(str(error), "Submit the source again.") from None
+    module = parse(source)
+    return Parsed(module, take_weights(module, table))
 
 
 def parse(source: bytes) -> Op:
-    module = _read(source)
+    """Read a source, and leave its constants in it."""
+    module = _read(source := code_of(source))
     if "sym_name" in module.attributes:
         del module.attributes["sym_name"]
     drop_shardings(module, source)
@@ -35,7 +77,7 @@ def may_hold_resources(source: bytes) -> bool:
 
     An MLIR context renames a resource whose name it has seen before, and the new name would change the cache key.
     """
-    return is_binary(source) or b"_resource" in source
+    return is_binary(code_of(source)) or b"_resource" in source
 
 
 def _read(source: bytes) -> Op:

@@ -18,10 +18,10 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.ir.signature import MAX_ELEMENTS
-from workers.compiler.kernels.kernel import ALIGNMENT, Access, Map
+from workers.compiler.kernels.kernel import ALIGNMENT, MAX_ELEMENTS_32_BIT, Access, Map
 from workers.compiler.schedules.gpu.block import ThreadBlock, gpu_index
 from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET, GpuSchedule, Launch
-from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget, elements_in
+from workers.compiler.schedules.gpu.target import GpuTarget, elements_in
 from workers.compiler.schedules.gpu.vectorizer import GpuVectorizer, gpu_lanes
 from workers.compiler.schedules.vectorize.lanes import Address, Lanes, Ramp
 from workers.compiler.schedules.vectorize.loops import NO_UNROLL, ONE, ZERO, delinearize, trip_count, when

@@ -14,13 +14,12 @@ from workers.compiler.ir.core import Op, Value, body_of, integer_array, ops_in
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
-from workers.compiler.kernels.kernel import GLOBAL_POINTER, Kernel
-from workers.compiler.memory.stage import Loops
+from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelModule
 from workers.compiler.schedules.gpu.block import ThreadBlock, allocate_shared
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
-from workers.compiler.schedules.gpu.target import MAX_ELEMENTS_32_BIT, GpuTarget
+from workers.compiler.schedules.gpu.target import GpuTarget
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class KernelPlan:
 
 @dataclass(frozen=True)
 class GpuPlan:
-    """All that the generated code depends on besides the kernels. `kernels` is in the order of `Loops.kernels`."""
+    """All that the generated code depends on besides the kernels. `kernels` is in the order of the module's."""
 
     kernels: tuple[KernelPlan, ...]
     warp_size: int
@@ -75,7 +74,7 @@ class DeviceModule:
         return str(self.module)
 
 
-def plan_kernels(loops: Loops, target: GpuTarget) -> GpuPlan:
+def plan_kernels(loops: KernelModule, target: GpuTarget) -> GpuPlan:
     """Give each kernel the first configuration that any schedule offers for it."""
     plans = []
     for kernel in loops.kernels:
@@ -94,7 +93,7 @@ def _plan(kernel: Kernel, config: GpuSchedule[Any], target: GpuTarget) -> Kernel
     return KernelPlan(config, launch, function)
 
 
-def to_gpu(loops: Loops, plan: GpuPlan) -> DeviceModule:
+def to_gpu(loops: KernelModule, plan: GpuPlan) -> DeviceModule:
     module = back.module()
     with back.at(body_of(module)):
         inner = back.op("gpu.module", regions=1, sym_name='"kernels"')

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import MAX_ELEMENTS
-from workers.compiler.kernels.kernel import LoopNest
+from workers.compiler.kernels.kernel import MAX_ELEMENTS_32_BIT, LoopNest
 from workers.spec.options import Amount
 from workers.spec.targets import Device
 
-MAX_ELEMENTS_32_BIT = 2**31 - 1
 _DEFAULT_BLOCK_SIZE = 256
 _RESIDENT_THREADS_PER_CORE = 2048
 

@@ -2,6 +2,7 @@
 
 from workers.compiler.frontend.graph.buffers import allocate
 from workers.compiler.frontend.graph.nodes import Node, Stored
+from workers.compiler.frontend.graph.origins import begin_nest, note_origin
 from workers.compiler.frontend.graph.shapes import known_numbers
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.ir.contexts import front
@@ -38,11 +39,13 @@ def launch_func(op: TensorOp) -> list[Node]:
         return graph.host_integers(node)[0].value if is_by_value else graph.materialize(node).buffer
 
     threads_and_grid = [size.value for size in (product(sizes), *grid)]
-    front.op(
+    launch = front.op(
         "farm.launch",
         [*threads_and_grid, *(passed(number, node) for number, node in enumerate(arguments))],
         block=integer_array(known_numbers(block)),
         kernel=op.op.attributes["kernel"],
         arguments=op.op.attributes["arguments"],
     )
+    begin_nest(launch)
+    note_origin(front.location)
     return [arguments[number] for number in op.integers("written")]

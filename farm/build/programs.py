@@ -1,0 +1,27 @@
+"""Builds one kernel for one target, and loads the result as a `Program`."""
+
+from farm.build.delivery import build_and_deliver, describe
+from farm.build.farm_protocol import Farm
+from farm.errors import CompileError, CompilerCrashed
+from farm.runtime import Program
+from farm.spec.kernels import Kernel
+from farm.spec.reports import report
+from farm.spec.status import JobStatus
+
+
+def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
+    """Build a kernel that has one target, and load the result. Raise `CompileError` if it fails."""
+
+    def deliver(status: JobStatus) -> Program:
+        (result,) = status.results
+        if result.state == "cancelled":
+            raise CompileError(f"the job {status.id} was cancelled on the server")
+        if result.failure:
+            error = CompilerCrashed if result.failure.kind == "crash" else CompileError
+            raise error(report(result.failure, kernel.origin))
+        farm.fetch([result])
+        artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
+        emulate = kernel.shards[result.target].emulate
+        return Program(describe(result), artifacts, cached=result.state == "hit", emulate=emulate)
+
+    return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]

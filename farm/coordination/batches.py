@@ -1,0 +1,67 @@
+"""Groups claimed tasks into batches, each of which is one request to a compiler."""
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
+
+from cache.keys import key_of
+from farm.coordination.keying.parts import member_parts
+from farm.coordination.tasks import PIECE_KINDS, Task
+from workers.sandbox.guard import MAX_COMPILES
+from workers.spec.links import LINK, Link
+from workers.spec.messages import CompileRequest, TaskBatch
+from workers.spec.options import Options
+from workers.spec.weights import Weight
+
+_parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
+
+
+def group_tasks(claimed: Sequence[Task], idle_workers: int, undivided: Container[str] = ()) -> list[list[Task]]:
+    """Group tasks by source, so that they share their early stages.
+
+    A link or an assembly is a group of its own. A source is split if it has more tasks than one request may hold. It is
+    also split to occupy idle workers, unless it is among the `undivided`, whose early stages cost too much to repeat.
+    """
+    by_source: dict[tuple[str, str | None], list[Task]] = {}
+    groups = []
+    for task in claimed:
+        if task.kind == LINK or task.step == "assembly":
+            groups.append([task])
+        else:
+            by_source.setdefault((task.source, task.step), []).append(task)
+    for of_source in by_source.values():
+        of_source.sort(key=lambda task: task.target)
+        groups += [of_source[start : start + MAX_COMPILES] for start in range(0, len(of_source), MAX_COMPILES)]
+    while len(groups) < idle_workers:
+        largest = max((group for group in groups if group[0].source not in undivided), key=len, default=[])
+        if len(largest) <= 1:
+            break
+        groups.remove(largest)
+        groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+    return groups
+
+
+def batch_of(group: Sequence[Task]) -> TaskBatch:
+    """Make the message for one group from `group_tasks`."""
+    first = group[0]
+    common: dict[str, Any] = {
+        "source": first.source,
+        "parts": [task.parts for task in group],
+        "weights": list(map(Weight.of, first.details.get("weights", ()))),
+    }
+    if first.kind == LINK:
+        link = Link.model_validate_json(first.options)
+        members = member_parts(first.parts["ir"], link)
+        compiles = tuple(
+            CompileRequest(target=name, options=link.members[name], toolchain=parts["toolchain"])
+            for name, parts in members.items()
+        )
+        keys = tuple(map(key_of, members.values()))
+        return TaskBatch(compiles=compiles, step="whole", link=link, member_keys=keys, **common)
+    compiles = tuple(
+        CompileRequest(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
+        for task in group
+    )
+    common["step"] = first.step or (first.kind if first.kind in PIECE_KINDS else "plan")
+    inputs = tuple(entry for task in group for entry in task.inputs)
+    return TaskBatch(compiles=compiles, plan=first.details.get("plan", ""), inputs=inputs, **common)
