@@ -116,7 +116,8 @@ class Cache:
     ) -> None:
         """Store and index entries that none of this cache's workers made, such as downloads and imports.
 
-        `contents` holds all their blobs, under digests that the caller has checked.
+        `contents` holds their blobs, under digests that the caller has checked. It may leave out one that has just been
+        stored.
         """
         records = {entry.key: entry.record() for entry in given}
 
@@ -124,7 +125,9 @@ class Cache:
             written = [WrittenEntry(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
             return self.index(connection, written) == records.keys()
 
-        blob_objects = {blob_name(digest): contents[digest] for entry in given for digest in entry.sizes}
+        blob_objects = {
+            blob_name(digest): contents[digest] for entry in given for digest in entry.sizes if digest in contents
+        }
         if given:
             self._write_and_index([blob_objects, {entry_name(key): record for key, record in records.items()}], index)
 

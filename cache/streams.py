@@ -1,13 +1,14 @@
 """Moves blobs of any size into and out of a cache in bounded memory."""
 
 import contextlib
+import functools
 import hashlib
 import tempfile
 from collections.abc import Generator, Iterator
 from typing import BinaryIO, cast
 
 from cache.entries import Cache
-from cache.errors import error_for
+from cache.errors import CacheError, error_for
 from cache.stores.store import PIECE_BYTES, Store, blob_name
 
 
@@ -53,6 +54,39 @@ class Spool:
         except OSError as error:
             folder = self._folder or tempfile.gettempdir()
             raise error_for(error)(f"cannot hold a blob in {folder}: {error.strerror}") from error
+
+
+def pieces_of(file: BinaryIO) -> Iterator[bytes]:
+    """Yield the rest of a file, piece by piece."""
+    return iter(functools.partial(file.read, PIECE_BYTES), b"")
+
+
+def open_verified(cache: Cache, digest: str) -> BinaryIO:
+    """Return a blob as an open file that can be mapped and outlives eviction, or raise `MissingBlob`.
+
+    It is the store's own file if there is one, and otherwise a copy without a name in the temporary folder.
+    """
+    hasher, name = hashlib.sha256(), blob_name(digest)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            if file := cache.store.open_file(name):
+                for piece in pieces_of(on_failure.enter_context(file)):
+                    hasher.update(piece)
+            else:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
+                with cache.store.open(name) as pieces:
+                    if pieces is None:
+                        cache.reject(digest, is_absent=True)
+                    for piece in pieces:
+                        hasher.update(piece)
+                        file.write(piece)
+            file.seek(0)
+        except OSError as error:
+            raise CacheError(f"cannot copy the blob {digest} to {tempfile.gettempdir()}: {error.strerror}") from error
+        if hasher.hexdigest() != digest:
+            cache.reject(digest, is_absent=False)
+        on_failure.pop_all()
+        return file
 
 
 def verified_pieces(cache: Cache, digest: str, size: int) -> Generator[bytes]:

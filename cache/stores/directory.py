@@ -61,6 +61,11 @@ class DirectoryStore(Store):
                 pieces = self._pieces(opened.enter_context(open(f"{self.url}/{name}", "rb", buffering=0)))
             yield pieces
 
+    def open_file(self, name: str) -> BinaryIO | None:
+        with self._errors("read from"), contextlib.suppress(FileNotFoundError):
+            return open(f"{self.url}/{name}", "rb")
+        return None
+
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         return {name for name, size in sizes.items() if _size_of(f"{self.url}/{name}") != size}
 

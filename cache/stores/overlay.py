@@ -35,6 +35,13 @@ class OverlayStore(Store):
                     pieces = opened.enter_context(self._lower.open(name))
             yield pieces
 
+    def open_file(self, name: str) -> BinaryIO | None:
+        if file := self._upper.open_file(name):
+            return file
+        with contextlib.suppress(Unwritable):
+            return self._lower.open_file(name)
+        return None
+
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         return self._upper.known_missing({name: sizes[name] for name in self._lower.known_missing(sizes)})
 

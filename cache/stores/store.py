@@ -53,6 +53,10 @@ class Store(abc.ABC):
     def open(self, name: str) -> AbstractContextManager[Iterator[bytes] | None]:
         """Open an object to read it piece by piece. The context yields None if it is absent."""
 
+    def open_file(self, name: str) -> BinaryIO | None:
+        """Open an object as a file that stays readable after its deletion. Return None if there is no such file."""
+        return None
+
     @abc.abstractmethod
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         """Return the names whose objects are absent or of another size, as far as is known without a request.

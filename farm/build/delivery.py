@@ -1,14 +1,16 @@
 """Gets a finished job's artifacts to the user, and builds again whatever the cache turns out to have lost."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from cache.stores.store import PIECE_BYTES
 from farm.build.eviction_hold import holding
 from farm.build.farm_protocol import Farm
 from farm.errors import ArtifactError
 from farm.files.artifact_folder import write_folder
+from farm.files.weight_files import WeightFiles
 from farm.runtime.artifact_folder import Description
 from farm.spec.kernels import check_name
 from farm.spec.status import JobStatus, ShardResult
@@ -38,7 +40,7 @@ def build_and_deliver(
         # Reading every blob turns all the damaged entries into misses, so that one more build is enough.
         for digest in {digest for result in status.results for digest in result.artifacts.values()}:
             with contextlib.suppress(ArtifactError):
-                farm.blob(digest)
+                farm.open_blob(digest).close()
     with holding(farm.set_hold, keys, at_once=True):
         status = build()
         return status, deliver(status)
@@ -49,6 +51,17 @@ def describe(result: ShardResult) -> Description:
     if result.metadata is None:
         raise ArtifactError(f"the entry for {result.kernel} on {result.target} has left the cache")
     return {**result.metadata, "key": result.key, "artifacts": result.artifacts}
+
+
+def weight_files(farm: Farm, neighbours: Iterable[Path] = ()) -> WeightFiles:
+    """Return a writer of the farm's weights, which shares the copies that are in these folders."""
+
+    def read(digest: str) -> Iterator[bytes]:
+        with farm.open_blob(digest) as file:
+            while piece := file.read(PIECE_BYTES):
+                yield piece
+
+    return WeightFiles(read, neighbours)
 
 
 def write_outputs(farm: Farm, status: JobStatus, folder: Path) -> None:
@@ -62,6 +75,7 @@ def write_outputs(farm: Farm, status: JobStatus, folder: Path) -> None:
     for result in status.results:
         # The name is checked because a server's answer must not choose where files go.
         by_kernel.setdefault(check_name(result.kernel), []).append(result)
+    weights = weight_files(farm, folder.glob("*"))
     for kernel, results in by_kernel.items():
         built = {find_target(each.target).name: describe(each) for each in results if each.is_built}
-        write_folder(folder / kernel, built, farm.blob, failed={each.target for each in results} - built.keys())
+        write_folder(folder / kernel, built, farm.blob, {each.target for each in results} - built.keys(), weights)

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from cache.entries import Cache
 from cache.errors import CacheError, Locked, MissingBlob, Unwritable
 from cache.index.uses import set_hold
 from cache.keys import digest_of
+from cache.streams import open_verified
 from farm.build.overlay_cache import Overlay
 from farm.build.weight_storing import store_weights
 from farm.cache_access.connections import BUILD_PATIENCE_SECONDS, connect_cache, public_errors
@@ -95,12 +96,18 @@ class EmbeddedFarm:
             self._try_cache(lambda cache: set_hold(cache.database, hold, keys, cache.clock()))
 
     def blob(self, digest: str) -> bytes:
+        return self._read(digest, Cache.read)
+
+    def open_blob(self, digest: str) -> BinaryIO:
+        return self._read(digest, open_verified)
+
+    def _read(self, digest: str, read: Callable[[Cache, str], Answer]) -> Answer:
         with public_errors():
             try:
                 # An overlay reads through to the real store, so once there is one it serves every blob.
                 cache = self._overlay.cache if self._overlay else self._cache
                 assert cache
-                return cache.read(digest)
+                return read(cache, digest)
             except MissingBlob:
                 # The read dropped the blob's entries only from the overlay's index.
                 if self._overlay:
@@ -161,7 +168,11 @@ class EmbeddedFarm:
         if isinstance(self._write_error, Locked) and self._cache:
             with contextlib.suppress(CacheError, MissingBlob):
                 for entry in overlay.entries(keys):
-                    self._cache.add_entries([entry], {digest: overlay.read(digest) for digest in entry.sizes})
+                    # One blob at a time is open, since a model may have thousands.
+                    for digest, size in entry.sizes.items():
+                        with open_verified(overlay, digest) as file:
+                            self._cache.add_digested({digest: (file, size)})
+                    self._cache.add_entries([entry], {})
                 self._retry_at = 0
                 return
         if not self._has_warned:

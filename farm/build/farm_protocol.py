@@ -1,7 +1,7 @@
 """What a build needs from a farm. `EmbeddedFarm` and `RemoteFarm` provide it."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from farm.spec.kernels import Kernel
 from farm.spec.status import BlobCheck, Explanation, JobStatus, Lookup, LookupResult, ShardResult
@@ -33,3 +33,6 @@ class Farm(Protocol):
 
     def blob(self, digest: str) -> bytes:
         """Return a blob's bytes. If it is lost or damaged, raise `ArtifactError`, and its entries become misses."""
+
+    def open_blob(self, digest: str) -> BinaryIO:
+        """Do what `blob` does in bounded memory, for a weight. The file can be mapped, and the caller closes it."""

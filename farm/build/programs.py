@@ -4,6 +4,8 @@ from farm.build.delivery import build_and_deliver, describe
 from farm.build.farm_protocol import Farm
 from farm.errors import CompileError, CompilerCrashed
 from farm.runtime import Program
+from farm.runtime.artifact_folder import code_among, weights_among
+from farm.runtime.devices.weights import WeightLoader
 from farm.spec.kernels import Kernel
 from farm.spec.reports import report
 from farm.spec.status import JobStatus
@@ -20,8 +22,9 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
             error = CompilerCrashed if result.failure.kind == "crash" else CompileError
             raise error(report(result.failure, kernel.origin))
         farm.fetch([result])
-        artifacts = {name: farm.blob(digest) for name, digest in result.artifacts.items()}
+        artifacts = {name: farm.blob(digest) for name, digest in code_among(result.artifacts).items()}
+        weights = WeightLoader(farm.open_blob).load(weights_among(result.artifacts))
         emulate = kernel.shards[result.target].emulate
-        return Program(describe(result), artifacts, cached=result.state == "hit", emulate=emulate)
+        return Program(describe(result), artifacts, weights, cached=result.state == "hit", emulate=emulate)
 
     return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]

@@ -26,7 +26,7 @@ def check_by_recompiling(
     # Reading checks the bytes against their digests, so from here on a digest stands for the bytes.
     farm.fetch(list(built.values()))
     for digest in {digest for result in built.values() for digest in result.artifacts.values()}:
-        farm.blob(digest)
+        farm.open_blob(digest).close()
     built_kernels = [
         dataclasses.replace(
             kernel, shards={target: each for target, each in kernel.shards.items() if (kernel.name, target) in built}

@@ -1,14 +1,18 @@
 """`RemoteFarm`, which runs a build on a server."""
 
 import contextlib
+import hashlib
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
+from urllib.parse import quote
 
+from cache.errors import CacheError
 from farm.client.client import Client, KernelRequest
 from farm.client.fail_fast_transport import FailFastTransport
-from farm.errors import FarmError, FarmUnavailable
+from farm.errors import ArtifactError, FarmError, FarmUnavailable
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
@@ -100,7 +104,7 @@ class RemoteFarm(Client):
         with own_packages():
             from farm.client.downloads import Downloads
         with self._opening:
-            self._downloads = self._downloads or Downloads(self._local, super().blob)
+            self._downloads = self._downloads or Downloads(self._local, super().blob, self._download_file)
         self._downloads.fetch(results)
 
     def set_hold(self, hold: str, keys: Collection[str]) -> None:
@@ -114,6 +118,35 @@ class RemoteFarm(Client):
 
     def blob(self, digest: str) -> bytes:
         return self._downloads.blob(digest) if self._downloads else super().blob(digest)
+
+    def open_blob(self, digest: str) -> BinaryIO:
+        try:
+            return self._downloads.open_blob(digest) if self._downloads else self._download_file(digest, None)
+        except CacheError as error:
+            raise FarmUnavailable(str(error)) from None
+
+    def _download_file(self, digest: str, folder: str | None) -> BinaryIO:
+        """Download a blob into a file without a name, in this folder or else in the temporary one, and check it."""
+
+        def attempt(file: BinaryIO) -> bool:
+            hasher = hashlib.sha256()
+            file.truncate(file.seek(0))
+            with self._transport.stream("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404) as response:
+                for piece in response.iter_bytes():
+                    hasher.update(piece)
+                    file.write(piece)
+            return response.is_success and hasher.hexdigest() == digest
+
+        try:
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
+                if not self._transport.retrying()(attempt, file):
+                    raise ArtifactError(f"the blob {digest} is missing or damaged on {self._transport.name}")
+                file.seek(0)
+                on_failure.pop_all()
+                return file
+        except OSError as error:
+            raise CacheError(f"cannot hold a download in {folder or tempfile.gettempdir()}: {error.strerror}") from None
 
     def close(self) -> None:
         super().close()

@@ -9,37 +9,59 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from farm.errors import ArtifactError
-from farm.files.atomic_folder import Changes, update_folder
-from farm.runtime.artifact_folder import FOLDER_FORMAT, METADATA, SUFFIXES, Description, read_checked, read_descriptions
+from farm.files.atomic_folder import Change, Changes, update_folder
+from farm.files.weight_files import WeightFiles, weights_in
+from farm.runtime.artifact_folder import (
+    FOLDER_FORMAT,
+    FORMAT_WITH_WEIGHTS,
+    METADATA,
+    SUFFIXES,
+    WEIGHT_PREFIX,
+    Description,
+    code_among,
+    read_checked,
+    read_descriptions,
+    weight_file,
+    weights_among,
+)
 
 _BINARY_NAME = re.compile(r"(sm_|compute_|gfx|sim|x86-64|aarch64|host)[\w.-]*\.(cubin|hsaco|ptx|so|o)")
 
 
 def write_folder(
-    folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str] = ()
+    folder: Path,
+    built: Mapping[str, Description],
+    fetch: Callable[[str], bytes],
+    failed: Collection[str] = (),
+    weights: WeightFiles | None = None,
 ) -> None:
     """Write the `built` targets into the folder, and remove the files of the `failed` ones.
 
-    `fetch` returns the bytes that have a digest. A target of an earlier build stays only if its files are intact and
-    its canonical IR is that of a `built` one, so that a folder does not mix two versions of a program. With nothing
-    `built`, every earlier target is therefore removed.
+    `fetch` returns the bytes that have a digest, and `weights` streams those of weights. A target of an earlier build
+    stays only if its code is intact and its canonical IR and weights are those of a `built` one, so that a folder does
+    not mix two versions of a program. With nothing `built`, every earlier target is therefore removed.
     """
-    update_folder(folder, lambda: _changes(folder, built, fetch, failed))
+    weight_files = weights or WeightFiles(lambda digest: [fetch(digest)])
+    update_folder(folder, lambda: _changes(folder, built, fetch, failed, weight_files))
 
 
 def _changes(
-    folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes], failed: Collection[str]
+    folder: Path,
+    built: Mapping[str, Description],
+    fetch: Callable[[str], bytes],
+    failed: Collection[str],
+    weight_files: WeightFiles,
 ) -> Changes:
     """Return the files to write or remove. A file that is right already is left out, so it keeps its time stamp."""
     earlier: dict[str, Description] = {}
     with contextlib.suppress(ArtifactError):
         earlier = read_descriptions(folder)
-    built_irs = {description["ir"] for description in built.values()}
+    built_versions = list(map(_version_of, built.values()))
     read_intact = functools.cache(functools.partial(_read_if_intact, folder))
     kept = {
         target: description
         for target, description in earlier.items()
-        if description.get("ir") in built_irs
+        if _version_of(description) in built_versions
         and target not in {*built, *failed}
         and all(read_intact(*file) for file in _files_of([description]).items())
     }
@@ -49,17 +71,30 @@ def _changes(
 
     # Bytes that the folder has under another name, as when host code is renamed, are taken from there. The cache may
     # no longer hold those of a kept target.
-    changes: dict[str, bytes | None] = {
+    changes: dict[str, Change] = {
         name: (digest in old_names and read_intact(old_names[digest], digest)) or fetch(digest)
         for name, digest in files.items()
         if not read_intact(name, digest)
     }
+    changes |= weight_files.changes(folder, weights := _weights_of(targets.values()))
     if targets and targets != earlier:
-        changes[METADATA] = json.dumps({"format": FOLDER_FORMAT, "targets": targets}, indent=1, sort_keys=True).encode()
+        has_weights = any("weights" in description for description in targets.values())
+        document = {"format": FORMAT_WITH_WEIGHTS if has_weights else FOLDER_FORMAT, "targets": targets}
+        changes[METADATA] = json.dumps(document, indent=1, sort_keys=True).encode()
     if earlier and not targets:
         changes[METADATA] = None
     stale = old_files.keys() - files.keys() if earlier else _unlisted_binaries(folder, files, fetch)
+    # No user names a file by its digest, so these are ours even if the metadata that listed them is gone.
+    stale |= set(weights_in(folder)).difference(map(weight_file, weights))
     return changes | dict.fromkeys(stale)
+
+
+def _version_of(description: Description) -> tuple[str | None, dict[str, str]]:
+    return description.get("ir"), weights_among(description["artifacts"])
+
+
+def _weights_of(descriptions: Iterable[Description]) -> set[str]:
+    return {digest for each in descriptions for digest in weights_among(each["artifacts"]).values()}
 
 
 def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[str], bytes]) -> set[str]:
@@ -75,8 +110,10 @@ def _unlisted_binaries(folder: Path, wanted: Collection[str], fetch: Callable[[s
 
 
 def _files_of(descriptions: Iterable[Description]) -> dict[str, str]:
-    """Return the digest of each file that the descriptions name."""
-    return {each["files"][name]: digest for each in descriptions for name, digest in each["artifacts"].items()}
+    """Return the digest of each file that the descriptions name, except the weights."""
+    return {
+        each["files"][name]: digest for each in descriptions for name, digest in code_among(each["artifacts"]).items()
+    }
 
 
 def _read_if_intact(folder: Path, name: str, digest: str) -> bytes | None:
@@ -91,6 +128,8 @@ def _with_file_names(targets: Mapping[str, Description]) -> dict[str, Descriptio
     hosts: dict[str, str] = {}
 
     def file_name(target: str, artifact: str, digest: str) -> str:
+        if artifact.startswith(WEIGHT_PREFIX):
+            return weight_file(digest)
         if artifact == "host":
             return hosts.setdefault(digest, f"host-{digest[:12]}.so" if hosts else "host.so")
         return f"{target}.{SUFFIXES[artifact]}"

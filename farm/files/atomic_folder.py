@@ -20,8 +20,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-# This maps each file's name to its new contents, or to None if the file is to be removed. Names have no slash.
-Changes = Mapping[str, bytes | None]
+# This maps each file's name to its new contents, or to None if the file is to be removed. A file that is too large to
+# hold has a function instead, which creates it at the path that it is given. A name may have one slash, for a file in a
+# subfolder. That subfolder is made for its first file, and removed with its last.
+Change = bytes | Callable[[Path], None] | None
+Changes = Mapping[str, Change]
 
 _WORK, _JOURNAL = ".partial-folder", "journal"
 # Cloning takes a system call for each file, and the folder might be somebody's whole project.
@@ -51,6 +54,9 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
             current = changes if _listing(real) == seen else plan()
             if in_the_way := [name for name in current if (real / name).is_dir() and not (real / name).is_symlink()]:
                 raise IsADirectoryError(errno.EISDIR, f"{in_the_way[0]} is a folder")
+            for subfolder in {real / name.partition("/")[0] for name in current if "/" in name}:
+                if subfolder.is_symlink() or (subfolder.exists() and not subfolder.is_dir()):
+                    raise NotADirectoryError(errno.ENOTDIR, f"{subfolder.name} is a file or a link, and not a folder")
             return current
 
         real.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +74,9 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
 def differing(folder: Path, wanted: Changes) -> Changes:
     """Return only the changes that would alter the folder, so that `make` sees no new files after an idle build."""
 
-    def is_up_to_date(path: Path, data: bytes | None) -> bool:
+    def is_up_to_date(path: Path, data: Change) -> bool:
+        if callable(data):
+            return False
         with contextlib.suppress(OSError):
             return not os.path.lexists(path) if data is None else path.read_bytes() == data
         return False
@@ -147,14 +155,32 @@ def _lock(work: Path) -> int:
 def _clear(work: Path) -> None:
     """Empty a work folder. Complete a change that got as far as its journal, and discard any other."""
     if (journal := work / _JOURNAL).exists():
-        for name in filter(None, journal.read_bytes().split(b"\0")):
-            (work.parent / Path(os.fsdecode(name)).name).unlink(missing_ok=True)
-        for staged in sorted((work / "new").iterdir()):
-            staged.replace(work.parent / staged.name)
+        for name in map(os.fsdecode, filter(None, journal.read_bytes().split(b"\0"))):
+            if _stays_inside(work.parent, name):
+                _remove(work.parent, name)
+        # Subfolders go first, so that the files which list theirs come last.
+        for staged in [*sorted((work / "new").glob("*/*")), *sorted((work / "new").iterdir())]:
+            name = str(staged.relative_to(work / "new"))
+            if not staged.is_dir() and _stays_inside(work.parent, name):
+                (work.parent / name).parent.mkdir(exist_ok=True)
+                staged.replace(work.parent / name)
         journal.unlink()
     shutil.rmtree(work / "new", ignore_errors=True)
     shutil.rmtree(work / "clone", ignore_errors=True)
     (work / "removals").unlink(missing_ok=True)
+
+
+def _stays_inside(folder: Path, name: str) -> bool:
+    """Return whether a name from a work folder, which anyone may have written, is of a file that may be changed."""
+    parts = name.split("/")
+    return len(parts) <= 2 and not {"", ".", ".."} & {*parts} and not (parts[1:] and (folder / parts[0]).is_symlink())
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink(missing_ok=True)
+    if "/" in name:
+        with contextlib.suppress(OSError):
+            (folder / name).parent.rmdir()
 
 
 def _stage(work: Path, changes: Changes) -> None:
@@ -170,7 +196,11 @@ def _write(folder: Path, changes: Changes, like: Path | None = None) -> None:
     if like:
         _copy_access(like, folder)
     for name, data in changes.items():
-        if data is not None:
+        if data is not None and "/" in name:
+            (folder / name).parent.mkdir(exist_ok=True)
+        if callable(data):
+            data(folder / name)
+        elif data is not None:
             (folder / name).write_bytes(data)
 
 
@@ -203,8 +233,12 @@ def _swap(folder: Path, work: Path, changes: Changes) -> bool:
 
 def _apply(changes: Changes, new: Path, folder: Path) -> None:
     for name, data in changes.items():
-        (folder / name).unlink(missing_ok=True)
-        if data is not None:
+        if data is None:
+            _remove(folder, name)
+        else:
+            if "/" in name:
+                (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
             os.link(new / name, folder / name)
 
 

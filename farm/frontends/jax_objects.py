@@ -91,7 +91,7 @@ class PytreeProgram(Program):
     """
 
     def __init__(self, flat: Program, function: JaxFunction) -> None:
-        super().__init__(flat.metadata, flat._artifacts, cached=flat.cached, emulate=flat.emulated)
+        super().__init__(flat.metadata, flat._artifacts, flat._weights, cached=flat.cached, emulate=flat.emulated)
         self._function = function
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from farm.runtime.devices.device import Device, Tensor
 from farm.runtime.devices.drivers import driver_for
 from farm.runtime.devices.gpu import Gpu, LoadedImage
 from farm.runtime.devices.simulator import Simulator
+from farm.runtime.devices.weights import LoadedWeight
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.libraries import load_library
 
@@ -37,7 +39,13 @@ class Returned:
 
 
 class Executable:
-    def __init__(self, description: Description, artifacts: Mapping[str, bytes], is_emulated: bool) -> None:
+    def __init__(
+        self,
+        description: Description,
+        artifacts: Mapping[str, bytes],
+        weights: Mapping[str, LoadedWeight],
+        is_emulated: bool,
+    ) -> None:
         """Load the host code, or raise RunError if this CPU cannot run it. Device code is loaded when it is needed."""
         self._description = description
         # Emulated code has the interface of the simulator's, and runs in its place.
@@ -62,7 +70,11 @@ class Executable:
             raise ArtifactError(f"the metadata of {target} is damaged: no launch can have that much shared memory")
         library = load_library(artifacts["library" if self._kind == "cpu" else "host"])
         self._entry = _function_in(library, signature["symbol"])
-        self._callbacks = native_callbacks(library)
+        self._weights = [_weight_for(declared, weights) for declared in description.get("weights", ())]
+        # A CPU and the simulator read the weights where they are mapped.
+        self._mapped = {weight.address: weight.contents for weight in self._weights}
+        self._mapped_table = (ctypes.c_void_p * len(self._weights))(*(weight.address for weight in self._weights))
+        self._callbacks = native_callbacks(library, self._mapped_table)
         self._image = artifacts.get("emulation" if is_emulated else self._kind, b"")
         self._result_dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
         self._result_shapes = [each["shape"] for each in signature["results"]]
@@ -75,7 +87,7 @@ class Executable:
         self._loading = threading.Lock()
 
     def prepare(self) -> None:
-        """Load the device code now, for the caller's current GPU. Raises RunError if it does not run there."""
+        """Load the device code and the weights on the caller's current GPU. Raises RunError if that cannot be done."""
         if self._kind == "sim":
             # Reading the property loads the image.
             _ = self._simulator_factory
@@ -94,7 +106,7 @@ class Executable:
             if workspace is not None and "workspace_bytes" in self._description:
                 is_captured = isinstance(device, Gpu) and device.is_captured
                 storage.use_workspace(workspace, self._description["workspace_bytes"], is_captured)
-            run = Run(device, storage, call)
+            run = Run(device, storage, call, device.weight_table if isinstance(device, Gpu) else self._mapped_table)
             placed = run.call(self._entry, self._geometries, [each.tensor for each in arguments], len(outputs))
             shapes = [each.shape for each in placed]
             storage.check_outputs(shapes)
@@ -111,11 +123,11 @@ class Executable:
             return Returned(results)
         argument_types = [ArrayType(each.tensor.shape, each.tensor.dtype) for each in arguments]
         result_types = list(map(ArrayType, shapes, self._result_dtypes))
-        return Returned(results, RepeatableCall(self._entry, self._callbacks, argument_types, result_types))
+        return Returned(results, RepeatableCall(self._entry, self._callbacks, argument_types, result_types, self))
 
     def _device_for(self, call: Call, borrowed: Sequence[object]) -> Device:
         if self._kind == "cpu":
-            return Cpu()
+            return Cpu(self._mapped)
         if self._kind == "sim":
             return self._simulator_factory()
         results_stay_on_device = call.ordinal is not None or call.settings.from_dlpack is not None
@@ -134,15 +146,26 @@ class Executable:
             warp_size = description["options"]["device"]["warp_size"] or _SIMULATED_WARP_SIZES[description["target"]]
             static = {each["name"]: each["shared_memory"] for each in description["device_functions"]}
         shared_memory = {name: static[name] + dynamic for name, dynamic in self._dynamic_shared_memory.items()}
-        return functools.partial(Simulator, image, warp_size, shared_memory)
+        return functools.partial(Simulator, image, warp_size, shared_memory, self._mapped)
 
     def _image_on(self, ordinal: int | None) -> LoadedImage:
         """Return the image as loaded on this GPU. None stands for the caller's current one."""
         driver, target = driver_for(self._kind, ordinal), self._description["target"]
         with self._loading:
             if driver.ordinal not in self._images:
-                self._images[driver.ordinal] = LoadedImage(driver, target, self._image, self._dynamic_shared_memory)
+                self._images[driver.ordinal] = LoadedImage(
+                    driver, target, self._image, self._dynamic_shared_memory, self._weights
+                )
             return self._images[driver.ordinal]
+
+
+def _weight_for(declared: Mapping[str, Any], weights: Mapping[str, LoadedWeight]) -> LoadedWeight:
+    """Return the values for an item of the metadata's `weights`."""
+    if (weight := weights.get(name := declared["name"])) is None:
+        raise ArtifactError(f"the weight {name!r} has no values: build the model from its own source, with its weights")
+    if weight.size != (size := math.prod(declared["shape"]) * dtype_named(declared["dtype"]).itemsize):
+        raise ArtifactError(f"the weight {name!r} has {weight.size:,} bytes, and its type takes {size:,}")
+    return weight
 
 
 def _function_in(library: ctypes.CDLL, name: str) -> Any:

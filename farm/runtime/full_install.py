@@ -4,7 +4,7 @@ This is the runtime's only way to the other packages. Each is imported on first 
 kernels without them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +30,15 @@ def compile_for_device(entry: str, source: bytes, target: str, options: dict[str
         raise FarmUnavailable(f"{situation}, and no compiler or farm can be used: {error}") from None
 
 
-def write_folder(folder: Path, built: Mapping[str, Description], fetch: Callable[[str], bytes]) -> None:
-    """Write these targets into a kernel's folder. `fetch` returns the bytes that have a digest."""
+def write_folder(
+    folder: Path,
+    built: Mapping[str, Description],
+    fetch: Callable[[str], bytes],
+    read_weight: Callable[[str], Iterable[bytes]],
+) -> None:
+    """Write these targets into a kernel's folder. The two functions give the bytes that have a digest."""
     try:
-        from farm.files import artifact_folder
+        from farm.files import artifact_folder, weight_files
     except ImportError:
         raise ArtifactError(f"cannot write to {folder}: only kernel-farm's runtime is installed here") from None
-    artifact_folder.write_folder(folder, built, fetch)
+    artifact_folder.write_folder(folder, built, fetch, weights=weight_files.WeightFiles(read_weight))

@@ -1,12 +1,21 @@
 """`farm.load`: picks a target from a kernel's folder, and makes a `Program` of its files."""
 
+import functools
 import os
 import re
 from pathlib import Path
 
 from farm.errors import ArtifactError, RunError
 from farm.runtime import machine
-from farm.runtime.artifact_folder import METADATA, Description, read_artifacts, read_descriptions
+from farm.runtime.artifact_folder import (
+    METADATA,
+    Description,
+    open_weight,
+    read_artifacts,
+    read_descriptions,
+    weights_among,
+)
+from farm.runtime.devices.weights import WeightLoader
 from farm.runtime.program import Program, can_be_emulated
 
 # Without a named target, the kinds are tried in this order.
@@ -21,15 +30,15 @@ def load(path: str | os.PathLike[str], target: str | None = None, *, emulate: bo
     have been built with that option.
     """
     folder = _kernel_folder(Path(path))
-    descriptions = read_descriptions(folder)
+    descriptions, loader = read_descriptions(folder), WeightLoader(functools.partial(open_weight, folder))
     try:
         if target is not None:
-            return _program(folder, _named(descriptions, target.strip().lower(), folder), emulate)
+            return _program(folder, _named(descriptions, target.strip().lower(), folder), loader, emulate)
         # This maps each reason for a refusal to the targets that were refused for it.
         reasons: dict[str, list[str]] = {}
         emulable = [each for each in descriptions.values() if emulate and can_be_emulated(each)]
         for description in sorted(emulable or descriptions.values(), key=_preference):
-            program = _program(folder, description, emulate)
+            program = _program(folder, description, loader, emulate)
             try:
                 program._check_machine()
             except RunError as error:
@@ -69,5 +78,6 @@ def _preference(description: Description) -> tuple[int, int, int]:
     return _PREFERENCE.index(description["kind"]), -version, -len(target)
 
 
-def _program(folder: Path, description: Description, emulate: bool) -> Program:
-    return Program(description, read_artifacts(folder, description), cached=True, emulate=emulate)
+def _program(folder: Path, description: Description, loader: WeightLoader, emulate: bool) -> Program:
+    artifacts, weights = read_artifacts(folder, description), loader.load(weights_among(description["artifacts"]))
+    return Program(description, artifacts, weights, cached=True, emulate=emulate)

@@ -7,7 +7,7 @@ A call that repeats a small CPU call takes the fast path. Any other has its argu
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import numpy as np
 
 from farm.errors import ArtifactError
 from farm.runtime import full_install
-from farm.runtime.artifact_folder import Description
+from farm.runtime.artifact_folder import WEIGHT_PREFIX, Description
 from farm.runtime.calls.call import PLAIN, Call, Operand, Settings, kept_arguments
 from farm.runtime.calls.fast_path import FastPath
 from farm.runtime.calls.run import TooLarge
 from farm.runtime.devices.device import Launch, Tensor
 from farm.runtime.devices.dlpack import HostTensor
+from farm.runtime.devices.drivers import driver_for, driver_type
+from farm.runtime.devices.weights import LoadedWeight, addresses_on
 from farm.runtime.dtypes import dtype_named
 from farm.runtime.executable import Executable, Returned
 from farm.runtime.variants import Variants
@@ -33,8 +35,15 @@ class Program:
     """
 
     def __init__(
-        self, description: Description, artifacts: Mapping[str, bytes], *, cached: bool, emulate: bool = False
+        self,
+        description: Description,
+        artifacts: Mapping[str, bytes],
+        weights: Mapping[str, LoadedWeight] | None = None,
+        *,
+        cached: bool,
+        emulate: bool = False,
     ) -> None:
+        """`artifacts` has all the artifacts but the weights, which are in `weights` under their own names."""
         self.metadata = {name: value for name, value in description.items() if name != "files"}
         self.key: str = description["key"]
         self.target: str = description["target"]
@@ -43,6 +52,7 @@ class Program:
         self.launches: list[Launch] = []
         self._custom_calls: dict[str, Callable[..., Any]] = {}
         self._artifacts = artifacts
+        self._weights = weights or {}
         self._kind: str = description["kind"]
         self.emulated = emulate and self._kind not in ("cpu", "sim")
         if self.emulated and not can_be_emulated(description):
@@ -53,7 +63,9 @@ class Program:
             for side in ("arguments", "results")
         )
         # A program holds its IR if it is a JIT kernel, or may need a variant with 64-bit indices.
-        self._variants = Variants(description, artifacts["mlir"], self.emulated) if "mlir" in artifacts else None
+        self._variants = (
+            Variants(description, artifacts["mlir"], self._weights, self.emulated) if "mlir" in artifacts else None
+        )
         # A JIT kernel has no code of its own, so every call goes to a variant.
         self._jit = self._variants if "jit" in description else None
         self._fast_path = FastPath()
@@ -91,16 +103,29 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder for `farm.load`. Other targets of the same program may share it."""
         by_digest = {hashlib.sha256(data).hexdigest(): data for data in self._artifacts.values()}
+        weights = {weight.digest: weight for weight in self._weights.values()}
         try:
-            full_install.write_folder(Path(path), {self.target: self.metadata}, by_digest.__getitem__)
+            full_install.write_folder(
+                Path(path), {self.target: self.metadata}, by_digest.__getitem__, lambda each: _checked(weights[each])
+            )
         except OSError as error:
             raise ArtifactError(f"cannot write to {path}: {error.strerror}") from None
 
     def prepare(self) -> None:
-        """Load the code now, which the first call would do. Raises if this machine cannot run it."""
+        """Load the code and the weights now, which the first call would do. Raises if this machine cannot run it."""
         self._check_machine()
         if self._jit and (general := self._jit.general()):
             general.prepare()
+        elif self._jit and self._weights and driver_type(self._kind) and not self.emulated:
+            addresses_on(driver_for(self._kind), list(self._weights.values()))
+
+    def _borrowing(self, lent: Mapping[str, LoadedWeight]) -> "Program":
+        """Return this variant with its parent's values for the weights that it only declares."""
+        names = [each["name"] for each in self.metadata.get("weights", ())]
+        weights = {name: lent[name] for name in names if name in lent} | dict(self._weights)
+        digests = self.metadata["artifacts"] | {WEIGHT_PREFIX + name: each.digest for name, each in weights.items()}
+        description = self.metadata | {"artifacts": digests}
+        return Program(description, self._artifacts, weights, cached=self.cached, emulate=self.emulated)
 
     def _check_machine(self) -> None:
         """Raise RunError if this machine cannot run the program. Unlike `prepare`, this compiles nothing."""
@@ -111,7 +136,7 @@ class Program:
 
     @functools.cached_property
     def _executable(self) -> Executable:
-        return Executable(self.metadata, self._artifacts, self.emulated)
+        return Executable(self.metadata, self._artifacts, self._weights, self.emulated)
 
     def _call(self, given: Sequence[Any], settings: Settings) -> Any:
         call = Call("sim" if self.emulated else self._kind, settings, self._custom_calls)
@@ -150,6 +175,16 @@ class Program:
 def can_be_emulated(description: Description) -> bool:
     """Return whether this GPU target has code for the emulator, or is a JIT kernel, which can have some compiled."""
     return "emulation" in description or ("jit" in description and description["kind"] not in ("cpu", "sim"))
+
+
+def _checked(weight: LoadedWeight) -> Iterator[bytes]:
+    """Yield a weight's bytes. They are hashed again, since a mapping follows a file that is edited in place."""
+    hasher = hashlib.sha256()
+    for piece in weight.pieces():
+        hasher.update(data := piece.tobytes())
+        yield data
+    if hasher.hexdigest() != weight.digest:
+        raise ArtifactError(f"the file of the weight {weight.digest} has been edited since it was loaded")
 
 
 def _for_caller(result: Operand, settings: Settings) -> Any:

@@ -8,7 +8,7 @@ its shape or its value. The compiler has recorded the least that must be fixed f
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from farm.runtime.artifact_folder import Description
 from farm.runtime.calls.call import value_of
 from farm.runtime.devices.device import Tensor
 from farm.runtime.devices.drivers import driver_for
+from farm.runtime.devices.weights import LoadedWeight
 
 if TYPE_CHECKING:
     from farm.runtime.program import Program
@@ -54,7 +55,10 @@ _Facts = tuple[_Fact, ...]
 class Variants:
     """One program's variants. It holds at most `max_variants`, and drops the least recently used."""
 
-    def __init__(self, description: Description, source: bytes, is_emulated: bool) -> None:
+    def __init__(
+        self, description: Description, source: bytes, weights: Mapping[str, LoadedWeight], is_emulated: bool
+    ) -> None:
+        self._weights = weights
         self._is_emulated = is_emulated
         self._description = description
         self._source = source
@@ -191,7 +195,9 @@ class Variants:
     def _compile(self, target: str, changes: dict[str, Any]) -> "Program":
         options = {name: each for name, each in self._description["options"].items() if name not in _NOT_INHERITED}
         options |= changes | {"emulate": self._is_emulated}
-        return full_install.compile_for_device(self._description["signature"]["entry"], self._source, target, options)
+        entry = self._description["signature"]["entry"]
+        # The IR only declares the kernel's weights, so that a variant is the same for all their values.
+        return full_install.compile_for_device(entry, self._source, target, options)._borrowing(self._weights)
 
 
 def _unlock_all() -> None:

@@ -30,15 +30,15 @@ _TENSOR_WORDS = ctypes.sizeof(abi.Tensor) // _WORD_BYTES
 _view_of_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-def native_callbacks(library: ctypes.CDLL) -> abi.Runtime | None:
+def native_callbacks(library: ctypes.CDLL, weight_table: Any) -> abi.Runtime | None:
     """Return a table of the library's own callbacks. A GPU's host code has none, and nor has an older CPU library."""
-    # The library exports only the table's function pointers, of which `allocate` is the first.
-    start = abi.Runtime.allocate.offset
+    # The library exports only the table's function pointers, which lie between its `context` and its `weights`.
+    start, end = abi.Runtime.allocate.offset, abi.Runtime.weights.offset
     try:
-        exported = (ctypes.c_char * (ctypes.sizeof(abi.Runtime) - start)).in_dll(library, "farm_cpu_callbacks")
+        exported = (ctypes.c_char * (end - start)).in_dll(library, "farm_cpu_callbacks")
     except ValueError:
         return None
-    table = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime))
+    table = abi.Runtime(abi.VERSION, ctypes.sizeof(abi.Runtime), weights=addressof(weight_table))
     ctypes.memmove(addressof(table) + start, exported, len(exported))
     return table
 
@@ -61,6 +61,8 @@ class RepeatableCall:
     callbacks: abi.Runtime
     arguments: list[ArrayType]
     results: list[ArrayType]
+    # This keeps alive the weights that `callbacks` points to, since a dropped variant's calls are still remembered.
+    owner: object
     # These frames are idle. A call takes one for itself while it lasts, so that threads never share one.
     frames: list["_Frame"] = field(default_factory=list)
 

@@ -37,7 +37,9 @@ class PlacedResult:
 class Run:
     """One execution of the host code. Every callback gets it back from its context pointer."""
 
-    def __init__(self, device: Device, storage: Storage, call: Call) -> None:
+    def __init__(self, device: Device, storage: Storage, call: Call, weight_table: Any) -> None:
+        """`weight_table` is a ctypes array with the address of each weight on the device."""
+        self._weight_table = weight_table
         self.device = device
         self.storage = storage
         self.custom_calls = call.custom_calls
@@ -56,6 +58,7 @@ class Run:
         reference = ctypes.py_object(self)
         runtime = abi.Runtime.from_buffer_copy(_TABLE)
         runtime.context = ctypes.addressof(reference)
+        runtime.weights = ctypes.addressof(self._weight_table)
         # The entry's status is not needed, since a failure has also reached `_report_error` or another callback.
         entry(ctypes.byref(runtime), geometries, arguments, results)
         if self.error:

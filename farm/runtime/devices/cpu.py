@@ -1,6 +1,7 @@
 """The CPU as a device. Its buffers are NumPy arrays, so only a strided or misaligned tensor has to be copied."""
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ _CACHE_LINE = 64
 class Cpu:
     """Implements `Device`."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Mapping[int, Array]) -> None:
+        """`weights` has the bytes of the program's weights, by their addresses."""
         # Every buffer of the call is here by its address, as an array of bytes, which keeps it alive.
-        self.buffers: dict[int, Array] = {}
+        self.buffers = dict(weights)
 
     def adopt(self, tensor: Tensor) -> int | None:
         assert isinstance(tensor, np.ndarray)

@@ -38,6 +38,7 @@ _FUNCTIONS = {
     ),
     "synchronize": _Function([], "cuCtxSynchronize", "hipDeviceSynchronize"),
     "finish_stream": _Function([c_void_p], "cuStreamSynchronize", "hipStreamSynchronize"),
+    "destroy_stream": _Function([c_void_p], "cuStreamDestroy_v2", "hipStreamDestroy"),
     "new_event": _Function([c_void_p, c_uint], "cuEventCreate", "hipEventCreateWithFlags"),
     "record": _Function([c_void_p, c_void_p], "cuEventRecord", "hipEventRecord"),
     "wait_for_event": _Function([c_void_p, c_void_p, c_uint], "cuStreamWaitEvent", "hipStreamWaitEvent"),

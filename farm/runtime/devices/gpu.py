@@ -14,20 +14,34 @@ from farm.runtime.devices.device_array import DeviceArray
 from farm.runtime.devices.dlpack import array_at
 from farm.runtime.devices.drivers import Driver
 from farm.runtime.devices.lifetimes import Allocation, Event, lifetimes_of
+from farm.runtime.devices.weights import LoadedWeight, addresses_on
 from farm.runtime.dtypes import address_of
 
 
 class LoadedImage:
-    """A device image, loaded on one GPU. Loading raises RunError if it does not run there."""
+    """A device image and its weights, loaded on one GPU. Loading raises RunError if it does not run there."""
 
-    def __init__(self, driver: Driver, target: str, image: bytes, dynamic_shared_memory: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        target: str,
+        image: bytes,
+        dynamic_shared_memory: Mapping[str, int],
+        weights: Sequence[LoadedWeight],
+    ) -> None:
         """`dynamic_shared_memory` names every device function, with the bytes that its launches ask for."""
         self.driver = driver
         self.lifetimes = lifetimes_of(driver)
         self.dynamic_shared_memory = dynamic_shared_memory
         self.functions = {name: c_void_p() for name in dynamic_shared_memory}
-        if not self.functions:
-            return
+        if self.functions:
+            self._load(target, image)
+        # Queued work and captured graphs keep the image alive, and through it the weights.
+        self._weights = weights
+        self.weight_table = (c_void_p * len(weights))(*addresses_on(driver, weights))
+
+    def _load(self, target: str, image: bytes) -> None:
+        driver = self.driver
         driver.check_fits(target)
         module = c_void_p()
         # A program's first call may be made during a capture.
@@ -37,7 +51,7 @@ class LoadedImage:
             self.lifetimes.release_after(self, "unload", module, uses=image)
             for name, function in self.functions.items():
                 driver.call("function", byref(function), module, name.encode())
-                if size := dynamic_shared_memory[name]:
+                if size := self.dynamic_shared_memory[name]:
                     driver.allow_dynamic_shared_memory(function, size)
 
 
@@ -52,6 +66,7 @@ class Gpu:
     ) -> None:
         """`borrowed` has the caller's tensors, whose memory stays valid for as long as they are referred to."""
         self._image = image
+        self.weight_table = image.weight_table
         self._driver = image.driver
         self._lifetimes = image.lifetimes
         self._stream = stream or 0

@@ -29,6 +29,7 @@ class Allocation:
     """Owns device memory, which is freed some time after nothing refers to it."""
 
     def __init__(self, driver: Driver, address: int) -> None:
+        self.address = address
         lifetimes_of(driver).release_after(self, "free", c_void_p(address))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from farm.errors import RunError
 from farm.runtime.devices.cpu import Cpu
-from farm.runtime.devices.device import Launch
+from farm.runtime.devices.device import Array, Launch
 
 # This is the size of the scheduler's record for one thread.
 _THREAD_WORDS = 11
@@ -60,9 +60,11 @@ class _LaunchRecord(ctypes.Structure):
 class Simulator(Cpu):
     """A device that has the CPU's memory, and runs each launch on simulated threads, with every access checked."""
 
-    def __init__(self, image: ctypes.CDLL, warp_size: int, shared_memory: Mapping[str, int]) -> None:
+    def __init__(
+        self, image: ctypes.CDLL, warp_size: int, shared_memory: Mapping[str, int], weights: Mapping[int, Array]
+    ) -> None:
         """`shared_memory` has the bytes for a block of each function: its static and its dynamic ones together."""
-        super().__init__()
+        super().__init__(weights)
         self._image = image
         self._warp_size = warp_size
         self._shared_memory = shared_memory
