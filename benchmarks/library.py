@@ -54,7 +54,7 @@ def main() -> None:
     print(f"local pool:   cold {cold:.1f} s, warm {warm:.2f} s, warm with -o {warm_with_files:.2f} s")
     print(f"REST and Ray: cold {through_ray:.1f} s, warm {warm_through_rest:.2f} s")
     verdicts = [
-        verdict("warm rebuild", f"{warm / cold:.1%} of cold", warm / cold <= 0.03),
+        verdict("warm rebuild", f"{warm / cold:.1%} of cold", warm / cold <= 0.015),
         verdict("warm imports", ", ".join(imported) or "no MLIR, LLVM or Ray", not imported),
         verdict("REST and Ray", f"{cold / through_ray:.0%} of the local pool's throughput", cold / through_ray >= 0.85),
         verdict("compile process", f"{memory / 1e6:.0f} MB at its peak", memory < 1e9),

@@ -1,5 +1,6 @@
 """The coordinator, which takes a job to its results. All its state is in the index, so any process may die.
 
+    early_hits.py  a command's hits are answered at once, and only its other shards go on
     jobs.py        a submission becomes a job, with a `new` shard for each kernel and target
     planner.py     each new shard gets a key (keying/), and becomes a hit, a known failure, or `queued`
     queue.py       queued shards wait on one task for each key, which is leased in fair shares (fair_share.py)

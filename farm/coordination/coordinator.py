@@ -4,6 +4,7 @@ A server's coordinator also records its jobs' history, and waits out faults of t
 """
 
 import contextlib
+import dataclasses
 import uuid
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from cache.entries import Cache
 from cache.errors import Unwritable
 from cache.maintenance.garbage_collection import delete_job
 from farm.coordination.dispatcher import Dispatcher
+from farm.coordination.early_hits import find_early_hits
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_history import JobHistory
 from farm.coordination.job_status import job_status
@@ -58,7 +60,22 @@ class Coordinator:
         self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, history))
 
     def run(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        """Do one job in this thread, and then delete it, since nobody can ask for it later. Its results stay."""
+        """Build a submission in this thread. Its hits are answered first, and only the other shards become a job."""
+        hits = find_early_hits(self._cache, self.forms, submission)
+
+        def with_hits(status: JobStatus) -> JobStatus:
+            return status.model_copy(update={"shards": status.shards + len(hits), "hits": status.hits + len(hits)})
+
+        others = [spec for position, spec in enumerate(submission.specs) if position not in hits]
+        job = self._run_job(
+            dataclasses.replace(submission, specs=others), lambda so_far: on_progress(with_hits(so_far))
+        )
+        status, of_others = with_hits(job), iter(job.results)
+        status.results = [hits.get(position) or next(of_others) for position in range(status.shards)]
+        return status
+
+    def _run_job(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
+        """Do one job, and then delete it, since nobody can ask for it later. Its results stay."""
         job = self.jobs.create(submission)
         try:
             while self.planner.plan():

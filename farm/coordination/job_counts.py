@@ -4,9 +4,9 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from sqlalchemy import Connection, bindparam, case, update
+from sqlalchemy import Connection, bindparam, case, select, update
 
-from cache.index.schema import jobs
+from cache.index.schema import jobs, shards
 from farm.coordination.last_builds import record_toolchains
 from farm.coordination.observer import Observer
 
@@ -52,5 +52,6 @@ class JobCounts:
                 _UPDATE_COUNTS, {"job": job, "ended": ended, "now": self._clock(), **values}
             ).one()
             if counts.finished_at is not None:
-                record_toolchains(connection, job)
+                targets = connection.scalars(select(shards.c.target).where(shards.c.job == job).distinct())
+                record_toolchains(connection, targets)
                 _log.info("a job finished", extra={"job": job, **counts._asdict()})

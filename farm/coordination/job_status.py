@@ -73,7 +73,7 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
         # The counts are read first, so that once they say that the job has finished, every result is final too.
         if not (counts := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
             return None
-        results = [_result(row) for row in connection.execute(page)] if limit else []
+        results = [shard_result(row) for row in connection.execute(page)] if limit else []
     next_offset = offset + limit if offset + limit < counts.shards else None
     return JobStatus(**counts._asdict(), results=results, next_offset=next_offset)
 
@@ -127,7 +127,8 @@ def retries_of(database: Database, job: str, limit: int) -> list[JobSummary]:
         return [JobSummary(**row._asdict()) for row in connection.execute(query.limit(limit))]
 
 
-def _result(row: Sequence[Any]) -> ShardResult:
+def shard_result(row: Sequence[Any]) -> ShardResult:
+    """Make a result from a shard's columns and those of its entry, in the order in which they are unpacked here."""
     kernel, target, state, key, stored_failure, artifacts, metadata, kernels, is_same_source = row
     if state in ("hit", "compiled"):
         # The entry may have been evicted since, in which case the result has no artifacts.

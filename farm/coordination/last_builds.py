@@ -8,7 +8,7 @@ from typing import Protocol, cast
 from sqlalchemy import Connection, bindparam, select, text
 
 from cache.index.bulk import among, batches, insert_rows
-from cache.index.schema import entry_details, last_builds, shards, toolchains
+from cache.index.schema import entry_details, last_builds, toolchains
 from farm.spec.projects import NO_PROJECT
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import installed_toolchains
@@ -59,9 +59,8 @@ def record_last_builds(connection: Connection, built: Iterable[tuple[str, int]],
             connection.execute(statement, {"job": job, "positions": some, "now": now})
 
 
-def record_toolchains(connection: Connection, job: str) -> None:
+def record_toolchains(connection: Connection, targets: Iterable[str]) -> None:
     """Record this installation's tools, so that after an upgrade `explain` can say which of them changed."""
-    targets = connection.scalars(select(shards.c.target).where(shards.c.job == job).distinct())
     known = installed_toolchains(name for name in targets if name in TARGETS)
     tools = [{"digest": digest, "tools": tools} for digest, tools in known.items()]
     insert_rows(connection, toolchains, tools, present="keep")

@@ -95,6 +95,7 @@ class _Manifest:
             place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
             raise UsageError(f"{path}:{place}: error [manifest]: {problem}. {_toml_advice(self._text)}") from None
         self._read = functools.cache(read_source)
+        self._options: dict[str, Options] = {}
 
     def project(self) -> Project:
         kernels: dict[str, Kernel] = {}
@@ -148,13 +149,20 @@ class _Manifest:
         for at, op, files, types, kernel_targets in plans:
             layers, partitioning = [*common_layers, *self._layers(at)], self._partitioning(at, op)
             for pair in types:
-                options = {target: _options_for(layers, target, pair) for target in kernel_targets}
+                options = {target: self._options_for(layers, target, pair) for target in kernel_targets}
                 for file in files if op is None else (None,):
                     with self._at(*at, "name"):
                         kernel = self._kernel(at, op, file, pair, options)
                     self._add(by_name, kernel, at)
                     listed.append((at, kernel, partitioning))
         return listed
+
+    def _options_for(self, layers: Sequence[Layer], target: str, types: Types) -> Options:
+        """Return a shard's options. A library's thousands of shards have only a few, so each is checked just once."""
+        values = _merged(layers, target, types)
+        if (spelling := repr(values)) not in self._options:
+            self._options[spelling] = parse_options(values)
+        return self._options[spelling]
 
     def _add(self, kernels: dict[str, Kernel], kernel: Kernel, at: KeyPath) -> None:
         if kernels.setdefault(kernel.name, kernel) is not kernel:
@@ -324,11 +332,11 @@ def _condition(name: str) -> str:
     raise UsageError(f"`when` takes a target or a type, and '{name}' is neither. {advice}")
 
 
-def _options_for(layers: Sequence[Layer], target: str, types: Types) -> Options:
+def _merged(layers: Sequence[Layer], target: str, types: Types) -> dict[str, Any]:
     """Merge the layers that apply to a target and an input type. Their `device` tables merge key by key."""
     input_type = types[0] if types else None
     values: dict[str, Any] = {}
     for condition, layer in layers:
         if condition in (None, target, input_type):
             values |= {**layer, "device": values.get("device", {}) | layer.get("device", {})}
-    return parse_options(values)
+    return values

@@ -4,6 +4,7 @@ A template is MLIR with the placeholders of TensorFlow's kernel generator, such 
 """
 
 import codecs
+import functools
 import re
 
 from farm.errors import UsageError
@@ -57,6 +58,7 @@ def snake_case(op: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op).lower()
 
 
+@functools.cache
 def template_for(op: str) -> bytes:
     """Write the template that applies one op to unranked tensors."""
     rule = RULES[op]

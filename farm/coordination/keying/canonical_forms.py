@@ -64,8 +64,7 @@ class CanonicalForms:
         are read from the store unless they are among those `given`. The error is an outage of the store or a fault of
         the parser's pool. A source that is lost or does not parse is no error: its form is a `Failure`.
         """
-        keys = {source: canonical_form_key(source) for source in sources}
-        forms = self._recall(keys)
+        forms = self.recall(sources)
         with self._changing:
             unknown = [source for source in sources if source not in forms]
             for source in unknown:
@@ -79,7 +78,7 @@ class CanonicalForms:
             source: future.result() for source, future in futures.items() if future in done and not future.exception()
         }
         if parsed:
-            self._remember({keys[source]: form for source, form in parsed.items()})
+            self._remember({canonical_form_key(source): form for source, form in parsed.items()})
         first_error = next(filter(None, (future.exception() for future in done)), None)
         return forms | parsed, first_error
 
@@ -99,7 +98,9 @@ class CanonicalForms:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _recall(self, keys: Mapping[str, str]) -> dict[str, CanonicalForm]:
+    def recall(self, sources: Collection[str]) -> dict[str, CanonicalForm]:
+        """Return the forms that the index remembers for these sources, and parse nothing."""
+        keys = {source: canonical_form_key(source) for source in sources}
         with self._cache.database.reading() as connection:
             parsed = CANONICAL_FORMS.recall(connection, keys.values())
             syntax_errors = DIAGNOSTICS.recall(connection, set(keys.values()) - parsed.keys())

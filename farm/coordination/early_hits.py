@@ -1,0 +1,67 @@
+"""Answers a command's hits before it has a job, so that only its other shards are written to the index as rows.
+
+The shards of a submission go in, and the results of those that hit come out. A hit here has every effect that it has in
+the planner. A server cannot take this short cut, since it must be able to show each shard of a job later.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection, select
+
+from cache.entries import Cache
+from cache.errors import CacheError
+from cache.index.bulk import among, insert_rows
+from cache.index.schema import entries, entry_details, entry_names, last_builds
+from farm.coordination.job_status import shard_result
+from farm.coordination.jobs import Submission
+from farm.coordination.keying.canonical_forms import CanonicalForms
+from farm.coordination.keying.keyed_shards import KeyedShard, key_shards, keys_of, program_keys_of
+from farm.coordination.last_builds import record_toolchains
+from farm.spec.status import ShardResult
+from workers.spec.links import LINK
+
+
+def find_early_hits(cache: Cache, forms: CanonicalForms, submission: Submission) -> dict[int, ShardResult]:
+    """Return the result of each hit by its position. A source that has yet to be parsed is left to the planner."""
+    known = forms.recall({spec.source for spec in submission.specs})
+    specs = {position: spec for position, spec in enumerate(submission.specs) if spec.source in known}
+    if not specs:
+        return {}
+    keyed = key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs.values()), known)
+    if cache.store.is_remote:
+        # A store that does not answer proves no loss, and whoever reads a blob still checks it.
+        with contextlib.suppress(CacheError):
+            cache.drop_lost(keys_of(keyed))
+    with cache.database.writing() as connection:
+        # A hit counts as a use of its program too, which is then still there when the weights change.
+        found = cache.hits(connection, keys_of(keyed) | program_keys_of(keyed))
+        hits = {position: shard for position, shard in zip(specs, keyed, strict=True) if shard.key in found}
+        named = [(specs[position].kernel, shard) for position, shard in hits.items()]
+        _record(connection, submission.project, named, cache.clock())
+        return _results(connection, submission, hits)
+
+
+def _record(connection: Connection, project: str, hits: Sequence[tuple[str, KeyedShard]], now: float) -> None:
+    """Record what `last_builds.py` does for a job's shards. Each hit comes with its kernel's name."""
+    rows = [
+        {"kernel": kernel, "target": shard.target, "project": project, "key": shard.key, "parts": shard.parts}
+        | {"source": shard.source, "options": shard.options, "built_at": now}
+        for kernel, shard in hits
+        if shard.target != LINK
+    ]
+    insert_rows(connection, last_builds, rows, present="replace")
+    insert_rows(connection, entry_names, [{"key": shard.key, "kernel": name} for name, shard in hits], present="keep")
+    record_toolchains(connection, {shard.target for _, shard in hits})
+
+
+def _results(connection: Connection, submission: Submission, hits: Mapping[int, KeyedShard]) -> dict[int, ShardResult]:
+    contents = (entries.c.artifacts, entry_details.c.metadata, entry_details.c.kernels)
+    query = select(entries.c.key, entry_details.c.source, *contents).join(entry_details)
+    rows = {row[0]: row for row in connection.execute(query.where(among(entries.c.key, keys_of(hits.values())))).all()}
+    results = {}
+    for position, shard in hits.items():
+        key, source, *stored = rows[shard.key]
+        kernel = submission.specs[position].kernel
+        results[position] = shard_result((kernel, shard.target, "hit", key, None, *stored, source == shard.source))
+    return results
