@@ -45,6 +45,8 @@ bench: $(READY)
 	tests/install-programs nginx:nginx wrk:wrk
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.transformer
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.accuracy 17
 	$(BIN)/python -m benchmarks.calls

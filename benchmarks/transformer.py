@@ -1,10 +1,12 @@
 """A transformer from JAX, built cold for two GPUs: beside iree-compile, and with ten times the layers."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,27 +29,27 @@ def normalized(x: Any) -> Any:
     return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
-def model(x: Any, layers: list[tuple[Any, ...]]) -> Any:
-    for into_heads, out_of_heads, up, down in layers:
+def model(x: Any, layers: list[tuple[Any, ...]], activations: Sequence[Any] = ()) -> Any:
+    """Apply the layers. Those for which `activations` has no function use GELU."""
+    for (into_heads, out_of_heads, up, down), activation in itertools.zip_longest(layers, activations):
         query, key, value = jnp.unstack((normalized(x) @ into_heads).reshape(BATCH, TOKENS, 3, -1, HEAD), axis=2)
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / HEAD**0.5
         weights = jax.nn.softmax(jnp.where(jnp.tri(TOKENS, dtype=bool), scores, -1e9))
         x += jnp.einsum("bhqk,bkhd->bqhd", weights, value).reshape(BATCH, TOKENS, -1) @ out_of_heads
-        x += jax.nn.gelu(normalized(x) @ up) @ down
+        x += (activation or jax.nn.gelu)(normalized(x) @ up) @ down
     return normalized(x)
+
+
+def layer_shapes(heads: int) -> tuple[Any, ...]:
+    inner = heads * HEAD
+    shapes = ((WIDTH, 3 * inner), (inner, WIDTH), (WIDTH, 4 * inner), (4 * inner, WIDTH))
+    return tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
 
 
 def exported(heads: list[int]) -> str:
     """The source of a model with one layer for each entry of `heads`, which also sets that layer's width."""
-
-    def tensor(*shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, np.float32)
-
-    layers = [
-        (tensor(WIDTH, 3 * inner), tensor(inner, WIDTH), tensor(WIDTH, 4 * inner), tensor(4 * inner, WIDTH))
-        for inner in (count * HEAD for count in heads)
-    ]
-    return str(jax.export.export(jax.jit(model))(tensor(BATCH, TOKENS, WIDTH), layers).mlir_module())
+    given = jax.ShapeDtypeStruct((BATCH, TOKENS, WIDTH), np.float32)
+    return str(jax.export.export(jax.jit(model))(given, list(map(layer_shapes, heads))).mlir_module())
 
 
 def build(folder: Path, heads: list[int]) -> tuple[float, int]:
@@ -77,7 +79,7 @@ def main() -> None:
         small, large = build(few, list(range(2, 6))), build(many, list(range(2, 42)))
     slowing, growth = (after / before for before, after in zip(small, large, strict=True))
     verdicts = [
-        verdict("twelve layers", f"{peer / seconds:.1f} times as fast as iree-compile", peer / seconds >= 3),
+        verdict("twelve layers", f"{peer / seconds:.1f} times as fast as iree-compile", peer / seconds >= 4),
         verdict(
             "ten times the layers", f"{slowing:.1f} times the time, {growth:.1f} the memory", max(slowing, growth) <= 12
         ),

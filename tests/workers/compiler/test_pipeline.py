@@ -1,6 +1,7 @@
 """Each target is lowered as itself, and targets share the stages whose inputs and settings are equal."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from workers.compiler import pipeline
 from workers.compiler.backends.amd import hsaco
 from workers.compiler.backends.nvidia import ptx
 from workers.compiler.backends.optimizer import optimizer_settings
+from workers.compiler.chains import whole_chain
 from workers.compiler.runner import Runner, Step
 from workers.compiler.stages import Input, Stage
 from workers.spec.messages import CompileRequest, Failure, SourceRequest
@@ -53,8 +55,8 @@ def test_a_stage_is_shared_when_the_parts_that_it_picks_are_equal():
     join = Stage("join", lambda source, size: calls.append(size) or source * size)
     inputs = (Input("copy"), Input("measure", pick=lambda sizes: sizes[0]))
     copy = Step(Stage("copy", bytes))
-    plans = [[copy, Step(measure, scale, (Input("copy"),)), Step(join, None, inputs)] for scale in (1, 2, None)]
-    first, second, broken = Runner(b"ab", lambda *_: None).run(plans)
+    chains = [[copy, Step(measure, scale, (Input("copy"),)), Step(join, None, inputs)] for scale in (1, 2, None)]
+    first, second, broken = Runner(b"ab", lambda *_: None).run(chains)
     assert (first["join"].value, first["join"] is second["join"], calls) == (b"abab", True, [2])
     assert (list(broken), type(broken["measure"].value)) == (["copy", "measure"], Failure)
 
@@ -72,8 +74,11 @@ def amended():
         )
     ]
     runner = Runner(function(types, types, *lines).encode(), lambda *_: None)
-    plans = pipeline._plans(runner, [CompileRequest.of(target, Options()) for target in ("sm_80", "gfx90a")])
-    nvidia, amd = runner.run([pipeline._needed_for("amend", plan) for plan in plans])
+    requests = [CompileRequest.of(target, Options()) for target in ("sm_80", "gfx90a")]
+    chains = map(whole_chain, pipeline._front_chains(runner, requests), requests)
+    nvidia, amd = runner.run(
+        [list(itertools.takewhile(lambda step: step.stage.name != "llvm", each)) for each in chains]
+    )
     return {"cubin": (ptx.optimize, nvidia["amend"].value), "hsaco": (hsaco.optimize, amd["amend"].value)}
 
 

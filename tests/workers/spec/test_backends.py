@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.support import ROOT
+from workers.compiler.chains import codegen_of
 from workers.spec.backends import BACKENDS
 from workers.spec.links import Link
 from workers.spec.options import UNKEYED, Options
@@ -49,7 +50,7 @@ def test_only_the_backends_and_the_table_ask_which_vendor_a_target_is():
 
 def test_each_option_is_read_by_some_backend():
     assert set().union(*(each.options for each in BACKENDS.values())) == Options.model_fields.keys() - UNKEYED
-    assert all(("emulate" in each.options) == bool(each.emulation) for each in BACKENDS.values())
+    assert all(("emulate" in each.backend.options) == bool(codegen_of(each).emulation) for each in TARGETS.values())
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from workers.compiler.backends.simulator.image import link_library
 from workers.compiler.chains import codegen_of
 from workers.compiler.failures import failure_of
 from workers.compiler.host.cpu_library import model_artifacts
@@ -27,7 +26,10 @@ def assemble(request: CompileRequest, host: Outcome, kernels: Sequence[Outcome])
         else:
             artifacts |= model_artifacts([host.artifacts["object"], *objects], options.host_triple)
         if options.emulate:
-            artifacts["emulation"] = link_library(
+            # This is imported here, so that a build which does not emulate does not pay for the tables of instructions.
+            from workers.compiler.backends.emulation.stage import link_emulation
+
+            artifacts["emulation"] = link_emulation(
                 [each.artifacts["emulation"] for each in kernels], options.host_triple
             )
             sizes = {name: size for each in kernels for name, size in each.metadata["emulated_shared_memory"].items()}

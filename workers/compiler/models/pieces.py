@@ -43,7 +43,7 @@ def host_results(plan: bytes, compiles: Sequence[CompileRequest], announce: Anno
 
 
 def _kernel_contents(values: Values) -> Contents:
-    if "cpu" in values:
+    if "device" not in values:
         return {"object": values["cpu"].object_file}, {"device_functions": []}
     artifacts = dict(values["device"].artifacts)
     metadata: dict[str, Any] = {"device_functions": values["device"].functions}

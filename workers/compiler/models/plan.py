@@ -46,7 +46,10 @@ def is_model(loops: Loops) -> bool:
 def cut(values: Values, *, carries_ir: bool) -> Contents:
     """Return the artifact and the metadata of a model's plan, from the results of its common stages."""
     loops: Loops = values["loops"]
-    described = [descriptions.describe(kernel, loops.has_huge_tensors) for kernel in loops.kernels]
+    # Only a model with a 64-bit variant, which is one that carries its IR, asks this of its kernels. Any other can
+    # share its small kernels with models that have no huge tensor.
+    has_huge_tensors = loops.has_huge_tensors and carries_ir
+    described = [descriptions.describe(kernel, has_huge_tensors) for kernel in loops.kernels]
     host = {
         "text": loops.host.module.get_asm(assume_verified=True),
         "signature": dataclasses.asdict(loops.signature),

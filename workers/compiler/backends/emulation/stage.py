@@ -5,10 +5,12 @@ store the same value at one address in shared memory. Triton's code relies on th
 set it.
 """
 
+from collections.abc import Sequence
+
 from workers.compiler.backends.emulation import amdgpu
 from workers.compiler.backends.emulation.ptx import translate
 from workers.compiler.backends.emulation.ptx_syntax import parse_ptx
-from workers.compiler.backends.simulator.image import SimulatorLibrary, host_module, simulator_library
+from workers.compiler.backends.simulator.image import SimulatorLibrary, host_module, link_library, simulator_library
 
 
 def emulate_ptx(text: str, triple: str, *, repeats_stores: bool = False) -> SimulatorLibrary:
@@ -22,3 +24,8 @@ def emulate_amdgpu(code: str | bytes, lanes: int, triple: str, *, repeats_stores
     """Build a library from AMD's optimized LLVM IR, as text or bitcode, for wavefronts of `lanes` threads."""
     with host_module(code, triple) as module:
         return simulator_library(module, amdgpu.prepare(module, lanes), triple, repeats_stores=repeats_stores)
+
+
+def link_emulation(objects: Sequence[bytes], triple: str) -> bytes:
+    """Join the `object_file` of each of a model's emulated kernels into one library."""
+    return link_library(objects, triple)
