@@ -91,7 +91,8 @@ def locally(project: Path) -> list[bool]:
         verdicts = [within_bounds("locally", seconds, peaks, stored := bytes_under(home), bytes_under(out))]
         write_weights(project / "model.safetensors", seed=1)
         seconds, outcome = timed_build(home, project)
-        figure = f"{outcome['compiled']} shards compiled, in {seconds:.1f} s, and {(bytes_under(home) - stored) / 1e6:.0f} MB more"
+        added = bytes_under(home) - stored
+        figure = f"{outcome['compiled']} shards compiled, in {seconds:.1f} s, and {added / 1e6:.0f} MB more stored"
         return [*verdicts, verdict("new values for a tensor of 268 MB", figure, outcome["hits"] == len(TARGETS))]
 
 
