@@ -17,9 +17,10 @@ from farm.errors import UsageError
 from farm.fork_locks import IMPORTING, hold_across_forks
 from farm.runtime import Program
 from farm.shadowed_packages import own_packages
-from farm.spec.kernels import Kernel, Origin, check_source_size, parse_options, read_source, resolve_targets
+from farm.spec.kernels import parse_options, resolve_targets
 from farm.spec.locations import Locations, locate
 from farm.spec.settings import Settings, cores
+from farm.weights.sources import GivenWeights, Source, source_from_bytes, source_from_file, with_weights
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
 from workers.spec.targets import nearest_target
@@ -34,28 +35,32 @@ hold_across_forks(lambda: IMPORTING)
 
 
 def compile(
-    source: "str | bytes | bytearray | os.PathLike[str] | Lowered | Exported", target: str = "host", **options: Any
+    source: "str | bytes | bytearray | os.PathLike[str] | Lowered | Exported",
+    target: str = "host",
+    *,
+    weights: GivenWeights = None,
+    **options: Any,
 ) -> Program:
-    """Compile MLIR, given as text, bytes, a `Path` or one of JAX's objects, or fetch it from the cache."""
+    """Compile MLIR, given as text, bytes, a `Path` or one of JAX's objects, or fetch it from the cache.
+
+    `weights` is a .safetensors or .npz file, a list of them, or a mapping from names to arrays.
+    """
     if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
         with own_packages():
             from farm.frontends.jax_objects import JaxFunction, PytreeProgram
         function = JaxFunction.of(source)
-        check_source_size(len(function.source), function.name)
-        return PytreeProgram(_compile(Origin(f"<{function.name}>", function.source), target, options), function)
+        prepared = with_weights(function.source, {}, f"<{function.name}>", weights)
+        return PytreeProgram(_compile(prepared, target, options), function)
     if isinstance(source, os.PathLike):
-        origin = Origin(os.fspath(source), read_source(Path(source)))
-    elif isinstance(source, str | bytes | bytearray):
-        text = source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source)
-        origin = Origin("<source>", text)
-        check_source_size(len(origin.text), "the source")
-    else:
+        return _compile(source_from_file(Path(source), weights), target, options)
+    if not isinstance(source, str | bytes | bytearray):
         raise UsageError(
             f"the source is a {type(source).__name__}: give MLIR text, bytes or a Path, or JAX's Lowered or Exported"
         )
     if isinstance(source, str) and "\n" not in source and source.endswith((".mlir", ".mlirbc", ".jaxexport")):
         raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
-    return _compile(origin, target, options)
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source)
+    return _compile(source_from_bytes(data, "<source>", weights), target, options)
 
 
 def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
@@ -63,17 +68,17 @@ def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any
 
     The runtime's JIT calls this from `farm/runtime/full_install.py`, through the lazy export in `farm/__init__.py`.
     """
-    return _compile(Origin("<the kernel's IR>", source), nearest_target(architecture), options)
+    return _compile(Source("<the kernel's IR>", source, {}, {}), nearest_target(architecture), options)
 
 
-def _compile(origin: Origin, target: str, options: dict[str, Any]) -> Program:
+def _compile(source: Source, target: str, options: dict[str, Any]) -> Program:
     targets = resolve_targets(target)
     if len(targets) != 1:
         raise UsageError(f"farm.compile takes one target, not {len(targets)}: use `farm build` for several")
 
     # These calls import modules on first use, and a fork must not catch such an import half done.
     with IMPORTING:
-        kernel = Kernel("kernel", origin.text, {targets[0]: parse_options(options)}, origin)
+        kernel = source.kernel("kernel", {targets[0]: parse_options(options)})
         settings = Settings.read()
         farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
     # The IR is printed by compiling on this machine, even if the build goes to a server.

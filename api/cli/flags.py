@@ -15,6 +15,9 @@ from workers.spec.options import Options
 Manifest = Annotated[Path, typer.Argument(help="The manifest, or its folder.")]
 Targets = Annotated[list[str] | None, typer.Option("--targets", "--target", "-t", help="Such as sm_80,gfx942.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="Write a folder per kernel here.")]
+Weights = Annotated[
+    list[Path] | None, typer.Option(help="A .safetensors or .npz file. Default: the one beside the source.")
+]
 Link = Annotated[Path | None, typer.Option(file_okay=False, help="Write libraries and headers for C here.")]
 DumpStages = Annotated[Path | None, typer.Option(file_okay=False, help="Write the IR after each stage here.")]
 Jobs = Annotated[

@@ -10,8 +10,9 @@ from api.cli.farm_choice import FarmChoice, show_debugging
 from farm.errors import UsageError
 from farm.files.atomic_file import replace_file
 from farm.linking.single import linked_artifact
-from farm.spec.kernels import Kernel, kernel_from_file, parse_options, resolve_targets
+from farm.spec.kernels import Kernel, parse_options, resolve_targets
 from farm.spec.shards import links_for
+from farm.weights.sources import kernel_from_file
 from workers.spec.links import Interface
 from workers.spec.options import Options
 from workers.spec.targets import AARCH64, TARGETS

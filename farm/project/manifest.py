@@ -6,7 +6,6 @@ compile process. An error in the manifest's contents names its line and column.
 
 import contextlib
 import functools
-import glob
 import re
 import tomllib
 import unicodedata
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from farm.errors import UsageError
 from farm.project import templates
+from farm.project.globs import matching_files
 from farm.project.partition_folder import PartitionFiles, beside_kernels
 from farm.project.partitioner import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
 from farm.project.toml_positions import KeyPath, position_of
@@ -33,6 +33,7 @@ from farm.spec.kernels import (
     stem_of,
 )
 from farm.spec.projects import check_project, default_project
+from farm.weights.sources import source_from_bytes, source_from_file
 from workers.spec.messages import Failure, Partitioning
 from workers.spec.options import Options
 from workers.spec.spelling import suggest
@@ -40,9 +41,9 @@ from workers.spec.targets import TARGETS
 
 _TOP_KEYS = ("project", "targets", "options", "kernel")
 _OPTION_KEYS = (*Options.model_fields, "when")
-_KERNEL_KEYS = ("source", "op", "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
+_SOURCE_KEYS = ("source", "op", "weights")
+_KERNEL_KEYS = (*_SOURCE_KEYS, "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
-_MAX_PATTERN_LENGTH, _MAX_PATTERN_PARTS, _MAX_RECURSIONS = 4096, 100, 3
 
 # A layer is a set of options, after the target or type that they are for, or None if for all. Later layers win.
 Layer = tuple[str | None, Mapping[str, Any]]
@@ -94,7 +95,7 @@ class _Manifest:
             problem, _, where = str(error).rpartition(" (at ")
             place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
             raise UsageError(f"{path}:{place}: error [manifest]: {problem}. {_toml_advice(self._text)}") from None
-        self._read = functools.cache(read_source)
+        self._read, self._source = functools.cache(read_source), functools.cache(source_from_file)
         self._options: dict[str, Options] = {}
 
     def project(self) -> Project:
@@ -248,18 +249,8 @@ class _Manifest:
         if op is not None:
             with self._at(*at, "op"):
                 return templates.find_op(op), []
-        folder = self._path.parent
         with self._at(*at, "source"):
-            if not source.isprintable():
-                raise UsageError(f"{source!r} holds a control character. Write paths with / between folders.")
-            source = source.replace("\\", "/")
-            _check_pattern(source)
-            # The literal path is tried first, since a file's own name may hold a wildcard such as `[`.
-            patterns = (glob.escape(source), source)
-            for matches in (glob.glob(pattern, root_dir=folder, recursive=True) for pattern in patterns):  # noqa: PTH207
-                if files := [folder / match for match in sorted(matches) if (folder / match).is_file()]:
-                    return None, files
-            raise UsageError(f"no file matches '{source}'. Paths are relative to the manifest's folder.")
+            return None, matching_files(self._path.parent, source)
 
     def _types(self, at: KeyPath, op: str | None, files: Sequence[Path]) -> Sequence[Types]:
         """Return a table's pairs of input and output type. Without `types`, that is one None, for one kernel a file."""
@@ -280,18 +271,37 @@ class _Manifest:
     def _kernel(
         self, at: KeyPath, op: str | None, file: Path | None, types: Types, options: dict[str, Options]
     ) -> Kernel:
-        if file:
-            source, stem = self._read(file), stem_of(file)
-            origin = Origin(str(file), source)
-            if types:
-                origin = Origin(str(file), source, functools.partial(templates.locate_in_template, source, *types))
-        else:
-            assert op
-            source, stem = templates.template_for(op), templates.snake_case(op)
-            origin = Origin(str(self._path), self._bytes, lambda *_: position_of(self._text, (*at, "op")))
         given = self._value((*at, "name"), str)
+        stem = stem_of(file) if file else templates.snake_case(op or "")
         name = check_name("_".join([stem if given is None else given, *(types or ())]))
-        return Kernel(name, templates.fill(source, *types) if types else source, options, origin)
+        weights = self._weights(at)
+        if not file:
+            assert op and types
+            origin = Origin(str(self._path), self._bytes, lambda *_: position_of(self._text, (*at, "op")))
+            return Kernel(name, templates.fill(templates.template_for(op), *types), options, origin)
+        with self._at(*at, "weights" if weights else "source"):
+            is_graph = self._value((*at, "tier"), str) is not None
+            if not types and not is_graph:
+                return self._source(file, weights).kernel(name, options)
+            origin = Origin(str(file), code := self._read(file))
+            if types:
+                origin = Origin(str(file), code, functools.partial(templates.locate_in_template, code, *types))
+                code = templates.fill(code, *types)
+            # A graph keeps its constants, since the partitioner writes them into the clusters and the rest.
+            if is_graph:
+                return Kernel(name, code, options, origin)
+            return source_from_bytes(code, str(file), weights, file).kernel(name, options, origin)
+
+    def _weights(self, at: KeyPath) -> tuple[Path, ...] | None:
+        """Return the weight files that a table names, or None if it leaves them to be found."""
+        path = (*at, "weights")
+        if (given := self._value(path, str, list)) is None:
+            return None
+        names = [given] if isinstance(given, str) else [self._value((*path, n), str) for n in range(len(given))]
+        with self._at(*path):
+            if self._value(at, dict).keys() & {"op", "tier"}:
+                raise UsageError("`weights` is for a `source` without a `tier`")
+            return tuple(file for name in names for file in matching_files(self._path.parent, name))
 
 
 def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tuple[list[Kernel], PartitionFiles]:
@@ -303,15 +313,6 @@ def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tup
         raise error_for(outcome, graph.origin)
     # A graph that does not parse fails again as a kernel, where it is reported like any other and the rest is built.
     return [graph], beside_kernels(graph.name, None)
-
-
-def _check_pattern(source: str) -> None:
-    """Refuse a glob that would take exponential time, by visiting the same folders again and again."""
-    parts = source.split("/")
-    if len(source) > _MAX_PATTERN_LENGTH or len(parts) > _MAX_PATTERN_PARTS:
-        raise UsageError(f"a `source` has at most {_MAX_PATTERN_LENGTH:,} characters and {_MAX_PATTERN_PARTS} folders")
-    if parts.count("**") > _MAX_RECURSIONS or re.search(r"[*?].*/\.\./.*[*?]", source):
-        raise UsageError(f"a `source` has at most {_MAX_RECURSIONS} of `**`, and no `..` between wildcards")
 
 
 def _toml_advice(text: str) -> str:

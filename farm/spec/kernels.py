@@ -1,5 +1,6 @@
 """A kernel as a client asks for it, and the checks on names, targets and options that every way in shares."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from workers.spec.spelling import suggest
 from workers.spec.targets import UnknownTarget, find_target
 
 MAX_SOURCE_BYTES = 64 * 2**20
+MAX_WEIGHTS_BYTES = 2**40
 MAX_SHARDS = 100_000
 _MAX_NAME_BYTES = 200
 
@@ -46,10 +48,29 @@ class WeightBytes(Protocol):
     """Where the client can read one weight."""
 
     @property
+    def label(self) -> str:
+        """What a message calls it."""
+
+    @property
     def size(self) -> int: ...
 
     def pieces(self) -> Iterator[bytes]:
         """Yield its bytes, a little at a time. Raise `UsageError` if they can no longer be read."""
+
+
+def checked_pieces(weight: WeightBytes, digest: str) -> Iterator[bytes]:
+    """Yield a weight's bytes, and raise if they have changed since they were hashed.
+
+    The last piece is held back until then, so that nobody receives a whole blob that does not match its digest.
+    """
+    hasher, held = hashlib.sha256(), b""
+    for piece in filter(None, weight.pieces()):
+        if held:
+            yield held
+        hasher.update(held := piece)
+    if hasher.hexdigest() != digest:
+        raise UsageError(f"{weight.label} changed during the build: build again once it has been written")
+    yield held
 
 
 class BadOption(UsageError):
@@ -107,7 +128,12 @@ def check_name(name: str) -> str:
 
 def check_source_size(size: int, label: str) -> None:
     if size > MAX_SOURCE_BYTES:
-        raise UsageError(f"{label} is larger than the limit of 64 MiB for a source: pass large constants as arguments")
+        raise UsageError(f"{label} is larger than the limit of 64 MiB for a source's code")
+
+
+def check_weights_size(size: int, label: str) -> None:
+    if size > MAX_WEIGHTS_BYTES:
+        raise UsageError(f"{label} has {size / 2**30:,.0f} GiB of weights, and the limit is 1 TiB")
 
 
 def check_shard_count(count: int) -> None:
@@ -130,8 +156,3 @@ def read_source(path: Path) -> bytes:
 def stem_of(path: PurePath) -> str:
     """Return a file's name without its suffix, or without both if it is a template such as `add.mlir.tmpl`."""
     return Path(path.name.removesuffix(".tmpl")).stem
-
-
-def kernel_from_file(path: Path, targets: Iterable[str], options: Options) -> Kernel:
-    source = read_source(path)
-    return Kernel(check_name(stem_of(path)), source, dict.fromkeys(targets, options), Origin(str(path), source))

@@ -9,7 +9,6 @@ them from a file or from the source itself, puts a table of their digests in fro
     \\x89FARM weights 1\\n{"w": {"digest": "…", "size": 4096, "dtype": "float32", "shape": [32, 32], …}}\\nCODE
 """
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -24,6 +23,17 @@ MIN_WEIGHT_BYTES = 4096
 # In a table, a name with this prefix stands for a constant that the client took out of the source. The parser names it
 # as it would have named that constant, so that the key does not depend on who took it out.
 EXTRACTED_PREFIX = "farm.extracted."
+# NumPy saves most 8-bit floats without saying which they are. A tensor of this dtype fits any of them.
+ANY_FLOAT8 = "float8"
+_FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz", "e4m3", "e3m4")
+# These are the dtypes that a weight may have, with the size of an element.
+ELEMENT_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8", ANY_FLOAT8, *(f"float8_{name}" for name in _FLOAT8)), 1),
+    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (16, 32, 64)},
+    "bfloat16": 2,
+    "complex64": 8,
+    "complex128": 16,
+}
 _TABLE_MAGIC = b"\x89FARM weights 1\n"
 
 
@@ -56,6 +66,7 @@ class Weight:
 class SuppliedTensor:
     """A row of a source's table: a blob that the source may use as a weight."""
 
+    # This is empty for a tensor that the source does not use, which is listed only so that errors can suggest it.
     digest: str
     size: int
     # These two are None for bare bytes, which take the type that the source gives them.
@@ -63,11 +74,21 @@ class SuppliedTensor:
     shape: tuple[int, ...] | None = None
     # Messages name this file, if the tensor came from one.
     file: str = ""
+    # The file was found beside the source, and not named by the user. Such a file may hold sample inputs too, so it
+    # binds the leaves of a pytree, and never an argument that is one array.
+    is_found: bool = False
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether a row that was read from JSON has fields of the right types."""
+        has_digest = not self.digest or re.fullmatch(DIGEST_PATTERN, self.digest)
+        has_texts = all(isinstance(text, str) for text in (self.digest, self.dtype or "", self.file))
+        return bool(has_digest) and has_texts and all(type(each) is int for each in (self.size, *(self.shape or ())))
 
 
 def with_table(code: bytes, table: Mapping[str, SuppliedTensor]) -> bytes:
     """Return a source that is this code with these tensors at its disposal."""
-    rows = canonical_json({name: dataclasses.asdict(tensor) for name, tensor in table.items()})
+    rows = canonical_json({name: vars(tensor) for name, tensor in table.items()})
     return b"".join([_TABLE_MAGIC, rows.encode(), b"\n", code]) if table else code
 
 
@@ -86,7 +107,7 @@ def table_of(source: bytes) -> dict[str, SuppliedTensor]:
             name: SuppliedTensor(**row | {"shape": None if row["shape"] is None else tuple(row["shape"])})
             for name, row in rows.items()
         }
-        if all(re.fullmatch(DIGEST_PATTERN, tensor.digest) and type(tensor.size) is int for tensor in table.values()):
+        if all(tensor.is_valid for tensor in table.values()):
             return table
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass

@@ -13,7 +13,8 @@ from api.cli.overwrite_checks import LOCK_FILE, clear_report
 from farm.ci.lock_file import read_lock, write_lock
 from farm.errors import UsageError
 from farm.project.manifest import manifest_file, read_project
-from farm.spec.kernels import Kernel, check_shard_count, kernel_from_file, resolve_targets
+from farm.spec.kernels import Kernel, check_shard_count, resolve_targets
+from farm.weights.sources import kernel_from_file
 
 
 def build_manifest(
@@ -78,6 +79,7 @@ def compile_files(
     files: Annotated[list[Path], typer.Argument(help="MLIR sources or jax.export files, a kernel each.")],
     targets: flags.Targets = None,
     output: flags.Output = None,
+    weights: flags.Weights = None,
     link: flags.Link = None,
     dump_stages: flags.DumpStages = None,
     jobs: flags.Jobs = None,
@@ -126,7 +128,7 @@ def compile_files(
     if not resolved:
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
-    kernels = [kernel_from_file(file, resolved, options) for file in dict.fromkeys(files)]
+    kernels = [kernel_from_file(file, resolved, options, weights or None) for file in dict.fromkeys(files)]
     farm_choice = FarmChoice.from_flags(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only
     )

@@ -10,7 +10,8 @@ from api.cli import flags
 from api.cli.farm_choice import FarmChoice, show_debugging
 from farm.errors import UsageError
 from farm.files.atomic_folder import update_folder
-from farm.spec.kernels import kernel_from_file, resolve_targets
+from farm.spec.kernels import resolve_targets
+from farm.weights.sources import kernel_from_file
 
 
 def run_kernel(
@@ -19,6 +20,7 @@ def run_kernel(
     inputs: Annotated[list[Path] | None, typer.Argument(help="A .npy file for each argument.")] = None,
     target: Annotated[str | None, typer.Option("--target", "-t", help="Default: host, or a folder's best.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="Save results here.")] = None,
+    weights: flags.Weights = None,
     server: flags.Server = None,
     store: flags.Store = None,
     db: flags.Db = None,
@@ -44,11 +46,13 @@ def run_kernel(
 
     arrays = [_read_array(path) for path in inputs or ()]
     if file.is_dir():
+        if weights:
+            raise UsageError("a built kernel's folder has its weights already: --weights is for a source")
         program = load(file, target, emulate=emulate)
     else:
         if len(targets := resolve_targets(target or "host")) != 1:
             raise UsageError("`farm run` takes one target")
-        kernel = kernel_from_file(file, targets, flags.options_from(context))
+        kernel = kernel_from_file(file, targets, flags.options_from(context), weights or None)
         show_debugging([kernel])
         with FarmChoice.from_flags(server, store, db, jobs=1).open() as farm:
             program = compile_kernel(farm, kernel)

@@ -23,7 +23,7 @@ from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.marks import WEIGHT
 from workers.compiler.ir.signature import checked_type
 from workers.spec.spelling import suggest
-from workers.spec.weights import EXTRACTED_PREFIX, MIN_WEIGHT_BYTES, SuppliedTensor, Weight
+from workers.spec.weights import ANY_FLOAT8, EXTRACTED_PREFIX, MIN_WEIGHT_BYTES, SuppliedTensor, Weight
 
 _CONSTANT_OPS = ("stablehlo.constant", "mhlo.constant", "chlo.constant", "arith.constant", "tf.Const")
 # The regions of these ops run inside a kernel, where there are no weights.
@@ -137,13 +137,14 @@ def _problem(declared: Weight, name: str, table: Mapping[str, SuppliedTensor]) -
     """Return a message and a hint if the table does not have this weight under this name."""
     if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
         return f"{name[:80]!r} cannot name a weight", f"Use at most {_MAX_NAME_LENGTH} printable characters."
-    if (tensor := table.get(name)) is None:
+    if (tensor := table.get(name)) is None or not tensor.digest:
         if files := ", ".join(dict.fromkeys(each.file for each in table.values() if each.file)):
             return f"the weight '{name}' is not in {files}", suggest(name, table, "Add it to that file.")
         hint = "Put a .safetensors or .npz file of the source's name beside it, or keep its `dialect_resources`."
         return f"the weight '{name}' has no values", hint
     subject = f"the weight '{declared.name}'" + (f" in {tensor.file}" if tensor.file else "")
-    if tensor.dtype is not None and (tensor.dtype, tensor.shape) != (declared.dtype, declared.shape):
+    has_dtype = tensor.dtype == declared.dtype or (tensor.dtype == ANY_FLOAT8 and declared.dtype.startswith(ANY_FLOAT8))
+    if tensor.dtype is not None and not (has_dtype and tensor.shape == declared.shape):
         given, wanted = (f"{each.dtype}{list(each.shape or ())}" for each in (tensor, declared))
         return f"{subject} is {given}, and the source takes {wanted}", "Convert it, or export the model again."
     if tensor.size != declared.size:
