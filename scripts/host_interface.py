@@ -1,7 +1,7 @@
 """Copies the host interface into the files that cannot import it: `python -m scripts.host_interface`.
 
 Run it after a change to `workers/compiler/ir/host_interface.py` or `workers/linking/kernel_record.py`, and commit what
-it writes. That is all of farm/runtime/abi.py, the marked parts of farm.h and farm.c, and the listing in
+it writes. That is all of farm/runtime/abi.py, the marked parts of farm.h and interface.h, and the listing in
 docs/artifacts.md. The runtime and the C files ship without the compiler, which is why they hold copies.
 """
 
@@ -31,7 +31,7 @@ _CTYPES = {"void": "None", "int32_t": "c_int32", "int64_t": "c_int64", "const ch
 
 def up_to_date_files() -> dict[Path, str]:
     """Return what each file that holds a copy should contain."""
-    header, source = ROOT / "farm/linking/c/farm.h", ROOT / "farm/linking/c/farm.c"
+    header, source = ROOT / "farm/linking/c/farm.h", ROOT / "farm/linking/c/interface.h"
     manual = ROOT / "docs/artifacts.md"
     codes = "".join(f"  FARM_{code.name} = {code.value},\n" for code in _PUBLIC_CODES)
     return {
@@ -96,13 +96,14 @@ def _c_interface() -> str:
 
 
 def _c_kernel_record() -> str:
-    versions = ("FIRST_VERSION", "SHARED_MEMORY_VERSION", "LATEST_VERSION")
+    versions = ("FIRST_VERSION", "SHARED_MEMORY_VERSION", "WEIGHTS_VERSION", "LATEST_VERSION")
     return "\n".join(
         [
             f'#define KERNEL_MAGIC "{kernel_record.MAGIC.decode()}"\n',
             _c_enum({f"KERNEL_{name}": getattr(kernel_record, name) for name in versions}),
             _c_struct(kernel_record.TENSOR_INFO),
             _c_struct(kernel_record.VARIANT),
+            _c_struct(kernel_record.WEIGHT_INFO),
             # farm.h has the typedef.
             f"struct {kernel_record.KERNEL.name} {{\n{_c_fields(kernel_record.KERNEL)}}};\n",
         ]

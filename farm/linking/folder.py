@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
 from cache.keys import digest_of
@@ -10,13 +9,13 @@ from farm.build.delivery import describe
 from farm.build.farm_protocol import Farm
 from farm.errors import UsageError
 from farm.files.atomic_folder import differing, update_folder
+from farm.linking.runtime import runtime_files
 from farm.linking.static_library import static_library
 from farm.spec.status import ShardResult
 from workers.spec.links import LINK_FILES, Link
 
 FOLDER_FORMAT = 1
 CONTENTS, STATIC_LIBRARY = "link.json", "libfarm.a"
-_RUNTIME = ("farm.h", "farm.c")
 
 
 def earlier_files(folder: Path) -> set[str]:
@@ -43,7 +42,7 @@ def write_links(farm: Farm, results: Sequence[ShardResult], folder: Path, *, is_
     an earlier one is removed.
     """
     farm.fetch(results)
-    contents = {name: (files("farm.linking") / "c" / name).read_bytes() for name in _RUNTIME}
+    contents = runtime_files()
     kernels, objects = {}, {}
     for result in results:
         description = describe(result)

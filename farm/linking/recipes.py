@@ -10,10 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from farm.errors import ArtifactError
 from farm.spec.kernels import Kernel, Origin, parse_options, resolve_targets
+from workers.spec.links import JIT_IDENTIFIER
 from workers.spec.targets import TARGETS, nearest_target
-
-# The C runtime looks for farm_kernel_jit.
-_NAME = "jit"
 
 
 class _Recipe(BaseModel):
@@ -36,7 +34,7 @@ def kernel_for(recipe: bytes, device: str, *, index_64bit: bool) -> Kernel:
     # Without `host_triple`, the host code is for this machine.
     options = {name: value for name, value in parsed.options[closest].items() if name != "host_triple"} | changes
     source = parsed.source.encode()
-    return Kernel(_NAME, source, {target: parse_options(options)}, Origin("<the kernel's IR>", source))
+    return Kernel(JIT_IDENTIFIER, source, {target: parse_options(options)}, Origin("<the kernel's IR>", source))
 
 
 def _vendor(target: str) -> str:

@@ -6,9 +6,19 @@ from typing import Any
 from cache.keys import canonical_json
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.tools import native
-from workers.linking.kernel_record import FIRST_VERSION, KERNEL, MAGIC, SHARED_MEMORY_VERSION, TENSOR_INFO, VARIANT
+from workers.linking.kernel_record import (
+    FIRST_VERSION,
+    KERNEL,
+    MAGIC,
+    SHARED_MEMORY_VERSION,
+    TENSOR_INFO,
+    VARIANT,
+    WEIGHT_INFO,
+    WEIGHTS_VERSION,
+)
 from workers.linking.objects import Linked
 from workers.linking.parts import Parts, Variant
+from workers.spec.weights import Weight
 
 RECIPE_FORMAT = 1
 ELEMENT_BYTES = {element.dtype: element.bytes for element in ELEMENTS.values()}
@@ -71,11 +81,24 @@ def _kernel_record(parts: Parts) -> str:
     }
     # The record has the lowest version that can describe it, so that an older farm.c can still load it.
     version, layout = FIRST_VERSION, KERNEL.before("dynamic_shared_memory")
-    if any(size for variant in parts.variants for size in variant.dynamic_shared_memory):
-        version, layout = SHARED_MEMORY_VERSION, KERNEL
+    if parts.weights or any(size for variant in parts.variants for size in variant.dynamic_shared_memory):
+        version, layout = SHARED_MEMORY_VERSION, KERNEL.before("weight_count")
         sizes = [glue.array("i64", variant.dynamic_shared_memory) for variant in parts.variants]
         fields["dynamic_shared_memory"] = glue.array("ptr", sizes)
+    if parts.weights:
+        version, layout = WEIGHTS_VERSION, KERNEL
+        fields["weight_count"] = len(parts.weights)
+        fields["weights"] = glue.array(WEIGHT_INFO.llvm_type, [_weight_record(parts, each) for each in parts.weights])
     return f"{layout.llvm_type} {layout.llvm_constant(version=version, **fields)}"
+
+
+def _weight_record(parts: Parts, weight: Weight) -> str:
+    return WEIGHT_INFO.llvm_constant(
+        name=parts.glue.text(weight.name),
+        sha256=parts.glue.text(weight.digest) if weight.digest else "null",
+        bytes=weight.size,
+        data=parts.weight_constant(weight),
+    )
 
 
 def _variant_record(parts: Parts, variant: Variant) -> str:
@@ -123,5 +146,8 @@ def _header(parts: Parts, symbol: str) -> str:
         for side in ("argument", "result")
         for number, tensor in enumerate(parts.signature[f"{side}s"])
     ]
+    if parts.weights and not parts.weight_data:
+        count, size = len(parts.weights), sum(weight.size for weight in parts.weights)
+        tensors += [" *", f" * Its weights are in files, which farm_load reads. There are {count}, of {size:,} bytes."]
     targets = ", ".join(variant.target.name for variant in parts.variants)
     return _HEADER.format(targets=targets, tensors="\n".join(tensors), identifier=parts.link.identifier, symbol=symbol)

@@ -13,7 +13,9 @@ MAGIC = b"FARMKERN"
 FIRST_VERSION = 1
 # This version added `dynamic_shared_memory`. An older farm.c refuses it, where it would otherwise launch wrongly.
 SHARED_MEMORY_VERSION = 2
-LATEST_VERSION = SHARED_MEMORY_VERSION
+# This version added `weight_count` and `weights`.
+WEIGHTS_VERSION = 3
+LATEST_VERSION = WEIGHTS_VERSION
 
 TENSOR_INFO = Struct(
     "TensorInfo",
@@ -37,6 +39,19 @@ VARIANT = Struct(
     comment="The kernel's code for one target.",
 )
 
+WEIGHT_INFO = Struct(
+    "WeightInfo",
+    Field("const char *name"),
+    Field(
+        "const char *sha256",
+        "This is in hexadecimal, and is also the name of the weight's file. It is NULL in a kernel that was compiled "
+        "at a call, which takes the weights of the kernel that was called.",
+    ),
+    Field("int64_t bytes"),
+    Field("const unsigned char *data", "This is NULL unless the object holds the weight itself."),
+    comment="One of the kernel's weights.",
+)
+
 KERNEL = Struct(
     "FarmKernel",
     Field("int64_t magic"),
@@ -54,4 +69,6 @@ KERNEL = Struct(
         f"Each variant has the bytes for each of its functions here. A record before version {SHARED_MEMORY_VERSION} "
         "ends without this field, and its launches ask for none.",
     ),
+    Field("int64_t weight_count", f"A record before version {WEIGHTS_VERSION} ends without this field."),
+    Field("const WeightInfo *weights", "They are in the order of FarmRuntime's `weights`."),
 )

@@ -6,7 +6,7 @@ from workers.compiler.tools.errors import ToolError
 from workers.linking.farm_interface import link_for_farm
 from workers.linking.parts import Parts
 from workers.linking.tensorflow_interface import link_for_tensorflow
-from workers.spec.links import LINK
+from workers.spec.links import JIT_IDENTIFIER, LINK
 from workers.spec.messages import TOOLCHAIN_CHECK, Failure, Linking, Outcome
 from workers.spec.toolchain import installation, installation_digest
 
@@ -22,7 +22,8 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
     # A link is a single stage, of the only request in its task.
     announce(LINK, [0])
     try:
-        parts = Parts(source, link, linking.built)
+        _check_values(linking)
+        parts = Parts(source, linking)
         linked = (link_for_farm if link.interface == "farm" else link_for_tensorflow)(parts)
     except Diagnostic as error:
         return Outcome(failure=Failure(kind="diagnostic", stage=LINK, message=error.message, hint=error.hint))
@@ -40,5 +41,16 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
         "options": link.keyed(),
         "toolchain": installation(),
     }
+    if linking.weights:
+        metadata["weights"] = [weight.describe() for weight in linking.weights]
+        metadata["embeds_weights"] = bool(linking.weight_data)
     containers = {each.name: each.data for each in parts.containers}
     return Outcome(artifacts=linked.artifacts | containers, metadata=metadata)
+
+
+def _check_values(linking: Linking) -> None:
+    """Refuse a weight that is only declared, except for `farm jit`, whose caller has loaded the values already."""
+    is_for_jit = (linking.link.interface, linking.link.identifier) == ("farm", JIT_IDENTIFIER)
+    for weight in linking.weights:
+        if not (weight.digest or is_for_jit):
+            raise Diagnostic(f"the weight '{weight.name}' has no values", "Link the source that defines it.")

@@ -41,7 +41,7 @@ class Glue:
         return self.constant(f"[{len(items)} x {type_}] [{', '.join(f'{type_} {item}' for item in items)}]")
 
     def data(self, data: bytes, placement: str = "") -> str:
-        escaped = "\\" + data.hex("\\")
+        escaped = "\\" + data.hex("\\") if data else ""
         return self.constant(f'[{len(data)} x i8] c"{escaped}"', placement)
 
     def text(self, text: str) -> str:

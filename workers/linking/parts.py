@@ -1,7 +1,6 @@
 """Gathers what a link joins: each target's host code as an object file, and the device images in their containers."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,13 @@ from workers.compiler import pipeline
 from workers.compiler.ir.host_interface import GEOMETRY
 from workers.linking.containers import Container, fatbin, offload_bundle
 from workers.linking.objects import Glue, joined
-from workers.spec.links import Link
-from workers.spec.messages import CompileRequest, Outcome
+from workers.spec.messages import CompileRequest, Linking, Outcome
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Target
+from workers.spec.weights import Weight
+
+# An embedded weight starts at a multiple of this many bytes, as the runtime's own buffers do.
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,14 @@ class Parts:
     `variants` has the targets, with the best first. Those whose host code is the same share one entry point.
     `objects` has an object file for each entry point. `gpu_host_code` has the host code of the GPU targets that are
     compiled ahead of time, and `containers` has their images. `Link` has checked that all have one host triple.
+    `weight_data` has the bytes of the `weights` by digest if they are to be in the object, and is otherwise empty.
     """
 
-    def __init__(self, source: bytes, link: Link, built: Mapping[str, Outcome]) -> None:
+    def __init__(self, source: bytes, linking: Linking) -> None:
+        link, built = linking.link, linking.built
         self.source, self.link, self.glue = source, link, Glue()
+        self.weights, self.weight_data = linking.weights, linking.weight_data
+        self._weight_constants: dict[str, str] = {}
         names = sorted(link.members, key=_preference)
         self.signature: dict[str, Any] = built[names[0]].metadata["signature"]
         self.triple: str = built[names[0]].metadata["host_triple"]
@@ -97,6 +103,13 @@ class Parts:
     def geometry_table(self, variant: Variant) -> str:
         """Add the variant's array of FarmGeometry to the glue, and return its name."""
         return self.glue.array("i64", [number for geometry in variant.geometries for number in geometry])
+
+    def weight_constant(self, weight: Weight) -> str:
+        """Add the weight's bytes to the glue, and return their name, or `null` if they are not to be in the object."""
+        if weight.digest in self.weight_data and weight.digest not in self._weight_constants:
+            data = self.weight_data[weight.digest]
+            self._weight_constants[weight.digest] = self.glue.data(data, f", align {_CACHE_LINE}")
+        return self._weight_constants.get(weight.digest, "null")
 
     def object_exporting(self, symbol: str) -> bytes:
         """Return the glue and all the host code as one object file."""

@@ -82,6 +82,11 @@ done:
   ret void
 }
 
+; TensorFlow has nothing that makes a custom call.
+define internal i32 @refuse_call() nounwind {
+  ret i32 $FAILED
+}
+
 define internal void @print(ptr %run, ptr %label, ptr %dtype, ptr %data, i64 %count) nounwind {
   call i32 (i32, ptr, ...) @dprintf(i32 2, ptr @printed, ptr %label, i64 %count, ptr %dtype, ptr %data)
   ret void
@@ -204,15 +209,16 @@ entry:
   %argument_count = extractvalue %Kernel %fields, $Kernel.argument_count
   %result_count = extractvalue %Kernel %fields, $Kernel.result_count
   %element_sizes = extractvalue %Kernel %fields, $Kernel.element_bytes
+  %weights = extractvalue %Kernel %fields, $Kernel.weights
   %is_on_cpu = icmp eq ptr %launch, null
   %run = alloca %Run
   %half = insertvalue %Run poison, ptr %context, 0
   %both = insertvalue %Run %half, ptr %code, 1
   store %Run %both, ptr %run
-  ; The table ends after `read`, since TensorFlow has nothing for the later callbacks.
+  ; The optional callback `result` stays null.
   %runtime = alloca %FarmRuntime
   %with_version = insertvalue %FarmRuntime zeroinitializer, i64 $VERSION, $FarmRuntime.version
-  %with_size = insertvalue %FarmRuntime %with_version, i64 $FarmRuntime.read.end, $FarmRuntime.size
+  %with_size = insertvalue %FarmRuntime %with_version, i64 $FarmRuntime.weights.end, $FarmRuntime.size
   %with_context = insertvalue %FarmRuntime %with_size, ptr %run, $FarmRuntime.context
   %with_allocate = insertvalue %FarmRuntime %with_context, ptr @allocate, $FarmRuntime.allocate
   %with_free = insertvalue %FarmRuntime %with_allocate, ptr @release, $FarmRuntime.free
@@ -221,7 +227,9 @@ entry:
   %with_report_error = insertvalue %FarmRuntime %with_launch, ptr @report, $FarmRuntime.report_error
   %with_print = insertvalue %FarmRuntime %with_report_error, ptr @print, $FarmRuntime.print
   %with_read = insertvalue %FarmRuntime %with_print, ptr @copy, $FarmRuntime.read
-  store %FarmRuntime %with_read, ptr %runtime
+  %with_call = insertvalue %FarmRuntime %with_read, ptr @refuse_call, $FarmRuntime.call
+  %with_weights = insertvalue %FarmRuntime %with_call, ptr %weights, $FarmRuntime.weights
+  store %FarmRuntime %with_weights, ptr %runtime
   %inputs = alloca %FarmTensor, i64 %argument_count
   %outputs = alloca %FarmTensor, i64 %result_count
   %copies = alloca ptr, i64 %argument_count

@@ -13,13 +13,17 @@ from pathlib import Path
 from workers.compiler.frontend.parse.stage import parse
 from workers.compiler.host.support import expand
 from workers.compiler.ir.c_structs import Field, Struct
+from workers.compiler.ir.constants import constant_in
 from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Op, walk
 from workers.compiler.ir.diagnostics import Diagnostic
+from workers.compiler.ir.marks import WEIGHT
 from workers.compiler.ir.signature import find_entry, functions_in
 from workers.linking.farm_interface import ELEMENT_BYTES
 from workers.linking.objects import Linked
 from workers.linking.parts import Parts, Variant
 from workers.spec.options import Amount
+from workers.spec.weights import table_of
 
 _RUNTIME = Path(__file__).with_name("tensorflow.ll")
 # This is what tensorflow.ll is told of the kernel.
@@ -31,11 +35,13 @@ _KERNEL = Struct(
     Field("int64_t argument_count"),
     Field("int64_t result_count"),
     Field("const int64_t *element_bytes"),
+    Field("const void *const *weights"),
 )
 # On a GPU, TensorFlow has no callback for these functions of the support library. Each has its purpose here, for the
 # message. On a CPU only the custom call is missing, and a program that makes one fails when it runs.
 _NO_CALLBACK = {
     "farm_copy": "copies a buffer or uploads a constant",
+    "farm_weight": "needs weights on the device",
     "farm_read": "reads a value back from the device",
     "farm_call": "makes a custom call",
 }
@@ -47,6 +53,7 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     if not re.fullmatch(r"[\w$.]+", signature["entry"], re.ASCII):
         raise Diagnostic(f"the entry's name, {signature['entry']!a}, cannot be part of a symbol", "Rename it.")
     _check_callbacks(parts)
+    _check_weights(parts)
     if most := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
         message = f"a launch needs {most:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
         raise Diagnostic(message, "Choose smaller tiles, or link the kernel for farm.h instead.")
@@ -63,6 +70,7 @@ def link_for_tensorflow(parts: Parts) -> Linked:
         argument_count=count,
         result_count=len(signature["results"]),
         element_bytes=glue.array("i64", sizes),
+        weights=glue.array("ptr", [parts.weight_constant(weight) for weight in parts.weights]),
     )
     glue.add(expand(_RUNTIME.read_text("utf-8"), [_KERNEL]))
     kernel = glue.constant(f"%Kernel {record}")
@@ -109,6 +117,14 @@ def _check_callbacks(parts: Parts) -> None:
                 raise Diagnostic(message, "Compute every result, from arguments and splat constants alone.")
 
 
+def _check_weights(parts: Parts) -> None:
+    """Refuse weights that the object cannot hold, since TensorFlow has no step at which files could be loaded."""
+    if parts.weights and not parts.weight_data:
+        size, limit = sum({each.digest: each.size for each in parts.weights}.values()), parts.link.max_embedded_bytes
+        message = f"the weights have {size:,} bytes, and an object for TensorFlow holds at most {limit >> 20} MiB"
+        raise Diagnostic(message, "Pass them as arguments, or link the model for farm.h instead.")
+
+
 def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
     """Return the instructions that have TensorFlow's JIT compile the source, and run it on the `count` arguments."""
     glue, options = parts.glue, variant.options
@@ -125,7 +141,7 @@ def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
     flags = (options.enable_ftz, options.index_64bit or options.widens_on(variant.target), bool(variant.target.cpu))
     arguments = [
         "ptr %context",
-        f"ptr {glue.text(_as_main(parts.source, options.entry))}",
+        f"ptr {glue.text(_as_main(parts, options.entry))}",
         amounts(options.tile_sizes),
         amounts(options.unroll_factors),
         *rank,
@@ -140,13 +156,30 @@ def _jit_steps(parts: Parts, variant: Variant, count: int) -> list[str]:
     ]
 
 
-def _as_main(source: bytes, entry_name: str | None) -> str:
+def _as_main(parts: Parts, entry_name: str | None) -> str:
     """Return the source with its entry renamed `main`, which is the function that TensorFlow's JIT calls."""
-    module = parse(source)
+    module = parse(parts.source)
     entry = find_entry(functions := functions_in(module), entry_name)
     if functions.get("main", entry) != entry:
         raise Diagnostic("TensorFlow's JIT runs `main`, which is not the entry", "Rename it.", entry.location)
     entry.attributes["sym_name"] = front.string("main")
     for mark in ("tf_entry", "llvm.emit_c_interface"):
         entry.attributes[mark] = front.attribute("unit")
-    return str(module)
+    return _with_values(module, parts)
+
+
+def _with_values(module: Op, parts: Parts) -> str:
+    """Print the module with the values that are in the source's table, since TensorFlow's JIT gets only the text."""
+    table, values = table_of(parts.source), dict[str, bytes]()
+    for op in walk(module) if table else ():
+        if op.name == WEIGHT:
+            raise Diagnostic("TensorFlow's JIT cannot read a `farm.weight`", "Make it a constant.", op.location)
+        is_undefined = (constant := constant_in(op)) and constant.is_resource and not constant.data
+        if constant and is_undefined and (tensor := table.get(constant.resource_name)):
+            values[constant.contents] = parts.weight_data[tensor.digest]
+
+    def spelled(use: re.Match[str]) -> str:
+        return f'dense<"0x{values[use[1]].hex().upper()}">' if use[1] in values else use[0]
+
+    # The text is edited, and not the attributes, because the bindings cannot hold a complex constant.
+    return re.sub(r"dense_resource<([^>]*)>", spelled, str(module))

@@ -20,6 +20,12 @@ LINK_FILES = {
 # TensorFlow dropped the argument `max_supported_rank` from `tf_jit_compile`.
 # "tensorflow-max-rank" is for the releases that still take it, and "tensorflow" is for the later ones.
 Interface = Literal["farm", "tensorflow", "tensorflow-max-rank"]
+# `farm jit` links under this identifier, since farm.c looks for farm_kernel_jit in what that prints.
+JIT_IDENTIFIER = "jit"
+# An object holds its weights if they total at most this many bytes, so that a small program is one file to ship.
+_EMBEDDED_BYTES = 8 << 20
+# This is the limit where no files can go with the object: for TensorFlow, and in the output of `farm jit`.
+_EMBEDDED_BYTES_WITHOUT_FILES = 64 << 20
 
 
 class Link(BaseModel):
@@ -49,6 +55,12 @@ class Link(BaseModel):
         if self.interface != "farm" and len(backends) > 1 and not share_a_container:
             raise ValueError("an object for TensorFlow is for NVIDIA's GPUs, for AMD's, or for one CPU target")
         return self
+
+    @property
+    def max_embedded_bytes(self) -> int:
+        """The weights go into the object if the distinct ones total at most this."""
+        has_files = self.interface == "farm" and self.identifier != JIT_IDENTIFIER
+        return _EMBEDDED_BYTES if has_files else _EMBEDDED_BYTES_WITHOUT_FILES
 
     def keyed(self) -> dict[str, Any]:
         """Return the options part of the link's key."""

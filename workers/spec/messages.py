@@ -158,6 +158,8 @@ class Linking(Message):
     # These are keyed by the target's name.
     built: dict[str, Outcome]
     weights: tuple[Weight, ...] = ()
+    # These are the weights' bytes by digest, if they are small enough to go into the object.
+    weight_data: dict[str, bytes] = {}
 
 
 class SourceRequest(Message):

@@ -21,9 +21,10 @@ enum {
   FARM_NO_MEMORY = 2,
   FARM_FAILED = 3,
   /* END GENERATED */
-  FARM_BAD_KERNEL = 5,  /* The kernel is damaged, is not kernel-farm's, or is from a later release. */
-  FARM_NO_DEVICE = 6,   /* There is no driver, or none of the kernel's targets runs here. */
-  FARM_NOT_COMPILED = 7 /* A JIT kernel could not be compiled. */
+  FARM_BAD_KERNEL = 5,   /* The kernel is damaged, is not kernel-farm's, or is from a later release. */
+  FARM_NO_DEVICE = 6,    /* There is no driver, or none of the kernel's targets runs here. */
+  FARM_NOT_COMPILED = 7, /* A JIT kernel could not be compiled. */
+  FARM_BAD_WEIGHTS = 8   /* The file of a weight is missing, cut short or damaged. */
 };
 
 typedef enum { FARM_ANY, FARM_CPU, FARM_CUDA, FARM_HIP } FarmBackend;
@@ -64,8 +65,14 @@ typedef struct FarmKernel FarmKernel;
 typedef struct FarmProgram FarmProgram;
 
 /* Loads the best of the kernel's targets that runs on this backend. FARM_ANY tries CUDA, then HIP, then the CPU. The
- * GPU is the thread's current one, or else the first. */
+ * GPU is the thread's current one, or else the first.
+ *
+ * Weights that the kernel does not hold itself are read from the folder that the environment variable FARM_WEIGHTS
+ * names, or else from the folder `weights` beside the executable or shared library that holds the kernel. */
 int32_t farm_load(const FarmKernel *kernel, FarmBackend backend, FarmProgram **program);
+/* Does the same, and reads the weights from this folder, unless it is NULL. On a CPU their files are mapped into
+ * memory, so they must not be written to until the program is unloaded. They may be removed or renamed. */
+int32_t farm_load_from(const FarmKernel *kernel, FarmBackend backend, const char *weights, FarmProgram **program);
 /* Waits for the program's own queued calls, and frees it. A graph that captured a call must not be replayed after. */
 void farm_unload(FarmProgram *program);
 
