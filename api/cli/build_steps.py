@@ -68,7 +68,9 @@ class Build:
             with progress_bar() as on_progress:
                 status, _ = build_and_deliver(farm, lambda: build(self.kernels, on_progress), deliver)
                 report_failures(status.results, self.kernels)
-                return status, link_built(farm, self.kernels, status, self.link, on_progress) if self.link else None
+                if not self.link:
+                    return status, None
+                return status, link_built(farm, self.kernels, status, self.link, on_progress, self.output)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note("What had finished is in the cache.")
             raise

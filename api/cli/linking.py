@@ -20,9 +20,17 @@ def check_linkable(kernels: Sequence[Kernel], folder: Path) -> None:
 
 
 def link_built(
-    farm: Farm, kernels: Sequence[Kernel], built: JobStatus, folder: Path, on_progress: Callable[[JobStatus], None]
+    farm: Farm,
+    kernels: Sequence[Kernel],
+    built: JobStatus,
+    folder: Path,
+    on_progress: Callable[[JobStatus], None],
+    output: Path | None,
 ) -> JobStatus | None:
-    """Link each kernel whose shards were all built. Return the job's status, or None if there is no such kernel."""
+    """Link each kernel whose shards were all built. Return the job's status, or None if there is no such kernel.
+
+    `output` holds the kernels' build folders, if any were written. The link's folder shares their weights.
+    """
     unbuilt = {result.kernel for result in built.results if not result.is_built}
     if not (linkable := [kernel for kernel in kernels if kernel.name not in unbuilt]):
         # This removes an earlier build's libraries, so that they are not taken for this one's.
@@ -31,7 +39,8 @@ def link_built(
 
     def deliver(status: JobStatus) -> None:
         linked = [result for result in status.results if result.is_built]
-        write_links(farm, linked, folder, is_whole=len(linked) == len(kernels))
+        neighbours = [output / kernel.name for kernel in linkable] if output else []
+        write_links(farm, linked, folder, is_whole=len(linked) == len(kernels), neighbours=neighbours)
 
     status, _ = build_and_deliver(farm, lambda: farm.link(linkable, "farm", on_progress), deliver)
     report_failures(status.results, kernels)

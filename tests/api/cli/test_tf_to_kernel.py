@@ -18,9 +18,9 @@ INVALID_ARGUMENT, RESOURCE_EXHAUSTED = 3, 8
 BAZEL = ["--tile_sizes=256", "--unroll_factors=4", "--enable_ftz=False", "--jit=False", "--host-triple="]
 
 
-def harness(folder, *flags, defines=(), run=output_of):
+def harness(folder, *flags, defines=(), run=output_of, source=SUB):
     """Gives a function from calls, each a mode and two shapes, to each call's events."""
-    assert (done := tf_to_kernel(folder, *flags)).returncode == 0, done.stderr
+    assert (done := tf_to_kernel(folder, *flags, source=source)).returncode == 0, done.stderr
     cc(HARNESS, "op.o", f"-DKERNEL=_mlir_ciface_{NAME}", *defines, "-pie", "-lm", "-o", "harness", cwd=folder)
 
     def call(*calls):
@@ -124,6 +124,44 @@ def test_a_repeat_is_a_hit_with_the_same_bytes(tmp_path, home):
     assert len(made) == 3
 
 
+TABLE, VECTOR = np.arange(2048, dtype=np.float32) / 8, "tensor<2048xf32>"
+
+
+def with_constant(value, type_=VECTOR):
+    """The source of `x0 - x1 * constant`, under the name that the harness calls."""
+    lines = [
+        f"%c = stablehlo.constant {value} : {type_}",
+        f"%p = stablehlo.multiply %x1, %c : {type_}",
+        f"%y0 = stablehlo.subtract %x0, %p : {type_}",
+    ]
+    return function([type_] * 2, [type_], *lines).replace("@main", f"@{NAME}")
+
+
+INLINE, NAMED = with_constant(f'dense<"0x{TABLE.tobytes().hex()}">'), with_constant("dense_resource<table>")
+
+
+@pytest.mark.parametrize("source", [INLINE, NAMED], ids=["inline", "from a file"])
+def test_cpu_code_holds_its_weights(tmp_path, source):
+    np.savez(tmp_path / "op.npz", table=TABLE)
+    (events,) = harness(tmp_path, "--cpu_codegen", source=source)(("n", TABLE.shape, TABLE.shape))
+    want = counted_from(100, TABLE.shape) - counted_from(1, TABLE.shape) * TABLE
+    assert np.array_equal(np.float32(events[-1]["values"]), want)
+
+
+def test_a_jit_object_hands_over_the_values_of_weights_from_a_file(tmp_path):
+    np.savez(tmp_path / "op.npz", table=TABLE)
+    harness(tmp_path, "--jit", defines=["-DJIT=1"], source=NAMED)(("n", TABLE.shape, TABLE.shape))
+    assert np.array_equal(farm.compile(tmp_path / "jit.mlir")(TABLE * 0, TABLE * 0 + 1), -TABLE)
+
+
+def test_weights_above_the_limit_are_refused(tmp_path):
+    np.savez_compressed(tmp_path / "op.npz", table=np.zeros(count := 2**24 + 1, np.float32))
+    source = with_constant("dense_resource<table>", f"tensor<{count}xf32>")
+    done = tf_to_kernel(tmp_path, "--cpu_codegen", source=source)
+    cause = "the weights have 67,108,868 bytes, and an object for TensorFlow holds at most 64 MiB"
+    assert (done.returncode, cause in done.stderr, (tmp_path / "op.o").exists()) == (1, True, False), done.stderr
+
+
 WEIGHTS = function(
     ["tensor<3xf32>"],
     ["tensor<3xf32>"],
@@ -141,8 +179,9 @@ WEIGHTS = function(
         (["--arch=sm_80", "--output=op.mlir"], SUB, 2, "names the input"),
         (["--arch=sm_80"], SUB.replace("func.func", "builtin.func"), 1, "op.mlir:1:"),
         (["--arch=sm_80"], WEIGHTS, 1, "uploads a constant, and TensorFlow's runtime has no callback"),
+        (["--arch=sm_80"], INLINE, 1, "needs weights on the device, and TensorFlow's runtime has no callback"),
     ],
-    ids=["no arch", "two vendors", "no truth", "overwrites", "old spelling", "constant"],
+    ids=["no arch", "two vendors", "no truth", "overwrites", "old spelling", "constant", "weight"],
 )
 def test_what_cannot_be_built_names_its_cause_and_writes_nothing(tmp_path, flags, source, code, cause):
     done = tf_to_kernel(tmp_path, *flags, source=source)
