@@ -1,4 +1,4 @@
-"""Writes the folder that `--link` gives: each kernel's files and weights, libfarm.a and the C runtime. See docs/c.md."""
+"""Writes the folder that `--link` gives: each kernel's files and weights, libfarm.a and the C runtime (docs/c.md)."""
 
 import json
 from collections.abc import Iterable, Sequence

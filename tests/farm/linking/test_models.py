@@ -120,7 +120,7 @@ def test_a_gpu_gets_each_weight_once_when_it_is_loaded(call, device, target):
 
 
 def test_each_device_has_its_own_copy_and_loading_leaves_a_capture_open(call):
-    said = call("small", "small", device="gfx942,gfx942", APART="1", CAPTURE="1")
+    said = call("small", "small", device="gfx942,gfx942", APART="1", CAPTURE="1", under=leak_checked)
     assert (said.partition("loaded")[0].count("upload on 5"), said.count(f" {checksum_for('small')}\n")) == (6, 4)
 
 
@@ -203,7 +203,8 @@ int main(int count, char **files) {
   _Alignas(16) static float ones[WIDTH], values[9][(WIDTH * WIDTH + 3) / 4 * 4];
   const void *weights[9];
   for (int at = 0; at < WIDTH; at++) ones[at] = 1;
-  for (int at = 0; at < 9; at++) weights[at] = values[at], fread(values[at], 4, WIDTH * WIDTH, fopen(files[at + 1], "r"));
+  for (int at = 0; at < 9; at++) weights[at] = values[at];
+  for (int at = 0; at < 9; at++) fread(values[at], sizeof(float), WIDTH * WIDTH, fopen(files[at + 1], "r"));
   FarmRuntime runtime = {1, sizeof runtime, NULL, allocate, release, copy, NULL, report, .weights = weights};
   FarmTensor argument = {ones, 2, {1, WIDTH}}, results[2];
   if (!farm_main_run(&runtime, NULL, &argument, results)) printf("%.9g\n", *(float *)results[0].data);
