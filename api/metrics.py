@@ -76,7 +76,9 @@ class Metrics(ActivityCounter):
         self._lookups(namespace, "miss").inc(misses)
 
     def compiled(self, stage_seconds: Mapping[str, float]) -> None:
-        self._compiles.observe(sum(stage_seconds.values()))
+        # Giving new weights to a cached program runs no stage, and is no compile.
+        if stage_seconds:
+            self._compiles.observe(sum(stage_seconds.values()))
         for stage, seconds in stage_seconds.items():
             self._stages(stage).inc(seconds)
 

@@ -42,6 +42,7 @@ class Provenance:
     peak_memory: int | None = None
     seconds: float | None = None
     kernels: Sequence[Mapping[str, Any]] | None = None
+    pieces: Mapping[str, str | None] | None = None
 
 
 @dataclass(frozen=True)

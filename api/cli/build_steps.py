@@ -13,6 +13,7 @@ from typing import Any
 
 from api.cli.farm_choice import FarmChoice, show_debugging
 from api.cli.linking import check_linkable, link_built
+from api.cli.model_lines import built_models
 from api.cli.output import counted
 from api.cli.progress import counts, progress_bar, report_failures
 from farm.build.delivery import build_and_deliver, write_outputs
@@ -23,6 +24,8 @@ from farm.errors import UsageError
 from farm.project.partition_folder import PartitionFiles
 from farm.spec.kernels import Kernel
 from farm.spec.status import JobStatus
+
+_NOT_PRINTED: dict[str, Any] = {"next_offset": True, "kernels_left": True, "results": {"__all__": {"metadata"}}}
 
 
 @dataclass(frozen=True)
@@ -105,11 +108,11 @@ class Build:
             sentences.append(f"Files are in {self.output}." if self.output else "Give -o DIR to write the files.")
         if links:
             sentences.append(f"{counted(links.shards, 'link')} in {self.link}: {counts(links, 'linked')}.")
-        return " ".join(sentences)
+        return "\n".join([*built_models(status.results), " ".join(sentences)])
 
 
 def _as_json(status: JobStatus, links: JobStatus | None, seconds: float) -> str:
     def fields(job: JobStatus) -> dict[str, Any]:
-        return job.model_dump(mode="json", exclude={"next_offset": True, "results": {"__all__": {"metadata"}}})
+        return job.model_dump(mode="json", exclude=_NOT_PRINTED)
 
     return json.dumps({**fields(status), **({"links": fields(links)} if links else {}), "seconds": round(seconds, 3)})

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from api.cli.output import counted
 from farm.spec.kernels import Kernel
 from farm.spec.reports import printable, report
 from farm.spec.status import JobStatus, JobSummary, LookupResult, ShardResult
@@ -19,16 +20,24 @@ def progress_bar() -> Iterator[Callable[[JobStatus], None]]:
         yield _delay_notices(lambda notice: print(notice, file=sys.stderr))
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
+    # A model is one shard, so the bar may stand still for long. The spinner and the count of kernels move meanwhile.
+    columns = (
+        SpinnerColumn(),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+    )
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
     task = bar.add_task("")
     show_delay = _delay_notices(lambda notice: bar.console.print(notice, markup=False, highlight=False))
 
     def show(status: JobStatus) -> None:
         done = status.hits + status.compiled + status.failed
-        bar.update(task, completed=done, total=status.shards, description=counts(status))
+        kernels = f"; {counted(status.kernels_left, 'kernel')} to go" if status.kernels_left else ""
+        bar.update(task, completed=done, total=status.shards, description=counts(status) + kernels)
         show_delay(status)
         bar.start()
         bar.refresh()

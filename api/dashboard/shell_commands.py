@@ -6,6 +6,7 @@ from typing import Any
 
 from api.rest.request_models import EXAMPLE
 from farm.inspection.builds import Build
+from farm.inspection.sources import WITH_TABLE
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 
@@ -25,6 +26,9 @@ def reproduction(build: Build, source: str, url: str, *, needs_token: bool, suff
     file = f"{re.sub(r'[^A-Za-z0-9_]+', '_', build.kernel)[:40]}-{source[:8]}.{suffix}"
     token = ' -H "Authorization: Bearer $FARM_TOKEN"' * needs_token
     command = ["farm", "compile", file, "-t", build.target, *option_flags(build), "--dump-stages", "stages"]
+    if suffix == WITH_TABLE:
+        # Only this server has the weights that the source names.
+        command += ["--server", url]
     return f"curl -fsS{token} -o {file} {shlex.quote(f'{url}/v1/blobs/{source}')} &&\n{shlex.join(command)}"
 
 

@@ -124,6 +124,8 @@ entry_details = Table(
     Column("seconds", Double),
     # A model has an item here for each of its kernels: whether it was a hit, what it cost, and where it came from.
     Column("kernels", Json),
+    # This maps the key of each of a model's pieces to its worker. A purge needs that even after the piece is evicted.
+    Column("pieces", Json),
 )
 
 # This table finds the entries that hold a blob, and its foreign key keeps such a blob from being deleted.

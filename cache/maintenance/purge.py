@@ -7,9 +7,10 @@ from sqlalchemy import ColumnElement, delete, false, or_, select
 from cache.entries import Cache
 from cache.index.bulk import among, batches
 from cache.index.schema import blobs, diagnostics, entries, entry_details
+from cache.maintenance.copies import with_copies
 from cache.maintenance.garbage_collection import is_orphan
 from cache.maintenance.reindex import BATCH
-from cache.records import FARM
+from cache.records import FARM, INTERMEDIATE
 from cache.removal import Removed
 from cache.stores.store import entry_name
 
@@ -21,21 +22,24 @@ def purge(
     toolchains: Collection[str] = (),
     namespaces: Collection[str] = (),
 ) -> Removed:
-    """Remove the entries that match any of these, with the blobs that only they held.
+    """Remove the entries that match any of these, the other copies of their code, and the blobs that only they held.
 
     A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest. Purging
     workers, toolchains or the namespace `farm` also forgets every cached diagnostic.
     """
     total, worker = Removed(), entry_details.c.worker
+    # A build would assemble a purged model again from its pieces, so they go with the namespace of the models.
+    wholly = {*namespaces, *([INTERMEDIATE] if FARM in namespaces else [])}
     matches: list[ColumnElement[bool]] = [
         *([among(entry_details.c.key, keys)] if keys else []),
         *((worker == name) | worker.startswith(f"{name}:", autoescape=True) for name in workers),
         *(entry_details.c.toolchain.startswith(digits, autoescape=True) for digits in toolchains),
-        *(entries.c.namespace == name for name in namespaces),
+        *(entries.c.namespace == name for name in wholly),
     ]
     with cache.database.reading() as connection:
         # With nothing to match, `false()` makes the query choose no entry instead of all.
-        chosen = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
+        matched = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
+        chosen = with_copies(connection, matched, keys, workers)
     for batch in batches(chosen, BATCH):
         # The records go first, because one that outlived its rows would be indexed again by the next sweep.
         cache.store.delete([entry_name(key) for key in batch])

@@ -83,7 +83,7 @@ class EmbeddedFarm:
 
         def ask(cache: Cache) -> Explanation:
             with contextlib.closing(CanonicalForms(cache, self.pool)) as forms:
-                return explain(cache, forms, specs, _sources_of(kernels), self._project)
+                return explain(cache, forms, self.pool, specs, _sources_of(kernels), self._project)
 
         with public_errors():
             return self._try_cache(ask) or ask(self._overlay_for(kernels, specs))

@@ -10,7 +10,7 @@ from cache.index.bulk import among, insert_rows
 from cache.index.schema import entry_details, runs, shards, task_needs
 from farm.coordination.observer import Observer
 from farm.coordination.tasks import PIECE_KINDS, Task
-from workers.spec.messages import Report
+from workers.spec.messages import Report, Result
 
 # This copies each missed shard's last build now, because the job's own builds will replace it. As in `last_builds_of`,
 # the project's own build outranks one that named no project, whose empty name sorts first.
@@ -76,7 +76,8 @@ class JobHistory:
             for (job, _), group in itertools.groupby(pairs, lambda pair: (pair[0].leased_for, pair[0].source)):
                 tasks, results = zip(*group, strict=True)
                 seconds = sum(result.seconds for result in results)
-                outcome = {"shards": len(tasks), "has_failed": any(result.failure for result in results)}
+                ended = sum(map(_ends_shard, tasks, results))
+                outcome = {"shards": ended, "has_failed": any(result.failure for result in results)}
                 timing = {"started_at": started_at, "seconds": seconds}
                 unfiled[job, tasks[0].key] = {**timing, "worker": report.worker, **outcome}
                 started_at += seconds
@@ -93,3 +94,8 @@ class JobHistory:
             if (job, key) in unfiled
         ]
         insert_rows(connection, runs, rows, present="keep")
+
+
+def _ends_shard(task: Task, result: Result) -> bool:
+    """Whether the result is a shard's own. A model's plan and its pieces take time, but only its assembly counts."""
+    return task.kind not in PIECE_KINDS and (not result.entries or result.entries[0].key == task.key)

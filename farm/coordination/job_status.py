@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import case, select, tuple_
+from sqlalchemy import bindparam, case, func, select, tuple_
 
 from cache.index.bulk import among
 from cache.index.database import Database
-from cache.index.schema import entries, entry_details, jobs, shards
+from cache.index.schema import entries, entry_details, jobs, shards, task_needs, tasks
 from farm.coordination.models import as_hits
 from farm.errors import UsageError
 from farm.spec.reports import summary
@@ -27,6 +27,14 @@ _SUMMARY = select(
     _STATE.label("state"),
     jobs.c.hit.label("hits"),
     *(jobs.c[name] for name in JobSummary.model_fields if name not in ("state", "hits")),
+)
+# This starts from the few tasks that others wait for, and not from the job's shards, of which there may be a million.
+_KERNELS_LEFT = select(func.count(task_needs.c.needed.distinct())).where(
+    select(tasks.c.kind).where(tasks.c.key == task_needs.c.needed).scalar_subquery() == "kernel",
+    select(func.max(case((shards.c.job == bindparam("job"), 1), else_=0)))
+    .where(shards.c.key == task_needs.c.key, shards.c.state == "queued")
+    .scalar_subquery()
+    == 1,
 )
 _LISTED_CANDIDATES = 5
 
@@ -74,8 +82,9 @@ def job_status(database: Database, job: str, offset: int = 0, limit: int = 0) ->
         if not (counts := connection.execute(_SUMMARY.where(jobs.c.id == job)).first()):
             return None
         results = [shard_result(row) for row in connection.execute(page)] if limit else []
+        kernels_left = 0 if counts.finished_at else connection.execute(_KERNELS_LEFT, {"job": job}).scalar_one()
     next_offset = offset + limit if offset + limit < counts.shards else None
-    return JobStatus(**counts._asdict(), results=results, next_offset=next_offset)
+    return JobStatus(**counts._asdict(), results=results, next_offset=next_offset, kernels_left=kernels_left)
 
 
 def job_summaries(database: Database, ids: Collection[str]) -> list[JobSummary]:

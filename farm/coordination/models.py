@@ -140,6 +140,7 @@ def _assembly(task: Task, plan: IndexedEntry, kernels: Sequence[PlannedKernel], 
         peak_memory=max(each.provenance.peak_memory or 0 for each in (plan, *pieces)),
         seconds=sum(each.provenance.seconds or 0 for each in (plan, *pieces)),
         kernels=results,
+        pieces={each.entry.key: each.provenance.worker for each in (plan, *pieces)},
     )
     return dataclasses.replace(task, step="assembly", inputs=[each.entry for each in pieces], earlier_cost=cost)
 

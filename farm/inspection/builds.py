@@ -45,6 +45,7 @@ class EntryDetails(Protocol):
     stage_seconds: dict[str, float] | None
     seconds: float | None
     peak_memory: int | None
+    kernels: list[dict[str, Any]] | None
     created_at: float
     last_used_at: float
 
@@ -177,6 +178,8 @@ def _siblings(connection: Connection, asked: EntryDetails, kernel: str) -> list[
     # `parts` is JSON text, in which the digest of the IR can be found as a substring.
     is_alike = type_coerce(entry_details.c.parts, Text).contains(asked.parts["ir"])
     rows = cast(list[EntryDetails], connection.execute(_ENTRY.where(entries.c.key.in_(named), is_alike)).all())
+    # The program's entries with other weights, or with none, are other builds.
+    rows = [row for row in rows if row.parts.get("weights") == asked.parts.get("weights")]
     farthest_first = sorted(rows, key=lambda row: -abs(row.created_at - asked.created_at))
     # A later row replaces an earlier one, so the nearest wins, and `asked` wins its own target.
     by_target = {row.parts["target"]: row for row in (*farthest_first, asked)}

@@ -12,13 +12,14 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from cache.index.bulk import batches
 from cache.index.database import Database
-from cache.index.schema import shards, tasks
+from cache.index.schema import shards, task_needs, tasks
+from farm.coordination.tasks import PIECE_KINDS
 from farm.spec.status import JobSummary
 from workers.spec.targets import TARGETS
 
 PAGE_SHARDS = 2500
 _BLOCK_KERNELS = 16
-# A shard is `running` if it is queued and its task is leased.
+# A shard is `running` if it is queued and its task, or a piece of its model, is leased.
 CellState = Literal["queued", "running", "hit", "compiled", "failed", "cancelled"]
 StateFilter = Literal["queued", "hit", "compiled", "failed", "cancelled"]
 
@@ -83,10 +84,12 @@ def cell_state(stored: Any, is_leased: bool) -> CellState:
 
 
 def running_positions(connection: Connection, job: str, now: float) -> set[int]:
-    """Return the positions of the job's shards whose tasks are leased now."""
+    """Return the positions of the job's shards that are running now."""
     leased = select(tasks.c.key).where(tasks.c.leased_by.is_not(None), tasks.c.available_at > now)
+    pieces = leased.where(tasks.c.kind.in_(PIECE_KINDS))
+    active = leased.union(select(task_needs.c.key).where(task_needs.c.needed.in_(pieces)))
     # The job is compared in Python. Given it, the database may walk all of the job's shards and not the few leases.
-    waiting = select(shards.c.job, shards.c.position).where(shards.c.key.in_(leased), shards.c.state == "queued")
+    waiting = select(shards.c.job, shards.c.position).where(shards.c.key.in_(active), shards.c.state == "queued")
     return {position for owner, position in connection.execute(waiting) if owner == job}
 
 

@@ -8,21 +8,37 @@ from datetime import UTC, datetime
 
 from cache.entries import Cache
 from cache.errors import MissingBlob
-from farm.coordination.keying.canonical_forms import CanonicalForms
+from cache.keys import key_of
+from farm.coordination.keying.canonical_forms import Canonical, CanonicalForms
+from farm.coordination.keying.keyed_shards import KeyedShard, program_keys_of
 from farm.coordination.keying.lookup import key_specs, look_up_keyed
 from farm.coordination.last_builds import LastBuild, known_toolchains, last_builds_of
 from farm.inspection.differences import ir_diff, option_changes, tool_changes
+from farm.inspection.model_kernels import ModelKernels
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause, ExplainedResult, Explanation
+from workers.pools.local import LocalPool
+from workers.spec.weights import program_parts
 
+_MAX_NAMED_WEIGHTS = 5
 _EVICTED = Cause(kind="evicted", message="nothing differs: its entry was evicted, purged or damaged")
 _SOURCE_IS_GONE = Cause(kind="ir", message="the program differs, and the earlier source is not here to compare with")
+_PROGRAM_IS_CACHED = Cause(kind="weights", message="it is cached with other weights, so a build will compile nothing")
+_Shard = tuple[ShardSpec, KeyedShard, ExplainedResult]
 
 
 def explain(
-    cache: Cache, forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str
+    cache: Cache,
+    forms: CanonicalForms,
+    pool: LocalPool,
+    specs: Sequence[ShardSpec],
+    sources: Mapping[str, bytes],
+    project: str,
 ) -> Explanation:
-    """Look the shards up, and give each miss its causes, by the last builds of `project`."""
+    """Look the shards up, give each miss its causes by the last builds of `project`, and list the models' kernels.
+
+    `pool` plans the models that have no plan in the cache.
+    """
     keyed = key_specs(forms, specs, sources)
     lookup = look_up_keyed(cache, specs, keyed)
     results = [ExplainedResult(**vars(result)) for result in lookup.results]
@@ -44,7 +60,61 @@ def explain(
         else:
             message = f"no kernel of this name has been built {in_project(project)}"
             result.causes = [Cause(kind="new", message=message)]
+    _note_cached_programs(cache, missed)
+    models = ModelKernels(cache, sources)
+    hits = [each for each in zip(specs, keyed, results, strict=True) if each[1].is_hit]
+    _recall_kernels(models, pool, hits)
+    _foresee_kernels(models, pool, missed, earlier)
     return Explanation(shards=lookup.shards, hits=lookup.hits, results=results)
+
+
+def _note_cached_programs(cache: Cache, missed: Sequence[_Shard]) -> None:
+    """Say of each miss whose program is cached that a build will only give it its weights."""
+    programs = cache.find(program_keys_of(shard for _, shard, _ in missed))
+    for _, shard, result in missed:
+        if "weights" in shard.parts and key_of(program_parts(shard.parts)) in programs:
+            result.is_program_cached = True
+            if [cause.kind for cause in result.causes] == ["weights"]:
+                (cause,) = result.causes
+                result.causes = [Cause(kind="weights", message=f"only {cause.message}. A build will compile nothing")]
+            else:
+                result.causes.append(_PROGRAM_IS_CACHED)
+
+
+def _recall_kernels(models: ModelKernels, pool: LocalPool, hits: Sequence[_Shard]) -> None:
+    """List the kernels of the models that hit. One that was built from another source is planned, for its lines."""
+    built = models.entries([shard.key for _, shard, _ in hits if shard.key])
+    unplaced = []
+    for spec, shard, result in hits:
+        if shard.key in built:
+            result.kernels = models.built(built[shard.key], spec.source)
+            if not any(kernel.lines for kernel in result.kernels):
+                unplaced.append((spec, shard.parts, result))
+    shards = [(spec, parts) for spec, parts, _ in unplaced]
+    planned = models.foreseen(pool, shards, {spec.source for spec, _ in shards})
+    for (_, _, result), kernels in zip(unplaced, planned, strict=True):
+        lines = {kernel.name: kernel.lines for kernel in kernels}
+        for kernel in result.kernels:
+            kernel.lines = lines.get(kernel.name, [])
+
+
+def _foresee_kernels(
+    models: ModelKernels,
+    pool: LocalPool,
+    missed: Sequence[_Shard],
+    earlier: Mapping[str, Mapping[str, LastBuild]],
+) -> None:
+    """List the kernels of the models that miss. A source with weights, or that last was a model, is always planned."""
+    last_keys = [(name, key_of(last.parts)) for name, by_target in earlier.items() for last in by_target.values()]
+    built = models.entries([key for _, key in last_keys])
+    were_models = {name for name, key in last_keys if key in built}
+    likely = {spec.source for spec, shard, _ in missed if "weights" in shard.parts or spec.kernel in were_models}
+    foreseen = models.foreseen(pool, [(spec, shard.parts) for spec, shard, _ in missed], likely)
+    for (_, _, result), kernels in zip(missed, foreseen, strict=True):
+        # A cached program holds its kernels' code, even if their own entries have been evicted.
+        result.kernels = (
+            [each.model_copy(update={"state": "hit"}) for each in kernels] if result.is_program_cached else kernels
+        )
 
 
 def in_project(project: str) -> str:
@@ -75,12 +145,27 @@ class BuildComparer:
         causes = []
         if last.parts["ir"] != parts["ir"]:
             causes += self._program_change(last.source, last.entry_source, spec.source)
+        if "weights" in last.parts and parts.get("weights", last.parts["weights"]) != last.parts["weights"]:
+            causes.append(self._weight_change(key_of(last.parts), spec.source))
         causes += option_changes(json.loads(last.options), json.loads(spec.keyed_options))
         before, after = last.parts["toolchain"], parts["toolchain"]
         if before in self._toolchains and after in self._toolchains:
             return causes + tool_changes(self._toolchains[before], self._toolchains[after])
         # The earlier tools were never recorded, as when a server with other tools finished their job.
         return causes + tool_changes({"toolchain": before}, {"toolchain": after})
+
+    def _weight_change(self, last_key: str, source: str) -> Cause:
+        """Name the weights whose values differ, if the last build's entry is still there to say what they were."""
+        form = self._forms.find([source], given=self._sources)[0].get(source)
+        names = [
+            weight.name
+            for entry in self._cache.entries([last_key])
+            for weight in (form.weights if isinstance(form, Canonical) else ())
+            if entry.artifacts.get(weight.artifact) != weight.digest
+        ]
+        others = f" and {len(names) - _MAX_NAMED_WEIGHTS:,} more" * (len(names) > _MAX_NAMED_WEIGHTS)
+        listed = f": {', '.join(names[:_MAX_NAMED_WEIGHTS])}{others}" * bool(names)
+        return Cause(kind="weights", message=f"the weights differ{listed}")
 
     def _compare_programs(self, source: str | None, entry_source: str | None, current: str) -> list[Cause]:
         # The last build's own source may have been evicted. Its entry's has the same canonical IR.

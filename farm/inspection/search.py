@@ -1,7 +1,7 @@
 """Lists a namespace's entries, or finds some by a kernel's name, a digest, or the name that another tool gave."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -13,7 +13,7 @@ from cache.index.database import Database
 from cache.index.schema import entries, entry_blobs, entry_details, entry_names
 from cache.keys import key_of
 from cache.namespaces import parts_of_name
-from cache.records import FARM, TOOL_NAMESPACES
+from cache.records import FARM, INTERMEDIATE, TOOL_NAMESPACES
 from farm.inspection.builds import NAME_TABLES
 from workers.spec.links import LINK, LINK_FILES
 
@@ -75,7 +75,7 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
         hits[row.key, kernel] = SearchHit(
             row.key,
             row.namespace,
-            kernel or row.parts.get("name"),
+            kernel or row.parts.get("name") or (piece_name(row.parts) if row.namespace == INTERMEDIATE else None),
             target,
             sum(row.sizes.values()),
             datetime.fromtimestamp(row.created_at, UTC),
@@ -83,6 +83,13 @@ def search(database: Database, text: str, namespace: str = "", page: int = 1) ->
             is_earlier=bool(kernel) and target != LINK and (row.key, kernel) not in latest,
         )
     return SearchPage(list(hits.values()), len(rows) > PAGE_ENTRIES)
+
+
+def piece_name(parts: Mapping[str, str]) -> str:
+    """Name an entry of the namespace `intermediate`. A kernel's symbol holds the same digits."""
+    if "kernel" in parts:
+        return f"A model's kernel {parts['kernel'][:16]}"
+    return "A model's host code" if "host" in parts else "A model's plan"
 
 
 def _names_in(connection: Connection, table: Any, keys: Collection[str]) -> set[tuple[str, str]]:

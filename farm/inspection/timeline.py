@@ -1,12 +1,13 @@
 """Reads a job's timeline: a lane for each worker, with the stretches of time in which it worked on the job.
 
-A run is a worker's time on one source, as `coordination/job_history.py` records it.
+A run is a worker's time on one source, as `coordination/job_history.py` records it. A run that only made a
+model's plan or pieces has no shards.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Integer, Select, cast, func, select
+from sqlalchemy import Connection, Integer, Select, cast, func, select
 
 from cache.index.database import Database
 from cache.index.schema import runs, shards
@@ -34,6 +35,15 @@ class Stretch:
 
 
 @dataclass
+class Slow:
+    """A kernel that took long. `position` is that of one of its shards."""
+
+    kernel: str
+    position: int
+    seconds: float
+
+
+@dataclass
 class Lane:
     worker: str
     busy_seconds: float = 0
@@ -47,7 +57,7 @@ class Timeline:
     # Only the busiest workers have lanes, and `left_out` counts the others.
     lanes: list[Lane]
     left_out: int
-    slowest: list[Stretch]
+    slowest: list[Slow]
     # If this is false, each stretch is one run.
     is_joined: bool
 
@@ -58,7 +68,9 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
     with database.reading() as connection:
         rows = list(map(tuple, connection.execute(_longest(job.id, origin))))
         # A row is a worker, its busy time, and then the fields of a `Stretch` in order.
-        slowest = [Stretch(*described) for _, _, *described in rows[:_SLOWEST]]
+        slowest = [Slow(kernel, position, busy) for _, busy, *_, position, kernel in rows[:_SLOWEST]]
+        if any(not shard_count for _, _, _, _, shard_count, *_ in rows):
+            slowest = _slowest_in_all(connection, job.id)
         if is_joined := len(rows) > _SINGLE_RUNS:
             rows = list(map(tuple, connection.execute(_sliced(job.id, origin, seconds / _SLICES))))
     lanes: dict[str, Lane] = {}
@@ -76,6 +88,17 @@ def read_timeline(database: Database, job: JobSummary) -> Timeline:
     return Timeline(
         seconds, sorted(busiest, key=lambda lane: lane.worker), len(lanes) - len(busiest), slowest, is_joined
     )
+
+
+def _slowest_in_all(connection: Connection, job: str) -> list[Slow]:
+    """Rank the kernels by the sum of their runs, since a model has many short ones."""
+    seconds = func.sum(runs.c.seconds)
+    summed = (
+        select(shards.c.kernel, func.min(runs.c.position), seconds)
+        .where(runs.c.job == job, shards.c.job == job, shards.c.position == runs.c.position)
+        .group_by(shards.c.kernel)
+    )
+    return [Slow(*row) for row in connection.execute(summed.order_by(seconds.desc()).limit(_SLOWEST))]
 
 
 def _longest(job: str, origin: float) -> Select[Any]:

@@ -99,7 +99,7 @@ class Service:
         return look_up(self.cache, self.lookup_forms, specs, sources, with_metadata, check_blobs)
 
     def explain(self, specs: Sequence[ShardSpec], sources: Mapping[str, bytes], project: str) -> Explanation:
-        return explain(self.cache, self.lookup_forms, specs, sources, project)
+        return explain(self.cache, self.lookup_forms, self.parser, specs, sources, project)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -87,6 +87,8 @@ class JobStatus(JobSummary):
     results: list[ShardResult] = []
     # The next page of results starts here, if there is one.
     next_offset: int | None = None
+    # The job's models are waiting for this many kernels, each for one target.
+    kernels_left: int = 0
 
     def fail(self, result: ShardResult, failure: Failure) -> None:
         """Turn a built shard into a failed one and correct the counts, when a later check rejects it."""
@@ -126,9 +128,9 @@ class Lookup(_Model):
 class Cause(_Model):
     """One reason for a miss."""
 
-    # The first four kinds name a part of the key that differs from the last build's. `new` means that there was no such
+    # The first five kinds name a part of the key that differs from the last build's. `new` means that there was no such
     # build, and `evicted` that nothing differs.
-    kind: Literal["ir", "option", "tool", "target", "new", "evicted"]
+    kind: Literal["ir", "weights", "option", "tool", "target", "new", "evicted"]
     message: str
     # These give the option or the tool that changed, and its value then and now.
     name: str | None = None
@@ -141,6 +143,10 @@ class Cause(_Model):
 class ExplainedResult(LookupResult):
     last_built_at: datetime | None = None
     causes: list[Cause] = []
+    # The miss lacks only its weights. A build gives them to the cached program, and counts the shard as a hit.
+    is_program_cached: bool = False
+    # For a model that misses, these are what a build would find. For a hit, they are what its entry's build found.
+    kernels: list[KernelResult] = []
 
 
 class Explanation(_Model):

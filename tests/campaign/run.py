@@ -44,7 +44,7 @@ class Run:
 
     def note_struck(self, fault):
         self.struck.append(fault)
-        self.say(f"fault {fault.number}: {fault}")
+        self.say(f"fault {fault.number}: {fault}{', during a model' if self.witness.is_in_model else ''}")
 
     def await_new_results(self):
         """Those that are counted first may have been stored before, so it waits for the count to move twice."""
@@ -120,7 +120,7 @@ class Run:
         command = [FARM, "cache", "verify", "--json", "--db", self.site.database, "--store", self.site.store]
         environment = {**os.environ, **self.site.minio.environment, "FARM_HOME": str(self.site.folder / "verify")}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if done.returncode or json.loads(done.stdout)["entries"] != self.workload.shards:
+        if done.returncode or json.loads(done.stdout)["entries"] != self.workload.entries:
             self.complain(f"`farm cache verify` did not find every entry whole: {done.stdout[:500]}{done.stderr}")
 
     def _await(self, condition, otherwise):

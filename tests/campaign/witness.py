@@ -56,6 +56,10 @@ class Witness:
         return self.status["hits"] + self.status["compiled"] + self.status["failed"] if self.status else 0
 
     @property
+    def is_in_model(self):
+        return bool(self.status and self.status["kernels_left"])
+
+    @property
     def has_ended(self):
         return bool(self.status and self.status["finished_at"])
 

@@ -79,7 +79,7 @@ def _run(request: SourceRequest, compiles: Sequence[CompileRequest], announce: A
         case "assembly":
             announce(ASSEMBLY_STAGE, [0])
             return [assemble(compiles[0], request.pieces[0], request.pieces[1:])]
-    outcomes = _compile_or_plan(request.source, compiles, announce, request.dump_stages)
+    outcomes = _compile_or_plan(request, compiles, announce)
     by_plan: dict[bytes, list[int]] = {}
     for number, outcome in enumerate(outcomes):
         if outcome.is_plan and request.step == "whole":
@@ -92,20 +92,18 @@ def _run(request: SourceRequest, compiles: Sequence[CompileRequest], announce: A
     return outcomes
 
 
-def _compile_or_plan(
-    source: bytes, compiles: Sequence[CompileRequest], announce: Announce, dumps: bool
-) -> list[Outcome]:
+def _compile_or_plan(asked: SourceRequest, compiles: Sequence[CompileRequest], announce: Announce) -> list[Outcome]:
     """Return each compile's artifacts or, where the program turns out to be a model, its plan."""
-    runner, planner = Runner(source, announce), _Planner()
+    runner, planner = Runner(asked.source, announce), _Planner()
     chains = _front_chains(runner, compiles)
     are_models = list(map(_has_model, runner.run(chains)))
     for number, request in enumerate(compiles):
-        if len(chains[number]) > 1 and not (are_models[number] or request.options.is_jit):
+        if len(chains[number]) > 1 and not (are_models[number] or request.options.is_jit or asked.step == "plan_only"):
             chains[number] = whole_chain(chains[number], request)
     outcomes = []
     for request, results, has_model in zip(compiles, runner.run(chains), are_models, strict=True):
         contents = functools.partial(planner.contents if has_model else whole_contents, request)
-        outcome = outcome_of(results, contents, dumps=dumps)
+        outcome = outcome_of(results, contents, dumps=asked.dump_stages)
         outcomes.append(outcome.model_copy(update={"is_plan": not outcome.failure}) if has_model else outcome)
     return outcomes
 

@@ -26,9 +26,10 @@ CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
 
 
 # A step says what is wanted of a source. With `whole`, it is all the artifacts. With `plan`, it is the same unless the
-# program is a model, which is only cut. With `weights`, it is the bytes of the weights that the source holds. The
-# others make a model's pieces, and take a kernel's description, the plan, and no source at all: see `plans.py`.
-Step = Literal["whole", "plan", "weights", "kernel", "host", "assembly"]
+# program is a model, which is only cut. With `plan_only`, any other program stops after the stage `loops` too. With
+# `weights`, it is the bytes of the weights that the source holds. The others make a model's pieces, and take a kernel's
+# description, the plan, and no source at all: see `plans.py`.
+Step = Literal["whole", "plan", "plan_only", "weights", "kernel", "host", "assembly"]
 PIECE_STEPS = ("kernel", "host", "assembly")
 
 

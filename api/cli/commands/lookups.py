@@ -8,6 +8,7 @@ import typer
 
 from api.cli import flags
 from api.cli.farm_choice import FarmChoice
+from api.cli.model_lines import explained_models
 from api.cli.output import counted, print_json
 from api.cli.progress import report_failures
 from farm.project.manifest import read_manifest, read_project
@@ -50,7 +51,7 @@ def explain(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """For each miss, say how it differs from that kernel's last build."""
+    """For each miss, say how it differs from that kernel's last build. List each model's kernels."""
     project, kernels, _ = read_project(manifest, targets or ())
     with FarmChoice.from_flags(server, store, db, project=project).open() as farm:
         found = farm.explain_misses(kernels)
@@ -65,6 +66,8 @@ def explain(
             alike.setdefault("\n".join(map(_describe, result.causes)), []).append(result)
     for causes, results in alike.items():
         print(*_kernel_lines(results, _MAX_LISTED_ALIKE), printable(textwrap.indent(causes, "  ")), "", sep="\n")
+    for paragraph in explained_models(found.results):
+        print(paragraph)
     print(_summary(found))
 
 
@@ -85,6 +88,8 @@ def _kernel_lines(results: Iterable[LookupResult], limit: int) -> list[str]:
 
 def _summary(found: Lookup | Explanation) -> str:
     failing = sum(result.state == "failed" for result in found.results)
-    to_compile = found.shards - found.hits - failing
+    to_bind = sum(isinstance(result, ExplainedResult) and result.is_program_cached for result in found.results)
+    to_compile = found.shards - found.hits - failing - to_bind
+    weights = f", {to_bind:,} with new weights only" if to_bind else ""
     known = f", {failing:,} known to fail" if failing else ""
-    return f"{counted(found.shards, 'shard')}: {found.hits:,} cached, {to_compile:,} to compile{known}."
+    return f"{counted(found.shards, 'shard')}: {found.hits:,} cached{weights}, {to_compile:,} to compile{known}."

@@ -1,10 +1,10 @@
 """The page of one build, at /jobs/ID/shards/N or /cache/KEY, and the downloads that it links to.
 
 It shows the build's files, its stages' times, its use of the GPU's resources, and why it missed the cache or failed.
+A model's page also lists its kernels and its weights.
 """
 
-from typing import Annotated, Any, NamedTuple
-from urllib.parse import quote
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from fastapi.responses import RedirectResponse
@@ -12,36 +12,27 @@ from fastapi.responses import RedirectResponse
 from api.dashboard import shell_commands
 from api.dashboard.build_views import ENTRY_PATH, NO_ENTRY, SHARD_PATH, BuildView, view_finders
 from api.dashboard.highlighting import excerpt, is_text, listing
+from api.dashboard.model_tables import MAX_ROWS, File, kernel_rows, weight_rows
 from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import link, render
 from api.dashboard.visitors import CurrentVisitor, Visitor, own_url
 from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
 from cache.namespaces import Blob
-from cache.records import FARM
+from cache.records import FARM, INTERMEDIATE
 from farm.inspection.builds import Build, EntryDetails, entry_row, source_of, why_it_missed
-from farm.inspection.search import MIN_DIGITS
-from farm.inspection.sources import suffix_of
+from farm.inspection.search import MIN_DIGITS, piece_name
+from farm.inspection.sources import binary_form, has_table, suffix_of
 from farm.runtime.artifact_folder import SUFFIXES
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
 from workers.spec.links import LINK_FILES, Link
 from workers.spec.occupancy import estimate_occupancy
 from workers.spec.targets import TARGETS
+from workers.spec.weights import ARTIFACT_PREFIX, code_of
 
 _MAX_FUNCTIONS = 50
 _KeyOrStart = Annotated[str, Path(pattern=rf"^[0-9a-f]{{{MIN_DIGITS},64}}$")]
-
-
-class File(NamedTuple):
-    name: str
-    digest: str
-    size: int
-
-    @property
-    def path(self) -> str:
-        """The file's URL. It ends in the name, which browsers use for the download, so no header holds user text."""
-        return f"/files/{self.digest}/{quote(self.name, safe='')}"
 
 
 def router(service: Service) -> APIRouter:
@@ -53,13 +44,14 @@ def router(service: Service) -> APIRouter:
         is_waiting = build.state in ("queued", "running")
         if isinstance(build.options, Link):
             files = _linked_files(build.options, build.entry) if build.entry else []
-            return render(request, "link.html", is_live=is_waiting, view=view, build=build, files=files)
+            weights: dict[str, Any] = {"weights": weight_rows(build), "max_rows": MAX_ROWS}
+            return render(request, "link.html", is_live=is_waiting, view=view, build=build, files=files, **weights)
         source = None if is_waiting else source_of(cache, build)
         source_digest, source_bytes = source or ("", b"")
         has_missed = build.job and build.state in ("compiled", "failed")
         around_error = None
-        if source and is_text(source_bytes) and failure and failure.line:
-            around_error = excerpt(source_bytes, failure.line, failure.column or 1)
+        if source and failure and failure.line and is_text(code := code_of(source_bytes)):
+            around_error = excerpt(code, failure.line, failure.column or 1)
         needs_token = visitor.caller is not ANYBODY
         return render(
             request,
@@ -77,6 +69,12 @@ def router(service: Service) -> APIRouter:
             flags=shell_commands.option_flags(build),
             miss=why_it_missed(cache, service.lookup_forms, build) if has_missed else None,
             listing=listing,
+            kernels=kernel_rows(cache, build, source),
+            weights=weight_rows(build),
+            max_rows=MAX_ROWS,
+            has_table=has_table(source_bytes),
+            # A binary source has no lines, and its text is printed anew.
+            has_lines=bool(source) and not binary_form(source_bytes),
             files=_files(build, source),
             backend=TARGETS[build.target].backend,
             resources=_resources(view.all_targets) if build.functions else {},
@@ -99,7 +97,8 @@ def router(service: Service) -> APIRouter:
         if row.namespace == FARM:
             return show(request, visitor, find[ENTRY_PATH](visitor, key, kernel))
         files = [File(digest[:12], digest, size) for digest, size in row.sizes.items()]
-        return render(request, "tool_entry.html", entry=row, files=files)
+        piece = piece_name(row.parts) if row.namespace == INTERMEDIATE else None
+        return render(request, "tool_entry.html", entry=row, files=files, piece=piece)
 
     @routes.get("/files/{digest}/{name}")
     def download(request: Request, _: CurrentVisitor, digest: Sha256, name: str) -> Response:
@@ -115,7 +114,7 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
     """List a build's artifacts, and its source if that is given, as its digest and its bytes."""
     files = []
     if build.entry:
-        for name, digest in build.entry.artifacts.items():
+        for name, digest in _without_weights(build.entry).items():
             ending = "host.so" if name == "host" else f"{build.target}.{SUFFIXES[name]}"
             files.append(File(f"{build.kernel}.{ending}", digest, build.entry.sizes[digest]))
     if source:
@@ -127,8 +126,12 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
 def _linked_files(linked: Link, entry: EntryDetails) -> list[File]:
     return [
         File(LINK_FILES[name].format(linked.identifier or "kernel"), digest, entry.sizes[digest])
-        for name, digest in entry.artifacts.items()
+        for name, digest in _without_weights(entry).items()
     ]
+
+
+def _without_weights(entry: EntryDetails) -> dict[str, str]:
+    return {name: digest for name, digest in entry.artifacts.items() if not name.startswith(ARTIFACT_PREFIX)}
 
 
 def _resources(all_targets: list[Build]) -> dict[str, dict[str, dict[str, Any]]]:

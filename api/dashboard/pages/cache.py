@@ -12,7 +12,7 @@ from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import render
 from api.dashboard.visitors import CurrentVisitor
 from cache.maintenance.statistics import Usage, usage
-from cache.records import FARM, NAMESPACES
+from cache.records import FARM, INTERMEDIATE, NAMESPACES
 from farm.inspection.search import MIN_DIGITS, search
 from farm.serving.activity import History, lookup_series, read_history
 from farm.serving.service import Service
@@ -67,6 +67,7 @@ def router(service: Service) -> APIRouter:
             namespace=namespace,
             page=page,
             found=matches,
+            intermediate=INTERMEDIATE,
             min_digits=MIN_DIGITS,
         )
 

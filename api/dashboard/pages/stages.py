@@ -19,6 +19,9 @@ from workers.spec.options import Options
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import installed_toolchains
 
+# This last stage of a model only joins objects, so it has a time but no IR.
+_ASSEMBLY = "assembly"
+
 
 def router(service: Service, printer: IrPrinter) -> APIRouter:
     routes = APIRouter()
@@ -68,6 +71,7 @@ def _page(
     request: Request, view: BuildView, name: str, dump: Dump | None, stages: Stages | None, binary: BinaryForm | None
 ) -> Response:
     entry = view.build.entry
+    timed = entry.stage_seconds if entry and entry.stage_seconds else ["parse"]
     return render(
         request,
         "stages.html",
@@ -75,7 +79,7 @@ def _page(
         build=view.build,
         stage=name,
         is_final=name == TARGETS[view.build.target].backend.final_stage,
-        names=list(stages.dumps if stages else (entry and entry.stage_seconds) or ["parse"]),
+        names=list(stages.dumps) if stages else [name for name in timed if name != _ASSEMBLY],
         dump=dump,
         binary=binary,
         code=dump and listing(dump.text, dump.file_name.rpartition(".")[2]),

@@ -1,11 +1,13 @@
 """`farm lookup` and `farm explain`, on this machine's cache and on a server's."""
 
 import json
+import re
 
 import pytest
 
 import farm
 from tests.support import ADD, farm_command, rows, scale_by, tf_op, with_tool_version, write_project
+from tests.support.weighted_model import layered_model
 
 REFORMATTED = "// The same program.\r\n" + ADD.replace("%y0", "%sum").replace("\n", "\r\n\r\n")
 
@@ -42,7 +44,7 @@ def test_a_lookup_compiles_nothing_and_agrees_with_the_build(tmp_path, cache_hom
     found, built = ask("lookup", project)[1], ask("build", project)[1]
     for shard, result in built.items():
         foreseen = found[shard] | ({"state": "compiled", "artifacts": result["artifacts"]} if "fresh" in shard else {})
-        assert result.items() <= foreseen.items()
+        assert result.items() <= (foreseen | {"kernels": []}).items()
     assert ask("lookup", write_project(tmp_path / "elsewhere", {"renamed": ADD}))[0] == 0
 
 
@@ -121,3 +123,27 @@ def test_the_client_explains_too(server):
     assert server.client.explain(asked, "sim").results == [result]
     body = {"kernels": asked, "targets": ["sim"]}
     assert server.http.post("/v1/jobs", json=body, params={"project": "a\0"}).status_code in (400, 422)
+
+
+def test_explain_foresees_a_models_kernels_and_recalls_how_it_was_built(tmp_path, cache_home):
+    def kernels(command):
+        (result,) = ask(command, project)[1].values()
+        return [(each["key"], each["state"], each["ops"], each["lines"]) for each in result["kernels"]]
+
+    project = write_project(tmp_path / "model", {"mlp": layered_model()})
+    assert "mlp: 6 kernels: 0 cached, 6 compiled.\n1 shard in" in farm_command("build", project).stdout
+
+    write_project(project, {"mlp": layered_model(activations={1: "sine"})})
+    foreseen, said = kernels("explain"), farm_command("explain", project).stdout
+    assert [each[1:] for each in foreseen if each[1] != "hit"] == [("miss", ["stablehlo.sine"], ["7"])]
+    assert re.search(r"has 6 kernels: 5 cached, 1 to compile\n  to compile  farm_\w+  line 7  sine\n\n", said)
+    built = kernels("build")
+    assert built == [(key, state.replace("miss", "compiled"), *place) for key, state, *place in foreseen]
+    assert kernels("explain") == built
+
+    write_project(project, {"mlp": "// New values.\n" + layered_model(seed=1, activations={1: "sine"})})
+    said = farm_command("explain", project).stdout
+    assert "only the weights differ: constant.0, constant.1, constant.2. A build will compile nothing" in said
+    assert said.endswith("0 cached, 1 with new weights only, 0 to compile.\n")
+    assert {each[1] for each in kernels("build")} == {"hit"}
+    assert [lines for _, _, ops, lines in kernels("explain") if ops == ["stablehlo.sine"]] == [["8"]]

@@ -14,6 +14,8 @@ from tests.api.dashboard.steps import downloaded, forgive, held_up, job_in, sign
 from tests.support import ADD, FARM, farm_command, function, rows, scale_by, scalings, sha256, wait_until
 from tests.support.server import Server
 from tests.support.services import free_port
+from tests.support.weighted_model import layered_model
+from workers.spec.weights import SuppliedTensor, with_table
 
 SCRIPT = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
 UNKNOWN_OP = function(
@@ -254,6 +256,39 @@ def test_a_namespace_is_listed_and_search_finds_digests_links_and_earlier_builds
     assert (len(found("old-timer")), found("libfarm_old_timer.so")) == (3, ["old-timer"])
     page.get_by_role("link", name="old-timer").click()
     assert downloaded(page, "libfarm_old_timer.so").startswith(b"\x7fELF")
+
+
+def test_a_model_lists_its_kernels_and_weights_and_each_link_leads_to_a_page(page, farm):
+    build(farm, "mlp", layered_model())
+    job = build(farm, "mlp", layered_model(activations={1: "sine"}))
+    page.goto(f"/jobs/{job.id}")
+    page.get_by_text("Figures").click()
+    expect(page.get_by_role("group", name="Figures of the workers").locator("strong")).to_contain_text("1 shard in")
+    page.goto(shard := f"/jobs/{job.id}/shards/0")
+    expect(page.locator("#kernels")).to_contain_text("5 hit, 1 compiled")
+    changed = page.locator("#kernels tr", has_text="stablehlo.sine")
+    (kernel,) = (each for each in job.results[0].kernels if each.state == "compiled")
+    (function,) = (each for each in job.results[0].metadata["device_functions"] if each["name"] == kernel.name)
+    cells = [kernel.name, "✓ compiled", re.compile(r"\d m?s"), "1", str(function["registers"]), "stablehlo.sine", "7"]
+    expect(changed.locator("th, td")).to_have_text(cells)
+    changed.get_by_role("link", name="7", exact=True).click()
+    expect(page.locator("#L7")).to_contain_text("stablehlo.sine")
+
+    # This source takes its first weight from a table, under a name that is markup.
+    digest, name = job.results[0].artifacts["weight:constant.0"], f"layer/{SCRIPT}"
+    code = re.sub(r'dense<"0x\w+">', f'dense_resource<"{name}">', layered_model(), count=1)
+    tabled = build(farm, "tabled", with_table(code.encode(), {name: SuppliedTensor(digest, 32 * 33 * 4)}))
+    page.goto(f"/jobs/{tabled.id}/shards/0")
+    expect(page.locator("#weights tbody tr").first).to_contain_text(re.compile(r"float32\s+32 . 33"))
+    with page.expect_download() as download:
+        page.locator("#weights").get_by_role("link", name=name).click()
+    assert (sha256(Path(download.value.path()).read_bytes()), page.evaluate("window.ran")) == (digest, None)
+    assert farm.server.http.get(f"/jobs/{tabled.id}/shards/0/stages/source?plain=true").text == code
+
+    for path in (shard, "/cache?namespace=intermediate", f"/cache?q={sha256(layered_model().encode())}"):
+        page.goto(path)
+        links = page.locator("main a[href]").evaluate_all("links => links.map(link => link.href)")
+        assert {link for link in links if not farm.server.http.get(link).is_success} == set()
 
 
 def test_a_refused_form_keeps_its_text_and_files(page, farm):

@@ -16,6 +16,7 @@ def _ascii(length: int) -> sa.String:
 def upgrade() -> None:
     op.add_column("canonical_forms", sa.Column("weights", sa.Text()))
     op.add_column("entry_details", sa.Column("kernels", sa.Text()))
+    op.add_column("entry_details", sa.Column("pieces", sa.Text()))
     # SQLite cannot alter a constraint, so the rows wait in other tables while these two are made again.
     op.execute(f"CREATE TABLE earlier_tasks AS SELECT {_TASK_COLUMNS} FROM tasks")
     op.execute('CREATE TABLE earlier_needs AS SELECT "key", needed FROM task_needs')
