@@ -18,6 +18,9 @@ from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
 _MAX_SYNCED_ALONE = 32
+# These are the types that `statfs` gives NFS, CIFS, SMB2, FUSE, Ceph and Lustre. On them, another machine's deletion
+# takes a file away even from a process that has it open.
+_SHARED_FILE_SYSTEMS = (0x6969, 0xFF534D42, 0xFE534D42, 0x65735546, 0x00C36400, 0x0BD00BD0)
 
 
 class DirectoryStore(Store):
@@ -62,8 +65,9 @@ class DirectoryStore(Store):
             yield pieces
 
     def open_file(self, name: str) -> BinaryIO | None:
-        with self._errors("read from"), contextlib.suppress(FileNotFoundError):
-            return open(f"{self.url}/{name}", "rb")
+        if not _is_shared(path := f"{self.url}/{name}"):
+            with self._errors("read from"), contextlib.suppress(FileNotFoundError):
+                return open(path, "rb")
         return None
 
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
@@ -105,6 +109,12 @@ def _descriptor(path: str) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _is_shared(path: str) -> bool:
+    # The type is the first word of a `struct statfs`, which is shorter than this array.
+    status = (ctypes.c_ulong * 32)()
+    return ctypes.CDLL(None).statfs(os.fsencode(path), status) == 0 and status[0] in _SHARED_FILE_SYSTEMS
 
 
 def _read(path: str) -> bytes | None:

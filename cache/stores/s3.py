@@ -8,6 +8,7 @@ import base64
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -20,6 +21,10 @@ from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
 _MAX_DELETED_AT_ONCE = 1000
+# One PUT takes at most 5 GiB, and must start again after any failure. So an object of this size goes up in parts.
+_MULTIPART_BYTES = 64 * 2**20
+# Each multipart upload holds ten parts of 8 MiB in memory, so only this many run at once.
+_PARALLEL_MULTIPART_UPLOADS = 3
 _FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
 
@@ -33,11 +38,17 @@ class S3Store(Store):
         self._connecting = threading.Lock()
         self._connected: Any = None
         self._requests = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kernel-farm-s3")
+        self._multipart_uploads = threading.Semaphore(_PARALLEL_MULTIPART_UPLOADS)
 
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
+        small = {name: contents for name, contents in objects.items() if _length(contents) < _MULTIPART_BYTES}
         # Reading the results waits for every upload, and raises the first error.
-        for _ in self._requests.map(self._put, objects, objects.values()):
+        for _ in self._requests.map(self._put, small, small.values()):
             pass
+        # These take long, so they stay in the caller's thread and leave the shared ones to other requests.
+        for name, contents in objects.items():
+            if name not in small:
+                self._put_in_parts(name, io.BytesIO(contents) if isinstance(contents, bytes) else contents)
 
     def flush(self, names: Collection[str]) -> None:
         """Do nothing: an object is durable once its PUT is answered."""
@@ -81,6 +92,15 @@ class S3Store(Store):
             self._client.put_object(
                 Bucket=self._bucket, Key=self._prefix + name, Body=contents, ContentMD5=_md5(contents)
             )
+
+    def _put_in_parts(self, name: str, contents: BinaryIO) -> None:
+        """Make a multipart upload. boto3 chooses the parts' size, and aborts the upload if a part fails for good."""
+        from boto3.s3.transfer import TransferConfig
+
+        # Only the classic client sends its requests through the handler that adds Content-MD5.
+        settings = TransferConfig(multipart_threshold=1, preferred_transfer_client="classic")
+        with self._multipart_uploads, self._errors("write to"):
+            self._client.upload_fileobj(contents, self._bucket, self._prefix + name, Config=settings)
 
     def _size_of(self, name: str) -> int | None:
         """Return an object's size, or None if it is absent.
@@ -149,15 +169,25 @@ def _new_client() -> Any:
         defaults_mode="standard",
     )
     client = boto3.Session(botocore_session=session).client("s3", config=settings)
-    client.meta.events.register("before-sign.s3.DeleteObjects", _checksum_with_md5)
+    for operation in ("DeleteObjects", "UploadPart"):
+        client.meta.events.register(f"before-sign.s3.{operation}", _checksum_with_md5)
     return client
 
 
 def _checksum_with_md5(request: Any, **_: object) -> None:
-    """Replace the checksum of a batch delete with Content-MD5. boto3 sends a CRC, which older stores refuse."""
+    """Give a request Content-MD5 as its only checksum. boto3 sends none, or a CRC that older stores refuse."""
     for name in [name for name in request.headers if "checksum" in name.lower() or name.lower() == "content-md5"]:
         del request.headers[name]
     request.headers["Content-MD5"] = _md5(request.body)
+
+
+def _length(contents: bytes | BinaryIO) -> int:
+    """Return how many bytes an upload of these contents would send."""
+    if isinstance(contents, bytes):
+        return len(contents)
+    start, end = contents.tell(), contents.seek(0, os.SEEK_END)
+    contents.seek(start)
+    return end - start
 
 
 def _md5(contents: bytes | BinaryIO) -> str:

@@ -9,7 +9,8 @@ from farm.spec.fields import Digest
 from farm.spec.kernels import check_name
 from farm.spec.projects import check_project
 
-ARCHIVE_FORMAT = 1
+# Only an archive with weights has the later format, so that a release from before weights can read any other.
+ARCHIVE_FORMAT, FORMAT_WITH_WEIGHTS = 1, 2
 CONTENTS = "archive.json"
 MAX_CONTENTS_BYTES, MAX_RECORD_BYTES = 256 * 2**20, 16 * 2**20
 

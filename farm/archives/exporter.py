@@ -16,22 +16,38 @@ from cache.errors import MissingBlob
 from cache.index.bulk import among, batches
 from cache.index.schema import entries, entry_details, entry_names, last_builds
 from cache.maintenance.reindex import BATCH
+from cache.records import INTERMEDIATE, Entry
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
-from cache.streams import Spool, verified_pieces
-from farm.archives.contents import CONTENTS, MAX_CONTENTS_BYTES, Archived, Builds, Contents, Exported
+from cache.streams import Spool, open_verified, verified_pieces
+from farm.archives.contents import (
+    CONTENTS,
+    FORMAT_WITH_WEIGHTS,
+    MAX_CONTENTS_BYTES,
+    Archived,
+    Builds,
+    Contents,
+    Exported,
+)
+from farm.cache_access.program_entries import program_entry
 from farm.errors import UsageError
 from farm.files.atomic_file import replacing
+from farm.runtime.artifact_folder import weights_among
 from farm.spec.projects import NO_PROJECT
 
 
 def export_archive(
     cache: Cache, path: Path, keys: Collection[str] | None = None, *, with_sources: bool = False
 ) -> Exported:
-    """Write these keys, or every entry. Whatever was at `path` stays until the new archive is whole."""
+    """Write these keys, or every entry. Whatever was at `path` stays until the new archive is whole.
+
+    A shard with weights brings its program's entry along. The pieces of models stay behind, since a plan has its
+    source's locations.
+    """
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file")
     with cache.database.reading() as connection:
-        wanted = sorted(connection.scalars(select(entries.c.key)) if keys is None else set(keys))
+        every_key = select(entries.c.key).where(entries.c.namespace != INTERMEDIATE)
+        wanted = sorted(connection.scalars(every_key) if keys is None else set(keys))
         builds: dict[str, dict[str, Builds]] = {}
         for row in connection.execute(select(last_builds).order_by(last_builds.c.kernel, last_builds.c.project)):
             builds.setdefault(row.key, {}).setdefault(row.project, {})[row.kernel] = row.built_at
@@ -39,6 +55,7 @@ def export_archive(
         writer = _Writer(cache, archive, with_sources)
         for batch in batches(wanted, BATCH):
             writer.add(batch, builds)
+        writer.add_programs()
         if len(contents := writer.contents.model_dump_json().encode()) > MAX_CONTENTS_BYTES:
             raise UsageError("the cache has too many entries for one archive: export a manifest's, with --manifest")
         writer.write(CONTENTS, contents, len(contents))
@@ -53,6 +70,7 @@ class _Writer:
         self._archive = archive
         # This has each blob that was tried, and says whether it was intact and so was written.
         self._is_whole: dict[str, bool] = {}
+        self._programs: dict[str, Entry] = {}
         self.contents = Contents(entries={})
 
     def add(self, keys: Collection[str], builds: dict[str, dict[str, Builds]]) -> None:
@@ -65,7 +83,8 @@ class _Writer:
                 names[key].add(name)
         source_sizes = self._cache.blob_sizes(set(filter(None, sources.values())))
         for entry in sorted(self._cache.entries(keys), key=lambda entry: entry.key):
-            if all(self._add_blob(*blob) for blob in sorted(entry.sizes.items())):
+            weights = set(weights_among(entry.artifacts).values())
+            if all(self._add_blob(digest, size, digest in weights) for digest, size in sorted(entry.sizes.items())):
                 self.write(entry_name(entry.key), record := entry.record(), len(record))
                 source = sources.get(entry.key)
                 has_source = source in source_sizes and self._add_blob(source, source_sizes[source])
@@ -74,11 +93,21 @@ class _Writer:
                 archived = Archived(source=source if has_source else None, kernels=kernels, projects=projects)
                 archived.names = sorted(names[entry.key] - archived.all_names)
                 self.contents.entries[entry.key] = archived
+                if weights:
+                    self.contents.format = FORMAT_WITH_WEIGHTS
+                if program := program_entry(entry):
+                    self._programs[program.key] = program
 
-    def write(self, name: str, contents: bytes | BinaryIO, size: int) -> None:
+    def add_programs(self) -> None:
+        """Write the programs of the shards so far, unless they are there. Their blobs are among those of the shards."""
+        for key in sorted(self._programs.keys() - self.contents.entries.keys()):
+            self.write(entry_name(key), record := self._programs[key].record(), len(record))
+            self.contents.entries[key] = Archived()
+
+    def write(self, name: str, contents: bytes | BinaryIO, size: int, method: int = zipfile.ZIP_DEFLATED) -> None:
         # The member gets no timestamp, so that exporting twice gives the same bytes.
         member = zipfile.ZipInfo(name)
-        member.compress_type = zipfile.ZIP_DEFLATED
+        member.compress_type = method
         # `zipfile` needs the size in advance, to decide whether the member needs ZIP64.
         member.file_size = size
         # The high 16 bits hold the Unix mode.
@@ -86,14 +115,23 @@ class _Writer:
         with self._archive.open(member, "w") as written:
             shutil.copyfileobj(io.BytesIO(contents) if isinstance(contents, bytes) else contents, written, PIECE_BYTES)
 
-    def _add_blob(self, digest: str, size: int) -> bool:
+    def _add_blob(self, digest: str, size: int, is_weight: bool = False) -> bool:
         """Write a blob unless that was tried before, and return whether it is in the archive."""
         if digest not in self._is_whole:
             self._is_whole[digest] = False
             # A member cannot be taken back, so the blob is checked before it is begun.
-            with contextlib.closing(Spool(self._cache.store)) as spool, contextlib.suppress(MissingBlob):
-                for piece in verified_pieces(self._cache, digest, size):
-                    spool.write(piece)
-                self.write(blob_name(digest), spool.contents(), size)
+            with contextlib.suppress(MissingBlob):
+                (self._write_weight if is_weight else self._write_blob)(digest, size)
                 self._is_whole[digest] = True
         return self._is_whole[digest]
+
+    def _write_blob(self, digest: str, size: int) -> None:
+        with contextlib.closing(Spool(self._cache.store)) as spool:
+            for piece in verified_pieces(self._cache, digest, size):
+                spool.write(piece)
+            self.write(blob_name(digest), spool.contents(), size)
+
+    def _write_weight(self, digest: str, size: int) -> None:
+        # Trained values hardly compress, and deflate is far slower than a disk.
+        with open_verified(self._cache, digest) as file:
+            self.write(blob_name(digest), file, size, zipfile.ZIP_STORED)

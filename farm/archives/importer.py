@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
 
 from sqlalchemy import select
 
@@ -15,6 +16,7 @@ from cache.records import FARM, NAMESPACES, Entry
 from cache.streams import Spool
 from farm.archives.contents import Archived, Imported
 from farm.archives.reader import Archive
+from farm.runtime.artifact_folder import weights_among
 from farm.spec.projects import NO_PROJECT
 
 # `farm cache stats` shows imports under this worker, and `purge --worker import` removes them.
@@ -53,15 +55,24 @@ def _groups(archive: Archive, entries: Iterable[Entry]) -> Iterator[list[Entry]]
 def _add(cache: Cache, archive: Archive, entries: Sequence[Entry]) -> None:
     source_of = {entry.key: archive.contents.entries[entry.key].source for entry in entries}
     sources = set(filter(None, source_of.values()))
+    weights = {digest for entry in entries for digest in weights_among(entry.artifacts).values()}
+    # Weights go in one at a time, and only if they are lacking, since all of a model's targets have the same.
+    for digest in weights - cache.blob_sizes(weights).keys():
+        with _unpacked(cache, archive, digest) as weight:
+            cache.add_digested({digest: (weight, archive.size_of(digest))})
     with contextlib.ExitStack() as spools:
-        contents = {}
-        for digest in sources.union(*(entry.sizes for entry in entries)):
-            spool = spools.enter_context(contextlib.closing(Spool(cache.store)))
-            for piece in archive.blob(digest):
-                spool.write(piece)
-            contents[digest] = spool.contents()
+        others = sources | {digest for entry in entries for digest in entry.sizes if digest not in weights}
+        contents = {digest: spools.enter_context(_unpacked(cache, archive, digest)) for digest in others}
         cache.add_digested({digest: (contents[digest], archive.size_of(digest)) for digest in sources})
         cache.add_entries(entries, contents, lambda entry: Provenance(source_of[entry.key], _WORKER))
+
+
+@contextlib.contextmanager
+def _unpacked(cache: Cache, archive: Archive, digest: str) -> Iterator[bytes | BinaryIO]:
+    with contextlib.closing(Spool(cache.store)) as spool:
+        for piece in archive.blob(digest):
+            spool.write(piece)
+        yield spool.contents()
 
 
 def _names_of(entry: Entry, archived: Archived) -> set[str]:

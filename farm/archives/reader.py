@@ -6,6 +6,7 @@ The checks show that the archive agrees with itself. They cannot show that its a
 import contextlib
 import functools
 import hashlib
+import math
 import re
 import stat
 import struct
@@ -21,10 +22,10 @@ from cache.keys import DIGEST_PATTERN
 from cache.namespaces import BODY
 from cache.records import FARM, TOOL_NAMESPACES, BadRecord, Entry
 from cache.stores.store import PIECE_BYTES, blob_name, entry_name
-from farm.archives.contents import ARCHIVE_FORMAT, CONTENTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
+from farm.archives.contents import CONTENTS, FORMAT_WITH_WEIGHTS, MAX_CONTENTS_BYTES, MAX_RECORD_BYTES, Contents
 from farm.coordination.keying.parts import parts_in
 from farm.errors import UsageError
-from farm.runtime.artifact_folder import ARTIFACT_NAMES
+from farm.runtime.artifact_folder import ARTIFACT_NAMES, code_among, weights_among
 from farm.spec.settings import MaintenanceSettings, format_size
 from workers.spec.links import LINK, LINK_FILES
 from workers.spec.targets import TARGETS
@@ -58,8 +59,7 @@ class Archive:
         try:
             self._sizes = self._check_members(limits)
             self.contents = self._read_contents()
-            self._check_entries()
-            self._check_blobs()
+            self._check_blobs(limits, weights=self._check_entries())
         except BaseException:
             self.close()
             raise
@@ -93,42 +93,52 @@ class Archive:
         """Check each member's name, type and declared size, and return the sizes. None is unpacked past its size."""
         sizes: dict[str, int] = {}
         for member in self._zip.infolist():
-            name, limit = member.orig_filename, _limit_of(member.orig_filename, limits)
+            name, limit = member.orig_filename, _limit_of(member.orig_filename)
             # The high 16 bits hold the Unix mode. A writer that gives no file type, as the exporter does, leaves 0.
             is_plain_file = stat.S_IFMT(member.external_attr >> 16) in (0, stat.S_IFREG)
             if limit is None or name in sizes or not is_plain_file:
                 raise self._refusal(f"it holds {name[:120]!a}, which `farm cache export` did not put there")
             if member.compress_type not in _METHODS or member.flag_bits & _ENCRYPTED:
                 raise self._refusal(f"{name} is encrypted, or is packed with another method than deflate")
-            if member.file_size > limit:
-                raise self._refusal(f"{name} is larger than the limit of {format_size(limit)}")
+            self._check_size(name, member.file_size, limit)
             sizes[name] = member.file_size
         if (total := sum(sizes.values())) > limits.max_size:
             budget = f"the cache's budget of {format_size(limits.max_size)} (--max-size)"
             raise self._refusal(f"it unpacks to {format_size(total)}, which is more than {budget}")
         return sizes
 
+    def _check_size(self, name: str, size: int, limit: float) -> None:
+        if size > limit:
+            raise self._refusal(f"{name} is larger than the limit of {format_size(int(limit))}")
+
     def _read_contents(self) -> Contents:
         try:
             document = orjson.loads(b"".join(self._pieces(CONTENTS)))
-            if document["format"] > ARCHIVE_FORMAT:
+            if document["format"] > FORMAT_WITH_WEIGHTS:
                 raise self._refusal("it was written by a later kernel-farm: upgrade")
             return Contents.model_validate(document)
         except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
             raise self._refusal(f"its {CONTENTS} is damaged") from None
 
-    def _check_entries(self) -> None:
+    def _check_entries(self) -> set[str]:
+        """Check that each entry has its blobs, and return the digests of the weights among them."""
+        weights: set[str] = set()
         for key, archived in self.contents.entries.items():
-            for digest, size in self.entry(key).sizes.items():
+            weights.update(weights_among((entry := self.entry(key)).artifacts).values())
+            for digest, size in entry.sizes.items():
                 if self._sizes.get(blob_name(digest)) != size:
                     raise self._refusal(f"the blob {digest} is missing, or is not of the size that its entry gives")
             if archived.source and blob_name(archived.source) not in self._sizes:
                 raise self._refusal(f"the source {archived.source} is missing")
+        return weights
 
-    def _check_blobs(self) -> None:
+    def _check_blobs(self, limits: MaintenanceSettings, weights: set[str]) -> None:
         """Read every blob to its end, which checks its digest. Only a blob's name ends in a bare digest."""
-        for name in self._sizes:
+        for name, size in self._sizes.items():
             if re.fullmatch(DIGEST_PATTERN, digest := name.rpartition("/")[2]):
+                # Only the cache's budget limits a weight, since nothing holds one in memory.
+                if digest not in weights:
+                    self._check_size(name, size, limits.max_blob_size)
                 for _ in self.blob(digest):
                     pass
 
@@ -152,10 +162,11 @@ class Archive:
         return UsageError(f"the archive {self._path} is refused: {reason}")
 
 
-def _limit_of(name: str, limits: MaintenanceSettings) -> int | None:
+def _limit_of(name: str) -> float | None:
     """Return the largest size that a member of this name may have, or None if no archive holds such a name."""
     if digest := re.search(r"[0-9a-f]{64}", name):
-        return {blob_name(digest[0]): limits.max_blob_size, entry_name(digest[0]): MAX_RECORD_BYTES}.get(name)
+        # A blob's limit depends on whether it is a weight, which only the entries tell.
+        return {blob_name(digest[0]): math.inf, entry_name(digest[0]): MAX_RECORD_BYTES}.get(name)
     return MAX_CONTENTS_BYTES if name == CONTENTS else None
 
 
@@ -167,8 +178,8 @@ def _is_consistent(entry: Entry) -> bool:
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         target = entry.parts["target"]
         names = LINK_FILES.keys() if target == LINK else ARTIFACT_NAMES if target in TARGETS else ()
-        # There must be an artifact, and each must have a name that this kind of result can have.
-        is_known = set() < entry.artifacts.keys() <= set(names)
+        # There must be an artifact besides the weights, and each must have a name that this kind of result has.
+        is_known = set() < code_among(entry.artifacts).keys() <= set(names)
         return (
             is_known
             and parts_in(entry.metadata, entry.artifacts) == entry.parts

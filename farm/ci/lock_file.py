@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from farm.errors import ArtifactError, UsageError
 from farm.files.atomic_file import replace_file
+from farm.runtime.artifact_folder import code_among, weights_among
 from farm.spec.kernels import Kernel
 from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import Failure
@@ -52,6 +53,11 @@ class Lock(BaseModel, defer_build=True):
         elif locked.key == result.key:
             message = "its key is the one in the lock file, but its bytes are not"
             hint = "The cache or the lock file is wrong: `farm build --check` tells which."
+        elif code_among(locked.artifacts) == code_among(result.artifacts):
+            before, now = weights_among(locked.artifacts), weights_among(result.artifacts)
+            first, *rest = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
+            others = f" and {len(rest):,} more" if rest else ""
+            message, hint = f"its code is that in the lock file, but its weights are not: {first!r}{others}", _RENEW
         else:
             message, hint = "its bytes are not those in the lock file: its source, options or tools changed", _RENEW
         return Failure(kind="mismatch", stage="lock", message=message, hint=hint)

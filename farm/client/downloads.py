@@ -16,6 +16,7 @@ from cache.keys import key_of
 from cache.records import Entry
 from cache.streams import open_verified
 from farm.cache_access.connections import BUILD_PATIENCE_SECONDS, connect_cache
+from farm.cache_access.program_entries import program_entry
 from farm.coordination.keying.parts import parts_in
 from farm.runtime.artifact_folder import code_among, weights_among
 from farm.spec.locations import Locations
@@ -53,11 +54,15 @@ class Downloads:
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         """Download, in parallel, whatever of these results the local cache lacks, and add them to it."""
-        with ThreadPoolExecutor(_CONNECTIONS, "kernel-farm-download") as connections:
+        connections = ThreadPoolExecutor(_CONNECTIONS, "kernel-farm-download")
+        try:
             for batch in batches(results, _SHARDS_AT_ONCE):
                 if cache := self._cache:
                     with self._while_usable(cache):
                         self._download_into(cache, batch, connections)
+        finally:
+            # An interrupt or an error must not wait for a download of gigabytes. Closing the client ends those.
+            connections.shutdown(wait=False, cancel_futures=True)
 
     def blob(self, digest: str) -> bytes:
         if cache := self._cache:
@@ -96,6 +101,8 @@ class Downloads:
         # What was built here stays, even if the server has other bytes under its key.
         entries = (_entry_of(result, sizes) for result in lacking)
         new = {entry.key: entry for entry in entries if entry and entry.key not in local_entries}
+        programs = {each.key: each for each in map(program_entry, new.values()) if each}
+        new |= {key: programs[key] for key in programs.keys() - cache.find(programs).keys()} if programs else {}
         cache.add_entries(list(new.values()), contents, lambda entry: _DOWNLOADED)
         # The blobs of a result that got no entry are stored too, since `blob` is about to be asked for them.
         without_entry = digests.difference(*(entry.sizes for entry in new.values()))

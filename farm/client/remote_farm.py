@@ -1,18 +1,16 @@
 """`RemoteFarm`, which runs a build on a server."""
 
 import contextlib
-import hashlib
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
-from urllib.parse import quote
 
 from cache.errors import CacheError
+from farm.client.blob_files import download_file
 from farm.client.client import Client, KernelRequest
 from farm.client.fail_fast_transport import FailFastTransport
-from farm.errors import ArtifactError, FarmError, FarmUnavailable
+from farm.errors import FarmError, FarmUnavailable
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
@@ -126,27 +124,7 @@ class RemoteFarm(Client):
             raise FarmUnavailable(str(error)) from None
 
     def _download_file(self, digest: str, folder: str | None) -> BinaryIO:
-        """Download a blob into a file without a name, in this folder or else in the temporary one, and check it."""
-
-        def attempt(file: BinaryIO) -> bool:
-            hasher = hashlib.sha256()
-            file.truncate(file.seek(0))
-            with self._transport.stream("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404) as response:
-                for piece in response.iter_bytes():
-                    hasher.update(piece)
-                    file.write(piece)
-            return response.is_success and hasher.hexdigest() == digest
-
-        try:
-            with contextlib.ExitStack() as on_failure:
-                file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
-                if not self._transport.retrying()(attempt, file):
-                    raise ArtifactError(f"the blob {digest} is missing or damaged on {self._transport.name}")
-                file.seek(0)
-                on_failure.pop_all()
-                return file
-        except OSError as error:
-            raise CacheError(f"cannot hold a download in {folder or tempfile.gettempdir()}: {error.strerror}") from None
+        return download_file(self._transport, digest, folder)
 
     def close(self) -> None:
         super().close()

@@ -22,6 +22,7 @@ from farm.errors import ArgumentError, UsageError
 from farm.measuring.check import sample_of
 from farm.measuring.check_timing import PEERS
 from farm.runtime import Program
+from farm.runtime.artifact_folder import WEIGHTS
 from farm.runtime.devices.device import Array
 from farm.runtime.dtypes import dtype_named
 
@@ -73,8 +74,11 @@ def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path |
                     continue
                 archive.writestr(f"{part}/{name}/cases.json", json.dumps(cases))
                 archive.writestr(f"{part}/{name}/values.bin", bytes(values))
-                for path in sorted((built.folder / name).iterdir()):
-                    archive.write(path, f"{part}/{name}/{path.name}")
+                for path in sorted(filter(Path.is_file, (built.folder / name).rglob("*"))):
+                    inner = path.relative_to(built.folder / name)
+                    # Weights hardly compress.
+                    method = zipfile.ZIP_STORED if inner.parent.name == WEIGHTS else None
+                    archive.write(path, f"{part}/{name}/{inner}", method)
     return left_out
 
 
