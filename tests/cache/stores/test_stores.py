@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import cache.stores.s3
 from cache.errors import CacheError, Outage
 from cache.stores.store import BLOBS, PIECE_BYTES
 from cache.stores.urls import open_store
@@ -79,3 +80,14 @@ def test_requests_carry_the_one_checksum_that_every_s3_store_knows(minio):
     checksums = [[name.lower() for name in each if re.search("(?i)md5|checksum|trailer", name)] for each in sent]
     assert checksums == [["content-md5"]] * 3
     assert (store.get("blobs/ab/bytes"), store.get("blobs/ab/file")) == (None, b"two")
+
+
+def test_a_very_large_object_goes_up_in_parts_that_each_carry_that_checksum(minio, monkeypatch):
+    monkeypatch.setattr(cache.stores.s3, "_MULTIPART_BYTES", 2**20)
+    store, sent, data = open_store(minio.new_store()), [], bytes(range(251)) * 40_000
+    store._client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request.headers))
+    store.put({"blobs/ab/file": (file := io.BytesIO(data))})
+    checksums = [[name.lower() for name in each if re.search("(?i)md5|checksum|trailer", name)] for each in sent]
+    assert checksums == [[], ["content-md5"], ["content-md5"], []]
+    # A cache writes the file again if an eviction gets in between.
+    assert (store.get("blobs/ab/file"), file.closed) == (data, False)

@@ -20,10 +20,10 @@ OWN = {"notes.txt": b"mine", "sm_75.cubin": b"mine too", "data/x.npy": b"an arra
 
 
 def write_kernel(folder, version, *targets):
-    blobs = {sha256(data): data for data in (f"{each} of {version}".encode() for each in ("host", *targets))}
-    host, *images = blobs
+    blobs = {sha256(data): data for data in (f"{each} of {version}".encode() for each in ("host", "weight", *targets))}
+    host, weight, *images = blobs
     built = {
-        target: {"ir": version, "artifacts": {"host": host, "hsaco": image}}
+        target: {"ir": version, "artifacts": {"host": host, "hsaco": image, "weight:w": weight}}
         for target, image in zip(targets, images, strict=True)
     }
     write_folder(folder, built, blobs.__getitem__)
