@@ -110,7 +110,8 @@ def test_a_folder_stays_the_one_that_a_link_or_a_shell_is_in(tmp_path, monkeypat
     folder.chmod(0o2750)
     monkeypatch.chdir(folder)
     write_kernel(tmp_path / "link", "2", "gfx942")
-    assert sorted(each.name for each in Path().iterdir()) == ["dangling", "gfx942.hsaco", "host.so", "metadata.json"]
+    names = {each.name for each in Path().iterdir()}
+    assert names == {"dangling", "gfx942.hsaco", "host.so", "metadata.json", "weights"}
     assert ((tmp_path / "link").is_symlink(), folder.stat().st_mode & 0o7777) == (True, 0o2750)
 
 
@@ -128,4 +129,9 @@ def test_damaged_metadata_is_named_and_then_replaced(tmp_path, damage):
     with pytest.raises(farm.ArtifactError, match="is damaged"):
         farm.load(tmp_path)
     write_kernel(tmp_path, "1", "gfx90a")
-    assert files_under(tmp_path).keys() == {"gfx90a.hsaco", "host.so", "metadata.json"}
+    assert {name.partition("/")[0] for name in files_under(tmp_path)} == {
+        "gfx90a.hsaco",
+        "host.so",
+        "metadata.json",
+        "weights",
+    }
