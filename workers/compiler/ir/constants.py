@@ -12,7 +12,7 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Attribute, Op, TensorType, Type, body_of
 from workers.compiler.ir.elements import ELEMENTS
 
-_DENSE = re.compile(r"(dense|dense_resource)<([^>]*)> : (tensor<[^<>]*(?:<\w+>)?>)")
+_DENSE = re.compile(r'(dense|dense_resource)<("[^"]*"|[^>]*)> : (tensor<[^<>]*(?:<\w+>)?>)')
 # MLIR prints a tensor with more elements than this in hexadecimal, and any other as a list of numbers.
 _MAX_LISTED = 100
 
