@@ -59,6 +59,8 @@ def _prepare_for_imports() -> None:
     sys.path.insert(0, str(Path(__file__).parent))
     # A command spends most of its short life importing, which makes no garbage to collect.
     gc.set_threshold(400_000)
+    # Pydantic would search every installed package for its plugins, here and in the fork server, and import them all.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
 
 
 def _farm() -> None:

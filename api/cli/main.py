@@ -1,6 +1,7 @@
 """The `farm` command: registers every subcommand with Typer, and runs the one that is named."""
 
 import importlib.metadata
+import sys
 from typing import Annotated
 
 import typer
@@ -65,5 +66,8 @@ def _root(
 
 
 def run() -> None:
+    # Typer inspects the parameters of every command before it runs one, so it is shown only the one that is named.
+    if named := [command for command in app.registered_commands if [command.name] == sys.argv[1:2]]:
+        app.registered_commands, app.registered_groups = named, []
     with exiting_on_errors():
         app(prog_name="farm")

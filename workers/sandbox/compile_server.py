@@ -27,6 +27,7 @@ def _hiding(module: str) -> Iterator[None]:
 with _hiding("numpy"):
     from workers.compiler import pipeline
     from workers.compiler.frontend.parse.stage import may_hold_resources
+    from workers.compiler.tools import lld
     from workers.compiler.tools.libm.binding import replace_libm
 
 
@@ -55,5 +56,8 @@ def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[O
 
         outcomes = [link.run(request.source, request.linking, announce)]
     else:
+        if request.compiles and request.step not in ("kernel", "assembly"):
+            # Host code is linked last, so lld can load on another core while the stages before that run.
+            lld.start()
         outcomes = pipeline.run(request, announce)
     return outcomes, request.step not in PIECE_STEPS and may_hold_resources(request.source)

@@ -34,14 +34,21 @@ def status_field(process: int | str, name: str) -> int:
     return 0
 
 
+def _children() -> list[int]:
+    try:
+        # This reaps nothing. It spares a process without children from reading the status of all the machine's others.
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
+    return [int(each.name) for each in Path("/proc").glob("[0-9]*") if status_field(each.name, "PPid") == os.getpid()]
+
+
 def end_descendants() -> None:
     """Kill and reap every descendant.
 
     This relies on `adopt_orphans`: grandchildren become children as their parents die, and the next round finds them.
     """
-    while children := [
-        int(each.name) for each in Path("/proc").glob("[0-9]*") if status_field(each.name, "PPid") == os.getpid()
-    ]:
+    while children := _children():
         for child in children:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)

@@ -36,13 +36,24 @@ def serve(descriptor: str, send: Compiler) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     descendants.adopt_orphans()
     descendants.wake_without_parent()
+    children: set[int] = set()
     with contextlib.suppress(OSError):
         while True:
             command, descriptors, _, _ = socket.recv_fds(control, bufsize=64, maxfds=3)
             if not command:
                 break
-            answer = _fork(control, descriptors, send) if command == b"fork" else _reap(int(command))
+            if command == b"fork":
+                children.add(answer := _fork(control, descriptors, send))
+            else:
+                children.discard(int(command))
+                answer = _reap(int(command))
             control.send(str(answer).encode())
+    with contextlib.suppress(OSError):
+        # A command waits for all this as it exits. A process takes long to free its memory, so all are killed at once.
+        for child in children:
+            os.killpg(child, signal.SIGKILL)
+        for child in children:
+            _reap(child)
     descendants.end_descendants()
     os._exit(0)
 

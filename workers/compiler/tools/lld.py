@@ -1,7 +1,7 @@
 """Links object files with lld. Inputs and output are bytes, and no file is written.
 
-lld runs in a helper process, `lld_server`, because LLVM aborts after a few links in one process. The first link
-starts it, and later ones use it again. Its pipes have no lock, so only one thread may link at a time.
+lld runs in a helper process, `lld_server`, because LLVM aborts after a few links in one process. `start` or the
+first link starts it, and later ones use it again. Its pipes have no lock, so only one thread may link at a time.
 """
 
 import functools
@@ -23,6 +23,11 @@ _MAX_INPUTS = 400
 def _server() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("lld_server.py")), str(tool_path("lld"))]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def start() -> None:
+    """Start the server, if it is not running, and do not wait while it loads lld."""
+    _server()
 
 
 def _ask(request: bytes) -> tuple[bytes | None, str] | None:
