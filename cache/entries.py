@@ -137,6 +137,12 @@ class Cache:
         with self.database.reading() as connection:
             return self._whole_blobs(dict(connection.execute(_SIZES, as_parameter(digests)).all()))
 
+    def keep_blobs(self, digests: Collection[str]) -> dict[str, int]:
+        """Do what `blob_sizes` does, and mark the blobs as used, for a caller that is about to name them in a job."""
+        with self.database.writing() as connection:
+            touching = update(blobs).where(among(blobs.c.digest, digests)).values(last_used_at=self.clock())
+            return self._whole_blobs(dict(connection.execute(touching.returning(blobs.c.digest, blobs.c.size)).all()))
+
     def read(self, digest: str) -> bytes:
         """Return a blob's verified bytes. If it is absent or damaged, drop its entries and raise `MissingBlob`."""
         data = self.store.get(blob_name(digest))

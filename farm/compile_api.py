@@ -20,7 +20,7 @@ from farm.shadowed_packages import own_packages
 from farm.spec.kernels import parse_options, resolve_targets
 from farm.spec.locations import Locations, locate
 from farm.spec.settings import Settings, cores
-from farm.weights.sources import GivenWeights, Source, source_from_bytes, source_from_file, with_weights
+from farm.weights.sources import GivenWeights, Source, source_from_bytes, source_from_file
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
 from workers.spec.targets import nearest_target
@@ -43,13 +43,13 @@ def compile(
 ) -> Program:
     """Compile MLIR, given as text, bytes, a `Path` or one of JAX's objects, or fetch it from the cache.
 
-    `weights` is a .safetensors or .npz file, a list of them, or a mapping from names to arrays.
+    `weights` is a .safetensors or .npz file, a list of them, or a mapping from names to arrays. The parameters of a
+    JAX function that it gives values to are left out when the program is called.
     """
     if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
         with own_packages():
-            from farm.frontends.jax_objects import JaxFunction, PytreeProgram
-        function = JaxFunction.of(source)
-        prepared = with_weights(function.source, {}, f"<{function.name}>", weights)
+            from farm.frontends.jax_objects import PytreeProgram, read_jax_object
+        prepared, function = read_jax_object(source, weights)
         return PytreeProgram(_compile(prepared, target, options), function)
     if isinstance(source, os.PathLike):
         return _compile(source_from_file(Path(source), weights), target, options)

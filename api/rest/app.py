@@ -32,7 +32,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     cache, hot = service.cache, HotBlobs(service.cache)
     app.include_router(jobs.router(service, EventStreams(service, max_streams)))
     app.include_router(entries.router(service))
-    app.include_router(blobs.router(cache, hot))
+    app.include_router(blobs.router(cache, hot, service.settings.max_blob_size))
     app.include_router(holds.router(cache))
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))

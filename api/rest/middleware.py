@@ -141,10 +141,8 @@ class AccessMiddleware:
             return (MAX_SOURCE_BYTES + 2**20, "an upload") if is_upload else (_MAX_FORM_BYTES, "a form")
         if scope["method"] != "PUT" or scope["path"].startswith("/v1/holds/"):
             return _MAX_JOB_BYTES, "a request"
-        # Any other PUT stores a blob. One under /v1/blobs is a source, and gets the lower of the two limits.
-        if scope["path"].startswith(access.TOOL_PATHS) or self._max_blob_size < MAX_SOURCE_BYTES:
-            return self._max_blob_size, "a blob"
-        return MAX_SOURCE_BYTES, "a source"
+        # Any other PUT stores a blob. One that is too large for a source is refused when a job names it as one.
+        return self._max_blob_size, "a blob"
 
     def _count(self, method: str, route: str, status: int, caller: Caller | None) -> None:
         """Count and log a response. Labels use the route, since a caller could invent any number of paths."""

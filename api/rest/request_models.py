@@ -6,6 +6,7 @@ checked later, by `KernelsBody.shards`. `json_bodies` and the middleware have al
 
 import base64
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Any, Self
 
@@ -13,19 +14,32 @@ from fastapi import HTTPException, Query
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from cache.entries import Cache
+from cache.errors import MissingBlob
 from cache.keys import digest_of
 from farm.errors import UsageError
 from farm.spec.fields import Digest
-from farm.spec.kernels import MAX_SHARDS, MAX_SOURCE_BYTES, check_name, check_shard_count, split_list
+from farm.spec.kernels import (
+    MAX_SHARDS,
+    MAX_SOURCE_BYTES,
+    MAX_WEIGHTS_BYTES,
+    check_name,
+    check_shard_count,
+    check_weights_size,
+    over_limit,
+    split_list,
+)
 from farm.spec.projects import check_project
 from farm.spec.shards import ShardSpec, link_specs
 from workers.spec.links import Interface
 from workers.spec.options import Options
 from workers.spec.spelling import suggest
 from workers.spec.targets import find_target
+from workers.spec.weights import ELEMENT_BYTES, SuppliedTensor, code_of, table_of, with_table
 
 # There are about a hundred targets, so these leave room for repeats.
 _MAX_TARGETS, _MAX_TARGETS_CHARACTERS = 1024, 16_384
+_MAX_WEIGHTS, _MAX_WEIGHT_RANK = 100_000, 64
+_MAX_COPIED_BYTES = 256 * 2**20
 _MAX_OPTIONS, _MAX_OPTION_LENGTH = 64, 1024
 # These options say something of each argument, and a whole model has thousands.
 _PER_ARGUMENT_OPTIONS = ("argument_shapes", "argument_values")
@@ -81,6 +95,12 @@ def _intern(value: Hashable) -> Hashable:
     return value
 
 
+def _check_dtype(name: str) -> str:
+    if name not in ELEMENT_BYTES:
+        raise ValueError(f"unknown dtype {name!a}. {suggest(name, ELEMENT_BYTES, 'Give its name in NumPy.')}")
+    return name
+
+
 def _resolve_targets(names: tuple[str, ...]) -> Hashable:
     return _intern(tuple(dict.fromkeys(find_target(name).name for name in target_names(names))))
 
@@ -108,6 +128,18 @@ class Body(BaseModel):
         return given
 
 
+class WeightBody(Body):
+    """A blob of row-major, little-endian elements."""
+
+    digest: Digest
+    dtype: Annotated[str, at_most(64), AfterValidator(_check_dtype), Field(examples=["float32"])]
+    shape: Annotated[tuple[Annotated[int, Field(ge=0, le=MAX_WEIGHTS_BYTES)], ...], at_most(_MAX_WEIGHT_RANK)]
+
+    def row(self) -> SuppliedTensor:
+        size = math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+        return SuppliedTensor(self.digest, size, self.dtype, self.shape, "the request")
+
+
 class KernelBody(Body):
     name: Annotated[str, at_most(1024), AfterValidator(check_name)]
     source: str | None = None
@@ -115,6 +147,9 @@ class KernelBody(Body):
     source_digest: Digest | None = None
     options: Annotated[Options, BeforeValidator(_bounded_options), AfterValidator(_intern)] = Options()
     targets: Targets = Field((), description="In place of the job's.")
+    weights: Annotated[dict[Annotated[str, at_most(1024)], WeightBody], at_most(_MAX_WEIGHTS)] = Field(
+        {}, description="The tensors that the source names, by name."
+    )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -136,6 +171,18 @@ class KernelBody(Body):
         if len(data) > MAX_SOURCE_BYTES:
             raise HTTPException(413, too_large)
         return data
+
+    def with_weights(self, source: bytes) -> bytes:
+        """Return the source with this kernel's weights added to its table."""
+        rows = {name: weight.row() for name, weight in self.weights.items()}
+        check_weights_size(sum(row.size for row in rows.values()), f"the kernel '{self.name}'")
+        try:
+            source = with_table(code_of(source), table_of(source) | rows)
+        except ValueError as error:
+            raise UsageError(f"the kernel '{self.name}': {error}") from None
+        if len(source) > MAX_SOURCE_BYTES:
+            raise HTTPException(413, over_limit(f"the source of '{self.name}'"))
+        return source
 
 
 EXAMPLE = """func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
@@ -161,21 +208,51 @@ class KernelsBody(Body):
         Nothing is stored. A source that the body only names by its digest must be in the cache already.
         """
         check_shard_count(sum(len(kernel.targets or self.targets) for kernel in self.kernels))
-        specs, sources = [], {}
-        for kernel in self.kernels:
-            if not (targets := kernel.targets or self.targets):
-                raise UsageError(f"the kernel '{kernel.name}' has no targets")
-            if (digest := kernel.source_digest) is None:
-                data = kernel.contents()
-                sources[digest := digest_of(data)] = data
-            specs += [ShardSpec(kernel.name, target, digest, kernel.options) for target in targets]
-        named_by_digest = {spec.source for spec in specs if spec.source not in sources}
+        sources: dict[str, bytes] = {}
+        digests = [kernel.source_digest or _add(sources, kernel.contents()) for kernel in self.kernels]
+        named_by_digest = set(digests) - sources.keys()
         sizes = cache.blob_sizes(named_by_digest) if named_by_digest else {}
         if unknown := named_by_digest - sizes.keys():
             raise UsageError(f"no source has the digest {min(unknown)}: send it to PUT /v1/blobs/{{sha256}} first")
         if max(sizes.values(), default=0) > MAX_SOURCE_BYTES:
             raise HTTPException(413, "a `source_digest` names a blob larger than the limit of 64 MiB for a source")
-        return specs, sources
+        specs, copied_bytes = [], 0
+        for kernel, digest in zip(self.kernels, digests, strict=True):
+            if not (targets := kernel.targets or self.targets):
+                raise UsageError(f"the kernel '{kernel.name}' has no targets")
+            if kernel.weights:
+                # A small request could name one large source many times over, and each use makes a copy of it.
+                source = sources[digest] if digest in sources else _read(cache, digest)
+                if (copied_bytes := copied_bytes + len(source)) > _MAX_COPIED_BYTES:
+                    raise HTTPException(413, "the sources of the kernels with `weights` have more than 256 MiB in all")
+                digest = _add(sources, kernel.with_weights(source))
+            specs += [ShardSpec(kernel.name, target, digest, kernel.options) for target in targets]
+        used = {spec.source for spec in specs}
+        return specs, {digest: data for digest, data in sources.items() if digest in used}
+
+    def check_weights_are_stored(self, cache: Cache) -> None:
+        """Raise unless every weight that the body lists has been uploaded. A lookup does not need that."""
+        weights = [(name, weight.row()) for kernel in self.kernels for name, weight in kernel.weights.items()]
+        sizes = cache.keep_blobs({row.digest for _, row in weights}) if weights else {}
+        for name, row in weights:
+            if row.digest not in sizes:
+                raise UsageError(f"the weight {name[:200]!a} is not here: send it to PUT /v1/blobs/{row.digest} first")
+            if sizes[row.digest] != row.size:
+                raise UsageError(
+                    f"the weight {name[:200]!a} has {sizes[row.digest]:,} bytes, and its type takes {row.size:,}"
+                )
+
+
+def _add(sources: dict[str, bytes], source: bytes) -> str:
+    sources[digest := digest_of(source)] = source
+    return digest
+
+
+def _read(cache: Cache, digest: str) -> bytes:
+    try:
+        return cache.read(digest)
+    except MissingBlob as error:
+        raise UsageError(f"{error}: send it to PUT /v1/blobs/{{sha256}} again") from None
 
 
 class LinksBody(KernelsBody):

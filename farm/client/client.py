@@ -3,9 +3,11 @@
 import base64
 import contextlib
 import logging
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
@@ -14,6 +16,7 @@ from pydantic import BaseModel
 
 from cache.keys import digest_of
 from farm.client.transport import Answer, TransientError, Transport
+from farm.client.weight_uploads import upload_weights
 from farm.errors import ArtifactError, UsageError
 from farm.spec.kernels import WeightBytes, check_source_size, parse_options, resolve_targets
 from farm.spec.projects import NO_PROJECT, check_project
@@ -29,6 +32,7 @@ from farm.spec.status import (
     WorkerList,
     WorkerStatus,
 )
+from farm.weights.sources import source_from_bytes, source_from_file
 from workers.spec.links import Interface
 from workers.spec.options import UNKEYED, Options
 
@@ -74,7 +78,11 @@ class Client:
         priority: int = 0,
         idempotency_key: str | None = None,
     ) -> str:
-        """Start a job, and return its id. Each kernel has a `name`, a `source`, and perhaps `options` and `targets`."""
+        """Start a job, and return its id.
+
+        Each kernel has a `name` and a `source`, and perhaps `options`, `targets` and `weights`. The source and the
+        weights are as for `farm.compile`, except that JAX's objects must be serialized.
+        """
         return self._submit(_kernel_requests(kernels, targets), priority, idempotency_key)
 
     def submit_links(
@@ -190,7 +198,8 @@ class Client:
         """Start a job and return its id. With `link`, the job links each kernel for that interface."""
         if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
             raise UsageError("an idempotency key is printable ASCII")
-        described, inlined_bytes = [], 0
+        kernels, described, inlined_bytes = list(kernels), [], 0
+        upload_weights(self._transport, {digest: each for kernel in kernels for digest, each in kernel.weights.items()})
         for kernel in kernels:
             is_inlined = len(kernel.source) <= _INLINE_BYTES and inlined_bytes < _INLINE_TOTAL_BYTES
             inlined_bytes += len(kernel.source) if is_inlined else 0
@@ -239,13 +248,19 @@ def _path_of(job: str) -> str:
 def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[KernelRequest]:
     """Check the dictionaries that a user gave. `targets` is for kernels that have none of their own."""
     default_targets = resolve_targets(targets)
-    required, optional = {"name", "source"}, {"options", "targets"}
+    required, optional = {"name", "source"}, {"options", "targets", "weights"}
     for kernel in kernels:
         if not required <= kernel.keys() <= required | optional:
-            raise UsageError(f"a kernel has a name, a source, and perhaps options and targets, not {list(kernel)}")
-        source = kernel["source"].encode() if isinstance(kernel["source"], str) else kernel["source"]
+            wanted = "a name, a source, and perhaps options, targets and weights"
+            raise UsageError(f"a kernel has {wanted}, not {list(kernel)}")
+        options = parse_options(kernel.get("options", {}))
         kernel_targets = resolve_targets(kernel.get("targets", ())) or default_targets
-        yield KernelRequest(kernel["name"], source, parse_options(kernel.get("options", {})), kernel_targets)
+        given, weights = kernel["source"], kernel.get("weights")
+        if isinstance(given, os.PathLike):
+            source = source_from_file(Path(given), weights)
+        else:
+            source = source_from_bytes(given.encode() if isinstance(given, str) else given, kernel["name"], weights)
+        yield KernelRequest(kernel["name"], source.contents, options, kernel_targets, source.weights)
 
 
 def _describe(kernel: KernelRequest, uploaded_as: str | None) -> dict[str, Any]:

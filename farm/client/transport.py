@@ -68,13 +68,18 @@ class Transport:
         """Send a request with retries, so it must do no harm if it arrives twice.
 
         A status other than a success or `allow` raises. `content` holds httpx's keywords, such as `json` or `timeout`.
+        With `is_long=True`, the time for retries starts at the first failure, since one attempt may outlast it.
         """
+        is_long = content.pop("is_long", False)
 
         def attempt() -> httpx.Response:
             with self.stream(method, path, allow, **content) as response:
                 response.read()
                 return response
 
+        if is_long:
+            with contextlib.suppress(TransientError):
+                return attempt()
         return self.retrying()(attempt)
 
     def ask(self, shape: type[Answer], method: str, path: str, **content: Any) -> Answer:

@@ -126,9 +126,13 @@ def check_name(name: str) -> str:
     return name
 
 
+def over_limit(label: str) -> str:
+    return f"{label} is larger than the limit of 64 MiB for a source's code"
+
+
 def check_source_size(size: int, label: str) -> None:
     if size > MAX_SOURCE_BYTES:
-        raise UsageError(f"{label} is larger than the limit of 64 MiB for a source's code")
+        raise UsageError(over_limit(label))
 
 
 def check_weights_size(size: int, label: str) -> None:

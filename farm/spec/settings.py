@@ -83,8 +83,8 @@ class MaintenanceSettings(Settings):
     """Adds the cache's limits, for `farm cache` and the server."""
 
     max_size: Size = ByteSize(50 * 2**30)
-    # The upper bound is the most that S3 takes in one PUT.
-    max_blob_size: Annotated[Size, Field(le=5 * 2**30)] = ByteSize(2 * 2**30)
+    # A weight is one blob, and the largest embedding tables have several GiB.
+    max_blob_size: Annotated[Size, Field(le=2**40)] = ByteSize(16 * 2**30)
     grace: Duration = 3600
     keep_jobs: Duration = 7 * 86400
 

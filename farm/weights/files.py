@@ -11,14 +11,14 @@ from farm.weights.tensors import Tensor
 
 # An index lists the files of a sharded checkpoint, as Hugging Face's libraries write it.
 _INDEX_SUFFIX = ".safetensors.index.json"
-SUFFIXES = (".safetensors", ".npz", _INDEX_SUFFIX)
+WEIGHT_SUFFIXES = (".safetensors", ".npz", _INDEX_SUFFIX)
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def files_beside(source: Path) -> list[Path]:
     stem = source.parent / stem_of(source)
-    return [path for suffix in SUFFIXES if _is_there(path := Path(f"{stem}{suffix}"))]
+    return [path for suffix in WEIGHT_SUFFIXES if _is_there(path := Path(f"{stem}{suffix}"))]
 
 
 def _is_there(path: Path) -> bool:

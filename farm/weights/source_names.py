@@ -20,7 +20,7 @@ _NAMES = (
     rb"dense_resource\s*<\s*(?P<used>%(name)b)"
     rb'|[{,]\s*(?P<defined>%(name)b)\s*:\s*"0x'
     rb'|"?farm\.weight"?\s*(?:\(\s*\)[^}]*?\bname\s*)?=\s*(?P<declared>%(string)b)'
-    rb"|loc\s*\(\s*(?P<location>%(string)b)"
+    rb"|loc\s*\(\s*(?P<location>%(string)b)(?!\s*:)"
     rb"|//.*|%(string)b" % {b"name": RESOURCE_NAME, b"string": STRING}
 )
 _ESCAPES = {b"n": b"\n", b"t": b"\t"}
@@ -46,7 +46,7 @@ class SourceNames:
 def names_in(code: bytes) -> SourceNames:
     if is_binary(code):
         locations, resources = names_in_bytecode(code)
-        # Which string the attribute holds is not known without parsing the ops.
+        # Which strings the attributes hold is not known without parsing the ops.
         has_attribute = WEIGHT_ATTRIBUTE in locations
         declared = {*resources, *(locations if has_attribute else ())}
     else:

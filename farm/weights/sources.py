@@ -13,19 +13,39 @@ from typing import Any, TypeAlias
 
 from farm.errors import UsageError
 from farm.shadowed_packages import own_packages
-from farm.spec.kernels import Kernel, Origin, check_name, check_source_size, check_weights_size, read_source, stem_of
+from farm.spec.kernels import (
+    MAX_SOURCE_BYTES,
+    Kernel,
+    Origin,
+    check_name,
+    check_source_size,
+    check_weights_size,
+    read_source,
+    stem_of,
+)
 from farm.spec.settings import cores
 from farm.weights.files import files_beside, tensors_in
 from farm.weights.source_names import names_in
-from farm.weights.tensors import PIECE_BYTES, Tensor
+from farm.weights.tensors import PIECE_BYTES, RangeReader, Tensor, file_reader, memory_reader
+from workers.compiler.frontend.parse.formats import BYTECODE_MAGIC, is_binary
 from workers.spec.options import Options
-from workers.spec.weights import ELEMENT_BYTES, EXTRACTED_PREFIX, SuppliedTensor, code_of, table_of, with_table
+from workers.spec.weights import (
+    ELEMENT_BYTES,
+    EXTRACTED_PREFIX,
+    SuppliedTensor,
+    code_of,
+    has_table,
+    table_of,
+    with_table,
+)
 
 # Weights as a user names them: a file, several files, or arrays by name. With None, they are looked for beside the
 # source.
 GivenWeights: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, Any] | None"
 
 _log = logging.getLogger(__name__)
+# A source up to this size keeps its constants, and a worker takes them out. The key is the same either way.
+MIN_EXTRACTED_BYTES = 2**20
 # A table lists at most this many of the tensors that the source does not use, from which errors suggest a name.
 _MAX_UNUSED_ROWS = 2000
 _MAX_HASHING_THREADS = 8
@@ -53,12 +73,35 @@ def kernel_from_file(path: Path, targets: Iterable[str], options: Options, weigh
 
 
 def source_from_file(path: Path, weights: GivenWeights = None) -> Source:
-    return source_from_bytes(read_source(path), str(path), weights, path)
+    try:
+        if (size := path.stat().st_size) <= MIN_EXTRACTED_BYTES:
+            return source_from_bytes(read_source(path), str(path), weights, path)
+        code, constants = _extracted(file_reader(path), size, str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return with_weights(code, constants, str(path), weights, path)
 
 
 def source_from_bytes(data: bytes, label: str, weights: GivenWeights = None, path: Path | None = None) -> Source:
     """Do what `source_from_file` does for a source in memory. Weight files are looked for beside `path`."""
-    return with_weights(data, {}, label, weights, path)
+    is_small = len(data) <= MIN_EXTRACTED_BYTES
+    code, constants = (data, {}) if is_small else _extracted(memory_reader(data), len(data), label)
+    return with_weights(code, constants, label, weights, path)
+
+
+def _extracted(read: RangeReader, size: int, label: str) -> tuple[bytes, dict[str, Tensor]]:
+    """Return a large source's code, and the constants that have left it."""
+    with own_packages():
+        from farm.weights.bytecode_constants import extract_from_bytecode
+        from farm.weights.text_constants import extract_from_text
+    start = next(read(0, PIECE_BYTES), b"")
+    if not is_binary(start) and not has_table(start):
+        return extract_from_text(read, size, label)
+    is_too_large = size > MAX_SOURCE_BYTES and not has_table(start)
+    if is_too_large and any(BYTECODE_MAGIC in each for each in read(0, MAX_SOURCE_BYTES)):
+        return extract_from_bytecode(read, size, label)
+    check_source_size(size, label)
+    return b"".join(read(0, size)), {}
 
 
 def with_weights(
@@ -126,7 +169,7 @@ def _listed(weights: GivenWeights) -> _Listed:
     return [named for file in files for named in tensors_in(file)]
 
 
-def weight_files(weights: object) -> list[Path] | None:
+def weight_files(weights: Any) -> list[Path] | None:
     """Return the files that `weights` names without repeats, or None if it is anything but files."""
     files = weights if isinstance(weights, list | tuple) else [weights]
     return list(dict.fromkeys(map(Path, files))) if all(isinstance(f, str | os.PathLike) for f in files) else None

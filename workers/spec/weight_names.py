@@ -5,8 +5,10 @@ JAX names each argument of `main` by its path, such as `params['encoder']['w']`,
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+from workers.spec.weights import SuppliedTensor
 
 # An argument with this attribute is the weight that the attribute names.
 WEIGHT_ATTRIBUTE = "farm.weight"
@@ -33,7 +35,9 @@ class ArgumentPath:
     @property
     def spellings(self) -> list[str]:
         """The names that a file may have for it, longest first."""
-        paths = [self.root + self.steps, self.root[1:] + self.steps, self.steps]
+        paths = [self.root + self.steps, self.steps]
+        if self.root[0] == "kwargs":
+            paths.insert(1, self.root[1:] + self.steps)
         # Flax wraps a model's parameters in {"params": …}, and checkpoints often leave that out.
         if self.steps[:1] == ("params",):
             paths.append(self.steps[1:])
@@ -44,20 +48,22 @@ def dotted(name: str) -> str:
     return name.replace("/", ".")
 
 
-def match_arguments(paths: Mapping[int, ArgumentPath], tensors: Collection[str]) -> dict[int, str]:
+def match_arguments(paths: Mapping[int, ArgumentPath], table: Mapping[str, SuppliedTensor]) -> dict[int, str]:
     """Return a tensor's name for each argument that is a weight, by the argument's position.
 
     A parameter is bound whole or not at all. So if only some of its leaves match, the others get the names that they
     would have in the file, for the caller to report as missing.
     """
-    by_spelling = {dotted(name): name for name in sorted(tensors, reverse=True)}
+    by_spelling = {
+        dotted(name): name for name in sorted(table, reverse=True) if table[name].digest and table[name].file
+    }
     found: dict[int, str] = {}
     # For each parameter that has a match, this says which of the spellings the file uses.
     styles: dict[tuple[str, ...], int] = {}
     for position, path in paths.items():
         for style, spelling in enumerate(path.spellings):
-            if spelling in by_spelling:
-                found[position] = by_spelling[spelling]
+            if (name := by_spelling.get(spelling)) and (path.steps or not table[name].is_found):
+                found[position] = name
                 styles.setdefault(path.root, style)
                 break
     return {

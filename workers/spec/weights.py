@@ -20,6 +20,9 @@ from cache.keys import DIGEST_PATTERN, canonical_json, key_of
 ARTIFACT_PREFIX = "weight:"
 # A constant of this many bytes is a weight, unless all its elements are equal.
 MIN_WEIGHT_BYTES = 4096
+CONSTANT_OPS = ("stablehlo.constant", "mhlo.constant", "chlo.constant", "arith.constant", "tf.Const")
+# The regions of the ops with these prefixes run inside a kernel, where there are no weights.
+KERNEL_OPS = ("linalg.", "gpu.")
 # In a table, a name with this prefix stands for a constant that the client took out of the source. The parser names it
 # as it would have named that constant, so that the key does not depend on who took it out.
 EXTRACTED_PREFIX = "farm.extracted."
@@ -92,14 +95,18 @@ def with_table(code: bytes, table: Mapping[str, SuppliedTensor]) -> bytes:
     return b"".join([_TABLE_MAGIC, rows.encode(), b"\n", code]) if table else code
 
 
+def has_table(source: bytes) -> bool:
+    return source.startswith(_TABLE_MAGIC)
+
+
 def code_of(source: bytes) -> bytes:
     """Return the source without its table."""
-    return source.split(b"\n", 2)[-1] if source.startswith(_TABLE_MAGIC) else source
+    return source.split(b"\n", 2)[-1] if has_table(source) else source
 
 
 def table_of(source: bytes) -> dict[str, SuppliedTensor]:
     """Return the source's table, which is empty if it has none. Raise ValueError if it is damaged."""
-    if not source.startswith(_TABLE_MAGIC):
+    if not has_table(source):
         return {}
     try:
         rows = json.loads(source[len(_TABLE_MAGIC) : source.index(b"\n", len(_TABLE_MAGIC))])

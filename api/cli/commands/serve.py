@@ -19,7 +19,7 @@ def serve(
     store: flags.Store = None,
     db: flags.Db = None,
     max_size: flags.MaxSize = None,
-    max_blob_size: Annotated[str | None, typer.Option(help="The largest upload. Default: 2GiB.")] = None,
+    max_blob_size: Annotated[str | None, typer.Option(help="The largest upload. Default: 16GiB.")] = None,
     grace: flags.Grace = None,
     keep_jobs: flags.KeepJobs = None,
     max_queued: Annotated[int | None, typer.Option(help="Unfinished shards to accept. Default: 1,000,000.")] = None,

@@ -1,6 +1,8 @@
 """/submit, which starts a job from pasted or uploaded kernels, and the same form filled in from an earlier shard."""
 
+import contextlib
 import json
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -15,7 +17,9 @@ from api.dashboard.rendering import render
 from api.dashboard.shell_commands import changed_options
 from api.dashboard.visitors import MAX_FILES, CurrentVisitor, Visitor, read_form, text_of
 from api.rest.request_models import EXAMPLE, target_names
-from cache.keys import digest_of
+from cache.entries import Cache
+from cache.errors import MissingBlob
+from cache.keys import DIGEST_PATTERN, digest_of
 from farm.coordination.job_status import whole_job_id
 from farm.coordination.jobs import QueueFull, Submission
 from farm.errors import UsageError
@@ -26,8 +30,10 @@ from farm.serving.service import Service
 from farm.spec.kernels import MAX_SOURCE_BYTES, check_name, check_source_size, parse_options, stem_of
 from farm.spec.projects import NO_PROJECT
 from farm.spec.shards import ShardSpec
+from farm.weights.files import WEIGHT_SUFFIXES
 from workers.spec.options import Options
 from workers.spec.targets import UnknownTarget, find_target
+from workers.spec.weights import SuppliedTensor, has_table, table_of, with_table
 
 # The form has a checkbox for each of these targets, labelled with a well-known model. Any other can be typed in.
 _OFFERED = {
@@ -41,13 +47,15 @@ _OPTIONS = ("entry", "tile_sizes", "unroll_factors", "max_supported_rank", "enab
 # In a longer text, a browser takes seconds over each keystroke.
 _MAX_EDITED_CHARACTERS = 2**21
 _MAX_OPTIONS_CHARACTERS = 2**16
+# The printed form of a binary source has this in place of each constant that became a weight.
+_EXTRACTED_CONSTANT = '"farm.weight"() {name = "constant.'
 
 
 def router(service: Service, printer: IrPrinter) -> APIRouter:
     routes, database = APIRouter(), service.cache.database
 
     def page(request: Request, form: FormData, error: str | None = None, status: int = 200, note: str = "") -> Response:
-        fields = ("name", "source", "other_targets", "other_options", "retry_of", *_OPTIONS)
+        fields = ("name", "source", "other_targets", "other_options", "retry_of", "weights_of", *_OPTIONS)
         typed = {name: text_of(form, name) for name in fields}
         limits = {"max_bytes": MAX_SOURCE_BYTES, "max_files": MAX_FILES}
         shown: dict[str, Any] = {"typed": typed, "chosen": form.getlist("targets"), "offered": _OFFERED, **limits}
@@ -66,7 +74,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
     def accept(request: Request, visitor: Visitor, form: FormData) -> Response:
         """Start the form's job and redirect to it, or show the form again with the error."""
         try:
-            kernels, targets = _kernels(form), _targets(form)
+            kernels, targets = _kernels(form, _earlier_table(service.cache, visitor, form)), _targets(form)
             options = _options(form)
             specs, sources = [], {}
             for name, source in kernels:
@@ -91,16 +99,19 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
         if not isinstance(view.build.options, Options):
             raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
         stored = await run_in_threadpool(source_of, service.cache, view.build)
-        _, source = stored or ("", b"")
+        digest, source = stored or ("", b"")
         text = await printer.source(source) if stored else None
         note = ""
         if text is None:
             note = "its source is no longer in the cache, or cannot be read: paste or upload another"
         elif len(text) > _MAX_EDITED_CHARACTERS:
             text, note = "", "its source is too long to edit here: upload the edited file"
+        elif binary_form(source) and _EXTRACTED_CONSTANT in text:
+            text, note = "", "its text would lack the values of its constants: upload the edited file"
         elif binary := binary_form(source):
             note = f"it was submitted as {binary.name}. This is the same program as text"
-        return await run_in_threadpool(page, request, _filled_in(view, text or ""), note=note)
+        form = _filled_in(view, text or "", digest if has_table(source) else "")
+        return await run_in_threadpool(page, request, form, note=note)
 
     @routes.post("/submit")
     async def submit(request: Request, visitor: CurrentVisitor) -> Response:
@@ -114,7 +125,7 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
     return routes
 
 
-def _filled_in(view: BuildView, source: str) -> FormData:
+def _filled_in(view: BuildView, source: str, weights_of: str) -> FormData:
     """Fill in the form from a shard. Other targets are ticked if their source, options and state match."""
     build, options = view.build, changed_options(view.build)
     targets = [
@@ -122,7 +133,7 @@ def _filled_in(view: BuildView, source: str) -> FormData:
         for each in view.all_targets
         if (each.source, each.state) == (build.source, build.state) and changed_options(each) == options
     ]
-    fields = {"name": build.kernel, "source": source, "retry_of": build.job or ""}
+    fields = {"name": build.kernel, "source": source, "retry_of": build.job or "", "weights_of": weights_of}
     for name in options.keys() & _OPTIONS:
         value = options.pop(name)
         fields[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -144,15 +155,28 @@ def _options(form: FormData) -> Options:
     return parse_options(others | {name: value for name in _OPTIONS if (value := text_of(form, name).strip())})
 
 
-def _kernels(form: FormData) -> list[tuple[str, bytes]]:
-    """Return the name and the source of each pasted or uploaded kernel."""
+def _earlier_table(cache: Cache, visitor: Visitor, form: FormData) -> dict[str, SuppliedTensor]:
+    """Return the table of the source that is being edited, so that the edited code keeps its weights."""
+    if not (digest := text_of(form, "weights_of")):
+        return {}
+    visitor.require("read")
+    if re.fullmatch(DIGEST_PATTERN, digest) and 0 < cache.blob_sizes([digest]).get(digest, 0) <= MAX_SOURCE_BYTES:
+        with contextlib.suppress(MissingBlob, ValueError):
+            return table_of(cache.read(digest))
+    raise UsageError("the weights of the edited source are no longer in the cache: build it with `farm compile`")
+
+
+def _kernels(form: FormData, table: dict[str, SuppliedTensor]) -> list[tuple[str, bytes]]:
+    """Return the name and the source of each pasted or uploaded kernel. The pasted one gets this table of weights."""
     uploads = [each for each in form.getlist("files") if isinstance(each, UploadFile) and each.filename]
+    if any(str(each.filename).endswith(WEIGHT_SUFFIXES) for each in uploads):
+        raise UsageError("this form takes no weight files: build a model that has one with `farm compile --server`")
     # A browser sends a quote in a file's name as %22.
     kernels = [(stem_of(PurePosixPath(str(each.filename).replace("%22", '"'))), each.file.read()) for each in uploads]
     name = text_of(form, "name").strip()
     if (pasted := text_of(form, "source")).strip():
         # A browser sends every line's end as CR LF, whatever was pasted.
-        kernels.insert(0, (name or "kernel", pasted.replace("\r\n", "\n").encode()))
+        kernels.insert(0, (name or "kernel", with_table(pasted.replace("\r\n", "\n").encode(), table)))
     elif name and len(kernels) > 1:
         raise UsageError("several files go by their own names: leave Name empty")
     elif name and kernels:

@@ -39,16 +39,20 @@ class Constant:
     @property
     def resource_name(self) -> str:
         """The resource's name. MLIR puts one that is not an identifier in quotes, with escapes."""
-        return str(front.attribute(self.contents).value) if self.contents.startswith('"') else self.contents
+        is_quoted = self.contents.startswith('"')
+        return str(front.attribute(self.contents).value_bytes.decode(errors="replace")) if is_quoted else self.contents
+
+    @property
+    def is_defined(self) -> bool:
+        """Whether the source holds the bytes of this resource. There may be none, for an empty tensor."""
+        return self._resource_bytes is not None
 
     @functools.cached_property
     def data(self) -> bytes:
         """Its bytes as memory holds them. They are empty for a resource with no definition, and for a complex list."""
-        if self.is_resource:
-            return self._resource_bytes()
         type_ = TensorType.of(self.type_)
-        if self.is_hexadecimal:
-            data = bytes.fromhex(self.contents[len('"0x') : -1])
+        if self.is_resource or self.is_hexadecimal:
+            data = (self._resource_bytes or b"") if self.is_resource else bytes.fromhex(self.contents[len('"0x') : -1])
             return bytes(map(bool, data)) if type_.element == "i1" else data
         if self.value is None:
             return b""
@@ -59,7 +63,8 @@ class Constant:
         printed = str(front.ir.Attribute.parse(longer, front.context))
         return bytes.fromhex(printed.split('"')[1].removeprefix("0x"))[: count * ELEMENTS[type_.element].bytes]
 
-    def _resource_bytes(self) -> bytes:
+    @functools.cached_property
+    def _resource_bytes(self) -> bytes | None:
         """Read the resource by printing a module that holds only this op.
 
         The resource is printed after the module, in hexadecimal: four bytes of alignment, and then the data.
@@ -67,8 +72,8 @@ class Constant:
         module = front.module()
         with front.at(body_of(module)):
             front.clone(self.op)
-        printed = re.search(r'dialect_resources:.*?"0x.{8}(\w*)"', module.get_asm(assume_verified=True), re.DOTALL)
-        return bytes.fromhex(printed[1]) if printed else b""
+        printed = re.search(r': "0x.{8}(\w*)"\s*}\s*}\s*#-}', module.get_asm(assume_verified=True))
+        return bytes.fromhex(printed[1]) if printed else None
 
 
 def constant_in(op: Op) -> Constant | None:

@@ -1,6 +1,7 @@
 """Reads MLIR bytecode into a module. That includes StableHLO's portable artifacts, which use a versioned dialect."""
 
 import re
+import tempfile
 from typing import Any
 
 from jaxlib.mlir._mlir_libs import _stablehlo
@@ -13,6 +14,8 @@ from workers.compiler.ir.diagnostics import Diagnostic
 
 # Bytecode starts with its magic, one byte for the format's version, and the name of the program that wrote it.
 _PORTABLE_HEADER = re.compile(re.escape(BYTECODE_MAGIC) + rb".StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
+_MISALIGNED = "is not aligned"
+_MIN_MAPPED_BYTES, _MAX_COPIES = 2**16, 256
 
 
 def read_bytecode(source: bytes) -> Op:
@@ -24,11 +27,33 @@ def read_bytecode(source: bytes) -> Op:
 
 def _read_plain(source: bytes) -> Op:
     try:
-        return front.copy_of(front.ir.Module.parse(source, front.context).operation)
+        return front.copy_of(_parse_aligned(source).operation)
     except (front.ir.MLIRError, UnicodeDecodeError) as error:
         reasons = [_message(each) for each in getattr(error, "error_diagnostics", ())]
         hint = "It is damaged, or from another version of MLIR. Text and portable artifacts outlast versions."
         raise Diagnostic(": ".join(["the MLIR bytecode cannot be read", *reasons[:1]]), hint) from None
+
+
+def _parse_aligned(source: bytes) -> Any:
+    """Parse bytecode. MLIR refuses it unless its address is as aligned as its resources, which may ask for 64 bytes.
+
+    Python has no way to ask for aligned bytes. MLIR maps a large file, which aligns it to a page. A small source is
+    copied until one of the copies happens to be aligned.
+    """
+    copies = [source]
+    while True:
+        try:
+            return front.ir.Module.parse(copies[-1], front.context)
+        except front.ir.MLIRError as error:
+            is_misaligned = any(_MISALIGNED in _message(each) for each in error.error_diagnostics)
+            if not is_misaligned or len(copies) > _MAX_COPIES:
+                raise
+        if len(source) >= _MIN_MAPPED_BYTES:
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(source)
+                file.flush()
+                return front.ir.Module.parseFile(file.name, front.context)
+        copies.append(bytes(bytearray(source)))
 
 
 def _read_portable(source: bytes, version: str) -> Op:

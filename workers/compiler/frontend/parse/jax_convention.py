@@ -6,14 +6,16 @@ and a text source can state them too:
     module attributes {farm.kept_arguments = [true, false], farm.platforms = ["cpu", "cuda"]} { ... }
 """
 
+import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from workers.compiler.ir.core import Op
+from workers.compiler.ir.core import Op, body_of
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import functions_in
 
-MAIN = "main"
+MAIN, _WRAPPED_MAIN = "main", "_wrapped_jax_export_main"
 _PLATFORMS, _KEPT = "farm.platforms", "farm.kept_arguments"
 
 
@@ -41,6 +43,18 @@ class Convention:
         """Read the convention from the module's attributes."""
         return Convention(_items(module, _PLATFORMS, str, '"cpu", "cuda"'), _items(module, _KEPT, bool, "true, false"))
 
+    @staticmethod
+    def remove_arguments(module: Op, positions: Container[int], ir: Any) -> None:
+        """Take arguments of `main` out of the module's record, as if the Python function had never had them.
+
+        They are not marked as dropped, since a caller could then pass values for them that would be ignored.
+        """
+        if kept := Convention.of(module).kept:
+            numbers = itertools.count()
+            del module.attributes[_KEPT]
+            remaining = (is_kept for is_kept in kept if not is_kept or next(numbers) not in positions)
+            Convention(kept=tuple(remaining)).write(module, ir)
+
     def check(self, module: Op) -> None:
         """Raise a diagnostic if the module's `main` does not take the arguments that the convention says."""
         if not self.platforms and not self.kept:
@@ -64,6 +78,23 @@ def takes_platform_index(function: Op) -> bool:
         return False
     of_first: Any = next(iter(function.attributes["arg_attrs"]), {})
     return "jax.global_constant" in of_first and str(of_first["jax.global_constant"]) == '"_platform_index"'
+
+
+def argument_names(module: Op) -> list[str]:
+    """JAX's name for each argument of `main`, such as `params['w']`, or "". JAX gives them as the locations."""
+    functions = functions_in(module)
+    names = []
+    for argument in body_of(functions[MAIN]).arguments:
+        named: Any = argument
+        # With symbolic shapes, `main` only checks them, and the function that it calls has the names.
+        for use in argument.uses if _WRAPPED_MAIN in functions else ():
+            if (call := use.owner.operation).name == "func.call" and call.attributes["callee"].value == _WRAPPED_MAIN:
+                named = body_of(functions[_WRAPPED_MAIN]).arguments[use.operand_number]
+        try:
+            names.append(str(getattr(named.location, "name_str", "")))
+        except UnicodeDecodeError:
+            names.append("")
+    return names
 
 
 def describe_dropped(module: Op, entry: str) -> dict[str, Any]:

@@ -3,20 +3,22 @@
     %0 = stablehlo.constant dense<"0x…"> : tensor<64x64xf32>          "farm.weight"() {name = "constant.0", number = 0}
     %1 = stablehlo.constant dense_resource<bias> : tensor<64xf32>     "farm.weight"() {name = "bias", number = 1}
 
-A weight is a large constant, or a resource that the source names and does not define. A module that has one also loses
-its small floating-point tensors, such as biases, since those change whenever the large ones do. Scalars, splats and
-small integer tensors are code: they may be folded, or serve as shapes.
+A weight is a large constant, a resource that the source names and does not define, or an argument that is bound by
+name. A module that has one also loses its small floating-point tensors, such as biases, since those change whenever the
+large ones do. Scalars, splats and small integer tensors are code: they may be folded, or serve as shapes.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from cache.keys import digest_of
+from workers.compiler.frontend.parse.constant_ops import EXTRACTED, constant_ops_in
+from workers.compiler.frontend.parse.weight_arguments import bind_arguments
 from workers.compiler.ir.constants import Constant, constant_in
 from workers.compiler.ir.contexts import front
-from workers.compiler.ir.core import Op, TensorType, definitions_in, ops_in
+from workers.compiler.ir.core import Op, TensorType
 from workers.compiler.ir.core import replace as replace_op
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.elements import ELEMENTS
@@ -25,9 +27,6 @@ from workers.compiler.ir.signature import checked_type
 from workers.spec.spelling import suggest
 from workers.spec.weights import ANY_FLOAT8, EXTRACTED_PREFIX, MIN_WEIGHT_BYTES, SuppliedTensor, Weight
 
-_CONSTANT_OPS = ("stablehlo.constant", "mhlo.constant", "chlo.constant", "arith.constant", "tf.Const")
-# The regions of these ops run inside a kernel, where there are no weights.
-_KERNEL_OPS = ("linalg.", "gpu.")
 _MAX_NAME_LENGTH = 1024
 
 
@@ -58,7 +57,8 @@ class _Use:
 
 def take_weights(module: Op, table: Mapping[str, SuppliedTensor]) -> Weights:
     """Replace the module's weights by `farm.weight` ops, and return them. `table` has the values of the named ones."""
-    uses = [use for function in definitions_in(module, "func.func") for op in _ops_in(function) if (use := _use(op))]
+    arguments = bind_arguments(module, table)
+    uses = [use for op in constant_ops_in(module) if (use := _use(op))]
     weights, numbers = Weights(), dict[str | Op, int]()
     if not any(use.name or use.size >= MIN_WEIGHT_BYTES for use in uses):
         return weights
@@ -71,7 +71,9 @@ def take_weights(module: Op, table: Mapping[str, SuppliedTensor]) -> Weights:
         dtype, shape = ELEMENTS[use.type_.element].dtype, tuple(size or 0 for size in use.type_.sizes or ())
         if number == len(weights.listed):
             declared = Weight(use.name if use.name and is_named else next(new_names), dtype, shape, use.size)
-            weights.listed.append(_with_value(declared, use, table, weights))
+            # The IR of a JIT kernel has no table, since its variants take the weights that the kernel has loaded.
+            has_no_value = not table and use.op.name == WEIGHT and use.op not in arguments
+            weights.listed.append(declared if has_no_value else _with_value(declared, use, table, weights))
         if ((weight := weights.listed[number]).dtype, weight.shape) != (dtype, shape):
             raise Diagnostic(f"the weight '{weight.name}' has two types", "Give it one type.", use.op.location)
         with front.at(use.op), front.located(use.op.location):
@@ -80,29 +82,21 @@ def take_weights(module: Op, table: Mapping[str, SuppliedTensor]) -> Weights:
     return weights
 
 
-def _ops_in(holder: Op) -> Iterator[Op]:
-    for region in holder.regions:
-        for block in region.blocks:
-            for op in ops_in(block):
-                if (name := op.name) in _CONSTANT_OPS or name == WEIGHT:
-                    yield op
-                elif len(op.regions) and not name.startswith(_KERNEL_OPS):
-                    yield from _ops_in(op)
-
-
 def _use(op: Op) -> _Use | None:
     """Describe an op that is a weight, or that would be one beside others. `legalize` reports a malformed constant."""
-    if op.name == WEIGHT:
+    if op.name in (WEIGHT, EXTRACTED):
         return _declared(op)
     if len(op.results) != 1 or not isinstance(op.results[0].type, front.ir.RankedTensorType):
         return None
     type_ = TensorType.of(op.results[0].type)
-    if not type_.sizes or not all(type_.sizes) or type_.element not in ELEMENTS or type_.element == "index":
+    if None in (type_.sizes or ()) or type_.element not in ELEMENTS or type_.element == "index":
         return None
     if not (constant := constant_in(op)) or constant.type_ != op.results[0].type or constant.is_splat:
         return None
-    if constant.is_resource and not constant.data:
+    if constant.is_resource and not constant.is_defined:
         return _Use(op, type_, name=constant.resource_name)
+    if not type_.sizes or not all(type_.sizes):
+        return None
     use = _Use(op, type_, constant=constant)
     is_weight = use.size >= MIN_WEIGHT_BYTES or ELEMENTS[type_.element].kind == "f"
     return use if is_weight and len(constant.data) == use.size else None
@@ -111,10 +105,10 @@ def _use(op: Op) -> _Use | None:
 def _declared(op: Op) -> _Use:
     """Check a `farm.weight` op that the source already has."""
     name = op.attributes["name"] if "name" in op.attributes else None  # noqa: SIM401
-    if isinstance(name, front.ir.StringAttr) and name.value and len(op.results) == 1 and not len(op.operands):
+    if isinstance(name, front.ir.StringAttr) and name.value_bytes and len(op.results) == 1 and not len(op.operands):
         type_ = checked_type(op.results[0].type, op.location)
         if isinstance(op.results[0].type, front.ir.RankedTensorType) and None not in (type_.sizes or ()):
-            return _Use(op, type_, name=name.value)
+            return _Use(op, type_, name=name.value_bytes.decode(errors="replace"))
     raise Diagnostic("a weight needs a name and a static shape", "Give it both.", op.location)
 
 
@@ -124,9 +118,6 @@ def _with_value(declared: Weight, use: _Use, table: Mapping[str, SuppliedTensor]
         weights.blobs[digest := digest_of(use.constant.data)] = use.constant.data
         return replace(declared, digest=digest)
     name = use.name or ""
-    if not table and use.op.name == WEIGHT:
-        # This is the IR of a JIT kernel, whose variants take the weights that the kernel has loaded.
-        return declared
     if problem := _problem(declared, name, table):
         weights.problems.append(Diagnostic(*problem, use.op.location))
         return declared
@@ -140,7 +131,7 @@ def _problem(declared: Weight, name: str, table: Mapping[str, SuppliedTensor]) -
     if (tensor := table.get(name)) is None or not tensor.digest:
         if files := ", ".join(dict.fromkeys(each.file for each in table.values() if each.file)):
             return f"the weight '{name}' is not in {files}", suggest(name, table, "Add it to that file.")
-        hint = "Put a .safetensors or .npz file of the source's name beside it, or keep its `dialect_resources`."
+        hint = "Put a .safetensors or .npz file of the source's name beside it, or name one with `weights`."
         return f"the weight '{name}' has no values", hint
     subject = f"the weight '{declared.name}'" + (f" in {tensor.file}" if tensor.file else "")
     has_dtype = tensor.dtype == declared.dtype or (tensor.dtype == ANY_FLOAT8 and declared.dtype.startswith(ANY_FLOAT8))
