@@ -162,7 +162,7 @@ HOSTILE = {
         "not of that key",
     ),
     "an unknown namespace": (lambda members: with_entry(members, {"namespace": "x", "name": "y"}), "not of that key"),
-    "a later format": (lambda members: with_contents(members, lambda it: it.update(format=2)), "later kernel-farm"),
+    "a later format": (lambda members: with_contents(members, lambda it: it.update(format=3)), "later kernel-farm"),
     "an odd kernel": (
         lambda members: with_contents(members, lambda it: next(iter(it["entries"].values())).update(kernels={"\0": 1})),
         "archive.json is damaged",

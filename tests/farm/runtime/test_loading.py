@@ -54,7 +54,7 @@ def rewrite(folder, change):
         (lambda folder: (folder / "host.so").unlink(), "cannot read .*host.so"),
         (lambda folder: (folder / "metadata.json").write_text("[1"), "is damaged"),
         (lambda folder: (folder / "metadata.json").unlink(), "cannot read .*metadata.json"),
-        (lambda folder: rewrite(folder, lambda each: each.update(format=2)), "has format 2"),
+        (lambda folder: rewrite(folder, lambda each: each.update(format=3)), "has format 3"),
         (lambda folder: rewrite(folder, lambda each: each["targets"]["sim"].pop("signature")), "is damaged"),
         (lambda folder: rewrite(folder, lambda each: each["targets"]["sim"]["files"].update(host="../x")), "outside"),
     ],
