@@ -147,7 +147,7 @@ def _header(parts: Parts, symbol: str) -> str:
         for number, tensor in enumerate(parts.signature[f"{side}s"])
     ]
     if parts.weights and not parts.weight_data:
-        count, size = len(parts.weights), sum(weight.size for weight in parts.weights)
-        tensors += [" *", f" * Its weights are in files, which farm_load reads. There are {count}, of {size:,} bytes."]
+        size = sum(weight.size for weight in parts.weights)
+        tensors += [" *", f" * Its {size:,} bytes of weights are in files, which farm_load reads."]
     targets = ", ".join(variant.target.name for variant in parts.variants)
     return _HEADER.format(targets=targets, tensors="\n".join(tensors), identifier=parts.link.identifier, symbol=symbol)

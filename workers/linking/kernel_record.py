@@ -1,10 +1,10 @@
 """The record that a linked kernel exports as `farm_kernel_NAME`, and that farm.c reads.
 
-`farm_interface.py` fills it in, and `python -m scripts.host_interface` copies its layout into farm.c. Objects that
-users have linked depend on that layout, so a new field goes at the end of `KERNEL`, under a new version.
+`farm_interface.py` fills it in, and `python -m scripts.host_interface` copies its layout into the C runtime. Objects
+that users have linked depend on that layout, so a new field goes at the end of `KERNEL`, under a new version.
 
 A kernel is written in the lowest version that can describe it. That matters because a deployed program keeps its old
-farm.c, and still loads whatever a newer `farm jit` links for it.
+farm.c, which must load what a newer `farm jit` links for it unless that needs a field that it does not know.
 """
 
 from workers.compiler.ir.c_structs import Field, Struct

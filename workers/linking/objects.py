@@ -1,5 +1,6 @@
 """Makes an object file from constants and a little LLVM IR, and joins object files into one that exports little."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,7 +46,10 @@ class Glue:
         return self.constant(f'[{len(data)} x i8] c"{escaped}"', placement)
 
     def text(self, text: str) -> str:
-        return self.data(text.encode() + b"\0")
+        # Only what must be is escaped, since a source for TensorFlow's JIT may hold many megabytes of constants.
+        data = text.encode() + b"\0"
+        escaped = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%02x" % ord(byte[0]), data).decode()
+        return self.constant(f'[{len(data)} x i8] c"{escaped}"')
 
     def compiled(self, triple: str) -> bytes:
         machine = llvm.Machine.baseline(triple, level=1)

@@ -174,12 +174,13 @@ def _with_values(module: Op, parts: Parts) -> str:
     for op in walk(module) if table else ():
         if op.name == WEIGHT:
             raise Diagnostic("TensorFlow's JIT cannot read a `farm.weight`", "Make it a constant.", op.location)
-        is_undefined = (constant := constant_in(op)) and constant.is_resource and not constant.data
-        if constant and is_undefined and (tensor := table.get(constant.resource_name)):
-            values[constant.contents] = parts.weight_data[tensor.digest]
+        if (constant := constant_in(op)) and constant.is_resource and not constant.data:
+            tensor = table.get(constant.resource_name)
+            if tensor and tensor.digest in parts.weight_data:
+                values[constant.contents] = parts.weight_data[tensor.digest]
 
     def spelled(use: re.Match[str]) -> str:
         return f'dense<"0x{values[use[1]].hex().upper()}">' if use[1] in values else use[0]
 
     # The text is edited, and not the attributes, because the bindings cannot hold a complex constant.
-    return re.sub(r"dense_resource<([^>]*)>", spelled, str(module))
+    return re.sub(r'dense_resource<("[^"]*"|[^>]*)>', spelled, str(module))

@@ -149,8 +149,9 @@ def test_cpu_code_holds_its_weights(tmp_path, source):
 
 
 def test_a_jit_object_hands_over_the_values_of_weights_from_a_file(tmp_path):
-    np.savez(tmp_path / "op.npz", table=TABLE)
-    harness(tmp_path, "--jit", defines=["-DJIT=1"], source=NAMED)(("n", TABLE.shape, TABLE.shape))
+    np.savez(tmp_path / "op.npz", **{"a<b>": TABLE})
+    source = with_constant('dense_resource<"a<b>">')
+    harness(tmp_path, "--jit", defines=["-DJIT=1"], source=source)(("n", TABLE.shape, TABLE.shape))
     assert np.array_equal(farm.compile(tmp_path / "jit.mlir")(TABLE * 0, TABLE * 0 + 1), -TABLE)
 
 

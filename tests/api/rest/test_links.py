@@ -2,7 +2,10 @@
 
 import json
 
-from tests.support import ADD, farm_command, rows, scale_by, wait_until, write_project
+import numpy as np
+import pytest
+
+from tests.support import ADD, farm_command, function, rows, scale_by, sha256, wait_until, write_project
 from tests.support.native import tf_to_kernel
 
 
@@ -32,6 +35,24 @@ def test_a_link_of_a_kernel_that_does_not_compile_has_its_diagnostic(server):
     assert "is not supported" in server.http.get(f"/jobs/{job.id}/shards/0").text
     twice = {"kernels": [{"name": "k", "source": ADD}, {"name": "k", "source": ADD + " "}], "targets": ["sm_80"]}
     assert server.http.post("/v1/links", json=twice).status_code == 422
+
+
+@pytest.mark.parametrize("is_embedded", [True, False])
+def test_a_servers_link_brings_its_weights_in_the_object_or_beside_it(server, tmp_path, is_embedded):
+    values = np.arange(2048 if is_embedded else 2**21 + 1, dtype=np.float32)
+    type_, name = f"tensor<{len(values)}xf32>", 'a "/../ %s é'
+    lines = [
+        f"%w = stablehlo.constant dense_resource<{json.dumps(name, ensure_ascii=False)}> : {type_}",
+        f"%y0 = stablehlo.add %x0, %w : {type_}",
+    ]
+    project = write_project(tmp_path, {"k": function([type_], [type_], *lines)})
+    np.savez(project / "k.npz", **{name: values})
+    done = farm_command("build", project, "--link", tmp_path / "c", FARM_SERVER=server.url)
+    assert done.returncode == 0, done.stderr
+    holder = "farm_k.o" if is_embedded else f"weights/{sha256(values.tobytes())}"
+    assert values.tobytes() in (tmp_path / "c" / holder).read_bytes()
+    assert (tmp_path / "c/weights").exists() != is_embedded
+    assert name.encode() + b"\0" in (tmp_path / "c/farm_k.o").read_bytes()
 
 
 def test_a_link_waits_for_shards_that_are_on_their_way(server):
