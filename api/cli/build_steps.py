@@ -7,7 +7,7 @@ import functools
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,8 @@ class Build:
         if self.link:
             check_linkable(self.kernels, self.link)
         started = time.monotonic()
-        status, links = self.farm_choice.run(self.build_on, self.kernels)
+        farm_choice = replace(self.farm_choice, with_metadata=bool(self.output or self.link or self.is_recompiled))
+        status, links = farm_choice.run(self.build_on, self.kernels)
         show_debugging(self.kernels, dumps)
         seconds = time.monotonic() - started
         if links and status.state == "succeeded":

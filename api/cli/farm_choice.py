@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from api.cli.compiler_preload import take_preloaded
+from cache.keys import digest_of
+from cache.stores.store import blob_name
 from farm.build.farm_protocol import Farm
 from farm.build.stage_dumps import show_stages, wants_printing
 from farm.errors import FarmUnavailable
 from farm.inspection.differences import tool_changes
 from farm.spec.kernels import Kernel
-from farm.spec.locations import locate
+from farm.spec.locations import Locations, locate
 from farm.spec.projects import NO_PROJECT
 from farm.spec.reports import printable
 from farm.spec.settings import Settings, cores
@@ -46,6 +48,8 @@ class FarmChoice:
     # With --read-only, the server supplies its hits and this machine compiles the rest.
     is_read_only: bool = False
     project: str = NO_PROJECT
+    # Without this, a build's hits may come without their metadata.
+    with_metadata: bool = True
 
     @classmethod
     def from_flags(
@@ -81,7 +85,7 @@ class FarmChoice:
                 if not self.has_fallback:
                     raise
                 print(f"Building on this machine instead: {printable(str(error))}", file=sys.stderr)
-        with self._embedded() as embedded:
+        with self._embedded(kernels) as embedded:
             return work(embedded)
 
     @contextlib.contextmanager
@@ -100,16 +104,24 @@ class FarmChoice:
             yield remote
 
     @contextlib.contextmanager
-    def _embedded(self) -> Iterator[Farm]:
+    def _embedded(self, kernels: Sequence[Kernel] = ()) -> Iterator[Farm]:
         locations = locate(self.settings)
         with self.pool() as pool:
-            if isinstance(locations.index, Path) and not os.access(locations.index, os.F_OK):
-                # An empty cache can only miss, so the compiler loads while SQLAlchemy does.
+            if _will_parse(locations, kernels):
+                # The compiler then loads while SQLAlchemy does.
                 pool.start()
             from farm.build.embedded_farm import EmbeddedFarm
 
-            with contextlib.closing(EmbeddedFarm(locations, pool, self.project)) as embedded:
+            with contextlib.closing(EmbeddedFarm(locations, pool, self.project, self.with_metadata)) as embedded:
                 yield embedded
+
+
+def _will_parse(locations: Locations, kernels: Sequence[Kernel]) -> bool:
+    """Guess, without opening the index, whether the compiler is needed: the cache is empty, or a source is new."""
+    if isinstance(locations.index, Path) and not os.access(locations.index, os.F_OK):
+        return True
+    sources = (f"{locations.store}/{blob_name(digest_of(kernel.source))}" for kernel in kernels)
+    return "://" not in locations.store and not all(os.access(source, os.F_OK) for source in sources)
 
 
 def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:

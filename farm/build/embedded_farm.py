@@ -43,7 +43,11 @@ class EmbeddedFarm:
     The caller owns `pool`, and `close` leaves it running.
     """
 
-    def __init__(self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT) -> None:
+    def __init__(
+        self, locations: Locations, pool: LocalPool, project: str = NO_PROJECT, with_metadata: bool = True
+    ) -> None:
+        """A caller that reads no metadata from a build's results clears `with_metadata`, which makes hits quicker."""
+        self._with_metadata = with_metadata
         self._locations = locations
         self._project = project
         self.pool = pool
@@ -128,7 +132,7 @@ class EmbeddedFarm:
         def run(cache: Cache) -> JobStatus:
             store_weights(cache, kernels)
             cache.add_blobs(kernel.source for kernel in kernels)
-            return Coordinator(cache, self.pool, self.pool).run(submission, on_progress)
+            return Coordinator(cache, self.pool, self.pool).run(submission, on_progress, self._with_metadata)
 
         with public_errors():
             if not (status := self._try_cache(run)):

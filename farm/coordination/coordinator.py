@@ -59,9 +59,14 @@ class Coordinator:
         self.planner = Planner(cache, queue, job_counts, self.forms, scope, history)
         self.dispatcher = Dispatcher(cache, queue, pool, Recorder(cache, queue, observer, history))
 
-    def run(self, submission: Submission, on_progress: Callable[[JobStatus], None]) -> JobStatus:
-        """Build a submission in this thread. Its hits are answered first, and only the other shards become a job."""
-        hits = find_early_hits(self._cache, self.forms, submission)
+    def run(
+        self, submission: Submission, on_progress: Callable[[JobStatus], None], with_metadata: bool = True
+    ) -> JobStatus:
+        """Build a submission in this thread. Its hits are answered first, and only the other shards become a job.
+
+        Unless `with_metadata` is set, those hits come without their metadata, which is most of the work of reading one.
+        """
+        hits = find_early_hits(self._cache, self.forms, submission, with_metadata)
 
         def with_hits(status: JobStatus) -> JobStatus:
             return status.model_copy(update={"shards": status.shards + len(hits), "hits": status.hits + len(hits)})

@@ -7,12 +7,13 @@ the planner. A server cannot take this short cut, since it must be able to show 
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, null, select
 
 from cache.entries import Cache
 from cache.errors import CacheError
 from cache.index.bulk import among, insert_rows
 from cache.index.schema import entries, entry_details, entry_names, last_builds
+from cache.index.uses import USE_RESOLUTION_SECONDS
 from farm.coordination.job_status import shard_result
 from farm.coordination.jobs import Submission
 from farm.coordination.keying.canonical_forms import CanonicalForms
@@ -22,7 +23,9 @@ from farm.spec.status import ShardResult
 from workers.spec.links import LINK
 
 
-def find_early_hits(cache: Cache, forms: CanonicalForms, submission: Submission) -> dict[int, ShardResult]:
+def find_early_hits(
+    cache: Cache, forms: CanonicalForms, submission: Submission, with_metadata: bool
+) -> dict[int, ShardResult]:
     """Return the result of each hit by its position. A source that has yet to be parsed is left to the planner."""
     known = forms.recall({spec.source for spec in submission.specs})
     specs = {position: spec for position, spec in enumerate(submission.specs) if spec.source in known}
@@ -39,24 +42,31 @@ def find_early_hits(cache: Cache, forms: CanonicalForms, submission: Submission)
         hits = {position: shard for position, shard in zip(specs, keyed, strict=True) if shard.key in found}
         named = [(specs[position].kernel, shard) for position, shard in hits.items()]
         _record(connection, submission.project, named, cache.clock())
-        return _results(connection, submission, hits)
+        return _results(connection, submission, hits, with_metadata)
 
 
 def _record(connection: Connection, project: str, hits: Sequence[tuple[str, KeyedShard]], now: float) -> None:
     """Record what `last_builds.py` does for a job's shards. Each hit comes with its kernel's name."""
+    # Like the mark of an entry's use, a last build that stays the same is renewed only now and then.
+    columns = (last_builds.c.kernel, last_builds.c.key, last_builds.c.source)
+    is_recent = (last_builds.c.project == project) & (last_builds.c.built_at >= now - USE_RESOLUTION_SECONDS)
+    is_named = among(last_builds.c.kernel, {kernel for kernel, _ in hits})
+    recorded = set(map(tuple, connection.execute(select(*columns).where(is_named, is_recent)).all()))
     rows = [
         {"kernel": kernel, "target": shard.target, "project": project, "key": shard.key, "parts": shard.parts}
         | {"source": shard.source, "options": shard.options, "built_at": now}
         for kernel, shard in hits
-        if shard.target != LINK
+        if shard.target != LINK and (kernel, shard.key, shard.source) not in recorded
     ]
     insert_rows(connection, last_builds, rows, present="replace")
     insert_rows(connection, entry_names, [{"key": shard.key, "kernel": name} for name, shard in hits], present="keep")
     record_toolchains(connection, {shard.target for _, shard in hits})
 
 
-def _results(connection: Connection, submission: Submission, hits: Mapping[int, KeyedShard]) -> dict[int, ShardResult]:
-    contents = (entries.c.artifacts, entry_details.c.metadata, entry_details.c.kernels)
+def _results(
+    connection: Connection, submission: Submission, hits: Mapping[int, KeyedShard], with_metadata: bool
+) -> dict[int, ShardResult]:
+    contents = (entries.c.artifacts, entry_details.c.metadata if with_metadata else null(), entry_details.c.kernels)
     query = select(entries.c.key, entry_details.c.source, *contents).join(entry_details)
     rows = {row[0]: row for row in connection.execute(query.where(among(entries.c.key, keys_of(hits.values())))).all()}
     results = {}

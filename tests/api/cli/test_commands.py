@@ -15,6 +15,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from api.cli.farm_choice import _will_parse
+from farm.project.manifest import read_manifest
+from farm.spec.locations import Locations
 from tests.support import (
     ADD,
     CRASHES,
@@ -55,6 +58,14 @@ def test_a_build_writes_a_folder_for_each_kernel_and_a_second_one_is_all_hits(tm
     moved = project.rename(tmp_path / "else where")
     assert build_counts("build", moved, "--store", tmp_path / "empty", "-j", "1", "-o", tmp_path / "third") == (0, 4, 0)
     assert files_under(tmp_path / "third") == files
+
+
+def test_the_compiler_is_started_early_only_for_a_source_that_the_cache_has_not_seen(tmp_path, home):
+    locations, project = Locations(str(home), home / "index.sqlite"), write_project(tmp_path, {"add": ADD})
+    assert _will_parse(locations, read_manifest(project))
+    build_counts("build", project)
+    assert not _will_parse(locations, read_manifest(project))
+    assert _will_parse(locations, read_manifest(write_project(project, {"add": scale_by(2)})))
 
 
 def test_failures_are_reported_at_their_place_while_the_rest_is_built(tmp_path):

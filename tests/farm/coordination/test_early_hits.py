@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import delete, select, update
 
 from cache.index.schema import entries, entry_names, last_builds, toolchains
+from cache.index.uses import USE_RESOLUTION_SECONDS
 from cache.stores.store import blob_name
 from farm.coordination.coordinator import Coordinator
 from farm.coordination.early_hits import find_early_hits
@@ -38,7 +39,7 @@ def build(cache, pool, factors, project="", on_progress=lambda status: None):
 
 
 def early_hits(cache, pool, factors, project=""):
-    return find_early_hits(cache, Coordinator(cache, pool, pool).forms, submission(cache, factors, project))
+    return find_early_hits(cache, Coordinator(cache, pool, pool).forms, submission(cache, factors, project), True)
 
 
 def test_hits_keep_their_places_among_the_shards_that_are_compiled(cache, pool):
@@ -71,3 +72,18 @@ def test_an_entry_that_has_lost_a_blob_is_no_early_hit(cache, pool):
     lost, _ = build(cache, pool, {"lost": 2, "kept": 3}).results
     cache.store.delete([blob_name(lost.artifacts["cubin"])])
     assert list(early_hits(cache, pool, {"lost": 2, "kept": 3})) == [1]
+
+
+def test_a_last_build_follows_a_kernel_back_at_once_and_is_otherwise_renewed_each_minute(cache, pool):
+    def last_build():
+        with cache.database.reading() as connection:
+            return connection.execute(select(last_builds.c.key, last_builds.c.built_at)).one()
+
+    (first,), _ = build(cache, pool, {"scale": 2}).results, build(cache, pool, {"scale": 3})
+    assert early_hits(cache, pool, {"scale": 2})
+    assert (reverted := last_build()).key == first.key
+    early_hits(cache, pool, {"scale": 2})
+    assert last_build() == reverted
+    cache.clock.ahead += USE_RESOLUTION_SECONDS + 1
+    early_hits(cache, pool, {"scale": 2})
+    assert last_build().built_at > reverted.built_at + USE_RESOLUTION_SECONDS
