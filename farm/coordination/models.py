@@ -123,7 +123,8 @@ def _first_failure(task: Task, keys: Sequence[str], kernels: Sequence[PlannedKer
 def _assembly(task: Task, plan: IndexedEntry, kernels: Sequence[PlannedKernel], pieces: Sequence[IndexedEntry]) -> Task:
     """Return the task with its pieces, and with what they cost, which is the time that a hit on the shard saves."""
     stage_seconds: Counter[str] = Counter()
-    for each in (plan, *pieces):
+    # The host program goes last, so that the stages are listed in the order in which any other program runs them.
+    for each in (plan, *pieces[1:], pieces[0]):
         stage_seconds.update(each.provenance.stage_seconds or {})
     awaited = set(task.details.get("awaited", ()))
     results = [

@@ -125,6 +125,8 @@ def test_the_client_explains_too(server):
     assert server.http.post("/v1/jobs", json=body, params={"project": "a\0"}).status_code in (400, 422)
 
 
+# A server loads the compiler only once for all these commands.
+@pytest.mark.parametrize("cache_home", ["served"], indirect=True)
 def test_explain_foresees_a_models_kernels_and_recalls_how_it_was_built(tmp_path, cache_home):
     def kernels(command):
         (result,) = ask(command, project)[1].values()
