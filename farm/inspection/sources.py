@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from workers.compiler.frontend.parse.formats import is_bytecode, is_jax_export
 from workers.pools.local import LocalPool
 from workers.spec.messages import READABLE_FORM, SourceRequest
-from workers.spec.weights import code_of
+from workers.spec.weights import code_of, has_table
 
 # This is the suffix of a source with a table of weights. No other tool reads one, so it must not pass for MLIR.
 WITH_TABLE = "farm"
@@ -23,11 +23,6 @@ def binary_form(source: bytes) -> BinaryForm | None:
     if is_bytecode(code := code_of(source)):
         return BinaryForm("MLIR bytecode", "mlirbc")
     return BinaryForm("a serialized jax.export", "jaxexport") if is_jax_export(code) else None
-
-
-def has_table(source: bytes) -> bool:
-    """Whether a table of weights comes before the source's code."""
-    return len(code_of(source)) < len(source)
 
 
 def suffix_of(source: bytes) -> str:

@@ -22,14 +22,14 @@ from cache.namespaces import Blob
 from cache.records import FARM, INTERMEDIATE
 from farm.inspection.builds import Build, EntryDetails, entry_row, source_of, why_it_missed
 from farm.inspection.search import MIN_DIGITS, piece_name
-from farm.inspection.sources import binary_form, has_table, suffix_of
+from farm.inspection.sources import binary_form, suffix_of
 from farm.runtime.artifact_folder import SUFFIXES
 from farm.serving.service import Service
 from farm.serving.tokens import ANYBODY
 from workers.spec.links import LINK_FILES, Link
 from workers.spec.occupancy import estimate_occupancy
 from workers.spec.targets import TARGETS
-from workers.spec.weights import ARTIFACT_PREFIX, code_of
+from workers.spec.weights import ARTIFACT_PREFIX, code_of, has_table
 
 _MAX_FUNCTIONS = 50
 _KeyOrStart = Annotated[str, Path(pattern=rf"^[0-9a-f]{{{MIN_DIGITS},64}}$")]
