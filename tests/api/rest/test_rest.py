@@ -146,7 +146,6 @@ def test_a_bad_job_is_a_problem_that_names_the_cause(server, kernels, targets, s
         ("GET", f"/v1/cache/{'0' * 64}", {}, 404),
         ("GET", "/v1/blobs/not-a-digest", {}, 422),
         ("GET", f"/v1/blobs/{'0' * 64}", {}, 404),
-        ("PUT", f"/v1/blobs/{'0' * 64}", {"content": (b" " * 2**20 for _ in range(65))}, 413),
         ("GET", "/healthz", {"headers": {"Host": "rebound.example"}}, 403),
         ("GET", "/healthz", {"headers": {"Origin": "http://other.example"}}, 403),
     ],

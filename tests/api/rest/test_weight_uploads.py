@@ -55,7 +55,7 @@ def test_a_submission_uploads_what_is_lacking_and_a_lookup_uploads_nothing(serve
 
 
 def test_an_upload_starts_again_after_a_failure_and_never_stores_changed_bytes(server):
-    values, attempts = np.arange(2**24 + 1, dtype=np.int32), []
+    values, attempts = np.arange(2**20 + 1, dtype=np.int32), []
     ((digest, weight),) = source_from_bytes(MODEL.encode(), "model", {"w": values}).weights.items()
 
     def breaks_once():
@@ -75,6 +75,14 @@ def test_an_upload_starts_again_after_a_failure_and_never_stores_changed_bytes(s
             upload_weights(transport, {digest: replace(weight, size=2**30)})
         upload_weights(transport, {digest: replace(weight, read=breaks_once)})
     assert has(server, values) and len(attempts) == 2
+
+
+def test_a_blob_may_be_larger_than_a_source_up_to_the_limit_for_blobs(server):
+    assert server.http.put(f"/v1/blobs/{'0' * 64}", content=(bytes(2**20) for _ in range(66))).status_code == 413
+    data = bytes(2**26 + 1)
+    assert server.http.put(f"/v1/blobs/{sha256(data)}", content=data).status_code == 201
+    body = {"kernels": [{"name": "large", "source_digest": sha256(data)}], "targets": ["sm_80"]}
+    assert server.http.post("/v1/jobs", json=body).status_code == 413
 
 
 def test_a_request_names_uploaded_blobs_as_weights(server):

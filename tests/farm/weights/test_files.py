@@ -163,6 +163,13 @@ def test_a_bad_file_is_named(model):
             farm.compile(model, weights=path)
 
 
+def test_a_weight_keeps_its_name_in_text_that_is_parsed_twice():
+    unranked = "tensor<*xf32>"
+    lines = f"%y0 = mhlo.abs %x0 : {unranked}", f"%y1 = chlo.constant dense_resource<w> : {VECTOR}"
+    weights = {"w": W, "w_1": X}
+    assert_same(farm.compile(function([unranked], [unranked, VECTOR], *lines), weights=weights)(X)[1], W)
+
+
 def test_too_many_weights_are_refused_before_any_is_read(model):
     with pytest.raises(farm.UsageError, match="the limit is 1 TiB"):
         farm.compile(model, weights={"w": np.broadcast_to(np.float32(1), 2**38 + 1)})

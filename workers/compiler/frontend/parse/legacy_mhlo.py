@@ -16,6 +16,7 @@ from workers.compiler.ir.core import Op, TensorType, Type, walk
 
 _MOVED_OP = "chlo.minimum_broadcast_shapes"
 _STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"|//.*'
+_RESOURCE_USE = r'dense_resource<(?:[\w$.]+|"(?:[^"\\\n]|\\.)*")'
 # Like the elementwise ops, these mean the same at any rank, so verifying them at rank 1 is enough.
 _ANY_RANK = ("func.", "tf.", "chlo.constant_like")
 
@@ -24,13 +25,22 @@ def parse_with_legacy_mhlo(text: str) -> Op:
     """Parse any MLIR text. If that fails, raise the parser's own `MLIRError`."""
     if _MOVED_OP in text:
         text = _substitute(text, f'"?{re.escape(_MOVED_OP)}"?', lambda name: name.replace("chlo", "mhlo"))
+    # MLIR renames a resource that it has seen before, even in a parse that failed, and a weight is found by its name.
+    # So where there may be a second attempt, the first is made without those names.
+    may_be_unranked = "dense_resource" in text and "mhlo." in text and "tensor<*" in text
     try:
+        if may_be_unranked:
+            _parse(_substitute(text, _RESOURCE_USE, _anonymous))
         return _parse(text)
     except front.ir.MLIRError as error:
         reason = error.error_diagnostics[0].message if error.error_diagnostics else ""
         if reason.startswith("'mhlo.") and "tensor<*" in reason and (module := _parse_unranked(text)):
             return module
         raise
+
+
+def _anonymous(use: str) -> str:
+    return "dense_resource<_".ljust(len(use))
 
 
 def _parse(text: str) -> Op:
