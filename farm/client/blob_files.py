@@ -6,9 +6,15 @@ import tempfile
 from typing import BinaryIO
 from urllib.parse import quote
 
+import httpx
+
 from cache.errors import CacheError
 from farm.client.transport import TransientError, Transport
 from farm.errors import ArtifactError
+
+# A server verifies a whole blob before it sends any of it. So it may be silent for this long, plus the time that it
+# takes to read the blob at this rate.
+_SILENCE_SECONDS, _MIN_BYTES_PER_SECOND = 120, 10 * 2**20
 
 
 def download_file(transport: Transport, digest: str, folder: str | None) -> BinaryIO:
@@ -30,13 +36,17 @@ def download_file(transport: Transport, digest: str, folder: str | None) -> Bina
 
 def _download(transport: Transport, digest: str, file: BinaryIO) -> bool:
     """Fill the file, and return whether it has the blob. A download that breaks off starts again."""
-    furthest = 0
+    path, furthest = f"/v1/blobs/{quote(digest, safe='')}", 0
+    if not (head := transport.request("HEAD", path, allow=404)).is_success:
+        return False
+    size = int(length) if (length := head.headers.get("content-length", "")).isdecimal() else 0
+    timeout = httpx.Timeout(_SILENCE_SECONDS + size / _MIN_BYTES_PER_SECOND, connect=10)
 
     def attempt() -> bool:
         nonlocal furthest
         hasher = hashlib.sha256()
         file.truncate(file.seek(0))
-        with transport.stream("GET", f"/v1/blobs/{quote(digest, safe='')}", allow=404) as response:
+        with transport.stream("GET", path, allow=404, timeout=timeout) as response:
             for piece in response.iter_bytes():
                 hasher.update(piece)
                 file.write(piece)

@@ -8,8 +8,9 @@ from cache.errors import MissingBlob
 from cache.keys import digest_of
 from cache.stores.marker import MARKER
 from cache.stores.store import blob_name, entry_name
+from cache.streams import open_verified
 from farm.errors import FarmUnavailable
-from tests.support.caches import HOST, IMAGE, hits, index, publish, write
+from tests.support.caches import HOST, IMAGE, hits, index, on_usual_pairs, publish, write
 
 
 def test_an_entry_is_a_hit_only_once_it_is_indexed(cache):
@@ -69,3 +70,16 @@ def test_a_store_from_a_later_release_is_refused(open_at, tmp_path):
     (tmp_path / MARKER).write_text('{"format": 2}')
     with pytest.raises(FarmUnavailable, match="later kernel-farm"):
         open_at(tmp_path, tmp_path / "index")
+
+
+@on_usual_pairs
+def test_an_opened_blob_is_verified_and_outlives_its_deletion(cache):
+    key = publish(cache)
+    with open_verified(cache, digest_of(IMAGE)) as file:
+        cache.store.delete([blob_name(digest_of(IMAGE))])
+        assert file.read() == IMAGE
+    cache.store.put({blob_name(digest_of(HOST)): HOST[::-1]})
+    for blob, problem in ((HOST, "damaged"), (IMAGE, "not in the store")):
+        with pytest.raises(MissingBlob, match=problem):
+            open_verified(cache, digest_of(blob))
+    assert hits(cache, key) == set()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import farm
+from cache.maintenance.garbage_collection import Policy, collect
 from farm.archives.reader import Archive
 from farm.spec.settings import MaintenanceSettings
 from tests.support import assert_same, blob_path, build_counts, farm_command, files_under, rows, sha256, write_project
@@ -71,12 +72,12 @@ def test_a_damaged_weight_is_found_by_verify_and_repaired_by_a_build(built, proj
     assert files_under(tmp_path / "out") == files_under(built / "out")
 
 
-def test_a_weight_is_evicted_with_the_last_entry_that_has_it(built, project, home):
-    for target, is_kept in (("sim", True), ("sm_80", False)):
-        key = farm.load(built / "out/one", target).key
-        farm_command("cache", "purge", "--key", key)
-        farm_command("cache", "gc", "--grace", "0", "--keep-jobs", "0")
-        assert (blob_path(home, LAST).exists(), blob_path(home, FIRST).exists()) == (is_kept, True)
+def test_a_weight_is_evicted_with_the_last_entry_that_has_it(built, project, home, open_at):
+    cache = open_at(home, home / "index.sqlite")
+    cache.clock.ahead = 10_000
+    assert cache.find([farm.load(built / "out/two", "sim").key])
+    collect(cache, Policy(max_size=1, grace=3600, keep_jobs=0), sweep=True)
+    assert [blob_path(home, each).exists() for each in (FIRST, NEW_LAST, LAST)] == [True, True, False]
 
 
 def test_a_check_and_a_build_from_the_cache_alone_deliver_weights(built, project, tmp_path):

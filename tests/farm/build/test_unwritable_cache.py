@@ -14,6 +14,7 @@ import farm
 from cache.records import Entry
 from tests.support import (
     FARM,
+    assert_same,
     blob_path,
     build_counts,
     farm_command,
@@ -24,6 +25,7 @@ from tests.support import (
     sha256,
     write_project,
 )
+from tests.support.weighted import X, expected, model
 
 # Root ignores file modes unless it gives that right up.
 PLAIN_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"] if os.geteuid() == 0 else []
@@ -61,6 +63,16 @@ def test_a_read_only_cache_serves_its_hits_and_is_left_as_it_is(project, home, p
     assert ("1 cached, 1 compiled" in done.stdout, "are not kept" in done.stderr) == (True, True), done.stderr
     assert (project / "again/old/sm_80.cubin").read_bytes() == cubin
     assert (files_under(home / "blobs"), list(scratch.iterdir())) == (before, [])
+
+
+def test_a_read_only_cache_gives_its_weights_and_programs_to_new_weights(project, home):
+    farm.compile(model(0), "sim")
+    for path in (home, *home.rglob("*")):
+        path.chmod(path.stat().st_mode & ~0o222)
+    write_project(project / "models", {"same": model(0), "other": model(1)}, ["sim"])
+    assert build_counts("build", "models", "-o", "again", cwd=project, under=PLAIN_USER) == (2, 0, 0)
+    for seed, name in enumerate(["same", "other"]):
+        assert_same(farm.load(project / "again" / name)(X), expected(seed))
 
 
 def test_a_read_only_cache_explains_and_its_damage_is_compiled_again(project, home):

@@ -19,10 +19,13 @@ def download(*bodies):
     answers = iter(bodies)
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_HEAD(self):
             self.send_response(200)
             self.send_header("Content-Length", str(len(BLOB)))
             self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
             self.wfile.write(next(answers))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server, contextlib.ExitStack() as running:

@@ -53,6 +53,14 @@ def test_new_weights_give_new_results_on_every_path_and_compile_nothing(target):
         assert_same(second(X), expected(1, WIDE))
 
 
+def test_a_jax_function_keeps_the_arrays_that_it_closes_over_as_weights():
+    import jax
+
+    program = farm.compile(jax.jit(lambda x: {"y": x + VALUES}).lower(VALUES))
+    assert len(program.metadata["weights"]) == 1
+    assert_same(program(VALUES)["y"], 2 * VALUES)
+
+
 def test_an_emulated_program_reads_its_weights():
     assert_same(farm.compile(model(), "sm_80", emulate=True)(X), expected())
 
