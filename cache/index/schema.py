@@ -309,7 +309,7 @@ tasks = Table(
     Column("parts", Json, nullable=False),
     # This counts each kind of setback that it has met, such as a crash or an outage.
     Column("setbacks", Json, nullable=False),
-    # `farm/coordination/tasks.py` says what each kind of task keeps here.
+    # `farm/coordination/queueing/tasks.py` says what each kind of task keeps here.
     Column("details", Json, nullable=False),
     Column("leased_by", Id),
     # This is the job whose share of the workers it uses. Its shards count as compiled, and other waiters as hits.

@@ -6,7 +6,7 @@ from typing import Any
 
 from cache.keys import key_of
 from farm.coordination.keying.parts import member_parts
-from farm.coordination.tasks import PIECE_KINDS, Task
+from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.links import LINK, Link
 from workers.spec.messages import CompileRequest, TaskBatch

@@ -20,7 +20,7 @@ from farm.coordination.jobs import Jobs, Submission
 from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.observer import Observer
 from farm.coordination.planner import Planner
-from farm.coordination.queue import TaskQueue
+from farm.coordination.queueing.queue import TaskQueue
 from farm.coordination.recorder import Recorder
 from farm.spec.status import JobStatus
 from workers.pools.local import LocalPool

@@ -17,9 +17,9 @@ from cache.index.bulk import batches
 from farm.coordination.batches import batch_of, group_tasks
 from farm.coordination.job_history import FinishedAssignment
 from farm.coordination.models import Models
-from farm.coordination.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, TaskQueue, back_off
+from farm.coordination.queueing.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, TaskQueue, back_off
+from farm.coordination.queueing.tasks import Task
 from farm.coordination.recorder import Recorder
-from farm.coordination.tasks import Task
 from workers.pools.pool import Pool
 from workers.spec.messages import Assignment, Report
 

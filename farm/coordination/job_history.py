@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select, text
 from cache.index.bulk import among, insert_rows
 from cache.index.schema import entry_details, runs, shards, task_needs
 from farm.coordination.observer import Observer
-from farm.coordination.tasks import PIECE_KINDS, Task
+from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.spec.messages import Report, Result
 
 # This copies each missed shard's last build now, because the job's own builds will replace it. As in `last_builds_of`,

@@ -19,8 +19,8 @@ from cache.index.memos import DIAGNOSTICS
 from cache.keys import canonical_json, digest_of, key_of
 from cache.records import FARM, INTERMEDIATE
 from farm.coordination.keying.parts import diagnostic_key
-from farm.coordination.queue import TaskQueue
-from farm.coordination.tasks import Task
+from farm.coordination.queueing.queue import TaskQueue
+from farm.coordination.queueing.tasks import Task
 from farm.spec.status import KernelResult
 from workers.spec.messages import Failure
 from workers.spec.options import Options

@@ -17,8 +17,8 @@ from farm.coordination.keying.canonical_forms import Canonical, CanonicalForm, C
 from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of, program_keys_of
 from farm.coordination.keying.parts import member_parts
 from farm.coordination.last_builds import record_last_builds
-from farm.coordination.queue import TaskQueue
-from farm.coordination.tasks import Task
+from farm.coordination.queueing.queue import TaskQueue
+from farm.coordination.queueing.tasks import Task
 from workers.spec.links import LINK, Link
 
 # One round plans at most this many shards, from this many jobs. So a large job starts compiling before it is all keyed,

@@ -12,8 +12,8 @@ from cache.index.memos import DIAGNOSTICS
 from farm.coordination.job_history import FinishedAssignment, JobHistory
 from farm.coordination.keying.parts import diagnostic_key
 from farm.coordination.observer import Observer
-from farm.coordination.queue import TaskQueue
-from farm.coordination.tasks import PIECE_KINDS, Task
+from farm.coordination.queueing.queue import TaskQueue
+from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.spec.faults import PoolFault
 from workers.spec.messages import PIECE_FETCH, SOURCE_FETCH, Failure, Report, Result, SetbackKind
 

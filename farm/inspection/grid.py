@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from cache.index.bulk import batches
 from cache.index.database import Database
 from cache.index.schema import shards, task_needs, tasks
-from farm.coordination.tasks import PIECE_KINDS
+from farm.coordination.queueing.tasks import PIECE_KINDS
 from farm.spec.status import JobSummary
 from workers.spec.targets import TARGETS
 

@@ -10,7 +10,7 @@ from cache.entries import Cache
 from cache.errors import MissingBlob
 from cache.keys import key_of
 from farm.coordination.keying.canonical_forms import Canonical, CanonicalForms
-from farm.coordination.keying.keyed_shards import KeyedShard, program_keys_of
+from farm.coordination.keying.keyed_shards import KeyedShard
 from farm.coordination.keying.lookup import key_specs, look_up_keyed
 from farm.coordination.last_builds import LastBuild, known_toolchains, last_builds_of
 from farm.inspection.differences import ir_diff, option_changes, tool_changes
@@ -18,7 +18,6 @@ from farm.inspection.model_kernels import ModelKernels
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause, ExplainedResult, Explanation
 from workers.pools.local import LocalPool
-from workers.spec.weights import program_parts
 
 _MAX_NAMED_WEIGHTS = 5
 _EVICTED = Cause(kind="evicted", message="nothing differs: its entry was evicted, purged or damaged")
@@ -60,7 +59,7 @@ def explain(
         else:
             message = f"no kernel of this name has been built {in_project(project)}"
             result.causes = [Cause(kind="new", message=message)]
-    _note_cached_programs(cache, missed)
+    _note_cached_programs(missed)
     models = ModelKernels(cache, sources)
     hits = [each for each in zip(specs, keyed, results, strict=True) if each[1].is_hit]
     _recall_kernels(models, pool, hits)
@@ -68,12 +67,10 @@ def explain(
     return Explanation(shards=lookup.shards, hits=lookup.hits, results=results)
 
 
-def _note_cached_programs(cache: Cache, missed: Sequence[_Shard]) -> None:
+def _note_cached_programs(missed: Sequence[_Shard]) -> None:
     """Say of each miss whose program is cached that a build will only give it its weights."""
-    programs = cache.find(program_keys_of(shard for _, shard, _ in missed))
-    for _, shard, result in missed:
-        if "weights" in shard.parts and key_of(program_parts(shard.parts)) in programs:
-            result.is_program_cached = True
+    for _, _, result in missed:
+        if result.is_program_cached:
             if [cause.kind for cause in result.causes] == ["weights"]:
                 (cause,) = result.causes
                 result.causes = [Cause(kind="weights", message=f"only {cause.message}. A build will compile nothing")]

@@ -117,6 +117,8 @@ class LookupResult(_Model):
     artifacts: dict[str, str] = {}
     # This is filled in only if the request asked for it.
     metadata: dict[str, Any] | None = None
+    # The miss lacks only its weights. A build gives them to the cached program, and counts the shard as a hit.
+    is_program_cached: bool = False
 
 
 class Lookup(_Model):
@@ -143,8 +145,6 @@ class Cause(_Model):
 class ExplainedResult(LookupResult):
     last_built_at: datetime | None = None
     causes: list[Cause] = []
-    # The miss lacks only its weights. A build gives them to the cached program, and counts the shard as a hit.
-    is_program_cached: bool = False
     # For a model that misses, these are what a build would find. For a hit, they are what its entry's build found.
     kernels: list[KernelResult] = []
 

@@ -13,8 +13,8 @@ from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_status import job_status
 from farm.coordination.jobs import Jobs, Submission
 from farm.coordination.observer import Observer
-from farm.coordination.queue import TaskQueue
-from farm.coordination.tasks import Task
+from farm.coordination.queueing.queue import TaskQueue
+from farm.coordination.queueing.tasks import Task
 from farm.spec.shards import ShardSpec
 from workers.spec.options import Options
 

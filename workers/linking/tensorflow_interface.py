@@ -10,10 +10,10 @@ and this refuses those that differ in their host code or their launches.
 import re
 from pathlib import Path
 
+from workers.compiler.frontend.constant_values import constant_in
 from workers.compiler.frontend.parse.stage import parse
 from workers.compiler.host.support import expand
 from workers.compiler.ir.c_structs import Field, Struct
-from workers.compiler.ir.constants import constant_in
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, walk
 from workers.compiler.ir.diagnostics import Diagnostic

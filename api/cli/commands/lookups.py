@@ -88,7 +88,7 @@ def _kernel_lines(results: Iterable[LookupResult], limit: int) -> list[str]:
 
 def _summary(found: Lookup | Explanation) -> str:
     failing = sum(result.state == "failed" for result in found.results)
-    to_bind = sum(isinstance(result, ExplainedResult) and result.is_program_cached for result in found.results)
+    to_bind = sum(result.is_program_cached for result in found.results)
     to_compile = found.shards - found.hits - failing - to_bind
     weights = f", {to_bind:,} with new weights only" if to_bind else ""
     known = f", {failing:,} known to fail" if failing else ""

@@ -15,7 +15,7 @@ from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob, Outage
 from cache.index.memos import CANONICAL_FORMS, DIAGNOSTICS
 from farm.coordination.keying.parts import canonical_form_key
-from farm.coordination.queue import GIVE_UP_AFTER
+from farm.coordination.queueing.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
 from workers.spec.messages import CANONICAL_FORM, Failure, SourceRequest, lost_source
 from workers.spec.weights import Weight, weight_artifacts, weights_part

@@ -7,11 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from cache.entries import Cache
 from cache.errors import CacheError
+from cache.keys import key_of
 from farm.coordination.keying.canonical_forms import CanonicalForms
-from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of
+from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of, program_keys_of
 from farm.spec.reports import summary
 from farm.spec.shards import ShardSpec
 from farm.spec.status import BlobCheck, Lookup, LookupResult
+from workers.spec.weights import program_parts
 
 
 def look_up(
@@ -46,6 +48,7 @@ def look_up_keyed(
     metadata = {entry.key: entry.metadata for entry in cache.entries(artifacts)} if with_metadata else {}
     with cache.database.reading() as connection:
         classify(connection, keyed, artifacts)
+    programs = cache.find(program_keys) if (program_keys := program_keys_of(keyed)) else {}
     results = [
         LookupResult(
             kernel=spec.kernel,
@@ -56,6 +59,7 @@ def look_up_keyed(
             failure=shard.failure,
             artifacts=artifacts.get(shard.key or "", {}),
             metadata=metadata.get(shard.key or ""),
+            is_program_cached=bool(programs) and not shard.is_hit and key_of(program_parts(shard.parts)) in programs,
         )
         for spec, shard in zip(specs, keyed, strict=True)
     ]

@@ -10,9 +10,9 @@ The largest constants do not get here, since the parser has made weights of them
 
 import math
 
+from workers.compiler.frontend.constant_values import constant_in
 from workers.compiler.frontend.legalize.farm_ops import broadcast, pack, splat, zero
 from workers.compiler.frontend.scalar.float8 import stored_literal
-from workers.compiler.ir.constants import constant_in
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType, Value
 from workers.compiler.ir.diagnostics import Diagnostic

@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from cache.keys import digest_of
+from workers.compiler.frontend.constant_values import Constant, constant_in
 from workers.compiler.frontend.parse.constant_ops import EXTRACTED, constant_ops_in
 from workers.compiler.frontend.parse.weight_arguments import bind_arguments
-from workers.compiler.ir.constants import Constant, constant_in
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, TensorType
 from workers.compiler.ir.core import replace as replace_op

@@ -21,7 +21,7 @@ class Emulated:
 
     def launch(self, name, grid, block, *arguments, dynamic_shared=0):
         """An array is passed by its address and changed in place. A NumPy scalar is passed by value."""
-        device = Simulator(self._library, self._lanes, {name: self.built.shared_memory[name] + dynamic_shared})
+        device = Simulator(self._library, self._lanes, {name: self.built.shared_memory[name] + dynamic_shared}, {})
         words = [np.array([np.int64(device.adopt(each)) if each.ndim else each]) for each in arguments]
         pointers = (ctypes.c_void_p * len(words))(*(each.ctypes.data for each in words))
         grid, block = ((*np.atleast_1d(each).tolist(), 1, 1)[:3] for each in (grid, block))

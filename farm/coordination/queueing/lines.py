@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Select, bindparam, select
 
 from cache.index.bulk import among_parameter, as_parameter
 from cache.index.schema import jobs, shards, task_needs, tasks
-from farm.coordination.tasks import PIECE_KINDS
+from farm.coordination.queueing.tasks import PIECE_KINDS
 from workers.sandbox.guard import MAX_COMPILES
 
 # A lease and a back-off both lie in `available_at`, so a task whose holder has died becomes ready by itself.

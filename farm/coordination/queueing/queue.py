@@ -15,11 +15,11 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, fun
 
 from cache.index.bulk import among, insert_rows, update_rows
 from cache.index.schema import jobs, shards, task_needs, tasks
-from farm.coordination.fair_share import Contender, share_out
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.last_builds import record_last_builds
-from farm.coordination.lines import CONTENDERS, head_of_line
-from farm.coordination.tasks import COLUMNS, PIECE_KINDS, Task
+from farm.coordination.queueing.fair_share import Contender, share_out
+from farm.coordination.queueing.lines import CONTENDERS, head_of_line
+from farm.coordination.queueing.tasks import COLUMNS, PIECE_KINDS, Task
 from workers.spec.messages import Failure, SetbackKind
 
 # A holder renews its leases long before they end. One that was killed delays the others by no more than this.

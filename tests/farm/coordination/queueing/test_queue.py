@@ -7,8 +7,8 @@ import pytest
 from farm.coordination.batches import group_tasks
 from farm.coordination.job_status import list_jobs
 from farm.coordination.jobs import QueueFull, Submission
-from farm.coordination.queue import LEASE_SECONDS
-from farm.coordination.tasks import Task
+from farm.coordination.queueing.queue import LEASE_SECONDS
+from farm.coordination.queueing.tasks import Task
 from farm.errors import UsageError
 from farm.serving.server_registry import GONE_SECONDS, ServerRegistry
 from farm.spec.shards import ShardSpec
