@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import ROOT, need_program
 
-FAULTS = "kill-worker stall-database kill-node kill-client cut-bucket kill-server fill-disk kill-head"
+# The two faults of the bucket are far apart, since the second cannot start until the first has ended.
+FAULTS = "kill-worker fill-disk stall-database kill-node kill-client kill-server kill-head cut-bucket"
 
 
 def test_a_short_campaign_loses_no_job_hangs_none_and_changes_no_byte():
