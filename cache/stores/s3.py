@@ -23,8 +23,8 @@ _PARALLEL_REQUESTS = 16
 _MAX_DELETED_AT_ONCE = 1000
 # One PUT takes at most 5 GiB, and must start again after any failure. So an object of this size goes up in parts.
 _MULTIPART_BYTES = 64 * 2**20
-# Each multipart upload holds ten parts of 8 MiB in memory, so only this many run at once.
-_PARALLEL_MULTIPART_UPLOADS = 3
+# Each multipart upload holds this many parts of 8 MiB in memory, and only this many uploads run at once.
+_PARALLEL_PARTS = _PARALLEL_MULTIPART_UPLOADS = 3
 _FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity")
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "ExpiredToken")
 
@@ -98,7 +98,10 @@ class S3Store(Store):
         from boto3.s3.transfer import TransferConfig
 
         # Only the classic client sends its requests through the handler that adds Content-MD5.
-        settings = TransferConfig(multipart_threshold=1, preferred_transfer_client="classic")
+        settings = TransferConfig(
+            multipart_threshold=1, max_concurrency=_PARALLEL_PARTS, preferred_transfer_client="classic"
+        )
+        settings.max_in_memory_upload_chunks = _PARALLEL_PARTS
         with self._multipart_uploads, self._errors("write to"):
             self._client.upload_fileobj(contents, self._bucket, self._prefix + name, Config=settings)
 
