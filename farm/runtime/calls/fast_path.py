@@ -90,14 +90,16 @@ class _Frame:
         self._argument_words, self._result_addresses = _words_of(arguments), _words_of(context)
 
     def run(self, arrays: Sequence[Array]) -> Array | tuple[Array, ...] | None:
-        """Return the result, or a tuple of several, or None if the call fails."""
-        # The buffer protocol is the quickest public way to an array's address. It refuses an array that is read-only
-        # or empty, or has one of the types of ml_dtypes. This is written out twice, to save a function call.
+        """Return the result, or a tuple of several, or None if an argument is strided or the call fails."""
+        # The buffer protocol is the quickest public way to an array's address. It refuses an array that is strided,
+        # read-only or empty, or has one of the types of ml_dtypes. This is written out twice, to save a function call.
         words, at = self._argument_words, 0
         for array in arrays:
             try:
                 words[at] = addressof(_view_of_buffer(array))
             except (TypeError, ValueError):
+                if not array.flags.c_contiguous:
+                    return None
                 words[at] = address_of(array)
             at += _TENSOR_WORDS
         results, words = [], self._result_addresses
@@ -138,18 +140,16 @@ def _words_of(memory: ctypes.Array[Any]) -> memoryview:
 
 
 class FastPath:
-    """One program's repeatable calls, by the shapes, strides and dtypes of their arguments."""
+    """One program's repeatable calls, by the shapes and dtypes of their arguments."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], RepeatableCall] = {}
 
     def remember(self, arrays: Sequence[Array], call: RepeatableCall) -> None:
-        """Note a call, unless an argument is strided. When the table is full, all earlier calls are forgotten."""
-        if all(array.flags.c_contiguous for array in arrays):
-            if len(self._known) >= _MAX_REMEMBERED_CALLS:
-                self._known.clear()
-            key = tuple(part for array in arrays for part in (array.shape, array.strides, array.dtype))
-            self._known.setdefault(key, call)
+        """Note a call. When the table is full, all earlier calls are forgotten."""
+        if len(self._known) >= _MAX_REMEMBERED_CALLS:
+            self._known.clear()
+        self._known.setdefault(tuple(part for array in arrays for part in (array.shape, array.dtype)), call)
 
     def run(self, arrays: Sequence[Any]) -> Array | tuple[Array, ...] | None:
         """Make the call, or return None if it is new or fails. The general path then makes it, and names any error."""
@@ -157,7 +157,7 @@ class FastPath:
         for array in arrays:
             if type(array) is not ndarray:
                 return None
-            key += (array.shape, array.strides, array.dtype)
+            key += (array.shape, array.dtype)
         if (call := self._known.get(key)) is None:
             return None
         try:
