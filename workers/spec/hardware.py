@@ -75,8 +75,10 @@ class Target:
     llvm_features: str = ""
     # LLVM's optimizer makes the same code for this other processor, so a build for both optimizes once.
     optimized_as: str | None = None
-    # It has these families of special instructions, out of mma, wgmma, tcgen05, cp.async, tma, mfma and wmma.
+    # It has these families of special instructions, out of mma, ldmatrix, wgmma, tcgen05, cp.async, tma, mfma and wmma.
     features: tuple[str, ...] = ()
+    # These are keys of `MATRIX_INSTRUCTIONS`, with at most one for each type of operand.
+    matrix_instructions: tuple[str, ...] = ()
     # It runs programs that JAX exported for these platforms, the best first.
     jax_platforms: tuple[str, ...] = ()
     device: Device | None = None

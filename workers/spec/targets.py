@@ -11,7 +11,7 @@ The figures come from NVIDIA's cuda_occupancy.h, CCCL's arch_traits.h and LLVM's
 """
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from workers.spec.hardware import AARCH64, X86_64, Core, Cpu, Device, Target, Triple
 from workers.spec.spelling import suggest
@@ -33,21 +33,85 @@ _KIB = 1024
 _CUDA, _ROCM = ("cuda", "gpu"), ("rocm", "gpu")
 
 
+@dataclass(frozen=True)
+class _Matrices:
+    """A generation's matrix instructions, and its features for feeding them. Each is a list of words."""
+
+    instructions: str = ""
+    features: str = ""
+
+    def add_to(self, row: Target) -> Target:
+        return replace(row, matrix_instructions=tuple(self.instructions.split()), features=tuple(self.features.split()))
+
+
+def _mma(*suffixes: str) -> str:
+    return " ".join(f"mma.{each.replace(' ', '.row.col.')}" for each in suffixes)
+
+
+_NO_MATRICES = _Matrices()
+_TURING = _Matrices(_mma("m16n8k8 f32.f32", "m8n8k16 s8"), "mma ldmatrix")
+# Only the chips for data centres have f64 tensor cores. The others would run that instruction on their few f64 units.
+_SMALL_AMPERE = _Matrices(
+    _mma("m16n8k16 f32.f32", "m16n8k16 bf16", "m16n8k8 tf32", "m16n8k32 s8"), "mma ldmatrix cp.async"
+)
+_AMPERE = replace(_SMALL_AMPERE, instructions=f"{_SMALL_AMPERE.instructions} {_mma('m8n8k4 f64')}")
+# On Hopper and the large Blackwells, the assembler would widen these 8-bit floats to f16 for each instruction.
+_ADA = replace(
+    _SMALL_AMPERE,
+    instructions=f"{_SMALL_AMPERE.instructions} {_mma('m16n8k32 f32.e4m3.e4m3.f32', 'm16n8k32 f32.e5m2.e5m2.f32')}",
+)
+_MFMA_1 = _Matrices("mfma.f32.16x16x16f16 mfma.f32.16x16x8bf16 mfma.f32.16x16x4f32 mfma.i32.16x16x16i8", "mfma")
+_MFMA_2 = _Matrices(
+    "mfma.f32.16x16x16f16 mfma.f32.16x16x16bf16.1k mfma.f32.16x16x4f32 mfma.f64.16x16x4f64 mfma.i32.16x16x16i8", "mfma"
+)
+_MFMA_3 = _Matrices(
+    "mfma.f32.16x16x16f16 mfma.f32.16x16x16bf16.1k mfma.f32.16x16x4f32 mfma.f64.16x16x4f64 mfma.i32.16x16x32.i8 "
+    "mfma.f32.16x16x8.xf32 mfma.f32.16x16x32.fp8.fp8#fnuz mfma.f32.16x16x32.bf8.bf8#fnuz",
+    "mfma",
+)
+_MFMA_4 = _Matrices(
+    "mfma.f32.16x16x32.f16 mfma.f32.16x16x32.bf16 mfma.f32.16x16x4f32 mfma.f64.16x16x4f64 mfma.i32.16x16x64.i8 "
+    "mfma.f32.16x16x32.fp8.fp8 mfma.f32.16x16x32.bf8.bf8",
+    "mfma",
+)
+_WMMA_1 = _Matrices("wmma.f32.16x16x16.f16#gfx11 wmma.f32.16x16x16.bf16#gfx11 wmma.i32.16x16x16.iu8#gfx11", "wmma")
+_WMMA_2 = _Matrices(
+    "wmma.f32.16x16x16.f16 wmma.f32.16x16x16.bf16 wmma.i32.16x16x16.iu8 "
+    "wmma.f32.16x16x16.fp8.fp8 wmma.f32.16x16x16.bf8.bf8",
+    "wmma",
+)
+
+
 def _nvidia(
-    name: str, core: Core, *, shared_kib: int, features: str = "", optimized_as: str | None = None, ptx: str = ""
+    name: str,
+    core: Core,
+    matrices: _Matrices = _NO_MATRICES,
+    *,
+    shared_kib: int,
+    features: str = "",
+    optimized_as: str | None = None,
+    ptx: str = "",
 ) -> Target:
     """Make the row of a cubin. `shared_kib` is the most that a block can opt in to; static memory stops at 48 KiB."""
     device = Device(warp_size=32, shared_memory_per_block=48 * _KIB, max_dynamic_shared_memory=shared_kib * _KIB)
-    return Target(name, "cubin", name, ptx, optimized_as, tuple(features.split()), _CUDA, device, core)
+    row = Target(name, "cubin", name, ptx, optimized_as, jax_platforms=_CUDA, device=device, core=core)
+    return replace(matrices, features=f"{matrices.features} {features}").add_to(row)
 
 
 def _amd(
-    name: str, core: Core, *, wave: int, shared_kib: int = 64, features: str = "", optimized_as: str | None = None
+    name: str,
+    core: Core,
+    matrices: _Matrices = _NO_MATRICES,
+    *,
+    wave: int,
+    shared_kib: int = 64,
+    optimized_as: str | None = None,
 ) -> Target:
     # An HSA dispatch packet counts work-items in 32 bits.
     device = Device(wave, 64 * _KIB, shared_kib * _KIB, max_threads_per_grid=2**32 - 1)
     # LLVM 22 aborts when it tries to make a `v_dot4` of a sum of vectors of 8-bit products.
-    return Target(name, "hsaco", name, "-dot7-insts", optimized_as, tuple(features.split()), _ROCM, device, core)
+    row = Target(name, "hsaco", name, "-dot7-insts", optimized_as, jax_platforms=_ROCM, device=device, core=core)
+    return matrices.add_to(row)
 
 
 def _cpu(name: str, processor: str, triple: Triple, cpu: Cpu) -> Target:
@@ -74,7 +138,8 @@ _SM_89 = _sm(warps=48, blocks=24, kib=100)
 _SM_90 = _sm(warps=64, blocks=32, kib=228)
 _SM_101 = _sm(warps=48, blocks=24, kib=228)
 
-# Left alone, LLVM writes the oldest PTX that knows the processor. Shuffles need version 6.0, hence `ptx`.
+# Left alone, LLVM writes the oldest PTX that knows the processor. Shuffles need version 6.0, and some matrix
+# instructions a later one, hence `ptx`.
 _NVIDIA = (
     _nvidia("sm_50", _SM_50, shared_kib=48, ptx="+ptx60"),
     _nvidia("sm_52", _SM_52, shared_kib=48, ptx="+ptx60", optimized_as="sm_50"),
@@ -84,28 +149,28 @@ _NVIDIA = (
     _nvidia("sm_62", _SM_50, shared_kib=48, ptx="+ptx60", optimized_as="sm_60"),
     _nvidia("sm_70", _SM_52, shared_kib=96),
     _nvidia("sm_72", _SM_52, shared_kib=96, optimized_as="sm_70"),
-    _nvidia("sm_75", _SM_75, shared_kib=64, features="mma"),
-    _nvidia("sm_80", _SM_80, shared_kib=163, features="mma cp.async"),
-    _nvidia("sm_86", _SM_86, shared_kib=99, features="mma cp.async", optimized_as="sm_80"),
-    _nvidia("sm_87", _SM_87, shared_kib=163, features="mma cp.async", optimized_as="sm_80"),
-    _nvidia("sm_89", _SM_89, shared_kib=99, features="mma cp.async", optimized_as="sm_80"),
-    _nvidia("sm_90", _SM_90, shared_kib=227, features="mma cp.async tma", optimized_as="sm_80"),
-    _nvidia("sm_90a", _SM_90, shared_kib=227, features="mma cp.async tma wgmma", optimized_as="sm_80"),
-    _nvidia("sm_100", _SM_90, shared_kib=227, features="mma cp.async tma"),
-    _nvidia("sm_100a", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_100f", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_101", _SM_101, shared_kib=227, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_101a", _SM_101, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_101f", _SM_101, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_103", _SM_90, shared_kib=227, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_103a", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_103f", _SM_90, shared_kib=227, features="mma cp.async tma tcgen05", optimized_as="sm_100"),
-    _nvidia("sm_120", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_120a", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_120f", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_121", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_121a", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
-    _nvidia("sm_121f", _SM_89, shared_kib=99, features="mma cp.async tma", optimized_as="sm_100"),
+    _nvidia("sm_75", _SM_75, _TURING, shared_kib=64, ptx="+ptx65"),
+    _nvidia("sm_80", _SM_80, _AMPERE, shared_kib=163),
+    _nvidia("sm_86", _SM_86, _SMALL_AMPERE, shared_kib=99, optimized_as="sm_80"),
+    _nvidia("sm_87", _SM_87, _SMALL_AMPERE, shared_kib=163, optimized_as="sm_80"),
+    _nvidia("sm_89", _SM_89, _ADA, shared_kib=99, ptx="+ptx84", optimized_as="sm_80"),
+    _nvidia("sm_90", _SM_90, _AMPERE, shared_kib=227, features="tma", optimized_as="sm_80"),
+    _nvidia("sm_90a", _SM_90, _AMPERE, shared_kib=227, features="tma wgmma", optimized_as="sm_80"),
+    _nvidia("sm_100", _SM_90, _AMPERE, shared_kib=227, features="tma"),
+    _nvidia("sm_100a", _SM_90, _AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_100f", _SM_90, _AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_101", _SM_101, _SMALL_AMPERE, shared_kib=227, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_101a", _SM_101, _SMALL_AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_101f", _SM_101, _SMALL_AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_103", _SM_90, _SMALL_AMPERE, shared_kib=227, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_103a", _SM_90, _SMALL_AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_103f", _SM_90, _SMALL_AMPERE, shared_kib=227, features="tma tcgen05", optimized_as="sm_100"),
+    _nvidia("sm_120", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_120a", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_120f", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_121", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_121a", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
+    _nvidia("sm_121f", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
 )
 # Each NVIDIA architecture can also be had as PTX, under the name compute_NN.
 _PTX = tuple(replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx") for row in _NVIDIA)
@@ -124,12 +189,12 @@ _AMD = (
     _amd("gfx902", _GCN, wave=64),
     _amd("gfx904", _GCN, wave=64),
     _amd("gfx906", _GCN, wave=64),
-    _amd("gfx908", _GCN, wave=64, features="mfma"),
+    _amd("gfx908", _GCN, _MFMA_1, wave=64),
     _amd("gfx909", _GCN, wave=64),
-    _amd("gfx90a", _CDNA_2, wave=64, features="mfma"),
+    _amd("gfx90a", _CDNA_2, _MFMA_2, wave=64),
     _amd("gfx90c", _GCN, wave=64),
-    _amd("gfx942", _CDNA_2, wave=64, features="mfma", optimized_as="gfx90a"),
-    _amd("gfx950", _CDNA_4, wave=64, shared_kib=160, features="mfma", optimized_as="gfx90a"),
+    _amd("gfx942", _CDNA_2, _MFMA_3, wave=64, optimized_as="gfx90a"),
+    _amd("gfx950", _CDNA_4, _MFMA_4, wave=64, shared_kib=160, optimized_as="gfx90a"),
     _amd("gfx1010", _RDNA_1, wave=32),
     _amd("gfx1011", _RDNA_1, wave=32),
     _amd("gfx1012", _RDNA_1, wave=32),
@@ -141,16 +206,16 @@ _AMD = (
     _amd("gfx1034", _RDNA_1024_VGPRS, wave=32),
     _amd("gfx1035", _RDNA_1024_VGPRS, wave=32),
     _amd("gfx1036", _RDNA_1024_VGPRS, wave=32),
-    _amd("gfx1100", _RDNA_1536_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1101", _RDNA_1536_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1102", _RDNA_1024_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1103", _RDNA_1024_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1150", _RDNA_1024_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1151", _RDNA_1536_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1152", _RDNA_1024_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1153", _RDNA_1024_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1200", _RDNA_1536_VGPRS, wave=32, features="wmma"),
-    _amd("gfx1201", _RDNA_1536_VGPRS, wave=32, features="wmma"),
+    _amd("gfx1100", _RDNA_1536_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1101", _RDNA_1536_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1102", _RDNA_1024_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1103", _RDNA_1024_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1150", _RDNA_1024_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1151", _RDNA_1536_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1152", _RDNA_1024_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1153", _RDNA_1024_VGPRS, _WMMA_1, wave=32),
+    _amd("gfx1200", _RDNA_1536_VGPRS, _WMMA_2, wave=32),
+    _amd("gfx1201", _RDNA_1536_VGPRS, _WMMA_2, wave=32),
 )
 
 _CPUS = (
@@ -167,15 +232,20 @@ _CPUS = (
     _cpu("aarch64", "generic", AARCH64, Cpu(vector_bytes=16, vector_registers=32, matmul_rows=5)),
 )
 
-# These have the limits of sm_80 and of gfx90a, and run programs that were exported for either vendor.
+# These have the limits and the matrix instructions of sm_80 and of gfx90a, and run programs that were exported for
+# either vendor.
 _SIMULATORS = (
-    Target("sim", "sim", "sim", jax_platforms=(*_CUDA, *_ROCM), device=Device(32, 48 * _KIB, 163 * _KIB)),
-    Target(
-        "sim64",
-        "sim",
-        "sim64",
-        jax_platforms=(*_ROCM, *_CUDA),
-        device=Device(64, 64 * _KIB, 64 * _KIB, max_threads_per_grid=2**32 - 1),
+    _AMPERE.add_to(
+        Target("sim", "sim", "sim", jax_platforms=(*_CUDA, *_ROCM), device=Device(32, 48 * _KIB, 163 * _KIB))
+    ),
+    _MFMA_2.add_to(
+        Target(
+            "sim64",
+            "sim",
+            "sim64",
+            jax_platforms=(*_ROCM, *_CUDA),
+            device=Device(64, 64 * _KIB, 64 * _KIB, max_threads_per_grid=2**32 - 1),
+        )
     ),
 )
 

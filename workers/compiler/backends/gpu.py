@@ -11,6 +11,7 @@ from workers.compiler.schedules.gpu.stage import DeviceModule, GpuPlan, plan_ker
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
 from workers.compiler.stages import Input, Stage
+from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS
 from workers.spec.options import Options
 from workers.spec.targets import Target
 
@@ -26,8 +27,9 @@ def _settings(target: Target, options: Options) -> _Settings:
     # Grids and blocks have one dimension, so only the first entry of each option counts.
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     hardware, device = options.hardware_of(target), options.device_of(target)
+    instructions = tuple(MATRIX_INSTRUCTIONS[name] for name in target.matrix_instructions)
     return _Settings(
-        GpuTarget(hardware, device, target.features, tile_size, unroll_factor, options.index_64bit),
+        GpuTarget(hardware, device, target.features, instructions, tile_size, unroll_factor, options.index_64bit),
         options.widens_on(target),
     )
 

@@ -8,6 +8,7 @@ from workers.compiler.ir.core import Op, Value, body_of
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import ALIGNMENT, SHARED_POINTER
+from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.vectorize.loops import for_each
 
 # A `gpu.func` has this attribute if its threads pass values to each other through buffers.
@@ -58,6 +59,8 @@ class ThreadBlock:
     shared_memory: Value | None
     # The stage copies the bodies that `call` adds here into the device module.
     called_bodies: dict[Body, None]
+    # It declares the primitives that `run` adds here.
+    primitives: dict[Primitive, None]
 
     def grid_stride(self, count: Unsigned, body: Callable[[Unsigned], None]) -> None:
         """Emit a grid-stride loop that deals `count` iterations out to the blocks, which may be fewer than that.
@@ -79,6 +82,10 @@ class ThreadBlock:
         """Return a pointer into the array of `type_` that starts at `start_byte` of the block's shared memory."""
         assert self.shared_memory is not None
         return back.offset(back.offset(self.shared_memory, start_byte, "i8"), position.typed("i32"), type_)
+
+    def run(self, primitive: Primitive, *arguments: Value) -> list[Value]:
+        self.primitives[primitive] = None
+        return list(back.call(primitive.symbol, arguments, primitive.results).results)
 
     def call(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
         """Call a kernel's scalar function, which LLVM will inline."""

@@ -5,18 +5,19 @@ equal share its result.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, body_of, integer_array, ops_in
+from workers.compiler.ir.core import Op, Value, body_of, integer_array, ops_in, symbol_of
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelModule
 from workers.compiler.schedules.gpu.block import ThreadBlock, allocate_shared
 from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
@@ -62,13 +63,15 @@ class DeviceModule:
     # This is a builtin module around one `gpu.module`, which is `inner`.
     module: Op
     functions: tuple[DeviceFunction, ...]
+    # The module declares these, and a backend's lowlevel stage must define them.
+    primitives: tuple[Primitive, ...] = ()
 
     @property
     def inner(self) -> Op:
         return ops_in(body_of(self.module))[0]
 
     def copy(self) -> "DeviceModule":
-        return DeviceModule(back.copy_of(self.module), self.functions)
+        return DeviceModule(back.copy_of(self.module), self.functions, self.primitives)
 
     def __str__(self) -> str:
         return str(self.module)
@@ -98,15 +101,36 @@ def to_gpu(loops: KernelModule, plan: GpuPlan) -> DeviceModule:
     with back.at(body_of(module)):
         inner = back.op("gpu.module", regions=1, sym_name='"kernels"')
     called_bodies: dict[Body, None] = {}
+    primitives: dict[Primitive, None] = {}
     with back.at(back.block(inner.regions[0])):
         for kernel, kernel_plan in zip(loops.kernels, plan.kernels, strict=True):
-            _emit_function(kernel, kernel_plan, plan, called_bodies)
+            _emit_function(kernel, kernel_plan, plan, called_bodies, primitives)
         for body in called_bodies:
             back.clone(body.function)
-    return DeviceModule(module, tuple(each.function for each in plan.kernels))
+        for primitive in primitives:
+            back.declare(primitive.symbol, primitive.parameters, primitive.results)
+    return DeviceModule(module, tuple(each.function for each in plan.kernels), tuple(primitives))
 
 
-def _emit_function(kernel: Kernel, kernel_plan: KernelPlan, plan: GpuPlan, called_bodies: dict[Body, None]) -> None:
+def define_primitives(module: DeviceModule, define: Callable[[Primitive, Sequence[Value]], Sequence[Value]]) -> None:
+    """Give each primitive's function a body. `define` emits it from the arguments, and returns the results."""
+    declarations = {symbol_of(op): op for op in ops_in(body_of(module.inner))} if module.primitives else {}
+    for primitive in module.primitives:
+        function = declarations[primitive.symbol]
+        # Until it is inlined, this keeps LLVM from moving a call to where only some lanes would reach it.
+        function.attributes["passthrough"] = back.attribute('["convergent"]')
+        body = back.block(function.regions[0], primitive.parameters)
+        with back.at(body):
+            back.op("func.return", define(primitive, list(body.arguments)))
+
+
+def _emit_function(
+    kernel: Kernel,
+    kernel_plan: KernelPlan,
+    plan: GpuPlan,
+    called_bodies: dict[Body, None],
+    primitives: dict[Primitive, None],
+) -> None:
     types, launch = kernel.parameter_types(GLOBAL_POINTER, plan.index_type), kernel_plan.launch
     function = back.op(
         "gpu.func",
@@ -132,6 +156,7 @@ def _emit_function(kernel: Kernel, kernel_plan: KernelPlan, plan: GpuPlan, calle
             grid_size=functools.partial(_grid_size, kernel, kernel_plan, parameters),
             shared_memory=shared,
             called_bodies=called_bodies,
+            primitives=primitives,
         )
         kernel_plan.config.emit(kernel, block)
         back.op("gpu.return")

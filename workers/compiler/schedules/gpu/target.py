@@ -1,10 +1,12 @@
 """What the GPU schedules know of a target and of the user's options."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import MAX_ELEMENTS_32_BIT, LoopNest
+from workers.spec.matrix_instructions import MatrixInstruction
 from workers.spec.options import Amount
 from workers.spec.targets import Device
 
@@ -18,8 +20,9 @@ class GpuTarget:
     # On the simulator, that option changes the hardware too, so the two are equal.
     hardware: Device
     device: Device
-    # The families of special instructions in the target's row, such as "mma". No schedule uses one yet.
+    # These two are as in the target's row.
     features: tuple[str, ...] = ()
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
     # The first entries of the options `tile_sizes` and `unroll_factors`.
     tile_size: Amount | None = None
     unroll_factor: Amount | None = None
@@ -46,6 +49,10 @@ class GpuTarget:
     def max_shared_bytes(self) -> int:
         """The most that a block can have, by asking for it at launch."""
         return min(self.device.max_dynamic_shared_memory, self.hardware.max_dynamic_shared_memory)
+
+    def instruction_for(self, operand_types: Sequence[str]) -> MatrixInstruction | None:
+        """Return the matrix instruction for the first of these types of operand that has one."""
+        return next((row for each in operand_types for row in self.matrix_instructions if row.operand == each), None)
 
     def max_blocks(self, block_size: int) -> int:
         """Return the largest grid worth launching. A kernel with more work than that runs a grid-stride loop."""
