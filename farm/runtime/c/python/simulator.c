@@ -4,6 +4,8 @@
  * defines SimulatedLaunch. Stored images read that layout, so it only grows. */
 
 enum { MAX_BLOCK_THREADS = 1024, THREAD_WORDS = 11, SHARED_START = 1 << 20, IN_ANOTHER_BLOCK = -2 };
+/* These stand in a fault's `other_thread`, and tell one variety of a race, and one of a divergence, from the rest. */
+enum { COPY_IN_FLIGHT = -3, WARP_WIDE = -3 };
 
 typedef struct {
   char *start, *end;
@@ -71,12 +73,20 @@ static int32_t describe_fault(const char *function, const SimulatedLaunch *launc
   switch (launch->fault.kind) {
     case 1: fail(0, "%s is out of bounds", access); break;
     case 2: fail(0, "%s is not aligned as the kernel claims", access); break;
-    case 3: fail(0, "data race: %s conflicts with one by %s; one of them writes, and no barrier is between them",
-                 access, other); break;
+    case 3:
+      if (rival == COPY_IN_FLIGHT)
+        fail(0, "data race: %s conflicts with an asynchronous copy that has not been waited for", access);
+      else
+        fail(0, "data race: %s conflicts with one by %s; one of them writes, and no barrier is between them", access,
+             other);
+      break;
     case 4: fail(0, "%s reads shared memory that was never written", access); break;
     case 5: fail(0, "%s goes through the read-only cache, but the kernel has written there", access); break;
     case 6: fail(0, "a barrier is not reached by all threads: %s has ended, or waits at another barrier", other); break;
-    case 7: fail(0, "a shuffle is not reached by all the lanes that it names"); break;
+    case 7:
+      if (rival == WARP_WIDE) fail(0, "a matrix instruction is not reached by all the lanes of its warp");
+      else fail(0, "a shuffle is not reached by all the lanes that it names");
+      break;
     case 8: fail(0, "the kernel trapped"); break;
     default: fail(0, "there is no memory left for the simulated threads");
   }
@@ -100,6 +110,7 @@ static int32_t simulate(const Simulator *simulator, const Function *function, si
                   (long long)grid[axis], (long long)block[axis], axis);
   }
   int32_t status = FARM_OK;
+  /* Only an old image keeps its threads here. A new one allocates its own, which are larger. */
   if (posix_memalign(&launch.shared_memory, 64, shared_bytes + 1) ||
       !(launch.threads = calloc((size_t)threads, THREAD_WORDS * sizeof(int64_t))))
     status = out_of_host_memory();

@@ -17,7 +17,15 @@ from workers.compiler.backends.amend import amend
 from workers.compiler.backends.simulator.image import simulator_image
 from workers.compiler.backends.simulator.lowering import to_simulator
 from workers.compiler.ir.contexts import back
+from workers.compiler.schedules.gpu.primitives import (
+    CommitCopies,
+    CopyAsync,
+    LoadMatrices,
+    MultiplyAccumulate,
+    WaitForCopies,
+)
 from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
+from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS
 from workers.spec.messages import CompileRequest, SourceRequest
 from workers.spec.options import Options
 
@@ -180,12 +188,17 @@ BARRIERS = {
     "gfx942": ("llvm", r"(tail )?call void @llvm\.amdgcn\.s\.barrier\(\).*"),
 }
 
+PRIMITIVES = [CopyAsync(), CommitCopies(), *map(WaitForCopies, range(8))]
+PRIMITIVES += [LoadMatrices(count, is_transposed) for count in (1, 2, 4) for is_transposed in (False, True)]
+PRIMITIVES += map(MultiplyAccumulate, MATRIX_INSTRUCTIONS.values())
+
 
 def library_of(code, gpu, program):
     if gpu != "sim":
         return {"emulation": Emulated(code, 64 if gpu == "gfx942" else None).built.library}
     functions = tuple(DeviceFunction(each["name"], 1, 1, 1) for each in program.metadata["device_functions"])
-    module = DeviceModule(back.ir.Operation.parse(code, context=back.context).operation, functions)
+    primitives = tuple(each for each in PRIMITIVES if f"@{each.symbol}(" in code)
+    module = DeviceModule(back.ir.Operation.parse(code, context=back.context).operation, functions, primitives)
     return simulator_image(amend(to_simulator(module, False), False), machine.host_triple()).artifacts
 
 

@@ -1,7 +1,8 @@
 """The simulator backend's stages: the GPU kernels become a CPU library that checks their memory accesses.
 
 `lowering.py` replaces the GPU's own ops by calls, `image.py` makes a coroutine of each kernel, and `checks.py` guards
-its accesses. `runtime/` holds the scheduler and the checks that the library runs.
+its accesses. `primitives.py` defines the matrix instructions and the asynchronous copies, with the help of
+`fragments.py`. `runtime/` holds the scheduler and the checks that the library runs.
 """
 
 from workers.compiler.backends.amend import amend

@@ -89,6 +89,11 @@ def instrument(module: Module, kernel: int, *, repeats_stores: bool) -> None:
             _check(module, instruction, opcode, origins, swapped, repeats_stores)
         elif opcode in (_UDIV, _SDIV, _UREM, _SREM):
             _guard_division(module, instruction, is_signed=opcode in (_SDIV, _SREM))
+    # The runtime checks an asynchronous copy itself, and needs to be told the origin of its source.
+    copy = module.function("farm_sim_copy")
+    for each in llvm_c.users_of(copy) if copy else []:
+        if each in opcodes:
+            call.SetOperand(each, 0, module.integer(origins.get(call.GetOperand(each, 1), _UNKNOWN)))
     # An access of no bytes checks that each argument is as aligned as it claims to be.
     for parameter, position in pointers.items():
         # LLVM's attribute index 0 is the result, so the parameters count from 1.

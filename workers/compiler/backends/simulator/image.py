@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.simulator.checks import instrument, lay_out_shared_memory
-from workers.compiler.backends.simulator.runtime.build import device_functions, runtime_object
+from workers.compiler.backends.simulator.primitives import definitions_of
+from workers.compiler.backends.simulator.runtime.build import device_functions, runtime_objects
 from workers.compiler.ir.contexts import to_llvm_ir
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.schedules.gpu.stage import DeviceModule
@@ -71,11 +72,13 @@ def simulator_image(amended: DeviceModule, triple: str) -> Image:
 
 
 def link_library(objects: Sequence[bytes], triple: str) -> bytes:
-    return native.shared_library([*within_limit(objects), runtime_object(triple)], triple, computes=True)
+    return native.shared_library([*within_limit(objects), *runtime_objects(objects, triple)], triple, computes=True)
 
 
 def simulator_object(amended: DeviceModule, triple: str) -> Image:
     with host_module(to_llvm_ir(amended.module), triple) as module:
+        if amended.primitives:
+            module.link(definitions_of(amended.primitives))
         built = simulator_library(module, [each.name for each in amended.functions], triple, optimizes=True)
     functions = describe(amended.functions, lambda name: Usage(shared_memory=built.shared_memory[name]))
     return Image({"object": built.object_file}, functions, built.__str__)

@@ -1,7 +1,8 @@
 """The simulator's lowlevel stage. It takes the kernels that a real GPU gets, and lowers them to LLVM for a CPU.
 
 Thread positions, barriers and shuffles become calls of the functions in `simulator/runtime/device.ll`, and each array
-of workgroup memory becomes a global in address space 3, as it does for a real GPU.
+of workgroup memory becomes a global in address space 3, as it does for a real GPU. The primitives stay
+declarations, until the device stage links in those of `primitives.py`.
 
     %thread = gpu.thread_id x    becomes    %thread = llvm.call @farm_sim_thread_id(%zero)
 """
@@ -38,7 +39,7 @@ class SimulatedModule(DeviceModule):
         return self.module
 
     def copy(self) -> "SimulatedModule":
-        return SimulatedModule(back.copy_of(self.module), self.functions)
+        return SimulatedModule(back.copy_of(self.module), self.functions, self.primitives)
 
 
 def to_simulator(gpu: DeviceModule, enable_ftz: bool) -> SimulatedModule:
@@ -57,7 +58,7 @@ def to_simulator(gpu: DeviceModule, enable_ftz: bool) -> SimulatedModule:
             back.declare(f"farm_sim_{name}", inputs, results)
     lower_math(module, enable_ftz)
     back.run(module, *TO_LLVM, "canonicalize", "strip-debuginfo")
-    return SimulatedModule(module, gpu.functions)
+    return SimulatedModule(module, gpu.functions, gpu.primitives)
 
 
 def _as_function(kernel: Op) -> None:

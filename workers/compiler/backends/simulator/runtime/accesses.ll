@@ -11,8 +11,8 @@
 ; stay in. It is -1 if that is not known, and -2 for shared memory. From 64 on, it counts as not known, and then any
 ; buffer will do.
 ; %flagged_kind is 0 for a read, 1 for a write, 2 for an atomic, 3 for a read through the read-only cache, 4 for a write
-; that may repeat another thread's, and 5 for a read that race detection ignores. With 24 added, the access may reach
-; the end of the 4-byte word that holds the buffer's last byte.
+; that may repeat another thread's, 5 for a read that race detection ignores, 6 for the start of an asynchronous write,
+; and 7 for its landing. With 24 added, the access may reach the end of the 4-byte word that holds the buffer's last byte.
 ; If %bytes is 0, this only checks the alignment of a pointer.
 define hidden i64 @farm_sim_check(ptr %thread, i64 %origin, i64 %address, i64 %bytes, i64 %alignment, i64 %flagged_kind) nounwind {
 entry:

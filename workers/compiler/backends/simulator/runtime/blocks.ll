@@ -129,6 +129,7 @@ meet:
   %have_met = call i1 @have_met(ptr %threads, i64 %count)
   br i1 %have_met, label %round, label %done
 done:
+  call void @land_all_copies(ptr %threads, i64 %count)
   ret void
 }
 
@@ -213,10 +214,17 @@ entry:
   call void @map_memories(ptr %run, ptr %memories, i64 %buffer_count)
   %block = getelementptr %Launch, ptr %run, i32 0, i32 1
   %current = getelementptr %Launch, ptr %run, i32 0, i32 2
-  %threads = extractvalue %Launch %given, 8
   %blocks = call i64 @volume(ptr %run)
   %count = call i64 @volume(ptr %block)
-  br label %place
+  %thread_end = getelementptr %Thread, ptr null, i32 1
+  %thread_bytes = ptrtoint ptr %thread_end to i64
+  %threads = call ptr @calloc(i64 %count, i64 %thread_bytes)
+  %fault_field = getelementptr %Launch, ptr %launch, i32 0, i32 9
+  %has_threads = icmp ne ptr %threads, null
+  br i1 %has_threads, label %place, label %refuse
+refuse:
+  store i64 9, ptr %fault_field
+  ret void
 place:
   %number = phi i64 [ 0, %entry ], [ %placed, %place ]
   %thread = getelementptr %Thread, ptr %threads, i64 %number
@@ -239,9 +247,9 @@ each_block:
   br i1 %is_over, label %done, label %each_block
 done:
   call void @clean_up(ptr %run, ptr %memories, i64 %buffer_count, ptr %threads, i64 %count)
+  call void @free(ptr %threads)
   %found_field = getelementptr %Launch, ptr %run, i32 0, i32 9
   %found = load %Fault, ptr %found_field
-  %fault_field = getelementptr %Launch, ptr %launch, i32 0, i32 9
   store %Fault %found, ptr %fault_field
   ret void
 }

@@ -1,6 +1,7 @@
-"""Makes the `.ll` files of this folder into the two parts that a simulator image takes from them."""
+"""Makes the `.ll` files of this folder into the parts that a simulator image takes from them."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from workers.compiler.tools import llvm
@@ -8,6 +9,9 @@ from workers.compiler.tools import llvm
 # The address at which a kernel sees its shared memory. It fits in 32 bits, as on a GPU, and lies below where Linux
 # puts programs and buffers. farm/runtime, which imports nothing of the compiler, repeats it to describe faults.
 SHARED_START = 2**20
+_CORE = ("accesses", "races", "copies", "warps", "blocks")
+# These files are linked only where a kernel names a symbol that starts like this, so no other kernel waits for them.
+_OPTIONAL = {b"farm_sim_warp_": ("matrices",)}
 
 
 @functools.cache
@@ -16,11 +20,17 @@ def device_functions() -> str:
     return _text_of("device")
 
 
+def runtime_objects(kernels: Sequence[bytes], triple: str) -> list[bytes]:
+    """Return the object files that these kernels' objects need: the scheduler and the checks, and what they call."""
+    parts = [_CORE, *(names for symbol, names in _OPTIONAL.items() if any(symbol in each for each in kernels))]
+    return [_object_of(names, triple) for names in dict.fromkeys(parts)]
+
+
 @functools.cache
-def runtime_object(triple: str) -> bytes:
-    """Return the object file of the scheduler and the checks. A process compiles it once, for all its kernels."""
+def _object_of(names: tuple[str, ...], triple: str) -> bytes:
+    """Compile some of the files together. A process does that once, for all its kernels."""
     machine = llvm.Machine.baseline(triple, level=1)
-    module = llvm.parse(_text_of("accesses", "races", "warps", "blocks"), machine)
+    module = llvm.parse(_text_of(*names), machine)
     # Code generation cannot handle the coroutine intrinsics, which the optimizer lowers.
     llvm.optimize(module, machine)
     return llvm.emit_object(module, machine)

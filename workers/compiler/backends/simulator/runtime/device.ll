@@ -1,6 +1,6 @@
 ; The functions that a kernel calls in place of the GPU's own instructions: its position in the grid, barriers,
-; exchanges between lanes and checked accesses. They are inlined into every kernel. The other files here are compiled
-; only once.
+; exchanges between lanes, warp-wide operations, asynchronous copies and checked accesses. They are inlined into every
+; kernel. The other files here are compiled only once.
 ;
 ; records.ll defines the types, and explains the numbers of their fields, of the reasons to wait and of the faults.
 
@@ -94,6 +94,11 @@ define internal void @wait(i64 %reason, i64 %lanes, i32 %word) alwaysinline {
   %thread = call ptr @farm_sim_thread()
   %site = call i64 @farm_sim_site()
   call void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lanes, i32 %word)
+  call void @suspend()
+  ret void
+}
+
+define internal void @suspend() alwaysinline {
   %outcome = call i8 @llvm.coro.suspend(token none, i1 false)
   %is_resumed = icmp eq i8 %outcome, 0
   br i1 %is_resumed, label %resumed, label %suspended
@@ -136,6 +141,76 @@ define linkonce_odr i32 @farm_sim_peek(i32 %lane) alwaysinline {
 ; to order those of the whole warp, so it can miss a race with a lane outside the mask.
 define linkonce_odr void @farm_sim_warp_barrier(i64 %lanes) alwaysinline {
   call void @wait(i64 3, i64 %lanes, i32 0)
+  ret void
+}
+
+; Returns the address of a byte of the registers in which this thread passes values to and from a warp-wide operation.
+; The address space is that of private memory, so that the accesses are not checked.
+define linkonce_odr ptr addrspace(5) @farm_sim_registers(i64 %byte) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %field = getelementptr %Thread, ptr %thread, i32 0, i32 11, i64 %byte
+  %private = addrspacecast ptr %field to ptr addrspace(5)
+  ret ptr addrspace(5) %private
+}
+
+declare hidden void @farm_sim_join(ptr, i64, ptr, i64)
+declare hidden void @farm_sim_warp_multiply(ptr, i64)
+declare hidden void @farm_sim_warp_load_matrices(ptr, i64)
+
+; Waits for every lane of the warp. The scheduler then calls %function once, with the warp's first Thread and
+; %argument, before any lane goes on. It does not order memory accesses.
+define linkonce_odr void @farm_sim_warp_operation(ptr %function, i64 %argument) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %site = call i64 @farm_sim_site()
+  call void @farm_sim_join(ptr %thread, i64 %site, ptr %function, i64 %argument)
+  call void @suspend()
+  ret void
+}
+
+; Runs a matrix instruction on the lanes' registers. matrices.ll defines the record that describes it.
+define linkonce_odr void @farm_sim_multiply(ptr %record) alwaysinline {
+  %address = ptrtoint ptr %record to i64
+  call void @farm_sim_warp_operation(ptr @farm_sim_warp_multiply, i64 %address)
+  ret void
+}
+
+; Does what `ldmatrix` does. Only the first %count words of the result mean anything.
+define linkonce_odr <4 x i32> @farm_sim_load_matrices(i32 %row, i64 %count, i1 %is_transposed) alwaysinline {
+  %operand = call ptr addrspace(5) @farm_sim_registers(i64 0)
+  store i32 %row, ptr addrspace(5) %operand
+  %flag = select i1 %is_transposed, i64 8, i64 0
+  %form = or i64 %count, %flag
+  call void @farm_sim_warp_operation(ptr @farm_sim_warp_load_matrices, i64 %form)
+  %results = call ptr addrspace(5) @farm_sim_registers(i64 16)
+  %words = load <4 x i32>, ptr addrspace(5) %results, align 8
+  ret <4 x i32> %words
+}
+
+declare hidden void @farm_sim_start_copy(ptr, i64, i64, i64, i64, i64)
+declare hidden void @farm_sim_land_copies(ptr, i64)
+
+; Starts an asynchronous copy to shared memory. copies.ll describes the arguments. A caller passes -1 for %origin, and
+; simulator/checks.py puts the origin of %from in its place.
+define linkonce_odr void @farm_sim_copy(i64 %origin, i64 %from, i32 %to, i64 %bytes, i64 %read) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %target = zext i32 %to to i64
+  call void @farm_sim_start_copy(ptr %thread, i64 %origin, i64 %from, i64 %target, i64 %bytes, i64 %read)
+  ret void
+}
+
+define linkonce_odr void @farm_sim_commit_copies() alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  %field = getelementptr %Thread, ptr %thread, i32 0, i32 13
+  %before = load i64, ptr %field
+  %groups = add i64 %before, 1
+  store i64 %groups, ptr %field
+  ret void
+}
+
+; Waits for all of this thread's groups of copies but the latest %pending.
+define linkonce_odr void @farm_sim_wait_for_copies(i64 %pending) alwaysinline {
+  %thread = call ptr @farm_sim_thread()
+  call void @farm_sim_land_copies(ptr %thread, i64 %pending)
   ret void
 }
 

@@ -5,6 +5,7 @@
 ;   bits 0 to 9   the thread's number in its block
 ;   bit 10        other threads made the same kind of access, with no barrier between
 ;   bit 11        those threads were in several warps
+;   bit 63        the access is an asynchronous write that has not landed, and every other access races with it
 ;   the rest      the logical clock, which counts in steps of 4096
 ; A cell has room for only one stamp of each kind. The flags keep that one from hiding the accesses of other threads,
 ; whichever of them happened to run first. A stamp of 0 means that there has been no such access.
@@ -55,6 +56,13 @@ done:
 ; and records.ll the kinds of fault.
 define internal void @touch(ptr %thread, ptr %memory, ptr %cell, i64 %offset, i64 %bytes, i64 %kind) nounwind alwaysinline {
 entry:
+  %own = call i64 @stamp_of(ptr %thread)
+  %lands = icmp eq i64 %kind, 7
+  br i1 %lands, label %land, label %check
+land:
+  store i64 %own, ptr %cell
+  ret void
+check:
   %run = load ptr, ptr %thread
   %shared = getelementptr %Run, ptr %run, i32 0, i32 5
   %is_shared = icmp eq ptr %memory, %shared
@@ -66,7 +74,9 @@ entry:
   %write = extractvalue %Cell %stamps, 0
   %read = extractvalue %Cell %stamps, 1
   %atomic = extractvalue %Cell %stamps, 2
-  %is_new_write = icmp eq i64 %kind, 1
+  %is_plain_write = icmp eq i64 %kind, 1
+  %takes_off = icmp eq i64 %kind, 6
+  %is_new_write = or i1 %is_plain_write, %takes_off
   %is_repeat = icmp eq i64 %kind, 4
   %is_write = or i1 %is_new_write, %is_repeat
   %is_atomic = icmp eq i64 %kind, 2
@@ -76,7 +86,9 @@ entry:
   %write_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %write, i64 %oldest)
   %read_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %read, i64 %oldest)
   %atomic_is_concurrent = call i1 @is_concurrent(ptr %thread, i64 %atomic, i64 %oldest)
-  %write_races = select i1 %is_repeat, i1 false, i1 %write_is_concurrent
+  %is_in_flight = icmp slt i64 %write, 0
+  %landed_write_races = select i1 %is_repeat, i1 false, i1 %write_is_concurrent
+  %write_races = or i1 %is_in_flight, %landed_write_races
   %read_races = and i1 %read_is_concurrent, %modifies
   %atomic_races = and i1 %atomic_is_concurrent, %is_plain
   %either_races = or i1 %read_races, %atomic_races
@@ -87,7 +99,8 @@ race:
   %rival = select i1 %write_races, i64 %write, i64 %read_or_atomic
   %rival_number = and i64 %rival, 1023
   %is_elsewhere = icmp ult i64 %rival, %started
-  %rival_thread = select i1 %is_elsewhere, i64 -2, i64 %rival_number
+  %rival_if_landed = select i1 %is_elsewhere, i64 -2, i64 %rival_number
+  %rival_thread = select i1 %is_in_flight, i64 -3, i64 %rival_if_landed
   br label %fault
 contents:
   %modified = call i64 @llvm.umax.i64(i64 %write, i64 %atomic)
@@ -113,10 +126,11 @@ stamp:
   %old = load i64, ptr %slot
   %read_or_write_stays = select i1 %is_write, i1 %write_is_concurrent, i1 %read_is_concurrent
   %old_stays = select i1 %is_atomic, i1 %atomic_is_concurrent, i1 %read_or_write_stays
-  %own = call i64 @stamp_of(ptr %thread)
   %joined = call i64 @joined_by(ptr %thread, i64 %old)
   %new = select i1 %old_stays, i64 %joined, i64 %own
-  store i64 %new, ptr %slot
+  %flight_bit = select i1 %takes_off, i64 -9223372036854775808, i64 0
+  %marked = or i64 %new, %flight_bit
+  store i64 %marked, ptr %slot
   ret void
 }
 

@@ -12,21 +12,22 @@
   ptr,        ; 5: shared memory
   ptr,        ; 6: the start and the end of each buffer
   i64,        ; 7: the number of buffers
-  ptr,        ; 8: a zeroed Thread for each thread of a block
+  ptr,        ; 8: memory for the Threads of an image in an old artifact
   %Fault,     ; 9: the first fault
   i64         ; 10: bytes of shared memory
 }
 
 ; A Fault is an error that the simulator found in a kernel. Its kind is one of: 1 out of bounds, 2 misaligned, 3 data
 ; race, 4 read of unwritten shared memory, 5 stale read through the read-only cache, 6 divergent barrier, 7 divergent
-; shuffle, 8 trap, 9 out of memory.
+; shuffle or warp-wide operation, 8 trap, 9 out of memory.
 %Fault = type {
   i64,        ; 0: its kind, or 0 if there is none
   i64,        ; 1: the address
   i64,        ; 2: the size of the access
   i64,        ; 3: the thread
   [3 x i64],  ; 4: its block
-  i64         ; 5: the other thread involved; -1 if it is not known, or -2 if it is in another block
+  i64         ; 5: the other thread involved; -1 if it is not known, or -2 if it is in another block. In a race,
+              ;    -3 is an asynchronous copy in flight, and in a divergence it marks a warp-wide operation
 }
 
 ; A Run is the simulator's own state during one launch. It starts with the Launch, so one pointer serves as either.
@@ -56,10 +57,15 @@
   ptr,        ; 0: the Run
   [3 x i64],  ; 1: its position in the block
   i64,        ; 2: its number in the block
-  i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp
+  i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp; 4 a warp-wide op
   i64,        ; 4: the site at which it waits, counting from 1 in the order of the code; 0 if it does not
   i64,        ; 5: the lanes that it waits for; 0 for whichever come to the same place
   i32,        ; 6: the word that it offers them
   ptr,        ; 7: its coroutine frame
-  i64         ; 8: the clock when it last passed a barrier of its warp
+  i64,        ; 8: the clock when it last passed a barrier of its warp
+  ptr,        ; 9: the function of the warp-wide operation that it waits for
+  i64,        ; 10: that function's argument
+  [256 x i8], ; 11: its registers, which hold its operands for that operation, and then its results
+  ptr,        ; 12: the list of its asynchronous copies that are in flight
+  i64         ; 13: the groups of copies that it has committed
 }

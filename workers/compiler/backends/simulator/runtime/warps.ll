@@ -1,4 +1,5 @@
-; Runs a warp's lanes through their exchanges and warp barriers, until each has ended or waits at a block-wide barrier.
+; Runs a warp's lanes through their exchanges, warp barriers and warp-wide operations, until each has ended or waits at
+; a block-wide barrier.
 
 ; Records why and where a thread is about to suspend.
 define hidden void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lanes, i32 %word) nounwind {
@@ -10,6 +11,47 @@ define hidden void @farm_sim_wait(ptr %thread, i64 %reason, i64 %site, i64 %lane
   store i64 %lanes, ptr %lanes_field
   %word_field = getelementptr %Thread, ptr %thread, i32 0, i32 6
   store i32 %word, ptr %word_field
+  ret void
+}
+
+; Records the warp-wide operation that a thread is about to suspend for.
+define hidden void @farm_sim_join(ptr %thread, i64 %site, ptr %function, i64 %argument) nounwind {
+  call void @farm_sim_wait(ptr %thread, i64 4, i64 %site, i64 -1, i32 0)
+  %function_field = getelementptr %Thread, ptr %thread, i32 0, i32 9
+  store ptr %function, ptr %function_field
+  %argument_field = getelementptr %Thread, ptr %thread, i32 0, i32 10
+  store i64 %argument, ptr %argument_field
+  ret void
+}
+
+; Runs the warp-wide operation that a group of lanes waits for, if that is why they wait. It needs every lane of the
+; warp, so unlike a shuffle it is a fault for one to have ended, or for the block's last warp to be partial.
+define internal void @operate(ptr %warp, i64 %group) nounwind {
+entry:
+  %lane = call i64 @llvm.cttz.i64(i64 %group, i1 true)
+  %thread = getelementptr %Thread, ptr %warp, i64 %lane
+  %reason_field = getelementptr %Thread, ptr %thread, i32 0, i32 3
+  %reason = load i64, ptr %reason_field
+  %is_operation = icmp eq i64 %reason, 4
+  br i1 %is_operation, label %count, label %done
+count:
+  %run = load ptr, ptr %warp
+  %size_field = getelementptr %Launch, ptr %run, i32 0, i32 3
+  %size = load i64, ptr %size_field
+  %present = call i64 @llvm.ctpop.i64(i64 %group)
+  %is_whole = icmp eq i64 %present, %size
+  br i1 %is_whole, label %call, label %fault
+call:
+  %function_field = getelementptr %Thread, ptr %thread, i32 0, i32 9
+  %function = load ptr, ptr %function_field
+  %argument_field = getelementptr %Thread, ptr %thread, i32 0, i32 10
+  %argument = load i64, ptr %argument_field
+  call void %function(ptr %warp, i64 %argument)
+  br label %done
+fault:
+  call void @farm_sim_fault(ptr %thread, i64 7, i64 0, i64 0, i64 -3)
+  br label %done
+done:
   ret void
 }
 
@@ -151,13 +193,18 @@ decide:
   %can_go = icmp ne i64 %new_group, 0
   br i1 %can_go, label %go, label %settled
 go:
+  call void @operate(ptr %warp, i64 %new_group)
   call void @release(ptr %warp, i64 %new_group)
   br label %round
 settled:
   %is_stuck = icmp ne ptr %new_stuck, null
   br i1 %is_stuck, label %fault, label %done
 fault:
-  call void @farm_sim_fault(ptr %new_stuck, i64 7, i64 0, i64 0, i64 -1)
+  %stuck_reason_field = getelementptr %Thread, ptr %new_stuck, i32 0, i32 3
+  %stuck_reason = load i64, ptr %stuck_reason_field
+  %is_operation = icmp eq i64 %stuck_reason, 4
+  %detail = select i1 %is_operation, i64 -3, i64 -1
+  call void @farm_sim_fault(ptr %new_stuck, i64 7, i64 0, i64 0, i64 %detail)
   br label %done
 done:
   ret void
