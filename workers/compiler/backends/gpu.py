@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, body_of, definitions_in, ops_in, symbol_of
 from workers.compiler.kernels.kernel import ALIGNMENT, KernelModule
-from workers.compiler.schedules.gpu.stage import DeviceModule, GpuPlan, plan_kernels, to_gpu
+from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS
+from workers.compiler.schedules.gpu.stage import (
+    Definition,
+    DeviceModule,
+    GpuPlan,
+    define_primitives,
+    plan_kernels,
+    to_gpu,
+)
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
 from workers.compiler.stages import Input, Stage
@@ -53,12 +61,14 @@ SCHEDULE = Stage("schedule", _schedule, _settings, fingerprint=lambda plan: plan
 GPU_STAGES = (SCHEDULE, Stage("gpu", to_gpu, inputs=(Input("loops"), Input("schedule"))))
 
 
-def lower(gpu: DeviceModule, lower_shuffles: Callable[[Op], None], conversion: str) -> DeviceModule:
+def lower(gpu: DeviceModule, define: Definition, lower_shuffles: Callable[[Op], None], conversion: str) -> DeviceModule:
     """Lower a copy of the kernels to the LLVM dialect, with a vendor's conversion pass.
 
-    `lower_shuffles` first rewrites the shuffles of each user kernel, which that pass would get wrong.
+    Before that, `define` gives each primitive its body, and `lower_shuffles` rewrites the shuffles of each user kernel,
+    which that pass would get wrong.
     """
     lowered = gpu.copy()
+    define_primitives(lowered, define)
     for kernel in filter(is_user_kernel, definitions_in(lowered.inner, "gpu.func")):
         lower_shuffles(kernel)
     # A device library has no call for some math ops, such as `ctpop`, and one that is left crashes the translation.
@@ -67,6 +77,12 @@ def lower(gpu: DeviceModule, lower_shuffles: Callable[[Op], None], conversion: s
     if any(function.dynamic_shared_memory for function in gpu.functions):
         _declare_dynamic_shared_memory(lowered.inner)
     return lowered
+
+
+def resident_blocks(lowered: DeviceModule) -> list[tuple[Op, int]]:
+    """Return each kernel whose launch has `resident_blocks`, with that number."""
+    kernels = definitions_in(lowered.inner, "llvm.func")
+    return [(each, each.attributes[RESIDENT_BLOCKS].value) for each in kernels if RESIDENT_BLOCKS in each.attributes]
 
 
 def _declare_dynamic_shared_memory(module: Op) -> None:

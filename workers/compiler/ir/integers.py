@@ -90,6 +90,9 @@ class Int:
     def __and__(self, other: Integral) -> Self:
         return self._apply("andi", operator.and_, other)
 
+    def __xor__(self, other: Integral) -> Self:
+        return self.of(other) if self.known == 0 else self._apply("xori", operator.xor, other, neutral=0)
+
     def divided_up(self, other: Integral) -> Self:
         """Divide and round up. As with `//`, neither operand may be negative."""
         return (self + (self.of(other) - 1)) // other

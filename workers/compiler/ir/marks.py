@@ -30,6 +30,7 @@ TERM = "farm.term"
 # A combiner may read this op, which is `true` unless a schedule is merging partial results of interleaved terms.
 IN_ORDER = "farm.in_order"
 # This op passes on the two elements that a matmul multiplies: one of the left operand and one of the right.
+# For a GPU, it then passes on the same two before they were converted to the type of the sums: see `GpuOperands`.
 FACTORS = "farm.factors"
 # This op launches a `Forall` kernel, which is no loop nest of linalg's. See `frontend/graph/forall.py`.
 FORALL = "farm.forall"
@@ -79,6 +80,16 @@ class CpuOperands:
     # This is a key of `ARITHMETIC`, in `tools/microkernels/multiply.py`.
     arithmetic: str
     rhs_layout: RhsLayout
+
+
+@dataclass(frozen=True)
+class GpuOperands:
+    """The attributes of `FACTORS` where the front end has emitted a matmul for a GPU."""
+
+    # The element types of the two operands, with their signs.
+    elements: tuple[str, ...]
+    # A matrix instruction may take both operands in any of these types, which are listed fastest first.
+    operand_types: tuple[str, ...]
 
 
 class NestKind(StrEnum):

@@ -91,3 +91,8 @@ def first_lanes(count: Value, width: int) -> Value:
     signed_less_than = 2
     operands = [iota("i32", width), splat(count, width)]
     return back.value("arith.cmpi", operands, vector_of("i1", width), predicate=signed_less_than)
+
+
+def reinterpreted(value: Value, type_: str) -> Value:
+    """View a scalar's or a vector's bits as another type of the same size."""
+    return value if type_text(value.type) == type_ else back.value("llvm.bitcast", [value], type_)

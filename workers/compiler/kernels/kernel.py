@@ -23,7 +23,7 @@ from typing import Literal, TypeAlias
 from workers.compiler.ir import host_interface
 from workers.compiler.ir.core import Op
 from workers.compiler.ir.elements import Element
-from workers.compiler.ir.marks import CpuOperands, RhsLayout
+from workers.compiler.ir.marks import CpuOperands, GpuOperands, RhsLayout
 from workers.compiler.kernels.attention import AttentionParts
 from workers.compiler.kernels.body import Body, Subgraph
 
@@ -239,10 +239,22 @@ class Contraction(Reduction):
     @property
     def operands(self) -> tuple[Subgraph, Subgraph]:
         """The prologues, which compute the left operand's element (m, k) and the right operand's (k, n)."""
+        return self._factor(0), self._factor(1)
+
+    @property
+    def narrow_operands(self) -> tuple[Subgraph, Subgraph]:
+        """The same elements before they are converted to the type of the sums. Only a GPU's kernel has these."""
+        return self._factor(2), self._factor(3)
+
+    def _factor(self, position: int) -> Subgraph:
         assert self.body.factors is not None
-        lhs, rhs = self.body.factors.operands
-        blocks = (self.body.block, self.body.reductions[0].block)
-        return Subgraph([lhs], blocks), Subgraph([rhs], blocks)
+        return Subgraph([self.body.factors.operands[position]], (self.body.block, self.body.reductions[0].block))
+
+    @property
+    def gpu_operands(self) -> GpuOperands:
+        assert self.body.factors is not None
+        attributes = self.body.factors.attributes
+        return GpuOperands(*(tuple(attributes[name].value.split()) for name in ("elements", "operand_types")))
 
     @property
     def cpu_operands(self) -> CpuOperands | None:

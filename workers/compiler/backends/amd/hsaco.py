@@ -6,11 +6,12 @@ from typing import Any
 
 import msgpack
 
-from workers.compiler.backends.gpu import lower
+from workers.compiler.backends.amd import primitives
+from workers.compiler.backends.gpu import lower, resident_blocks
 from workers.compiler.backends.image import Image, Usage, describe
 from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op
+from workers.compiler.ir.core import Op, symbol_of
 from workers.compiler.schedules.gpu.shuffles import indexed_shuffles
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.tools import llvm
@@ -31,7 +32,14 @@ def machine_for(target: Target) -> llvm.Machine:
 def to_rocdl(gpu: DeviceModule, chipset: str) -> DeviceModule:
     # With `math` allowed here, tanh becomes an intrinsic that the AMDGPU back end has no code for, and LLVM exits.
     dialects = "arith,cf,complex,func,memref,ub,vector"
-    return lower(gpu, _widen_indexed_shuffles, f"convert-gpu-to-rocdl{{allowed-dialects={dialects} chipset={chipset}}}")
+    conversion = f"convert-gpu-to-rocdl{{allowed-dialects={dialects} chipset={chipset}}}"
+    lowered = lower(gpu, primitives.define, _widen_indexed_shuffles, conversion)
+    sizes = {function.name: function.block_size for function in gpu.functions}
+    for kernel, blocks in resident_blocks(lowered):
+        # LLVM wants the waves of each SIMD. Four of those make a core, and a wave has at most 64 lanes.
+        waves = max(blocks * sizes[symbol_of(kernel)] // (4 * 64), 1)
+        kernel.attributes["rocdl.waves_per_eu"] = back.attribute(f"{waves} : i32")
+    return lowered
 
 
 def _widen_indexed_shuffles(kernel: Op) -> None:

@@ -4,8 +4,9 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
-from workers.compiler.backends.gpu import lower
+from workers.compiler.backends.gpu import lower, resident_blocks
 from workers.compiler.backends.image import Image, Usage, describe
+from workers.compiler.backends.nvidia import primitives
 from workers.compiler.backends.optimizer import Optimized, OptimizerSettings, link_and_optimize
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, replace
@@ -38,7 +39,10 @@ def machine_for(target: Target) -> llvm.Machine:
 
 
 def to_nvvm(gpu: DeviceModule) -> DeviceModule:
-    return lower(gpu, _lower_indexed_shuffles, "convert-gpu-to-nvvm")
+    lowered = lower(gpu, primitives.define, _lower_indexed_shuffles, "convert-gpu-to-nvvm")
+    for kernel, blocks in resident_blocks(lowered):
+        kernel.attributes["nvvm.minctasm"] = back.attribute(f"{blocks} : i32")
+    return lowered
 
 
 def _lower_indexed_shuffles(kernel: Op) -> None:

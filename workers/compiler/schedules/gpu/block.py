@@ -13,6 +13,8 @@ from workers.compiler.schedules.vectorize.loops import for_each
 
 # A `gpu.func` has this attribute if its threads pass values to each other through buffers.
 SHARES_BUFFERS = "farm.shares_buffers"
+# This attribute of a `gpu.func` holds its launch's `resident_blocks`.
+RESIDENT_BLOCKS = "farm.resident_blocks"
 
 
 def gpu_index(name: str, type_: str = "index") -> Unsigned:

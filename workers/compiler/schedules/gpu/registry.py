@@ -2,13 +2,23 @@
 
 from typing import Any
 
-from workers.compiler.schedules.gpu import forall, map, matmul, reduction, routine, transpose, user_kernel
+from workers.compiler.schedules.gpu import (
+    forall,
+    map,
+    matmul,
+    matrix_matmul,
+    reduction,
+    routine,
+    transpose,
+    user_kernel,
+)
 from workers.compiler.schedules.gpu.schedule import GpuSchedule
 from workers.compiler.schedules.schedule import Registry
 
 SCHEDULES = Registry[GpuSchedule[Any]](
     transpose.TiledTranspose,
     map.VectorMap,
+    matrix_matmul.MatrixMatmul,
     matmul.TiledMatmul,
     reduction.RowGroups,
     reduction.FusedRowGroups,

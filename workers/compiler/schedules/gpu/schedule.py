@@ -19,6 +19,8 @@ class Launch:
     # The stage makes this static if the target allows that much, and otherwise dynamic.
     shared_bytes: int = 0
     grid: Grid = field(default_factory=Grid)
+    # If this is not 0, a thread must use few enough registers for a core to hold this many blocks.
+    resident_blocks: int = 0
 
 
 @dataclass(frozen=True)

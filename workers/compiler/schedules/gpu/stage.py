@@ -7,7 +7,7 @@ equal share its result.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, body_of, integer_array, ops_in, symbol_of
@@ -15,12 +15,15 @@ from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelModule
-from workers.compiler.schedules.gpu.block import ThreadBlock, allocate_shared
+from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS, ThreadBlock, allocate_shared
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
+
+# This emits the body of a primitive's function from its arguments, and returns its results.
+Definition: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ def to_gpu(loops: KernelModule, plan: GpuPlan) -> DeviceModule:
     return DeviceModule(module, tuple(each.function for each in plan.kernels), tuple(primitives))
 
 
-def define_primitives(module: DeviceModule, define: Callable[[Primitive, Sequence[Value]], Sequence[Value]]) -> None:
-    """Give each primitive's function a body. `define` emits it from the arguments, and returns the results."""
+def define_primitives(module: DeviceModule, define: Definition) -> None:
+    """Give each primitive's function a body, in place."""
     declarations = {symbol_of(op): op for op in ops_in(body_of(module.inner))} if module.primitives else {}
     for primitive in module.primitives:
         function = declarations[primitive.symbol]
@@ -141,6 +144,8 @@ def _emit_function(
         workgroup_attributions=0,
         **{"gpu.kernel": "unit"},
     )
+    if launch.resident_blocks:
+        function.attributes[RESIDENT_BLOCKS] = back.attribute(launch.resident_blocks)
     entry = back.block(function.regions[0], types)
     parameters = list(entry.arguments)
     with back.at(entry):

@@ -65,7 +65,7 @@ class GpuVectorizer(Vectorizer):
                 return broadcast(position.first)
             return gather([position.first + lane * position.step for lane in self.lane_offsets()])
 
-        is_vector, vector = self._is_vector_access(address, position), vectors.vector_of(type_, self.width * parts)
+        is_vector, vector = self.is_vector_access(address, position), vectors.vector_of(type_, self.width * parts)
         return when(is_vector, lambda: [load(position.first, self.width)], otherwise, [vector])[0]
 
     def store_vector(self, address: Address, vector: Value) -> None:
@@ -90,9 +90,9 @@ class GpuVectorizer(Vectorizer):
                 # The first lane is always active.
                 when(self.active > lane if self.active and lane else Bit(True), store_lane)
 
-        when(self._is_vector_access(address, position), lambda: store(position.first, self.width, vector), lane_by_lane)
+        when(self.is_vector_access(address, position), lambda: store(position.first, self.width, vector), lane_by_lane)
 
-    def _is_vector_access(self, address: Address, position: Ramp) -> Bit:
+    def is_vector_access(self, address: Address, position: Ramp) -> Bit:
         if position.step.known not in (1, None):
             return Bit(False)
         is_contiguous = position.step.equals(1)

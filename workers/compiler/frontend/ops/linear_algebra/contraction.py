@@ -21,6 +21,7 @@ from workers.compiler.frontend.ops.linear_algebra.matmul import (
     matmul,
     rereadable,
 )
+from workers.compiler.frontend.ops.linear_algebra.operand_types import allowed_rounding
 from workers.compiler.frontend.ops.linear_algebra.packing import is_packed_once
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.frontend.ops.op import TensorOp, accumulator_for
@@ -79,8 +80,9 @@ def sum_of_products(
         if loops and (transposed := _with_k_last(graph, lhs, rhs, loops)):
             operands, kind = [lhs.node, transposed], NestKind.ROWS
         elif loops:
+            total = matmul(graph, lhs, rhs, loops, accumulator, allowed_rounding(op))
             order = [*loops.batch, *loops.m, *loops.n]
-            return in_order(graph, matmul(graph, lhs, rhs, loops, accumulator), tuple(map(order.index, result)))
+            return in_order(graph, total, tuple(map(order.index, result)))
     nodes, k_sizes = list(map(graph.rereadable, operands)), [sizes[label] for label in k_labels]
 
     def term(index: Index, number: Int) -> Value:

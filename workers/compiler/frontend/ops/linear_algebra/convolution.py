@@ -31,6 +31,7 @@ from workers.compiler.frontend.ops.linear_algebra.matmul import (
     matmul,
     rereadable,
 )
+from workers.compiler.frontend.ops.linear_algebra.operand_types import allowed_rounding
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.frontend.ops.movement.slices import padded
 from workers.compiler.frontend.ops.op import TensorOp
@@ -59,6 +60,8 @@ class _Convolution:
     # The group of an output chooses a range of the features or of the samples. At most one of these exceeds 1.
     feature_groups: int
     batch_groups: int
+    # The type to which a GPU may round f32 operands, if any.
+    rounding: str | None
 
     @property
     def groups(self) -> int:
@@ -117,7 +120,9 @@ def convolution(op: TensorOp) -> list[Node]:
     filter_ = _reversed(graph, filter_, op.integers("window_reversal", [0] * len(spatial)))
 
     accumulator = full_precision(op)
-    conv = _Convolution(graph, image, filter_, op.elements[:2], accumulator, axes, feature_groups, batch_groups)
+    conv = _Convolution(
+        graph, image, filter_, op.elements[:2], accumulator, axes, feature_groups, batch_groups, allowed_rounding(op)
+    )
     result = in_order(graph, _algorithm_for(conv)(conv), inverse_of(layout))
     return [graph.converted(result, accumulator, op.results[0].element)]
 
@@ -187,7 +192,7 @@ def _implicit_matmul(conv: _Convolution) -> Node:
     k = [leader.labels[dim] for dim in natural_order(graph, leader.node) if dim != 0]
     m = [["sample", None, *positions][dim] for dim in natural_order(graph, image) if dim != 1]
     loops = Loops(["group"], m, ["output"], k, sizes, paired="feature" if conv.groups == 1 else None)
-    total = _with_groups_joined(graph, matmul(graph, lhs, rhs, loops, conv.accumulator))
+    total = _with_groups_joined(graph, matmul(graph, lhs, rhs, loops, conv.accumulator, conv.rounding))
     return in_order(graph, total, tuple(map([*m, "output"].index, ["sample", "output", *positions])))
 
 
@@ -212,7 +217,7 @@ def _transposed(conv: _Convolution) -> Node:
     )
     paired = "feature" if conv.groups == 1 else None
     loops = Loops(["group"], ["sample", *pixels], [*offsets, "output"], ["feature"], sizes, paired)
-    products = matmul(graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator)
+    products = matmul(graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator, conv.rounding)
     # Where the window is dense, only every `step`th tap can fall on a pixel.
     steps = [axis.base_dilation if axis.window_dilation.is_exactly(1) else Int(1) for axis in conv.axes]
     counts = [axis.window.divided_up(step) for axis, step in zip(conv.axes, steps, strict=True)]

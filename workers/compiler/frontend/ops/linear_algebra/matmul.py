@@ -16,6 +16,7 @@ from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.layouts import is_in_memory, natural_order, stored_as_it_lies
 from workers.compiler.frontend.graph.nodes import Node, is_cheap
 from workers.compiler.frontend.ops.linear_algebra import packing, pairs
+from workers.compiler.frontend.ops.linear_algebra.operand_types import operand_types
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
@@ -74,8 +75,13 @@ def rereadable(graph: GraphBuilder, node: Node) -> Node:
     return node if is_cheap(node := graph.fuser.latest(node)) else stored_as_it_lies(graph, node)
 
 
-def matmul(graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops, accumulator: str) -> Node:
-    """Emit the matmul, whose result has a dimension for each label of the batch, of M and of N, in that order."""
+def matmul(
+    graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops, accumulator: str, rounding: str | None = None
+) -> Node:
+    """Emit the matmul, whose result has a dimension for each label of the batch, of M and of N, in that order.
+
+    A GPU may round f32 operands to the type `rounding`.
+    """
     arithmetic, operands, source = ELEMENTS[accumulator].signless, None, rhs.node
     if graph.settings.cpu:
         if paired := _paired(graph, lhs, rhs, loops, accumulator):
@@ -103,6 +109,19 @@ def matmul(graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops, accumula
         read_rhs = panels or rhs_at
         operands = CpuOperands(arithmetic, RhsLayout.PANELS if panels else _layout_of(graph, rhs, loops))
 
+    def gpu_term(index: Index, k: Int) -> Value:
+        batch, m, n = index
+        elements = [lhs.element, rhs.element]
+        narrow = [
+            lhs.read(graph, loops.split((loops.batch, batch), (loops.m, m), (loops.k, k))),
+            rhs.read(graph, loops.split((loops.batch, batch), (loops.k, k), (loops.n, n))),
+        ]
+        factors = [*map(graph.convert, narrow, elements, [accumulator] * 2), *narrow]
+        lists = {"elements": elements, "operand_types": operand_types(elements, accumulator, rounding)}
+        attributes = {name: front.string(" ".join(words)) for name, words in lists.items()}
+        mark = front.op(FACTORS, factors, [each.type for each in factors], **attributes)
+        return multiply(graph, accumulator, mark.results[0], mark.results[1])
+
     def term(index: Index, k: Int) -> Value:
         batch, m, n = index
         factors = [element_of(lhs, (loops.batch, batch), (loops.m, m), (loops.k, k)), read_rhs(batch, k, n)]
@@ -111,7 +130,14 @@ def matmul(graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops, accumula
             mark.attributes[name] = front.string(text)
         return pairs.dot(arithmetic, *mark.results) if is_paired else multiply(graph, accumulator, *mark.results)
 
-    total = summed(graph, accumulator, [batches, rows, columns], depth, term, NestKind.MATMUL)
+    total = summed(
+        graph,
+        accumulator,
+        [batches, rows, columns],
+        depth,
+        term if graph.settings.has_few_threads else gpu_term,
+        NestKind.MATMUL,
+    )
     return graph.viewed(total, [loops.sizes[label] for label in (*loops.batch, *loops.m, *loops.n)])
 
 
