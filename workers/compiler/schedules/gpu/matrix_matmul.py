@@ -33,8 +33,8 @@ from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruct
 
 # A larger tile loads less for each multiplication, but it is worth having only if there are this many to fill a GPU.
 _ENOUGH_BLOCKS = 100
-# A dynamic size is taken to be about this large.
-_TYPICAL_SIZE = 1024
+# Dynamic sizes are taken to be about this large.
+_TYPICAL_SIZE, _TYPICAL_BATCHES = 2048, 16
 # The rows and the columns of a block's tile, largest first.
 _TILES = (
     *((256, 256), (128, 256), (128, 128), (64, 128), (128, 64), (64, 64)),
@@ -72,7 +72,7 @@ class MatrixMatmul(GpuSchedule[Contraction]):
             down, across = (
                 -(-(extent or _TYPICAL_SIZE) // size) for extent, size in zip((rows, columns), tile, strict=True)
             )
-            blocks = (batches or _TYPICAL_SIZE // 64) * down * across
+            blocks = (batches or _TYPICAL_BATCHES) * down * across
             return max(blocks / _ENOUGH_BLOCKS, 1) * (math.prod(tile) / 64 + sum(tile))
 
         for tile in sorted(_TILES, key=cost):
