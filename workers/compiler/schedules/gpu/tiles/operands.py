@@ -8,10 +8,11 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Value, defining_op, producer_of
+from workers.compiler.ir.core import Block, Value, defining_op, producer_of
 from workers.compiler.ir.integers import Bit, Unsigned, all_of
 from workers.compiler.kernels.body import Subgraph
 from workers.compiler.schedules.gpu.block import gpu_index
@@ -162,7 +163,8 @@ def _divisor(number: int | Value, width: int, parameters: dict[Value, int], know
     if isinstance(number, int):
         return math.gcd(number, width)
     if (op := defining_op(number)) is None:
-        return parameters.setdefault(number, width) if number.owner.owner.operation.name == "gpu.func" else 1
+        is_parameter = cast(Block, number.owner).owner.operation.name == "gpu.func"
+        return parameters.setdefault(number, width) if is_parameter else 1
     if number not in known:
         name = op.name.removeprefix("arith.")
         if name == "constant":
