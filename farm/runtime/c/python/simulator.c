@@ -88,6 +88,8 @@ static int32_t describe_fault(const char *function, const SimulatedLaunch *launc
       else fail(0, "a shuffle is not reached by all the lanes that it names");
       break;
     case 8: fail(0, "the kernel trapped"); break;
+    case 10: fail(0, "%s%s%s", (const char *)(intptr_t)rival, launch->fault.bytes ? ": " : "",
+                  launch->fault.bytes ? access : ""); break;
     default: fail(0, "there is no memory left for the simulated threads");
   }
   const int64_t *block = launch->fault.block;

@@ -9,6 +9,7 @@ an AMD intrinsic with no row in the tables, such as a matrix instruction, fails 
     ptx_syntax, ptx               parse PTX, and translate its registers and control flow
     ptx_instructions              the table of PTX instructions, with helpers in ptx_arithmetic and ptx_threads
     ptx_opcodes                   makes an LLVM function from an opcode and its row of that table
+    hopper/                       wgmma, TMA, mbarriers and named barriers, with their own table
     amdgpu, amdgpu_intrinsics     define each AMD intrinsic, from a table of them
     values, device                the notation in which both tables are written
 """

@@ -18,6 +18,8 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.emulation import values
 from workers.compiler.backends.emulation.device import DECLARATIONS, NotModelled
+from workers.compiler.backends.emulation.hopper import instructions as hopper
+from workers.compiler.backends.emulation.hopper.registers import Operands
 from workers.compiler.backends.emulation.ptx_opcodes import ADDRESS, CARRY, opcode_function
 from workers.compiler.backends.emulation.ptx_syntax import Function, Instruction, Label, PtxModule, Scope, Variable
 from workers.compiler.backends.emulation.ptx_threads import SPECIAL_REGISTERS
@@ -42,7 +44,8 @@ def translate(module: PtxModule) -> str:
     translator = _Translator(module)
     functions = [translator.function(each) for each in module.functions.values()]
     opcodes = [opcode_function(each).definition for each in translator.opcodes]
-    return "\n".join([DECLARATIONS, *translator.globals, *functions, *opcodes])
+    support = [hopper.support_code()] if translator.uses_hopper else []
+    return "\n".join([DECLARATIONS, *translator.globals, *functions, *opcodes, *support])
 
 
 def _names_in(scope: Scope) -> Iterator[str]:
@@ -81,6 +84,8 @@ class _Translator:
         self.globals: list[str] = []
         # This is a set that keeps its order, so that the output does too.
         self.opcodes: dict[str, None] = {}
+        self.uses_hopper = hopper.is_needed(module)
+        self._hopper: hopper.Hopper | None = None
         self._functions = module.functions
         self._numbers = itertools.count()
         self._storage = ChainMap({each.name: self._global(each) for each in module.variables})
@@ -108,6 +113,8 @@ class _Translator:
                     emit_line(f"store {word}, {self._declare(variable).pointer}, align 1")
                 else:
                     self._storage[variable.name] = _Storage(variable, argument)
+            operands = Operands(self._read, self._write, self._declare)
+            self._hopper = hopper.Hopper(function, operands) if self.uses_hopper else None
             self._scope(function.body)
             self._storage = self._storage.parents
             return []
@@ -181,6 +188,8 @@ class _Translator:
         emit_line(f"br label %{after}\n{after}:")
 
     def _instruction(self, instruction: Instruction) -> None:
+        if self._hopper and self._hopper.translate(instruction):
+            return
         operands = instruction.operands
         match instruction.opcode.removesuffix(".uni"):
             case "bra":

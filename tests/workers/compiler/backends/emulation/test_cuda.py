@@ -296,7 +296,6 @@ def test_a_cached_read_of_what_the_kernel_wrote_and_a_trap_are_reported(gpu):
         ("*x = clock();", "operand `%clock(64)?`"),
         ('printf("%d", *x);', "`vprintf`"),
         ("*x = __syncthreads_count(*x);", "instruction `bar.red.popc.u32`"),
-        ('asm("bar.sync 1, 64;");', "instruction `bar.sync` with 2 operands"),
         ("*x = depth(*x);", "recursion in `depth`"),
     ],
 )

@@ -8,6 +8,7 @@
     copies.ll    asynchronous copies
     accesses.ll  checks the bounds and the alignment of an access
     races.ll     finds data races, with shadow memory
+    extension.ll lets emulation add checks of its own, and barriers at which only some threads wait
 
 `build` reads and compiles them.
 """

@@ -48,6 +48,7 @@ allow:
   %is_look = icmp eq i64 %kind, 5
   br i1 %is_look, label %translate, label %follow
 follow:
+  call void @show_access(ptr %thread, ptr %memory, i64 %address, i64 %bytes, i64 %kind)
   call void @track(ptr %thread, ptr %memory, i64 %offset, i64 %bytes, i64 %kind)
   br label %translate
 translate:

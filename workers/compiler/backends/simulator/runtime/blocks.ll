@@ -83,6 +83,7 @@ settle:
   %has_more_warps = icmp ult i64 %next_first, %count
   br i1 %has_more_warps, label %each_warp, label %done
 done:
+  call void @run_watchers(ptr %run, ptr %threads, i64 %count)
   ret void
 }
 
@@ -130,6 +131,7 @@ meet:
   br i1 %have_met, label %round, label %done
 done:
   call void @land_all_copies(ptr %threads, i64 %count)
+  call void @end_extension(ptr %run, ptr %threads)
   ret void
 }
 

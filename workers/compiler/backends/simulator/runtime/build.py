@@ -9,7 +9,7 @@ from workers.compiler.tools import llvm
 # The address at which a kernel sees its shared memory. It fits in 32 bits, as on a GPU, and lies below where Linux
 # puts programs and buffers. farm/runtime, which imports nothing of the compiler, repeats it to describe faults.
 SHARED_START = 2**20
-_CORE = ("accesses", "races", "copies", "warps", "blocks")
+_CORE = ("accesses", "races", "copies", "warps", "blocks", "extension")
 # These files are linked only where a kernel names a symbol that starts like this, so no other kernel waits for them.
 _OPTIONAL = {b"farm_sim_warp_": ("matrices",)}
 
@@ -18,6 +18,11 @@ _OPTIONAL = {b"farm_sim_warp_": ("matrices",)}
 def device_functions() -> str:
     """Return the LLVM IR of the functions that are inlined into each kernel."""
     return _text_of("device")
+
+
+def record_types() -> str:
+    """Return the LLVM IR that defines the simulator's structures."""
+    return _text_of()
 
 
 def runtime_objects(kernels: Sequence[bytes], triple: str) -> list[bytes]:

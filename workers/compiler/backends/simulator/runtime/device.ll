@@ -214,6 +214,13 @@ define linkonce_odr void @farm_sim_wait_for_copies(i64 %pending) alwaysinline {
   ret void
 }
 
+; Lets other threads run until the word at an address of this process is no longer %word, or none of them can go on.
+; The block must have an Extension.
+define linkonce_odr void @farm_sim_watch(i64 %address, i32 %word) alwaysinline {
+  call void @wait(i64 -1, i64 %address, i32 %word)
+  ret void
+}
+
 define linkonce_odr void @farm_sim_exit() alwaysinline {
   call void @farm_sim_leave()
   unreachable

@@ -193,7 +193,10 @@ warp:
   %is_before_warp_barrier = icmp ult i64 %stamp, %warp_barrier_passed
   %is_same_warp = call i1 @is_of_own_warp(ptr %thread, i64 %stamp)
   %is_synchronized = and i1 %is_before_warp_barrier, %is_same_warp
-  br i1 %is_synchronized, label %ordered, label %concurrent
+  br i1 %is_synchronized, label %ordered, label %extension
+extension:
+  %is_acquired = call i1 @is_acquired(ptr %thread, i64 %stamp)
+  br i1 %is_acquired, label %ordered, label %concurrent
 ordered:
   ret i1 false
 concurrent:

@@ -19,7 +19,7 @@
 
 ; A Fault is an error that the simulator found in a kernel. Its kind is one of: 1 out of bounds, 2 misaligned, 3 data
 ; race, 4 read of unwritten shared memory, 5 stale read through the read-only cache, 6 divergent barrier, 7 divergent
-; shuffle or warp-wide operation, 8 trap, 9 out of memory.
+; shuffle or warp-wide operation, 8 trap, 9 out of memory, 10 a broken rule, with a string that describes it in field 5.
 %Fault = type {
   i64,        ; 0: its kind, or 0 if there is none
   i64,        ; 1: the address
@@ -41,7 +41,15 @@
   ptr,         ; 6: a Memory for each buffer
   [64 x ptr],  ; 7: the Memory that each pointer argument points into, once it has been looked up
   [64 x i32],  ; 8: the word that each lane offered in the latest exchange
-  i64          ; 9: the lanes that took part in it
+  i64,         ; 9: the lanes that took part in it
+  ptr          ; 10: the running block's Extension, or null
+}
+
+; An Extension adds to the checks of one block, whose warps have 32 lanes. The kernel makes it. See extension.ll.
+%Extension = type {
+  ptr,               ; 0: is called before each access to shared memory, with the Thread, address, size and kind
+  ptr,               ; 1: is called with a Thread when the block ends, and removes the Extension
+  [32 x [64 x i64]]  ; 2: for each warp, the clock before which each other warp's accesses are ordered before its own
 }
 
 ; A Memory is one range of valid addresses: a buffer, or the block's shared memory.
@@ -57,7 +65,8 @@
   ptr,        ; 0: the Run
   [3 x i64],  ; 1: its position in the block
   i64,        ; 2: its number in the block
-  i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp; 4 a warp-wide op
+  i64,        ; 3: what it waits for: 0 nothing, having ended; 1 its block; 2 an exchange; 3 its warp; 4 a warp-wide op;
+              ;    -1 a change in the word at the address in field 5, from the value in field 6
   i64,        ; 4: the site at which it waits, counting from 1 in the order of the code; 0 if it does not
   i64,        ; 5: the lanes that it waits for; 0 for whichever come to the same place
   i32,        ; 6: the word that it offers them

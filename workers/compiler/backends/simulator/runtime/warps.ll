@@ -172,7 +172,7 @@ each:
   %reason = load i64, ptr %reason_field
   %site_field = getelementptr %Thread, ptr %thread, i32 0, i32 4
   %site = load i64, ptr %site_field
-  %waits_for_lanes = icmp uge i64 %reason, 2
+  %waits_for_lanes = icmp sge i64 %reason, 2
   %is_earlier = icmp ult i64 %site, %best_site
   %is_candidate = and i1 %waits_for_lanes, %is_earlier
   br i1 %is_candidate, label %gather, label %advance
@@ -198,7 +198,12 @@ go:
   br label %round
 settled:
   %is_stuck = icmp ne ptr %new_stuck, null
-  br i1 %is_stuck, label %fault, label %done
+  br i1 %is_stuck, label %excuse, label %done
+excuse:
+  ; A lane that waits at an mbarrier may still come.
+  %watcher = call ptr @first_watcher(ptr %warp, i64 %count)
+  %is_hopeless = icmp eq ptr %watcher, null
+  br i1 %is_hopeless, label %fault, label %done
 fault:
   %stuck_reason_field = getelementptr %Thread, ptr %new_stuck, i32 0, i32 3
   %stuck_reason = load i64, ptr %stuck_reason_field
