@@ -35,7 +35,11 @@ IN_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numpr
 PROGRAM_TESTS := $(addprefix $(COMPILER_TESTS)/frontend/,test_exact_values.py scalar/test_float8.py \
   legalize/test_hlo.py legalize/test_hlo_forms.py legalize/test_linalg.py \
   ops/test_order.py ops/test_tensorflow_graphs.py ops/test_whole_programs.py)
-emulate: $(READY) native
+# Later releases of Triton no longer use the matrix instructions of sm_75.
+OLD_TRITON := .venv/triton-3.2
+$(OLD_TRITON): | $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check --target $@ triton==3.2.0 setuptools
+emulate: $(READY) $(OLD_TRITON) native
 	$(IN_PARALLEL) -m exhaustive $(COMPILER_TESTS)
 	$(IN_PARALLEL) $(COMPILER_TESTS)/backends/emulation $(COMPILER_TESTS)/backends/test_simulator.py $(COMPILER_TESTS)/schedules/test_user_kernels.py
 	for gpu in sm_80 gfx942; do $(IN_PARALLEL) --emulate $$gpu -k 'not host' $(PROGRAM_TESTS) || exit; done

@@ -195,7 +195,7 @@ PRIMITIVES += map(MultiplyAccumulate, MATRIX_INSTRUCTIONS.values())
 
 def library_of(code, gpu, program):
     if gpu != "sim":
-        return {"emulation": Emulated(code, 64 if gpu == "gfx942" else None).built.library}
+        return {"emulation": Emulated(code, gpu).built.library}
     functions = tuple(DeviceFunction(each["name"], 1, 1, 1) for each in program.metadata["device_functions"])
     primitives = tuple(each for each in PRIMITIVES if f"@{each.symbol}(" in code)
     module = DeviceModule(back.ir.Operation.parse(code, context=back.context).operation, functions, primitives)

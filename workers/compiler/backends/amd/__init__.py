@@ -20,19 +20,20 @@ _TO_LLVM = (
 
 @dataclass(frozen=True)
 class _EmulationSettings:
+    processor: str
     wave_size: int
     triple: str
 
 
 def _emulation_settings(target: Target, options: Options) -> _EmulationSettings:
-    return _EmulationSettings(options.hardware_of(target).warp_size, options.host_triple)
+    return _EmulationSettings(target.processor, options.hardware_of(target).warp_size, options.host_triple)
 
 
 def _emulate(optimized: Optimized, settings: _EmulationSettings) -> object:
     # This is imported here, so that a build which does not emulate does not pay for the tables of intrinsics.
     from workers.compiler.backends.emulation.stage import emulate_amdgpu
 
-    return emulate_amdgpu(optimized.module.as_bitcode(), settings.wave_size, settings.triple)
+    return emulate_amdgpu(optimized.module.as_bitcode(), settings.processor, settings.wave_size, settings.triple)
 
 
 CODEGEN = Codegen(

@@ -16,12 +16,14 @@ from workers.compiler.backends.emulation.values import (
     BOOL,
     F64,
     S32,
+    U32,
     U64,
     Value,
     call,
     call_void,
     concatenate,
     constant,
+    emit,
     pointer,
     unsigned,
     where,
@@ -173,6 +175,34 @@ def _swap_rows(first: Value, second: Value, *_: Value, distance: str) -> tuple[V
     return where(is_odd, received, first), where(is_odd, second, received)
 
 
+def _wave_id(lanes: int) -> Value:
+    """Model `wave.id`: the number of this wavefront in its block."""
+    x, y, z = (device.position("thread_id", axis) for axis in "xyz")
+    return ((z * device.position("block_dim", "y") + y) * device.position("block_dim", "x") + x) / lanes
+
+
+def _read_transposed(address: Value, bits: str) -> Value:
+    """Model `ds.read.tr16.b64` and `tr8`. Each lane points to 8 bytes, and each 16 lanes to a matrix of 16 columns.
+
+    A lane receives one column of its matrix.
+    """
+    element, lane = unsigned(int(bits)), device.lane_id()
+    count, addresses = 64 // element.bits, Exchange(device.address_of(address, U32), CONVERGED)
+    column = []
+    for row in range(count):
+        supplier = (lane & ~15) + ((lane & 15) + 16 * row) / count
+        place = addresses.word_of(supplier) + (lane & count - 1) * (element.bits // 8)
+        source = emit(address.type, f"inttoptr {place} to {address.type.llvm}")
+        column.append(emit(element, f"load {element.llvm}, {source}"))
+    return concatenate(column)
+
+
+def _copy_to_lds(source: Value, base: Value, size: Value, offset: Value, _: Value) -> None:
+    """Model `global.load.async.lds` of 4 or 16 bytes. The lanes all give one `base`, and write one after another."""
+    target = device.address_of(base, U32) + offset + device.lane_id() * size
+    device.start_copy(target, device.address_of(source) + offset.bitcast(S32), size, size)
+
+
 def _bytewise(name: str) -> Callable[..., None]:
     """Model `memcpy` or `memset` by a call of one of `BYTEWISE_LOOPS`."""
 
@@ -211,13 +241,22 @@ INTRINSICS: dict[str, Callable[..., Value | tuple[Value, ...] | None]] = {
     # A thread's position.
     "amdgcn.workitem.id.(?P<axis>x|y|z)": lambda axis: device.position("thread_id", axis),
     "amdgcn.workgroup.id.(?P<axis>x|y|z)": lambda axis: device.position("block_id", axis),
+    "amdgcn.wave.id": _wave_id,
     "amdgcn.mbcnt.(?P<half>lo|hi)": _count_below,
     # Barriers. Where one is split in two, it is the wait that holds a thread back.
     "amdgcn.s.barrier(.wait)?": lambda *_: device.barrier(),
     "amdgcn.wave.barrier": lambda: device.warp_barrier(CONVERGED),
-    "amdgcn.(s.barrier.signal|s.waitcnt|s.wait.dscnt|sched.barrier|s.setprio)": lambda *_: None,
+    "amdgcn.(s.barrier.signal|s.waitcnt|s.wait.dscnt)": lambda *_: None,
+    # Hints to the instruction scheduler and the hardware's.
+    "amdgcn.(sched(.group)?.barrier|iglp.opt|s.setprio)": lambda *_: None,
     "trap": lambda: call_void("farm_sim_trap"),
+    # Shared memory, which AMD calls LDS.
+    "amdgcn.global.load.async.lds": _copy_to_lds,
+    "amdgcn.asyncmark": device.commit_copies,
+    "amdgcn.wait.asyncmark": device.wait_for_copies,
+    "amdgcn.ds.read.tr(?P<bits>8|16).b64": _read_transposed,
     # Moves between lanes.
+    "amdgcn.ballot": lambda choice, lanes: Exchange(choice, CONVERGED).lanes_that_offered(1, lanes),
     "amdgcn.ds.bpermute": lambda address, value, lanes: _from_lane(value, address >> 2 & lanes - 1),
     "amdgcn.ds.swizzle": _swizzle,
     "amdgcn.readlane": lambda value, lane: _from_lane(value, lane & 63),

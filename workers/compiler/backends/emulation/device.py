@@ -3,10 +3,24 @@
 `simulator/runtime/device.ll` defines the functions.
 """
 
-from workers.compiler.backends.emulation.values import BOOL, U32, U64, Operand, Value, call, call_void, constant, where
+from workers.compiler.backends.emulation.values import (
+    BOOL,
+    U32,
+    U64,
+    Operand,
+    Type,
+    Value,
+    call,
+    call_void,
+    constant,
+    emit,
+    unsigned,
+    where,
+)
+from workers.compiler.backends.simulator import fragments
 from workers.compiler.ir.diagnostics import Diagnostic
 
-DECLARATIONS = """
+DECLARATIONS = f"""{fragments.DECLARATIONS}
 declare i32 @farm_sim_grid_dim(i32)
 declare i32 @farm_sim_block_dim(i32)
 declare i32 @farm_sim_block_id(i32)
@@ -72,3 +86,28 @@ def barrier() -> None:
 
 def warp_barrier(lanes: Value) -> None:
     call_void("farm_sim_warp_barrier", lanes.to(U64))
+
+
+def address_of(pointer: Value, type_: Type = U64) -> Value:
+    """Emit a pointer's address. One in shared memory fits in 32 bits."""
+    return emit(type_, f"ptrtoint {pointer} to {type_.llvm}")
+
+
+def load_matrices(row: Value, count: int, is_transposed: bool) -> Value:
+    """Emit an `ldmatrix`, and return this lane's word of each matrix, all in one integer."""
+    arguments = address_of(row, U32), constant(U64, count), constant(BOOL, is_transposed)
+    words = call("farm_sim_load_matrices", Type("unsigned", 128, "<4 x i32>"), *arguments)
+    return words.bits.to(unsigned(32 * count))
+
+
+def start_copy(target: Value, source: Value, size: Value, read: Value) -> None:
+    """Emit an asynchronous copy of `size` bytes to an address in shared memory. All but the first `read` are zeros."""
+    call_void("farm_sim_copy", constant(U64, -1), source, target, size.to(U64), read.to(U64))
+
+
+def commit_copies() -> None:
+    call_void("farm_sim_commit_copies")
+
+
+def wait_for_copies(pending: Value) -> None:
+    call_void("farm_sim_wait_for_copies", pending.to(U64))

@@ -253,6 +253,9 @@ class _Translator:
             return f"{name}.only{used}" if "0" in used else name
         if name.startswith(("min.", "max.")) and len(operands) == 4:
             return f"{name}.of3"
+        if name.startswith(("cp.async.ca", "cp.async.cg")) and len(operands) == 4:
+            last = self._storage.get(operands[3].lstrip("!"))
+            return f"{name}.unless" if last and last.variable.bits == 1 else f"{name}.partly"
         return name
 
     def _read(self, operand: str, type_: Type) -> Value:

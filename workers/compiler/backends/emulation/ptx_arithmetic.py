@@ -179,3 +179,8 @@ def to_float(a: Value, t: Type) -> Value:
 def high_word(a: Value) -> Value:
     """Clear the low 32 bits of an f64, which `rcp.approx.f64` neither reads nor produces."""
     return (a.bits & -(2**32)).bitcast(F64)
+
+
+def to_tf32(a: Value) -> Value:
+    """Model `cvt.rna.tf32.f32`: round to 10 bits of fraction, with ties away from zero."""
+    return where(a.is_nan, 0x7FFFE000, a.bits + 0x1000 & ~0x1FFF)

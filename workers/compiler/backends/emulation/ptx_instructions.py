@@ -8,12 +8,15 @@ The first row that matches an opcode is used. A row has three parts:
   `ptx_opcodes` has already removed the modifiers that mean the same everywhere: rounding, `.ftz`, a float's `.sat`,
   packed pairs, state spaces, scopes and cache hints. Some words are not PTX's. `.ordered` stands for any memory
   ordering of a load or a store, and `.pair` for the `x2` of an atomic or a conversion. `.of3` marks a `min` or `max`
-  of three operands, and `.only` a vector load that is partly unused.
+  of three operands, and `.only` a vector load that is partly unused. `.partly` marks a `cp.async` that is told how
+  many bytes to read, and `.unless` one that has a predicate in that place.
 - The types, as `results = operands`. `t` is the type that the pattern matched, `bits` is an integer as wide, and `wide`
   is twice as wide. `from` is the second type of a conversion. `carry` is the carry flag, which PTX does not write among
   the operands. f16 and bf16 operands arrive as f64, and results are rounded to their type.
 - A function that computes one thread's results, in the notation of `values`. The pattern's named groups arrive as
   keyword arguments.
+
+`mma.sync` is not here, but in `matrix_models`.
 """
 
 import operator
@@ -165,6 +168,7 @@ INSTRUCTIONS = (
     Row(f"cvt(.{_ROUNDING})?.FLOAT.FLOAT", "t = from", arithmetic.rounded),
     Row("cvt.relu.FLOAT.FLOAT", "t = from", lambda a: a.apply("maximum", 0)),
     Row("cvt.pair.FLOAT.f32", "u32 = f32 f32", lambda high, low, t: concatenate([low.to(t), high.to(t)])),
+    Row("cvt.rna.tf32.f32", "u32 = f32", arithmetic.to_tf32),
     # Memory. A vector is accessed as one wide integer.
     Row("ldu?(?P<ordered>.ordered)?(?P<cached>.nc)?.ANY", "bits = address", threads.load_bits),
     Row("ldu?(?P<cached>.nc)?.ANY.only(?P<used>[01]+)", "bits = address", threads.load_used),
@@ -183,6 +187,17 @@ INSTRUCTIONS = (
         )
     ),
     Row("atom.cas.INT", "t = address t t", threads.compare_and_swap),
+    # Asynchronous copies.
+    Row("cp.async", "= address address u32", threads.copy_async),
+    Row("cp.async.partly", "= address address u32 u32", threads.copy_async),
+    Row(
+        "cp.async.unless",
+        "= address address u32 pred",
+        lambda target, origin, size, ignores: threads.copy_async(target, origin, size, where(ignores, 0, size)),
+    ),
+    Row("cp.async.commit_group", "=", device.commit_copies),
+    Row("cp.async.wait_group", "= u32", device.wait_for_copies),
+    Row("cp.async.wait_all", "=", threads.wait_for_all_copies),
     # Each access takes effect at once, so a fence has nothing to wait for.
     Row("membar(.gl)?|fence", "=", lambda: None),
     # Warps and blocks.

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from workers.compiler.backends.emulation import values
 from workers.compiler.backends.emulation.device import NotModelled
+from workers.compiler.backends.emulation.matrix_models import nvidia_model
 from workers.compiler.backends.emulation.ptx_instructions import INSTRUCTIONS, Row
 from workers.compiler.backends.emulation.values import (
     BF16,
@@ -27,6 +28,7 @@ from workers.compiler.backends.emulation.values import (
     constant,
     where,
 )
+from workers.compiler.backends.simulator.fragments import multiply_function
 
 _FLOATS = {"f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
 _TYPE_PATTERNS = {
@@ -123,6 +125,10 @@ def _compiled_pattern(pattern: str) -> re.Pattern[str]:
 @functools.cache
 def opcode_function(opcode: str) -> OpcodeFunction:
     """Return the function for a whole opcode such as `add.rn.f32`, from the first row that matches it."""
+    if model := nvidia_model(opcode):
+        fragments = [values.unsigned(each.bits) for each in (model.lhs, model.rhs, model.sums)]
+        definition = multiply_function(opcode, model, [each.llvm for each in fragments])
+        return OpcodeFunction(fragments[2:], fragments, definition)
     modifiers = _modifiers_of(opcode)
     for row in INSTRUCTIONS:
         if match := _compiled_pattern(row.pattern).fullmatch(modifiers.rest):

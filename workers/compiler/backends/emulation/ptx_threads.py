@@ -15,7 +15,6 @@ from workers.compiler.backends.emulation.values import (
     F32,
     F64,
     S32,
-    U16,
     U32,
     U64,
     Type,
@@ -79,7 +78,7 @@ def _matrix_addresses(row_address: Value, count: int, is_transposed: bool) -> li
 
 def load_matrices(address: Value, count: str, transposed: str | None) -> Value:
     """Model `ldmatrix`, which gives each lane two 16-bit elements of each matrix."""
-    return concatenate([_load(place, U16) for place in _matrix_addresses(address, int(count), bool(transposed))])
+    return device.load_matrices(address, int(count), bool(transposed))
 
 
 def store_matrices(address: Value, elements: Value, count: str, transposed: str | None) -> None:
@@ -87,6 +86,17 @@ def store_matrices(address: Value, elements: Value, count: str, transposed: str 
     places = _matrix_addresses(address, int(count), bool(transposed))
     for place, element in zip(places, elements.split(len(places)), strict=True):
         store(place, element)
+
+
+def copy_async(target: Value, origin: Value, size: Value, read: Value | None = None) -> None:
+    """Model `cp.async`, which reads all of its bytes unless it is told how many."""
+    device.start_copy(device.address_of(target, U32), device.address_of(origin), size, read or size)
+
+
+def wait_for_all_copies() -> None:
+    """Model `cp.async.wait_all`, which also waits for the copies that are in no group yet."""
+    device.commit_copies()
+    device.wait_for_copies(constant(U32, 0))
 
 
 def store(address: Value, value: Value, ordered: object = None) -> None:

@@ -20,10 +20,17 @@ def emulate_ptx(text: str, triple: str, *, repeats_stores: bool = False) -> Simu
         return simulator_library(module, kernels, triple, repeats_stores=repeats_stores)
 
 
-def emulate_amdgpu(code: str | bytes, lanes: int, triple: str, *, repeats_stores: bool = False) -> SimulatorLibrary:
-    """Build a library from AMD's optimized LLVM IR, as text or bitcode, for wavefronts of `lanes` threads."""
+def emulate_amdgpu(
+    code: str | bytes, processor: str, lanes: int, triple: str, *, repeats_stores: bool = False
+) -> SimulatorLibrary:
+    """Build a library from AMD's optimized LLVM IR, as text or bitcode, for wavefronts of `lanes` threads.
+
+    The processor matters because the same matrix intrinsic has different layouts or types on different ones.
+    """
     with host_module(code, triple) as module:
-        return simulator_library(module, amdgpu.prepare(module, lanes), triple, repeats_stores=repeats_stores)
+        return simulator_library(
+            module, amdgpu.prepare(module, lanes, processor), triple, repeats_stores=repeats_stores
+        )
 
 
 def link_emulation(objects: Sequence[bytes], triple: str) -> bytes:

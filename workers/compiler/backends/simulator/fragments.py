@@ -8,12 +8,15 @@ takes its new sums. The simulator makes the lists from the table's layouts, and 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-# `farm_sim_decode` in `runtime/matrices.ll` knows a type by its position here. "tf32" ignores the low bits of an f32,
-# as the hardware does.
-ELEMENT_TYPES = (
-    *("f64", "f32", "tf32", "rounded tf32", "i32", "saturating i32", "f16", "bf16"),
-    *("i8", "u8", "f8E5M2", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2FNUZ"),
-)
+# These are the widths of the types of element. "tf32" ignores the low bits of an f32, as the hardware does.
+_BITS = {
+    "f64": 64,
+    **dict.fromkeys(("f32", "tf32", "rounded tf32", "i32", "saturating i32"), 32),
+    **dict.fromkeys(("f16", "bf16"), 16),
+    **dict.fromkeys(("i8", "u8", "f8E5M2", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2FNUZ"), 8),
+}
+# `farm_sim_decode` in `runtime/matrices.ll` knows a type by its position here.
+ELEMENT_TYPES = tuple(_BITS)
 # A module that holds the text of `multiply_function`, or calls the functions for matrices and copies, needs these.
 DECLARATIONS = """
 declare ptr addrspace(5) @farm_sim_registers(i64)
@@ -38,6 +41,11 @@ class Fragments:
     def of(type_: str, lanes: int, elements: int, place: Callable[[int, int], tuple[int, int]]) -> "Fragments":
         """List the places that a function of the lane and the element gives."""
         return Fragments(type_, tuple(tuple(place(lane, each) for each in range(elements)) for lane in range(lanes)))
+
+    @property
+    def bits(self) -> int:
+        """The size of one lane's fragment."""
+        return len(self.places[0]) * _BITS[self.type]
 
     @property
     def shape(self) -> tuple[int, int]:

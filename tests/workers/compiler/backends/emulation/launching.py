@@ -1,12 +1,26 @@
 """Launches kernels that other compilers made, with no host program around them."""
 
 import ctypes
+import json
+import sys
+from pathlib import Path
 
 import numpy as np
 
 from farm.runtime import _native, machine
 from farm.runtime.executable import load_library
+from tests.support.launcher import run_afresh
 from workers.compiler.backends.emulation.stage import emulate_amdgpu, emulate_ptx
+from workers.spec.targets import TARGETS
+
+
+def by_triton(names, home, **environment):
+    """Compile the kernels that `triton_kernels.py` knows by these names."""
+    command = [sys.executable, Path(__file__).with_name("triton_kernels.py"), *names]
+    # Emulation has no rows for AMD's buffer instructions, which our compiler never emits.
+    done = run_afresh(command, TRITON_HOME=str(home), AMDGCN_USE_BUFFER_OPS="0", **environment)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 class Launchable:
@@ -28,9 +42,12 @@ class Launchable:
 
 
 class Emulated(Launchable):
-    """PTX, or with `lanes`, AMD's LLVM IR."""
+    """PTX, or for an AMD `gpu`, its LLVM IR."""
 
-    def __init__(self, code, lanes=None, **settings):
+    def __init__(self, code, gpu="sm_80", **settings):
         triple = machine.host_triple()
-        built = emulate_amdgpu(code, lanes, triple, **settings) if lanes else emulate_ptx(code, triple, **settings)
-        super().__init__(built, lanes or 32)
+        if gpu.startswith("gfx"):
+            lanes = TARGETS[gpu].device.warp_size
+            super().__init__(emulate_amdgpu(code, gpu, lanes, triple, **settings), lanes)
+        else:
+            super().__init__(emulate_ptx(code, triple, **settings), 32)

@@ -5,6 +5,7 @@ import pytest
 
 import farm
 from tests.workers.compiler.backends.emulation.launching import Emulated
+from workers.compiler.ir.diagnostics import Diagnostic
 
 
 def bits(*numbers, dtype="f4"):
@@ -34,6 +35,9 @@ PTX = {
     "prmt.b32 %r, 0x80017f02, 0, 0xb930": 0xFF008002,
     "div.s32 %r, 7, 0": 0xFFFFFFFF,
     "div.s32 %r, 0x80000000, -1": 0x80000000,
+    f"cvt.rna.tf32.f32 %r, {bits(-1 - 2**-11)}": bits(-1 - 2**-10),
+    f"cvt.rna.tf32.f32 %r, {bits(1 + 2**-12)}": bits(1),
+    "cvt.rna.tf32.f32 %r, 0f7F800001": 0x7FFFE000,
     "cvt.sat.s8.s32 %r, -300": 0xFFFFFF80,
     "cvt.sat.u16.s32 %r, -300": 0,
     "cvt.rzi.s64.f32 %d, 0f7FC00000": 2**63,
@@ -74,6 +78,26 @@ def test_a_lane_gets_two_neighbours_of_each_matrix_that_is_loaded(transposed):
     Emulated(kernel("k", body)).launch("k", 1, 32, out := matrices.copy())
     by_lane = (matrices.swapaxes(1, 2) if transposed else matrices).reshape(4, 32, 2).swapaxes(0, 1)
     assert out.reshape(32, 4, 2).tolist() == by_lane.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cache", "sizes", "kept"),
+    [("cg", "16", 16), ("ca", "16, 5", 5), ("cg", "16, 0", 0), ("cg.L2::128B", "16, %p", 0), ("ca", "16, !%p", 16)],
+)
+def test_a_copy_reads_what_it_is_told_to_and_fills_the_rest_with_zeros(cache, sizes, kept):
+    body = f"""setp.eq.u32 %p, 1, 1; cp.async.{cache}.shared.global [tiles], [%a], {sizes}; cp.async.wait_all;
+      ld.shared.v4.b32 {{%v0, %v1, %v2, %v3}}, [tiles]; st.global.v4.b32 [%a], {{%v0, %v1, %v2, %v3}};"""
+    Emulated(kernel("k", body)).launch("k", 1, 1, out := np.full(16, 7, "u1"))
+    assert out.tolist() == [7] * kept + [0] * (16 - kept)
+
+
+def test_integer_sums_saturate_only_if_the_instruction_says_so():
+    for suffix, want in ((".satfinite", 2**31 - 1), ("", -(2**31) + 15)):
+        body = f"""mad.wide.u32 %a, %t, 8, %a; mov.b32 %r, 0x01010101; mov.b32 %v0, 0x7fffffff;
+          mma.sync.aligned.m8n8k16.row.col{suffix}.s32.s8.s8.s32 {{%v0, %v1}}, {{%r}}, {{%r}}, {{%v0, %v0}};
+          st.global.v2.b32 [%a], {{%v0, %v1}};"""
+        Emulated(kernel("k", body)).launch("k", 1, 32, out := np.zeros(64, "i4"))
+        assert (out == want).all()
 
 
 def amd_kernel(body):
@@ -127,10 +151,24 @@ AMD = {
 
 @pytest.mark.parametrize("body", AMD, ids=range(len(AMD)))
 def test_amd_intrinsics(body):
-    Emulated(amd_kernel(body), 64).launch("k", 1, 64, out := np.zeros(64, "i4"))
+    Emulated(amd_kernel(body), "gfx942").launch("k", 1, 64, out := np.zeros(64, "i4"))
     assert out.tolist() == AMD[body].tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "flag", "message"), [("16x16x4", 1, "the flags of"), ("4x4x1", 0, "`llvm.amdgcn.mfma.f32.4x4x1f32`")]
+)
+def test_an_mfma_that_is_not_modelled_is_refused(shape, flag, message):
+    operands = f"float 1.0, float 1.0, <4 x float> zeroinitializer, i32 0, i32 0, i32 {flag}"
+    body = f"""%sums = call <4 x float> @llvm.amdgcn.mfma.f32.{shape}f32({operands})
+      %first = extractelement <4 x float> %sums, i32 0
+      %r = fptosi float %first to i32"""
+    with pytest.raises(Diagnostic, match=f"emulation does not model {message}"):
+        Emulated(amd_kernel(body), "gfx942")
 
 
 def test_an_amd_trap_is_reported():
     with pytest.raises(farm.RunError, match="trapped"):
-        Emulated(amd_kernel("call void @llvm.trap()\n%r = add i32 %t, 1"), 64).launch("k", 1, 1, np.zeros(1, "i4"))
+        Emulated(amd_kernel("call void @llvm.trap()\n%r = add i32 %t, 1"), "gfx942").launch(
+            "k", 1, 1, np.zeros(1, "i4")
+        )

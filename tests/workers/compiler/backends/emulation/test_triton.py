@@ -1,17 +1,11 @@
 """Emulation of the PTX and the AMD LLVM IR that Triton makes, with each vendor's own lane operations."""
 
-import json
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scipy import special
 
 from tests.support import assert_close
-from tests.support.launcher import run_afresh
-from tests.workers.compiler.backends.emulation.launching import Emulated
-from workers.compiler.ir.diagnostics import Diagnostic
+from tests.workers.compiler.backends.emulation.launching import Emulated, by_triton
 
 ROWS, COLUMNS = 5, 1000
 CASES = [("sm_80", 32), ("sm_90", 16), ("gfx942", 32), ("gfx1100", 16)]
@@ -21,16 +15,13 @@ CASES = [("sm_80", 32), ("sm_90", 16), ("gfx942", 32), ("gfx1100", 16)]
 def run(tmp_path_factory):
     """Gives a function that runs a kernel, and returns its output, which is its last pointer."""
     names = [f"{kernel}:{gpu}:{bits}" for kernel in ("softmax", "layer_norm") for gpu, bits in CASES]
-    command = [sys.executable, Path(__file__).with_name("triton_kernels.py"), *names, "matmul:gfx942:16"]
-    # Emulation has no rows for AMD's buffer instructions, which our compiler never emits.
-    done = run_afresh(command, TRITON_HOME=str(tmp_path_factory.mktemp("triton")), AMDGCN_USE_BUFFER_OPS="0")
-    assert done.returncode == 0, done.stderr
+    compiled = by_triton(names, tmp_path_factory.mktemp("triton"))
 
     def launch(kernel, gpu, *inputs):
-        built, out = json.loads(done.stdout)[f"{kernel}:{gpu}:{8 * inputs[0].itemsize}"], np.zeros_like(inputs[0])
+        built, out = compiled[f"{kernel}:{gpu}:{8 * inputs[0].itemsize}"], np.zeros_like(inputs[0])
         # Triton adds two pointers to scratch memory, which these kernels do not use.
         arguments = [*inputs, out, np.int32(COLUMNS), np.int64(0), np.int64(0)]
-        emulated = Emulated(built["code"], built["lanes"], repeats_stores=True)
+        emulated = Emulated(built["code"], gpu, repeats_stores=True)
         emulated.launch(kernel, ROWS, built["threads"], *arguments, dynamic_shared=built["shared"])
         return out
 
@@ -53,9 +44,3 @@ def test_layer_norm(run, gpu, bits):
     wide = x.astype(float)
     want = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * scale + bias
     assert_close(run("layer_norm", gpu, x, scale, bias), want.astype(x.dtype), slack=4)
-
-
-def test_a_matrix_instruction_is_refused_by_name(run):
-    x = normal(32, COLUMNS, bits=16)
-    with pytest.raises(Diagnostic, match=r"emulation does not model `llvm\.amdgcn\.mfma\.f32\."):
-        run("matmul", "gfx942", x, x)

@@ -1,6 +1,6 @@
 """Compiles kernels with Triton, and prints their code as JSON.
 
-Each argument is KERNEL:GPU:BITS, such as softmax:sm_80:32.
+Each argument is KERNEL:GPU:TYPE, such as softmax:sm_80:32 or matmul:gfx942:bf16.
 This is a program of its own so that Triton's LLVM stays out of the tests' processes.
 """
 
@@ -15,12 +15,10 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-    "gfx1100": GPUTarget("hip", "gfx1100", 32),
-}
+# These are Triton's names for the types of a matmul's operands, and the types of their sums where those are not f32.
+OPERANDS = {"f64": "fp64", "f32": "fp32", "tf32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "i8"}
+OPERANDS |= {"f8E4M3FN": "fp8e4nv", "f8E5M2": "fp8e5", "f8E4M3FNUZ": "fp8e4b8", "f8E5M2FNUZ": "fp8e5b16"}
+SUMS = {"f64": "fp64", "i8": "i32"}
 
 
 @triton.jit
@@ -43,9 +41,15 @@ def layer_norm(x, scale, bias, out, columns, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def matmul(a, b, out, columns, BLOCK: tl.constexpr):
-    places = tl.arange(0, 32)[:, None] * columns + tl.arange(0, 32)[None, :]
-    tl.store(out + places, tl.dot(tl.load(a + places), tl.load(b + places)))
+def matmul(a, b, out, n, k, BLOCK: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr):
+    rows, columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((BLOCK, BLOCK), out.dtype.element_ty)
+    for start in range(0, k, STEP):
+        at = start + tl.arange(0, STEP)
+        left = tl.load(a + rows[:, None] * k + at[None, :], mask=at[None, :] < k, other=0.0)
+        right = tl.load(b + at[:, None] * n + columns[None, :], mask=at[:, None] < k, other=0.0)
+        sums = tl.dot(left, right, sums, input_precision=PRECISION, out_dtype=out.dtype.element_ty)
+    tl.store(out + rows[:, None] * n + columns[None, :], sums)
 
 
 def with_older_literals(code):
@@ -62,16 +66,39 @@ def with_older_literals(code):
     return re.sub(r"(?<= )(f0x\w+|[-+](inf|qnan)|-?\d\.\d+e[-+]\d+)\b", respelled, code)
 
 
-def compiled(name, gpu, bits):
-    kernel, target = globals()[name], TARGETS[gpu]
-    pointers = len(kernel.arg_names) - 2
-    types = dict(zip(kernel.arg_names, [*[f"*fp{bits}"] * pointers, "i32", "constexpr"], strict=True))
-    aligned = {(at,): [["tt.divisibility", 16]] for at in range(pointers)}
-    built = triton.compile(ASTSource(kernel, types, {"BLOCK": 1024}, aligned), target=target)
+def target_of(gpu):
+    if gpu.startswith("sm_"):
+        return GPUTarget("cuda", int(gpu[3:]), 32)
+    return GPUTarget("hip", gpu, 64 if gpu.startswith("gfx9") else 32)
+
+
+def source_of(kernel, types, constants, aligned):
+    """The first `aligned` arguments are multiples of 16. Triton 3.2 has another way to say so."""
+    signature = dict(zip(kernel.arg_names, types, strict=False))
+    if triton.__version__.startswith("3.2."):
+        from triton.backends.compiler import AttrsDescriptor
+
+        hints = {"arg_properties": {"tt.divisibility": list(range(aligned)), "tt.equal_to": []}}
+        return ASTSource(kernel, signature, constants, AttrsDescriptor.from_dict(hints | {"cls": "AttrsDescriptor"}))
+    attributes = {(at,): [["tt.divisibility", 16]] for at in range(aligned)}
+    return ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, attributes)
+
+
+def compiled(name, gpu, type_):
+    kernel, target, options = globals()[name], target_of(gpu), {}
     is_amd = target.backend == "hip"
+    if name == "matmul":
+        types = [*[f"*{OPERANDS[type_]}"] * 2, f"*{SUMS.get(type_, 'fp32')}", "i32", "i32"]
+        step = 64 if type_ == "i8" else 16 if type_ in ("f64", "f32", "tf32") else 32
+        constants = {"BLOCK": 32, "STEP": step, "PRECISION": "tf32" if type_ == "tf32" else "ieee"}
+        source = source_of(kernel, types, constants, len(types))
+        options = {"num_stages": 3} | ({"matrix_instr_nonkdim": 16} if is_amd else {})
+    else:
+        pointers = len(kernel.arg_names) - 2
+        source = source_of(kernel, [*[f"*fp{type_}"] * pointers, "i32"], {"BLOCK": 1024}, pointers)
+    built = triton.compile(source, target=target, options=options)
     return {
         "code": with_older_literals(built.asm["llir"]) if is_amd else built.asm["ptx"],
-        "lanes": target.warp_size if is_amd else None,
         "threads": built.metadata.num_warps * target.warp_size,
         "shared": built.metadata.shared,
     }
