@@ -61,10 +61,7 @@ class GreedyFuser(Fuser):
         nodes, in_place = ([self._replaced.get(node, node) for node in each] for each in (nodes, in_place))
         for shape, groups in self._group(nodes).items():
             for outputs in groups:
-                buffers = None
-                # Fused rows reread a whole row while they write it, so they cannot overwrite a donated argument.
-                if isinstance(shape, tuple) and not any(node in in_place for node in outputs):
-                    buffers = emit_fused_rows(outputs, shape, self._shapes)
+                buffers = emit_fused_rows(outputs, shape, self._shapes) if isinstance(shape, tuple) else None
                 buffers = buffers or emit_map(outputs, shape, self._shapes, self._max_rank)
                 for node, buffer in zip(outputs, buffers, strict=True):
                     self._stored[node] = Stored(node.element, node.shape, buffer)

@@ -33,9 +33,9 @@ from workers.compiler.frontend.graph.shapes import Shapes, Sizes
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value, is_used, producer_of, replace
 from workers.compiler.ir.integers import Int
-from workers.compiler.ir.marks import MAX_ARGUMENTS, NestKind
+from workers.compiler.ir.marks import MAX_ARGUMENTS, OWN_ELEMENT, NestKind
 
-# Each fused reduction reads the row again, and recomputes all that leads up to it.
+# Each fused reduction has its own copy of all the ops that lead up to it.
 _MAX_REDUCTIONS = 4
 
 
@@ -57,6 +57,9 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
         return None
     unmoved = identity(extents)
 
+    def stays_put(dims: Dims) -> bool:
+        return all(loop == dim or extents[dim] == 1 for dim, loop in enumerate(dims or ()))
+
     def totals_in(nodes: Sequence[Node]) -> list[tuple[RowTotal, Dims]]:
         """List the totals that reduce a tensor of this kernel's shape, and are broadcast back along the same rows."""
         return [
@@ -64,7 +67,7 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
             for node, dims in post_order([(each, unmoved) for each in nodes])
             if isinstance(node, RowTotal)
             and shapes.canonical(node.reduction.sources[0].shape) == extents
-            and all(loop == dim or extents[dim] == 1 for dim, loop in enumerate(dims or ()))
+            and stays_put(dims)
         ]
 
     # Each reduction comes after those that its sources use.
@@ -96,7 +99,11 @@ def emit_fused_rows(outputs: Sequence[Node], extents: Sizes, shapes: Shapes) -> 
             }
             for total, _ in known:
                 note_origin(total.origin)
-            return evaluate([(node, unmoved) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
+            results = evaluate([(node, unmoved) for node in nodes], known, [*row, column].__getitem__, extents, shapes)
+            for (node, dims), value in known.items():
+                if type(node) is Stored and shapes.canonical(node.shape) == extents and stays_put(dims):
+                    producer_of(value).attributes[OWN_ELEMENT] = front.attribute("unit")
+            return results
 
         for reduction in reductions:
             initial = evaluate([(node, ()) for node in reduction.initial], {}, counter, (), shapes)

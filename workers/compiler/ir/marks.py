@@ -40,6 +40,8 @@ TRANSPOSE, SIMD = "farm.transpose", "farm.simd"
 # This op passes on an element of a map's only result. Its second operand is the position at which to store it, in place
 # of the iteration's own number. No two iterations may name the same position.
 PLACED = "farm.placed"
+# In a fused row reduction, a `farm.load` has this attribute if it reads at the position of its own row and column.
+OWN_ELEMENT = "own_element"
 # This op gives the weight whose `number` it has. The runtime holds the weights, so the op owns no buffer.
 WEIGHT = "farm.weight"
 # This op gives a buffer that keeps its contents from one call to the next. The runtime holds it, as it does a weight.

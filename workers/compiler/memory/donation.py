@@ -26,7 +26,13 @@ from workers.compiler.ir.core import Op, Value, body_of, defining_op, ops_in
 from workers.compiler.ir.signature import Donation
 from workers.compiler.memory.accesses import accesses_in, in_order, next_after
 from workers.compiler.memory.checks import last_rejection
-from workers.compiler.memory.in_place import ReadPattern, overwriters, read_from_outputs, read_pattern_of
+from workers.compiler.memory.in_place import (
+    ReadPattern,
+    is_read_by_own_columns,
+    overwriters,
+    read_from_outputs,
+    read_pattern_of,
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,8 @@ def _analyze(argument: Value, allocation: Op) -> _DonatedBuffer:
     if overwriters(block, argument, storage) == []:
         pattern = None
     elif writer.name == "linalg.generic" and accesses_in(block, argument)[-1] == writer:
-        pattern = read_pattern_of(writer, argument)
+        is_own = is_read_by_own_columns(writer, argument)
+        pattern = ReadPattern.ELEMENTWISE if is_own else read_pattern_of(writer, argument)
     is_copy = writer.name == "memref.copy" and root_of(writer.operands[0]) == argument
     return _DonatedBuffer(argument, allocation, writer, later[0] if is_copy else writer, pattern)
 

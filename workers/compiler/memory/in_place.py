@@ -13,8 +13,10 @@ from enum import Enum, auto
 
 from workers.compiler.ir.buffers import RESULT, inputs_of, outputs_of, root_of, viewed_like
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import AffineMap, Block, Op, Value, defining_op, ops_in, replace
+from workers.compiler.ir.core import AffineMap, Block, Op, Value, body_of, defining_op, ops_in, parent_of, replace
 from workers.compiler.ir.generic_bodies import call_in
+from workers.compiler.ir.marks import NEST_KIND, OWN_ELEMENT, NestKind
+from workers.compiler.ir.signature import functions_in
 from workers.compiler.memory.accesses import accesses_in, blocks_of
 
 
@@ -52,6 +54,25 @@ def _read_pattern(buffer: Value, indexing: AffineMap, extents: list[int]) -> Rea
     return ReadPattern.ELEMENTWISE_IF_SAME_SIZE if is_strided else ReadPattern.ELEMENTWISE
 
 
+def is_read_by_own_columns(generic: Op, root: Value) -> bool:
+    """Return whether a fused row reduction loads from the buffer `root` only at the row and column that it is at.
+
+    Its schedules write a column only once they have read it for the last time, so it can then overwrite that buffer.
+    """
+    if generic.attributes[NEST_KIND].value != NestKind.FUSED_ROWS:
+        return False
+    call, module = call_in(generic), generic
+    while module.name != "builtin.module":
+        module = parent_of(module)
+    parameters = body_of(functions_in(module)[call.attributes["callee"].value]).arguments
+    return all(
+        table.type.shape == outputs_of(generic)[0].type.shape
+        and all(OWN_ELEMENT in use.owner.attributes for use in parameter.uses)
+        for table, parameter in zip(call.operands, parameters, strict=True)
+        if root_of(table) == root
+    )
+
+
 def read_from_outputs(generic: Op, outputs: Mapping[Value, Value]) -> None:
     """Make a kernel read each buffer among the keys of `outputs` from the output that now holds its contents."""
     maps = list(generic.attributes["indexing_maps"])
@@ -60,6 +81,8 @@ def read_from_outputs(generic: Op, outputs: Mapping[Value, Value]) -> None:
             # The last map is an output's, and every output has the same one.
             generic.operands[position], maps[position] = output, maps[-1]
     generic.attributes["indexing_maps"] = back.ir.ArrayAttr.get(maps, back.context)
+    for position, table in enumerate((call := call_in(generic)).operands):
+        call.operands[position] = outputs.get(root_of(table), table)
 
 
 def overwriters(block: Block, old: Value, new: Value) -> list[Op] | None:

@@ -27,7 +27,8 @@ class Fuser(Protocol):
     def materialize(self, nodes: Sequence[Node], in_place: Collection[Node] = ()) -> list[Stored]:
         """Emit kernels that compute these nodes into buffers. A node that already has a buffer keeps it.
 
-        The nodes in `in_place` may later be made to overwrite a donated argument, so their kernel must be a map.
+        The nodes in `in_place` may later be made to overwrite a donated argument, so they must not become a
+        matmul's epilogue.
         """
 
     def latest(self, node: Node) -> Node:

@@ -139,7 +139,9 @@ class _Emitter:
 
     def _prepare(self) -> None:
         output, length = self._nest.outputs[0].element, self._length.known
-        in_output = output.stored_as if output.parts == 1 else None
+        # If the kernel works in place, a later pass may still read the row of the result.
+        is_free = output.parts == 1 and self._kernel.outputs[0].buffer not in self._kernel.tables
+        in_output = output.stored_as if is_free else None
         has_room = length is not None and length <= _MAX_STACKED_LENGTH
         self._passes = plan_passes(self._kernel, lambda type_: type_ == in_output or (has_room and type_ == "f32"))
         # A load must wait for any masked store nearby, so short rows go on the stack, each padded to whole vectors.

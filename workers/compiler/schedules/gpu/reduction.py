@@ -4,7 +4,6 @@ They differ in what a thread's vector holds and in which threads form a group, s
 
                         A group computes        A vector holds      A group's threads are
     RowGroups           one result              adjacent terms      adjacent
-    FusedRowGroups      one row of results      adjacent terms      adjacent
     ColumnGroups        one vector of results   adjacent results    spread over the block
 
 A group that is past the last result repeats that one and stores nothing, so that no thread misses a barrier.
@@ -21,7 +20,6 @@ from workers.compiler.kernels.kernel import (
     ALIGNMENT,
     ColumnReduction,
     Contraction,
-    FusedRowReduction,
     Reduction,
     RowReduction,
     Size,
@@ -30,11 +28,10 @@ from workers.compiler.schedules.gpu.block import ThreadBlock
 from workers.compiler.schedules.gpu.grid import Grid
 from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET, GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
-from workers.compiler.schedules.gpu.thread_group import WORD_BYTES, GpuThreadGroup, word_count
+from workers.compiler.schedules.gpu.thread_group import GpuThreadGroup, all_reduce_bytes
 from workers.compiler.schedules.gpu.vectorizer import GpuVectorizer
 from workers.compiler.schedules.vectorize.loops import (
     NO_UNROLL,
-    Carried,
     StripMining,
     active_lanes,
     delinearize,
@@ -103,12 +100,8 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
 
     def _shared_bytes(self, kernel: _ReductionT, target: GpuTarget, results_per_thread: int = 1) -> int:
         """Return the room for each warp's partial results, if a group spans several warps."""
-        if self.group_size == 1 or self.group_size * self.spacing <= target.warp_size:
-            return 0
-        words = max((sum(map(word_count, each.totals)) for each in kernel.body.reductions), default=0)
-        # In each warp, one thread of each group writes. `GpuThreadGroup._across_warps` lays out the slots.
-        writers = self.block_size // max(target.warp_size // self.spacing, 1)
-        return WORD_BYTES * words * results_per_thread * writers
+        size = all_reduce_bytes(kernel.body, self.block_size, self.group_size, self.spacing, target.warp_size)
+        return size * results_per_thread
 
     def emit(self, kernel: _ReductionT, block: ThreadBlock) -> None:
         nest, group = Nest(kernel, block.parameters), GpuThreadGroup(block, self.group_size, self.spacing)
@@ -154,7 +147,7 @@ class RowGroups(_GroupSchedule[RowReduction]):
     def _preferred_group_size(cls, kernel: RowReduction) -> int:
         if _is_partial(kernel):
             return _MAX_GROUP_SIZE
-        return _row_group_size(kernel.body.max_terms, _static(kernel.count), for_dynamic_length=32)
+        return _row_group_size(kernel.body.max_terms, _static(kernel.count))
 
     def launch(self, kernel: RowReduction, target: GpuTarget) -> Launch:
         grid = self._grid(kernel, (1,) * len(kernel.extents))
@@ -171,53 +164,6 @@ class RowGroups(_GroupSchedule[RowReduction]):
     ) -> None:
         results = nest.compute(lanes, counters)
         when(group.rank.equals(0) & is_in_range, lambda: nest.store(lanes, counters, results))
-
-
-@dataclass(frozen=True)
-class FusedRowGroups(_GroupSchedule[FusedRowReduction]):
-    """A group reads its row once for each reduction and once more for the epilogue, and counts on the cache."""
-
-    kernel_types = (FusedRowReduction,)
-
-    @classmethod
-    def candidates(cls, kernel: FusedRowReduction, target: GpuTarget) -> Iterator[Self]:
-        # Each iteration of the loop nest is one term, since the last loop runs along the row.
-        terms = kernel.body.max_terms
-        width = _vector_width(kernel, loop_length=terms, terms_per_iteration=None if terms is None else 1)
-        # A vector of wider results may take up to four stores.
-        return cls._fitting(kernel, target, min(width, 4 * _output_vector_width(kernel)))
-
-    @classmethod
-    def _preferred_group_size(cls, kernel: FusedRowReduction) -> int:
-        *outer, length = map(_static, kernel.extents)
-        rows = None if None in outer else math.prod(extent or 0 for extent in outer)
-        return _row_group_size(length, rows, for_dynamic_length=128)
-
-    def launch(self, kernel: FusedRowReduction, target: GpuTarget) -> Launch:
-        # A tile is one row: a single iteration of each outer loop, and all of the last.
-        grid = self._grid(kernel, (*(1 for _ in kernel.extents[1:]), None))
-        return Launch(self.block_size, 1, self._shared_bytes(kernel, target), grid)
-
-    def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
-        return nest.extents[:-1]
-
-    def _term_strips(self, kernel: FusedRowReduction) -> StripMining:
-        return StripMining(self.vector_width)
-
-    def _emit_group(
-        self, nest: Nest, lanes: GpuVectorizer, group: GpuThreadGroup, counters: list[Unsigned], is_in_range: Bit
-    ) -> None:
-        width, length = self.vector_width, nest.extents[-1]
-        nest.reduce_row(lanes, counters)
-
-        def strip(first: Unsigned, active: Unsigned | None, _: Carried) -> None:
-            nest.run(lanes.scope(width, active), [*counters, first])
-
-        def epilogue() -> None:
-            start, step = group.rank * width, group.size * width
-            StripMining(width).run(start, length, strip, is_exact=length.is_multiple_of(width), step=step)
-
-        when(is_in_range, epilogue)
 
 
 @dataclass(frozen=True)
@@ -287,10 +233,10 @@ def _output_vector_width(kernel: Reduction) -> int:
     return ALIGNMENT // max(access.element.bytes for access in kernel.outputs)
 
 
-def _row_group_size(terms: int | None, rows: int | None, *, for_dynamic_length: int) -> int:
+def _row_group_size(terms: int | None, rows: int | None) -> int:
     """Return the threads for a row: at least 32 where it is long enough, so that their loads coalesce."""
     if terms is None:
-        return _MAX_GROUP_SIZE if rows is not None and rows < _MAX_GROUP_SIZE else for_dynamic_length
+        return _MAX_GROUP_SIZE if rows is not None and rows < _MAX_GROUP_SIZE else 32
     wanted = max(terms // _ROW_TERMS_PER_THREAD, min(terms // _MIN_TERMS_PER_THREAD, 32), 1)
     return min(_floor_power_of_two(wanted), _MAX_GROUP_SIZE)
 

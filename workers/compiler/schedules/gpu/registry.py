@@ -12,6 +12,7 @@ from workers.compiler.schedules.gpu import (
     transpose,
     user_kernel,
 )
+from workers.compiler.schedules.gpu.fused_rows.schedule import FusedRowGroups
 from workers.compiler.schedules.gpu.schedule import GpuSchedule
 from workers.compiler.schedules.schedule import Registry
 
@@ -21,7 +22,7 @@ SCHEDULES = Registry[GpuSchedule[Any]](
     matrix_matmul.MatrixMatmul,
     matmul.TiledMatmul,
     reduction.RowGroups,
-    reduction.FusedRowGroups,
+    FusedRowGroups,
     reduction.ColumnGroups,
     routine.GroupRoutine,
     forall.ThreadPerIteration,

@@ -13,6 +13,7 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Unsigned
+from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.body_builder import from_stored, to_stored
 from workers.compiler.schedules.gpu.block import ThreadBlock, barrier, gpu_index
 from workers.compiler.schedules.vectorize.loops import NO_UNROLL, ONE, ZERO, Carried, loop, when
@@ -26,25 +27,35 @@ def word_count(scalar: Value) -> int:
     return -(-ELEMENTS[str(scalar.type)].bytes // WORD_BYTES)
 
 
+def all_reduce_bytes(body: Body, block_size: int, group_size: int, spacing: int, warp_size: int) -> int:
+    """Return the shared memory that a block needs for its warps' partial results, if a thread has one of each total."""
+    if group_size == 1 or group_size * spacing <= warp_size:
+        return 0
+    words = max((sum(map(word_count, each.totals)) for each in body.reductions), default=0)
+    # In each warp, one thread of each group writes.
+    return WORD_BYTES * words * (block_size // max(warp_size // spacing, 1))
+
+
 class GpuThreadGroup(ThreadGroup):
-    def __init__(self, block: ThreadBlock, size: int, spacing: int) -> None:
+    def __init__(self, block: ThreadBlock, size: int | Unsigned, spacing: int) -> None:
         """The group has `size` threads whose ids are `spacing` apart. The threads in between belong to other groups.
 
         Both numbers must be powers of two. If the group spans several warps, the schedule must have asked for the
-        shared memory, and every thread of the block must reach `all_reduce`, since it has barriers.
+        shared memory, and every thread of the block must reach `all_reduce`, since it has barriers. A size that only
+        the run knows must be the same in the whole block, and must fill a warp.
         """
-        self._block, self._thread_count, self._spacing = block, size, spacing
+        self._block, self.size, self._spacing = block, Unsigned.of(size), spacing
         thread_id = gpu_index("thread_id")
-        self.rank, self.size = thread_id // spacing % size, Unsigned(size)
-        self.index_in_block = thread_id // (spacing * size) * spacing + thread_id % spacing
+        self.rank = thread_id // spacing % self.size
+        self.index_in_block = thread_id // (self.size * spacing) * spacing + thread_id % spacing
 
     def all_reduce(self, partial: Carried, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
         """Give every thread the group's total. `has_terms` tells whether a rank's partial result covers any term."""
-        ranks_per_warp = min(self._thread_count, max(self._block.warp_size // self._spacing, 1))
+        fitting = max(self._block.warp_size // self._spacing, 1)
+        ranks_per_warp = min(self.size.known or fitting, fitting)
         total = self._within_warp(partial, ranks_per_warp, merge, has_terms)
-        if ranks_per_warp == self._thread_count:
-            return total
-        return self._across_warps(total, ranks_per_warp, merge, has_terms)
+        across_warps = functools.partial(self._across_warps, total, ranks_per_warp, merge, has_terms)
+        return when(self.size > ranks_per_warp, across_warps, lambda: total, [each.type for each in total])
 
     def _within_warp(self, partial: Carried, ranks: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]) -> Carried:
         def butterfly(level: Unsigned, ours: Carried) -> Carried:
@@ -67,11 +78,11 @@ class GpuThreadGroup(ThreadGroup):
         self, partial: Carried, ranks_per_warp: int, merge: Merge, has_terms: Callable[[Unsigned], Bit]
     ) -> Carried:
         words = _to_words(partial)
-        warps, groups = self._thread_count // ranks_per_warp, self._block.size // self._thread_count
+        warps, groups = self.size // ranks_per_warp, Unsigned(self._block.size) // self.size
 
         def slot(word_index: int, warp: Unsigned) -> Value:
             """Return a pointer into shared memory, which is laid out as [word][warp of the group][group]."""
-            return self._block.shared_element((warp + word_index * warps) * groups + self.index_in_block, "i32")
+            return self._block.shared_element((warp + warps * word_index) * groups + self.index_in_block, "i32")
 
         def write() -> None:
             for at, word in enumerate(words):

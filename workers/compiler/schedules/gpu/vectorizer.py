@@ -16,7 +16,7 @@ from workers.compiler.ir.core import Op, Value
 from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.kernels.kernel import ALIGNMENT
 from workers.compiler.schedules.vectorize.lanes import Address, Ramp, Varying, as_integer
-from workers.compiler.schedules.vectorize.loops import when
+from workers.compiler.schedules.vectorize.loops import Carried, loop, when
 from workers.compiler.schedules.vectorize.reduction import SERIAL
 from workers.compiler.schedules.vectorize.vectorizer import Vectorizer
 
@@ -28,6 +28,10 @@ def gpu_lanes(width: int = 1, active: Unsigned | None = None) -> "GpuVectorizer"
 
 class GpuVectorizer(Vectorizer):
     """Its lanes cannot diverge, so a body that it emits at a width above 1 must have `is_straight_line` set."""
+
+    # If set, adjacent elements that cannot take one access get a loop over the lanes. That is slower than unrolled
+    # code, but much smaller, so it suits a schedule in which few accesses are like that.
+    loops_over_lanes = False
 
     def is_scalar_only(self, op: Op) -> bool:
         return op.name.startswith(("math.", "arith.remf"))
@@ -60,7 +64,13 @@ class GpuVectorizer(Vectorizer):
         if not isinstance(position, Ramp):
             return broadcast(as_integer(position))[0]
 
-        def otherwise() -> list[Value]:
+        def shift_in(lane: Unsigned, carried: Carried) -> Carried:
+            loaded = load(position.first + (lane.at_most(self.active - 1) if self.active else lane), 1)
+            return [vectors.join([*vectors.split(carried[0])[parts:], *vectors.split(loaded)])]
+
+        def otherwise() -> Carried:
+            if self.loops_over_lanes and position.step.known == 1:
+                return loop(0, self.width, 1, shift_in, [vectors.zeros(type_, self.width * parts)])
             if position.is_aligned and position.is_step_0_or_1:
                 return broadcast(position.first)
             return gather([position.first + lane * position.step for lane in self.lane_offsets()])
@@ -80,8 +90,18 @@ class GpuVectorizer(Vectorizer):
             store(as_integer(position), 1, vector)
             return
 
+        parts = vectors.width_of(vector) // self.width
+
+        def shift_out(lane: Unsigned, carried: Carried) -> Carried:
+            scalars = vectors.split(carried[0])
+            store(position.first + lane, 1, vectors.join(scalars[:parts]))
+            return [vectors.join([*scalars[parts:], *scalars[:parts]])]
+
         def lane_by_lane() -> None:
-            scalars, parts = vectors.split(vector), vectors.width_of(vector) // self.width
+            if self.loops_over_lanes:
+                loop(0, self.active or self.width, 1, shift_out, [vector])
+                return
+            scalars = vectors.split(vector)
             for lane in range(self.width):
 
                 def store_lane(lane: int = lane) -> None:

@@ -91,16 +91,10 @@ class Nest:
         """Put the first lane at `counters`, and the others after it along one loop, or with None at the same place."""
         lanes.values.update(self.invariants)
         for argument, loop in self._counter_arguments:
-            # `reduce_row` passes no counter for the last loop, on which the totals do not depend.
+            # A fused row reduction passes no counter for the last loop, on which the totals do not depend.
             if loop < len(counters):
                 varies = along is not None and loop == along % len(self.extents) and lanes.width > 1
                 lanes.values[argument] = lanes.counter(counters[loop]) if varies else counters[loop].typed("i64")
-
-    def reduce_row(self, lanes: Vectorizer, row: Sequence[Unsigned]) -> None:
-        """Emit a fused row reduction's loops, once for the whole row. `row` has the outer loops' counters."""
-        body = self.kernel.body
-        self.bind_counters(lanes, row, None)
-        lanes.evaluate(Subgraph([total for reduction in body.reductions for total in reduction.totals], [body.block]))
 
     def reduction_length(self, lanes: Vectorizer) -> Unsigned:
         """Emit the number of terms that the first result reduces. For a matmul, this is K."""

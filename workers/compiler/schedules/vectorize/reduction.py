@@ -64,14 +64,76 @@ class ReductionPlan:
 SERIAL = ReductionPlan(StripMining(1))
 
 
+class Accumulator:
+    """Emits the steps of one reduction on accumulators whose `term_lanes` lanes each take terms of their own."""
+
+    def __init__(self, outer: Vectorizer, loop: ReductionLoop, term_lanes: int) -> None:
+        self._outer, self._loop, self._combiner, self._term_lanes = outer, loop, loop.combiner, term_lanes
+        self._identity = identity_of(loop)
+        self.has_identity = self._identity is not None
+
+    def empty(self, initial: Carried) -> Carried:
+        """Emit accumulators that cover no term. Without an identity, they are placeholders for the first terms."""
+        if not self._identity:
+            return [vectors.splat(each, self._term_lanes) for each in initial]
+        type_ = str(self._combiner.values[0].type)
+        return [vectors.filled(self._identity, type_, max(self._term_lanes, self._outer.width))]
+
+    def needs_blocks(self, length: Unsigned, step: Unsigned) -> bool:
+        """Return whether a lane that takes every `step`-th term should combine them in blocks of `SUMMATION_BLOCK`."""
+        # Only the names of float types, and of complex types of them, have an "f".
+        has_floats = any("f" in str(value.type) for value in self._combiner.values)
+        return has_floats and (length.known is None or length.known > 4 * SUMMATION_BLOCK * (step.known or 1))
+
+    def add(self, sums: Carried, terms: Carried, active: Unsigned | None, is_empty: Callable[[], Bit]) -> Carried:
+        """Combine the first `active` lanes of `terms` into `sums`. `is_empty` tells whether those cover no term yet."""
+        combined = self._combine(sums, terms, is_in_order=True)
+        if not self._identity:
+            combined = _pick(is_empty(), terms, combined)
+        if active is None:
+            return combined
+        return _select(vectors.first_lanes(active.typed("i32"), self._term_lanes), combined, sums)
+
+    def all_reduce(self, sums: Carried, group: ThreadGroup, length: Unsigned) -> Carried:
+        """Combine the lanes, and then the group's threads, which have shared `length` terms."""
+        partial = self._combine_lanes(sums, group.rank * self._term_lanes, length)
+        return group.all_reduce(partial, self._merge, lambda rank: rank * self._term_lanes < length)
+
+    def with_initial(self, initial: Carried, total: Carried, length: Unsigned) -> Carried:
+        return self._merge(initial, total, lambda: (length > 0).value)
+
+    def _combine(self, left: Carried, right: Carried, *, is_in_order: bool) -> Carried:
+        inner = self._outer.scope(vectors.width_of(left[0])) if self._term_lanes > 1 else self._outer.scope()
+        inner.values.update(zip(self._loop.combiner_arguments, map(inner.varying, (*left, *right)), strict=True))
+        inner.values.update((flag, back.constant(int(is_in_order), "i1")) for flag in self._loop.in_order_flags)
+        return inner.vectors(self._combiner)
+
+    def _merge(self, left: Carried, right: Carried, right_has_terms: Callable[[], Value]) -> Carried:
+        combined = self._combine(left, right, is_in_order=False)
+        return combined if self._identity else _select(right_has_terms(), combined, left)
+
+    def _combine_lanes(self, values: Carried, start: Unsigned, length: Unsigned) -> Carried:
+        """Combine each vector's upper half with its lower half, until one lane is left."""
+        for halvings in range(1, self._term_lanes.bit_length()):
+            half = self._term_lanes >> halvings
+            lower, upper = ([vectors.shuffle(each, each, range(at, at + half)) for each in values] for at in (0, half))
+
+            def upper_has_terms(half: int = half) -> Value:
+                # Lane `i` began at term `start + i`. The subtraction is unsigned, so it is kept from going below 0.
+                remaining = length.at_least(start + half) - (start + half)
+                return vectors.first_lanes(remaining.at_most(half).typed("i32"), half)
+
+            values = self._merge(lower, upper, upper_has_terms)
+        return values
+
+
 class _Emitter:
     def __init__(self, plan: ReductionPlan, outer: Vectorizer, loop: ReductionLoop) -> None:
         if not is_uniform(length := outer.values[loop.length]):
             raise CannotVectorize
         self._plan, self._outer, self._loop, self._length = plan, outer, loop, as_integer(length)
-        self._prologue, self._combiner = loop.prologue, loop.combiner
-        self._term_lanes = plan.terms.width
-        self._identity = _identity_of(loop)
+        self._prologue, self._term_lanes = loop.prologue, plan.terms.width
+        self._accumulator = Accumulator(outer, loop, self._term_lanes)
 
     def emit(self) -> list[Lanes]:
         outer, group, length, strips = self._outer, self._plan.group, self._length, self._plan.terms
@@ -79,31 +141,23 @@ class _Emitter:
         step = group.size * self._term_lanes
         is_serial = step.known == 1
         starts_from_initial = is_serial and not self._loop.is_partial
-        # Without an identity, this is only a placeholder, which each lane's first term replaces.
-        empty: Carried = [vectors.splat(each, self._term_lanes) for each in initial]
-        if self._identity:
-            type_ = str(self._combiner.values[0].type)
-            empty = [vectors.filled(self._identity, type_, max(self._term_lanes, outer.width))]
+        empty = self._accumulator.empty(initial)
 
         def sum_of_block(first: Unsigned, _: Unsigned | None) -> Carried:
             stop = (first + step * SUMMATION_BLOCK).at_most(length)
             return self._accumulate(strips, first, stop, step, self._terms_at, empty, is_empty=True)
 
-        # Only the names of float types, and of complex types of them, have an "f".
-        has_floats = any("f" in str(value.type) for value in self._combiner.values)
-        is_short = length.known is not None and length.known <= 4 * SUMMATION_BLOCK * (step.known or 1)
         start = group.rank * self._term_lanes
         seed = initial if starts_from_initial else empty
-        if has_floats and not is_short:
+        if self._accumulator.needs_blocks(length, step):
             blocks, block_step = StripMining(self._term_lanes), step * SUMMATION_BLOCK
             total = self._accumulate(blocks, start, length, block_step, sum_of_block, seed, not starts_from_initial)
         else:
             total = self._accumulate(strips, start, length, step, self._terms_at, seed, not starts_from_initial)
         if not is_serial:
-            partial = self._combine_lanes(total, start)
-            total = group.all_reduce(partial, self._merge, lambda rank: rank * self._term_lanes < length)
+            total = self._accumulator.all_reduce(total, group, length)
             if not self._loop.is_partial:
-                total = self._merge(initial, total, lambda: (length > 0).value)
+                total = self._accumulator.with_initial(initial, total, length)
         return list(map(outer.varying, total))
 
     def _terms_at(self, first: Unsigned, active: Unsigned | None) -> Carried:
@@ -125,44 +179,15 @@ class _Emitter:
     ) -> Carried:
         """Emit a loop that combines `values_at` each position into `seed`. An empty seed covers no term yet."""
 
-        def iteration(first: Unsigned, active: Unsigned | None, accumulators: Carried) -> Carried:
-            values = values_at(first, active)
-            combined = self._combine(accumulators, values, is_in_order=True)
-            if is_empty and not self._identity:
-                combined = _select(first.equals(start).value, values, combined)
-            if active is None:
-                return combined
-            return _select(vectors.first_lanes(active.typed("i32"), self._term_lanes), combined, accumulators)
+        def iteration(first: Unsigned, active: Unsigned | None, sums: Carried) -> Carried:
+            terms = values_at(first, active)
+            return self._accumulator.add(sums, terms, active, lambda: first.equals(start) if is_empty else Bit(False))
 
         is_exact = self._length.is_multiple_of(self._term_lanes)
         return strips.run(start, stop, iteration, is_exact=is_exact, step=step, initial=seed)
 
-    def _combine(self, left: Carried, right: Carried, *, is_in_order: bool) -> Carried:
-        inner = self._outer.scope(vectors.width_of(left[0])) if self._term_lanes > 1 else self._outer.scope()
-        inner.values.update(zip(self._loop.combiner_arguments, map(inner.varying, (*left, *right)), strict=True))
-        inner.values.update((flag, back.constant(int(is_in_order), "i1")) for flag in self._loop.in_order_flags)
-        return inner.vectors(self._combiner)
 
-    def _merge(self, left: Carried, right: Carried, right_has_terms: Callable[[], Value]) -> Carried:
-        combined = self._combine(left, right, is_in_order=False)
-        return combined if self._identity else _select(right_has_terms(), combined, left)
-
-    def _combine_lanes(self, values: Carried, start: Unsigned) -> Carried:
-        """Combine each vector's upper half with its lower half, until one lane is left."""
-        for halvings in range(1, self._term_lanes.bit_length()):
-            half = self._term_lanes >> halvings
-            lower, upper = ([vectors.shuffle(each, each, range(at, at + half)) for each in values] for at in (0, half))
-
-            def upper_has_terms(half: int = half) -> Value:
-                # Lane `i` began at term `start + i`. The subtraction is unsigned, so it is kept from going below 0.
-                remaining = self._length.at_least(start + half) - (start + half)
-                return vectors.first_lanes(remaining.at_most(half).typed("i32"), half)
-
-            values = self._merge(lower, upper, upper_has_terms)
-        return values
-
-
-def _identity_of(loop: ReductionLoop) -> str | None:
+def identity_of(loop: ReductionLoop) -> str | None:
     """Return the identity element as an MLIR literal, if the combiner is one op that has a known one."""
     result, *others = loop.combiner.values
     op = defining_op(result)
@@ -173,6 +198,10 @@ def _identity_of(loop: ReductionLoop) -> str | None:
     sign = 1 << (result.type.width - 1)
     extremes = {"arith.minimumf": hex(infinity), "arith.maximumf": hex(infinity | sign)}
     return {"arith.addf": "-0.0", "arith.mulf": "1.0", **extremes}.get(op.name)
+
+
+def _pick(condition: Bit, then: Carried, otherwise: Carried) -> Carried:
+    return [condition.pick(*pair) for pair in zip(then, otherwise, strict=True)]
 
 
 def _select(condition: Value, then: Carried, otherwise: Carried) -> Carried:
