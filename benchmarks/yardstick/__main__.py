@@ -19,7 +19,7 @@ LAYER = "layer"
 
 def compare_code(label: str, case: Case, target: str, arguments: argparse.Namespace) -> list[bool]:
     kernels = compiling.farm_kernels(case.source, target)
-    print(f"\n{label}: the farm makes {len(kernels)} launch{'es' * (len(kernels) > 1)}")
+    print(f"\n{label}")
     columns = {"farm": measure(kernels, target)}
     if not arguments.no_triton:
         peers = {"Triton": (peer := case.triton[target])}
@@ -35,7 +35,9 @@ def compare_code(label: str, case: Case, target: str, arguments: argparse.Namesp
             print_loop(name, each)
     if "farm" not in measured:
         return [verdict(label, "no loop of ours has a matrix instruction", False)]
-    return check_bounds(label, measured["farm"], None if arguments.no_triton else measured["Triton"])
+    # The figures are of one kernel, so they would flatter a program that does a part of the work in others.
+    is_whole = verdict(f"{label}, launches", str(len(kernels)), len(kernels) == 1)
+    return [is_whole, *check_bounds(label, measured["farm"], None if arguments.no_triton else measured["Triton"])]
 
 
 def compare_compile_times(label: str, case: Case, target: str) -> bool:

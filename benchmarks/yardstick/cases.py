@@ -98,8 +98,9 @@ def _attention(is_causal: bool) -> Case:
     triton = {
         "sm_80": _triton_attention(is_causal, 128, 64, num_warps=8, num_stages=3),
         "sm_90a": _triton_attention(is_causal, 128, 128, tma=True, num_warps=8, num_stages=3),
+        # Without `kpack`, this spills in its main loop.
         "gfx942": _triton_attention(
-            is_causal, 128, 64, num_warps=4, num_stages=1, waves_per_eu=2, matrix_instr_nonkdim=16
+            is_causal, 128, 64, num_warps=4, num_stages=1, waves_per_eu=2, kpack=2, matrix_instr_nonkdim=16
         ),
     }
     return Case(_attention_source(is_causal), triton)

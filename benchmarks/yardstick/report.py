@@ -36,7 +36,7 @@ class Measured:
     @property
     def conflicts(self) -> str:
         """The cycles that a warp loses in an iteration."""
-        cycles = f"{self.loop.conflicts.total() / self.loop.iterations:.3g}"
+        cycles = f"{self.loop.conflicts.total() / self.loop.iterations:.4g}"
         return f"{cycles} + unknown" if self.loop.unknowns else cycles
 
 

@@ -39,6 +39,8 @@ _WARPS_IN_WARPGROUP = 4
 # These are the tags of EIATTR_PARAM_CBANK, EIATTR_FRAME_SIZE, EIATTR_KPARAM_INFO and EIATTR_REGCOUNT in `.nv.info`.
 _PARAMETER_BANK, _FRAME_SIZE, _PARAMETER, _REGISTER_COUNT = 0x0A, 0x11, 0x17, 0x2F
 _SIZED_FORMAT = 4
+# From sm_90 on, a function's shared memory includes the driver's part, which an estimate of occupancy adds by itself.
+_RESERVED_SYMBOL, _RESERVED_BYTES = ".nv.reservedSmem.offset0", 1024
 
 
 def decode_cubin(cubin: bytes) -> dict[str, Function]:
@@ -71,13 +73,13 @@ def _function(elf: ELFFile, name: str, listing: str) -> Function:
             warp[f"SR_CTAID.{axis}"], warp[f"SR_TID.{axis}"] = position, thread
         warp["SR_LANEID"], warp["SR_CgaCtaId"] = warp.lanes, 0
 
-    symbol = [each.name for each in elf.get_section_by_name(".symtab").iter_symbols()].index(name)
+    symbols = [each.name for each in elf.get_section_by_name(".symtab").iter_symbols()]
+    symbol = symbols.index(name)
     figures = {tag: data for tag, data in _attributes(elf, ".nv.info") if data[:4] == struct.pack("<I", symbol)}
     registers, frame = (int.from_bytes(figures[tag][4:], "little") for tag in (_REGISTER_COUNT, _FRAME_SIZE))
-    shared = elf.get_section_by_name(f".nv.shared.{name}")
-    return Function(
-        instructions, labels, WARP_SIZE, parameters, start, registers, frame, shared["sh_size"] if shared else 0
-    )
+    section = elf.get_section_by_name(f".nv.shared.{name}")
+    shared = max(section["sh_size"] - _RESERVED_BYTES * (_RESERVED_SYMBOL in symbols), 0) if section else 0
+    return Function(instructions, labels, WARP_SIZE, parameters, start, registers, frame, shared)
 
 
 def _attributes(elf: ELFFile, section: str) -> Iterator[tuple[int, bytes]]:
