@@ -222,6 +222,26 @@ def test_each_barrier_of_a_reduction_and_a_matmul_is_missed_as_a_race(name, shap
             Program(program.metadata, artifacts, cached=False, emulate=True)(*arrays)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "wait"),
+    [("sim", r".*call @farm\.wait_for_copies.*"), ("sm_80", r"cp\.async\.wait_group.*")],
+    ids=["sim", "ptx"],
+)
+def test_a_matmul_without_its_waits_is_reported(gpu, wait):
+    source = """func.func @main(%a: tensor<32x256xf16>, %b: tensor<256x32xf16>) -> tensor<32x32xf16> {
+      %c = stablehlo.dot %a, %b : (tensor<32x256xf16>, tensor<256x32xf16>) -> tensor<32x32xf16>
+      return %c : tensor<32x32xf16>
+    }"""
+    arrays, program = (np.ones((32, 256), "f2"), np.ones((256, 32), "f2")), farm.compile(source, gpu, emulate=True)
+    assert (program(*arrays) == 256).all()
+    wanted = CompileRequest.of(gpu, Options(emulate=True))
+    (outcome,) = pipeline.run(SourceRequest(source=source.encode(), compiles=(wanted,), dump_stages=True))
+    code = next(text for file, text in outcome.dumps.items() if f"-{BARRIERS[gpu][0]}." in file)
+    artifacts = program._artifacts | library_of(re.sub(wait, "", code), gpu, program)
+    with pytest.raises(farm.RunError, match="an asynchronous copy that has not been waited for"):
+        Program(program.metadata, artifacts, cached=False, emulate=True)(*arrays)
+
+
 def test_overlapping_views_are_each_their_own_buffer():
     x = numbered(64)
     assert farm.compile(ADD, "sim")(x[:40], x[24:]).tolist() == (x[:40] + x[24:]).tolist()
