@@ -5,6 +5,8 @@ that used it. Any other instruction checks the tag first. A `mov` between regist
 writes such moves for a loop's variables, and the assembler removes them.
 """
 
+import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -43,7 +45,9 @@ def note_write(thread: Value) -> None:
 
 
 def _is_move(instruction: Instruction) -> bool:
-    return instruction.opcode.startswith("mov.") and all(re.fullmatch(r"%\w+", each) for each in instruction.operands)
+    """Say whether an instruction only copies registers, which it may also pack or unpack."""
+    names = (name for each in instruction.operands for name in registers_in(each))
+    return instruction.opcode.startswith("mov.") and all(name.startswith("%") for name in names)
 
 
 class RegisterGuard:
@@ -53,7 +57,12 @@ class RegisterGuard:
         self._operands = operands
         multiplies = [each.operands for each in instructions if each.opcode.startswith("wgmma.mma_async")]
         self._accumulators = {name for each in multiplies for name in registers_in(each[0])}
-        moves = [each.operands for each in instructions if _is_move(each)]
+        moves = [
+            pair
+            for each in instructions
+            if _is_move(each)
+            for pair in itertools.product(*map(registers_in, each.operands))
+        ]
         while copies := {target for target, source in moves if source in self._accumulators} - self._accumulators:
             self._accumulators |= copies
         # A register of A may be read while it is in flight, but not written.
@@ -79,9 +88,10 @@ class RegisterGuard:
         if not self._tagged or not instruction.operands:
             return
         first, *others = instruction.operands
-        if _is_move(instruction) and first in self._accumulators:
-            is_copy = others[0] in self._accumulators
-            self.tag([first], self._operands.read(f"tag {others[0]}", U64) if is_copy else word(0))
+        if _is_move(instruction) and self._accumulators.issuperset(registers_in(first)):
+            sources = [name for name in registers_in(others[0]) if name in self._accumulators]
+            tags = [self._operands.read(f"tag {name}", U64) for name in sources]
+            self.tag(registers_in(first), functools.reduce(Value.maximum, tags, word(0)))
             return
         self.check_reads(name for each in others for name in registers_in(each))
         if written := [name for name in registers_in(first) if name in self._tagged]:

@@ -90,9 +90,10 @@ def load_matrix(
     """
     me = Thread(thread)
     start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK_BYTES for at in (0, 16, 32))
-    me.require((descriptor >> 49 & 7).equals(0), "emulation does not model a wgmma descriptor's base offset")
     mode = descriptor >> 62
     is_plain, span = mode.equals(0), where(mode.equals(0), CHUNK_BYTES, word(256) >> mode)
+    # The base offset shifts a swizzle's pattern, and means nothing without one.
+    me.require(is_plain | (descriptor >> 49 & 7).equals(0), "emulation does not model a wgmma descriptor's base offset")
     event = ordering.open_event(thread, _warp(me).groups.address)
     with each(rows * 2) as number:
         # A transposed matrix has 16-bit elements, so a chunk holds 8 rows at one of 16 places along K.

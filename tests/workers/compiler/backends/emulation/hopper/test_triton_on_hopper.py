@@ -83,7 +83,7 @@ def multiplies_exactly(built):
 
 
 KERNELS, FLIPS = ("matmul", "tma_matmul"), list(itertools.product((False, True), repeat=2))
-SAMPLE = [("tma_matmul", "e4m3", (False, True))]
+SAMPLE = [("matmul", "bf16", (True, True))]
 
 
 @pytest.mark.parametrize(
@@ -119,14 +119,58 @@ def test_matmul_of_each_tile_and_depth(triton, kernel, tile, flips, sums, warps,
     assert multiplies_exactly(built)
 
 
-@pytest.mark.parametrize("uses_tma", [slow(False), True])
-def test_attention(triton, uses_tma):
-    built = triton("attention", [*["*fp16"] * 3, "*fp32", "i32"], {"M": 64, "N": 32, "D": 32, "TMA": uses_tma})
-    assert re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", built["ptx"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flips", FLIPS, ids=str)
+def test_matmul_of_operands_with_no_swizzle(triton, flips):
+    built = build_matmul(triton, "unswizzled_matmul", flips=flips)
+    assert "wgmma.mma_async" in built["ptx"]
+    assert multiplies_exactly(built)
+
+
+@pytest.fixture(scope="module")
+def specialized(triton):
+    types = ["*fp16", "*fp16", "*fp32", *["i32"] * 3]
+    built = triton("specialized_matmul", types, {"M": 64, "N": 16, "K": 16, "SWIZZLE": 32})
+    return built | {"case": ("f16", (False, False), (64, 16, 16), "f32")}
+
+
+def test_mbarriers_and_named_barriers_order_a_producer_and_its_consumers(specialized):
+    assert re.search(r"bar(rier)?\.sync\s+\d+, 128", specialized["ptx"])
+    assert multiplies_exactly(specialized)
+
+
+@pytest.mark.exhaustive
+def test_a_stage_that_is_handed_back_before_every_warp_has_finished_is_reported(specialized):
+    with pytest.raises(farm.RunError, match="overwritten while a wgmma may still read it"):
+        multiplies_exactly(mutated(specialized, r"(?s)(wgmma.wait_group.*?)bar(rier)?\.sync\s+\d+, 128;", r"\1"))
+
+
+def build_attention(triton, uses_tma):
+    return triton("attention", [*["*fp16"] * 3, "*fp32", "i32"], {"M": 64, "N": 32, "D": 32, "TMA": uses_tma})
+
+
+def check_attention(built):
     q, k, v = np.random.default_rng(0).normal(size=(3, 112, 32)).astype(np.float16)
     scores = np.where(np.tri(112), q.astype(float) @ k.T, -np.inf)
     got = launch(built, 2, [q, k, v], np.zeros(q.shape, np.float32), 112)
     np.testing.assert_allclose(got, special.softmax(scores, 1) @ v, atol=2e-3)
+
+
+# This matches a wgmma whose A is in registers, and captures the first of them.
+FROM_REGISTERS = r"wgmma\.mma_async\S* \{[^}]*\}, \{(%r\d+)[^;]*;"
+
+
+@pytest.mark.parametrize("uses_tma", [slow(False), True])
+def test_attention(triton, uses_tma):
+    built = build_attention(triton, uses_tma)
+    assert re.search(FROM_REGISTERS, built["ptx"])
+    check_attention(built)
+
+
+@pytest.mark.exhaustive
+def test_a_register_of_a_that_is_written_in_flight_is_reported(triton):
+    with pytest.raises(farm.RunError, match="A register is used before"):
+        check_attention(mutated(build_attention(triton, True), FROM_REGISTERS, r"\g<0> mov.b32 \1, 0;"))
 
 
 def load_box(triton, shape, box, start):
@@ -172,13 +216,14 @@ def mutated(built, pattern, replacement):
     [
         (r"mbarrier.try_wait[^;]*", "mov.pred complete, 1", "phase of a TMA load was not waited for"),
         (r"wait_group.sync.aligned 1", "wait_group.sync.aligned 2", "overwritten while a wgmma may still read it"),
-        (r"wgmma.wait_group.sync.aligned 0;", "", "accumulator or A register is used before"),
-        (r"fence.proxy.async[^;]*;", "", "no fence.proxy.async"),
+        slow(r"wgmma.wait_group.sync.aligned 0;", "", "accumulator or A register is used before"),
+        slow(r"fence.proxy.async[^;]*;", "", "no fence.proxy.async"),
         (r"(expect_tx[^;]*), 5120", r"\1, 5136", "deadlock"),
         slow(r"(expect_tx[^;]*), 5120", r"\1, 4096", "phase of a TMA load was not waited for"),
         slow(r"wgmma.commit_group[^;]*;", "", "overwritten while a wgmma may still read it"),
         slow(r"wgmma.fence[^;]*;", "", "not ordered by a wgmma.fence"),
         slow(r"cp.async.bulk.wait_group\s+0;", "", "ends while a TMA store may still read"),
+        slow(r"bulk_group [^;]*(\[%r\d+\]);", r"\g<0> st.shared.b32 \1, 0;", "while a TMA store may still read it"),
         slow(r"@%p\d+ fence.proxy.tensormap[^;]*;", "", "no fence.proxy.tensormap"),
         slow(r"@%p\d+ mbarrier.init[^;]*;", "", "not initialized"),
         slow(r"(bulk.tensor\S* \[%r\d+)\]", r"\1+64]", "shared memory is not a multiple of 128"),

@@ -11,6 +11,11 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 
 @triton.jit
@@ -80,12 +85,92 @@ def box(x, out, first, SHAPE: tl.constexpr, STRIDES: tl.constexpr, BOX: tl.const
     tl.store(out + tl.arange(0, loaded.numel), tl.reshape(loaded, [loaded.numel]))
 
 
+@gluon.jit
+def produce(lefts, rights, left, right, full, empty, k, K: gl.constexpr):
+    for step in range(gl.cdiv(k, K)):
+        stage = step % 2
+        mbarrier.wait(empty.index(stage), step // 2 % 2 ^ 1)
+        mbarrier.expect(full.index(stage), lefts.block_type.nbytes + rights.block_type.nbytes)
+        tma.async_load(lefts, [gl.program_id(0) * left.shape[1], step * K], full.index(stage), left.index(stage))
+        tma.async_load(rights, [step * K, gl.program_id(1) * right.shape[2]], full.index(stage), right.index(stage))
+
+
+@gluon.jit
+def consume(left, right, full, empty, out, m, n, k, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+    sums = gl.zeros((M, N), gl.float32, layout)
+    for step in range(gl.cdiv(k, K)):
+        stage = step % 2
+        mbarrier.wait(full.index(stage), step // 2 % 2)
+        sums = hopper.warpgroup_mma(left.index(stage), right.index(stage), sums, use_acc=step > 0)
+        mbarrier.arrive(empty.index(stage))
+    i = gl.program_id(0) * M + gl.arange(0, M, gl.SliceLayout(1, layout))[:, None]
+    j = gl.program_id(1) * N + gl.arange(0, N, gl.SliceLayout(0, layout))[None, :]
+    gl.store(out + i * n + j, sums, mask=(i < m) & (j < n))
+
+
+@gluon.jit
+def specialized_matmul(a, b, out, m, n, k, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr, SWIZZLE: gl.constexpr):
+    """One warp loads and four multiply, and only mbarriers order them. Gluon, Triton's lower level, allows that."""
+    layout: gl.constexpr = gl.NVMMASharedLayout(SWIZZLE, 16)
+    lefts = tma.make_tensor_descriptor(a, [m, k], [k, 1], [M, K], layout)
+    rights = tma.make_tensor_descriptor(b, [k, n], [n, 1], [K, N], layout)
+    left = gl.allocate_shared_memory(gl.float16, [2, M, K], layout)
+    right = gl.allocate_shared_memory(gl.float16, [2, K, N], layout)
+    full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(2):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=1)
+    gl.warp_specialize(
+        [
+            (consume, (left, right, full, empty, out, m, n, k, M, N, K)),
+            (produce, (lefts, rights, left, right, full, empty, k, K)),
+        ],
+        [1],
+        [24],
+    )
+
+
+@gluon.constexpr_function
+def core_matrices(rows, columns, flip):
+    """Return the layout in which each 8 by 8 square of a tile is contiguous."""
+    down = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+    across = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
+    inner, outer = (down, across) if flip else (across, down)
+    return gl.SharedLinearLayout(inner[:3] + outer[:3] + inner[3:] + outer[3:])
+
+
+@gluon.jit
+def unswizzled_matmul(
+    a, b, out, m, n, k, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr, FLIP_A: gl.constexpr, FLIP_B: gl.constexpr
+):
+    """Triton itself always swizzles an operand. With FLIP, a tile is transposed in shared memory too."""
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+    down: gl.constexpr = gl.SliceLayout(1, layout)
+    across: gl.constexpr = gl.SliceLayout(0, layout)
+    i, j = (
+        gl.program_id(0) * M + gl.arange(0, M, down)[:, None],
+        gl.program_id(1) * N + gl.arange(0, N, across)[None, :],
+    )
+    sums = gl.zeros((M, N), gl.float32, layout)
+    for at in range(0, k, K):
+        p, q = at + gl.arange(0, K, across)[None, :], at + gl.arange(0, K, down)[:, None]
+        left = gl.load(a + (p * m + i if FLIP_A else i * k + p), mask=(i < m) & (p < k), other=0.0)
+        right = gl.load(b + (j * k + q if FLIP_B else q * n + j), mask=(q < k) & (j < n), other=0.0)
+        lefts = gl.allocate_shared_memory(gl.float16, [M, K], core_matrices(M, K, FLIP_A), left)
+        rights = gl.allocate_shared_memory(gl.float16, [K, N], core_matrices(K, N, FLIP_B), right)
+        hopper.fence_async_shared()
+        sums = hopper.warpgroup_mma(lefts, rights, sums)
+    gl.store(out + i * n + j, sums, mask=(i < m) & (j < n))
+
+
 def compiled(name, types, constants, options):
     kernel = globals()[name]
     constants = {key: tuple(each) if isinstance(each, list) else each for key, each in constants.items()}
     signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
     aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(types))}
-    source = ASTSource(kernel, signature, constants, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     facts = built.metadata
     return {
