@@ -236,6 +236,9 @@ class Contraction(Reduction):
     out to be 0 or 1, its loop may have been removed, so check `body.reductions` before using `operands`.
     """
 
+    # M is dynamic, but the host program launches this kernel only where it is small, as it is in decoding.
+    has_few_rows: bool = False
+
     @property
     def operands(self) -> tuple[Subgraph, Subgraph]:
         """The prologues, which compute the left operand's element (m, k) and the right operand's (k, n)."""

@@ -17,7 +17,7 @@ from workers.compiler.ir.core import Location, Op, Value, body_of, defining_op, 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.generic_bodies import body_key, call_in, inline_body
 from workers.compiler.ir.integers import Int
-from workers.compiler.ir.marks import MAX_ARGUMENTS, NEST_KIND, ONCE, ORIGIN, NestKind
+from workers.compiler.ir.marks import MAX_ARGUMENTS, NEST_KIND, ONCE, ORIGIN, SHARED_MEMORY, NestKind
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.routine_marks import ROUTINE
 from workers.compiler.ir.signature import functions_in
@@ -53,6 +53,8 @@ _KERNEL_TYPES: dict[NestKind, Callable[..., LoopNest]] = {
     NestKind.MATMUL: Contraction,
     NestKind.ATTENTION: Attention,
 }
+# A matmul with up to this many rows has few, and a right operand with this many elements is large.
+_FEW_ROWS, _LARGE_MATRIX = 32, 2**18
 
 
 class _Arguments:
@@ -118,9 +120,23 @@ class Outliner:
             if strided and not bound.counters and all(operand.may_be_flat for operand in strided):
                 is_flat, flat_inputs = flat_variant(inputs, extents)
                 back.branch(is_flat.value, lambda: launch(flat_inputs), lambda: launch(inputs))
+            elif kind is NestKind.MATMUL and self._has_variant_for_few_rows(bound, extents):
+                few = functools.partial(launch, inputs, has_few_rows=True)
+                back.branch((Int(extents[1]) <= _FEW_ROWS).value, few, lambda: launch(inputs))
             else:
                 launch(inputs)
         generic.erase()
+
+    def _has_variant_for_few_rows(self, bound: BoundBody, extents: Sequence[HostSize]) -> bool:
+        """Return whether a GPU's matmul multiplies a dynamic number of rows by a large matrix, as a model's layers do.
+
+        The tiles that suit many rows would give a few rows too few blocks to keep the memory busy.
+        """
+        batches, rows, columns = extents
+        if SHARED_MEMORY in self._program.function.attributes or isinstance(rows, int) or not bound.body.reductions:
+            return False
+        depth = bound.body.reductions[0].static_length or 0
+        return batches == 1 and isinstance(columns, int) and columns * depth >= _LARGE_MATRIX
 
     def outline_launch(self, launch: Op) -> None:
         """Replace a `farm.launch`, which runs a kernel that reads and writes its buffers by itself."""
@@ -229,6 +245,7 @@ class Outliner:
         outputs: Sequence[Operand],
         is_once: bool,
         inputs: Sequence[Operand],
+        **fields: bool,
     ) -> None:
         arguments, count = _Arguments(), element_count(extents)
         count_parameter = arguments.add("size", Int(count).value)
@@ -244,6 +261,7 @@ class Outliner:
             tables=tuple(arguments.add("buffer", table) for table in bound.tables),
             # This comes last, because the fields above add to it.
             parameters=tuple(arguments.kinds.values()),
+            **fields,
         )
         call = self._call(kernel, arguments, origins)
         if is_once:

@@ -1,6 +1,6 @@
 """The contract of every schedule.
 
-A schedule is a frozen dataclass, and each instance is one configuration, such as `TiledMatmul(tile=64, k_tile=16)`.
+A schedule is a frozen dataclass, and each instance is one configuration, such as `TiledMatmul(rows=64, ...)`.
 It lists its configurations for a kernel and a target, and each of those emits the kernel's loops.
 
 Nothing is tuned today: a build always takes the default, which is the first configuration that can be emitted. The

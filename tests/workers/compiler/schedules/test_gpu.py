@@ -111,7 +111,8 @@ def test_a_device_without_shared_memory_gets_schedules_without_it():
     for name in ("transpose", "matmul", "softmax"):
         source = KERNELS[name].source(2048, 2048)
         programs = [farm.compile(source, "sm_80", device={"shared_memory_per_block": each}) for each in (None, 0)]
-        assert [each.metadata["device_functions"][0]["shared_memory"] > 0 for each in programs] == [True, False]
+        functions = [each.metadata["device_functions"][0] for each in programs]
+        assert [each["shared_memory"] + each["dynamic_shared_memory"] > 0 for each in functions] == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float64])

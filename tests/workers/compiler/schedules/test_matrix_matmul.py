@@ -101,3 +101,30 @@ def test_any_prologue_and_any_epilogue(target):
     arrays = x, w, chance.integers(0, 72, 50)
     for got, want in zip(farm.compile(text_of(work, *arrays), target)(*arrays), by_xla(work, *arrays), strict=True):
         assert_same(got, want)
+
+
+@pytest.mark.parametrize(("depth", "shape", "dtype"), [(1800, "_", np.float16), (9000, "k", np.float32)], ids=str)
+def test_a_long_k_with_few_results_is_split(depth, shape, dtype):
+    """The last part is short, and with a dynamic K most parts may be empty."""
+
+    def work(x, y):
+        return jnp.dot(x.T, y, preferred_element_type="f4") + 1
+
+    chance = np.random.default_rng(2)
+    x, y = (small_integers(chance, (depth, size), dtype) for size in (9, 24))
+    program = farm.compile(text_of(work, x, y, shapes=[f"{shape}, _"] * 2), "sim")
+    for k in (depth, 300) if shape == "k" else (depth,):
+        assert_same(program(x[:k], y[:k]), x[:k].T.astype("f4") @ y[:k].astype("f4") + 1)
+        assert program.launches[0].grid[0] >= 3 and len(program.launches) == 2
+
+
+def test_a_dynamic_number_of_rows_gets_narrow_tiles_when_it_is_small():
+    chance = np.random.default_rng(3)
+    x, w = (small_integers(chance, shape, np.int8) for shape in ((33, 512), (512, 512)))
+    source = text_of(lambda x, w: jnp.dot(x, w, preferred_element_type="i4"), x, w, shapes=["m, _", "_, _"])
+    program, blocks = farm.compile(source, "sim"), []
+    for rows in (2, 33):
+        assert_same(program(x[:rows], w), x[:rows].astype("i4") @ w.astype("i4"))
+        (launch,) = program.launches
+        blocks.append(launch.grid[0])
+    assert blocks[0] >= 16 > blocks[1]

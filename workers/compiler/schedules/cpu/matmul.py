@@ -70,7 +70,7 @@ class BlockedMatmul(CpuSchedule[Contraction]):
 
     def work(self, kernel: Contraction, nest: Nest) -> Unsigned:
         batches, rows, columns = nest.extents
-        per_result = nest.reduction_length(cpu_lanes()) + len(kernel.body.ops)
+        per_result = nest.reduction_length(cpu_lanes(), ZERO) + len(kernel.body.ops)
         return batches * rows.at_least(_MEMORY_BOUND_ROWS) * columns * per_result
 
     def emit(self, kernel: Contraction, nest: Nest) -> Tiles:
@@ -117,7 +117,7 @@ class _Emitter:
         self._row_offsets, self._k_offsets = stack_array("i64", self._max_rows), stack_array("i64", _K_BLOCK)
         self._packed = stack_array(self._word, _K_BLOCK * self._panel_width)
         self._staged = stack_array(self._word, _K_BLOCK * self._multiply.lanes)
-        self._depth = self._nest.reduction_length(cpu_lanes())
+        self._depth = self._nest.reduction_length(cpu_lanes(), ZERO)
 
     def _tile(self, counters: Sequence[Unsigned]) -> None:
         batch, number = counters

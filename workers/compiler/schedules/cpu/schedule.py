@@ -86,7 +86,7 @@ class CpuSchedule(Schedule[LoopNestT, CpuTarget, Nest]):
         if isinstance(kernel, Forall):
             terms *= nest.size(kernel.steps)
         elif kernel.body.reductions and not isinstance(kernel, FusedRowReduction):
-            terms *= nest.reduction_length(cpu_lanes())
+            terms *= nest.reduction_length(cpu_lanes(), ZERO)
         return terms * self.cost_per_term(kernel)
 
     def cost_per_term(self, kernel: LoopNestT) -> int:

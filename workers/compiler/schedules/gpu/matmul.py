@@ -1,190 +1,132 @@
-"""The GPU schedule of a matmul, with scalar multiply-adds. Each block computes a square tile of the result.
+"""The GPU schedule of a matmul that no matrix instruction takes, as an f32 one on NVIDIA. It uses scalar multiply-adds.
 
-sums[4][4] = 0                                  // Each thread owns 4 by 4 results, in registers.
-for k0 in range(0, K, k_tile):
-    shared_lhs[k][m] = lhs prologue(m, k0 + k)  // The block stages a slab of each operand, zero past the edges.
-    shared_rhs[k][n] = rhs prologue(k0 + k, n)
-    barrier
-    for k in range(k_tile):
-        sums += outer product of shared_lhs[k][own 4 rows] and shared_rhs[k][own 4 columns]
-    barrier
-store epilogue(sums)
+Its tiles reach shared memory as those of `MatrixMatmul` do. Then each thread keeps up to 8 by 8 sums in registers:
 
-It uses no matrix instructions, whatever the target has. A matmul with complex numbers or branches, or whose K loop was
-removed, is left to `ColumnGroups`.
+    for each chunk of K in the slab:             // A chunk is 16 bytes.
+        load that chunk of each of the thread's rows and columns
+        for each k in the chunk:  sums += outer product of the rows' and the columns' elements
+
+A matmul with complex numbers, or whose K loop was removed, is left to `ColumnGroups`.
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
-from workers.compiler.ir.elements import ELEMENTS, Element
-from workers.compiler.ir.integers import Bit, Unsigned, replaced
-from workers.compiler.kernels.kernel import ALIGNMENT, Contraction
-from workers.compiler.schedules.gpu.block import ThreadBlock, barrier, gpu_index
+from workers.compiler.ir.elements import ELEMENTS
+from workers.compiler.ir.integers import Unsigned
+from workers.compiler.kernels.kernel import Contraction
+from workers.compiler.schedules.gpu.block import ThreadBlock, gpu_index
 from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.primitives import CHUNK_BYTES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
-from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
-from workers.compiler.schedules.vectorize.lanes import Address, Ramp
-from workers.compiler.schedules.vectorize.loops import (
-    ZERO,
-    Carried,
-    active_lanes,
-    delinearize,
-    loop,
-    trip_count,
-    unrolled,
-    when,
-)
+from workers.compiler.schedules.gpu.tiles.choices import buffers_for, slab_length, tiles_for
+from workers.compiler.schedules.gpu.tiles.contraction import Epilogue, copies_of, for_each_tile
+from workers.compiler.schedules.gpu.tiles.copies import CopyFeatures
+from workers.compiler.schedules.gpu.tiles.pipeline import pipelined
+from workers.compiler.schedules.gpu.tiles.shared import Point, TileCursor, spread
+from workers.compiler.schedules.gpu.tiles.sums import SumTile
+from workers.compiler.schedules.vectorize.loops import Carried, loop
 from workers.compiler.schedules.vectorize.nest import Nest
+from workers.spec.matrix_instructions import Layout, MatrixInstruction
 
-# The side of one thread's square of results, and the width of every vector.
-_THREAD_TILE = 4
-# The two operands, as indices into `Contraction.operands`. The left one runs along loop 1, and the right along loop 2.
-_LHS, _RHS = 0, 1
+# Groups of 32 threads lie 4 by 8 over the results. Their loads then hit different banks or the same address.
+_GROUP, _SUMS = 32, Layout.parse("| n0 n1 n2 m0 m1")
+# A thread's sums take at most this many bytes.
+_MOST_BYTES = 256
+
+
+def _sum_tile(element: str, rows: int, columns: int, groups_down: int, groups_across: int) -> SumTile:
+    """Describe the sums as those of a matrix instruction in which each lane computes one result by itself."""
+    instruction = MatrixInstruction("scalar", element, element, _SUMS, _SUMS, _SUMS)
+    return SumTile(instruction, rows, columns, groups_down, groups_across)
+
+
+def _accumulator(kernel: Contraction) -> str:
+    return str(kernel.body.reductions[0].totals[0].type)
 
 
 @dataclass(frozen=True)
 class TiledMatmul(GpuSchedule[Contraction]):
     kernel_types = (Contraction,)
 
-    # The side of a block's square of results.
-    tile: int
-    # How much of K is staged at a time. It is a multiple of `tile / 4`, so that all threads stage equally much.
+    # A block computes `rows` by `columns` results, and stages `k_tile` of K at a time, in each of `stages` buffers.
+    rows: int
+    columns: int
     k_tile: int
+    groups_down: int
+    groups_across: int
+    stages: int
+    copies_async: bool
 
     @classmethod
     def candidates(cls, kernel: Contraction, target: GpuTarget) -> Iterator[Self]:
-        if not (kernel.body.reductions and kernel.body.is_straight_line):
+        if not kernel.body.reductions or kernel.body.is_complex:
             return
-        for config in (cls(64, 16), cls(64, 32), cls(128, 64), cls(32, 8)):
-            launch = config.launch(kernel, target)
-            if (
-                launch.block_size <= target.device.max_threads_per_block
-                and launch.shared_bytes <= target.max_shared_bytes
-            ):
-                yield config
+        size = ELEMENTS[_accumulator(kernel)].bytes
+        for rows, columns in tiles_for(kernel):
+            # Even a small tile needs a few warps to hide latency, though each thread then has only 2 by 2 sums.
+            groups = 8 if rows * columns >= 64 * 64 else min(rows * columns // (4 * _GROUP), 4)
+            threads, k_tile = groups * _GROUP, slab_length(kernel, rows, columns, size)
+            if rows * columns * size > threads * _MOST_BYTES or threads > target.device.max_threads_per_block:
+                continue
+            # A thread loads the least if it has as many rows as columns.
+            downs = [each for each in (1, 2, 4, 8) if each <= groups]
+            down = min(downs, key=lambda each: rows // (4 * each) + columns * each // (8 * groups))
+            if stages := buffers_for(kernel, target, (rows + columns) * k_tile * size, k_tile):
+                yield cls(rows, columns, k_tile, down, groups // down, stages, "cp.async" in target.features)
 
-    @property
-    def pitch(self) -> int:
-        """The length of a staged row. Its padding keeps rows aligned, and a column's stores in different banks."""
-        return self.tile + _THREAD_TILE
+    def _sums(self, kernel: Contraction) -> SumTile:
+        return _sum_tile(_accumulator(kernel), self.rows, self.columns, self.groups_down, self.groups_across)
+
+    def _shared_bytes(self, kernel: Contraction) -> int:
+        return self.stages * (self.rows + self.columns) * self.k_tile * ELEMENTS[_accumulator(kernel)].bytes
 
     def launch(self, kernel: Contraction, target: GpuTarget) -> Launch:
-        threads = (self.tile // _THREAD_TILE) ** 2
-        shared_bytes = 2 * self.k_tile * self.pitch * _accumulator(kernel).bytes
-        return Launch(threads, 1, shared_bytes, Grid((1, self.tile, self.tile), threads))
+        threads = self.groups_down * self.groups_across * _GROUP
+        return Launch(threads, 1, self._shared_bytes(kernel), Grid((1, self.rows, self.columns), threads))
 
     def emit(self, kernel: Contraction, block: ThreadBlock) -> None:
-        _Emitter(self, kernel, block).emit()
+        nest = Nest(kernel, block.parameters)
+        for_each_tile(block, nest, self.rows, self.columns, functools.partial(self._tile, kernel, block, nest))
 
+    def _tile(self, kernel: Contraction, block: ThreadBlock, nest: Nest, corner: list[Unsigned]) -> None:
+        sums, features = self._sums(kernel), CopyFeatures(self.copies_async, reads_transposed=False)
+        copies, slabs = copies_of(kernel, block, nest, sums, corner, self.k_tile, features)
+        element, thread = sums.instruction.accumulator, gpu_index("thread_id", "i32")
+        width = CHUNK_BYTES // ELEMENTS[element].bytes
+        shares = (self.rows // self.groups_down, self.columns // self.groups_across)
+        cursors = [
+            TileCursor(block, copy.tile, Point.of(group * share + spread(thread, _SUMS.lane_bits, axis)))
+            for copy, group, share, axis in zip(copies, sums.warp(), shares, "mn", strict=True)
+        ]
 
-def _accumulator(kernel: Contraction) -> Element:
-    return ELEMENTS[str(kernel.body.reductions[0].totals[0].type)]
+        def chunks(side: int, buffer: Unsigned, number: Unsigned) -> list[list[Value]]:
+            """Load one chunk of each of the thread's rows, or of its columns."""
+            lines = range(0, shares[side], _SUMS.extent("mn"[side]))
+            pointers = [cursors[side].pointer_along_line(buffer, Point.of(line), number) for line in lines]
+            type_ = vectors.vector_of(element, width)
+            return [vectors.split(back.value("llvm.load", [each], type_, alignment=CHUNK_BYTES)) for each in pointers]
 
+        def multiply(_: Unsigned, buffer: Unsigned, totals: Carried) -> Carried:
+            def step(number: Unsigned, totals: Carried) -> Carried:
+                lhs, rhs = (chunks(side, buffer, Unsigned(number.typed("i32"))) for side in (0, 1))
+                for k in range(width):
+                    row = vectors.join([each[k] for each in rhs])
+                    factors = (vectors.splat(each[k], len(rhs)) for each in lhs)
+                    totals = [vectors.multiply_add(left, row, each) for left, each in zip(factors, totals, strict=True)]
+                return totals
 
-class _Emitter:
-    def __init__(self, config: TiledMatmul, kernel: Contraction, block: ThreadBlock) -> None:
-        self._config, self._kernel, self._block = config, kernel, block
-        self._nest, self._thread_id = Nest(kernel, block.parameters), gpu_index("thread_id")
-        element = _accumulator(kernel)
-        self._type, self._alignment = element.stored_as, math.gcd(ALIGNMENT, element.bytes * _THREAD_TILE)
-        self._k_extent = self._nest.reduction_length(gpu_lanes())
-        self._zero = vectors.zeros(self._type, _THREAD_TILE)
+            return loop(0, self.k_tile // width, 1, step, totals)
 
-    def emit(self) -> None:
-        batches, *matrix = self._nest.extents
-        tiles = [batches, *(extent.divided_up(self._config.tile) for extent in matrix)]
-        self._block.grid_stride(
-            trip_count(tiles), lambda at: self._tile(delinearize(at, tiles, self._block.index_type))
-        )
-
-    def _tile(self, tile: Sequence[Unsigned]) -> None:
-        config, threads_per_row = self._config, self._config.tile // _THREAD_TILE
-        batch, corner = tile[0], [tile[1] * config.tile, tile[2] * config.tile]
-        # These are the first row and the first column of this thread's square, within the tile.
-        square = [self._thread_id // threads_per_row * _THREAD_TILE, self._thread_id % threads_per_row * _THREAD_TILE]
-
-        def outer_product(k: Unsigned, sums: Carried) -> Carried:
-            lhs, rhs = (
-                back.value("llvm.load", [self._slot(side, k, square[side])], self._zero.type, alignment=self._alignment)
-                for side in (_LHS, _RHS)
-            )
-            rows = zip(vectors.split(lhs), sums, strict=True)
-            return [vectors.multiply_add(vectors.splat(each, _THREAD_TILE), rhs, total) for each, total in rows]
-
-        def slab(first_k: Unsigned, sums: Carried) -> Carried:
-            for side in (_LHS, _RHS):
-                self._stage(side, batch, corner[side], first_k)
-            barrier()
-            sums = loop(0, config.k_tile, 1, outer_product, sums, unrolled(2))
-            barrier()
-            return sums
-
-        sums = loop(0, self._k_extent, config.k_tile, slab, [self._zero] * _THREAD_TILE)
-        top, left = corner[_LHS] + square[_LHS], corner[_RHS] + square[_RHS]
-        _, rows, columns = self._nest.extents
-        is_tiled_exactly = rows.is_multiple_of(config.tile) and columns.is_multiple_of(config.tile)
-        for row, row_sums in enumerate(sums):
-            is_inside = Bit(True) if is_tiled_exactly else (top + row < rows) & (left < columns)
-            when(is_inside, functools.partial(self._finish, [batch, top + row, left], row_sums))
-
-    def _finish(self, counters: Sequence[Unsigned], sums: Value) -> None:
-        """Run the epilogue on one row of a thread's sums, and store the results."""
-        lanes = gpu_lanes(_THREAD_TILE, active_lanes(counters[-1], self._nest.extents[-1], _THREAD_TILE))
-        # With its total already bound, the vectorizer does not emit the reduction loop.
-        lanes.values[self._kernel.body.reductions[0].totals[0]] = lanes.varying(sums)
-        self._nest.run(lanes, counters)
-
-    def _slot(self, side: int, k: Unsigned, offset: Unsigned) -> Value:
-        """Return a pointer into the staged slabs: `k_tile` rows of the left operand, and then as many of the right."""
-        return self._block.shared_element((k + side * self._config.k_tile) * self._config.pitch + offset, self._type)
-
-    def _stage(self, side: int, batch: Unsigned, corner: Unsigned, first_k: Unsigned) -> None:
-        """Copy a slab of one operand to shared memory. Vectors run along the axis that seems to be contiguous."""
-        config, is_along_k = self._config, self._is_contiguous_along_k(side)
-        vectors_per_line = (config.k_tile if is_along_k else config.tile) // _THREAD_TILE
-        for done in range(0, config.tile * config.k_tile // _THREAD_TILE, self._block.size):
-            vector = self._thread_id + done
-            line, start = vector // vectors_per_line, vector % vectors_per_line * _THREAD_TILE
-            offset, k = (line, start) if is_along_k else (start, line)
-            values = self._fetch(side, batch, corner + offset, first_k + k, is_along_k)
-            if is_along_k:
-                for lane, value in enumerate(vectors.split(values)):
-                    back.op("llvm.store", [value, self._slot(side, k + lane, offset)])
-            else:
-                back.op("llvm.store", [values, self._slot(side, k, offset)], alignment=self._alignment)
-
-    def _fetch(self, side: int, batch: Unsigned, at: Unsigned, k: Unsigned, is_along_k: bool) -> Value:
-        """Emit one vector of an operand's prologue, at row or column `at`. Lanes past an edge are zero."""
-        operand_loop = 1 + side
-        extent, k_extent = self._nest.extents[operand_loop], self._k_extent
-
-        def inside() -> Carried:
-            first, end = (k, k_extent) if is_along_k else (at, extent)
-            lanes = gpu_lanes(_THREAD_TILE, active_lanes(first, end, _THREAD_TILE))
-            counters, operand = replaced([batch, ZERO, ZERO], operand_loop, at), self._kernel.operands[side]
-            values = self._nest.matmul_operand(lanes, operand, counters, k, None if is_along_k else operand_loop)
-            return [values if (mask := lanes.mask()) is None else vectors.select(mask, values, self._zero)]
-
-        if extent.is_multiple_of(self._config.tile) and k_extent.is_multiple_of(self._config.k_tile):
-            return inside()[0]
-        return when((at < extent) & (k < k_extent), inside, lambda: [self._zero], [self._zero.type])[0]
-
-    def _is_contiguous_along_k(self, side: int) -> bool:
-        """Find out from the strides of the prologue's loads, by emitting it along K in a region that is then erased."""
-        lanes = gpu_lanes(_THREAD_TILE)
-        scratch = back.op("scf.execute_region", regions=1)
-        with back.at(back.block(scratch.regions[0])):
-            self._nest.matmul_operand(lanes, self._kernel.operands[side], [ZERO] * 3, ZERO, along=None)
-        positions = [each.position for each in lanes.values.values() if isinstance(each, Address)]
-        strides = [position.step.known for position in positions if isinstance(position, Ramp)]
-        scratch.erase()
-        # If every stride is dynamic, assume that both operands are row-major.
-        return all(stride == 1 for stride in strides) if any(strides) else side == _LHS
+        zeros = [vectors.zeros(element, sums.fragments_across)] * sums.fragments_down
+        totals = [
+            each for row in pipelined(block, copies, slabs, self.stages, multiply, zeros) for each in vectors.split(row)
+        ]
+        epilogue = Epilogue(kernel, nest, corner, self.rows, self.columns)
+        sums.finish(block, totals, self._shared_bytes(kernel), epilogue.width, epilogue)

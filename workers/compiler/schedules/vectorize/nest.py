@@ -96,10 +96,10 @@ class Nest:
                 varies = along is not None and loop == along % len(self.extents) and lanes.width > 1
                 lanes.values[argument] = lanes.counter(counters[loop]) if varies else counters[loop].typed("i64")
 
-    def reduction_length(self, lanes: Vectorizer) -> Unsigned:
-        """Emit the number of terms that the first result reduces. For a matmul, this is K."""
+    def reduction_length(self, lanes: Vectorizer, batch: Unsigned) -> Unsigned:
+        """Emit the number of terms of the first result of a batch. For a matmul this is K, or its part of a split K."""
         body = self.kernel.body
-        self.bind_counters(lanes, [ZERO] * len(self.extents), None)
+        self.bind_counters(lanes, [batch, *[ZERO] * (len(self.extents) - 1)], None)
         return as_integer(lanes.evaluate(Subgraph([body.reductions[0].length], [body.block]))[0])
 
     def matmul_operand(

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.layouts import is_in_memory, natural_order, stored_as_it_lies
 from workers.compiler.frontend.graph.nodes import Node, is_cheap
-from workers.compiler.frontend.ops.linear_algebra import packing, pairs
+from workers.compiler.frontend.ops.linear_algebra import packing, pairs, split_k
 from workers.compiler.frontend.ops.linear_algebra.operand_types import operand_types
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.ir.contexts import front
@@ -58,6 +58,11 @@ class Loops:
     # If set, this label of K walks one whole dimension of each operand, so adjacent elements along it may be paired.
     paired: Hashable | None = None
 
+    @property
+    def shape(self) -> Index:
+        """The sizes of the matmul's result."""
+        return [self.sizes[label] for label in (*self.batch, *self.m, *self.n)]
+
     def extent(self, group: Labels) -> Int:
         return product(self.sizes[label] for label in group)
 
@@ -82,6 +87,8 @@ def matmul(
 
     A GPU may round f32 operands to the type `rounding`.
     """
+    if not graph.settings.has_few_threads:
+        return _gpu_matmul(graph, lhs, rhs, loops, accumulator, rounding)
     arithmetic, operands, source = ELEMENTS[accumulator].signless, None, rhs.node
     if graph.settings.cpu:
         if paired := _paired(graph, lhs, rhs, loops, accumulator):
@@ -109,19 +116,6 @@ def matmul(
         read_rhs = panels or rhs_at
         operands = CpuOperands(arithmetic, RhsLayout.PANELS if panels else _layout_of(graph, rhs, loops))
 
-    def gpu_term(index: Index, k: Int) -> Value:
-        batch, m, n = index
-        elements = [lhs.element, rhs.element]
-        narrow = [
-            lhs.read(graph, loops.split((loops.batch, batch), (loops.m, m), (loops.k, k))),
-            rhs.read(graph, loops.split((loops.batch, batch), (loops.k, k), (loops.n, n))),
-        ]
-        factors = [*map(graph.convert, narrow, elements, [accumulator] * 2), *narrow]
-        lists = {"elements": elements, "operand_types": operand_types(elements, accumulator, rounding)}
-        attributes = {name: front.string(" ".join(words)) for name, words in lists.items()}
-        mark = front.op(FACTORS, factors, [each.type for each in factors], **attributes)
-        return multiply(graph, accumulator, mark.results[0], mark.results[1])
-
     def term(index: Index, k: Int) -> Value:
         batch, m, n = index
         factors = [element_of(lhs, (loops.batch, batch), (loops.m, m), (loops.k, k)), read_rhs(batch, k, n)]
@@ -130,15 +124,30 @@ def matmul(
             mark.attributes[name] = front.string(text)
         return pairs.dot(arithmetic, *mark.results) if is_paired else multiply(graph, accumulator, *mark.results)
 
-    total = summed(
-        graph,
-        accumulator,
-        [batches, rows, columns],
-        depth,
-        term if graph.settings.has_few_threads else gpu_term,
-        NestKind.MATMUL,
-    )
-    return graph.viewed(total, [loops.sizes[label] for label in (*loops.batch, *loops.m, *loops.n)])
+    return graph.viewed(summed(graph, accumulator, [batches, rows, columns], depth, term, NestKind.MATMUL), loops.shape)
+
+
+def _gpu_matmul(
+    graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops, accumulator: str, rounding: str | None
+) -> Node:
+    elements = [lhs.element, rhs.element]
+    lists = {"elements": elements, "operand_types": operand_types(elements, accumulator, rounding)}
+
+    def term(index: Index, k: Int) -> Value:
+        batch, m, n = index
+        narrow = [
+            lhs.read(graph, loops.split((loops.batch, batch), (loops.m, m), (loops.k, k))),
+            rhs.read(graph, loops.split((loops.batch, batch), (loops.k, k), (loops.n, n))),
+        ]
+        factors = [*map(graph.convert, narrow, elements, [accumulator] * 2), *narrow]
+        attributes = {name: front.string(" ".join(words)) for name, words in lists.items()}
+        mark = front.op(FACTORS, factors, [each.type for each in factors], **attributes)
+        return multiply(graph, accumulator, mark.results[0], mark.results[1])
+
+    *sizes, depth = map(loops.extent, (loops.batch, loops.m, loops.n, loops.k))
+    if (parts := split_k.count_parts(sizes, depth)) > 1:
+        return split_k.summed_in_parts(graph, accumulator, sizes, depth, term, parts, loops.shape)
+    return graph.viewed(summed(graph, accumulator, sizes, depth, term, NestKind.MATMUL), loops.shape)
 
 
 def _layout_of(graph: GraphBuilder, rhs: Factor, loops: Loops) -> RhsLayout:

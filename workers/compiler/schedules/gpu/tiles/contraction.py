@@ -10,8 +10,10 @@ from workers.compiler.kernels.kernel import Contraction
 from workers.compiler.schedules.gpu.block import ThreadBlock
 from workers.compiler.schedules.gpu.primitives import CHUNK_BYTES
 from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET
+from workers.compiler.schedules.gpu.tiles.copies import CopyFeatures, TileCopy
 from workers.compiler.schedules.gpu.tiles.operands import Operand, on_trial
-from workers.compiler.schedules.gpu.tiles.shared import K, Point
+from workers.compiler.schedules.gpu.tiles.shared import K, Point, SharedTile
+from workers.compiler.schedules.gpu.tiles.sums import SumTile
 from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
 from workers.compiler.schedules.vectorize.loops import ZERO, active_lanes, delinearize, trip_count, when
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -50,8 +52,27 @@ def matmul_operand(
         nest.bind_matmul(lanes, replaced([batch, ZERO, ZERO], loop, at.outer), at.k, None if axis == K else loop)
 
     prologue = (kernel.narrow_operands if is_narrow_already else kernel.operands)[side]
-    extents = Point(nest.extents[loop], nest.reduction_length(gpu_lanes()))
+    extents = Point(nest.extents[loop], nest.reduction_length(gpu_lanes(), batch))
     return Operand(prologue, bind, extents, ELEMENTS[element].stored_as)
+
+
+def copies_of(
+    kernel: Contraction,
+    block: ThreadBlock,
+    nest: Nest,
+    sums: SumTile,
+    corner: Sequence[Unsigned],
+    k_tile: int,
+    features: CopyFeatures,
+) -> tuple[list[TileCopy], Unsigned]:
+    """Return the copies of both operands for the tile at `corner`, and the number of their slabs along K."""
+    copies, start = [], 0
+    for side, size in enumerate((sums.rows, sums.columns)):
+        operand = matmul_operand(kernel, nest, sums.instruction, side, corner[0])
+        tile = SharedTile(size, k_tile, operand.element_bytes, start)
+        copies.append(TileCopy(block, operand, tile, Point(corner[1 + side], ZERO), K, features))
+        start += tile.bytes
+    return copies, operand.extents.k.divided_up(k_tile)
 
 
 class Epilogue:

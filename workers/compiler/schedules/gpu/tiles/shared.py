@@ -120,8 +120,14 @@ class TileCursor:
 
     def pointer(self, buffer: Unsigned, distance: Point) -> Value:
         """`buffer` is where one of a pipeline's buffers starts in shared memory."""
-        constant = self._tile.offset(distance).known
+        return self.pointer_along_line(buffer, distance, Unsigned(0))
+
+    def pointer_along_line(self, buffer: Unsigned, distance: Point, chunks: Unsigned) -> Value:
+        """Go further by a number of chunks that may vary. Both the place and the distance must be at a line's start."""
+        constant, per_panel = self._tile.offset(distance).known, self._tile.panel_bytes // CHUNK_BYTES
         assert constant is not None
         flipped = constant & (self._tile.panel_bytes - CHUNK_BYTES)
-        varying = self._block.shared_element((self._offset ^ flipped) + buffer, "i8")
+        panel_size = self._tile.size(other_axis(self._tile.line_axis)) * self._tile.panel_bytes
+        within = self._offset ^ flipped ^ chunks % per_panel * CHUNK_BYTES
+        varying = self._block.shared_element(within + (buffer + chunks // per_panel * panel_size), "i8")
         return back.offset(varying, self._tile.start + constant - flipped, "i8")
