@@ -6,12 +6,13 @@ from workers.compiler.backends.intrinsics import intrinsic
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
+from workers.compiler.ir.integers import Unsigned
 from workers.compiler.ir.vectors import reinterpreted
 from workers.compiler.schedules.gpu.primitives import MultiplyAccumulate, Primitive
 from workers.spec.matrix_instructions import MatrixInstruction
 
-# This is half of tf32's last bit, and the bits of a NaN that stays one in tf32.
-_HALF_TF32_ULP, _QUIET_NAN = 0x1000, 0x7FC00000
+# These are tf32's last bit within an f32, and the bits of a NaN that stays one in tf32.
+_TF32_ULP, _QUIET_NAN = 0x2000, 0x7FC00000
 _UNORDERED = 14
 
 
@@ -44,7 +45,7 @@ def _operand(row: MatrixInstruction, words: Value) -> Value:
 
 
 def _rounded_to_tf32(word: Value) -> Value:
-    """Add half of the last bit that counts, so that the instruction rounds to nearest when it drops the lower ones."""
+    """Round to nearest, with ties away from zero. The instruction itself would truncate."""
     is_nan = back.value("arith.cmpf", [reinterpreted(word, "f32")] * 2, "i1", predicate=_UNORDERED)
-    rounded = back.value("arith.addi", [word, back.constant(_HALF_TF32_ULP, "i32")])
+    rounded = ((Unsigned(word) + _TF32_ULP // 2) & -_TF32_ULP).value
     return reinterpreted(vectors.select(is_nan, back.constant(_QUIET_NAN, "i32"), rounded), "f32")
