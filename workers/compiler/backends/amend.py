@@ -8,9 +8,9 @@ Equal sizes and unit strides need no attribute, because outlining has already le
 from collections.abc import Collection
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import POINTER, Op, body_of, definitions_in, symbol_of
+from workers.compiler.ir.core import POINTER, Op, body_of, definitions_in, integers, symbol_of
 from workers.compiler.kernels.kernel import ALIGNMENT
-from workers.compiler.schedules.gpu.block import SHARES_BUFFERS
+from workers.compiler.schedules.gpu.block import SHARED_PARAMETERS, SHARES_BUFFERS
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
 from workers.compiler.stages import Stage
@@ -36,14 +36,18 @@ def annotate_buffers(module: Op, kernels: Collection[str]) -> None:
     one parameter, for its input and its output. The CPU backend calls this too, for the functions that hold its loops.
 
     `noalias` also tells LLVM that no other thread changes the memory, so it moves accesses across barriers. Most
-    kernels' threads pass values only through shared memory. Those of a routine or a user's kernel may use any buffer.
+    kernels' threads pass values only through shared memory. Those of a routine or a user's kernel may use any buffer,
+    and those of a chain use the one that links its kernels.
     """
     for function in definitions_in(module, "llvm.func"):
         if symbol_of(function) in kernels:
             is_shared = is_user_kernel(function) or SHARES_BUFFERS in function.attributes
-            guarantees = f"llvm.align = {ALIGNMENT} : i64" + ("" if is_shared else ", llvm.noalias")
-            per_argument = [
-                f"{{{guarantees}}}" if str(argument.type).startswith(POINTER) else "{}"
-                for argument in body_of(function).arguments
-            ]
+            shared = (
+                integers(function.attributes[SHARED_PARAMETERS]) if SHARED_PARAMETERS in function.attributes else ()
+            )
+            per_argument = []
+            for position, argument in enumerate(body_of(function).arguments):
+                alias = "" if is_shared or position in shared else ", llvm.noalias"
+                is_buffer = str(argument.type).startswith(POINTER)
+                per_argument.append(f"{{llvm.align = {ALIGNMENT} : i64{alias}}}" if is_buffer else "{}")
             function.attributes["arg_attrs"] = back.attribute(f"[{', '.join(per_argument)}]")

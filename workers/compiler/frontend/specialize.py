@@ -28,6 +28,7 @@ from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shapes, Unranked
 from workers.compiler.frontend.ops.attention.lowering import lower_attention
 from workers.compiler.frontend.ops.attention.pattern import AttentionOps, find_attention
+from workers.compiler.frontend.ops.linear_algebra.results import MatmulResults
 from workers.compiler.frontend.ops.op import TensorOp, signless
 from workers.compiler.frontend.ops.table import LOWERINGS, PRIMITIVES
 from workers.compiler.ir.contexts import front
@@ -81,6 +82,7 @@ class _Walker:
         self._graph = graph
         self._shapes = graph.shapes
         self._nodes: dict[Value, Node] = {}
+        self._matmul_results = MatmulResults(graph)
 
     def lower_entry(self, source: Op, buffers: Sequence[Value], signature: Signature) -> list[Value]:
         """Lower the entry function, and return the buffers of its results."""
@@ -128,6 +130,8 @@ class _Walker:
             with front.located(op.location):
                 self._graph.lowered[key] = self._lower_op(op)
         self._nodes.update(zip(op.results, self._graph.lowered[key], strict=True))
+        if self._graph.settings.saves_launches:
+            self._matmul_results.follow(op, self._nodes)
 
     def _lower_attention(self, attention: AttentionOps) -> None:
         """Lower all the ops of an attention where its last one is: as one kernel if their sizes allow it."""

@@ -8,16 +8,17 @@ becomes
     linalg.generic {farm.nest = "matmul"} outs(%y) { yield relu(%sum + "farm.load"(%bias, %n)) }
 
 Only the whole program shows that a result has no other reader, so this runs last, on the kernels' IR. The fused kernel
-has the matmul's loops, and finds the map's coordinates from those. A reshape may lie between the two.
+has the matmul's loops, and finds the map's coordinates from those. A reshape may lie between the two, and further maps
+may follow. On a GPU, where each launch costs time, any other reduction takes an epilogue too.
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from workers.compiler.frontend.graph.buffers import view
 from workers.compiler.frontend.graph.flow import Values
-from workers.compiler.frontend.graph.loop_nest import emit_nest_into
+from workers.compiler.frontend.graph.loop_nest import NestOperand, emit_nest_into
 from workers.compiler.frontend.graph.origins import inherit_origins
 from workers.compiler.frontend.graph.shapes import Sizes, is_static
 from workers.compiler.ir.buffers import inputs_of, outputs_of, root_of
@@ -27,6 +28,7 @@ from workers.compiler.ir.integers import Index, Int, flatten, unflatten
 from workers.compiler.ir.marks import FORALL, MAX_ARGUMENTS, NEST_KIND, NestKind
 
 _PRODUCERS = (NestKind.MATMUL, NestKind.STRIDED, NestKind.ATTENTION)
+_GPU_PRODUCERS = (*_PRODUCERS, NestKind.ROWS, NestKind.COLUMNS)
 _OVERWRITING = ("memref.copy", FORALL, "farm.launch")
 
 
@@ -34,6 +36,8 @@ _OVERWRITING = ("memref.copy", FORALL, "farm.launch")
 class _Nest:
     op: Op
     extents: Sizes
+    # These are the allocations that it fills, perhaps through views.
+    outputs: Sequence[Value]
 
     @staticmethod
     def of(op: Op, kinds: tuple[NestKind, ...]) -> "_Nest | None":
@@ -43,7 +47,7 @@ class _Nest:
         if (allocation := defining_op(output := outputs_of(op)[0])) is None or allocation.name != "memref.alloc":
             return None
         dynamic = iter(allocation.operands)
-        return _Nest(op, tuple(next(dynamic) if size < 0 else size for size in output.type.shape))
+        return _Nest(op, tuple(next(dynamic) if size < 0 else size for size in output.type.shape), outputs_of(op))
 
     def loops_of(self, position: int) -> list[int | None]:
         """Return the loop that subscripts each dimension of an input, or None where the subscript is 0."""
@@ -64,7 +68,7 @@ class _Nest:
         return front.clone_block(block, values)
 
 
-def fuse_epilogues(block: Block, in_place: Set[Value]) -> None:
+def fuse_epilogues(block: Block, in_place: Set[Value], *, is_for_gpu: bool) -> None:
     """Fuse the block's kernels. A map that fills one of `in_place` stays, since only a map can overwrite its input."""
     # This has the maps that come later in the block. A kernel does not move down past anything that overwrites a
     # buffer, or copies one in order to, since that buffer might be one of its inputs.
@@ -75,14 +79,15 @@ def fuse_epilogues(block: Block, in_place: Set[Value]) -> None:
         elif op.name.startswith("scf."):
             maps.clear()
             for inner in (inner for region in op.regions for inner in region.blocks):
-                fuse_epilogues(inner, in_place)
+                fuse_epilogues(inner, in_place, is_for_gpu=is_for_gpu)
         elif (nest := _Nest.of(op, (NestKind.MAP,))) and in_place.isdisjoint(outputs_of(op)):
             maps[op] = nest
-        elif (nest := _Nest.of(op, _PRODUCERS)) and len(outputs_of(op)) == 1 and not _is_loop_invariant(op):
-            readers = {user for user in _users(outputs_of(op)[0]) if user != op}
-            # A map is offered only once, since fusing erases it.
-            if len(readers) == 1 and (reader := maps.pop(readers.pop(), None)):
-                _fuse(nest, reader)
+        elif (nest := _Nest.of(op, _GPU_PRODUCERS if is_for_gpu else _PRODUCERS)) and not _is_loop_invariant(op):
+            while nest and len(nest.outputs) == 1:
+                readers = {user for user in _users(nest.outputs[0]) if user != nest.op}
+                # A map is offered only once, since fusing erases it.
+                reader = maps.pop(readers.pop(), None) if len(readers) == 1 else None
+                nest = reader and _fuse(nest, reader, notes_links=is_for_gpu)
 
 
 def _is_loop_invariant(op: Op) -> bool:
@@ -94,6 +99,10 @@ def _is_loop_invariant(op: Op) -> bool:
         if (value.owner if origin is None else origin.block) == op.block:
             return False
     return True
+
+
+def _is_allocation(buffer: Value) -> bool:
+    return (op := defining_op(buffer)) is not None and op.name == "memref.alloc"
 
 
 def _is_contiguous(buffer: Value) -> bool:
@@ -124,9 +133,22 @@ def _first_column_loop(producer: _Nest, reader: _Nest) -> int | None:
     return None
 
 
-def _fuse(producer: _Nest, reader: _Nest) -> None:
-    """Replace the two nests by one where the reader is, if the way in which it reads allows that."""
-    inputs, totals = inputs_of(reader.op), set(_views(outputs_of(producer.op)[0]))
+def _links(producer: _Nest, reader: _Nest) -> list[Value]:
+    """Return the buffers of which the fused nest will read only the element at the position that it writes.
+
+    They become inputs that its body ignores, which is how `memory/shared_launches.py` recognizes a chain.
+    """
+    reads = [(root_of(buffer), reader.is_read_in_order(at)) for at, buffer in enumerate(inputs_of(reader.op))]
+    known = list(map(root_of, inputs_of(producer.op)))
+    anywhere = {*map(root_of, captured_by(producer.op))}.difference(known) | {*map(root_of, captured_by(reader.op))}
+    anywhere |= {*producer.outputs, *(root for root, is_in_order in reads if not is_in_order)}
+    roots = dict.fromkeys([*known, *(root for root, _ in reads)])
+    return [root for root in roots if root not in anywhere and _is_allocation(root)]
+
+
+def _fuse(producer: _Nest, reader: _Nest, *, notes_links: bool) -> _Nest | None:
+    """Replace the two nests by one where the reader is, and return it, if the way in which it reads allows that."""
+    inputs, totals = inputs_of(reader.op), set(_views(producer.outputs[0]))
     first_column, outputs = _first_column_loop(producer, reader), outputs_of(reader.op)
     are_plain = all(
         _is_contiguous(buffer)
@@ -138,7 +160,7 @@ def _fuse(producer: _Nest, reader: _Nest) -> None:
     )
     passed = {*inputs, *outputs, *captured_by(producer.op), *captured_by(reader.op), *producer.extents, *reader.extents}
     if first_column is None or not are_plain or len(passed) + len(producer.extents) >= MAX_ARGUMENTS:
-        return
+        return None
     extents, reader_extents = (list(map(Int, each.extents)) for each in (producer, reader))
 
     def body(_: Values, counter: Callable[[int], Int]) -> Values:
@@ -157,7 +179,11 @@ def _fuse(producer: _Nest, reader: _Nest) -> None:
 
     with front.at(reader.op), front.located(producer.op.location):
         views = [view(buffer, producer.extents) for buffer in outputs]
-        emit_nest_into(views, producer.extents, [], body, NestKind(producer.op.attributes[NEST_KIND].value))
+        links = _links(producer, reader) if notes_links else []
+        operands = [NestOperand(view(buffer, producer.extents), range(len(extents))) for buffer in links]
+        kind = NestKind(producer.op.attributes[NEST_KIND].value)
+        fused = emit_nest_into(views, producer.extents, operands, body, kind)
     inherit_origins(reader.op, producer.op)
     reader.op.erase()
     producer.op.erase()
+    return _Nest(fused, producer.extents, outputs)

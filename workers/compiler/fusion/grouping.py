@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
+from workers.compiler.frontend.graph.buffers import view
 from workers.compiler.frontend.graph.fuser import Fuser, RowReductionSpec
 from workers.compiler.frontend.graph.nodes import (
     Dims,
@@ -20,11 +21,13 @@ from workers.compiler.frontend.graph.nodes import (
     Stored,
     Use,
     depth_of,
+    has_trigonometry,
     identity,
     is_cheap,
     leaves_of,
     total_weight_of,
 )
+from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, is_static
 from workers.compiler.fusion.epilogues import fuse_epilogues
 from workers.compiler.fusion.maps import emit_map
@@ -36,22 +39,26 @@ from workers.compiler.ir.marks import MAX_ARGUMENTS
 MAX_DEPTH = 1024
 
 
-def _is_costly(node: Node) -> bool:
+def _is_costly(node: Node, *, is_for_gpu: bool) -> bool:
     """Return whether a node gathers, as an attention mask often does, so that computing it again would be slow.
 
-    What depends on a row's totals is left lazy, since storing it would keep the reduction out of its reader.
+    On a GPU, so would a sine or a cosine, as in RoPE's tables. What depends on a row's totals is left lazy, since
+    storing it would keep the reduction out of its reader.
     """
     leaves = [leaf for leaf, _ in leaves_of(node)]
     gathers = any(isinstance(leaf, Indexed) and not leaf.origin_of and not is_cheap(leaf) for leaf in leaves)
-    return gathers and not any(isinstance(leaf, RowTotal) for leaf in leaves)
+    return (gathers or (is_for_gpu and has_trigonometry(node))) and not any(
+        isinstance(leaf, RowTotal) for leaf in leaves
+    )
 
 
 class GreedyFuser(Fuser):
     """Fuses whatever fits. `Fuser` documents the methods."""
 
-    def __init__(self, shapes: Shapes, max_rank: int) -> None:
+    def __init__(self, shapes: Shapes, settings: SpecializeSettings) -> None:
         self._shapes = shapes
-        self._max_rank = max_rank
+        self._max_rank = settings.max_rank
+        self._is_for_gpu = settings.saves_launches
         self._stored: dict[Node, Stored] = {}
         self._replaced: dict[Node, Node] = {}
         self._donated: set[Value] = set()
@@ -59,6 +66,11 @@ class GreedyFuser(Fuser):
 
     def materialize(self, nodes: Sequence[Node], in_place: Collection[Node] = ()) -> list[Stored]:
         nodes, in_place = ([self._replaced.get(node, node) for node in each] for each in (nodes, in_place))
+        for node in nodes:
+            if node not in in_place and node not in self._stored and (rows := self._reshaped_rows(node)):
+                assert isinstance(node.shape, tuple)
+                buffer = view(self.materialize([rows])[0].buffer, self._shapes.canonical(node.shape))
+                self._stored[node] = Stored(node.element, node.shape, buffer)
         for shape, groups in self._group(nodes).items():
             for outputs in groups:
                 buffers = emit_fused_rows(outputs, shape, self._shapes) if isinstance(shape, tuple) else None
@@ -78,7 +90,7 @@ class GreedyFuser(Fuser):
 
     def bounded(self, node: Elementwise) -> Elementwise:
         for operand, dims in node.inputs:
-            if self._is_broadcast(operand, dims, node) and _is_costly(operand):
+            if self._is_broadcast(operand, dims, node) and _is_costly(operand, is_for_gpu=self._is_for_gpu):
                 self.materialize([operand])
         while True:
             if any(self.latest(operand) is not operand for operand, _ in node.inputs):
@@ -109,7 +121,22 @@ class GreedyFuser(Fuser):
         # A later reduction may be the only reader of an earlier one, so the later ones are resolved first.
         for pending in reversed(self._row_buffers):
             pending.resolve()
-        fuse_epilogues(body_of(function), self._donated)
+        fuse_epilogues(body_of(function), self._donated, is_for_gpu=self._is_for_gpu)
+
+    def _reshaped_rows(self, node: Node) -> Node | None:
+        """If a node only adds or drops sizes of 1, return its source in the shape in which its row reductions fuse."""
+        if not isinstance(node, Elementwise) or node.body is not None or not isinstance(node.shape, tuple):
+            return None
+        ((source, dims),) = node.inputs
+        shapes = [self._shapes.canonical(each.shape) for each in (source, node)]
+        if dims is None or not isinstance(shapes[0], tuple) or not isinstance(shapes[1], tuple):
+            return None
+        walked = [(dim, size) for dim, size in zip(dims, shapes[0], strict=True) if size != 1]
+        if walked != [(dim, size) for dim, size in enumerate(shapes[1]) if size != 1] or shapes[0] == shapes[1]:
+            return None
+        totals = [leaf for leaf, _ in node.leaves if isinstance(leaf, RowTotal)]
+        fuses = any(self._shapes.canonical(total.reduction.sources[0].shape) == shapes[0] for total in totals)
+        return source if fuses else self._reshaped_rows(source)
 
     def _is_broadcast(self, operand: Node, dims: Dims, user: Node) -> bool:
         """Return whether a user reads each element of a tensor several times. A scalar does not count."""

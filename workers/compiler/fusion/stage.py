@@ -10,4 +10,4 @@ from workers.compiler.ir.program import Program
 
 
 def specialize(legalized: Program, settings: SpecializeSettings) -> Program:
-    return lower_program(legalized, settings, lambda shapes: GreedyFuser(shapes, settings.max_rank))
+    return lower_program(legalized, settings, lambda shapes: GreedyFuser(shapes, settings))

@@ -1,12 +1,13 @@
 """Emits the runs of kernels in host code: launches through the runtime for a GPU, and plain calls for a CPU."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import POINTER, Value
-from workers.compiler.kernels.kernel import Kernel
+from workers.compiler.kernels.kernel import Kernel, KernelGroup
 from workers.compiler.schedules.gpu.grid import Grid
 
 
@@ -39,15 +40,22 @@ class Launcher:
         if self._grids is None:
             self._waiting.append(launch)
         else:
-            # The launch's amount of work takes the place of the first argument.
-            self._host.stage([self._grids[launch.number].work(kernel, words).typed("i64"), *words[1:]])
-            self._host.run("launch", kernel.name, launch.number)
+            for arguments in self._grids[launch.number].launches(kernel, words):
+                self._host.stage(arguments)
+                self._host.run("launch", kernel.name, launch.number)
         if self._prints:
             self.flush()
-            count = kernel.count if isinstance(kernel.count, int) else words[kernel.count.position]
-            for position, access in enumerate(kernel.outputs):
-                label = f"{kernel.name} output {position}"
-                self._host.run("print", label, access.element.dtype, launch.output(position), count)
+            self._print_outputs(launch)
+
+    def _print_outputs(self, launch: Launch) -> None:
+        parts, numbers = [launch], itertools.count()
+        if isinstance(group := launch.kernel, KernelGroup):
+            parts = [replace(launch, kernel=each.kernel, words=each.select(launch.words)) for each in group.members]
+        for part in parts:
+            count = part.kernel.count if isinstance(part.kernel.count, int) else part.words[part.kernel.count.position]
+            for position, access in enumerate(part.kernel.outputs):
+                label = f"{launch.kernel.name} output {next(numbers)}"
+                self._host.run("print", label, access.element.dtype, part.output(position), count)
 
     def flush(self) -> None:
         def call_all() -> None:

@@ -59,6 +59,9 @@ ONCE = "once"
 # This attribute of a loop nest or a launch is a position in `Program.origins`. It has no `farm.` prefix, because those
 # attributes keep equal bodies apart.
 ORIGIN = "origin"
+# Adjacent loop nests with the same number in the first attribute share a launch. The second says that they are a chain.
+# See `memory/shared_launches.py`.
+LAUNCH, CHAINED = "launch", "chained"
 
 
 class RhsLayout(StrEnum):

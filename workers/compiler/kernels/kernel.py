@@ -2,6 +2,7 @@
 
     Kernel
       UserKernel              a `gpu.func` from the source
+      KernelGroup             loop nests that share a launch on a GPU
       LoopNest                loops over the results, around a scalar body
         Map                   independent results
           Update              results that overwrite part of a buffer
@@ -17,11 +18,12 @@
 Kernels compare by value, so equal layers of a model share one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from workers.compiler.ir import host_interface
-from workers.compiler.ir.core import Op
+from workers.compiler.ir.core import Op, Value
 from workers.compiler.ir.elements import Element
 from workers.compiler.ir.marks import CpuOperands, GpuOperands, RhsLayout
 from workers.compiler.kernels.attention import AttentionParts
@@ -287,6 +289,31 @@ class Routine(LoopNest):
 
     # No marked loop of the body has more iterations than this, if that is known.
     width: int | None
+
+
+@dataclass(frozen=True)
+class Member:
+    """One kernel of a group, with the group's parameter that stands for each of its own."""
+
+    kernel: LoopNest
+    arguments: tuple[Parameter, ...]
+
+    def select(self, arguments: Sequence[Value]) -> list[Value]:
+        """Return its own arguments, given the group's."""
+        return [arguments[each.position] for each in self.arguments]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelGroup(Kernel):
+    """Kernels that one launch computes. `memory/shared_launches.py` chooses them.
+
+    Its count is that of its largest member. Parameter 1 is left to the schedule, and is otherwise 0.
+    """
+
+    members: tuple[Member, ...]
+    # Without this the members are independent. With it there are two, of equal extents: the first writes this buffer,
+    # and each iteration of the second reads the element at its own position.
+    link: Parameter | None = None
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from workers.compiler.ir.core import Location, Op, Value, body_of, defining_op, 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.generic_bodies import body_key, call_in, inline_body
 from workers.compiler.ir.integers import Int
-from workers.compiler.ir.marks import MAX_ARGUMENTS, NEST_KIND, ONCE, ORIGIN, SHARED_MEMORY, NestKind
+from workers.compiler.ir.marks import CHAINED, MAX_ARGUMENTS, NEST_KIND, ONCE, ORIGIN, SHARED_MEMORY, NestKind
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.routine_marks import ROUTINE
 from workers.compiler.ir.signature import functions_in
+from workers.compiler.kernels.arguments import Arguments, grouped
 from workers.compiler.kernels.body_builder import BodyBuilder, BoundBody
 from workers.compiler.kernels.kernel import (
-    Access,
     Attention,
     ColumnReduction,
     Contraction,
@@ -36,7 +36,6 @@ from workers.compiler.kernels.kernel import (
     ParameterKind,
     Routine,
     RowReduction,
-    Size,
     Update,
     UserKernel,
 )
@@ -57,25 +56,24 @@ _KERNEL_TYPES: dict[NestKind, Callable[..., LoopNest]] = {
 _FEW_ROWS, _LARGE_MATRIX = 32, 2**18
 
 
-class _Arguments:
-    """The host values that one launch passes. A value that is used twice takes one parameter.
+@dataclass(frozen=True)
+class _Nest:
+    """A `linalg.generic`, with its sizes and strides as values of the host program."""
 
-    `noalias` relies on that: a kernel that works in place must reach its buffer through a single parameter.
-    """
+    kind: NestKind
+    origins: Sequence[Location]
+    bound: BoundBody
+    extents: Sequence[HostSize]
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
+    is_once: bool
+    has_few_rows: bool = False
 
-    def __init__(self) -> None:
-        self.kinds: dict[Value, ParameterKind] = {}
-
-    def add(self, kind: ParameterKind, value: Value) -> Parameter:
-        self.kinds.setdefault(value, kind)
-        return Parameter(list(self.kinds).index(value))
-
-    def size(self, size: HostSize) -> Size:
-        return size if isinstance(size, int) else self.add("size", size)
-
-    def access(self, operand: Operand) -> Access:
-        buffer = self.add("buffer", operand.buffer)
-        return Access(operand.element, buffer, operand.layout, tuple(map(self.size, operand.strides)))
+    @property
+    def has_flat_variant(self) -> bool:
+        strided = [operand for operand in self.inputs if operand.layout == "strided"]
+        # The flat kernel has no separate loops, so it cannot serve a body that reads their counters.
+        return bool(strided) and not self.bound.counters and all(operand.may_be_flat for operand in strided)
 
 
 @dataclass(frozen=True)
@@ -103,40 +101,66 @@ class Outliner:
         # For each kernel, by its name, this has the origins of every op that it was made of.
         self.launches: dict[str, list[Sequence[Location]]] = defaultdict(list)
 
-    def outline(self, generic: Op) -> None:
-        """Replace a `linalg.generic` by a launch. A run-time broadcast gets a second, flat kernel as a fast path."""
-        kind = NestKind(generic.attributes[NEST_KIND].value)
-        input_count = generic.attributes["operandSegmentSizes"][0]
-        bound, read_inputs = self._body_of(generic)
-        buffers, maps = list(generic.operands), list(generic.attributes["indexing_maps"])
-        with back.at(generic):
-            outputs = [Operand(buffer, element_of(buffer), "contiguous") for buffer in buffers[input_count:]]
-            extents = sizes_of(outputs[0].buffer)
-            inputs = [describe_input(buffers[position], maps[position], extents) for position in read_inputs]
-            origins = self._program.origins[generic.attributes[ORIGIN].value]
-            launch = functools.partial(self._launch, kind, origins, bound, extents, outputs, ONCE in generic.attributes)
-            strided = [operand for operand in inputs if operand.layout == "strided"]
-            # The flat kernel has no separate loops, so it cannot serve a body that reads their counters.
-            if strided and not bound.counters and all(operand.may_be_flat for operand in strided):
-                is_flat, flat_inputs = flat_variant(inputs, extents)
-                back.branch(is_flat.value, lambda: launch(flat_inputs), lambda: launch(inputs))
-            elif kind is NestKind.MATMUL and self._has_variant_for_few_rows(bound, extents):
-                few = functools.partial(launch, inputs, has_few_rows=True)
-                back.branch((Int(extents[1]) <= _FEW_ROWS).value, few, lambda: launch(inputs))
-            else:
-                launch(inputs)
-        generic.erase()
+    def outline(self, generics: Sequence[Op]) -> None:
+        """Replace adjacent `linalg.generic` ops by one launch, or by one each if they cannot share it after all.
 
-    def _has_variant_for_few_rows(self, bound: BoundBody, extents: Sequence[HostSize]) -> bool:
+        A run-time broadcast gets a second, flat kernel as a fast path, and a matmul may get one for a few rows.
+        """
+        with back.at(generics[0]):
+            nests = list(map(self._nest_of, generics))
+            launch = functools.partial(self._launch, is_chain=CHAINED in generics[0].attributes)
+            if any(map(self._has_variant_for_few_rows, nests)):
+                # Matmuls that share a launch have the same rows.
+                few = [replace(nest, has_few_rows=True) for nest in nests]
+                back.branch((Int(nests[0].extents[1]) <= _FEW_ROWS).value, lambda: launch(few), lambda: launch(nests))
+            else:
+                launch(nests)
+        for generic in generics:
+            generic.erase()
+
+    def _has_variant_for_few_rows(self, nest: _Nest) -> bool:
         """Return whether a GPU's matmul multiplies a dynamic number of rows by a large matrix, as a model's layers do.
 
         The tiles that suit many rows would give a few rows too few blocks to keep the memory busy.
         """
-        batches, rows, columns = extents
-        if SHARED_MEMORY in self._program.function.attributes or isinstance(rows, int) or not bound.body.reductions:
+        if nest.kind is not NestKind.MATMUL or SHARED_MEMORY in self._program.function.attributes:
             return False
-        depth = bound.body.reductions[0].static_length or 0
+        (batches, rows, columns), reductions = nest.extents, nest.bound.body.reductions
+        if isinstance(rows, int) or not reductions:
+            return False
+        depth = reductions[0].static_length or 0
         return batches == 1 and isinstance(columns, int) and columns * depth >= _LARGE_MATRIX
+
+    def _launch(self, nests: Sequence[_Nest], *, is_chain: bool) -> None:
+        is_shareable = len(nests) > 1 and not any(nest.has_flat_variant or 0 in nest.extents for nest in nests)
+        if is_shareable and (group := grouped(list(map(_bound, nests)), is_chain=is_chain)):
+            self._call(*group, [location for nest in nests for location in nest.origins])
+        else:
+            for nest in nests:
+                self._launch_alone(nest)
+
+    def _nest_of(self, generic: Op) -> _Nest:
+        input_count = generic.attributes["operandSegmentSizes"][0]
+        bound, read_inputs = self._body_of(generic)
+        buffers, maps = list(generic.operands), list(generic.attributes["indexing_maps"])
+        outputs = [Operand(buffer, element_of(buffer), "contiguous") for buffer in buffers[input_count:]]
+        extents = sizes_of(outputs[0].buffer)
+        inputs = [describe_input(buffers[position], maps[position], extents) for position in read_inputs]
+        origins = self._program.origins[generic.attributes[ORIGIN].value]
+        kind = NestKind(generic.attributes[NEST_KIND].value)
+        return _Nest(kind, origins, bound, extents, inputs, outputs, ONCE in generic.attributes)
+
+    def _launch_alone(self, nest: _Nest) -> None:
+        def launch(inputs: Sequence[Operand]) -> None:
+            call = self._call(*_bound(replace(nest, inputs=inputs)), nest.origins)
+            if nest.is_once:
+                call.attributes[ONCE] = back.attribute("unit")
+
+        if nest.has_flat_variant:
+            is_flat, flat_inputs = flat_variant(nest.inputs, nest.extents)
+            back.branch(is_flat.value, lambda: launch(flat_inputs), lambda: launch(nest.inputs))
+        else:
+            launch(nest.inputs)
 
     def outline_launch(self, launch: Op) -> None:
         """Replace a `farm.launch`, which runs a kernel that reads and writes its buffers by itself."""
@@ -144,7 +168,7 @@ class Outliner:
 
     def _outline_routine(self, launch: Op) -> None:
         """Each operand gets a parameter of its own, so that one kernel serves whichever of them coincide."""
-        arguments = _Arguments()
+        arguments = Arguments()
 
         def passed(kind: ParameterKind, value: Value) -> Parameter:
             return arguments.add(kind, back.value("builtin.unrealized_conversion_cast", [value]))
@@ -170,7 +194,7 @@ class Outliner:
 
     def _outline_user_kernel(self, launch: Op) -> None:
         """The operands are the thread count, the grid and then the user's own."""
-        arguments = _Arguments()
+        arguments = Arguments()
 
         def passed(value: Value) -> tuple[Parameter, ...]:
             if not isinstance(value.type, back.ir.MemRefType):
@@ -193,7 +217,7 @@ class Outliner:
 
     def outline_forall(self, launch: Op) -> None:
         """Replace a `farm.forall`, whose operands are its steps, its extents and then what its body captured."""
-        attributes, arguments = launch.attributes, _Arguments()
+        attributes, arguments = launch.attributes, Arguments()
         rank, scratch_bytes = attributes["rank"].value, tuple(integers(attributes["scratch_bytes"]))
         sizes, captured = list(launch.operands)[: 1 + rank], list(launch.operands)[1 + rank :]
         steps, *extents = (size if (known := _constant_in(size)) is None else known for size in sizes)
@@ -236,38 +260,7 @@ class Outliner:
         scalars, tables = ([operands[position] for position in each] for each in (first.scalars, first.tables))
         return replace(first.bound, scalars=scalars, tables=tables), first.inputs
 
-    def _launch(
-        self,
-        kind: NestKind,
-        origins: Sequence[Location],
-        bound: BoundBody,
-        extents: Sequence[HostSize],
-        outputs: Sequence[Operand],
-        is_once: bool,
-        inputs: Sequence[Operand],
-        **fields: bool,
-    ) -> None:
-        arguments, count = _Arguments(), element_count(extents)
-        count_parameter = arguments.add("size", Int(count).value)
-        needs_loops = bound.counters or kind != NestKind.MAP or any(each.layout == "strided" for each in inputs)
-        kernel = _KERNEL_TYPES[kind](
-            body=bound.body,
-            count=count if isinstance(count, int) else count_parameter,
-            extents=tuple(map(arguments.size, extents)) if needs_loops else (),
-            inputs=tuple(map(arguments.access, inputs)),
-            outputs=tuple(map(arguments.access, outputs)),
-            counters=bound.counters,
-            scalars=tuple(arguments.add("scalar", value) for value in bound.scalars),
-            tables=tuple(arguments.add("buffer", table) for table in bound.tables),
-            # This comes last, because the fields above add to it.
-            parameters=tuple(arguments.kinds.values()),
-            **fields,
-        )
-        call = self._call(kernel, arguments, origins)
-        if is_once:
-            call.attributes[ONCE] = back.attribute("unit")
-
-    def _call(self, kernel: Kernel, arguments: _Arguments, origins: Sequence[Location]) -> Op:
+    def _call(self, kernel: Kernel, arguments: Arguments, origins: Sequence[Location]) -> Op:
         if len(kernel.parameters) > MAX_ARGUMENTS:
             message = f"one op needs {len(kernel.parameters)} kernel arguments, and the limit is {MAX_ARGUMENTS}"
             raise Diagnostic(message, "Give it fewer operands, or static shapes.")
@@ -281,6 +274,27 @@ class Outliner:
                 back.declare(self.kernels[kernel].name, ["i64"] * len(words))
         self.launches[name := self.kernels[kernel].name].append(origins)
         return back.call(name, words)
+
+
+def _bound(nest: _Nest) -> tuple[LoopNest, Arguments]:
+    """Return a nest's kernel, and what the host program passes to it."""
+    arguments, count, bound = Arguments(), element_count(nest.extents), nest.bound
+    count_parameter = arguments.add("size", Int(count).value)
+    needs_loops = bound.counters or nest.kind != NestKind.MAP or any(each.layout == "strided" for each in nest.inputs)
+    kernel = _KERNEL_TYPES[nest.kind](
+        body=bound.body,
+        count=count if isinstance(count, int) else count_parameter,
+        extents=tuple(map(arguments.size, nest.extents)) if needs_loops else (),
+        inputs=tuple(map(arguments.access, nest.inputs)),
+        outputs=tuple(map(arguments.access, nest.outputs)),
+        counters=bound.counters,
+        scalars=tuple(arguments.add("scalar", value) for value in bound.scalars),
+        tables=tuple(arguments.add("buffer", table) for table in bound.tables),
+        # This comes last, because the fields above add to it.
+        parameters=tuple(arguments.kinds.values()),
+        **({"has_few_rows": True} if nest.has_few_rows else {}),
+    )
+    return kernel, arguments
 
 
 def _constant_in(size: Value) -> int | None:

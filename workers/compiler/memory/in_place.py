@@ -15,7 +15,7 @@ from workers.compiler.ir.buffers import RESULT, inputs_of, outputs_of, root_of, 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import AffineMap, Block, Op, Value, body_of, defining_op, ops_in, parent_of, replace
 from workers.compiler.ir.generic_bodies import call_in
-from workers.compiler.ir.marks import NEST_KIND, OWN_ELEMENT, NestKind
+from workers.compiler.ir.marks import LAUNCH, NEST_KIND, OWN_ELEMENT, NestKind
 from workers.compiler.ir.signature import functions_in
 from workers.compiler.memory.accesses import accesses_in, blocks_of
 
@@ -147,7 +147,8 @@ def forward_buffers(block: Block) -> None:
             frees.append(op)
         else:
             frees = []
-            if op.name == "linalg.generic":
+            # Another kernel of a shared launch may still be reading what this one would overwrite.
+            if op.name == "linalg.generic" and LAUNCH not in op.attributes:
                 kernels.append((op, allocations, frees))
             allocations = []
             for inner in blocks_of(op):

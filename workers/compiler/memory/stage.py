@@ -6,12 +6,12 @@ shared the stages before it share this one too.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Block, Location, body_of, host_ops, replace
-from workers.compiler.ir.marks import CONSTANTS, FORALL, SHARED_MEMORY
+from workers.compiler.ir.core import Block, Location, Op, body_of, host_ops, replace
+from workers.compiler.ir.marks import CONSTANTS, FORALL, LAUNCH, SHARED_MEMORY
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import Signature
 from workers.compiler.kernels.kernel import MAX_ELEMENTS_32_BIT, KernelModule
@@ -24,6 +24,7 @@ from workers.compiler.memory.hoisting import hoist_invariants, hoist_temporaries
 from workers.compiler.memory.in_place import forward_buffers, forward_copies
 from workers.compiler.memory.ownership import copy_of, free_buffers, reuse_buffers
 from workers.compiler.memory.results import place_results
+from workers.compiler.memory.shared_launches import share_launches
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def to_loops(linalg: Program) -> Loops:
         back.run(program.module, "one-shot-bufferize{allow-unknown-ops}")
     block = body_of(program.function)
     hoist_invariants(block)
-    if SHARED_MEMORY not in program.function.attributes:
+    is_for_gpu = SHARED_MEMORY not in program.function.attributes
+    if is_for_gpu:
         _upload_constants(block)
     # These come first, because canonicalization can turn a branch into a select, which hides who owns the buffer.
     free_buffers(block)
@@ -60,21 +62,27 @@ def to_loops(linalg: Program) -> Loops:
     drop_repeated_checks(block)
     # Donation comes before any buffer is reused, while each still holds only one tensor and its updates.
     donated = donate(program.function, program.signature.donations)
+    if is_for_gpu:
+        share_launches(program)
     forward_buffers(block)
     hoist_temporaries(block)
     reuse_buffers(block)
     place_results(program.function, donated)
     outliner = Outliner(program)
+    launches: dict[Hashable, list[Op]] = {}
     for generic in host_ops(body_of(program.function), "linalg.generic"):
-        outliner.outline(generic)
+        is_shared = LAUNCH in generic.attributes
+        launches.setdefault(generic.attributes[LAUNCH] if is_shared else generic, []).append(generic)
+    for generics in launches.values():
+        outliner.outline(generics)
     for launch in host_ops(body_of(program.function), FORALL):
         outliner.outline_forall(launch)
     for launch in host_ops(body_of(program.function), "farm.launch"):
         outliner.outline_launch(launch)
     kernels, footprint = tuple(outliner.kernels.values()), footprint_of(program.function)
     has_huge_tensors = footprint.largest_static > MAX_ELEMENTS_32_BIT
-    launches = [outliner.launches[kernel.name] for kernel in kernels]
-    return Loops(outliner.bodies.module, kernels, has_huge_tensors, program, footprint, launches)
+    origins = [outliner.launches[kernel.name] for kernel in kernels]
+    return Loops(outliner.bodies.module, kernels, has_huge_tensors, program, footprint, origins)
 
 
 def _upload_constants(block: Block) -> None:

@@ -16,7 +16,7 @@ from workers.compiler.ir.diagnostics import Position, op_name_in, positions_in
 from workers.compiler.ir.program import Program
 from workers.compiler.ir.signature import Signature
 from workers.compiler.kernels import descriptions
-from workers.compiler.kernels.kernel import Kernel, LoopNest
+from workers.compiler.kernels.kernel import Kernel, KernelGroup, LoopNest
 from workers.compiler.memory.footprint import Footprint
 from workers.compiler.memory.stage import Loops
 from workers.compiler.outcomes import Contents, Values, program_metadata
@@ -41,7 +41,9 @@ class PlannedLoops(Loops):
 
 def is_model(loops: Loops) -> bool:
     """Whether the program is cut. This depends on the program alone, since the bytes of its artifacts differ if so."""
-    return len({each.body if isinstance(each, LoopNest) else each for each in loops.kernels}) >= _MIN_BODIES
+    kernels = [kernel for kernel in loops.kernels if not isinstance(kernel, KernelGroup)]
+    kernels += [each.kernel for group in loops.kernels if isinstance(group, KernelGroup) for each in group.members]
+    return len({each.body if isinstance(each, LoopNest) else each for each in kernels}) >= _MIN_BODIES
 
 
 def cut(values: Values, *, carries_ir: bool) -> Contents:

@@ -16,7 +16,7 @@ from workers.compiler.ir.core import POINTER, Op, Type, Value, body_of, definiti
 from workers.compiler.ir.cpu_lowering import TO_LLVM, lower_math
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.kernels.kernel import ALIGNMENT, SHARED_POINTER
-from workers.compiler.schedules.gpu.block import SHARES_BUFFERS
+from workers.compiler.schedules.gpu.block import SHARED_PARAMETERS, SHARES_BUFFERS
 from workers.compiler.schedules.gpu.shuffles import mode_of, segment_mask
 from workers.compiler.schedules.gpu.stage import DeviceModule
 from workers.compiler.schedules.gpu.user_kernel import USER_KERNEL
@@ -66,7 +66,7 @@ def _as_function(kernel: Op) -> None:
     inputs = kernel.attributes["function_type"].value.inputs
     with back.at(kernel):
         function = back.function(symbol_of(kernel), inputs, public=True)
-    for mark in (USER_KERNEL, SHARES_BUFFERS):
+    for mark in (USER_KERNEL, SHARES_BUFFERS, SHARED_PARAMETERS):
         if mark in kernel.attributes:
             function.attributes[mark] = kernel.attributes[mark]
     parameters, arguments = list(body_of(function).arguments), list(body_of(kernel).arguments)

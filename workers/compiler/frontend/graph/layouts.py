@@ -21,7 +21,7 @@ from workers.compiler.frontend.graph.nodes import (
     identity,
 )
 from workers.compiler.frontend.graph.reading import post_order
-from workers.compiler.ir.integers import Index
+from workers.compiler.ir.integers import Index, flatten
 
 # A tensor's dimensions, from the outermost in memory to the innermost.
 Order: TypeAlias = tuple[int, ...]
@@ -72,9 +72,46 @@ def laid_out(graph: GraphBuilder, node: Node, order: Order) -> Stored:
 
 
 def stored_as_it_lies(graph: GraphBuilder, node: Node) -> Node:
-    """Put a node in memory in its natural order, and return it with its own order of dimensions."""
+    """Put a node in memory in its natural order, and return it with its own order of dimensions.
+
+    A broadcast stays one, and only what it repeats is stored, such as the keys that a group of heads shares.
+    """
+    if isinstance(node := graph.fuser.latest(node), Elementwise) and node.body is None and _repeats(graph, node):
+        ((source, dims),) = node.inputs
+        return graph.rearranged(stored_as_it_lies(graph, source), graph.sizes(node), dims or ())
     order = natural_order(graph, node)
     return in_order(graph, laid_out(graph, node, order), inverse_of(order))
+
+
+def _repeats(graph: GraphBuilder, node: Elementwise) -> bool:
+    """Return whether a rearrangement is known to repeat a tensor along some dimension other than its last."""
+    ((source, dims),) = node.inputs
+    walked = {dim for dim, size in zip(dims or (), graph.sizes(source), strict=True) if not size.is_exactly(1)}
+    sizes = graph.sizes(node)
+    return len(sizes) - 1 in walked and any(
+        dim not in walked and not size.is_exactly(1) for dim, size in enumerate(sizes)
+    )
+
+
+def split_window(graph: GraphBuilder, node: Node, sizes: Index) -> Node | None:
+    """Describe a reshape that only splits a dimension of a buffer's slice, such as into heads, without copying it."""
+    node = graph.fuser.latest(node)
+    if not isinstance(node, Indexed) or not is_in_memory(node) or not isinstance(node.sources[0], Stored):
+        return None
+    if graph.host_values.is_on_host(node) or not (
+        run := merged_run(graph.shape(sizes), graph.shape(graph.sizes(node)))
+    ):
+        return None
+    parts = sizes[run.start : run.stop]
+
+    def source_index(index: Index) -> Index:
+        return [*index[: run.start], flatten(index[run.start : run.stop], parts), *index[run.stop :]]
+
+    return (
+        graph.reindexed(node, sizes, source_index, is_affine=True)
+        if sum(not each.is_exactly(1) for each in parts) > 1
+        else None
+    )
 
 
 def merged_run(before: Sequence[object], after: Sequence[object]) -> range | None:

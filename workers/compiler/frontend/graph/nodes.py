@@ -121,13 +121,18 @@ class Elementwise(Node):
     converts: bool = False
     # True for one addition, subtraction, multiplication or division.
     is_arithmetic: bool = False
+    # True for a sine, a cosine or a tangent, whose code is long because it must reduce any argument exactly.
+    is_trigonometric: bool = False
     # Computes the function at compile time, for small integers.
     constant_fold: Callable[..., int] | None = None
     depth: int = field(init=False)
     leaves: frozenset[Use] = field(init=False)
+    # Whether it or any `Elementwise` node behind it is trigonometric.
+    has_trigonometry: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.depth = 1 + max((depth_of(node) for node, _ in self.inputs), default=0)
+        self.has_trigonometry = self.is_trigonometric or any(has_trigonometry(node) for node, _ in self.inputs)
         self.leaves = frozenset(
             (leaf, compose(inner, dims)) for node, dims in self.inputs for leaf, inner in leaves_of(node)
         )
@@ -157,6 +162,10 @@ def leaves_of(node: Node) -> frozenset[Use]:
 def depth_of(node: Node) -> int:
     """Estimate the longest chain of ops that computes one element."""
     return node.depth if isinstance(node, Elementwise | Indexed) else 0
+
+
+def has_trigonometry(node: Node) -> bool:
+    return isinstance(node, Elementwise) and node.has_trigonometry
 
 
 def weight_of(leaf: Node) -> int:

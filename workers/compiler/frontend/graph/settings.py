@@ -45,6 +45,8 @@ class SpecializeSettings:
     # True on a CPU, whose few threads are each fast and have caches and a stack. One of them then sorts or transforms
     # a whole row, or applies a scatter's updates in turn, where a GPU needs a thread for every few elements.
     has_few_threads: bool = False
+    # On a GPU, a launch costs more than a little more arithmetic or a less regular read, and fusion weighs them so.
+    saves_launches: bool = True
     # Matmuls are prepared for this processor's microkernels. It is None if the options rule those out.
     cpu: Cpu | None = None
     pack_weights: bool = False
@@ -73,6 +75,7 @@ def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
         scan_levels=1,
         merge_tile=4096,
         has_few_threads=True,
+        saves_launches=False,
         # The microkernels' multiply-adds would not flush subnormals.
         cpu=target.cpu if options.vectorize and not options.enable_ftz else None,
         pack_weights=options.pack_weights,

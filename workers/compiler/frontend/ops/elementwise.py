@@ -59,6 +59,7 @@ def farm_map(op: TensorOp) -> list[Node]:
         keeps_sizes=is_on_sizes and name in _CONVERSIONS,
         converts=name in _CONVERSIONS,
         is_arithmetic=name in ("add", "subtract", "multiply", "divide"),
+        is_trigonometric=name in ("sine", "cosine", "tan"),
         constant_fold=_CONSTANT_FOLDS.get(name) if is_on_sizes else None,
     )
     return [graph.fuser.bounded(node)]

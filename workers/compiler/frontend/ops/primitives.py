@@ -7,7 +7,7 @@ evaluate is computed on the device and read back.
 
 from workers.compiler.frontend.graph.buffers import data_buffer, memref_type
 from workers.compiler.frontend.graph.host_values import indices_of
-from workers.compiler.frontend.graph.layouts import as_buffer, merged_in_order
+from workers.compiler.frontend.graph.layouts import as_buffer, merged_in_order, split_window
 from workers.compiler.frontend.graph.nodes import Elementwise, HostSize, Iota, Node, Splat, Stored
 from workers.compiler.frontend.ops.movement.concatenate import concatenated
 from workers.compiler.frontend.ops.op import TensorOp, signless
@@ -78,6 +78,8 @@ def reshape(op: TensorOp) -> list[Node]:
         order = tuple(integers(users[0].attributes["permutation"]))
         if merged := merged_in_order(op.graph, node, sizes, order):
             return [merged]
+    if op.graph.settings.saves_launches and (window := split_window(op.graph, node, sizes)):
+        return [window]
     # Transposes that cancel out would otherwise be copied.
     if isinstance(node, Elementwise) and isinstance(node.shape, tuple) and len(node.shape) > 1:
         node = as_buffer(op.graph, node) or node

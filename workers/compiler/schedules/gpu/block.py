@@ -13,6 +13,8 @@ from workers.compiler.schedules.vectorize.loops import for_each
 
 # A `gpu.func` has this attribute if its threads pass values to each other through buffers.
 SHARES_BUFFERS = "farm.shares_buffers"
+# If they do so through only some of its parameters, this attribute lists those instead.
+SHARED_PARAMETERS = "farm.shared_parameters"
 # This attribute of a `gpu.func` holds its launch's `resident_blocks`.
 RESIDENT_BLOCKS = "farm.resident_blocks"
 

@@ -1,6 +1,6 @@
 """A launch's grid, as a formula that a schedule states and that host code evaluates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from workers.compiler.ir.core import Value
@@ -9,7 +9,7 @@ from workers.compiler.kernels.kernel import Kernel, LoopNest, Size
 from workers.compiler.schedules.vectorize.loops import trip_count
 
 # A grid-stride loop covers whatever lies beyond this much work, and 32 bits can count it.
-_MAX_TILED_WORK = 2**30
+MAX_TILED_WORK = 2**30
 
 
 @dataclass(frozen=True)
@@ -36,4 +36,8 @@ class Grid:
         assert isinstance(kernel, LoopNest)
         loops = zip(map(size, kernel.extents), self.tile, strict=True)
         tiles = trip_count(extent.divided_up(tile) if tile else extent.at_most(1) for extent, tile in loops)
-        return (tiles * self.threads_per_tile).at_most(_MAX_TILED_WORK)
+        return (tiles * self.threads_per_tile).at_most(MAX_TILED_WORK)
+
+    def launches(self, kernel: Kernel, words: Sequence[Value]) -> Iterator[list[Value]]:
+        """Emit the arguments of each launch that a call of the kernel takes. The work replaces the first of `words`."""
+        yield [self.work(kernel, words).typed("i64"), *words[1:]]

@@ -25,7 +25,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class GpuSchedule(Schedule[KernelT, GpuTarget, ThreadBlock]):
-    """`emit` writes the code of one thread. Grids and blocks have one dimension."""
+    """`emit` writes the code of one thread. Grids and blocks have one dimension.
+
+    A kernel may share its launch, and `groups.py` says what that asks of a schedule.
+    """
 
     @abc.abstractmethod
     def launch(self, kernel: KernelT, target: GpuTarget) -> Launch:

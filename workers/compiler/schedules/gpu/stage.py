@@ -14,9 +14,10 @@ from workers.compiler.ir.core import Op, Value, body_of, integer_array, ops_in, 
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
-from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelModule
+from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelGroup, KernelModule
 from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS, ThreadBlock, allocate_shared
 from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.groups import SharedLaunch
 from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
@@ -87,7 +88,12 @@ def plan_kernels(loops: KernelModule, target: GpuTarget) -> GpuPlan:
         if isinstance(kernel.count, int) and kernel.count > target.max_elements:
             message = f"a tensor has {kernel.count} elements, and 32-bit indices reach {MAX_ELEMENTS_32_BIT}"
             raise Diagnostic(message, "Set the option `index_64bit`.")
-        plans.append(_plan(kernel, next(SCHEDULES.candidates(kernel, target)), target))
+        offers = (
+            SharedLaunch.candidates(kernel, target)
+            if isinstance(kernel, KernelGroup)
+            else SCHEDULES.candidates(kernel, target)
+        )
+        plans.append(_plan(kernel, next(offers), target))
     return GpuPlan(tuple(plans), target.warp_size, target.index_type)
 
 

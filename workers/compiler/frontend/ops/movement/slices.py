@@ -5,14 +5,15 @@ import math
 import operator
 from collections.abc import Sequence
 
-from workers.compiler.frontend.graph.builder import GraphBuilder
+from workers.compiler.frontend.graph.builder import MAX_FUSED_WEIGHT, GraphBuilder
 from workers.compiler.frontend.graph.flow import if_else
-from workers.compiler.frontend.graph.nodes import Indexed, Node
+from workers.compiler.frontend.graph.nodes import Indexed, Node, total_weight_of
 from workers.compiler.frontend.graph.shapes import is_static
 from workers.compiler.frontend.graph.updates import overwritten
 from workers.compiler.frontend.ops.op import TensorOp
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Index, Int, all_of
+from workers.compiler.ir.marks import MAX_ARGUMENTS
 
 # Every element reads a dynamic slice's starts again. So a start stays lazy only if it takes at most this many loads and
 # kernel arguments, as `i + j` does.
@@ -98,7 +99,12 @@ def dynamic_update_slice(op: TensorOp) -> list[Node]:
     """Overwrite the window, in place if the operand is dead by then. A small tensor stays lazy instead."""
     graph = op.graph
     starts = [graph.fusible(each, max_weight=_MAX_START_WEIGHT) for each in op.operands[2:]]
-    node, update = map(graph.fusible, op.operands[:2])
+    node = graph.fusible(op.operands[0])
+    # Besides the new elements, the kernel takes its count, its buffer, the starts, and two sizes for each dimension.
+    room = MAX_ARGUMENTS - 2 - sum(map(total_weight_of, starts)) - 2 * len(starts)
+    update = graph.fusible(
+        op.operands[1], max(room, MAX_FUSED_WEIGHT) if graph.settings.saves_launches else MAX_FUSED_WEIGHT
+    )
     sizes, window = graph.sizes(node), graph.sizes(update)
     check_slice_fits(op, window, sizes)
 
@@ -107,6 +113,7 @@ def dynamic_update_slice(op: TensorOp) -> list[Node]:
 
     if not is_static(shape := graph.shape(sizes)) or math.prod(shape) > _MAX_FUSED_UPDATE:
         return [overwritten(graph, node, window, update_at)]
+    update = graph.fusible(update)
 
     def element_at(index: Index) -> Value:
         inner = list(map(operator.sub, index, _clamped_starts(op, starts, sizes, window)))

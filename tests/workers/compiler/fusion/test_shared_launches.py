@@ -1,0 +1,113 @@
+"""Sibling kernels share a launch on a GPU. The simulator reports a race if two that must not have been joined."""
+
+import numpy as np
+import pytest
+
+import farm
+from tests.workers.compiler.xla import assert_agree, by_xla, check, jax, random, text_of
+
+jnp, lax = jax.numpy, jax.lax
+X, WIDE, NARROW = random(70, 32), random(32, 72), random(32, 24)
+
+
+def launches(function, *arrays, **settings):
+    return len(check(function, *arrays, targets=["sim"], **settings).launches)
+
+
+def projections(x, q, k, v):
+    return x @ q, x @ k, x @ v
+
+
+def gated(x, gate, up):
+    return jax.nn.silu(x @ gate) * (x @ up)
+
+
+def test_matmuls_of_one_operand_share_a_launch_at_any_size():
+    others = [(rows, WIDE, NARROW, -NARROW) for rows in (X[:1], random(131, 32))]
+    assert launches(projections, X, WIDE, NARROW, -NARROW, shapes=["m, _", None, None, None], others=others) == 1
+
+
+@pytest.mark.parametrize(("blocks", "expected"), [(2, 3), (4, 1)])
+def test_a_device_with_few_blocks_still_computes_every_member(blocks, expected):
+    assert launches(projections, X, WIDE, NARROW, -NARROW, device={"max_blocks": blocks}) == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_gate_and_its_product_are_a_chain(rows, dtype):
+    assert launches(gated, *(each.astype(dtype) for each in (X[:rows], WIDE, WIDE[::-1]))) == 1
+
+
+def test_a_chain_is_right_if_its_members_prefer_different_vectors():
+    def mixed(x, gate, up):
+        wide = jnp.dot(x, gate.T, preferred_element_type=np.float32)
+        return (wide * (x @ up.T)).astype(x.dtype), wide
+
+    weights = random(72, 128, dtype=np.float16)
+    assert launches(mixed, random(1, 128, dtype=np.float16), weights, -weights) <= 2
+
+
+@pytest.mark.parametrize(
+    "moved", [lambda y: y[::-1], lambda y: y + y[::-1], lambda y: y.T], ids=["reversed", "both ways", "transposed"]
+)
+def test_a_matmul_that_reads_other_results_of_its_sibling_waits_for_it(moved):
+    def function(x, first, second):
+        return moved(y := x @ first) * (x @ second), y
+
+    assert launches(function, X, random(32, 70), -random(32, 70)) > 1
+
+
+def test_a_matmul_waits_for_the_sibling_that_makes_its_operand():
+    assert launches(lambda x, w: x @ (x @ w), random(40, 40), -random(40, 40)) == 2
+
+
+def test_a_kernel_between_two_siblings_runs_after_both():
+    def function(x, q, k):
+        first = x @ q
+        return first.sum(0), first, x @ k
+
+    assert launches(function, X, WIDE, NARROW) == 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_donated_cache_is_read_before_a_sibling_overwrites_it(in_place):
+    def step(cache, x, w):
+        new = x @ w
+        old = (cache[:70] * new).reshape(35, 48)
+        return lax.dynamic_update_slice(cache, new, (3, 0)), old
+
+    arrays = random(80, 24), X, NARROW
+    program = farm.compile(jax.jit(step, donate_argnums=0).lower(*arrays).as_text(), "sim")
+    cache = arrays[0].copy()
+    assert_agree(program(cache, *arrays[1:], **({"out": (cache, None)} if in_place else {})), by_xla(step, *arrays))
+
+
+def test_siblings_share_a_launch_in_a_loop_of_dynamic_size():
+    def scanned(x, gates, ups):
+        return lax.scan(lambda x, pair: (jnp.tanh(gated(x, *pair)), None), x, (gates, ups))[0]
+
+    weights = random(3, 32, 32) / 4
+    assert launches(scanned, X, weights, -weights[::-1], shapes=["m, _", None, None]) <= 2 * 3
+
+
+def test_splitting_a_projection_into_heads_takes_no_launch():
+    def function(x, w, bias):
+        q, k = (part.reshape(70, 3, 12) for part in jnp.split(x @ w + bias, 2, -1))
+        return (q * k).sum(-1)
+
+    assert launches(function, X, WIDE, random(72)) == 2
+
+
+def test_each_member_prints_its_outputs(capfd):
+    source = text_of(projections, X, WIDE, NARROW, NARROW)
+    farm.compile(source, "sim", embed_memref_prints=True)(X, WIDE, NARROW, NARROW)
+    printed = "".join(capfd.readouterr())
+    assert all(f"kernel_0 output {number}" in printed for number in range(3))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("function", [gated, lambda x, w, v: projections(x, w[:, :24], w, v)], ids=["chain", "apart"])
+def test_a_shared_launch_is_right_under_emulation(function, target):
+    arrays = [each.astype(np.float16) for each in (X, WIDE, WIDE[::-1])]
+    check(function, *arrays, targets=[target], shapes=["m, _", None, None], emulate=True)
