@@ -56,11 +56,14 @@ def remembered(graph: bytes, convert: Callable[[], Conversion]) -> Conversion:
     if not (converter := _converter_digest()) or not _has_default_settings():
         return convert()
     files = MemoFolder(anchored(Settings.read().home), "conversion")
-    if packed := files.recall(key := key_of({"graph": digest_of(graph), "converter": converter})):
+    is_tf32 = allows_tf32()
+    key = key_of({"graph": digest_of(graph), "converter": converter, "tf32": str(is_tf32)})
+    if packed := files.recall(key):
         form = json.loads(packed)
         weights = (NeededWeight(tuple(each["names"]), each["dtype"], tuple(each["shape"])) for each in form["weights"])
         return Conversion(form["code"], tuple(weights))
-    if (conversion := convert()).can_be_cached:
+    # Converting may have imported PyTorch, which takes its first precision from the environment.
+    if (conversion := convert()).can_be_cached and allows_tf32() == is_tf32:
         files.remember(key, json.dumps(asdict(conversion)).encode())
     return conversion
 
@@ -88,6 +91,12 @@ def _converter_digest() -> str | None:
         return None
     files = [file for pattern in _CONVERTER for file in _FARM.glob(pattern)]
     return key_of(versions | {str(file.relative_to(_FARM)): digest_of(file.read_bytes()) for file in files})
+
+
+def allows_tf32() -> bool:
+    """Whether PyTorch would use TF32 for a matmul on a GPU, as after `torch.set_float32_matmul_precision("high")`."""
+    # Each of PyTorch's ways to allow TF32 shows in this setting.
+    return (torch := sys.modules.get("torch")) is not None and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _has_default_settings() -> bool:

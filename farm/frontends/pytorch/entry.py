@@ -14,6 +14,7 @@ from torch.fx import Node
 from farm.errors import CompileError
 from farm.frontends import stablehlo as hlo
 from farm.frontends.pytorch import ops
+from farm.frontends.pytorch.conversions import allows_tf32
 from farm.runtime.module_calls import ModuleConvention
 from farm.runtime.structure import Structure
 
@@ -43,7 +44,7 @@ class Entry:
 
 def stablehlo_of(entry: Entry, label: str) -> str:
     try:
-        with hlo.Module() as module:
+        with hlo.Module(allows_tf32=allows_tf32()) as module:
             return _finish(module, entry, _declare(module, entry))
     except hlo.Unsupported as error:
         raise CompileError(f"{label} cannot be converted: {error}") from None

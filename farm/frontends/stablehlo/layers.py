@@ -6,6 +6,7 @@ from typing import Literal
 
 from farm.frontends.stablehlo.indexing import take
 from farm.frontends.stablehlo.movement import replaced, squeeze
+from farm.frontends.stablehlo.program import current
 from farm.frontends.stablehlo.reductions import Axes, mean, reduce
 from farm.frontends.stablehlo.tensor import (
     Operand,
@@ -17,7 +18,7 @@ from farm.frontends.stablehlo.tensor import (
     where,
     with_shape,
 )
-from farm.frontends.stablehlo.text import I64, DType, dimension_numbers, widened
+from farm.frontends.stablehlo.text import F32, I64, DType, dimension_numbers, widened
 
 
 def dot_general(
@@ -42,7 +43,10 @@ def dot_general(
         rhs_contracting_dimensions=sums[1],
     )
     dtype = left.dtype if dtype is None else dtype
-    return emit("dot_general", [left, right], dtype, shape, dot_dimension_numbers=numbers)
+    attributes = {"dot_dimension_numbers": numbers}
+    if current().allows_tf32 and left.dtype == F32:
+        attributes["precision_config"] = "[#stablehlo<precision HIGH>, #stablehlo<precision HIGH>]"
+    return emit("dot_general", [left, right], dtype, shape, **attributes)
 
 
 def matmul(left: Tensor, right: Tensor, dtype: DType | None = None, *, transpose_right: bool = False) -> Tensor:

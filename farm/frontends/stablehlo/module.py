@@ -39,8 +39,9 @@ class Range:
 class Module:
     """The module that this package's functions add their ops to, inside a `with` statement."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, allows_tf32: bool = False) -> None:
         self._program = Program()
+        self._program.allows_tf32 = allows_tf32
         self._names: dict[Value, str] = {}
 
     def __enter__(self) -> Self:

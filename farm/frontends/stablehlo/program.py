@@ -57,6 +57,8 @@ class Program:
         # This has the results of each op by what it computes, and the value of each symbolic size.
         self.known: ChainMap[Hashable, tuple[Value, ...]] = ChainMap()
         self.symbol_numbers = itertools.count()
+        # Whether a matmul may round f32 operands to TF32.
+        self.allows_tf32 = False
 
     def add(
         self,

@@ -61,16 +61,21 @@ def _einsum(node: Node) -> Tensor:
 
     def prepared(position: int) -> tuple[Tensor, str]:
         needed = output + "".join(labels[:position] + labels[position + 1 :])
-        x, own = _without_repeats(operands[position].widened(), labels[position])
+        x, own = _without_repeats(operands[position], labels[position])
         shape = [sizes[label][0] for label in own]
         summed = [axis for axis, label in enumerate(own) if label not in needed]
-        return hlo.reduce(hlo.broadcast_to(x, shape), "add", summed), "".join(label for label in own if label in needed)
+        # An operand that goes straight into a matmul stays narrow, so that it can use a GPU's matrix instructions.
+        x = hlo.broadcast_to(x, shape)
+        return hlo.reduce(x.widened(), "add", summed) if summed else x, "".join(
+            label for label in own if label in needed
+        )
 
     result, own = prepared(0)
     for position in range(1, len(operands)):
         (other, others), later = prepared(position), output + "".join(labels[position + 1 :])
         batch, summed = ([each for each in own if each in others and (each in later) == kept] for kept in (True, False))
-        result = hlo.dot_general(result, other, _axes(summed, own, others), _axes(batch, own, others))
+        pair = (result, other) if result.dtype == other.dtype else (result.widened(), other.widened())
+        result = hlo.dot_general(*pair, _axes(summed, own, others), _axes(batch, own, others), hlo.widened(other.dtype))
         own = "".join([*batch, *(each for each in own + others if each not in batch + summed)])
     return hlo.transpose(result, [own.index(label) for label in output]).astype(node.dtype(0))
 

@@ -1,5 +1,7 @@
 """Graphs as exporters write them, with dynamic sizes, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -284,3 +286,19 @@ def test_onnx_runtimes_quantized_and_fused_layers():
     )
     feed = {"x": normal(3, 4), "im": normal(3, 2, 3, 3), "q": random_bytes(3, 4), "qi": random_bytes(3, 2, 3, 3)}
     assert_like_onnxruntime(model, [feed])
+
+
+def test_narrow_operands_reach_the_matmuls_narrow():
+    model = model_of(
+        """
+        products (float16[8, 8] x, float16[1, 2, 4, 4] image) => (float16[8, 8] y, float16[1, 1, 1, 1] z) {
+            product = MatMul(x, x)
+            affine = Gemm(product, x, x)
+            y = Einsum<equation = "ij,kj->ik">(affine, x)
+            z = Conv(image, image)
+        }
+        """
+    )
+    code = load_bytes(model.SerializeToString(), "model.onnx").code.decode()
+    operands = re.findall(r"(?:dot_general|convolution).* : \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", code)
+    assert operands == [("f16", "f16")] * 4
