@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.yardstick.amdgcn_arithmetic import WAVE_SIZE, lane_mask, model, source, words_of
+from benchmarks.yardstick.amdgcn_arithmetic import WAVE_SIZE, lane_mask, model, model_of_parts, source, words_of
 from benchmarks.yardstick.banks import AMD_READ_128_GROUPS, adjacent_groups
 from benchmarks.yardstick.warps import (
     WORD,
@@ -172,7 +172,8 @@ def _results(name: str, operands: list[str], flags: Sequence[str]) -> dict[str, 
         names += words_of("exec")
     elif name.startswith("v_swap"):
         names.append(operands[1])
-    values = [] if flags else model(name, operands if name in _UPDATES_IN_PLACE else operands[count:])
+    sources = operands if name in _UPDATES_IN_PLACE else operands[count:]
+    values = model_of_parts(name, sources, flags) if flags else model(name, sources)
     written = {each: values[at] if at < len(values) else unknown for at, each in enumerate(names)}
     if name == "s_or_b64" and operands[:2] == ["exec", "exec"]:
         # This ends a conditional region. If all lanes entered it, all leave, even if the condition was unknown.

@@ -156,12 +156,29 @@ def model(name: str, operands: Sequence[str]) -> Sequence[Reader]:
     if base in _WORDS:
         results = [computed(_WORDS[base], *values)]
     elif base in _PAIRS:
-        results = [_on_pairs(lambda *x, word=word: _PAIRS[base](*x) >> 32 * word, operands) for word in (0, 1)]
+        # Only a right shift's low word depends on the high words, which LLVM leaves undefined if it can.
+        low = _on_pairs(_PAIRS[base], operands) if "shr" in base else computed(_PAIRS[base], *values)
+        results = [low, _on_pairs(lambda *x: _PAIRS[base](*x) >> 32, operands)]
     else:
         return []
     if unit == "s" and re.fullmatch(rf"({'|'.join(_LOGIC)}|lshl|lshr|ashr|bfe)_\w+", base):
         return [*results, computed(lambda *words: sum(words) != 0, *results)]
     return results
+
+
+def model_of_parts(name: str, operands: Sequence[str], flags: Sequence[str]) -> Sequence[Reader]:
+    """Model an instruction in its SDWA form, which may take a byte or a half of each operand."""
+    selections = dict(flag.partition(":")[::2] for flag in flags)
+    function = _WORDS.get(name.removeprefix("v_").removesuffix("_sdwa"))
+    if not function or selections.get("dst_sel") != "DWORD":
+        return []
+
+    def part(operand: str, selection: str) -> Reader:
+        bits = {"BYTE": 8, "WORD": 16, "DWORD": 32}[selection.partition("_")[0]]
+        first = bits * int(selection.partition("_")[2] or 0)
+        return computed(lambda x: x >> first & (1 << bits) - 1, source(operand))
+
+    return [computed(function, *(part(each, selections[f"src{at}_sel"]) for at, each in enumerate(operands)))]
 
 
 def _on_pairs(function: _Model, operands: Sequence[str]) -> Reader:

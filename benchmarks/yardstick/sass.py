@@ -72,6 +72,9 @@ def _function(elf: ELFFile, name: str, listing: str) -> Function:
         for axis, position, thread in zip("XYZ", block, (threads, 0, 0), strict=True):
             warp[f"SR_CTAID.{axis}"], warp[f"SR_TID.{axis}"] = position, thread
         warp["SR_LANEID"], warp["SR_CgaCtaId"] = warp.lanes, 0
+        # A 16-bit value may share a register with bits that were never written, and that change no result.
+        for number in range(registers):
+            warp[f"R{number}"] = 0
 
     symbols = [each.name for each in elf.get_section_by_name(".symtab").iter_symbols()]
     symbol = symbols.index(name)

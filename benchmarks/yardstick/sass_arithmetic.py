@@ -35,9 +35,11 @@ def source(operand: str, word: int = 0) -> Reader:
     """Read an operand, or a later word of one that is wider than 32 bits."""
     if re.fullmatch(r"-?0x[0-9a-f]+", operand):
         return constant(int(operand, 16) >> 32 * word, WARP_SIZE)
+    if operand[0] == "-" and word:
+        return computed(lambda low, high: ~high + (low == 0), source(operand[1:]), source(operand[1:], word))
     if operand[0] in "!~-":
         change = {"!": lambda x: x ^ 1, "~": operator.invert, "-": operator.neg}[operand[0]]
-        return unknown if word and operand[0] == "-" else computed(change, source(operand[1:], word))
+        return computed(change, source(operand[1:], word))
     if operand in ("RZ", "URZ", "SRZ", "PT", "UPT"):
         return ONE if operand.endswith("T") else ZERO
     if match := re.fullmatch(r"c\[0x0\]\[(0x\w+|U?RZ)\]", operand):
@@ -126,15 +128,19 @@ def _sum(values: Sequence[Reader], operands: Sequence[str]) -> list[Reader]:
 
 
 def _multiply_add(modifiers: Sequence[str], operands: Sequence[str], values: Sequence[Reader]) -> list[Reader]:
+    low_word = computed(lambda a, b, *terms: a * b + sum(terms), *values)
     if not {"WIDE", "HI"} & set(modifiers):
-        return [computed(lambda a, b, *terms: a * b + sum(terms), *values)]
+        return [low_word]
 
     def wide(high: Lanes, a: Lanes, b: Lanes, *terms: Lanes) -> Any:
         return (a * b if "U32" in modifiers else signed(a) * signed(b)) + (high << 32) + sum(terms)
 
+    def carries(high: Lanes, a: Lanes, b: Lanes, low: Lanes, *carry: Lanes) -> Any:
+        return wide(high, a, b, low, *carry).view(np.uint64) < (high << 32 | low).view(np.uint64)
+
     sources = source(operands[2], 1), *values
     high = computed(lambda *x: wide(*x) >> 32, *sources)
-    return [high] if "HI" in modifiers else [computed(wide, *sources), high]
+    return [*([] if "HI" in modifiers else [low_word]), high, computed(carries, *sources)]
 
 
 def _shift_add(modifiers: Sequence[str], operands: Sequence[str], values: Sequence[Reader]) -> list[Reader]:

@@ -188,7 +188,6 @@ def random_arithmetic(seed, bits):
     "seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.exhaustive)], ids=["few", "many"]
 )
 def test_the_interpreted_addresses_are_those_of_the_source(build, target, bits, seeds):
-    known = 0
     for seed in seeds:
         lines, compute = random_arithmetic(seed, bits)
         function = build(target, *lines, *shared_access("%offset", 4))
@@ -196,9 +195,7 @@ def test_the_interpreted_addresses_are_those_of_the_source(build, target, bits, 
         # On sm_90, the driver keeps the first KiB.
         want = compute(function.warp_size + np.arange(function.warp_size), np.arange(TRIPS)[:, None], 3)
         want += 1024 * (target == "sm_90a")
-        assert np.array_equal(got[got >= 0], want[got >= 0]), seed
-        known += (got >= 0).all()
-    assert known >= 0.5 * len(seeds)
+        assert np.array_equal(got, want), seed
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
