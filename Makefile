@@ -82,8 +82,8 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.dashboard
 
 gpu-check: $(READY) native
-	$(BIN)/python -m benchmarks.kernel_set out/timed
-	$(BIN)/farm pack-check examples/tensorflow --timed out/timed -o out/gpu-check.pyz
+	$(BIN)/python -m benchmarks.gpu_check out/gpu-check
+	$(BIN)/farm pack-check examples/tensorflow out/gpu-check/checked --timed out/gpu-check/timed $(if $(GPUS),-t $(GPUS)) -o out/gpu-check.pyz
 
 native: $(NATIVE)
 

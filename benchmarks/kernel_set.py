@@ -1,16 +1,11 @@
-"""Twelve kernels that stand for a model's work. As a script, it writes a project for `farm pack-check --timed`."""
+"""Twelve kernels that stand for a model's work."""
 
-import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.measuring import TARGETS
-from tests.support import write_project
 from tests.workers.compiler.xla import jax
 
 # Each matrix has 256 MiB, far more than a GPU's caches.
@@ -73,8 +68,3 @@ KERNELS = {
 def gpu_source(name: str) -> str:
     side = PRODUCT_SIDE if name == "matmul" else GPU_SIDE
     return KERNELS[name].source(side, side)
-
-
-if __name__ == "__main__":
-    project = write_project(Path(sys.argv[1]), {name: gpu_source(name) for name in KERNELS}, TARGETS)
-    shutil.copy(Path(__file__).with_name("torch_peers.py"), project / "peers.py")

@@ -5,20 +5,23 @@ differs. `check_packing.py` describes the archive.
 """
 
 import argparse
+import fnmatch
 import json
 import sys
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from farm.errors import FarmError
-from farm.measuring.check_timing import Timings
+from farm.measuring.check_timing import Expectations, Timings
+from farm.runtime.artifact_folder import read_descriptions
 from farm.runtime.dtypes import Array, dtype_named
 from farm.runtime.loading import load
+from farm.runtime.program import Program
 
 # Device libraries and libm differ in their last digits, and formulas built on them magnify that.
 _TOLERANCES = {
@@ -33,7 +36,7 @@ _TOLERANCES = {
 _FLOAT8_TOLERANCE = 0.25
 # A timed kernel's results are too large to store, so this many of their elements are compared.
 _SAMPLES = 10_007
-# The check stops after this many failures if no kernel has run at all, as when there is no driver.
+# If no kernel has run at all, as when there is no driver, only this many failures are printed.
 _MAX_FAILURES_TO_RUN = 5
 
 
@@ -42,8 +45,19 @@ def sample_of(result: Array) -> Array:
     return result.reshape(-1)[np.linspace(0, result.size - 1, min(result.size, _SAMPLES)).astype(np.int64)]
 
 
-def difference(got: Array, want: Array) -> str | None:
-    """Describe how two arrays differ beyond their dtype's tolerance, or return None if they agree."""
+def thinned(array: Array, shape: Sequence[int]) -> Array:
+    """Cut an array down to a shape, by taking evenly spaced positions along each dimension, from first to last."""
+    for axis, (size, wanted) in enumerate(zip(array.shape, shape, strict=True)):
+        if wanted < size:
+            array = array.take(np.linspace(0, size - 1, wanted).astype(np.int64), axis)
+    return array
+
+
+def difference(got: Array, want: Array, tolerance_of_sums: float | None = None) -> str | None:
+    """Describe how two arrays differ beyond their dtype's tolerance, or return None if they agree.
+
+    The error of a sum goes by its terms, not by its own value. So `tolerance_of_sums` counts the typical result too.
+    """
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
     # Integers and booleans have no tolerance, and must be equal.
@@ -51,22 +65,16 @@ def difference(got: Array, want: Array) -> str | None:
     tolerance = _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name)
     if tolerance:
         precise = np.complex128 if want.dtype.kind == "c" else np.float64
-        agrees = np.isclose(
-            got.astype(precise), want.astype(precise), rtol=tolerance, atol=tolerance / 10, equal_nan=True
-        )
+        have, expected, floor = got.astype(precise), want.astype(precise), 0.1
+        if tolerance_of_sums and (finite := np.abs(expected[np.isfinite(expected)])).size:
+            tolerance, floor = tolerance_of_sums, float(np.sqrt(np.mean(finite**2)))
+        agrees = np.isclose(have, expected, rtol=tolerance, atol=tolerance * floor, equal_nan=True)
     if not (wrong := np.flatnonzero(~agrees)).size:
         return None
     return f"{wrong.size} of {want.size} differ; element {wrong[0]} is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
 
 
-@dataclass(frozen=True)
-class _Verdict:
-    # This is None if the kernel could not be loaded or run.
-    target: str | None
-    problem: str | None = None
-
-
-def _check(folder: Path, target: str | None, timings: Timings | None) -> _Verdict:
+def _first_problem(folder: Path, program: Program, timings: Timings | None) -> str | None:
     """Run one kernel's cases, up to the first that is wrong. With `timings`, a kernel that is right is timed too."""
 
     def array(spec: dict[str, Any]) -> Array:
@@ -74,41 +82,70 @@ def _check(folder: Path, target: str | None, timings: Timings | None) -> _Verdic
         stored = np.frombuffer(values, dtype_named(spec["dtype"]), spec["count"], spec["offset"])
         return np.resize(stored, spec["shape"])
 
-    values, program = (folder / "values.bin").read_bytes(), load(folder, target)
+    values = (folder / "values.bin").read_bytes()
     for case in json.loads((folder / "cases.json").read_text()):
         inputs = list(map(array, case["inputs"]))
         results = program.call_flat(*inputs)
         results = results if isinstance(results, tuple) else (results,)
         for got, want in zip(results, case["expected"], strict=True):
-            if problem := difference(sample_of(got) if timings else got, array(want)):
-                return _Verdict(program.target, f"shapes {[each['shape'] for each in case['inputs']]}: {problem}")
+            compared = sample_of(thinned(got, want["sample_of"])) if "sample_of" in want else got
+            if problem := difference(compared, array(want), case.get("tolerance")):
+                return f"shapes {[each['shape'] for each in case['inputs']]}: {problem}"
         if timings:
-            timings.add(folder.name, program, inputs, results)
-    return _Verdict(program.target)
+            timings.add(folder.name, program, inputs, results, Expectations(**case["timing"]))
+    return None
+
+
+class _Tally:
+    """Runs kernels, and counts how they fare."""
+
+    def __init__(self, target: str | None) -> None:
+        self._target = target
+        self.passed, self.failed, self.skipped = 0, 0, 0
+        self.targets_run: set[str] = set()
+        # This has the error of each kernel that could not be loaded or run.
+        self._errors: dict[Path, str] = {}
+
+    def run(self, folder: Path, timings: Timings | None) -> None:
+        try:
+            problem = _first_problem(folder, program := load(folder, self._target), timings)
+        except FarmError as error:
+            self._errors[folder] = str(error)
+            return
+        self.targets_run.add(program.target)
+        if problem:
+            print(f"{folder.name}: {problem}", flush=True)
+            self.failed += 1
+        else:
+            self.passed += 1
+
+    def count_errors(self) -> None:
+        """Count each error as a failure, unless the kernel was not built for any target that has run here."""
+        for folder, error in self._errors.items():
+            if self.targets_run and self.targets_run.isdisjoint(read_descriptions(folder)):
+                self.skipped += 1
+                continue
+            self.failed += 1
+            if self.targets_run or self.failed <= _MAX_FAILURES_TO_RUN:
+                print(f"{folder.name}: {error}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run the packed kernels and compare them with their expected values.")
     parser.add_argument("--target", help="the default is the best one for this machine")
-    target = parser.parse_args().target
-    passed, failed, targets_run = 0, 0, set()
+    parser.add_argument("--only", default="*", metavar="GLOB", help="run only the kernels whose names match")
+    arguments = parser.parse_args()
+    tally = _Tally(arguments.target)
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(sys.argv[0]) as archive, np.errstate(all="ignore"):
         archive.extractall(scratch)
         timings = Timings(Path(scratch))
-        for folder in (*sorted(Path(scratch).glob("kernels/*")), *sorted(Path(scratch).glob("timed/*"))):
-            try:
-                verdict = _check(folder, target, timings if folder.parent.name == "timed" else None)
-            except FarmError as error:
-                verdict = _Verdict(None, str(error))
-            if verdict.target:
-                targets_run.add(verdict.target)
-            if verdict.problem:
-                print(f"{folder.name}: {verdict.problem}")
-                failed += 1
-            else:
-                passed += 1
-            if failed >= _MAX_FAILURES_TO_RUN and not targets_run:
-                break
+        for part in ("kernels", "timed"):
+            for folder in sorted(Path(scratch).glob(f"{part}/*")):
+                if fnmatch.fnmatchcase(folder.name, arguments.only):
+                    tally.run(folder, timings if part == "timed" else None)
+        tally.count_errors()
     timings.show()
-    print(f"{', '.join(sorted(targets_run)) or 'nothing ran'}: {passed} passed, {failed} failed")
-    sys.exit(1 if failed or not passed else 0)
+    targets = ", ".join(sorted(tally.targets_run)) or "nothing ran"
+    skipped = f", {tally.skipped} not built for this target" if tally.skipped else ""
+    print(f"{targets}: {tally.passed} passed, {tally.failed} failed{skipped}")
+    sys.exit(1 if tally.failed or not tally.passed else 0)

@@ -19,10 +19,11 @@ from typing import Any
 import numpy as np
 
 from farm.errors import ArgumentError, UsageError
-from farm.measuring.check import sample_of
+from farm.measuring.check import sample_of, thinned
+from farm.measuring.check_settings import Settings
 from farm.measuring.check_timing import PEERS
 from farm.runtime import Program
-from farm.runtime.artifact_folder import WEIGHTS
+from farm.runtime.artifact_folder import WEIGHTS, read_descriptions
 from farm.runtime.dtypes import Array, dtype_named
 
 _PACKAGE = Path(__file__).parent.parent
@@ -51,18 +52,54 @@ _UNRANKED_SHAPES: list[list[tuple[int, ...]]] = [
 ]
 # In each case, every dynamic size takes one of these values.
 _DYNAMIC_SIZES = (67, 1, 0)
-# Inputs repeat with a prime period, which never lines up with a block size and lets the archive compress. Timed kernels
-# have the longer one.
+# Inputs repeat with a prime period, which never lines up with a block size and lets the archive compress. Kernels that
+# are timed, or whose arguments have ranges, have the longer one.
 _PERIOD, _LONG_PERIOD = 37, 4099
+# Of a kernel whose arguments have ranges, a result with more elements than this is stored only as a sample.
+_MAX_WHOLE_RESULT = 2**18
 _SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
 
 
 @dataclass(frozen=True)
 class Built:
-    """Built kernels: a folder that has a folder for each, and each one's CPU code, which gives the expected values."""
+    """Built kernels: a folder that has a folder for each, and each one's CPU code, which gives the expected values.
+
+    A timed kernel's reference may have smaller shapes. It then gets, and stands for, what `thinned` leaves of each
+    argument and result.
+    """
 
     folder: Path
     references: Mapping[str, Program]
+    settings: Mapping[str, Settings]
+
+    def kernel(self, name: str) -> "_Kernel":
+        description = next(iter(read_descriptions(self.folder / name).values()))
+        return _Kernel(name, description, self.references[name], self.settings.get(name, Settings()))
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    name: str
+    description: Mapping[str, Any]
+    reference: Program
+    settings: Settings
+
+    @property
+    def arguments(self) -> list[dict[str, Any]]:
+        return list(self.description["signature"]["arguments"])
+
+    def periods(self) -> list[Array]:
+        """Return, for each argument, the values that it repeats."""
+        random, dtypes = np.random.default_rng(0), [dtype_named(each["dtype"]) for each in self.arguments]
+        if (ranges := self.settings.ranges) is None:
+            return [_ordinary(random, dtype, _LONG_PERIOD) for dtype in dtypes]
+        if len(ranges) != len(dtypes):
+            raise UsageError(f"{self.name} takes {len(dtypes)} arguments, but has {len(ranges)} `ranges`")
+        return [_within(random, dtype, *bounds) for dtype, bounds in zip(dtypes, ranges, strict=True)]
+
+    def results(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        results = self.reference.call_flat(*inputs)
+        return results if isinstance(results, tuple) else [results]
 
 
 def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path | None = None) -> list[str]:
@@ -77,8 +114,8 @@ def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path |
         if peers and peers.exists():
             archive.write(peers, PEERS)
         for part, (built, cases_for) in parts.items():
-            for name, reference in built.references.items():
-                if not (cases := list(cases_for(reference, values := _Values()))):
+            for name in built.references:
+                if not (cases := list(cases_for(built.kernel(name), values := _Values()))):
                     left_out.append(name)
                     continue
                 archive.writestr(f"{part}/{name}/cases.json", json.dumps(cases))
@@ -91,10 +128,11 @@ def pack(output: Path, checked: Built, timed: Built | None = None, peers: Path |
     return left_out
 
 
-def check_timeable(name: str, reference: Program) -> None:
-    """Raise UsageError unless the kernel's calls can be captured in a graph, which is how it is timed."""
-    if reference.metadata.get("workspace_bytes") is None:
-        raise UsageError(f"{name} cannot be timed: that takes static shapes, and no control flow by values")
+def check_timeable(built: Built) -> None:
+    """Raise UsageError unless every kernel's calls can be captured in a graph, which is how it is timed."""
+    for name in built.references:
+        if built.kernel(name).description.get("workspace_bytes") is None:
+            raise UsageError(f"{name} cannot be timed: that takes static shapes, and no control flow by values")
 
 
 class _Values(bytearray):
@@ -107,28 +145,47 @@ class _Values(bytearray):
         self.extend(array.tobytes())
         return spec
 
-
-def _results_of(reference: Program, inputs: Sequence[Array]) -> Sequence[Array]:
-    results = reference.call_flat(*inputs)
-    return results if isinstance(results, tuple) else [results]
+    def add_sample(self, result: Array) -> dict[str, Any]:
+        return self.add(sample_of(result)) | {"sample_of": result.shape}
 
 
-def _cases(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
-    """Yield a case for each set of inputs that the kernel accepts."""
-    for inputs in inputs_for(reference.metadata["signature"]["arguments"]):
-        with contextlib.suppress(ArgumentError):
-            expected = _results_of(reference, inputs)
-            yield {"inputs": [*map(values.add, inputs)], "expected": [*map(values.add, expected)]}
+def _cases(kernel: _Kernel, values: _Values) -> Iterator[dict[str, Any]]:
+    """Yield the cases that the settings ask for, or else those of the usual ones that the kernel accepts."""
+    settings = kernel.settings
+    if settings.ranges is None and settings.shapes is None:
+        for inputs in inputs_for(kernel.arguments):
+            with contextlib.suppress(ArgumentError):
+                expected = [*map(values.add, kernel.results(inputs))]
+                yield {"inputs": [*map(values.add, inputs)], "expected": expected, "tolerance": settings.tolerance}
+        return
+    periods = kernel.periods()
+    for shapes in settings.shapes or [[each["shape"] for each in kernel.arguments]]:
+        if len(shapes) != len(periods) or any(shape is None or None in shape for shape in shapes):
+            raise UsageError(
+                f"{kernel.name}: each case of `shapes` must give the sizes of all {len(periods)} arguments"
+            )
+        results = kernel.results(list(map(np.resize, periods, shapes)))
+        yield {
+            "inputs": [*map(values.add, periods, shapes)],
+            "expected": [
+                (values.add_sample if each.size > _MAX_WHOLE_RESULT else values.add)(each) for each in results
+            ],
+            "tolerance": settings.tolerance,
+        }
 
 
-def _timed_case(reference: Program, values: _Values) -> Iterator[dict[str, Any]]:
+def _timed_case(kernel: _Kernel, values: _Values) -> Iterator[dict[str, Any]]:
     """Yield one case. Its tensors are large, so only one period of each input and a sample of each result are kept."""
-    random, arguments = np.random.default_rng(0), reference.metadata["signature"]["arguments"]
-    periods = [(_ordinary(random, dtype_named(each["dtype"]), _LONG_PERIOD), each["shape"]) for each in arguments]
-    expected = _results_of(reference, [np.resize(*each) for each in periods])
+    periods, shapes = kernel.periods(), [each["shape"] for each in kernel.arguments]
+    smaller = [each["shape"] for each in kernel.reference.metadata["signature"]["arguments"]]
+    if list(map(len, shapes)) != [None if shape is None or None in shape else len(shape) for shape in smaller]:
+        raise UsageError(f"the smaller version of {kernel.name} must take static arguments of the same ranks")
+    inputs = [thinned(np.resize(*each), shape) for *each, shape in zip(periods, shapes, smaller, strict=True)]
     yield {
-        "inputs": [values.add(*each) for each in periods],
-        "expected": [values.add(sample_of(each)) for each in expected],
+        "inputs": [*map(values.add, periods, shapes)],
+        "expected": [*map(values.add_sample, kernel.results(inputs))],
+        "tolerance": kernel.settings.tolerance,
+        "timing": kernel.settings.model_dump(include={"flops", "goal", "goal_of"}),
     }
 
 
@@ -163,6 +220,14 @@ def _ordinary(random: np.random.Generator, dtype: np.dtype[Any], count: int = _P
         low, high = {"b": (0, 2), "i": (-50, 50), "u": (0, 100)}[dtype.kind]
         return random.integers(low, high, count).astype(dtype)
     real, imaginary = random.uniform(-2, 4, (2, count))
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+
+
+def _within(random: np.random.Generator, dtype: np.dtype[Any], low: float, high: float) -> Array:
+    """Draw one period of values from a range. For integers and booleans, that includes both of its ends."""
+    if dtype.kind in "biu" or "int" in dtype.name:
+        return random.integers(int(low), int(high), _LONG_PERIOD, endpoint=True).astype(dtype)
+    real, imaginary = random.uniform(low, high, (2, _LONG_PERIOD))
     return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
 

@@ -32,14 +32,21 @@ def _median_seconds(run: Callable[[], object]) -> float:
     return statistics.median(rounds[1:])
 
 
+def _donations(program: Program) -> dict[int, int]:
+    """Return the argument that each result overwrites, if any. Without that, a step would copy its whole KV cache."""
+    arguments = program.metadata["signature"]["arguments"]
+    return {each["donated_to"]: number for number, each in enumerate(arguments) if each.get("donated_to") is not None}
+
+
 class Stopwatch:
     """Times code that runs on the host, as the simulator's does too. Each method returns the seconds for one call."""
 
     TORCH_DEVICE = "cpu"
 
     def kernel(self, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> float:
-        out = tuple(map(np.empty_like, results))
-        return _median_seconds(lambda: program.call_flat(*inputs, out=out))
+        arguments, donated = list(map(np.copy, inputs)), _donations(program)
+        out = tuple(arguments[donated[at]] if at in donated else np.empty_like(each) for at, each in enumerate(results))
+        return _median_seconds(lambda: program.call_flat(*arguments, out=out))
 
     def copy(self, size: int) -> float:
         source, destination = np.ones((2, size), np.uint8)
@@ -71,7 +78,10 @@ class _GpuStopwatch(Stopwatch):
             raise RunError(f"{name} failed on {self._gpu} with status {status}")
 
     def kernel(self, program: Program, inputs: Sequence[Array], results: Sequence[Array]) -> float:
-        arguments, out = list(map(self._uploaded, inputs)), tuple(map(self._uploaded, results))
+        arguments, donated = list(map(self._uploaded, inputs)), _donations(program)
+        out = tuple(
+            arguments[donated[at]] if at in donated else self._uploaded(each) for at, each in enumerate(results)
+        )
         workspace = self._uploaded(np.zeros(program.metadata["workspace_bytes"] or 1, np.uint8))
         return self._time_in_graph(
             lambda stream: program.call_flat(*arguments, out=out, workspace=workspace, stream=stream)
