@@ -155,8 +155,12 @@ def _cases(kernel: _Kernel, values: _Values) -> Iterator[dict[str, Any]]:
     if settings.ranges is None and settings.shapes is None:
         for inputs in inputs_for(kernel.arguments):
             with contextlib.suppress(ArgumentError):
-                expected = [*map(values.add, kernel.results(inputs))]
-                yield {"inputs": [*map(values.add, inputs)], "expected": expected, "tolerance": settings.tolerance}
+                results = kernel.results(inputs)
+                yield {
+                    "inputs": [*map(values.add, inputs)],
+                    "expected": [*map(values.add, results)],
+                    "tolerance": settings.tolerance,
+                }
         return
     periods = kernel.periods()
     for shapes in settings.shapes or [[each["shape"] for each in kernel.arguments]]:
