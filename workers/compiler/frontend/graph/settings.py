@@ -26,6 +26,8 @@ class SpecializeSettings:
 
     # An unranked broadcast gets this many loops. A call whose shapes need more, even after merging, fails.
     max_rank: int
+    # If this is false, a GPU's kernels may count a tensor's elements in 32 bits.
+    index_64bit: bool = False
     # A few long rows are split, because each has only one thread group, and those cannot fill a GPU.
     rows: Splitting = Splitting(8192, results_below=256, length_above=32768)
     columns: Splitting = Splitting(256, results_below=2**15, length_above=1024)
@@ -56,7 +58,7 @@ class SpecializeSettings:
 
 def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
     if not target.cpu:
-        return SpecializeSettings(options.max_supported_rank)
+        return SpecializeSettings(options.max_supported_rank, index_64bit=options.index_64bit)
     # Once a matrix is too large for the caches, it matters that a CPU's prefetcher follows only so many rows at once.
     columns = Splitting(32, results_below=_UNLIMITED, length_above=128, elements_above=2**19)
     if options.reduction_2d_tile_sizes:

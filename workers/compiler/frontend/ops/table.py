@@ -4,7 +4,8 @@ from workers.compiler.frontend.ops import elementwise, linalg_nest, primitives, 
 from workers.compiler.frontend.ops.factorizations import calls, lowerings
 from workers.compiler.frontend.ops.fourier import fft
 from workers.compiler.frontend.ops.host import assertions, control_flow, custom_call, shape_dialect, user_kernel
-from workers.compiler.frontend.ops.linear_algebra import convolution, dot, ragged_dot
+from workers.compiler.frontend.ops.linear_algebra import dot, ragged_dot
+from workers.compiler.frontend.ops.linear_algebra.convolution.lowering import convolution
 from workers.compiler.frontend.ops.movement import bitcast, concatenate, gather, scatter, slices, tensor_dialect
 from workers.compiler.frontend.ops.op import Lowering
 from workers.compiler.frontend.ops.reductions import batch_norm, chlo_scan, reduce, select_and_scatter, windows
@@ -21,11 +22,11 @@ _HLO: dict[str, Lowering] = {
     "case": control_flow.case,
     "cholesky": lowerings.cholesky,
     "concatenate": concatenate.concatenate,
-    "convolution": convolution.convolution,
+    "convolution": convolution,
     "custom_call": custom_call.custom_call,
     "dot": dot.dot,
     "dot_general": dot.dot_general,
-    "dynamic_conv": convolution.convolution,
+    "dynamic_conv": convolution,
     "dynamic_gather": gather.gather,
     "dynamic_pad": slices.pad,
     "dynamic_reduce_window": windows.reduce_window,

@@ -148,8 +148,8 @@ class TileCopy:
     def _copy_async(self, corner: Point, buffer: Unsigned) -> None:
         for distance in self._distances:
             at, is_inside = self._located(corner, distance, clamps=not self._reading.has_one_load)
-            source = self._operand.pointer(at, self._reading.axis)
-            self._block.run(CopyAsync(), self._cursor.pointer(buffer, distance), source, is_inside.value)
+            source, is_read = self._operand.source(at, self._reading.axis)
+            self._block.run(CopyAsync(), self._cursor.pointer(buffer, distance), source, (is_inside & is_read).value)
 
     def _load(self, corner: Point) -> Carried:
         chunks = []

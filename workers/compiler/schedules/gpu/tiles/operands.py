@@ -7,21 +7,21 @@ that is then erased, and the addresses of its loads are examined.
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Block, Value, defining_op, producer_of
+from workers.compiler.ir.core import Block, Op, Value, defining_op, ops_in, producer_of
 from workers.compiler.ir.integers import Bit, Unsigned, all_of
 from workers.compiler.kernels.body import Subgraph
 from workers.compiler.schedules.gpu.block import gpu_index
 from workers.compiler.schedules.gpu.primitives import CHUNK_BYTES
 from workers.compiler.schedules.gpu.tiles.shared import OUTER, K, Point
 from workers.compiler.schedules.gpu.vectorizer import GpuVectorizer
-from workers.compiler.schedules.vectorize.lanes import Address, Lanes, Ramp, is_uniform
+from workers.compiler.schedules.vectorize.lanes import Address, Lanes, Ramp, as_integer, is_uniform
 from workers.compiler.schedules.vectorize.reduction import SERIAL
-from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize, Vectorizer
+from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize, Emitted, Vectorizer
 
 # Each of these ops gives a multiple of whatever divides both of its last two operands, or its only one.
 _KEEPS_DIVISORS = ("addi", "subi", "minui", "minsi", "maxui", "maxsi", "remui", "remsi", "select")
@@ -56,15 +56,35 @@ class Operand:
         narrowing = "arith.trunci" if self.stored_as.startswith("i") else "arith.truncf"
         return back.value(narrowing, [vector], vectors.vector_of(self.stored_as, lanes.width))
 
-    def pointer(self, at: Point, axis: str) -> Value:
-        """Return the address of a chunk of an operand that `is_plain`."""
+    @property
+    def guarded(self) -> tuple[Value | None, Subgraph]:
+        """Split a prologue of the form `element if condition else 0`, as padding is. Any other has no condition."""
+        branch = defining_op(self.prologue.values[0])
+        if branch is not None and branch.name == "scf.if" and len(branch.results) == 1:
+            then, otherwise = (region.blocks[0] for region in branch.regions)
+            element, padding = (ops_in(each)[-1].operands[0] for each in (then, otherwise))
+            if _has_no_bit_set(padding):
+                return branch.operands[0], Subgraph([element], [*self.prologue.blocks, then])
+        return None, self.prologue
+
+    def source(self, at: Point, axis: str) -> tuple[Value, Bit]:
+        """Return the address of a chunk of an operand that `is_plain`, and whether to read it. If not, it is zeros."""
         lanes = aligned_lanes(self.width)
         lanes.takes_whole_strips = True
         self.bind(lanes, at, axis)
-        load = producer_of(self.prologue.values[0])
-        (address,) = lanes.evaluate(Subgraph([load.operands[0]], self.prologue.blocks))
+        condition, element = self.guarded
+        wanted = [producer_of(element.values[0]).operands[0], *([] if condition is None else [condition])]
+        address, *conditions = lanes.evaluate(Subgraph(wanted, element.blocks))
         assert isinstance(address, Address) and isinstance(address.position, Ramp)
-        return address.pointer(address.position.first, self.stored_as)
+        is_read = all_of(Bit(cast(Value, each)) for each in conditions)
+        return address.pointer(address.position.first, self.stored_as), is_read
+
+
+def _has_no_bit_set(value: Value) -> bool:
+    if (op := defining_op(value)) is None or op.name != "arith.constant":
+        return False
+    number = op.attributes["value"].value
+    return bool(number == 0 and math.copysign(1, number) > 0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +96,7 @@ class Reading:
     # Where this holds, a chunk along `axis` is wholly inside the operand or outside, and each load is an aligned
     # vector.
     is_aligned: Bit
-    # The prologue only loads, so a chunk can be copied without passing through registers.
+    # The prologue only loads, or gives zeros in place of that, so a chunk need not pass through registers.
     is_plain: bool = False
     # The prologue loads nothing but the chunk, so its address may be computed for a point outside the operand.
     has_one_load: bool = False
@@ -97,6 +117,16 @@ class _AlignedVectorizer(GpuVectorizer):
 
     def is_vector_access(self, address: Address, position: Ramp) -> Bit:
         return Bit(position.step.known == 1)
+
+    def _emit(self, op: Op, operands: list[Emitted]) -> Sequence[Emitted]:
+        """Keep a strip whole when it moves by a multiple of its length, as it does to the start of a part of K."""
+        results = super()._emit(op, operands)
+        if op.name == "arith.addi" and isinstance(total := results[0], Ramp):
+            ramp, distance = sorted(operands, key=is_uniform)
+            is_moved = isinstance(ramp, Ramp) and ramp.strip and is_uniform(distance)
+            if is_moved and _sizes_that_align([as_integer(distance)], self.width) == []:
+                return [replace(total, strip=self.width)]
+        return results
 
 
 def aligned_lanes(width: int) -> _AlignedVectorizer:
@@ -131,9 +161,12 @@ def reading_of(operand: Operand) -> Reading:
             sizes = _sizes_that_align([operand.extents[axis], *firsts], operand.width) if is_contiguous else None
         # Along an axis that only repeats the elements, the other one may still be contiguous.
         if sizes is not None and (firsts or axis == OUTER):
-            value = operand.prologue.values[0]
+            condition, element = operand.guarded
+            (value,) = element.values
             is_load = (op := defining_op(value)) is not None and op.name == "llvm.load"
             is_plain = is_load and bool(firsts) and str(value.type) == operand.stored_as
+            # An address is computed whatever the condition, so it must not depend on a load that the condition guards.
+            is_plain &= condition is None or len(lanes.loads) == 1
             is_aligned = all_of((Unsigned(size) % operand.width).equals(0) for size in sizes)
             return Reading(axis, is_aligned, is_plain, len(lanes.loads) == 1)
         if fallback.is_scalar or (firsts and is_contiguous):

@@ -4,8 +4,9 @@
         out[...] = sum(image[sample, feature, position * stride + offset] * filter[output, feature, offset]
                        for (offset, feature) in K)
 
-The image is padded beforehand, so that the matmul has no branches. The result has its features last in memory, whatever
-layout the op names: see `graph/layouts.py`. Three kinds of convolution go another way:
+For a CPU the image is padded beforehand, so that the matmul has no branches. `windows.py` has a GPU's way. The result
+has its features last in memory, whatever layout the op names: see `graph/layouts.py`. Three kinds of convolution go
+another way:
 
     transposed  A matmul multiplies each pixel by every tap, and a second kernel adds up the products that land on each
                 result. No hole of the dilated image is ever multiplied.
@@ -14,15 +15,16 @@ layout the op names: see `graph/layouts.py`. Three kinds of convolution go anoth
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from workers.compiler.frontend.graph.builder import GraphBuilder
-from workers.compiler.frontend.graph.flow import Values, if_else
 from workers.compiler.frontend.graph.layouts import Order, in_order, inverse_of, laid_out, natural_order
 from workers.compiler.frontend.graph.nodes import Node, Splat
 from workers.compiler.frontend.ops.linear_algebra import packing
 from workers.compiler.frontend.ops.linear_algebra.contraction import MIN_TILED_WORK, full_precision
+from workers.compiler.frontend.ops.linear_algebra.convolution import alignment, windows
+from workers.compiler.frontend.ops.linear_algebra.convolution.description import FEATURE, SAMPLE, Convolution, count
 from workers.compiler.frontend.ops.linear_algebra.matmul import (
     TILED_ELEMENTS,
     Coordinates,
@@ -35,63 +37,14 @@ from workers.compiler.frontend.ops.linear_algebra.operand_types import allowed_r
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.frontend.ops.movement.slices import padded
 from workers.compiler.frontend.ops.op import TensorOp
-from workers.compiler.frontend.ops.reductions.window_axes import WindowAxis, window_axes, window_source
+from workers.compiler.frontend.ops.reductions.window_axes import window_axes, window_source
 from workers.compiler.ir.core import Value
-from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Bit, Index, Int, all_of, product, unflatten
 
 # Groups with fewer outputs than this would leave most of a matmul's lanes idle.
 _MIN_GROUP_OUTPUTS = 4
 # With dynamic sizes, a larger window is taken for a gradient's, whose products would far outnumber its results.
 _MAX_TRANSPOSED_TAPS = 1024
-
-
-@dataclass(frozen=True)
-class _Convolution:
-    """The image's dimensions are (sample, feature, *spatial), and the filter's are (output, feature, *offsets)."""
-
-    graph: GraphBuilder
-    image: Node
-    filter: Node
-    # These are the source's types of the image and of the filter, and the type of the sums.
-    elements: Sequence[str]
-    accumulator: str
-    axes: Sequence[WindowAxis]
-    # The group of an output chooses a range of the features or of the samples. At most one of these exceeds 1.
-    feature_groups: int
-    batch_groups: int
-    # The type to which a GPU may round f32 operands, if any.
-    rounding: str | None
-
-    @property
-    def groups(self) -> int:
-        return self.feature_groups * self.batch_groups
-
-    @property
-    def sizes(self) -> dict[Hashable, Int]:
-        """The size of each label. `sample`, `feature` and `output` count within one group."""
-        (samples, *_), (outputs, features, *_) = map(self.graph.sizes, (self.image, self.filter))
-        sizes: dict[Hashable, Int] = {"sample": samples // self.batch_groups, "feature": features}
-        sizes |= {"group": Int(self.groups), "output": outputs // self.groups}
-        for dim, axis in enumerate(self.axes):
-            sizes |= {("position", dim): axis.count_positions(), ("offset", dim): axis.window}
-        return sizes
-
-    def labels(self, name: str) -> list[Hashable]:
-        return [(name, dim) for dim in range(len(self.axes))]
-
-    def pixel_index(self, sizes: Coordinates, at: Coordinates, spatial: Index) -> Index:
-        # Multiplying by a false comparison drops the offset of the kind of group that is not in use.
-        sample = at["sample"] + at["group"] * (sizes["sample"] * (self.batch_groups > 1))
-        return [sample, at["feature"] + at["group"] * (sizes["feature"] * (self.feature_groups > 1)), *spatial]
-
-    def filter_factor(self, sizes: Coordinates) -> Factor:
-        offsets = self.labels("offset")
-
-        def index_at(at: Coordinates) -> Index:
-            return [at["output"] + at["group"] * sizes["output"], at["feature"], *(at[each] for each in offsets)]
-
-        return Factor(self.filter, self.elements[1], ["output", "feature", *offsets], index_at)
 
 
 def convolution(op: TensorOp) -> list[Node]:
@@ -119,12 +72,13 @@ def convolution(op: TensorOp) -> list[Node]:
     axes = window_axes(op, spatial, window, padding, "lhs_dilation", "rhs_dilation")
     filter_ = _reversed(graph, filter_, op.integers("window_reversal", [0] * len(spatial)))
 
-    accumulator = full_precision(op)
-    conv = _Convolution(
-        graph, image, filter_, op.elements[:2], accumulator, axes, feature_groups, batch_groups, allowed_rounding(op)
+    accumulator, rounding, element = full_precision(op), allowed_rounding(op), op.results[0].element
+    conv = Convolution(
+        graph, image, filter_, op.elements[:2], accumulator, axes, feature_groups, batch_groups, rounding, element
     )
-    result = in_order(graph, _algorithm_for(conv)(conv), inverse_of(layout))
-    return [graph.converted(result, accumulator, op.results[0].element)]
+    algorithm = _algorithm_for(conv)
+    result = in_order(graph, algorithm(conv), inverse_of(layout))
+    return [result if algorithm is windows.implicit_matmul else graph.converted(result, accumulator, element)]
 
 
 def _reversed(graph: GraphBuilder, filter_: Node, flips: Sequence[int]) -> Node:
@@ -138,27 +92,29 @@ def _reversed(graph: GraphBuilder, filter_: Node, flips: Sequence[int]) -> Node:
     return graph.reindexed(filter_, sizes, source_index, is_static=all(each.is_known for each in sizes), is_affine=True)
 
 
-def _algorithm_for(conv: _Convolution) -> Callable[[_Convolution], Node]:
-    """Choose how to compute a convolution. Each algorithm gives the dimensions (sample, output, *positions)."""
-    sizes = {label: size.known for label, size in conv.sizes.items()}
+def _algorithm_for(conv: Convolution) -> Callable[[Convolution], Node]:
+    """Choose how to compute a convolution. Each algorithm gives the dimensions (sample, output, *positions).
 
-    def count(known: Sequence[int | None]) -> float:
-        """A dynamic size is taken to be large."""
-        return 0 if 0 in known else math.prod(math.inf if size is None else size for size in known)
-
-    if count(list(sizes.values())) < MIN_TILED_WORK or conv.accumulator not in TILED_ELEMENTS:
+    Its elements are the sums, except that a GPU's implicit matmul converts them to the result's type itself.
+    """
+    sizes = conv.sizes
+    if count(sizes.values()) < MIN_TILED_WORK or conv.accumulator not in TILED_ELEMENTS:
         return _direct
-    if conv.groups > 1 and count([sizes["output"]]) < _MIN_GROUP_OUTPUTS:
+    has_few_outputs = count([sizes["output"]]) < _MIN_GROUP_OUTPUTS
+    if conv.groups > 1 and has_few_outputs:
         return _depthwise
     if not all(axis.base_dilation.is_exactly(1) for axis in conv.axes):
-        pixels = count([axis.size.known for axis in conv.axes])
-        positions, taps = (count([sizes[label] for label in conv.labels(name)]) for name in ("position", "offset"))
+        pixels = count(axis.size for axis in conv.axes)
+        positions, taps = (count(sizes[label] for label in conv.labels(name)) for name in ("position", "offset"))
         if pixels < positions or (pixels == math.inf and taps <= _MAX_TRANSPOSED_TAPS):
             return _transposed
-    return _implicit_matmul
+    if conv.graph.settings.has_few_threads:
+        return _implicit_matmul
+    # A GPU's tile would be nearly all padding for a blur of one plane, say.
+    return _direct if has_few_outputs and count([sizes["feature"]]) < _MIN_GROUP_OUTPUTS else windows.implicit_matmul
 
 
-def _with_padding(conv: _Convolution) -> _Convolution:
+def _with_padding(conv: Convolution) -> Convolution:
     """Return the same convolution, with its padding and its holes made part of the image."""
     if all(axis.is_always_inside for axis in conv.axes):
         return conv
@@ -175,7 +131,8 @@ def _with_padding(conv: _Convolution) -> _Convolution:
     return replace(conv, image=image, axes=axes)
 
 
-def _implicit_matmul(conv: _Convolution) -> Node:
+def _implicit_matmul(conv: Convolution) -> Node:
+    """This is a CPU's, which reads a padded image."""
     graph, sizes = conv.graph, conv.sizes
     positions, offsets = conv.labels("position"), conv.labels("offset")
     conv = _with_padding(conv)
@@ -184,7 +141,7 @@ def _implicit_matmul(conv: _Convolution) -> Node:
         spatial = window_source(conv.axes, [at[each] for each in positions], [at[each] for each in offsets])[1]
         return conv.pixel_index(sizes, at, spatial)
 
-    # A CPU's matmul stores its left operand anyway, in the type that it multiplies.
+    # A CPU's microkernel stores its left operand anyway, in the type that it multiplies.
     image = conv.image if graph.settings.cpu else rereadable(graph, conv.image)
     lhs, rhs = Factor(image, conv.elements[0], ["sample", "feature", *offsets], index_at), conv.filter_factor(sizes)
     # M and K follow the image through memory, unless the filter will be read in every run, and so has more say in K.
@@ -205,7 +162,9 @@ def _with_groups_joined(graph: GraphBuilder, node: Node) -> Node:
     return graph.viewed(moved, [*middle, groups * outputs])
 
 
-def _transposed(conv: _Convolution) -> Node:
+def _transposed(conv: Convolution) -> Node:
+    if not conv.graph.settings.has_few_threads:
+        conv = alignment.with_features_last(conv)
     graph, sizes = conv.graph, conv.sizes
     pixels, offsets = conv.labels("pixel"), conv.labels("offset")
     sizes |= dict(zip(pixels, (axis.size for axis in conv.axes), strict=True))
@@ -231,7 +190,9 @@ def _transposed(conv: _Convolution) -> Node:
         is_inside, pixel = window_source(conv.axes, position, taps)
         is_inside &= all_of(tap < axis.window for tap, axis in zip(taps, conv.axes, strict=True))
         group, output = unflatten(output, [sizes["group"], sizes["output"]])
-        return _zero_unless(conv, is_inside, lambda: graph.read(products, [group, sample, *pixel, *taps, output]))
+        return conv.zero_unless(
+            is_inside, conv.accumulator, lambda: graph.read(products, [group, sample, *pixel, *taps, output])
+        )
 
     return _summed_with_outputs_last(conv, product(counts), term)
 
@@ -241,18 +202,22 @@ def _remainder(number: Int, step: Int) -> Int:
     return Int(0) if step.is_exactly(1) else (number < 0).select((step - (0 - number) % step) % step, number % step)
 
 
-def _depthwise(conv: _Convolution) -> Node:
+def _depthwise(conv: Convolution) -> Node:
     """Store the dimension that the groups walk last, in both operands, so that the lanes read neighbours."""
 
     def with_last(node: Node, dimension: int) -> Node:
         order: Order = (*(dim for dim in natural_order(conv.graph, node) if dim != dimension), dimension)
         return in_order(conv.graph, laid_out(conv.graph, node, order), inverse_of(order))
 
-    conv = _with_padding(replace(conv, image=with_last(conv.image, grouped := 0 if conv.batch_groups > 1 else 1)))
+    conv = replace(conv, image=with_last(conv.image, grouped := SAMPLE if conv.batch_groups > 1 else FEATURE))
+    if not conv.graph.settings.has_few_threads and all(axis.size.known for axis in conv.axes):
+        return _direct(replace(conv, filter=with_last(conv.filter, 0)), clamps=True)
+    conv = _with_padding(conv)
     return _direct(replace(conv, image=with_last(conv.image, grouped), filter=with_last(conv.filter, 0)))
 
 
-def _direct(conv: _Convolution) -> Node:
+def _direct(conv: Convolution, *, clamps: bool = False) -> Node:
+    """With `clamps`, a term in the padding reads some pixel and drops it, which needs no branch. One must exist."""
     graph, sizes, offsets = conv.graph, conv.sizes, conv.labels("offset")
     filter_, k = conv.filter_factor(sizes), ["feature", *offsets] if conv.batch_groups > 1 else [*offsets, "feature"]
 
@@ -263,25 +228,21 @@ def _direct(conv: _Convolution) -> Node:
         at["sample"] = sample
         is_inside, source = window_source(conv.axes, position, [at[each] for each in offsets])
 
-        def multiplied() -> Value:
-            factors = graph.read(conv.image, conv.pixel_index(sizes, at, source)), filter_.read(graph, at)
-            return multiply(
-                graph, conv.accumulator, *map(graph.convert, factors, conv.elements, [conv.accumulator] * 2)
-            )
+        def multiplied(source: Index, is_kept: Bit) -> Value:
+            pixel, weight = graph.read(conv.image, conv.pixel_index(sizes, at, source)), filter_.read(graph, at)
+            if not is_kept.is_known:
+                pixel = is_kept.pick(pixel, graph.constant(0, conv.elements[0]))
+            factors = map(graph.convert, (pixel, weight), conv.elements, [conv.accumulator] * 2)
+            return multiply(graph, conv.accumulator, *factors)
 
-        return _zero_unless(conv, is_inside, multiplied)
+        if clamps:
+            return multiplied([is_inside.select(each, 0) for each in source], is_inside)
+        return conv.zero_unless(is_inside, conv.accumulator, lambda: multiplied(source, Bit(True)))
 
     return _summed_with_outputs_last(conv, product(sizes[label] for label in k), term)
 
 
-def _zero_unless(conv: _Convolution, condition: Bit, emit: Callable[[], Value]) -> Value:
-    def zero() -> Values:
-        return [conv.graph.constant(0, conv.accumulator)]
-
-    return if_else(condition, [ELEMENTS[conv.accumulator].signless], lambda: [emit()], zero)[0]
-
-
-def _summed_with_outputs_last(conv: _Convolution, length: Int, term: Callable[[Index, Int], Value]) -> Node:
+def _summed_with_outputs_last(conv: Convolution, length: Int, term: Callable[[Index, Int], Value]) -> Node:
     sizes, rank = conv.sizes, len(conv.axes)
     extents = [sizes["sample"], *(sizes[each] for each in conv.labels("position")), conv.graph.sizes(conv.filter)[0]]
     total = summed(conv.graph, conv.accumulator, extents, length, term)

@@ -1,0 +1,169 @@
+"""The implicit matmul of a GPU. Its left operand is the matrix of the image's windows, which never lies in memory:
+
+    windows[m, k] = image[row_start(m) + tap_start(k)] if the tap lies inside the image else 0
+
+The part for a row does not change along K, so LLVM moves it out of the main loop. The part for a tap is shared by all
+of a thread's rows. Both count whole chunks, in 32 bits. The schedule turns the branch into the condition of a copy that
+fills with zeros, so no padded image is stored.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from workers.compiler.frontend.graph.layouts import in_order, laid_out
+from workers.compiler.frontend.graph.nodes import Node
+from workers.compiler.frontend.ops.linear_algebra.convolution import alignment
+from workers.compiler.frontend.ops.linear_algebra.convolution.description import FEATURE, SAMPLE, Convolution
+from workers.compiler.frontend.ops.linear_algebra.matmul import Coordinates, Factor, Loops, matmul
+from workers.compiler.frontend.ops.movement.slices import dilated_size, undilated
+from workers.compiler.frontend.ops.reductions.window_axes import WindowAxis, window_source
+from workers.compiler.ir.contexts import front
+from workers.compiler.ir.core import Value
+from workers.compiler.ir.integers import Bit, Index, Int, flatten, product, unflatten
+
+_LIMIT_32_BIT = 2**31
+
+
+def implicit_matmul(original: Convolution) -> Node:
+    """Return the result in its own type, with the dimensions (sample, output, *positions)."""
+    graph, positions, offsets = original.graph, original.labels("position"), original.labels("offset")
+    if alignment.is_filter_gradient(original):
+        conv, last, m, k = alignment.with_samples_last(original), SAMPLE, [*positions, "sample"], ["feature", *offsets]
+    else:
+        conv, last, m, k = (
+            alignment.with_features_last(original),
+            FEATURE,
+            ["sample", *positions],
+            [*offsets, "feature"],
+        )
+    wanted = original.sizes
+    # The positions keep the very values that other ops will compare their sizes with.
+    sizes = conv.sizes | {label: wanted[label] for label in positions}
+    loops = Loops(["group"], m, ["output"], k, sizes)
+
+    def pixel_at(at: Coordinates) -> Index:
+        spatial = window_source(conv.axes, [at[each] for each in positions], [at[each] for each in offsets])[1]
+        return conv.pixel_index(sizes, at, spatial)
+
+    def entry_at(at: Coordinates) -> Index:
+        return [flatten([at[each] for each in group], [sizes[each] for each in group]) for group in (["group"], m, k)]
+
+    if all(map(_is_plain, conv.axes)):
+        lhs = Factor(conv.image, conv.elements[0], ["sample", "feature", *offsets], pixel_at)
+    else:
+        lhs = Factor(_windows(conv, loops, last), conv.elements[0], ["group", "m", "k"], entry_at)
+    total = matmul(graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator, conv.rounding)
+    result = _joined(conv, total, [wanted[label] for label in (*m, "output")])
+    return in_order(graph, result, tuple(map([*m, "output"].index, ["sample", "output", *positions])))
+
+
+def _is_plain(axis: WindowAxis) -> bool:
+    """Return whether an axis runs only along M or only along K, as in a 1 by 1 convolution and in its gradient."""
+    amounts = (axis.low + 1, axis.high + 1, axis.base_dilation, axis.window_dilation)
+    is_whole = axis.window.size == axis.size.size and all(each.is_exactly(1) for each in amounts)
+    return axis.is_trivial or is_whole
+
+
+def _joined(conv: Convolution, total: Node, sizes: Index) -> Node:
+    """Turn sums with the dimensions (group, ..., output in the group) into results with (..., output).
+
+    `sizes` has those after the group, less whatever was added to fill up chunks.
+    """
+    graph, (*middle, outputs) = conv.graph, sizes
+    if conv.groups == 1 and graph.shape(graph.sizes(total)[1:]) == graph.shape(sizes):
+        return graph.converted(graph.reshaped(total, sizes), conv.accumulator, conv.result)
+    # The conversion runs in the matmul's kernel, so that the kernel which moves the results reads narrow ones.
+    narrow = graph.materialize(graph.converted(total, conv.accumulator, conv.result))
+
+    def source_index(index: Index) -> Index:
+        group, output = unflatten(index[-1], [Int(conv.groups), outputs])
+        return [group, *index[:-1], output]
+
+    return graph.reindexed(narrow, [*middle, outputs * conv.groups], source_index)
+
+
+def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
+    """Describe the matrices [group, m, k]. `last` is the image's last dimension in memory, which holds the chunks."""
+    graph, width, order = conv.graph, alignment.chunk_length(conv), alignment.image_order(conv, last)
+    image, chunked = laid_out(graph, conv.image, order), "sample" if last == SAMPLE else "feature"
+    sizes = {**loops.sizes, chunked: loops.sizes[chunked] // width}
+    in_memory = [*graph.sizes(image)[:-1], graph.sizes(image)[-1] // width]
+    strides = {dim: product(in_memory[at + 1 :]) for at, dim in enumerate(order)}
+    extents = [loops.extent(group) for group in (loops.batch, loops.m, loops.k)]
+    type_ = _index_type(conv, [in_memory[0], in_memory[-1]], extents)
+    # The outermost label of M or of K is what remains after the divisions by the others.
+    divisors = {label: _Divisor(sizes[label], type_) for label in (*loops.m[1:], *loops.k[1:])}
+
+    def narrow(number: Int) -> Int:
+        return number if number.is_known else Int(number.typed(type_))
+
+    def split(counter: Int, labels: Sequence[Hashable]) -> dict[Hashable, Int]:
+        rest, coordinates = narrow(counter // width if chunked in labels else counter), {}
+        for label in reversed(labels[1:]):
+            rest, coordinates[label] = divisors[label].divide(rest)
+        return {labels[0]: rest, **coordinates}
+
+    def element_at(index: Index) -> Value:
+        group, m, k = index
+        at = {"group": narrow(group), **split(m, loops.m), **split(k, loops.k)}
+        group_sizes = {label: narrow(sizes[label]) for label in ("sample", "feature")}
+        sample, feature = conv.pixel_index(group_sizes, at, [])
+        row, tap, is_inside = sample * narrow(strides[SAMPLE]), feature * narrow(strides[FEATURE]), Bit(True)
+        for dim, wide_axis in enumerate(conv.axes):
+            numbers = {name: narrow(each) for name, each in vars(wide_axis).items() if isinstance(each, Int)}
+            axis, stride = replace(wide_axis, **numbers), narrow(strides[2 + dim])  # type: ignore[arg-type]
+            start, offset = at["position", dim] * axis.stride - axis.low, at["offset", dim] * axis.window_dilation
+            if not axis.is_always_inside:
+                exists, coordinate = undilated(start + offset, axis.size, axis.base_dilation)
+                is_inside &= exists
+                if not axis.base_dilation.is_exactly(1):
+                    start, offset = Int(0), coordinate
+            row, tap = row + start * stride, tap + offset * stride
+
+        def load() -> Value:
+            position = Int((row + tap).typed("index")) * width + (m if last == SAMPLE else k) % width
+            return front.value("farm.load", [image.buffer, position.value], image.element)
+
+        return conv.zero_unless(is_inside, conv.elements[0], load)
+
+    return graph.indexed(image.element, extents, [image], element_at)
+
+
+def _index_type(conv: Convolution, other_sizes: Index, extents: Index) -> str:
+    """Return i32 if it can count through M, K and the padded image. For dynamic sizes, the host checks that."""
+
+    def span(axis: WindowAxis) -> Int:
+        low, high = (each.at_least(0 - each) for each in (axis.low, axis.high))
+        return dilated_size(axis.size, axis.base_dilation) + low + high
+
+    spans = list(map(span, conv.axes))
+    steps = [each for axis in conv.axes for each in (axis.stride, axis.window_dilation, axis.base_dilation)]
+    bounds = [*extents, *spans, *steps, product(each.at_least(1) for each in (*other_sizes, *spans))]
+    are_too_large = [each.known is not None and each.known >= _LIMIT_32_BIT for each in bounds]
+    if conv.graph.settings.index_64bit or any(are_too_large):
+        return "index"
+    message = "a convolution's image of shape %s is too large for 32-bit indices once it is padded: set `index_64bit`"
+    conv.graph.check(message, [each.is_within(_LIMIT_32_BIT) for each in bounds], conv.graph.sizes(conv.image))
+    return "i32"
+
+
+class _Divisor:
+    """A size that a kernel divides by. It must be made in the host program, which finds a dynamic one's reciprocal.
+
+    A GPU has no instruction that divides. LLVM does the same for a constant, but it would neither do that for a dynamic
+    size, nor move a division that might be by 0 out of a loop.
+    """
+
+    def __init__(self, size: Int, type_: str) -> None:
+        self._size, self._reciprocal = size, None
+        if not size.is_known and type_ == "i32":
+            # This is 2^63 / size, rounded up. Its error times a number under 2^31 is too small to change a quotient.
+            self._reciprocal = Int(2**63 - 1) // size.at_least(1) + 1
+
+    def divide(self, number: Int) -> tuple[Int, Int]:
+        """Return the quotient and the remainder."""
+        if self._reciprocal is None or number.is_exactly(0):
+            return (number, number) if number.is_exactly(0) else (number // self._size, number % self._size)
+        wide, high, low = Int(number.typed("index")), self._reciprocal // 2**32, self._reciprocal % 2**32
+        quotient = Int(((wide * high + wide * low // 2**32) // 2**31).typed("i32"))
+        return quotient, number - quotient * Int(self._size.typed("i32"))
