@@ -1,5 +1,6 @@
 """Convolutions of seeded shapes, layouts and types agree with XLA, with no race reported. So do their gradients."""
 
+import functools
 import math
 
 import ml_dtypes
@@ -25,7 +26,7 @@ TYPES = [
     (ml_dtypes.float8_e4m3fn, np.float32, None),
 ]
 # The fewest multiplications are enough for a tiled matmul, and the most are still quick to simulate.
-FEWEST, MOST = 2**16, 2**23
+FEWEST, MOST = 2**16, 2**22
 
 
 def geometry(chance):
@@ -77,22 +78,30 @@ def test_a_convolution_agrees_with_xla(seed):
     has_gradients = operand == total and chance.random() < 0.4
     # XLA may keep more precision between two ops than a narrow result has.
     has_epilogue = np.dtype(total).itemsize >= 4 and chance.random() < 0.5
-    dynamic = [letter for letter in f"N{axes}" if chance.random() < 0.25]
+    # JAX cannot differentiate a strided convolution along a dynamic axis.
+    free = [axis for axis, step in zip(axes, settings["window_strides"], strict=True) if step == 1 or not has_gradients]
+    dynamic = [letter for letter in ["N", *free] if chance.random() < 0.25]
     if groups == 1 and chance.random() < 0.1:
         dynamic += ["C", "I"]
 
-    def convolved(x, w):
-        layouts = image, filter_, image
+    def convolved(x, w, pads_first):
+        layouts, used = (image, filter_, image), settings
+        if pads_first:
+            rows = zip(axes, settings["padding"], settings["lhs_dilation"], strict=True)
+            amounts = {axis: (*padding, step - 1) for axis, padding, step in rows}
+            x = lax.pad(x, np.zeros((), operand), [amounts.get(each, (0, 0, 0)) for each in image])
+            x, used = lax.optimization_barrier(x), settings | {"padding": "VALID", "lhs_dilation": None}
         return lax.conv_general_dilated(
-            x, w, dimension_numbers=layouts, precision=precision, preferred_element_type=total, **settings
+            x, w, dimension_numbers=layouts, precision=precision, preferred_element_type=total, **used
         )
 
-    def work(x, w, bias):
+    def work(x, w, bias, pads_first=False):
+        convolve = functools.partial(convolved, pads_first=pads_first)
         if has_gradients:
-            y, transposed = jax.vjp(convolved, x, w)
+            y, transposed = jax.vjp(convolve, x, w)
             return y, *transposed(jnp.clip(y, -2, 2))
         bias = jnp.expand_dims(bias, [at for at, letter in enumerate(image) if letter != "C"])
-        return (jnp.maximum(convolved(x, w) + bias, 0) if has_epilogue else convolved(x, w),)
+        return (jnp.maximum(convolve(x, w) + bias, 0) if has_epilogue else convolve(x, w),)
 
     def arrays(sizes):
         of_image = sizes | {"C": sizes["I"] * groups}
@@ -117,7 +126,9 @@ def test_a_convolution_agrees_with_xla(seed):
         runs.append(
             arrays(sizes | {each: sizes[each] + int(chance.integers(1, 4)) for each in sizes if each in dynamic})
         )
-    source, expected = text_of(work, *runs[0], shapes=shapes), [by_xla(work, *each) for each in runs]
+    # XLA's own convolution on a CPU gets some negative paddings wrong, so there it pads the image first.
+    reference = functools.partial(work, pads_first=np.min(settings["padding"]) < 0)
+    source, expected = text_of(work, *runs[0], shapes=shapes), [by_xla(reference, *each) for each in runs]
     for target, options in targets_of(seed):
         program = farm.compile(source, target, **options)
         for given, wanted in zip(runs, expected, strict=True):

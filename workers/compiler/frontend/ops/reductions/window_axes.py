@@ -28,6 +28,12 @@ class WindowAxis:
     # This promises that no window covers padding, where dynamic amounts of it do not show that.
     is_padded: bool = False
 
+    def with_numbers(self, change: Callable[[Int], Int]) -> "WindowAxis":
+        """Return the axis with a function, such as a conversion, applied to each of its numbers."""
+        numbers = (self.size, self.window, self.stride, self.low, self.high, self.base_dilation, self.window_dilation)
+        size, window, stride, low, high, base_dilation, window_dilation = map(change, numbers)
+        return WindowAxis(size, window, stride, low, high, base_dilation, window_dilation, self.is_padded)
+
     def count_positions(self) -> Int:
         """Return how many positions the window takes, which is the result's size."""
         padded = dilated_size(self.size, self.base_dilation) + self.low + self.high

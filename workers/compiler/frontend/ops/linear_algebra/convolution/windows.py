@@ -8,20 +8,21 @@ fills with zeros, so no padded image is stored.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 from workers.compiler.frontend.graph.layouts import in_order, laid_out
 from workers.compiler.frontend.graph.nodes import Node
 from workers.compiler.frontend.ops.linear_algebra.convolution import alignment
-from workers.compiler.frontend.ops.linear_algebra.convolution.description import FEATURE, SAMPLE, Convolution
+from workers.compiler.frontend.ops.linear_algebra.convolution.description import FEATURE, SAMPLE, Convolution, count
 from workers.compiler.frontend.ops.linear_algebra.matmul import Coordinates, Factor, Loops, matmul
 from workers.compiler.frontend.ops.movement.slices import dilated_size, undilated
 from workers.compiler.frontend.ops.reductions.window_axes import WindowAxis, window_source
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
-from workers.compiler.ir.integers import Bit, Index, Int, flatten, product, unflatten
+from workers.compiler.ir.integers import Bit, Index, Int, all_of, flatten, product, unflatten
 
 _LIMIT_32_BIT = 2**31
+_MASK_BITS = 31
 
 
 def implicit_matmul(original: Convolution) -> Node:
@@ -108,17 +109,22 @@ def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
         at = {"group": narrow(group), **split(m, loops.m), **split(k, loops.k)}
         group_sizes = {label: narrow(sizes[label]) for label in ("sample", "feature")}
         sample, feature = conv.pixel_index(group_sizes, at, [])
-        row, tap, is_inside = sample * narrow(strides[SAMPLE]), feature * narrow(strides[FEATURE]), Bit(True)
+        row, tap, slides = sample * narrow(strides[SAMPLE]), feature * narrow(strides[FEATURE]), []
         for dim, wide_axis in enumerate(conv.axes):
-            numbers = {name: narrow(each) for name, each in vars(wide_axis).items() if isinstance(each, Int)}
-            axis, stride = replace(wide_axis, **numbers), narrow(strides[2 + dim])  # type: ignore[arg-type]
-            start, offset = at["position", dim] * axis.stride - axis.low, at["offset", dim] * axis.window_dilation
-            if not axis.is_always_inside:
-                exists, coordinate = undilated(start + offset, axis.size, axis.base_dilation)
-                is_inside &= exists
-                if not axis.base_dilation.is_exactly(1):
-                    start, offset = Int(0), coordinate
-            row, tap = row + start * stride, tap + offset * stride
+            axis, stride = wide_axis.with_numbers(narrow), narrow(strides[2 + dim])
+            slides.append(slide := _Slide(axis, at["position", dim] * axis.stride - axis.low, at["offset", dim]))
+            if axis.base_dilation.is_exactly(1):
+                row, tap = row + slide.start * stride, tap + slide.offset * axis.window_dilation * stride
+            else:
+                tap += slide.coordinate() // axis.base_dilation * stride
+        padded = [each for each in slides if not each.axis.is_always_inside]
+        # Where the chunks run along M, a thread has several taps and one row, so a mask would save nothing.
+        if last == FEATURE and _fits_a_mask([each.axis for each in padded]):
+            is_inside = _is_inside_by_mask(padded, type_)
+        else:
+            is_inside = all_of(
+                undilated(each.coordinate(), each.axis.size, each.axis.base_dilation)[0] for each in padded
+            )
 
         def load() -> Value:
             position = Int((row + tap).typed("index")) * width + (m if last == SAMPLE else k) % width
@@ -127,6 +133,42 @@ def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
         return conv.zero_unless(is_inside, conv.elements[0], load)
 
     return graph.indexed(image.element, extents, [image], element_at)
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """Where a window starts along one axis of the image, which may be before 0, and a tap's offset in the window."""
+
+    axis: WindowAxis
+    start: Int
+    offset: Int
+
+    def coordinate(self) -> Int:
+        return self.start + self.offset * self.axis.window_dilation
+
+
+def _fits_a_mask(axes: Sequence[WindowAxis]) -> bool:
+    bits = sum(count([axis.window]) for axis in axes)
+    return len(axes) > 1 and bits <= _MASK_BITS and all(axis.base_dilation.is_exactly(1) for axis in axes)
+
+
+def _is_inside_by_mask(slides: Sequence[_Slide], type_: str) -> Bit:
+    """Test all the axes at once. Each offset along each axis has a bit, which a row's mask sets if it lies outside."""
+
+    def bit(number: Int) -> Int:
+        return Int(front.value("arith.shli", [front.constant(1, type_), number.typed(type_)]))
+
+    outside, taken, first = Int(-1), Int(0), Int(0)
+    for each in slides:
+        axis = each.axis
+        # The offsets from `low` up to `high` lie inside.
+        low, high = (
+            (edge - each.start).at_least(0).divided_up(axis.window_dilation).at_most(axis.window)
+            for edge in (Int(0), axis.size)
+        )
+        outside -= bit(first + high) - bit(first + low)
+        taken, first = taken + bit(first + each.offset), first + axis.window
+    return (outside & taken).equals(0)
 
 
 def _index_type(conv: Convolution, other_sizes: Index, extents: Index) -> str:
@@ -150,8 +192,8 @@ def _index_type(conv: Convolution, other_sizes: Index, extents: Index) -> str:
 class _Divisor:
     """A size that a kernel divides by. It must be made in the host program, which finds a dynamic one's reciprocal.
 
-    A GPU has no instruction that divides. LLVM does the same for a constant, but it would neither do that for a dynamic
-    size, nor move a division that might be by 0 out of a loop.
+    A GPU has no instruction that divides. LLVM multiplies by the reciprocal only for a constant, and it does not move a
+    division that might be by 0 out of a loop.
     """
 
     def __init__(self, size: Int, type_: str) -> None:
@@ -162,8 +204,10 @@ class _Divisor:
 
     def divide(self, number: Int) -> tuple[Int, Int]:
         """Return the quotient and the remainder."""
-        if self._reciprocal is None or number.is_exactly(0):
-            return (number, number) if number.is_exactly(0) else (number // self._size, number % self._size)
+        if number.is_exactly(0):
+            return number, number
+        if self._reciprocal is None:
+            return number // self._size, number % self._size
         wide, high, low = Int(number.typed("index")), self._reciprocal // 2**32, self._reciprocal % 2**32
         quotient = Int(((wide * high + wide * low // 2**32) // 2**31).typed("i32"))
         return quotient, number - quotient * Int(self._size.typed("i32"))
