@@ -29,7 +29,9 @@ def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
             return [vectors.join(members_of(loaded, "i32", count)) if count > 1 else loaded]
         case CopyAsync():
             destination, source, is_inside = arguments
-            size = vectors.select(is_inside, back.constant(CHUNK_BYTES, "i32"), back.constant(0, "i32"))
+            # ptxas turns one `selp` back into a predicate. LLVM would emit a chain, with one for each part of an `and`.
+            text, constraints = back.string(f"selp.b32 $0, {CHUNK_BYTES}, 0, $1;"), back.string("=r,b")
+            size = back.value("llvm.inline_asm", [is_inside], "i32", asm_string=text, constraints=constraints)
             # With `cg` the copy passes the L1 cache by, since no other thread of the block reads the same bytes.
             return intrinsic(f"nvvm.cp.async.cg.shared.global.{CHUNK_BYTES}.s", [destination, source, size])
         case CommitCopies():
