@@ -96,12 +96,12 @@ def test_an_infinite_pixel_spoils_only_the_results_that_it_reaches():
     check(lambda x, w: conv(x, w, padding=[(1, 1)] * 2, lhs_dilation=(2, 2)), x, random(3, 3, 8, 8), targets=["host"])
 
 
-def test_a_network_with_its_features_first_is_transposed_only_at_its_end():
+def test_a_network_with_its_features_first_is_transposed_only_at_its_ends():
     def net(x, w):
         y = jax.nn.relu(conv(x, w, layouts=None, padding="VALID"))
         return y + conv(jax.nn.relu(conv(y, w, layouts=None, padding="VALID")), w, layouts=None, padding="VALID")
 
-    assert len(check(net, random(2, 16, 9, 9), random(16, 16, 1, 1)).launches) == 4
+    assert len(check(net, random(2, 16, 9, 9), random(16, 16, 1, 1)).launches) == 2 + 3
 
 
 def test_a_loop_packs_its_weights_once_and_updates_its_outputs_in_place():

@@ -16,6 +16,8 @@ from workers.compiler.ir.buffers import root_of
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, Value, defining_op, producer_of
 
+_MATMULS = (".dot_general", ".convolution", ".dynamic_conv")
+
 
 class MatmulResults:
     def __init__(self, graph: GraphBuilder) -> None:
@@ -25,7 +27,7 @@ class MatmulResults:
 
     def follow(self, op: Op, nodes: Mapping[Value, Node]) -> None:
         """Take note of an op that has just been lowered, and store its result if an epilogue ends there."""
-        if not (self._continues(op, nodes) or (op.name.endswith(".dot_general") and _is_fresh(nodes[op.results[0]]))):
+        if not (self._continues(op, nodes) or (op.name.endswith(_MATMULS) and _is_fresh(nodes[op.results[0]]))):
             return
         value = op.results[0]
         users = {user for use in value.uses if (user := use.owner.operation).name != "farm.size"}
