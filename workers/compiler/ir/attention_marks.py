@@ -10,10 +10,11 @@ the counters of those sums, and the others stand for the steps that a schedule s
     %shifted = "farm.shifted"(%score)                       // The score less a maximum that is common to its row.
     %power = math.exp %shifted
     %weight = ...; %v = ...                                 // The power, or 0 in place of NaN, and V's prologue.
-    %total, %sum = "farm.weighted"(%power, %weight, %v)     // The sums of weight * v and of power over the keys.
+    %total, %sum, %maximum = "farm.weighted"(%power, %weight, %v)      // The sums of weight * v and of power.
     linalg.yield %total * (1 / %sum)                        // The epilogue.
 
-All of these numbers are f32. The nest's last loop runs along the columns of V.
+All of these numbers are f32. The nest's last loop runs along the columns of V. Only a GPU's kernel reads `%maximum`,
+which is what the scores were shifted by, and only there may `%keys` differ between the batches.
 """
 
 import json
@@ -47,6 +48,8 @@ class AttentionForm:
     # These are true if the program gives both operands of that matmul as bf16.
     has_bf16_product: bool
     has_bf16_weights: bool
+    # These are the types in which matrix instructions may take the operands of both matmuls, fastest first.
+    operand_types: tuple[str, ...]
 
     def text(self) -> str:
         return json.dumps(vars(self))
@@ -54,4 +57,5 @@ class AttentionForm:
     @staticmethod
     def parse(text: str) -> "AttentionForm":
         fields = json.loads(text)
-        return AttentionForm(tuple(fields.pop("row_loops")), Masking(fields.pop("masking")), **fields)
+        lists = {name: tuple(fields.pop(name)) for name in ("row_loops", "operand_types")}
+        return AttentionForm(masking=Masking(fields.pop("masking")), **lists, **fields)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from workers.compiler.ir.attention_marks import LOOPS, PRODUCT, SHIFTED, WEIGHTED, AttentionForm
-from workers.compiler.ir.core import Value, defining_op, ops_in
+from workers.compiler.ir.core import Value, captured_by, defining_op, ops_in
 from workers.compiler.kernels.body import Body, Subgraph
 
 
@@ -27,14 +27,26 @@ class AttentionParts:
     shifted: Value
     power: Subgraph
     weight: Subgraph
-    # The epilogue reads the sum of the weighted values, and the sum of the powers.
+    # The epilogue reads the sum of the weighted values, the sum of the powers, and perhaps their shift.
     total: Value
     sum_of_powers: Value
+    maximum: Value
 
     @property
     def static_keys(self) -> int | None:
-        op = defining_op(self.lengths.values[0])
-        return int(op.attributes["value"].value) if op is not None and op.name == "arith.constant" else None
+        return _static(self.lengths.values[0])
+
+    @property
+    def static_features(self) -> int | None:
+        return _static(self.lengths.values[1])
+
+    def dependents_of(self, value: Value) -> set[Value]:
+        """Return a value of the body, and all that are computed from it."""
+        found = {value}
+        for op in ops_in(self.score.blocks[0]):
+            if not found.isdisjoint([*op.operands, *(captured_by(op) if len(op.regions) else ())]):
+                found.update(op.results)
+        return found
 
     @staticmethod
     def of(body: Body) -> "AttentionParts":
@@ -59,4 +71,10 @@ class AttentionParts:
             weight=part(weighted.operands[1]),
             total=weighted.results[0],
             sum_of_powers=weighted.results[1],
+            maximum=weighted.results[2],
         )
+
+
+def _static(length: Value) -> int | None:
+    op = defining_op(length)
+    return int(op.attributes["value"].value) if op is not None and op.name == "arith.constant" else None

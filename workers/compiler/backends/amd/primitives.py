@@ -8,7 +8,7 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.ir.vectors import reinterpreted
-from workers.compiler.schedules.gpu.primitives import MultiplyAccumulate, Primitive
+from workers.compiler.schedules.gpu.primitives import Exp2, MultiplyAccumulate, Primitive
 from workers.spec.matrix_instructions import MatrixInstruction
 
 # These are tf32's last bit within an f32, and the bits of a NaN that stays one in tf32.
@@ -17,6 +17,8 @@ _UNORDERED = 14
 
 
 def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
+    if isinstance(primitive, Exp2):
+        return intrinsic("amdgcn.exp2", arguments, "f32")
     if not isinstance(primitive, MultiplyAccumulate):
         raise NotImplementedError(primitive)
     row, (lhs, rhs, sums) = primitive.instruction, arguments

@@ -11,6 +11,7 @@ from workers.compiler.schedules.gpu.primitives import (
     CHUNK_BYTES,
     CommitCopies,
     CopyAsync,
+    Exp2,
     LoadMatrices,
     MultiplyAccumulate,
     Primitive,
@@ -34,6 +35,8 @@ def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
             size = back.value("llvm.inline_asm", [is_inside], "i32", asm_string=text, constraints=constraints)
             # With `cg` the copy passes the L1 cache by, since no other thread of the block reads the same bytes.
             return intrinsic(f"nvvm.cp.async.cg.shared.global.{CHUNK_BYTES}.s", [destination, source, size])
+        case Exp2():
+            return intrinsic("nvvm.ex2.approx.ftz", arguments, "f32")
         case CommitCopies():
             return intrinsic("nvvm.cp.async.commit.group", [])
         case WaitForCopies(pending):

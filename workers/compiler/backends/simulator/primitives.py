@@ -13,6 +13,7 @@ from workers.compiler.schedules.gpu.primitives import (
     CHUNK_BYTES,
     CommitCopies,
     CopyAsync,
+    Exp2,
     LoadMatrices,
     MultiplyAccumulate,
     Primitive,
@@ -28,6 +29,12 @@ _LOAD_MATRICES = """define {type} @"{name}"(ptr addrspace(3) %row) {{
   %wanted = {narrow} i128 %whole to i{bits}
   %words = bitcast i{bits} %wanted to {type}
   ret {type} %words
+}}"""
+_EXP2 = """define float @"{name}"(float %exponent) {{
+  %power = call float @llvm.exp2.f32(float %exponent)
+  %is_subnormal = fcmp olt float %exponent, -126.0
+  %flushed = select i1 %is_subnormal, float 0.0, float %power
+  ret float %flushed
 }}"""
 _COPY = """define void @"{name}"(ptr addrspace(3) %to, ptr addrspace(1) %from, i1 %reads) {{
   %target = ptrtoint ptr addrspace(3) %to to i32
@@ -79,6 +86,8 @@ def _definition(primitive: Primitive) -> str:
             )
         case CopyAsync():
             return _COPY.format(name=name, bytes=CHUNK_BYTES)
+        case Exp2():
+            return _EXP2.format(name=name)
         case CommitCopies():
             return f'define void @"{name}"() {{ call void @farm_sim_commit_copies() ret void }}'
         case WaitForCopies(pending):

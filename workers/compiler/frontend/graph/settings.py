@@ -52,13 +52,21 @@ class SpecializeSettings:
     # Matmuls are prepared for this processor's microkernels. It is None if the options rule those out.
     cpu: Cpu | None = None
     pack_weights: bool = False
-    # Attention becomes one kernel only where the target has a schedule for that.
-    fuses_attention: bool = False
+    # Attention becomes one kernel unless the options rule out its schedule.
+    fuses_attention: bool = True
+
+
+def _holds_attention(options: Options) -> bool:
+    """Return whether the `device` option leaves a GPU a whole warp, and the shared memory for the smallest tiles."""
+    threads, shared_bytes = options.device.max_threads_per_block, options.device.shared_memory_per_block
+    return (threads is None or threads >= 64) and (shared_bytes is None or shared_bytes >= 16 * 1024)
 
 
 def specialize_settings(target: Target, options: Options) -> SpecializeSettings:
     if not target.cpu:
-        return SpecializeSettings(options.max_supported_rank, index_64bit=options.index_64bit)
+        return SpecializeSettings(
+            options.max_supported_rank, index_64bit=options.index_64bit, fuses_attention=_holds_attention(options)
+        )
     # Once a matrix is too large for the caches, it matters that a CPU's prefetcher follows only so many rows at once.
     columns = Splitting(32, results_below=_UNLIMITED, length_above=128, elements_above=2**19)
     if options.reduction_2d_tile_sizes:

@@ -92,6 +92,19 @@ class CopyAsync(Primitive):
 
 
 @dataclass(frozen=True)
+class Exp2(Primitive):
+    """Raise 2 to an f32 power with the hardware's one instruction: to within 2 ULP, and with subnormals flushed."""
+
+    @property
+    def parameters(self) -> list[str]:
+        return ["f32"]
+
+    @property
+    def results(self) -> list[str]:
+        return ["f32"]
+
+
+@dataclass(frozen=True)
 class CommitCopies(Primitive):
     """Make a group, which may be empty, of the copies that this thread has started since its last group."""
 

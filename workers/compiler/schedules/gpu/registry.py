@@ -12,6 +12,7 @@ from workers.compiler.schedules.gpu import (
     transpose,
     user_kernel,
 )
+from workers.compiler.schedules.gpu.attention.schedule import FlashAttention
 from workers.compiler.schedules.gpu.fused_rows.schedule import FusedRowGroups
 from workers.compiler.schedules.gpu.schedule import GpuSchedule
 from workers.compiler.schedules.schedule import Registry
@@ -24,6 +25,7 @@ SCHEDULES = Registry[GpuSchedule[Any]](
     reduction.RowGroups,
     FusedRowGroups,
     reduction.ColumnGroups,
+    FlashAttention,
     routine.GroupRoutine,
     forall.ThreadPerIteration,
     user_kernel.AsWritten,

@@ -208,5 +208,6 @@ def test_what_only_resembles_attention_is_left_alone(function):
     assert "Attention" not in kinds_of(text_of(function, *[random(16, 16)] * 3))
 
 
-def test_a_gpu_keeps_separate_kernels():
-    assert "Attention" not in kinds_of(text_of(attend, *operands(16, 16)), "sm_80")
+def test_a_gpu_keeps_separate_kernels_only_for_large_heads():
+    assert kinds_of(text_of(attend, *operands(16, 16, 256)), "sm_80") == ["Attention"]
+    assert "Attention" not in kinds_of(text_of(attend, *operands(16, 16, 264)), "sm_80")

@@ -3,4 +3,5 @@
 pattern     which ops make up an attention. Start here
 tracing     how a tensor's dimensions are followed through those ops
 lowering    the kernel, its loops and the layout of its result
+splitting   how a GPU's blocks share the keys of a few rows
 """

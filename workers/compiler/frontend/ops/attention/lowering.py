@@ -15,6 +15,7 @@ from workers.compiler.frontend.graph.layouts import natural_order
 from workers.compiler.frontend.graph.nodes import NO_DIMENSION, Iota, Node, Repeated, leaves_of, weight_of
 from workers.compiler.frontend.graph.origins import note_origin
 from workers.compiler.frontend.ops.attention.pattern import COLUMN, FEATURE, AttentionOps
+from workers.compiler.frontend.ops.attention.splitting import KeyParts, key_parts, merged
 from workers.compiler.frontend.ops.attention.tracing import (
     MOVES,
     Labelled,
@@ -27,18 +28,24 @@ from workers.compiler.frontend.ops.attention.tracing import (
     unmerged,
 )
 from workers.compiler.frontend.ops.linear_algebra.matmul import rereadable
+from workers.compiler.frontend.ops.linear_algebra.operand_types import operand_types, rounding_allowed_by
 from workers.compiler.frontend.scalar.expressions import Scalar
 from workers.compiler.ir.attention_marks import LOOPS, PRODUCT, SHIFTED, WEIGHTED, AttentionForm, Masking
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import TensorType, Value, integers, producer_of
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.ir.integers import Index, Int
+from workers.compiler.ir.integers import Index, Int, product
 from workers.compiler.ir.marks import MAX_ARGUMENTS, NestKind
 
 # With fewer keys, features or columns than this, most lanes would be idle, and plain reductions are faster.
 _MIN_SIZE = 4
+# A GPU would compute the scores of a larger head several times over, since its registers hold only this many columns.
+_MAX_GPU_HEAD = 256
 # These ops are monotonic in the operands at these positions, and give NaN for a NaN there.
 _MONOTONIC = {"add": (0, 1), "subtract": (0, 1), "multiply": (0, 1), "divide": (0,), "negate": (0,), "convert": (0,)}
+
+# This labels the loop over the parts of the keys.
+_PART = "part"
 
 Coordinates = Mapping[Hashable | None, Int]
 
@@ -87,6 +94,9 @@ class _Lowering:
         known = [self._sizes[label].known for label in (match.key, FEATURE, COLUMN)]
         if any(size is not None and size < _MIN_SIZE for size in known):
             return None
+        is_gpu = not graph.settings.has_few_threads
+        if is_gpu and any(size is not None and size > _MAX_GPU_HEAD for size in known[1:]):
+            return None
         self._nodes = {each: rereadable(graph, nodes[each.value]) for each in (match.k, match.v)}
         self._nodes |= {each: graph.fuser.latest(nodes[each.value]) for each in self._others}
         self._nodes.setdefault(match.q, graph.fusible(nodes[match.q.value]))
@@ -94,15 +104,34 @@ class _Lowering:
         loops = [loop for label in order for loop in self._loops_for(label)]
         leaves = {leaf for node in self._nodes.values() for leaf, _ in leaves_of(node)}
         # Besides its leaves and its extents, the kernel takes a count, its result, and the lengths of its two sums.
-        if sum(map(weight_of, leaves)) + len(loops) + 4 > MAX_ARGUMENTS:
+        spare_arguments = MAX_ARGUMENTS - (sum(map(weight_of, leaves)) + len(loops) + 4)
+        if spare_arguments < 0:
             return None
-        extents = [loop.extent for loop in loops]
-        (total,) = graph.compute(["f32"], extents, lambda index: self._body(loops, index), NestKind.ATTENTION)
+        # Parts take two more results, and their own number and length.
+        total = self._kernels(loops, may_split=is_gpu and spare_arguments >= 4)
         if len(loops) > len(order):
             total = graph.viewed(total, [self._sizes[label] for label in order])
         labels = match.result.labels
         total = graph.rearranged(total, [self._sizes[label] for label in labels], list(map(labels.index, order)))
         return graph.converted(total, "f32", match.result.element)
+
+    def _kernels(self, loops: Sequence[_Loop], *, may_split: bool) -> Node:
+        graph, extents = self._graph, [loop.extent for loop in loops]
+        batches, rows = (product(loop.extent for loop in loops[:-1] if loop.is_row == each) for each in (False, True))
+        parts = key_parts(batches, rows, self._sizes[self._match.key]) if may_split else None
+        if parts is None:
+            return graph.compute(
+                ["f32"], extents, lambda index: self._quotient(*self._sums(loops, index)[:2]), NestKind.ATTENTION
+            )[0]
+        all_loops = [_Loop(_PART, parts.count), *loops]
+        stored = graph.compute(
+            ["f32"] * 3, [parts.count, *extents], lambda index: self._sums(all_loops, index, parts), NestKind.ATTENTION
+        )
+
+        def merge(index: Index) -> Values:
+            return self._quotient(*merged(graph, parts, stored, index, lambda x: self._exponentials(x)[1]))
+
+        return graph.compute(["f32"], extents, merge)[0]
 
     def _require_sizes(self, operands: Sequence[Labelled]) -> None:
         graph = self._graph
@@ -175,8 +204,18 @@ class _Lowering:
         labels = [operand.labels[dim] for dim in natural_order(self._graph, self._nodes[operand])]
         return [label for label in labels if label in (self._match.key, FEATURE, COLUMN)][-1] == self._match.key
 
-    def _body(self, loops: Sequence[_Loop], index: Index) -> Values:
-        graph, match, keys = self._graph, self._match, self._sizes[self._match.key]
+    def _operand_types(self) -> tuple[str, ...]:
+        match = self._match
+        first, second = (
+            operand_types([each.element for each in operands], "f32", rounding_allowed_by(dot))
+            for dot, operands in ((match.ops[0], (match.q, match.k)), (match.ops[-1], (match.probabilities, match.v)))
+        )
+        return tuple(each for each in first if each in second)
+
+    def _sums(self, loops: Sequence[_Loop], index: Index, parts: KeyParts | None = None) -> Values:
+        """Emit the body up to the total, the sum and the maximum. With `parts`, the first loop counts those."""
+        graph, match = self._graph, self._match
+        first_key, keys = (index[0] * parts.length, parts.length_of(index[0])) if parts else (0, self._sizes[match.key])
         form = AttentionForm(
             row_loops=tuple(number for number, loop in enumerate(loops) if loop.is_row),
             masking=self._masking(),
@@ -184,12 +223,13 @@ class _Lowering:
             is_v_along_keys=self._is_along_keys(match.v),
             has_bf16_product=match.q.element == match.k.element == "bf16",
             has_bf16_weights=match.probabilities.element == match.v.element == "bf16",
+            operand_types=self._operand_types(),
         )
         lengths = [keys.value, self._sizes[FEATURE].value]
         key, feature = front.op(LOOPS, lengths, ["index"] * 2, form=front.string(form.text())).results
 
         def coordinates(*, with_rows: bool) -> Coordinates:
-            at: dict[Hashable | None, Int] = {None: Int(0), match.key: Int(key), FEATURE: Int(feature)}
+            at: dict[Hashable | None, Int] = {None: Int(0), match.key: Int(key) + first_key, FEATURE: Int(feature)}
             for loop, counter in zip(loops, index, strict=True):
                 at[loop.label] = at.get(loop.label, Int(0)) + (counter * loop.step if with_rows >= loop.is_row else 0)
             return at
@@ -198,14 +238,22 @@ class _Lowering:
             return graph.convert(self._read(operand, at), operand.element, "f32")
 
         at, at_first_row = coordinates(with_rows=True), coordinates(with_rows=False)
-        product = front.value(PRODUCT, [widened(match.q, at), widened(match.k, at_first_row)], "f32")
-        shifted = front.value(SHIFTED, [self._score(product, at)], "f32")
-        weight = power = graph.scalar("exponential", lambda x: x.apply("exponential"), ["f32"], shifted)
-        if match.zeroes_nans:
-            weight = graph.scalar("zero for NaN", lambda x: x.differs(x).select(x.like(0), x), ["f32"], power)
-        total, sum_ = front.op(WEIGHTED, [power, weight, widened(match.v, at_first_row)], ["f32"] * 2).results
+        dot = front.value(PRODUCT, [widened(match.q, at), widened(match.k, at_first_row)], "f32")
+        shifted = front.value(SHIFTED, [self._score(dot, at)], "f32")
+        operands = [*self._exponentials(shifted), widened(match.v, at_first_row)]
         for op in match.ops:
             note_origin(op.location)
+        return list(front.op(WEIGHTED, operands, ["f32"] * 3).results)
+
+    def _exponentials(self, shifted: Value) -> Values:
+        """Emit the power and the weight."""
+        weight = power = self._graph.scalar("exponential", lambda x: x.apply("exponential"), ["f32"], shifted)
+        if self._match.zeroes_nans:
+            weight = self._graph.scalar("zero for NaN", lambda x: x.differs(x).select(x.like(0), x), ["f32"], power)
+        return [power, weight]
+
+    def _quotient(self, total: Value, sum_: Value) -> Values:
+        graph, match, keys = self._graph, self._match, self._sizes[self._match.key]
         rule = _reciprocal_or_zero if match.zeroes_nans else _reciprocal
         # With no keys, the result is an empty sum.
         factor = (keys > 0).pick(graph.scalar(rule.__name__, rule, ["f32"], sum_), graph.constant(0, "f32"))
@@ -214,10 +262,10 @@ class _Lowering:
     def _read(self, operand: Labelled, at: Coordinates) -> Value:
         return self._graph.read(self._nodes[operand], [coordinate_of(label, at) for label in operand.labels])
 
-    def _score(self, product: Value, at: Coordinates) -> Value:
+    def _score(self, dot: Value, at: Coordinates) -> Value:
         """Emit the program's own ops from the product to the score, in its own types."""
         graph, (first, *steps) = self._graph, self._match.scores
-        values = {first.value: graph.convert(product, "f32", first.element)}
+        values = {first.value: graph.convert(dot, "f32", first.element)}
         for step in steps:
             op = producer_of(step.value)
             if not is_elementwise(op):

@@ -8,16 +8,23 @@ import re
 from collections.abc import Sequence
 
 from workers.compiler.frontend.ops.op import TensorOp
+from workers.compiler.ir.core import Op
 from workers.compiler.ir.elements import ELEMENTS
 
 
 def allowed_rounding(op: TensorOp) -> str | None:
     """Return the narrower type that an op's attributes let f32 operands have, if any."""
-    if op.has("algorithm"):
-        types = set(re.findall(r"[lr]hs_precision_type = (\w+)", str(op.op.attributes["algorithm"])))
+    return rounding_allowed_by(op.op)
+
+
+def rounding_allowed_by(op: Op) -> str | None:
+    if "algorithm" in op.attributes:
+        types = set(re.findall(r"[lr]hs_precision_type = (\w+)", str(op.attributes["algorithm"])))
         return None if not types <= {"bf16", "tf32"} else "tf32" if "tf32" in types else "bf16"
     precisions = (
-        re.findall(r"precision (\w+)", str(op.op.attributes["precision_config"])) if op.has("precision_config") else []
+        re.findall(r"precision (\w+)", str(op.attributes["precision_config"]))
+        if "precision_config" in op.attributes
+        else []
     )
     return "tf32" if "HIGH" in precisions and "HIGHEST" not in precisions else None
 

@@ -1,6 +1,7 @@
 """Reads a warp's fragments of one operand from a tile in shared memory."""
 
 import math
+from collections.abc import Sequence
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
@@ -18,6 +19,7 @@ from workers.compiler.schedules.gpu.tiles.shared import (
     other_axis,
     point_of,
 )
+from workers.compiler.schedules.vectorize.loops import ZERO
 from workers.spec.matrix_instructions import CoordinateBit, Layout, MatrixInstruction
 
 _WORD_BYTES = 4
@@ -39,7 +41,7 @@ class Fragments:
     """A warp's `count` adjacent fragments along the outer axis, which start at `first` there.
 
     `first` must be a multiple of a power of two that is at least their total size. A call of `read` covers `k` elements
-    of K, which is one instruction's or several.
+    of K, which is one instruction's or several. It counts from the constructor's `first_k`, which is aligned too.
     """
 
     k: int
@@ -52,7 +54,15 @@ class Fragments:
 class MatrixLoads(Fragments):
     """Reads with `LoadMatrices`, from a tile whose lines run along either axis."""
 
-    def __init__(self, block: ThreadBlock, tile: SharedTile, layout: Layout, first: Unsigned, count: int) -> None:
+    def __init__(
+        self,
+        block: ThreadBlock,
+        tile: SharedTile,
+        layout: Layout,
+        first: Unsigned,
+        count: int,
+        first_k: Unsigned = ZERO,
+    ) -> None:
         self._block, self.k = block, layout.extent(K)
         size = layout.extent("m") * layout.extent("n")
         # The lowest bits of an element's number count within a word.
@@ -66,7 +76,9 @@ class MatrixLoads(Fragments):
         self._load = LoadMatrices(math.gcd(len(self._corners), _MATRICES), tile.line_axis == OUTER)
         matrix_bits = [*word_bits, *bits_between(OUTER, size, size * _MATRICES)][: self._load.count.bit_length() - 1]
         lane_bits = [*bits_between(other_axis(tile.line_axis), 1, _MATRIX_LINES), *matrix_bits]
-        self._cursor = TileCursor(block, tile, point_of(gpu_index("thread_id", "i32"), lane_bits) + Point.of(first))
+        self._cursor = TileCursor(
+            block, tile, point_of(gpu_index("thread_id", "i32"), lane_bits) + Point(first, first_k)
+        )
 
     def read(self, buffer: Unsigned, first_k: int) -> list[list[Value]]:
         words: list[Value] = []
@@ -91,13 +103,16 @@ class PlainLoads(Fragments):
         first: Unsigned,
         count: int,
         load_bytes: int = CHUNK_BYTES,
+        first_k: Unsigned = ZERO,
+        outers: Sequence[int] = (),
     ) -> None:
+        """`outers` has each fragment's distance from `first`, if they are not adjacent."""
         fragment_bytes, size = layout.elements * tile.element_bytes, layout.extent("m") * layout.extent("n")
         self._steps, self._load_bytes = max(load_bytes // fragment_bytes, 1), load_bytes
-        self.k, self._outers = layout.extent(K) * self._steps, range(0, count * size, size)
+        self.k, self._outers = layout.extent(K) * self._steps, outers or range(0, count * size, size)
         self._ks = range(0, layout.elements, load_bytes // tile.element_bytes)
         place = point_of(gpu_index("thread_id", "i32"), _renamed(layout.lane_bits, self._steps))
-        self._cursor = TileCursor(block, tile, place + Point.of(first))
+        self._cursor = TileCursor(block, tile, place + Point(first, first_k))
 
     def read(self, buffer: Unsigned, first_k: int) -> list[list[Value]]:
         type_ = vectors.vector_of("i32", self._load_bytes // _WORD_BYTES)

@@ -95,14 +95,15 @@ class SumTile:
             count = per_band * self.fragments_across
             for each in range(down // per_band):
                 fragments = sums[each * count : (each + 1) * count]
-                when(number.equals(each), functools.partial(self._store_band, block, band, fragments))
+                when(number.equals(each), functools.partial(self.store_band, block, band, fragments))
             barrier()
             for_each(gpu_index("thread_id"), band.outer * per_row, block.size, functools.partial(finish_vector, number))
             barrier()
 
         for_each(0, down // per_band, 1, finish_band)
 
-    def _store_band(self, block: ThreadBlock, band: SharedTile, fragments: Carried) -> None:
+    def store_band(self, block: ThreadBlock, band: SharedTile, fragments: Carried) -> None:
+        """Store a lane's fragments of a band, in which the warps lie as they do in the tile."""
         instruction, layout = self.instruction, self.instruction.sums
         lane, (warp_row, warp_column) = gpu_index("thread_id", "i32"), self.warp()
         row = warp_row * (band.outer // self.warps_down) + spread(lane, layout.lane_bits, "m")

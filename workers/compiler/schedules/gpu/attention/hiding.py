@@ -1,0 +1,237 @@
+"""Skips the blocks of keys at either end that a mask hides from a whole tile, where that changes no result.
+
+    guess which blocks are hidden
+    attend to the others
+    unless the guess is proved:  attend to all blocks
+
+The guess is proved if every skipped score is so far below its row's maximum that its exponential is 0, and if V is
+finite there, since 0 times an infinity is NaN. So a row that a finite mask hides completely still averages all of V.
+The scores are bounded without their products, as `Masking` describes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from workers.compiler.ir import vectors
+from workers.compiler.ir.attention_marks import Masking
+from workers.compiler.ir.contexts import back
+from workers.compiler.ir.core import Value
+from workers.compiler.ir.integers import Bit, Unsigned, all_of
+from workers.compiler.schedules.gpu.attention.operands import Tile
+from workers.compiler.schedules.gpu.attention.results import Results
+from workers.compiler.schedules.gpu.attention.scores import Scores
+from workers.compiler.schedules.gpu.attention.softmax import multiply, number
+from workers.compiler.schedules.gpu.attention.spans import Spans
+from workers.compiler.schedules.gpu.block import barrier, gpu_index
+from workers.compiler.schedules.gpu.tiles.operands import Operand, aligned_lanes, reading_of
+from workers.compiler.schedules.gpu.tiles.shared import OUTER, K, Point, other_axis
+from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
+from workers.compiler.schedules.vectorize.loops import ZERO, Carried, active_lanes, delinearize, loop, when
+
+# The exponential of anything below the first rounds to 0 in f32. A score below the second is taken for a masked one.
+_UNDERFLOW, _MASKED = -105.0, -9000.0
+# A thread tests this many scores at once, and has this many loads of an operand in flight.
+_RUN, _LOADS = 8, 8
+# Bounding the products reads K, which is all that this many rows would save. A loaded mask costs them as much.
+_FEW_ROWS = 16
+_LESS = 4
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """The coordinates from `start` on, without those from `first` to before `end`. There are `count` of them."""
+
+    count: Unsigned
+    first: Unsigned = ZERO
+    end: Unsigned = ZERO
+    start: Unsigned = ZERO
+
+    def __getitem__(self, at: Unsigned) -> Unsigned:
+        return self.start + at + (at < self.first).select(0, self.end - self.first)
+
+
+class Hiding:
+    def __init__(self, tile: Tile, scores: Scores, results: Results, block_keys: int, stored_as: str) -> None:
+        self._tile, self._block, self._scores, self._results = tile, tile.block, scores, results
+        self._block_keys, self._blocks, self._stored_as = block_keys, tile.keys.divided_up(block_keys), stored_as
+        self._masking = tile.parts.form.masking
+
+    def run(self, attend: Callable[[Unsigned, Unsigned], None]) -> None:
+        """Emit `attend`, which computes and stores the tile from the blocks in a range."""
+        spans, blocks = self._scores.spans, self._blocks
+        can_probe = self._masking is not Masking.NONE and self._tile.height > _FEW_ROWS
+        if not (spans or can_probe) or (blocks.known is not None and blocks.known <= 2):
+            attend(ZERO, blocks)
+            return
+        # The second attempt is a second iteration, so that the code of the main loop exists only once.
+        attempts = back.op("scf.while", [each.value for each in self._guess()], ["index"] * 2, regions=2)
+        body, again = (back.block(region, ["index"] * 2) for region in attempts.regions)
+        with back.at(body):
+            first, end = map(Unsigned, body.arguments)
+            attend(first, end)
+            (fails,) = when(end - first < blocks, lambda: self._fails(first, end), lambda: [Bit(False).value], ["i1"])
+            back.op("scf.condition", [fails, ZERO.value, blocks.value])
+        with back.at(again):
+            back.op("scf.yield", list(again.arguments))
+
+    def _guess(self) -> list[Unsigned]:
+        """Return the first block to attend to, and the one after the last. All threads agree on them."""
+        tile = self._tile
+        rows = [tile.row(ZERO), tile.row(Unsigned(tile.height - 1))]
+        if self._scores.spans:
+            top, bottom = map(self._scores.spans.span_of, rows)
+            first = top.first.at_most(bottom.first) // self._block_keys
+            end = top.end.at_least(bottom.end).divided_up(self._block_keys)
+        else:
+            first, end = self._probe(rows)
+        return [first.at_most(end), end]
+
+    def _probe(self, rows: Sequence[Unsigned]) -> tuple[Unsigned, Unsigned]:
+        """Have each thread look at the corners of some blocks, and return the range of those that seem to count."""
+        tile, scores, size = self._tile, self._scores, self._block_keys
+
+        def probe(block: Unsigned, so_far: Carried) -> Carried:
+            keys = block * size, (block * size + size).at_most(tile.keys) - 1
+            corners = [scores.lanes_at(tile.lanes_in(row), key, 1) for row in rows for key in keys]
+            values = (scores.masked(lanes, scores.unmasked(lanes, number(0))) for lanes in corners)
+            is_hidden = all_of(Bit(_is_below(each, _MASKED / scores.unit)) for each in values)
+            reaches = [is_hidden.select(0, each).typed("i32") for each in (self._blocks - block, block + 1)]
+            return list(map(_larger_word, so_far, reaches))
+
+        reaches = loop(gpu_index("thread_id"), self._blocks, self._block.size, probe, [ZERO.typed("i32")] * 2)
+        from_end, end = (Unsigned(back.resize(each, "index")) for each in self._largest_in_block(reaches))
+        return self._blocks - from_end, end
+
+    def _fails(self, first: Unsigned, end: Unsigned) -> Carried:
+        """Return whether the blocks outside a range might have changed a result."""
+        tile, spans = self._tile, self._scores.spans
+        first, end = ((each * self._block_keys).at_most(tile.keys) for each in (first, end))
+        skipped = _Gap(tile.keys - (end - first), first, end)
+        counts = self._spans_count(spans, skipped) if spans else self._scores_count(skipped)
+        (word,) = self._largest_in_block([back.resize(counts, "i32")])
+
+        def is_v_not_finite() -> Carried:
+            (magnitude,) = self._magnitudes([self._scan(tile.v(self._stored_as), K, skipped)])
+            return [(~Bit(_is_below(magnitude, math.inf))).value]
+
+        return when(Unsigned(word).equals(0), is_v_not_finite, lambda: [Bit(True).value], ["i1"])
+
+    def _vanishes(self, scores: Value, row: Unsigned) -> Value:
+        maxima = vectors.splat(self._results.maximum_of(row), vectors.width_of(scores))
+        return _is_below(back.value("arith.subf", [scores, maxima]), _UNDERFLOW / self._scores.unit)
+
+    def _any(self, count: Unsigned, test: Callable[[Unsigned], Bit]) -> Value:
+        """Deal some tests out to the threads, and return whether any of this thread's holds."""
+
+        def step(at: Unsigned, so_far: Carried) -> Carried:
+            return [back.value("arith.ori", [so_far[0], test(at).value])]
+
+        return loop(gpu_index("thread_id"), count, self._block.size, step, [Bit(False).value])[0]
+
+    def _spans_count(self, spans: Spans, skipped: _Gap) -> Value:
+        """Return whether a skipped key counts, from each row's span and the score that the mask fills in."""
+        tile = self._tile
+
+        def counts(within: Unsigned) -> Bit:
+            span, fill = spans.span_of(row := tile.row(within)), self._scores.fill(tile.lanes_in(row))
+            is_covered = (span.first >= span.end) | ((span.first >= skipped.first) & (span.end <= skipped.end))
+            return ~(span.is_exact & is_covered & Bit(self._vanishes(fill, within)))
+
+        return self._any((tile.rows - tile.first_row).at_most(tile.height), counts)
+
+    def _scores_count(self, skipped: _Gap) -> Value:
+        """Return whether a skipped key counts, by bounding every score."""
+        tile, scores, width = self._tile, self._scores, self._scores.vector_width(_RUN)
+        rows, runs = (tile.rows - tile.first_row).at_most(tile.height), skipped.count.divided_up(width)
+        products = self._product_bounds(rows, skipped) if self._masking is Masking.ADDED else [number(math.nan)]
+
+        def counts(at: Unsigned) -> Bit:
+            row, run = delinearize(at, [rows, runs])
+            key = skipped[run * width]
+            lanes = scores.lanes_at(tile.lanes_in(tile.row(row)), key, width, active_lanes(key, tile.keys, width))
+            bounds = (scores.masked(lanes, scores.unmasked(lanes, vectors.splat(each, width))) for each in products)
+            vanish = [self._vanishes(each, row) for each in bounds]
+            if (mask := lanes.mask()) is not None:
+                vanish = [vectors.select(mask, each, vectors.filled("true", "i1", width)) for each in vanish]
+            return ~all_of(Bit(lane) for each in vanish for lane in vectors.split(each))
+
+        return self._any(rows * runs, counts)
+
+    def _product_bounds(self, rows: Unsigned, skipped: _Gap) -> list[Value]:
+        """Emit two bounds on the skipped products. They are twice as wide as exact sums would need."""
+        tile = self._tile
+        q = self._scan(tile.q(self._stored_as), OUTER, _Gap(rows, start=tile.first_row))
+        magnitudes = self._magnitudes([q, self._scan(tile.k(self._stored_as), OUTER, skipped)])
+        count = back.value("arith.sitofp", [(tile.features * 2).typed("i64")], "f32")
+        bound = functools.reduce(multiply, magnitudes, count)
+        return [bound, back.value("arith.negf", [bound])]
+
+    def _scan(self, operand: Operand, axis: str, gap: _Gap) -> Value:
+        """Have the threads read an operand at some coordinates of an axis, and return this thread's largest magnitude.
+
+        It is an element's bits without the sign, at the top of a word. As integers those are in order, with NaNs last.
+        """
+        reading, block, bits = reading_of(operand), self._block, 8 * operand.element_bytes
+        inner, lengths = reading.axis, {axis: gap.count, other_axis(axis): operand.extents[other_axis(axis)]}
+
+        def scan(width: int, loads: int) -> Carried:
+            counts = [lengths[other_axis(inner)], lengths[inner] // width]
+            total = counts[0] * counts[1]
+
+            def step(first: Unsigned, largest: Carried) -> Carried:
+                (word,) = largest
+                for at in ((first + each * block.size).at_most(total - 1) for each in range(loads)):
+                    line, run = delinearize(at, counts, block.index_type)
+                    place = {other_axis(inner): line, inner: run * width}
+                    place[axis] = gap[place[axis]]
+                    read = operand.read(aligned_lanes(width) if width > 1 else gpu_lanes(), Point(**place), inner)
+                    packed = vectors.vector_of("i32", width * bits // 32) if width > 1 else f"i{bits}"
+                    for each in vectors.split(vectors.reinterpreted(read, packed)):
+                        for shift in range(1, 32, bits):
+                            word = _larger_word(word, (Unsigned(back.resize(each, "i32")) * (1 << shift)).value)
+                return [word]
+
+            return loop(gpu_index("thread_id"), total, block.size * loads, step, [ZERO.typed("i32")])
+
+        loads = _LOADS if reading.is_plain else 2
+        return when(reading.is_aligned, lambda: scan(operand.width, loads), lambda: scan(1, 1), ["i32"])[0]
+
+    def _magnitudes(self, words: Carried) -> list[Value]:
+        """Turn the threads' results of `_scan` into the block's largest magnitudes, as f32."""
+        bits, results = back.type(self._stored_as).width, []
+        for word in self._largest_in_block(words):
+            element = vectors.reinterpreted((Unsigned(word) // (2 << 32 - bits)).typed(f"i{bits}"), self._stored_as)
+            results.append(element if bits == 32 else back.value("arith.extf", [element], "f32"))
+        return results
+
+    def _largest_in_block(self, words: Carried) -> list[Value]:
+        """Return the largest of each unsigned word among all threads. This uses the start of shared memory."""
+        block, thread = self._block, gpu_index("thread_id", "i32")
+        for level in range(block.warp_size.bit_length() - 1):
+            words = [_larger_word(word, block.shuffle_xor(word, Unsigned(1 << level))) for word in words]
+
+        def slot(warp: Unsigned, at: int) -> Value:
+            return block.shared_element(warp * len(words) + at, "i32")
+
+        def store() -> None:
+            for at, word in enumerate(words):
+                back.op("llvm.store", [word, slot(thread // block.warp_size, at)])
+
+        when((thread % block.warp_size).equals(0), store)
+        barrier()
+        warps = [Unsigned(each) for each in range(block.size // block.warp_size)]
+        loaded = [[back.value("llvm.load", [slot(warp, at)], "i32") for warp in warps] for at in range(len(words))]
+        barrier()
+        return [functools.reduce(_larger_word, each) for each in loaded]
+
+
+def _larger_word(left: Value, right: Value) -> Value:
+    return back.value("arith.maxui", [left, right])
+
+
+def _is_below(values: Value, bound: float) -> Value:
+    width = vectors.width_of(values)
+    operands = [values, vectors.splat(number(bound), width)]
+    return back.value("arith.cmpf", operands, vectors.vector_of("i1", width), predicate=_LESS)
