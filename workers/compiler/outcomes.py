@@ -47,6 +47,7 @@ def whole_contents(request: CompileRequest, values: Values) -> Contents:
         metadata["emulation"] = emulation_metadata(request, values["emulation"].shared_memory)
     if "host" in values:
         artifacts |= values["host"].artifacts
+        metadata["workspace_bytes"] = values["host"].workspace_bytes
     if "jit" in values:
         metadata["jit"] = values["jit"].describe()
     if carries_ir(request):
@@ -67,6 +68,7 @@ def program_metadata(values: Values) -> dict[str, Any]:
     return {
         "signature": signature.describe() | result_sizes | describe_convention(parsed.module, signature.name),
         "ir": parsed.ir_digest,
+        # The host stage adds what a target's launches need.
         "workspace_bytes": values["loops"].footprint.workspace_bytes if "loops" in values else None,
     } | ({"weights": [weight.describe() for weight in weights]} if weights else {})
 

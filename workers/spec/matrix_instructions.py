@@ -13,7 +13,7 @@ A target's row in `targets.py` names its instructions. Each row here is checked 
 instruction, which in turn must run Triton's matmul right: see docs/hardware.md.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _OPERAND_BYTES = {"f64": 8, "f32": 4, "tf32": 4, "f16": 2, "bf16": 2}
 
@@ -161,3 +161,20 @@ _ROWS = (
     _amd("wmma.f32.16x16x16.bf8.bf8", "f8E5M2", "k0 k1 k2", "k3", _GFX12_SUMS),
 )
 MATRIX_INSTRUCTIONS = {row.name: row for row in _ROWS}
+
+
+def _wgmma(suffix: str, like: str) -> MatrixInstruction:
+    return replace(MATRIX_INSTRUCTIONS[f"mma.{like}"], name=f"wgmma.m64{suffix}")
+
+
+# A target with the feature "wgmma" has all of these. Four warps run one together, on 64 rows and up to 256 columns, so
+# a name lacks N. The layouts are those of one warp's 16 rows and of 8 columns. `rhs` is never in registers.
+# There is no row for tf32, because the instruction would truncate its operands.
+_WARPGROUP_ROWS = (
+    _wgmma("k16.f32.f16.f16", like="m16n8k16.row.col.f32.f32"),
+    _wgmma("k16.f32.bf16.bf16", like="m16n8k16.row.col.bf16"),
+    _wgmma("k32.f32.e4m3.e4m3", like="m16n8k32.row.col.f32.e4m3.e4m3.f32"),
+    _wgmma("k32.f32.e5m2.e5m2", like="m16n8k32.row.col.f32.e5m2.e5m2.f32"),
+    _wgmma("k32.s32.s8.s8", like="m16n8k32.row.col.s8"),
+)
+WARPGROUP_INSTRUCTIONS = {row.name: row for row in _WARPGROUP_ROWS}

@@ -174,6 +174,9 @@ _NVIDIA = (
 )
 # Each NVIDIA architecture can also be had as PTX, under the name compute_NN.
 _PTX = tuple(replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx") for row in _NVIDIA)
+# Every GPU that runs a cubin for sm_90 also runs one for sm_90a, so only PTX has a reason to do without `wgmma`.
+_SM_90A = next(row for row in _NVIDIA if row.name == "sm_90a")
+_CUBINS = tuple(replace(_SM_90A, name=row.name) if row.name == "sm_90" else row for row in _NVIDIA)
 
 # These are occupancy profiles, not generations. CDNA 1 has GCN's figures, and CDNA 3 has CDNA 2's. From RDNA 2 on,
 # chips differ only in their register files, and RDNA 3 has chips with either size.
@@ -249,7 +252,7 @@ _SIMULATORS = (
     ),
 )
 
-TARGETS: dict[str, Target] = {row.name: row for row in (*_NVIDIA, *_PTX, *_AMD, *_CPUS, *_SIMULATORS)}
+TARGETS: dict[str, Target] = {row.name: row for row in (*_CUBINS, *_PTX, *_AMD, *_CPUS, *_SIMULATORS)}
 
 
 class UnknownTarget(ValueError):

@@ -43,7 +43,7 @@ def test_targets_share_what_is_equal_and_get_the_bytes_that_they_get_alone():
     assert runs["loops"] == runs["host"] == [nvidia + amd]
     assert sorted(runs["gpu"]) == sorted(runs["llvm"]) == [amd, nvidia]
     assert sorted(runs["lowlevel"]) == [["gfx90a"], ["gfx942"], nvidia]
-    assert [".target sm_80" in dump(outcomes[0], "ptx"), ".target sm_90" in dump(outcomes[1], "ptx")] == [True, True]
+    assert [".target sm_80" in dump(outcomes[0], "ptx"), ".target sm_90a" in dump(outcomes[1], "ptx")] == [True, True]
     for target, outcome in (("sm_90", outcomes[1]), ("gfx942", outcomes[3])):
         ((alone,), _) = build(TANH, target)
         assert (alone.artifacts, alone.metadata) == (outcome.artifacts, outcome.metadata)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from workers.compiler.frontend.graph.host_calls import HostCalls
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import POINTER, Value
+from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import Kernel, KernelGroup
-from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.grid import WORKSPACE_ALIGNMENT, Grid
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Launcher:
         self._grids = grids
         self._prints = prints
         self._waiting: list[Launch] = []
+        # These are the sizes of the launches' own workspaces, where None is a dynamic one.
+        self.workspace_sizes: set[int | None] = set()
 
     def add(self, launch: Launch) -> None:
         """Run a kernel, at the latest by the next `flush`."""
@@ -40,12 +43,21 @@ class Launcher:
         if self._grids is None:
             self._waiting.append(launch)
         else:
-            for arguments in self._grids[launch.number].launches(kernel, words):
-                self._host.stage(arguments)
+            grid = self._grids[launch.number]
+            for work, arguments in grid.launches(kernel, words):
+                workspace = [self._allocate_workspace(grid, work)] if grid.workspace_per_thread else []
+                self._host.stage([work.typed("i64"), *arguments, *workspace])
                 self._host.run("launch", kernel.name, launch.number)
+                for each in workspace:
+                    self._host.run("free", each)
         if self._prints:
             self.flush()
             self._print_outputs(launch)
+
+    def _allocate_workspace(self, grid: Grid, work: Unsigned) -> Value:
+        threads = work + WORKSPACE_ALIGNMENT
+        self.workspace_sizes.add(None if threads.known is None else threads.known * grid.workspace_per_thread)
+        return self._host.call("allocate", threads.typed("i64"), grid.workspace_per_thread)
 
     def _print_outputs(self, launch: Launch) -> None:
         parts, numbers = [launch], itertools.count()

@@ -73,6 +73,8 @@ class HostCode:
     artifacts: dict[str, bytes]
     # The artifacts were linked from these object files, which the link step joins with other targets'.
     objects: list[bytes]
+    # This is the field of metadata.json. It covers the program's temporaries and the launches' own workspaces.
+    workspace_bytes: int | None
 
     def __str__(self) -> str:
         return str(self.module)
@@ -87,36 +89,38 @@ class CpuKernels(Protocol):
 
 def host_for_device(loops: Loops, grids: Sequence[Grid], settings: HostSettings) -> HostCode:
     """Return host code that launches its kernels through the runtime, as the artifact `host`."""
-    module, objects = _compile(loops, grids, settings)
-    return HostCode(module, {"host": native.shared_library(objects, settings.triple, computes=False)}, objects)
+    code = _compile(loops, grids, settings)
+    library = native.shared_library(code.objects, settings.triple, computes=False)
+    return dataclasses.replace(code, artifacts={"host": library})
 
 
 def host_for_cpu(loops: Loops, cpu: CpuKernels, settings: HostSettings) -> HostCode:
     """Return host code that is linked with its kernels, as the artifacts `library` and `object`."""
-    module, objects = _compile(loops, None, settings)
-    objects.append(cpu.object_file)
-    return HostCode(module, cpu_artifacts(objects, settings.triple), objects)
+    code = _compile(loops, None, settings)
+    objects = [*code.objects, cpu.object_file]
+    return dataclasses.replace(code, artifacts=cpu_artifacts(objects, settings.triple), objects=objects)
 
 
 def host_object_for_cpu(loops: Loops, settings: HostSettings) -> HostCode:
     """Return a model's host code as the artifact `object`, which its assembly links with the kernels."""
-    module, objects = _compile(loops, None, settings)
-    return HostCode(module, {"object": link(["--relocatable"], within_limit(objects))}, objects)
+    code = _compile(loops, None, settings)
+    return dataclasses.replace(code, artifacts={"object": link(["--relocatable"], within_limit(code.objects))})
 
 
-def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings) -> tuple[llvm.Module, list[bytes]]:
-    """Return the host function as LLVM IR, and the object files of it, its large constants and the support library."""
+def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings) -> HostCode:
+    """Return host code with no artifacts yet. Its objects are the function, its constants and the support library."""
     if settings.has_64bit_variant and loops.footprint.largest_static > settings.max_elements:
         # No call could use 32-bit code, so this is the 64-bit variant already.
         settings = dataclasses.replace(settings, max_elements=MAX_ELEMENTS, has_64bit_variant=False)
     program = dataclasses.replace(loops.host, module=back.copy_of(loops.host.module))
-    _Rewriter(program, loops, grids, settings).run()
+    (rewriter := _Rewriter(program, loops, grids, settings)).run()
     back.run(program.module, "canonicalize", "symbol-dce", *TO_LLVM, "canonicalize", "strip-debuginfo")
     # This code runs once for each call, and optimizing it would cost more than all of its kernels do.
     machine = llvm.Machine.baseline(settings.triple, level=0)
     module = llvm.parse(to_llvm_ir(program.module), machine)
     data = [_data_object(_data_name(program, number), each, machine) for number, each in enumerate(program.data)]
-    return module, [llvm.emit_object(module, machine), *data, support_object(settings.triple)]
+    objects = [llvm.emit_object(module, machine), *data, support_object(settings.triple)]
+    return HostCode(module, {}, objects, loops.footprint.workspace_with(rewriter.launcher.workspace_sizes))
 
 
 def _data_name(program: Program, number: int) -> str:
@@ -149,7 +153,7 @@ class _Rewriter:
         # A CPU's host code can load from a buffer itself, which is worth it where an iteration takes nanoseconds.
         is_static = all(static_count(each) is not None for each in program.signature.arguments)
         reads_directly = grids is None and is_static and loops.footprint.largest_static <= _MAX_SMALL_TENSOR
-        launcher = Launcher(self._host, grids, prints=settings.prints)
+        self.launcher = launcher = Launcher(self._host, grids, prints=settings.prints)
         self._ops = OpLowering(self._function, self._host, self._kernels, launcher, reads_directly=reads_directly)
 
     def run(self) -> None:

@@ -1,6 +1,7 @@
 """Works out, at compile time, how much memory a host program needs for its temporaries."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from workers.compiler.ir.buffers import RESULT, element_of, static_count_of
@@ -16,6 +17,16 @@ class Footprint:
     workspace_bytes: int | None
     # This is the number of elements in the largest buffer of static shape.
     largest_static: int
+
+    def workspace_with(self, sizes: Collection[int | None]) -> int | None:
+        """Add room for further blocks, of which only one is live at a time. None is a dynamic size."""
+        if self.workspace_bytes is None or None in sizes:
+            return None
+        return self.workspace_bytes + sum({_in_granules(each) for each in sizes if each})
+
+
+def _in_granules(byte_count: int) -> int:
+    return -(-byte_count // WORKSPACE_GRANULE) * WORKSPACE_GRANULE
 
 
 def footprint_of(function: Op) -> Footprint:
@@ -44,9 +55,7 @@ class _WorkspaceCounter:
         count = static_count_of(buffer)
         self.is_static &= count is not None
         self.largest = max(self.largest, count or 0)
-        byte_count = (count or 0) * element_of(buffer).bytes
-        granules = (byte_count + WORKSPACE_GRANULE - 1) // WORKSPACE_GRANULE
-        return granules * WORKSPACE_GRANULE
+        return _in_granules((count or 0) * element_of(buffer).bytes)
 
     def follow(self, block: Block, before: Counter[int]) -> Counter[int]:
         """Replay a block of IR. The argument and the result count the live allocations of each size."""

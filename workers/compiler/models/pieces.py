@@ -56,4 +56,5 @@ def _kernel_contents(values: Values) -> Contents:
 def _host_contents(request: CompileRequest, values: Values) -> Contents:
     loops = values["loops"]
     ir = {"mlir": loops.ir} if carries_ir(request) else {}
-    return values["host"].artifacts | ir, loops.metadata | target_metadata(request)
+    workspace = {"workspace_bytes": values["host"].workspace_bytes}
+    return values["host"].artifacts | ir, loops.metadata | workspace | target_metadata(request)

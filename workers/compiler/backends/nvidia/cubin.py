@@ -57,6 +57,8 @@ def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
 def _usage(report: str, function: str) -> Usage:
     """Read one function's figures from the report that `ptxas -v` prints."""
     section = report.partition(f"Function properties for {function}\n")[2].partition("Compiling entry function")[0]
+    # The linker's report follows the last function's, and counts the shared memory that the system reserves.
+    section = section.partition("\ninfo ")[0]
 
     def figure(pattern: str) -> int | None:
         return int(match[1]) if (match := re.search(pattern, section)) else None

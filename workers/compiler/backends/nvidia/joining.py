@@ -13,12 +13,14 @@ _OWN_SYMBOL = re.compile(
 
 def joined_ptx(modules: Sequence[str]) -> str:
     """Put the modules after one header. Each may have a copy of a library's table, so their symbols are numbered."""
-    parts = []
+    headers, parts = [], []
     for number, text in enumerate(modules):
         header = _HEADER.match(text)
         assert header
         if names := set(_OWN_SYMBOL.findall(text)):
             symbol = re.compile(rf"(?<![\w$.%])(?:{'|'.join(map(re.escape, sorted(names)))})(?![\w$])")
             text = symbol.sub(rf"\g<0>_of_{number}", text)
-        parts.append(text[header.end() if number else 0 :])
-    return "".join(parts)
+        headers.append(header[0])
+        parts.append(text[header.end() :])
+    # The headers differ only in their versions, and the latest of those serves all.
+    return "".join([*sorted(headers)[-1:], *parts])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from workers.compiler.backends.intrinsics import intrinsic, members_of, struct_of
+from workers.compiler.backends.nvidia import warpgroups
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
@@ -41,7 +42,7 @@ def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
             return intrinsic("nvvm.cp.async.commit.group", [])
         case WaitForCopies(pending):
             return intrinsic("nvvm.cp.async.wait.group", [back.constant(pending, "i32")])
-    raise NotImplementedError(primitive)
+    return warpgroups.define(primitive, arguments)
 
 
 def _multiply_accumulate(row: MatrixInstruction, lhs: Value, rhs: Value, sums: Value) -> Value:

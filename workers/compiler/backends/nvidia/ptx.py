@@ -18,6 +18,9 @@ from workers.spec.targets import Target
 _TRIPLE = "nvptx64-nvidia-cuda"
 # libdevice reads this flag to choose between its two versions of each f32 function.
 _FLUSH_TO_ZERO = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
+# LLVM cannot tell what inline assembly needs. TMA's copies have their present form from this version on, and some older
+# assemblers take a tensor map's strides in other units.
+_VERSION, _TENSOR_MAP_VERSION = re.compile(r"^\.version \S+", re.MULTILINE), "8.6"
 # Each matches a logical shift of 64 bits by a count that is not a constant.
 _WIDE_SHIFT_IN_PTX = re.compile(r"\bsh[lr]\.[bu]64\s[^;]*%r\d+;")
 _WIDE_SHIFT = re.compile(
@@ -70,6 +73,8 @@ def to_ptx(optimized: Optimized, machine: llvm.Machine) -> Ptx:
         code = str(optimized.module)
         if (masked := _mask_wide_shifts(code)) != code:
             text = llvm.emit_assembly(llvm.parse(masked, machine), machine)
+    if "tensormap.replace" in text:
+        text = _VERSION.sub(f".version {_TENSOR_MAP_VERSION}", text, count=1)
     return Ptx(text, optimized.functions)
 
 

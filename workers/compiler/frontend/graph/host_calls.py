@@ -17,13 +17,14 @@ from pathlib import Path
 from workers.compiler.ir.builder import Builder
 from workers.compiler.ir.c_structs import Field, Struct
 from workers.compiler.ir.core import POINTER, Op, Value, body_of, ops_in, symbol_of, type_text
-from workers.compiler.ir.marks import CHECK
+from workers.compiler.ir.marks import CHECK, MAX_ARGUMENTS
 
 # Together these are one LLVM module.
 SUPPORT_FILES = tuple(Path(__file__).parents[2] / "host" / name for name in ("host.ll", "shapes.ll", "calls.ll"))
 
 # The scratch words carry lists of any length to the library: a launch's arguments, or the values in a message.
-SCRATCH_WORDS = 64
+# A launch may have a workspace after its kernel's arguments.
+SCRATCH_WORDS = MAX_ARGUMENTS + 1
 # The state of one call of the entry. It lives on the entry's stack, and most of the library's functions take it first.
 STATE = Struct(
     "State",

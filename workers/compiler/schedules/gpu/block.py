@@ -61,6 +61,8 @@ class ThreadBlock:
     # so the kernel is right only for a launch of that many blocks.
     grid_size: Callable[[], Unsigned]
     shared_memory: Value | None
+    # This points to the block's own part of the launch's workspace, if the grid asks for one.
+    workspace: Value | None
     # The stage copies the bodies that `call` adds here into the device module.
     called_bodies: dict[Body, None]
     # It declares the primitives that `run` adds here.

@@ -10,6 +10,8 @@ from workers.compiler.schedules.vectorize.loops import trip_count
 
 # A grid-stride loop covers whatever lies beyond this much work, and 32 bits can count it.
 MAX_TILED_WORK = 2**30
+# A kernel rounds the start of its workspace up to a multiple of this many bytes.
+WORKSPACE_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Grid:
     # work is simply the kernel's count.
     tile: tuple[int | None, ...] | None = None
     threads_per_tile: int = 1
+    # If this is not 0, the work counts threads, and the launch has this many bytes of global memory for each of them.
+    # Host code allocates that for the launch alone, and passes it after the kernel's own parameters.
+    workspace_per_thread: int = 0
 
     def work(self, kernel: Kernel, arguments: Sequence[Value]) -> Unsigned:
         """Emit the work of a launch with these arguments. It is a known number if the kernel's shape is static."""
@@ -38,6 +43,6 @@ class Grid:
         tiles = trip_count(extent.divided_up(tile) if tile else extent.at_most(1) for extent, tile in loops)
         return (tiles * self.threads_per_tile).at_most(MAX_TILED_WORK)
 
-    def launches(self, kernel: Kernel, words: Sequence[Value]) -> Iterator[list[Value]]:
-        """Emit the arguments of each launch that a call of the kernel takes. The work replaces the first of `words`."""
-        yield [self.work(kernel, words).typed("i64"), *words[1:]]
+    def launches(self, kernel: Kernel, words: Sequence[Value]) -> Iterator[tuple[Unsigned, Sequence[Value]]]:
+        """Emit the work of each launch that a call of the kernel takes, and the arguments that follow the work."""
+        yield self.work(kernel, words), words[1:]

@@ -62,13 +62,13 @@ class GroupGrid(Grid):
         first, *others = self.blocks(kernel, arguments)
         return (sum(others, first) if self.arrangement is Arrangement.SIDE_BY_SIDE else first) * self.block_size
 
-    def launches(self, kernel: Kernel, words: Sequence[Value]) -> Iterator[list[Value]]:
+    def launches(self, kernel: Kernel, words: Sequence[Value]) -> Iterator[tuple[Unsigned, Sequence[Value]]]:
         assert isinstance(kernel, KernelGroup)
         if self.arrangement is not Arrangement.ONE_BY_ONE:
             yield from super().launches(kernel, words)
             return
         for turn, blocks in enumerate(self.blocks(kernel, words)):
-            yield [(blocks * self.block_size).typed("i64"), back.constant(turn), *words[2:]]
+            yield blocks * self.block_size, [back.constant(turn), *words[2:]]
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class SharedLaunch(GpuSchedule[KernelGroup]):
         size = launches[0].block_size
         max_blocks = min(target.max_blocks(size), MAX_TILED_WORK // size)
         grid = GroupGrid(
+            workspace_per_thread=max(each.grid.workspace_per_thread for each in launches),
             arrangement=how,
             block_size=size,
             max_blocks=max_blocks // len(members) if how is Arrangement.SIDE_BY_SIDE else max_blocks,

@@ -15,11 +15,13 @@ from workers.compiler.schedules.gpu import (
 from workers.compiler.schedules.gpu.attention.schedule import FlashAttention
 from workers.compiler.schedules.gpu.fused_rows.schedule import FusedRowGroups
 from workers.compiler.schedules.gpu.schedule import GpuSchedule
+from workers.compiler.schedules.gpu.warpgroups.matmul import WarpgroupMatmul
 from workers.compiler.schedules.schedule import Registry
 
 SCHEDULES = Registry[GpuSchedule[Any]](
     transpose.TiledTranspose,
     map.VectorMap,
+    WarpgroupMatmul,
     matrix_matmul.MatrixMatmul,
     matmul.TiledMatmul,
     reduction.RowGroups,

@@ -15,8 +15,8 @@ from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.body import Body
 from workers.compiler.kernels.kernel import GLOBAL_POINTER, MAX_ELEMENTS_32_BIT, Kernel, KernelGroup, KernelModule
-from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS, ThreadBlock, allocate_shared
-from workers.compiler.schedules.gpu.grid import Grid
+from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS, ThreadBlock, allocate_shared, gpu_index
+from workers.compiler.schedules.gpu.grid import WORKSPACE_ALIGNMENT, Grid
 from workers.compiler.schedules.gpu.groups import SharedLaunch
 from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
@@ -141,6 +141,8 @@ def _emit_function(
     primitives: dict[Primitive, None],
 ) -> None:
     types, launch = kernel.parameter_types(GLOBAL_POINTER, plan.index_type), kernel_plan.launch
+    workspace_bytes = launch.grid.workspace_per_thread * launch.block_size
+    types += [GLOBAL_POINTER] * bool(workspace_bytes)
     function = back.op(
         "gpu.func",
         regions=1,
@@ -153,7 +155,7 @@ def _emit_function(
     if launch.resident_blocks:
         function.attributes[RESIDENT_BLOCKS] = back.attribute(launch.resident_blocks)
     entry = back.block(function.regions[0], types)
-    parameters = list(entry.arguments)
+    parameters = list(entry.arguments)[: len(kernel.parameters)]
     with back.at(entry):
         is_dynamic = kernel_plan.function.dynamic_shared_memory > 0
         shared = allocate_shared(function, launch.shared_bytes, is_dynamic=is_dynamic) if launch.shared_bytes else None
@@ -166,11 +168,17 @@ def _emit_function(
             max_blocks=kernel_plan.function.max_blocks,
             grid_size=functools.partial(_grid_size, kernel, kernel_plan, parameters),
             shared_memory=shared,
+            workspace=_own_workspace(entry.arguments[-1], workspace_bytes) if workspace_bytes else None,
             called_bodies=called_bodies,
             primitives=primitives,
         )
         kernel_plan.config.emit(kernel, block)
         back.op("gpu.return")
+
+
+def _own_workspace(allocated: Value, block_bytes: int) -> Value:
+    padding = (0 - Unsigned(back.value("llvm.ptrtoint", [allocated], "i64"))) % WORKSPACE_ALIGNMENT
+    return back.offset(allocated, (padding + gpu_index("block_id", "i64") * block_bytes).value, "i8")
 
 
 def _grid_size(kernel: Kernel, plan: KernelPlan, parameters: Sequence[Value]) -> Unsigned:

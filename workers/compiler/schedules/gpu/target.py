@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.ir.signature import MAX_ELEMENTS
 from workers.compiler.kernels.kernel import MAX_ELEMENTS_32_BIT, LoopNest
-from workers.spec.matrix_instructions import MatrixInstruction
+from workers.spec.matrix_instructions import WARPGROUP_INSTRUCTIONS, MatrixInstruction
 from workers.spec.options import Amount
 from workers.spec.targets import Device
 
@@ -53,6 +53,12 @@ class GpuTarget:
     def instruction_for(self, operand_types: Sequence[str]) -> MatrixInstruction | None:
         """Return the matrix instruction for the first of these types of operand that has one."""
         return next((row for each in operand_types for row in self.matrix_instructions if row.operand == each), None)
+
+    def warpgroup_instruction_for(self, operand_types: Sequence[str]) -> MatrixInstruction | None:
+        """Return the warpgroup instruction for the first of these types, unless a warp has one for an earlier type."""
+        rows = (*WARPGROUP_INSTRUCTIONS.values(), *self.matrix_instructions) if "wgmma" in self.features else ()
+        best = next((row for each in operand_types for row in rows if row.operand == each), None)
+        return best if best and best.name in WARPGROUP_INSTRUCTIONS else None
 
     def max_blocks(self, block_size: int) -> int:
         """Return the largest grid worth launching. A kernel with more work than that runs a grid-stride loop."""

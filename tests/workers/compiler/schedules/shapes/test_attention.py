@@ -59,8 +59,10 @@ def test_attention_agrees_with_xla(seed):
         features = int(chance.choice(HEADS))
         return {
             **{letter: int(chance.integers(1, most + 1)) for letter, most in zip("bhg", (2, 2, 3), strict=True)},
-            "q": queries, "k": max(keys + int(chance.choice([0, 0, 64, 37, -5])), 4),
-            "d": features, "e": features if chance.random() < 0.7 else int(chance.choice(HEADS)),
+            "q": queries,
+            "k": max(keys + int(chance.choice([0, 0, 64, 37, -5])), 4),
+            "d": features,
+            "e": features if chance.random() < 0.7 else int(chance.choice(HEADS)),
         }
 
     def arrays(sizes):

@@ -48,6 +48,8 @@ class CopyFeatures:
     is_async: bool
     # Fragments of 16-bit elements can be read from a tile whose lines run along the outer axis.
     reads_transposed: bool
+    # The reader can follow a tile's `rotation`. Hardware that undoes the swizzle by itself cannot.
+    may_rotate: bool = True
 
 
 def _along(axis: str, distance: Unsigned | int) -> Point:
@@ -64,18 +66,18 @@ class TileCopy:
     def __init__(
         self, block: ThreadBlock, operand: Operand, tile: SharedTile, corner: Point, moves: str, features: CopyFeatures
     ) -> None:
-        self._block, self._operand, self._corner, self._moves = block, operand, corner, moves
-        self._reading = reading = reading_of(operand)
+        self._block, self.operand, self._corner, self._moves = block, operand, corner, moves
+        self.reading = reading = reading_of(operand)
         self._thread = gpu_index("thread_id", "i32")
         self._transposes = reading.axis == OUTER and not (features.reads_transposed and tile.element_bytes == 2)
         self.is_async = features.is_async and reading.is_plain and not self._transposes
-        rotation = max(operand.width, BANK_ROW_BYTES // CHUNK_BYTES)
+        rotation = max(operand.width, BANK_ROW_BYTES // CHUNK_BYTES) if features.may_rotate else 0
         self.tile = replace(tile, rotation=rotation) if self._transposes else replace(tile, line_axis=reading.axis)
         self._deal()
 
     def _deal(self) -> None:
         """Give each thread its place, and its distances from there to the chunks that it copies."""
-        tile, axis, width = self.tile, self._reading.axis, self._operand.width
+        tile, axis, width = self.tile, self.reading.axis, self.operand.width
         across, length = other_axis(axis), tile.size(axis)
         # A transposing thread takes this many chunks along K at once, which become a run of each of `width` lines.
         share = tile.bytes // CHUNK_BYTES // self._block.size
@@ -83,7 +85,9 @@ class TileCopy:
         self._depth = min(max(share & -share, least), width) if self._transposes else 1
         # Adjacent threads read adjacent chunks of up to 128 bytes, so that both memories serve them at once.
         even_length, even_across = length & -length, tile.size(across) & -tile.size(across)
-        segment = min(even_length, BANK_ROW_BYTES // tile.element_bytes)
+        # Without a rotation, all the chunks that are transposed side by side go to the same banks, so there are two.
+        segment_bytes = 2 * CHUNK_BYTES if self._transposes and not tile.rotation else BANK_ROW_BYTES
+        segment = min(even_length, segment_bytes // tile.element_bytes)
         bits = [
             *bits_between(axis, width, segment),
             *bits_between(across, self._depth, even_across),
@@ -104,7 +108,7 @@ class TileCopy:
         """Begin to copy a tile, and return what `finish` needs. The tile may lie past the end, but the operand must not
         be empty.
         """
-        is_aligned, corner = self._reading.is_aligned, self._corner_of(number)
+        is_aligned, corner = self.reading.is_aligned, self.corner_of(number)
         if self.is_async:
             return when(is_aligned & self._has_work, lambda: self._copy_async(corner, buffer))
         count = len(self._distances) * self._depth
@@ -116,10 +120,10 @@ class TileCopy:
 
     def finish(self, number: Unsigned, buffer: Unsigned, chunks: Carried) -> None:
         if not self.is_async:
-            when(self._reading.is_aligned & self._has_work, lambda: self._store(buffer, chunks))
-        when(~self._reading.is_aligned, lambda: self._copy_unaligned(self._corner_of(number), buffer))
+            when(self.reading.is_aligned & self._has_work, lambda: self._store(buffer, chunks))
+        when(~self.reading.is_aligned, lambda: self.gather(number, buffer))
 
-    def _corner_of(self, number: Unsigned) -> Point:
+    def corner_of(self, number: Unsigned) -> Point:
         return self._corner + _along(self._moves, number * self.tile.size(self._moves))
 
     def _located(self, corner: Point, distance: Point, *, clamps: bool) -> tuple[Point, Bit]:
@@ -129,7 +133,7 @@ class TileCopy:
         """
         place, coordinates, is_inside = self._place.widened(), {}, Bit(True)
         for axis in (OUTER, K):
-            extent, size, first = self._operand.extents[axis], self.tile.size(axis), corner[axis]
+            extent, size, first = self.operand.extents[axis], self.tile.size(axis), corner[axis]
             is_exact = extent.is_multiple_of(size)
             if is_exact and axis == self._moves:
                 # The whole tile is inside or outside, and one that is outside is never read.
@@ -141,21 +145,21 @@ class TileCopy:
             if not is_exact and (axis == K or not clamps):
                 is_inside &= coordinate < extent
             if not is_exact and clamps:
-                coordinate = coordinate.at_most(extent - (self._operand.width if axis == self._reading.axis else 1))
+                coordinate = coordinate.at_most(extent - (self.operand.width if axis == self.reading.axis else 1))
             coordinates[axis] = coordinate
         return Point(**coordinates), is_inside
 
     def _copy_async(self, corner: Point, buffer: Unsigned) -> None:
         for distance in self._distances:
-            at, is_inside = self._located(corner, distance, clamps=not self._reading.has_one_load)
-            source, is_read = self._operand.source(at, self._reading.axis)
+            at, is_inside = self._located(corner, distance, clamps=not self.reading.has_one_load)
+            source, is_read = self.operand.source(at, self.reading.axis)
             self._block.run(CopyAsync(), self._cursor.pointer(buffer, distance), source, (is_inside & is_read).value)
 
     def _load(self, corner: Point) -> Carried:
         chunks = []
         for distance, k in itertools.product(self._distances, range(self._depth)):
             at, is_inside = self._located(corner, distance + _along(K, k), clamps=True)
-            chunk = self._operand.read(aligned_lanes(self._operand.width), at, self._reading.axis)
+            chunk = self.operand.read(aligned_lanes(self.operand.width), at, self.reading.axis)
             chunks.append(is_inside.pick(vectors.reinterpreted(chunk, _WORDS), vectors.zeros("i32", 4)))
         return chunks
 
@@ -168,18 +172,21 @@ class TileCopy:
                 back.op("llvm.store", [run, pointer], alignment=alignment)
 
     def _transposed(self, chunks: Sequence[Value]) -> list[Value]:
-        type_ = vectors.vector_of(f"i{8 * self.tile.element_bytes}", self._operand.width)
+        type_ = vectors.vector_of(f"i{8 * self.tile.element_bytes}", self.operand.width)
         rows = [vectors.split(vectors.reinterpreted(chunk, type_)) for chunk in chunks]
         words = vectors.vector_of("i32", len(chunks) * self.tile.element_bytes // _WORD_BYTES)
         return [vectors.reinterpreted(vectors.join(column), words) for column in zip(*rows, strict=True)]
 
-    def _copy_unaligned(self, corner: Point, buffer: Unsigned) -> None:
-        """Emit a loop in which a thread gathers a run of one line. Adjacent threads go along the contiguous axis."""
-        tile, operand, line_axis = self.tile, self._operand, self.tile.line_axis
-        is_vector = not (self._reading.is_scalar or self._transposes)
-        width = operand.width if is_vector else 1 if self._reading.is_scalar else math.gcd(operand.width, 4)
+    def gather(self, number: Unsigned, buffer: Unsigned) -> None:
+        """Copy a tile whatever its alignment, in a loop in which a thread gathers a run of one line.
+
+        Adjacent threads go along the contiguous axis.
+        """
+        tile, operand, line_axis, corner = self.tile, self.operand, self.tile.line_axis, self.corner_of(number)
+        is_vector = not (self.reading.is_scalar or self._transposes)
+        width = operand.width if is_vector else 1 if self.reading.is_scalar else math.gcd(operand.width, 4)
         steps = {line_axis: width, other_axis(line_axis): 1}
-        inner, outer = self._reading.axis, other_axis(self._reading.axis)
+        inner, outer = self.reading.axis, other_axis(self.reading.axis)
         inner_count = tile.size(inner) // steps[inner]
         zeros = vectors.zeros(operand.stored_as, width)
 
