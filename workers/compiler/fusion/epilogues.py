@@ -161,6 +161,10 @@ def _fuse(producer: _Nest, reader: _Nest, *, notes_links: bool) -> _Nest | None:
     passed = {*inputs, *outputs, *captured_by(producer.op), *captured_by(reader.op), *producer.extents, *reader.extents}
     if first_column is None or not are_plain or len(passed) + len(producer.extents) >= MAX_ARGUMENTS:
         return None
+    kind = NestKind(producer.op.attributes[NEST_KIND].value)
+    # Control flow in an epilogue would keep a plain reduction from loading its terms in vectors.
+    if kind not in _PRODUCERS and any(len(op.regions) for op in ops_in(body_of(reader.op))):
+        return None
     extents, reader_extents = (list(map(Int, each.extents)) for each in (producer, reader))
 
     def body(_: Values, counter: Callable[[int], Int]) -> Values:
@@ -181,7 +185,6 @@ def _fuse(producer: _Nest, reader: _Nest, *, notes_links: bool) -> _Nest | None:
         views = [view(buffer, producer.extents) for buffer in outputs]
         links = _links(producer, reader) if notes_links else []
         operands = [NestOperand(view(buffer, producer.extents), range(len(extents))) for buffer in links]
-        kind = NestKind(producer.op.attributes[NEST_KIND].value)
         fused = emit_nest_into(views, producer.extents, operands, body, kind)
     inherit_origins(reader.op, producer.op)
     reader.op.erase()

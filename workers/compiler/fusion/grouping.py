@@ -27,6 +27,7 @@ from workers.compiler.frontend.graph.nodes import (
     leaves_of,
     total_weight_of,
 )
+from workers.compiler.frontend.graph.reading import post_order
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, is_static
 from workers.compiler.fusion.epilogues import fuse_epilogues
@@ -61,6 +62,7 @@ class GreedyFuser(Fuser):
         self._is_for_gpu = settings.saves_launches
         self._stored: dict[Node, Stored] = {}
         self._replaced: dict[Node, Node] = {}
+        self._kept: dict[Node, Callable[[], bool]] = {}
         self._donated: set[Value] = set()
         self._row_buffers: list[RowBuffers] = []
 
@@ -72,7 +74,8 @@ class GreedyFuser(Fuser):
                 buffer = view(self.materialize([rows])[0].buffer, self._shapes.canonical(node.shape))
                 self._stored[node] = Stored(node.element, node.shape, buffer)
         for shape, groups in self._group(nodes).items():
-            for outputs in groups:
+            for wanted in groups:
+                outputs = [*wanted, *self._kept_behind(wanted, shape)]
                 buffers = emit_fused_rows(outputs, shape, self._shapes) if isinstance(shape, tuple) else None
                 buffers = buffers or emit_map(outputs, shape, self._shapes, self._max_rank)
                 for node, buffer in zip(outputs, buffers, strict=True):
@@ -87,6 +90,9 @@ class GreedyFuser(Fuser):
 
     def replace(self, node: Node, equal: Node) -> None:
         self._replaced[node] = equal
+
+    def keep(self, node: Node, is_needed_again: Callable[[], bool]) -> None:
+        self._kept[node] = is_needed_again
 
     def bounded(self, node: Elementwise) -> Elementwise:
         for operand, dims in node.inputs:
@@ -122,6 +128,19 @@ class GreedyFuser(Fuser):
         for pending in reversed(self._row_buffers):
             pending.resolve()
         fuse_epilogues(body_of(function), self._donated, is_for_gpu=self._is_for_gpu)
+
+    def _kept_behind(self, outputs: Sequence[Node], shape: Shape) -> list[Node]:
+        """Return the nodes of `keep` that a kernel for these outputs can store as well."""
+        self._kept = {node: is_needed for node, is_needed in self._kept.items() if is_needed()}
+        uses = post_order([(node, identity(shape)) for node in outputs]) if self._kept else []
+        kept = [
+            node
+            for node, dims in uses
+            if node in self._kept and node not in self._stored and node not in outputs
+            if dims == identity(shape) and self._shapes.canonical(node.shape) == shape
+        ]
+        leaves = frozenset[Use]().union(*map(leaves_of, outputs))
+        return kept if kept and self._count_arguments(shape, leaves, len(outputs) + len(kept)) <= MAX_ARGUMENTS else []
 
     def _reshaped_rows(self, node: Node) -> Node | None:
         """If a node only adds or drops sizes of 1, return its source in the shape in which its row reductions fuse."""

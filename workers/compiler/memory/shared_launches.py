@@ -175,7 +175,9 @@ class _Planner:
         if (name := call.attributes["callee"].value) not in self._terms:
             self._terms[name] = _Terms.of(self._functions[name])
         roots = [root_of(call.operands[position]) for position in self._terms[name].buffers]
-        form = kind, _extents_of(generic)[:-1], self._terms[name].factors
+        # The first loop counts the parts of a split sum, which may differ between siblings. The last has the columns.
+        extents = _extents_of(generic)
+        form = kind, len(extents), extents[kind != NestKind.ROWS : -1], self._terms[name].factors
         return _Kinship(form, frozenset(self._writers.get(root, root) for root in roots))
 
     def _are_siblings(self, kinship: _Kinship, generic: Op) -> bool:

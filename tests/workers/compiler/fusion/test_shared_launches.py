@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import farm
+from tests.support.launches import launches_in
 from tests.workers.compiler.xla import assert_agree, by_xla, check, jax, random, text_of
 
 jnp, lax = jax.numpy, jax.lax
@@ -98,6 +99,20 @@ def test_splitting_a_projection_into_heads_takes_no_launch():
     assert launches(function, X, WIDE, random(72)) == 2
 
 
+@pytest.mark.parametrize("rows", [1, pytest.param(5, marks=pytest.mark.large)])
+def test_the_parts_of_a_split_sum_are_added_by_the_norm_which_stores_the_residual(rows):
+    def function(x, first, second):
+        x += (jnp.tile(x, (1, 12)) @ first).reshape(rows, 2, 64).reshape(x.shape)
+        return (x + jnp.tanh(x - x.mean(-1, keepdims=True)) @ second).max(0)
+
+    assert launches(function, random(rows, 128), random(1536, 128) / 40, random(128, 128)) <= 5
+
+
+def test_one_row_times_a_wide_matrix_is_not_split():
+    source = jax.jit(gated).lower(*(jax.ShapeDtypeStruct(each, "f2") for each in [(1, 2048), *[(2048, 8192)] * 2]))
+    assert launches_in(source.as_text()) == 1
+
+
 def test_each_member_prints_its_outputs(capfd):
     source = text_of(projections, X, WIDE, NARROW, NARROW)
     farm.compile(source, "sim", embed_memref_prints=True)(X, WIDE, NARROW, NARROW)
@@ -111,3 +126,40 @@ def test_each_member_prints_its_outputs(capfd):
 def test_a_shared_launch_is_right_under_emulation(function, target):
     arrays = [each.astype(np.float16) for each in (X, WIDE, WIDE[::-1])]
     check(function, *arrays, targets=[target], shapes=["m, _", None, None], emulate=True)
+
+
+STEPS = (
+    *[lambda x, y, z: x @ y / 6] * 3,
+    lambda x, y, z: jnp.tanh(x @ y) * (x @ z) / 6,
+    lambda x, y, z: (x @ y + (x @ z)[::-1]) / 8,
+    lambda x, y, z: x + y @ z / 6,
+    lambda x, y, z: x.T * jnp.cos(y[0]),
+    lambda x, y, z: x - x.mean(-1, keepdims=True),
+    lambda x, y, z: jnp.tanh(x[0] @ y) * (x[0] @ z) / 6 + y,
+    *[lambda x, y, z: lax.dynamic_update_slice(y, x[2:20] * z[:18], (5, 0))] * 3,
+)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("seed", range(24))
+def test_random_siblings_with_updates_and_donation_agree_with_xla(seed):
+    def steps(*values):
+        chance, values = np.random.default_rng(seed), list(values)
+        for _ in range(7):
+            # The first operand is often one of the latest values, so that kernels have sources in common.
+            operands = values[-1 - chance.integers(2)], *(values[at] for at in chance.integers(len(values), size=2))
+            values.append(STEPS[chance.integers(len(STEPS))](*operands))
+        return tuple(values[at] for at in chance.permutation(range(-5, 0))[:3])
+
+    def looped(*values):
+        return lax.fori_loop(0, 2, lambda _, carried: steps(*map(jnp.tanh, carried[:1]), *carried[1:]), values)
+
+    function, arrays = looped if seed % 3 == 0 else steps, list(random(3, 34, 34))
+    program = farm.compile(
+        jax.jit(function, donate_argnums=(0, 1, 2), keep_unused=True).lower(*arrays).as_text(), "sim"
+    )
+    expected, given = by_xla(function, *arrays), [each.copy() for each in arrays]
+    for out in ({}, {"out": tuple(given)}):
+        for have, want in zip(program(*given, **out), expected, strict=True):
+            # A chain of matmuls amplifies rounding errors.
+            np.testing.assert_allclose(have, want, atol=2e-3 * np.abs(want).max())

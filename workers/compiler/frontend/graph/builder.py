@@ -33,6 +33,7 @@ from workers.compiler.frontend.graph.nodes import (
     StaticIndex,
     Stored,
     Use,
+    adds_parts,
     depth_of,
     identity,
     is_cheap,
@@ -226,7 +227,8 @@ class GraphBuilder:
     def reshaped(self, node: Node, sizes: Index) -> Node:
         """Check and describe a reshape. It stays lazy if it only adds or drops sizes of 1.
 
-        So does that of a splat, of dequantized bytes, and one that repeats. Any other views the node's buffer.
+        So does that of a splat, of dequantized bytes or of a split matmul's sums, and one that repeats. Any other views
+        the node's buffer.
         """
         before, after = self.shapes.canonical(node.shape), self.shape(sizes)
         non_unit_sizes = {dimension: size for dimension, size in enumerate(after) if size != 1}
@@ -236,7 +238,8 @@ class GraphBuilder:
         self.shapes.check_reshape(before, after)
         if isinstance(node, Splat):
             return self.rearranged(Splat(node.element, (), node.number), sizes, [])
-        if is_static(before) and is_static(after) and 0 not in after and is_dequantized(self.fuser.latest(node)):
+        stays_lazy = is_dequantized(latest := self.fuser.latest(node)) or adds_parts(latest)
+        if is_static(before) and is_static(after) and 0 not in after and stays_lazy:
             return self.reindexed(node, sizes, lambda index: regrouped(index, after, before))
         return self._repeated(node, after) or self.viewed(node, sizes)
 

@@ -37,6 +37,9 @@ class Fuser(Protocol):
     def replace(self, node: Node, equal: Node) -> None:
         """Make `latest` return another node with the same elements, which costs less to read."""
 
+    def keep(self, node: Node, is_needed_again: Callable[[], bool]) -> None:
+        """Have the first kernel that computes all of a node store it too, if it is then still needed by something."""
+
     def bounded(self, node: Elementwise) -> Elementwise:
         """Return an equivalent of a new node that fits in one kernel, materializing inputs until it does."""
 

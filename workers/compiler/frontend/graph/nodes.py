@@ -34,6 +34,8 @@ _INDEXING_DEPTH = 8
 _MAX_CHEAP_DEPTH = 24
 # This allows a slice, a few broadcasts and conversions, a zero point and a scale.
 _MAX_DEQUANTIZING_DEPTH = 16
+# This allows a bias, a reshape, a slice and a few conversions.
+_MAX_PARTS_DEPTH = 32
 
 
 @dataclass(eq=False)
@@ -109,6 +111,11 @@ class Repeated(Indexed):
 
 
 @dataclass(eq=False)
+class PartialSums(Indexed):
+    """A matmul whose K was split. Each element adds up its few parts, which lie in the one source."""
+
+
+@dataclass(eq=False)
 class Elementwise(Node):
     """A scalar function applied to its inputs. With no function, it is a broadcast or a transpose of its one input."""
 
@@ -168,6 +175,20 @@ def has_trigonometry(node: Node) -> bool:
     return isinstance(node, Elementwise) and node.has_trigonometry
 
 
+def adds_parts(node: Node) -> bool:
+    """Return whether a node is a short way from `PartialSums`. Storing it would take a launch for little else.
+
+    A norm of them does not count, since its kernel is needed anyway. Its totals are a subclass of `Stored`.
+    """
+    leaves = [leaf for leaf, _ in leaves_of(node)]
+    if depth_of(node) > _MAX_PARTS_DEPTH or any(
+        isinstance(leaf, Stored) and type(leaf) is not Stored for leaf in leaves
+    ):
+        return False
+    sources = [source for leaf in leaves if isinstance(leaf, Indexed) for source in leaf.sources]
+    return any(isinstance(leaf, PartialSums) for leaf in leaves) or any(map(adds_parts, sources))
+
+
 def weight_of(leaf: Node) -> int:
     """Estimate how many loads and kernel arguments it takes to read a leaf at an arbitrary index."""
     return leaf.weight if isinstance(leaf, Indexed) else buffer_weight_of(leaf)
@@ -188,7 +209,7 @@ def is_cheap(node: Node) -> bool:
 
     An `Indexed` node's callback is opaque, so one with a single source is taken to only move that source's elements.
     """
-    if depth_of(node) > _MAX_CHEAP_DEPTH:
+    if depth_of(node) > _MAX_CHEAP_DEPTH or isinstance(node, PartialSums):
         return False
     if isinstance(node, Elementwise):
         only_moves = node.body is None or node.converts

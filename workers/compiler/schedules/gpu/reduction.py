@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+from workers.compiler.ir.core import Op, walk
 from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.kernels.kernel import (
     ALIGNMENT,
@@ -46,7 +47,7 @@ _MAX_GROUP_SIZE = 256
 # Vector accesses to fewer terms than this in all would only cost compile time.
 _MIN_VECTORIZED_TERMS = 4096
 # The loop over the terms is unrolled for a body of at most this many ops, so that several loads are in flight.
-_MAX_UNROLLED_OPS = 24
+_MAX_UNROLLED_OPS = 20
 # Along a row, each thread should get this many terms: four loads of 16 bytes, for f32.
 _ROW_TERMS_PER_THREAD = 16
 _MIN_TERMS_PER_THREAD = 4
@@ -117,7 +118,7 @@ class _GroupSchedule(GpuSchedule[_ReductionT]):
         block.grid_stride(count.divided_up(groups_per_block), iteration)
 
     def _loop_annotation(self, kernel: _ReductionT) -> str:
-        return unrolled(4) if len(kernel.body.ops) <= _MAX_UNROLLED_OPS and self.vector_width > 1 else NO_UNROLL
+        return unrolled(4) if len(_loop_ops(kernel)) <= _MAX_UNROLLED_OPS and self.vector_width > 1 else NO_UNROLL
 
     @abc.abstractmethod
     def _group_extents(self, nest: Nest) -> Sequence[Unsigned]:
@@ -217,6 +218,11 @@ def _is_partial(kernel: Reduction) -> bool:
     return any(reduction.is_partial for reduction in kernel.body.reductions)
 
 
+def _loop_ops(kernel: Reduction) -> list[Op]:
+    """Return the ops that run for each term, which leaves the epilogue out."""
+    return [op for reduction in kernel.body.reductions for op in walk(reduction.op)]
+
+
 def _vector_width(kernel: Reduction, loop_length: int | None, terms_per_iteration: int | None) -> int:
     """Return the widest vector that loads at most 16 bytes, and that divides the vectorized loop if that is static."""
     count = _static(kernel.count)
@@ -224,7 +230,11 @@ def _vector_width(kernel: Reduction, loop_length: int | None, terms_per_iteratio
         return 1
     if not kernel.body.is_straight_line or len(kernel.body.ops) > INSTRUCTION_BUDGET:
         return 1
-    widest = ALIGNMENT // max(kernel.loaded_element_bytes, default=ALIGNMENT)
+    loaded = kernel.loaded_element_bytes
+    if isinstance(kernel, RowReduction):
+        # Its epilogue runs on scalars, so what that loads does not count.
+        loaded = [op.results[0].type.width // 8 for op in _loop_ops(kernel) if op.name == "llvm.load"]
+    widest = ALIGNMENT // max(loaded, default=ALIGNMENT)
     # Every width divides 0, so a dynamic length does not narrow the vector.
     return math.gcd(widest, loop_length or 0)
 

@@ -23,6 +23,7 @@ from workers.compiler.frontend.ops.linear_algebra.matmul import (
 )
 from workers.compiler.frontend.ops.linear_algebra.operand_types import allowed_rounding
 from workers.compiler.frontend.ops.linear_algebra.packing import is_packed_once
+from workers.compiler.frontend.ops.linear_algebra.split_k import count_column_parts, summed_in_parts
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.frontend.ops.op import TensorOp, accumulator_for
 from workers.compiler.ir.core import Value
@@ -96,7 +97,13 @@ def sum_of_products(
     # What counts is the order of each operand's labels in memory.
     walked = [[each[dim] for dim in natural_order(graph, node)] for node, each in zip(nodes, labels, strict=True)]
     kind = kind or _access_pattern(walked, k_labels, sizes)
-    return summed(graph, accumulator, [sizes[label] for label in result], product(k_sizes), term, kind)
+    shape, depth = [sizes[label] for label in result], product(k_sizes)
+    is_row_by_matrix = kind is NestKind.COLUMNS and len(nodes) == 2 and accumulator in TILED_ELEMENTS
+    if is_row_by_matrix and graph.settings.saves_launches and (parts := count_column_parts(graph, shape, depth)):
+        return summed_in_parts(
+            graph, accumulator, [Int(1), *shape], depth, lambda at, k: term(at[1:], k), parts, shape, kind
+        )
+    return summed(graph, accumulator, shape, depth, term, kind)
 
 
 def _with_k_last(graph: GraphBuilder, lhs: Factor, rhs: Factor, loops: Loops) -> Node | None:

@@ -5,13 +5,15 @@
 
 Left lazy, `h` would be computed again by each kernel that reads it, from the matmul's wide sums. In a model, each norm
 would then add up the residuals of all the layers before it. Storing it costs no launch: see `fusion/epilogues.py`.
+
+A matmul whose K is split has no epilogue. There the norm's kernel, which adds up the parts, stores `h` as well.
 """
 
 from collections.abc import Mapping
 
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.layouts import stored_as_it_lies
-from workers.compiler.frontend.graph.nodes import Elementwise, Node, Stored, leaves_of
+from workers.compiler.frontend.graph.nodes import Elementwise, Node, PartialSums, Stored, leaves_of
 from workers.compiler.ir.buffers import root_of
 from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Op, Value, defining_op, producer_of
@@ -23,11 +25,12 @@ class MatmulResults:
     def __init__(self, graph: GraphBuilder) -> None:
         self._graph = graph
         # Each of these is made of a matmul's result by maps and reshapes, and so far nothing else reads that result.
-        self._open: set[Value] = set()
+        # It maps to whether that matmul can take an epilogue.
+        self._open: dict[Value, bool] = {}
 
     def follow(self, op: Op, nodes: Mapping[Value, Node]) -> None:
         """Take note of an op that has just been lowered, and store its result if an epilogue ends there."""
-        if not (self._continues(op, nodes) or (op.name.endswith(_MATMULS) and _is_fresh(nodes[op.results[0]]))):
+        if not (matmuls := self._matmuls_behind(op, nodes)):
             return
         value = op.results[0]
         users = {user for use in value.uses if (user := use.owner.operation).name != "farm.size"}
@@ -35,20 +38,31 @@ class MatmulResults:
         if any(user.name.endswith((".return", ".yield")) for user in users):
             return
         if len(users) == 1:
-            self._open.add(value)
+            self._open[value] = any(matmuls)
         elif users and isinstance(node := self._graph.fuser.latest(nodes[value]), Elementwise):
-            with front.located(op.location):
-                stored_as_it_lies(self._graph, node)
+            if any(matmuls):
+                with front.located(op.location):
+                    stored_as_it_lies(self._graph, node)
+            else:
+                self._graph.fuser.keep(node, lambda: any(each not in nodes for user in users for each in user.results))
 
-    def _continues(self, op: Op, nodes: Mapping[Value, Node]) -> bool:
+    def _matmuls_behind(self, op: Op, nodes: Mapping[Value, Node]) -> list[bool]:
+        """For each matmul whose result leads only to this op's, say whether it can take an epilogue."""
+        if op.name.endswith(_MATMULS):
+            leaves = [leaf for leaf, _ in leaves_of(nodes[op.results[0]])]
+            return [_has_one_kernel(leaf) for leaf in leaves if _has_one_kernel(leaf) or isinstance(leaf, PartialSums)]
         if op.name not in ("farm.map", "farm.reshape") or not isinstance(shape := nodes[op.results[0]].shape, tuple):
-            return False
+            return []
         canonical = self._graph.shapes.canonical
-        operands = [each for each in op.operands if each in self._open and producer_of(each).block == op.block]
-        return any(op.name == "farm.reshape" or canonical(nodes[each].shape) == canonical(shape) for each in operands)
+        return [
+            self._open[each]
+            for each in op.operands
+            if each in self._open and producer_of(each).block == op.block
+            if op.name == "farm.reshape" or canonical(nodes[each].shape) == canonical(shape)
+        ]
 
 
-def _is_fresh(node: Node) -> bool:
-    """Return whether one kernel has written the sums. A choice of kernels at run time could take no epilogue."""
-    roots = [defining_op(root_of(leaf.buffer)) for leaf, _ in leaves_of(node) if isinstance(leaf, Stored)]
-    return len(roots) == 1 and roots[0] is not None and roots[0].name == "memref.alloc"
+def _has_one_kernel(sums: Node) -> bool:
+    """Return whether one kernel has stored the sums. A choice of kernels at run time could take no epilogue."""
+    origin = defining_op(root_of(sums.buffer)) if isinstance(sums, Stored) else None
+    return origin is not None and origin.name == "memref.alloc"

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from workers.compiler.frontend.graph.builder import GraphBuilder
 from workers.compiler.frontend.graph.flow import Values
 from workers.compiler.frontend.graph.loop_nest import reduction_loop
-from workers.compiler.frontend.graph.nodes import Node
+from workers.compiler.frontend.graph.nodes import Node, PartialSums
 from workers.compiler.frontend.ops.linear_algebra.sums import summed
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.ir.integers import Index, Int, unflatten
+from workers.compiler.ir.integers import Index, Int, product, unflatten
 from workers.compiler.ir.marks import NestKind
 
 # A matmul is split if it has under half of `_ENOUGH_TILES` tiles of this size, until it has about that many.
@@ -29,6 +29,10 @@ _SHORTEST_PART, _ALIGNMENT = 512, 256
 # A dynamic K is taken to be this long.
 _TYPICAL_DEPTH = 8192
 _MOST_FUSED_PARTS = 8
+# One row times a matrix is a reduction down columns. With this many columns, it fills a device without being split.
+_ENOUGH_COLUMNS = 8192
+# Otherwise `_MOST_FUSED_PARTS` parts serve it well enough, if its K is at most this many times its number of columns.
+_MOST_TERMS_PER_COLUMN = 16
 
 
 def count_parts(sizes: Index, depth: Int) -> int:
@@ -40,6 +44,16 @@ def count_parts(sizes: Index, depth: Int) -> int:
     return parts if parts > 2 else 1
 
 
+def count_column_parts(graph: GraphBuilder, sizes: Index, depth: Int) -> int | None:
+    """Return the parts for a row times a wide matrix, or None if it should be split, or not, as any reduction is."""
+    columns, rule = product(sizes).known, graph.settings.columns
+    if columns is None or depth.known is None:
+        return None
+    if not rule.length_above < depth.known <= _MOST_TERMS_PER_COLUMN * columns:
+        return None
+    return 1 if columns >= _ENOUGH_COLUMNS else _MOST_FUSED_PARTS
+
+
 def summed_in_parts(
     graph: GraphBuilder,
     element: str,
@@ -48,6 +62,7 @@ def summed_in_parts(
     term: Callable[[Index, Int], Value],
     parts: int,
     shape: Index,
+    kind: NestKind = NestKind.MATMUL,
 ) -> Node:
     """Do what `summed` does for a matmul, in up to so many parts, and reshape the result to `shape`."""
     length = depth.divided_up(parts * _ALIGNMENT) * _ALIGNMENT
@@ -68,7 +83,9 @@ def summed_in_parts(
             lambda left, right: [add(*left, *right)],
         )
 
-    (flat,) = graph.compute([signless], [batches * parts, *matrix], one_part, NestKind.MATMUL)
+    (flat,) = graph.compute([signless], [batches * parts, *matrix], one_part, kind)
+    if parts == 1:
+        return graph.viewed(flat, shape)
     stored = graph.viewed(flat, [Int(parts), *shape])
     if parts > _MOST_FUSED_PARTS:
         return summed(graph, element, shape, Int(parts), lambda index, part: graph.read(stored, [part, *index]))
@@ -76,4 +93,4 @@ def summed_in_parts(
     def total(index: Index) -> Value:
         return functools.reduce(add, (graph.read(stored, [Int(part), *index]) for part in range(parts)))
 
-    return graph.indexed(signless, shape, [stored] * parts, total)
+    return PartialSums(signless, graph.shape(shape), total, [stored])
