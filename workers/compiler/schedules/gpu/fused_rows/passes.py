@@ -174,7 +174,7 @@ class RowPasses:
             storage = self._storage
             return [storage.read(strip.number, kept, self._vector_type(value)) for value, kept in step.reads.items()]
 
-        # A pass that reads is a batch of its own in a loop, so only a strip in registers may fail to exist here.
+        # In a loop, a pass that reads has batches of one strip, which exists. So this needs no guard.
         reads = list(step.reads)
         bind(reads, self._storage.has_room(strip.number), read, functools.partial(computed, reads))
         bind(step.loads, strip.exists, functools.partial(computed, step.loads), functools.partial(zeros, step.loads))

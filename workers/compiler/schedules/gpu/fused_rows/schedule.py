@@ -60,8 +60,7 @@ class FusedRowGroups(GpuSchedule[FusedRowReduction]):
     @classmethod
     def candidates(cls, kernel: FusedRowReduction, target: GpuTarget) -> Iterator[Self]:
         """Yield the preferred group size, and then smaller ones, down to those that need no shared memory."""
-        passes = plan_passes(kernel, keeps_costly_values=True)
-        wanted = _wanted_layout(kernel, passes)
+        wanted = _wanted_layout(kernel)
         block_size = target.block_size(kernel, threads_per_result=wanted.threads or _MAX_GROUP)
         if wanted.threads and not target.tile_size:
             block_size = min(max(block_size, wanted.threads), target.device.max_threads_per_block)
@@ -76,20 +75,21 @@ class FusedRowGroups(GpuSchedule[FusedRowReduction]):
             if wanted.register_strips and size == wanted.threads:
                 yield replace(config, register_strips=wanted.register_strips)
             else:
-                yield config._with_shared_strips(kernel, passes, target)
+                yield config._with_shared_strips(kernel, target)
 
-    def _with_shared_strips(self, kernel: FusedRowReduction, passes: Sequence[Pass], target: GpuTarget) -> Self:
+    def _with_shared_strips(self, kernel: FusedRowReduction, target: GpuTarget) -> Self:
         """Take as much shared memory as the rows need. If that is too much, keep whichever values are the smallest."""
         needed, reserved = self._block_strips(kernel), self._reserved_bytes(kernel, target.warp_size)
         # A dynamic length leaves room for a second block, to load while the first one computes.
         room = target.max_shared_bytes if needed else min(target.max_shared_bytes // 2, _DYNAMIC_ROW_BYTES + reserved)
 
-        def capacity(passes: Sequence[Pass]) -> int:
+        def capacity(keeps_costly_values: bool) -> int:
+            passes = plan_passes(kernel, keeps_costly_values=keeps_costly_values)
             strip_bytes = Planes.of(passes, self.vector_width).strip_bytes
             most = max(room - reserved, 0) // strip_bytes if strip_bytes else 0
             return min(most, needed or most)
 
-        strips, without_costly = capacity(passes), capacity(plan_passes(kernel, keeps_costly_values=False))
+        strips, without_costly = capacity(keeps_costly_values=True), capacity(keeps_costly_values=False)
         return replace(self, shared_strips=max(strips, without_costly), keeps_costly_values=strips >= without_costly)
 
     def _block_strips(self, kernel: FusedRowReduction) -> int | None:
@@ -109,7 +109,7 @@ class FusedRowGroups(GpuSchedule[FusedRowReduction]):
         passes = plan_passes(kernel, keeps_costly_values=self.keeps_costly_values)
         kept_bytes = self.shared_strips * Planes.of(passes, self.vector_width).strip_bytes
         # The grid counts the preferred threads even for a smaller group, so that all targets share their host code.
-        threads = _wanted_layout(kernel, passes if self.keeps_costly_values else None).threads
+        threads = _wanted_layout(kernel).threads
         outer = (1,) * (len(kernel.extents) - 1)
         grid = Grid((*outer, None), threads) if threads else Grid((*outer, _TILE_COLUMNS), _TILE_THREADS)
         return Launch(self.block_size, 1, self._reserved_bytes(kernel, target.warp_size) + kept_bytes, grid)
@@ -150,8 +150,8 @@ class _Layout:
     register_strips: int = 0
 
 
-def _wanted_layout(kernel: FusedRowReduction, passes: Sequence[Pass] | None) -> _Layout:
-    passes = passes or plan_passes(kernel, keeps_costly_values=True)
+def _wanted_layout(kernel: FusedRowReduction) -> _Layout:
+    passes = plan_passes(kernel, keeps_costly_values=True)
     length, width = kernel.extents[-1], _vector_width(kernel, passes)
     if not isinstance(length, int):
         return _Layout(None, width)
