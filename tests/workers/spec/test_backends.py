@@ -15,6 +15,8 @@ MAY_KNOW_VENDORS = (
     "workers/spec/targets.py",
     "workers/compiler/backends/nvidia/",
     "workers/compiler/backends/amd/",
+    # Emulation models what each GPU does.
+    "workers/compiler/backends/emulation/",
     "workers/linking/containers.py",
     # The runtime ships on its own, and has its own table from the kind of an artifact to its driver.
     "farm/runtime/",
