@@ -27,15 +27,21 @@ class WindowAxis:
     window_dilation: Int
     # This promises that no window covers padding, where dynamic amounts of it do not show that.
     is_padded: bool = False
+    # This is the number of positions, where the other numbers are dynamic and the program's types say what it is.
+    positions: int | None = None
 
     def with_numbers(self, change: Callable[[Int], Int]) -> "WindowAxis":
         """Return the axis with a function, such as a conversion, applied to each of its numbers."""
         numbers = (self.size, self.window, self.stride, self.low, self.high, self.base_dilation, self.window_dilation)
         size, window, stride, low, high, base_dilation, window_dilation = map(change, numbers)
-        return WindowAxis(size, window, stride, low, high, base_dilation, window_dilation, self.is_padded)
+        return WindowAxis(
+            size, window, stride, low, high, base_dilation, window_dilation, self.is_padded, self.positions
+        )
 
     def count_positions(self) -> Int:
         """Return how many positions the window takes, which is the result's size."""
+        if self.positions is not None:
+            return Int(self.positions)
         padded = dilated_size(self.size, self.base_dilation) + self.low + self.high
         room = padded - dilated_size(self.window, self.window_dilation)
         return ((room >= 0) & (padded > 0)).select(room // self.stride.at_least(1) + 1, 0)

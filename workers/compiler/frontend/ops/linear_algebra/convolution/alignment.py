@@ -101,7 +101,7 @@ def _filled_up(conv: Convolution, side: int, dim: int, groups: int, size: Int, f
 
 
 def _is_worth_unfolding(conv: Convolution) -> bool:
-    if not conv.axes or conv.feature_groups > 1 or not conv.axes[-1].base_dilation.is_exactly(1):
+    if not conv.axes or conv.feature_groups > 1 or conv.phases or not conv.axes[-1].base_dilation.is_exactly(1):
         return False
     width, axis = chunk_length(conv), conv.axes[-1]
     features, window, stride = (count([each]) for each in (conv.sizes["feature"], axis.window, axis.stride))

@@ -11,10 +11,28 @@ from workers.compiler.frontend.ops.linear_algebra.matmul import Coordinates, Fac
 from workers.compiler.frontend.ops.reductions.window_axes import WindowAxis
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
-from workers.compiler.ir.integers import Bit, Index, Int
+from workers.compiler.ir.integers import Bit, Index, Int, all_of
 
 # These are the first two dimensions of the image. The filter has its outputs in place of the samples.
 SAMPLE, FEATURE = 0, 1
+
+
+@dataclass(frozen=True)
+class Phases:
+    """How the filter of a transposed convolution is cut up along each axis: see `phases.py`."""
+
+    steps: Index
+    windows: Index
+
+    @property
+    def are_equal(self) -> bool:
+        return all((window % step).is_exactly(0) for window, step in zip(self.windows, self.steps, strict=True))
+
+    def taps(self, phase: Index, offsets: Index) -> tuple[Bit, Index]:
+        """Return whether the original filter has a tap for these offsets into a phase's filter, and where it is."""
+        taps = [offset * step + (step - 1) - at for offset, step, at in zip(offsets, self.steps, phase, strict=True)]
+        rows = zip(taps, self.windows, self.steps, strict=True)
+        return all_of(tap < window for tap, window, step in rows if not (window % step).is_exactly(0)), taps
 
 
 @dataclass(frozen=True)
@@ -35,10 +53,12 @@ class Convolution:
     rounding: str | None
     # The source's type of the result.
     result: str
+    # If this is set, the groups are these phases. All of them read the whole image.
+    phases: Phases | None = None
 
     @property
     def groups(self) -> int:
-        return self.feature_groups * self.batch_groups
+        return int(count(self.phases.steps)) if self.phases else self.feature_groups * self.batch_groups
 
     @property
     def sizes(self) -> dict[Hashable, Int]:

@@ -9,7 +9,7 @@ has its features last in memory, whatever layout the op names: see `graph/layout
 another way:
 
     transposed  A matmul multiplies each pixel by every tap, and a second kernel adds up the products that land on each
-                result. No hole of the dilated image is ever multiplied.
+                result. No hole of the dilated image is ever multiplied. A GPU prefers `phases.py`.
     depthwise   No matmul fits. Each result is a direct sum, with the features along the lanes.
     tiny        Each result is a direct sum, in one kernel that skips the padding by a branch.
 """
@@ -23,7 +23,7 @@ from workers.compiler.frontend.graph.layouts import Order, in_order, inverse_of,
 from workers.compiler.frontend.graph.nodes import Node, Splat
 from workers.compiler.frontend.ops.linear_algebra import packing
 from workers.compiler.frontend.ops.linear_algebra.contraction import MIN_TILED_WORK, full_precision
-from workers.compiler.frontend.ops.linear_algebra.convolution import alignment, windows
+from workers.compiler.frontend.ops.linear_algebra.convolution import alignment, phases, windows
 from workers.compiler.frontend.ops.linear_algebra.convolution.description import FEATURE, SAMPLE, Convolution, count
 from workers.compiler.frontend.ops.linear_algebra.matmul import (
     TILED_ELEMENTS,
@@ -37,7 +37,7 @@ from workers.compiler.frontend.ops.linear_algebra.operand_types import allowed_r
 from workers.compiler.frontend.ops.linear_algebra.sums import multiply, summed
 from workers.compiler.frontend.ops.movement.slices import padded
 from workers.compiler.frontend.ops.op import TensorOp
-from workers.compiler.frontend.ops.reductions.window_axes import window_axes, window_source
+from workers.compiler.frontend.ops.reductions.window_axes import WindowAxis, window_axes, window_source
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Index, Int, all_of, product, unflatten
 
@@ -70,6 +70,8 @@ def convolution(op: TensorOp) -> list[Node]:
     entries = [(dim, side) for dim in range(len(spatial)) for side in (0, 1)] if op.operands[2:] else []
     padding = [Int(graph.host_values.element(op.operands[2], entry)) for entry in entries]
     axes = window_axes(op, spatial, window, padding, "lhs_dilation", "rhs_dilation")
+    if not graph.settings.has_few_threads and (declared := op.results[0].sizes):
+        axes = [_as_declared(op, axis, declared[dim]) for axis, dim in zip(axes, layout[2:], strict=True)]
     filter_ = _reversed(graph, filter_, op.integers("window_reversal", [0] * len(spatial)))
 
     accumulator, rounding, element = full_precision(op), allowed_rounding(op), op.results[0].element
@@ -78,7 +80,17 @@ def convolution(op: TensorOp) -> list[Node]:
     )
     algorithm = _algorithm_for(conv)
     result = in_order(graph, algorithm(conv), inverse_of(layout))
-    return [result if algorithm is windows.implicit_matmul else graph.converted(result, accumulator, element)]
+    is_converted = algorithm in (windows.implicit_matmul, phases.by_phases)
+    return [result if is_converted else graph.converted(result, accumulator, element)]
+
+
+def _as_declared(op: TensorOp, axis: WindowAxis, positions: int | None) -> WindowAxis:
+    """Take a static size from the result's type. A filter's gradient has one even for images of dynamic size."""
+    if positions is None or (computed := axis.count_positions()).is_known:
+        return axis
+    message = f"{op.name}: the window takes %s positions along an axis, but the result's type has {positions}"
+    op.graph.check(message, [computed.equals(positions)], [computed])
+    return replace(axis, positions=positions)
 
 
 def _reversed(graph: GraphBuilder, filter_: Node, flips: Sequence[int]) -> Node:
@@ -95,9 +107,9 @@ def _reversed(graph: GraphBuilder, filter_: Node, flips: Sequence[int]) -> Node:
 def _algorithm_for(conv: Convolution) -> Callable[[Convolution], Node]:
     """Choose how to compute a convolution. Each algorithm gives the dimensions (sample, output, *positions).
 
-    Its elements are the sums, except that a GPU's implicit matmul converts them to the result's type itself.
+    Its elements are the sums, except that a GPU's implicit matmuls convert them to the result's type themselves.
     """
-    sizes = conv.sizes
+    sizes, is_for_gpu = conv.sizes, not conv.graph.settings.has_few_threads
     if count(sizes.values()) < MIN_TILED_WORK or conv.accumulator not in TILED_ELEMENTS:
         return _direct
     has_few_outputs = count([sizes["output"]]) < _MIN_GROUP_OUTPUTS
@@ -107,8 +119,8 @@ def _algorithm_for(conv: Convolution) -> Callable[[Convolution], Node]:
         pixels = count(axis.size for axis in conv.axes)
         positions, taps = (count(sizes[label] for label in conv.labels(name)) for name in ("position", "offset"))
         if pixels < positions or (pixels == math.inf and taps <= _MAX_TRANSPOSED_TAPS):
-            return _transposed
-    if conv.graph.settings.has_few_threads:
+            return phases.by_phases if is_for_gpu and phases.has_phases(conv) else _transposed
+    if not is_for_gpu:
         return _implicit_matmul
     # A GPU's tile would be nearly all padding for a blur of one plane, say.
     return _direct if has_few_outputs and count([sizes["feature"]]) < _MIN_GROUP_OUTPUTS else windows.implicit_matmul

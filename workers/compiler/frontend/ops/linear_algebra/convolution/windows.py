@@ -25,21 +25,39 @@ _LIMIT_32_BIT = 2**31
 _MASK_BITS = 31
 
 
-def implicit_matmul(original: Convolution) -> Node:
+def implicit_matmul(conv: Convolution) -> Node:
     """Return the result in its own type, with the dimensions (sample, output, *positions)."""
-    graph, positions, offsets = original.graph, original.labels("position"), original.labels("offset")
-    if alignment.is_filter_gradient(original):
-        conv, last, m, k = alignment.with_samples_last(original), SAMPLE, [*positions, "sample"], ["feature", *offsets]
+    graph, last = conv.graph, SAMPLE if alignment.is_filter_gradient(conv) else FEATURE
+    total, labels, sizes = sums(conv, last), [*_rows(conv, last), "output"], conv.sizes
+    *middle, outputs = [sizes[label] for label in labels]
+
+    def source_index(index: Index) -> Index:
+        group, output = unflatten(index[-1], [sizes["group"], outputs])
+        return [group, *index[:-1], output]
+
+    # Any samples and outputs that were added to fill up chunks must be left out.
+    are_whole = all(sizes[each].is_multiple_of(alignment.chunk_length(conv)) for each in ("sample", "output"))
+    if conv.groups == 1 and (last == FEATURE or are_whole):
+        result = graph.converted(graph.reshaped(total, graph.sizes(total)[1:]), conv.accumulator, conv.result)
     else:
-        conv, last, m, k = (
-            alignment.with_features_last(original),
-            FEATURE,
-            ["sample", *positions],
-            [*offsets, "feature"],
-        )
-    wanted = original.sizes
-    # The positions keep the very values that other ops will compare their sizes with.
-    sizes = conv.sizes | {label: wanted[label] for label in positions}
+        result = graph.reindexed(stored_results(conv, total), [*middle, outputs * conv.groups], source_index)
+    return in_order(graph, result, tuple(map(labels.index, ["sample", "output", *conv.labels("position")])))
+
+
+def stored_results(conv: Convolution, total: Node) -> Node:
+    """Convert the sums in the matmul's own kernel, so that a kernel which then moves them reads narrow elements."""
+    return conv.graph.materialize(conv.graph.converted(total, conv.accumulator, conv.result))
+
+
+def _rows(conv: Convolution, last: int) -> list[Hashable]:
+    return [*conv.labels("position"), "sample"] if last == SAMPLE else ["sample", *conv.labels("position")]
+
+
+def sums(conv: Convolution, last: int) -> Node:
+    """Emit the matmul, with `last` as the image's last dimension in memory. It gives (group, *rows, output)."""
+    conv = alignment.with_samples_last(conv) if last == SAMPLE else alignment.with_features_last(conv)
+    sizes, positions, offsets = conv.sizes, conv.labels("position"), conv.labels("offset")
+    m, k = _rows(conv, last), ["feature", *offsets] if last == SAMPLE else [*offsets, "feature"]
     loops = Loops(["group"], m, ["output"], k, sizes)
 
     def pixel_at(at: Coordinates) -> Index:
@@ -49,13 +67,11 @@ def implicit_matmul(original: Convolution) -> Node:
     def entry_at(at: Coordinates) -> Index:
         return [flatten([at[each] for each in group], [sizes[each] for each in group]) for group in (["group"], m, k)]
 
-    if all(map(_is_plain, conv.axes)):
+    if all(map(_is_plain, conv.axes)) and not conv.phases:
         lhs = Factor(conv.image, conv.elements[0], ["sample", "feature", *offsets], pixel_at)
     else:
         lhs = Factor(_windows(conv, loops, last), conv.elements[0], ["group", "m", "k"], entry_at)
-    total = matmul(graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator, conv.rounding)
-    result = _joined(conv, total, [wanted[label] for label in (*m, "output")])
-    return in_order(graph, result, tuple(map([*m, "output"].index, ["sample", "output", *positions])))
+    return matmul(conv.graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator, conv.rounding)
 
 
 def _is_plain(axis: WindowAxis) -> bool:
@@ -63,24 +79,6 @@ def _is_plain(axis: WindowAxis) -> bool:
     amounts = (axis.low + 1, axis.high + 1, axis.base_dilation, axis.window_dilation)
     is_whole = axis.window.size == axis.size.size and all(each.is_exactly(1) for each in amounts)
     return axis.is_trivial or is_whole
-
-
-def _joined(conv: Convolution, total: Node, sizes: Index) -> Node:
-    """Turn sums with the dimensions (group, ..., output in the group) into results with (..., output).
-
-    `sizes` has those after the group, less whatever was added to fill up chunks.
-    """
-    graph, (*middle, outputs) = conv.graph, sizes
-    if conv.groups == 1 and graph.shape(graph.sizes(total)[1:]) == graph.shape(sizes):
-        return graph.converted(graph.reshaped(total, sizes), conv.accumulator, conv.result)
-    # The conversion runs in the matmul's kernel, so that the kernel which moves the results reads narrow ones.
-    narrow = graph.materialize(graph.converted(total, conv.accumulator, conv.result))
-
-    def source_index(index: Index) -> Index:
-        group, output = unflatten(index[-1], [Int(conv.groups), outputs])
-        return [group, *index[:-1], output]
-
-    return graph.reindexed(narrow, [*middle, outputs * conv.groups], source_index)
 
 
 def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
@@ -125,6 +123,10 @@ def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
             is_inside = all_of(
                 undilated(each.coordinate(), each.axis.size, each.axis.base_dilation)[0] for each in padded
             )
+        if conv.phases:
+            is_inside &= conv.phases.taps(unflatten(at["group"], conv.phases.steps), [each.offset for each in slides])[
+                0
+            ]
 
         def load() -> Value:
             position = Int((row + tap).typed("index")) * width + (m if last == SAMPLE else k) % width
