@@ -36,6 +36,7 @@ _FLOWS = {"BRA": Flow.BRANCH, "CALL": Flow.CALL, "RET": Flow.RETURN, "EXIT": Flo
 _FLOWS |= dict.fromkeys(("BSYNC", "WARPSYNC", "BAR"), Flow.JOIN)
 _PREDICATE, _REGISTER = re.compile(r"U?P[0-6T]"), re.compile(r"U?R(\d+|Z)")
 _WARPS_IN_WARPGROUP = 4
+_CALL_RESULTS: dict[str, Reader] = {f"R{number}": unknown for number in range(4, 8)}
 # These are the tags of EIATTR_PARAM_CBANK, EIATTR_FRAME_SIZE, EIATTR_KPARAM_INFO and EIATTR_REGCOUNT in `.nv.info`.
 _PARAMETER_BANK, _FRAME_SIZE, _PARAMETER, _REGISTER_COUNT = 0x0A, 0x11, 0x17, 0x2F
 _SIZED_FORMAT = 4
@@ -63,6 +64,10 @@ def _function(elf: ELFFile, name: str, listing: str) -> Function:
             instructions.append(decode(match[1]))
         elif line.endswith(":"):
             labels[line[:-1]] = len(instructions)
+    for instruction in instructions:
+        if instruction.flow is Flow.CALL and instruction.target not in labels:
+            # This calls another function, such as the slow path of a division, whose results are not followed.
+            instruction.flow, instruction.effect = Flow.NEXT, assign(_CALL_RESULTS, lambda _: False)
     parameters = _parameters(elf, name)
 
     def start(warp: Warp, launch: Launch, block: Sequence[int], threads: Lanes) -> None:
