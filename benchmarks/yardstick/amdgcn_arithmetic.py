@@ -94,6 +94,8 @@ _PAIRS: dict[str, _Model] = {
     "lshlrev_b64": lambda n, a: a << (n & 63),
     "lshrrev_b64": lambda n, a: _shift_right(a, n),
     "ashrrev_i64": lambda n, a: a >> (n & 63),
+    "bfe_u64": lambda a, field: _shift_right(a, field) & (1 << (field >> 16 & 127)) - 1,
+    "bfe_i64": lambda a, field: signed(a >> (field & 63), field >> 16 & 127),
     "lshl_add_u64": lambda a, n, b: (a << n) + b,
     "mad_u64_u32": lambda a, b, c: (a & WORD) * (b & WORD) + c,
     "mad_i64_i32": lambda a, b, c: signed(a) * signed(b) + c,
@@ -156,9 +158,14 @@ def model(name: str, operands: Sequence[str]) -> Sequence[Reader]:
     if base in _WORDS:
         results = [computed(_WORDS[base], *values)]
     elif base in _PAIRS:
-        # Only a right shift's low word depends on the high words, which LLVM leaves undefined if it can.
+        # A low word mostly does not depend on the high words, and LLVM then leaves those undefined.
         low = _on_pairs(_PAIRS[base], operands) if "shr" in base else computed(_PAIRS[base], *values)
         results = [low, _on_pairs(lambda *x: _PAIRS[base](*x) >> 32, operands)]
+        if base.startswith("bfe"):
+            # A field is modelled only within the low word, where it lies in a zero or sign extension.
+            fits = computed(lambda field: (field & 63) + (field >> 16 & 127) <= 32, values[1])
+            high = computed(lambda *x: _PAIRS[base](*x) >> 32, *values)
+            results = [selected(fits, each, unknown) for each in (low, high)]
     else:
         return []
     if unit == "s" and re.fullmatch(rf"({'|'.join(_LOGIC)}|lshl|lshr|ashr|bfe)_\w+", base):

@@ -1,5 +1,6 @@
 """Finds a device function's main loop in the traces of one block's warps, and counts what the loop does."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ import numpy as np
 
 from benchmarks.yardstick.banks import extra_cycles
 from benchmarks.yardstick.warps import Function, Instruction, Issue, Lanes, Launch, run_warp
+
+_SHORT_LOOP = 8
 
 
 @dataclass
@@ -66,6 +69,11 @@ def _steady_iterations(instructions: Sequence[Instruction], trace: Sequence[Issu
     trips = max(work_by_trips, key=work_by_trips.__getitem__)
     anchor = next(position for position in work if issued[position] == trips)
     starts = [at for at, issue in enumerate(trace) if issue.position == anchor]
+    # An enclosing loop, such as one over a block's tiles, shows as a jump to before the first iteration's code. Only
+    # the first pass through it counts, unless the inner loop is so short that it is a part of the main loop's body.
+    earliest = [min(issue.position for issue in trace[start:end]) for start, end in itertools.pairwise(starts)]
+    first_pass = next((count for count, position in enumerate(earliest, 1) if position < earliest[0]), trips)
+    trips = first_pass if first_pass > _SHORT_LOOP else trips
     return trips // 2, trace[starts[0] : starts[trips // 2]]
 
 
