@@ -1,4 +1,4 @@
-"""Name-to-blob caches for other tools: Bazel, ccache, sccache and Triton.
+"""Name-to-blob caches for other tools: Bazel, ccache, sccache, Triton, JAX and PyTorch's Inductor.
 
 Each name is stored as an entry with one blob, so eviction, purging and archives treat it like a compile result.
 """

@@ -15,7 +15,7 @@ ENTRY_FORMAT = 1
 # Compile results are in the namespace `farm`. The plans, kernels and host code that models are assembled from are in
 # `intermediate`. Each other namespace belongs to the tool of that name.
 FARM, INTERMEDIATE = "farm", "intermediate"
-TOOL_NAMESPACES = ("bazel", "ccache", "sccache", "triton")
+TOOL_NAMESPACES = ("bazel", "ccache", "inductor", "jax", "sccache", "triton")
 NAMESPACES = (FARM, INTERMEDIATE, *TOOL_NAMESPACES)
 
 

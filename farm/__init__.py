@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from farm.compile_api import compile
     from farm.deploy.fetching import fetch
     from farm.runtime import DeviceArray, Program, load
+    from farm.tool_caches.sharing import share_inductor_cache, share_jax_cache
 
 __all__ = [
     "AccessDenied",
@@ -52,10 +53,16 @@ __all__ = [
     "compile",
     "fetch",
     "load",
+    "share_inductor_cache",
+    "share_jax_cache",
 ]
 # These are the modules in which the lazily loaded names are defined. Only the first group is in kernel-farm-runtime.
 _RUNTIME_HOMES = {"fetch": "farm.deploy.fetching", **dict.fromkeys(["DeviceArray", "Program", "load"], "farm.runtime")}
-_HOMES = {"Client": "farm.client.client", **dict.fromkeys(["compile", "_compile_for_device"], "farm.compile_api")}
+_HOMES = {
+    "Client": "farm.client.client",
+    **dict.fromkeys(["compile", "_compile_for_device"], "farm.compile_api"),
+    **dict.fromkeys(["share_inductor_cache", "share_jax_cache"], "farm.tool_caches.sharing"),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -75,5 +82,5 @@ def __getattr__(name: str) -> Any:
 def _needs_kernel_farm(*arguments: object, **keywords: object) -> NoReturn:
     raise FarmUnavailable(
         "only kernel-farm-runtime is installed, which loads and runs what was built elsewhere. "
-        "For farm.compile and farm.Client, install kernel-farm"
+        "To compile, or to use farm.Client or a shared cache, install kernel-farm"
     )

@@ -137,7 +137,9 @@ def test_the_runtime_holds_all_that_it_imports(runtime):
     ours = {name.replace(".", "/") for name in names if name.partition(".")[0] == "farm"}
     held = {str(path.relative_to(package)).partition(".")[0] for path in package.rglob("*")}
     # `farm/__init__.py` looks for these, and does without them.
-    assert ours - held == {"farm/client/client", "farm/compile_api", "farm/shadowed_packages"}
+    assert ours - held == {
+        *("farm/client/client", "farm/compile_api", "farm/shadowed_packages", "farm/tool_caches/sharing")
+    }
     others = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - OPTIONAL
     assert others == {"farm", "ml_dtypes", "numpy"}
 

@@ -1,5 +1,5 @@
 """The cache protocols of other tools, so that one server is the remote cache for all of them.
 
 Each tool has a namespace in the cache, which is also the first part of its paths. Start at `key_value`, which is all
-that ccache and Triton need. `webdav` extends it for sccache, and `bazel` stands by itself.
+that ccache, Triton, JAX and Inductor need. `webdav` extends it for sccache, and `bazel` stands by itself.
 """

@@ -1,4 +1,4 @@
-"""A plain HTTP key-value cache: GET, HEAD, PUT and DELETE of bytes under a name. ccache and Triton need no more."""
+"""A plain HTTP key-value cache: GET, HEAD, PUT and DELETE of bytes under a name. Most tools need no more."""
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -6,6 +6,7 @@ from starlette.concurrency import run_in_threadpool
 from api.protocols.names import Name
 from api.rest.blob_transfer import receive_upload, send_blob
 from cache.namespaces import Namespace
+from farm.client.transport import CHECKSUM_HEADER
 from farm.coordination.observer import Observer
 
 ANY_NAME = "/{name:path}"
@@ -33,13 +34,13 @@ def router(namespace: Namespace, observer: Observer) -> APIRouter:
         count_lookup(observer, namespace, request, is_hit=bool(blob))
         if not blob:
             raise miss(namespace)
-        return send_blob(namespace.cache, request, blob, MUTABLE)
+        return send_blob(namespace.cache, request, blob, MUTABLE | {CHECKSUM_HEADER: blob.digest})
 
     @routes.put(ANY_NAME)
     async def upload(name: Name, request: Request) -> Response:
         if not name:
             raise HTTPException(400, f"give a name after /{namespace.name}/")
-        async with receive_upload(namespace.cache, request) as body:
+        async with receive_upload(namespace.cache, request, request.headers.get(CHECKSUM_HEADER)) as body:
             await run_in_threadpool(namespace.put, name, body)
         return Response()
 

@@ -37,9 +37,9 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
     app.include_router(bazel.router(Namespace(cache, "bazel"), hot, metrics))
-    app.include_router(key_value.router(Namespace(cache, "ccache"), metrics))
     app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
-    app.include_router(key_value.router(Namespace(cache, "triton"), metrics))
+    for tool in ("ccache", "inductor", "jax", "triton"):
+        app.include_router(key_value.router(Namespace(cache, tool), metrics))
     access.document_security(app)
     dashboard = create_dashboard(service, keyring)
     app.state.body_budget = BodyBudget()

@@ -14,6 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 from farm.errors import AccessDenied, FarmError, FarmUnavailable, UsageError
 
 Answer = TypeVar("Answer")
+# In other tools' caches a name does not give away its contents, so this header carries the body's SHA-256.
+CHECKSUM_HEADER = "X-Checksum-Sha256"
 # A server that has never answered is more likely mistyped than restarting.
 _FIRST_CONTACT_SECONDS = 2
 _TRANSIENT_STATUSES = (429, 502, 503, 504)

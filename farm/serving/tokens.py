@@ -13,10 +13,11 @@ from sqlalchemy import insert, select, update
 from cache.index.database import Database
 from cache.index.schema import tokens
 from cache.keys import digest_of
+from cache.records import TOOL_NAMESPACES
 from farm.errors import UsageError
 from workers.spec.spelling import suggest
 
-SCOPES = ("read", "submit", "priority", "cache-write", "admin")
+SCOPES = ("read", "submit", "priority", "cache-write", *(f"cache-write:{name}" for name in TOOL_NAMESPACES), "admin")
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}$"
 # A server trusts its copy of the tokens for this long, so a revoked token stops working within this time.
 FRESH_SECONDS = 1
@@ -30,8 +31,11 @@ class Caller:
     scopes: frozenset[str]
 
     def may(self, scope: str) -> bool:
-        """Return whether the caller has a scope. Any token may read, since no other right is of use without that."""
-        return scope == "read" or scope in self.scopes or "admin" in self.scopes
+        """Return whether the caller has a scope. Any token may read, since no other right is of use without that.
+
+        A scope includes the narrower ones after its colon, so `cache-write` includes `cache-write:jax`.
+        """
+        return scope == "read" or not self.scopes.isdisjoint({scope, scope.partition(":")[0], "admin"})
 
     def granted_priority(self, wanted: int) -> int:
         """Return the priority that a job gets. Without the scope `priority`, that is at most the default."""

@@ -26,7 +26,9 @@ def create(
     name: Name,
     scopes: Annotated[
         list[str],
-        typer.Option("--scope", "--scopes", "-s", help="read, submit, priority, cache-write or admin. All may read."),
+        typer.Option(
+            "--scope", "--scopes", "-s", help="read, submit, priority, cache-write[:TOOL] or admin. All may read."
+        ),
     ],
     store: flags.Store = None,
     db: flags.Db = None,

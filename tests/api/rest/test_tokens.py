@@ -17,6 +17,8 @@ REQUESTS = [
     ("cache-write", "MKCOL", "/sccache/a/b/", {}),
     ("cache-write", "PUT", "/ccache/ab/cdef", {}),
     ("cache-write", "PUT", f"/bazel/cas/{sha256(b'')}", {}),
+    ("cache-write", "PUT", "/jax/key", {}),
+    ("cache-write", "PUT", "/inductor/key", {}),
     ("submit", "POST", "/v1/jobs", {"json": JOB}),
     ("submit", "PUT", f"/v1/blobs/{sha256(b'')}", {}),
     ("admin", "POST", "/v1/admin/gc", {"json": {}}),
@@ -28,6 +30,11 @@ def locked(tmp_path_factory):
     """A server that was open when it started, with a token named for each scope."""
     with contextlib.closing(Server(tmp_path_factory.mktemp("locked"), FARM_LOG_LEVEL="debug")) as server:
         assert server.http.get("/v1/jobs").status_code == 200
+        server.while_open = {
+            (method, tool): server.http.request(method, f"/{tool}/open")
+            for tool in ("ccache", "inductor", "jax")
+            for method in ("PUT", "GET", "DELETE")
+        }
         server.tokens = {name: server.token(name, name) for name in ("read", "submit", "cache-write", "admin")}
         yield server
 
@@ -46,6 +53,19 @@ def test_a_route_takes_its_scope(locked, needed, method, path, options):
         assert (
             answer.is_success if needed == "read" or scope in (needed, "admin") else f"scope '{needed}'" in answer.text
         )
+
+
+def test_even_an_open_server_wants_a_token_for_code_that_a_framework_loads(locked):
+    statuses = [answer.status_code for answer in locked.while_open.values()]
+    assert statuses == [*(200, 200, 200), *(401, 404, 401), *(401, 404, 401)]
+    assert "--scope cache-write:jax" in locked.while_open["PUT", "jax"].text
+
+
+def test_a_token_for_one_tools_cache_writes_to_no_other(locked):
+    headers = bearer(locked.token("jax-only", "cache-write:jax"))
+    assert [locked.http.request(each, "/jax/a", headers=headers).status_code for each in ("PUT", "DELETE")] == [200] * 2
+    for path in ("/inductor/a", "/triton/a", "/ccache/a", f"/v1/blobs/{sha256(b'')}"):
+        assert locked.http.put(path, headers=headers).status_code == 403
 
 
 def test_a_token_may_be_basics_password_or_its_user(locked):
