@@ -16,4 +16,5 @@ writes both rows. The other has `w + 1`. Neither `e` nor the maximum nor the sum
     epilogues       a map that joins the matmul or the convolution in front of it
 
 Producers fuse into any other reduction when the front end reads them: see `frontend/graph/reading.py`.
+Kernels that only share a launch are chosen later, once their buffers are known: see `memory/shared_launches.py`.
 """

@@ -80,14 +80,22 @@ def fuse_epilogues(block: Block, in_place: Set[Value], *, is_for_gpu: bool) -> N
             maps.clear()
             for inner in (inner for region in op.regions for inner in region.blocks):
                 fuse_epilogues(inner, in_place, is_for_gpu=is_for_gpu)
-        elif (nest := _Nest.of(op, (NestKind.MAP,))) and in_place.isdisjoint(outputs_of(op)):
-            maps[op] = nest
-        elif (nest := _Nest.of(op, _GPU_PRODUCERS if is_for_gpu else _PRODUCERS)) and not _is_loop_invariant(op):
+        elif nest := _as_producer(op, is_for_gpu=is_for_gpu):
             while nest and len(nest.outputs) == 1:
                 readers = {user for user in _users(nest.outputs[0]) if user != nest.op}
                 # A map is offered only once, since fusing erases it.
                 reader = maps.pop(readers.pop(), None) if len(readers) == 1 else None
                 nest = reader and _fuse(nest, reader, notes_links=is_for_gpu)
+        elif (nest := _Nest.of(op, (NestKind.MAP,))) and in_place.isdisjoint(outputs_of(op)):
+            maps[op] = nest
+
+
+def _as_producer(op: Op, *, is_for_gpu: bool) -> _Nest | None:
+    nest = _Nest.of(op, _GPU_PRODUCERS if is_for_gpu else _PRODUCERS)
+    if is_for_gpu and (map_ := _Nest.of(op, (NestKind.MAP,))) and not inputs_of(op):
+        # A map with a loop is a short reduction, such as the one that merges the parts of attention's keys.
+        nest = map_ if any(each.name == "scf.for" for each in ops_in(body_of(op))) else None
+    return None if nest is None or _is_loop_invariant(op) else nest
 
 
 def _is_loop_invariant(op: Op) -> bool:
@@ -183,7 +191,7 @@ def _fuse(producer: _Nest, reader: _Nest, *, notes_links: bool) -> _Nest | None:
 
     with front.at(reader.op), front.located(producer.op.location):
         views = [view(buffer, producer.extents) for buffer in outputs]
-        links = _links(producer, reader) if notes_links else []
+        links = _links(producer, reader) if notes_links and kind is not NestKind.MAP else []
         operands = [NestOperand(view(buffer, producer.extents), range(len(extents))) for buffer in links]
         fused = emit_nest_into(views, producer.extents, operands, body, kind)
     inherit_origins(reader.op, producer.op)

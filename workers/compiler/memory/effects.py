@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from workers.compiler.ir.buffers import RESULT, inputs_of, outputs_of, root_of
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, body_of, captured_by, defining_op, ops_in, parent_of
+from workers.compiler.ir.core import Block, Op, Value, body_of, captured_by, defining_op, ops_in, parent_of
 from workers.compiler.ir.generic_bodies import call_in
 from workers.compiler.ir.program import Program
 from workers.compiler.memory.accesses import blocks_of
@@ -69,7 +70,7 @@ class Storage:
         op = defining_op(root)
         if op is None:
             # What a loop carries starts as one of its operands. The entry function has no operands.
-            yield from parent_of(root.owner.operations[0].operation).operands
+            yield from parent_of(cast(Block, root.owner).operations[0].operation).operands
         elif op.name == "memref.alloc":
             if RESULT in op.attributes and op.attributes[RESULT].value in self._donated:
                 yield self._donated[op.attributes[RESULT].value]

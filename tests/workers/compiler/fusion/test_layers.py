@@ -56,14 +56,15 @@ def by_default(*names):
     return [pytest.param(case, marks=() if case in names else pytest.mark.large) for case in CASES]
 
 
-@pytest.mark.parametrize("case", by_default("gpt2 decoding", "bert dynamic", "llama prefill"))
+@pytest.mark.parametrize("case", by_default("gpt2 dynamic", "llama decoding"))
 def test_a_layer_takes_at_most_8_launches(case):
     # RoPE's two tables are made once for the model.
     tables = 2 if case.startswith("llama") else 0
     assert launches_in(source(case, 2)) == 2 * CASES[case][-1] + tables
 
 
-@pytest.mark.parametrize("case", by_default("llama decoding"))
+@pytest.mark.large
+@pytest.mark.parametrize("case", CASES)
 def test_layers_agree_with_xla(case):
     def sizes(shape):
         return [int({"b": 3, "s": 11}.get(size, size)) for size in shape.split(", ")]

@@ -11,6 +11,10 @@ jnp, lax = jax.numpy, jax.lax
 X, WIDE, NARROW = random(70, 32), random(32, 72), random(32, 24)
 
 
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
 def launches(function, *arrays, **settings):
     return len(check(function, *arrays, targets=["sim"], **settings).launches)
 
@@ -28,17 +32,17 @@ def test_matmuls_of_one_operand_share_a_launch_at_any_size():
     assert launches(projections, X, WIDE, NARROW, -NARROW, shapes=["m, _", None, None, None], others=others) == 1
 
 
-@pytest.mark.parametrize(("blocks", "expected"), [(2, 3), (4, 1)])
+@pytest.mark.parametrize(("blocks", "expected"), [(2, 3), large(4, 1)])
 def test_a_device_with_few_blocks_still_computes_every_member(blocks, expected):
     assert launches(projections, X, WIDE, NARROW, -NARROW, device={"max_blocks": blocks}) == expected
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "f4"), (70, "f2"), large(1, "f2"), large(70, "f4")])
 def test_a_gate_and_its_product_are_a_chain(rows, dtype):
     assert launches(gated, *(each.astype(dtype) for each in (X[:rows], WIDE, WIDE[::-1]))) == 1
 
 
+@pytest.mark.large
 def test_a_chain_is_right_if_its_members_prefer_different_vectors():
     def mixed(x, gate, up):
         wide = jnp.dot(x, gate.T, preferred_element_type=np.float32)
@@ -49,7 +53,9 @@ def test_a_chain_is_right_if_its_members_prefer_different_vectors():
 
 
 @pytest.mark.parametrize(
-    "moved", [lambda y: y[::-1], lambda y: y + y[::-1], lambda y: y.T], ids=["reversed", "both ways", "transposed"]
+    "moved",
+    [large(lambda y: y[::-1]), lambda y: y + y[::-1], large(lambda y: y.T)],
+    ids=["reversed", "both ways", "transposed"],
 )
 def test_a_matmul_that_reads_other_results_of_its_sibling_waits_for_it(moved):
     def function(x, first, second):
@@ -70,7 +76,7 @@ def test_a_kernel_between_two_siblings_runs_after_both():
     assert launches(function, X, WIDE, NARROW) == 2
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [large(False), True])
 def test_a_donated_cache_is_read_before_a_sibling_overwrites_it(in_place):
     def step(cache, x, w):
         new = x @ w
@@ -83,6 +89,7 @@ def test_a_donated_cache_is_read_before_a_sibling_overwrites_it(in_place):
     assert_agree(program(cache, *arrays[1:], **({"out": (cache, None)} if in_place else {})), by_xla(step, *arrays))
 
 
+@pytest.mark.large
 def test_siblings_share_a_launch_in_a_loop_of_dynamic_size():
     def scanned(x, gates, ups):
         return lax.scan(lambda x, pair: (jnp.tanh(gated(x, *pair)), None), x, (gates, ups))[0]
@@ -91,6 +98,7 @@ def test_siblings_share_a_launch_in_a_loop_of_dynamic_size():
     assert launches(scanned, X, weights, -weights[::-1], shapes=["m, _", None, None]) <= 2 * 3
 
 
+@pytest.mark.large
 def test_splitting_a_projection_into_heads_takes_no_launch():
     def function(x, w, bias):
         q, k = (part.reshape(70, 3, 12) for part in jnp.split(x @ w + bias, 2, -1))
@@ -99,7 +107,7 @@ def test_splitting_a_projection_into_heads_takes_no_launch():
     assert launches(function, X, WIDE, random(72)) == 2
 
 
-@pytest.mark.parametrize("rows", [1, pytest.param(5, marks=pytest.mark.large)])
+@pytest.mark.parametrize("rows", [1, large(5)])
 def test_the_parts_of_a_split_sum_are_added_by_the_norm_which_stores_the_residual(rows):
     def function(x, first, second):
         x += (jnp.tile(x, (1, 12)) @ first).reshape(rows, 2, 64).reshape(x.shape)
@@ -108,11 +116,21 @@ def test_the_parts_of_a_split_sum_are_added_by_the_norm_which_stores_the_residua
     assert launches(function, random(rows, 128), random(1536, 128) / 40, random(128, 128)) <= 5
 
 
+@pytest.mark.large
 def test_one_row_times_a_wide_matrix_is_not_split():
     source = jax.jit(gated).lower(*(jax.ShapeDtypeStruct(each, "f2") for each in [(1, 2048), *[(2048, 8192)] * 2]))
     assert launches_in(source.as_text()) == 1
 
 
+@pytest.mark.large
+def test_the_merge_of_split_keys_takes_the_ops_behind_it():
+    def function(q, k, v):
+        return jnp.tanh(jax.nn.dot_product_attention(q, k, v)).reshape(1, 32)
+
+    assert launches(function, random(1, 1, 2, 16), random(1, 1100, 2, 16), -random(1, 1100, 2, 16)) == 2
+
+
+@pytest.mark.large
 def test_each_member_prints_its_outputs(capfd):
     source = text_of(projections, X, WIDE, NARROW, NARROW)
     farm.compile(source, "sim", embed_memref_prints=True)(X, WIDE, NARROW, NARROW)
