@@ -70,6 +70,7 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.linear_algebra
 	$(BIN)/python -m benchmarks.yardstick
+	$(BIN)/python -m benchmarks.convolutions
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.accuracy 17
 	$(BIN)/python -m benchmarks.calls

@@ -32,6 +32,8 @@ IN_ORDER = "farm.in_order"
 # This op passes on the two elements that a matmul multiplies: one of the left operand and one of the right.
 # For a GPU, it then passes on the same two before they were converted to the type of the sums: see `GpuOperands`.
 FACTORS = "farm.factors"
+# That op may have this attribute, which guesses at a dynamic M. A convolution's is far larger than most matmuls'.
+TYPICAL_ROWS = "typical_rows"
 # This op launches a `Forall` kernel, which is no loop nest of linalg's. See `frontend/graph/forall.py`.
 FORALL = "farm.forall"
 # Only the body of a `farm.forall` has these: the op that transposes a matrix in scratch space, and the attribute of an

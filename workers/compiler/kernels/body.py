@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from workers.compiler.ir.core import Block, Op, Value, body_of, defining_op, ops_in, walk
-from workers.compiler.ir.marks import FACTORS, IN_ORDER, TERM
+from workers.compiler.ir.marks import FACTORS, IN_ORDER, TERM, TYPICAL_ROWS
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,13 @@ class Body:
     def factors(self) -> Op | None:
         """The `farm.factors` op of a matmul."""
         return next((op for op in self.ops if op.name == FACTORS), None)
+
+    @property
+    def typical_rows(self) -> int | None:
+        """The front end's guess at a matmul's dynamic M, if it made one."""
+        if self.factors is None or TYPICAL_ROWS not in self.factors.attributes:
+            return None
+        return int(self.factors.attributes[TYPICAL_ROWS].value)
 
     @cached_property
     def max_terms(self) -> int | None:

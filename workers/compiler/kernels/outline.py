@@ -126,7 +126,7 @@ class Outliner:
         if nest.kind is not NestKind.MATMUL or SHARED_MEMORY in self._program.function.attributes:
             return False
         (batches, rows, columns), reductions = nest.extents, nest.bound.body.reductions
-        if isinstance(rows, int) or not reductions:
+        if isinstance(rows, int) or not reductions or nest.bound.body.typical_rows:
             return False
         depth = reductions[0].static_length or 0
         return batches == 1 and isinstance(columns, int) and columns * depth >= _LARGE_MATRIX

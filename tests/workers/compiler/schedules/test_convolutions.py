@@ -81,6 +81,22 @@ def test_an_infinite_pixel_of_a_transposed_convolution_spoils_only_what_it_reach
     assert_same(farm.compile(text_of(work, x, w), "sim")(x, w), by_xla(work, x, w)[0])
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("target", "padding"),
+    [*((gpu, "SAME") for gpu in ("sm_75", "sm_80", "sm_90", "gfx942", "gfx1100")), ("sm_90", "VALID")],
+)
+def test_the_largest_tiles(target, padding):
+    """Dynamic sizes are taken to be large, so a small call runs the tiles of a large convolution."""
+
+    def work(x, w):
+        return jnp.maximum(conv(x, w, padding=padding, preferred_element_type="f4"), 0)
+
+    x, w = halves((2, 9, 11, 72), (3, 3, 72, 256))
+    program = farm.compile(text_of(work, x, w, shapes=["n, h + 2, w + 2, _", None]), target, emulate=True)
+    assert_same(program(x, w), by_xla(work, x, w)[0])
+
+
 @pytest.mark.parametrize("options", [{}, {"index_64bit": True}], ids=str)
 @pytest.mark.parametrize("step", [1, 2])
 def test_an_empty_image_is_all_padding(step, options):

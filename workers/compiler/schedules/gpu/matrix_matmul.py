@@ -66,7 +66,9 @@ class MatrixMatmul(GpuSchedule[Contraction]):
         loads_matrices = "ldmatrix" in target.features and suits_matrix_loads(instruction)
         is_async = "cp.async" in target.features
         # Without asynchronous copies the next slab waits in registers, which leaves fewer for the sums.
-        registers = 128 if is_async or (instruction.lanes == 64 and rows == 256) else 64
+        # Prologues with branches, as a padded convolution's, need some more.
+        has_room = instruction.lanes == 64 and rows == 256 and kernel.body.is_straight_line
+        registers = 128 if is_async or has_room else 64
         words = rows * columns * ELEMENTS[instruction.accumulator].bytes // 4
         warps = max(words // (registers * instruction.lanes), min(4, rows * columns // 256))
         if warps > 8 or warps * instruction.lanes > target.device.max_threads_per_block:

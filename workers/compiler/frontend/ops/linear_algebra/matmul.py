@@ -22,7 +22,7 @@ from workers.compiler.ir.contexts import front
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Index, Int, product, unflatten
-from workers.compiler.ir.marks import FACTORS, CpuOperands, NestKind, RhsLayout
+from workers.compiler.ir.marks import FACTORS, TYPICAL_ROWS, CpuOperands, NestKind, RhsLayout
 
 # One label for each dimension. Dimensions with the same label have the same size and the same coordinate.
 Labels: TypeAlias = Sequence[Hashable]
@@ -57,6 +57,8 @@ class Loops:
     sizes: Mapping[Hashable, Int]
     # If set, this label of K walks one whole dimension of each operand, so adjacent elements along it may be paired.
     paired: Hashable | None = None
+    # This is a guess at a dynamic M, from which a GPU's schedule chooses its tiles.
+    typical_rows: int | None = None
 
     @property
     def shape(self) -> Index:
@@ -142,6 +144,8 @@ def _gpu_matmul(
         factors = [*map(graph.convert, narrow, elements, [accumulator] * 2), *narrow]
         attributes = {name: front.string(" ".join(words)) for name, words in lists.items()}
         mark = front.op(FACTORS, factors, [each.type for each in factors], **attributes)
+        if loops.typical_rows:
+            mark.attributes[TYPICAL_ROWS] = front.attribute(loops.typical_rows)
         return multiply(graph, accumulator, mark.results[0], mark.results[1])
 
     *sizes, depth = map(loops.extent, (loops.batch, loops.m, loops.n, loops.k))

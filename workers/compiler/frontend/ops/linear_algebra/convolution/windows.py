@@ -7,6 +7,7 @@ of a thread's rows. Both count whole chunks, in 32 bits. The schedule turns the 
 fills with zeros, so no padded image is stored.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ from workers.compiler.ir.integers import Bit, Index, Int, all_of, flatten, produ
 
 _LIMIT_32_BIT = 2**31
 _MASK_BITS = 31
+# A dynamic batch is taken to have about this many samples, and a result of dynamic size this many positions.
+_TYPICAL_SAMPLES, _TYPICAL_POSITIONS = 8, 4096
 
 
 def implicit_matmul(conv: Convolution) -> Node:
@@ -58,7 +61,9 @@ def sums(conv: Convolution, last: int) -> Node:
     conv = alignment.with_samples_last(conv) if last == SAMPLE else alignment.with_features_last(conv)
     sizes, positions, offsets = conv.sizes, conv.labels("position"), conv.labels("offset")
     m, k = _rows(conv, last), ["feature", *offsets] if last == SAMPLE else [*offsets, "feature"]
-    loops = Loops(["group"], m, ["output"], k, sizes)
+    loops = Loops(
+        ["group"], m, ["output"], k, sizes, typical_rows=_typical_rows([sizes[each] for each in ("sample", *positions)])
+    )
 
     def pixel_at(at: Coordinates) -> Index:
         spatial = window_source(conv.axes, [at[each] for each in positions], [at[each] for each in offsets])[1]
@@ -72,6 +77,13 @@ def sums(conv: Convolution, last: int) -> Node:
     else:
         lhs = Factor(_windows(conv, loops, last), conv.elements[0], ["group", "m", "k"], entry_at)
     return matmul(conv.graph, lhs, conv.filter_factor(sizes), loops, conv.accumulator, conv.rounding)
+
+
+def _typical_rows(sizes: Index) -> int | None:
+    """Guess at M from the number of samples and of positions along each axis, unless it is known."""
+    samples, *positions = (each.known for each in sizes)
+    guesses = [each or round(_TYPICAL_POSITIONS ** (1 / len(positions))) for each in positions]
+    return None if all(each.is_known for each in sizes) else math.prod([samples or _TYPICAL_SAMPLES, *guesses])
 
 
 def _is_plain(axis: WindowAxis) -> bool:
