@@ -117,7 +117,7 @@ def _windows(conv: Convolution, loops: Loops, last: int) -> Node:
     def element_at(index: Index) -> Value:
         group, m, k = index
         at = {"group": narrow(group), **split(m, loops.m), **split(k, loops.k)}
-        group_sizes = {label: narrow(sizes[label]) for label in ("sample", "feature")}
+        group_sizes: Coordinates = {label: narrow(sizes[label]) for label in ("sample", "feature")}
         sample, feature = conv.pixel_index(group_sizes, at, [])
         row, tap, slides = sample * narrow(strides[SAMPLE]), feature * narrow(strides[FEATURE]), []
         for dim, wide_axis in enumerate(conv.axes):
