@@ -236,7 +236,8 @@ def _next_path(function: Function, paths: list[_Path]) -> _Path:
 
 
 def _branch(function: Function, instruction: Instruction, paths: list[_Path], path: _Path, taken: Mask) -> None:
-    if not taken.any():
+    # A call of another function, such as the slow path of a division, is stepped over.
+    if not taken.any() or (instruction.flow is Flow.CALL and instruction.target not in function.labels):
         return
     if instruction.flow is Flow.RETURN:
         paths.append(_Path(path.returns[-1], taken, path.returns[:-1]))

@@ -10,6 +10,7 @@ softmax     the running maxima and sums, and the weights
 results     the way from the totals to the epilogue
 hiding      which blocks of keys a tile can skip
 spans       which keys a row sees, where the mask compares positions
+pinning     how the loops around the main loop are kept from costing it registers
 
 Only `key_loop`, `products` and `fma` know how the matmuls are made. The others need just the layout of the sums.
 """

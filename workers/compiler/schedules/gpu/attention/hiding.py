@@ -20,6 +20,7 @@ from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Unsigned, all_of
 from workers.compiler.schedules.gpu.attention.operands import Tile
+from workers.compiler.schedules.gpu.attention.pinning import pinned
 from workers.compiler.schedules.gpu.attention.results import Results
 from workers.compiler.schedules.gpu.attention.scores import Scores
 from workers.compiler.schedules.gpu.attention.softmax import multiply, number
@@ -68,11 +69,15 @@ class Hiding:
         # The second attempt is a second iteration, so that the code of the main loop exists only once.
         attempts = back.op("scf.while", [each.value for each in self._guess()], ["index"] * 2, regions=2)
         body, again = (back.block(region, ["index"] * 2) for region in attempts.regions)
-        with back.at(body):
-            first, end = map(Unsigned, body.arguments)
+        first, end = map(Unsigned, body.arguments)
+
+        def attempt() -> None:
             attend(first, end)
             (fails,) = when(end - first < blocks, lambda: self._fails(first, end), lambda: [Bit(False).value], ["i1"])
             back.op("scf.condition", [fails, ZERO.value, blocks.value])
+
+        with back.at(body):
+            pinned(self._block, end - first, attempt)
         with back.at(again):
             back.op("scf.yield", list(again.arguments))
 

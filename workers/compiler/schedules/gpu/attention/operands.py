@@ -10,6 +10,7 @@ from workers.compiler.ir.core import Value, defining_op
 from workers.compiler.ir.integers import Unsigned, replaced
 from workers.compiler.kernels.body import Subgraph
 from workers.compiler.kernels.kernel import Attention, Kernel
+from workers.compiler.schedules.gpu.attention.pinning import pinned
 from workers.compiler.schedules.gpu.block import ThreadBlock
 from workers.compiler.schedules.gpu.grid import MAX_TILED_WORK, Grid
 from workers.compiler.schedules.gpu.tiles.operands import Operand, on_trial
@@ -51,7 +52,9 @@ def for_each_tile(block: ThreadBlock, kernel: Attention, grid: RowGrid, body: Ca
         corner = Point((counts[-2] - 1 - down) * grid.rows, across * grid.columns)
         body(Tile(block, kernel, nest, grid, batch, corner))
 
-    block.grid_stride(trip_count(counts), tile)
+    count = trip_count(counts)
+    is_loop = count.known is None or count.known != block.grid_size().known
+    block.grid_stride(count, (lambda number: pinned(block, number, lambda: tile(number))) if is_loop else tile)
 
 
 class Tile:

@@ -49,6 +49,8 @@ _TYPICAL_ROWS, _TYPICAL_BATCHES = 2048, 16
 _MAX_HEAD, _SLAB, _COLUMNS = 256, 64, (128, 64, 32)
 # A core needs this many threads to hide their latencies.
 _ENOUGH_THREADS = 256
+# The rest of a thread's 256 registers is for addresses and fragments.
+_MOST_WORDS = 160
 
 
 @dataclass(frozen=True)
@@ -100,9 +102,7 @@ class FlashAttention(GpuSchedule[Attention]):
             words += totals.fragments_down * self.features // instruction.k * instruction.words(instruction.lhs)
         if not self.copies_async or instruction.operand_bytes == 4:
             words += max(self._staging.k.bytes, self._staging.v.bytes) // 4 // self._threads
-        # The rest of the 256 registers is for addresses and fragments, of which there are fewer with matrix loads.
-        most = 192 if self.loads_matrices and self.copies_async and instruction.operand_bytes == 2 else 160
-        return words <= most and self.shared_bytes <= target.max_shared_bytes
+        return words <= _MOST_WORDS and self.shared_bytes <= target.max_shared_bytes
 
     def _hides_latency(self, target: GpuTarget, most_rows: int) -> bool:
         threads = target.max_shared_bytes // self.shared_bytes * self._threads

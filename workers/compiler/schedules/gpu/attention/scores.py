@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
-from workers.compiler.ir.core import Op, Value, defining_op
+from workers.compiler.ir.core import Op, Value, defining_op, producer_of
 from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.kernels.body import Subgraph
 from workers.compiler.schedules.gpu.attention.operands import Tile
@@ -23,7 +23,7 @@ from workers.compiler.schedules.vectorize.loops import ZERO, Carried, when
 
 # A larger unit could hide that a score overflows, and a smaller one that it underflows.
 _LEAST_UNIT, _MOST_UNIT = 2.0**-20, 1.0
-_MAX_RUN = 8
+_MAX_RUN = 4
 
 
 @dataclass(frozen=True)
@@ -64,22 +64,21 @@ def _widened(vector: Value) -> Value:
 class Scores:
     def __init__(self, tile: Tile) -> None:
         self._tile, self._parts, self.unit = tile, tile.parts, 1.0
-        self._inner, self._mask = tile.parts.score.values[0], self._find_mask()
+        self._inner, self._mask = self._split_at_mask()
         if self._mask is None or _f32_constant_of(self._mask.fill) is not None:
             self._take_scales()
         spans = self._mask and Spans(tile, self._mask.condition, self._mask.keeps_if)
         self.spans = spans if spans and spans.is_understood else None
 
-    def _find_mask(self) -> Mask | None:
+    def _split_at_mask(self) -> tuple[Value, Mask | None]:
         score = self._parts.score.values[0]
         widening = _producer(score, "extf")
         if select := _producer(widening.operands[0] if widening else score, "select"):
             condition, *sides = select.operands
             for kept, fill in (sides, sides[::-1]):
                 if _constant_of(fill) is not None and condition not in self._parts.dependents_of(self._parts.product):
-                    self._inner = kept
-                    return Mask(condition, kept == sides[0], fill)
-        return None
+                    return kept, Mask(condition, kept == sides[0], fill)
+        return score, None
 
     def _take_scales(self) -> None:
         while (op := _producer(self._inner, "mulf", "divf")) and (constant := _f32_constant_of(op.operands[1])):
@@ -125,6 +124,17 @@ class Scores:
         return self._tile.vector_width(width, emit)
 
     @property
+    def loads_along_keys(self) -> bool:
+        """Whether a score reads memory at a place that depends on its key, as a bias does."""
+        varying, values = self._parts.dependents_of(self._parts.key), list(self._parts.score.values)
+        for value in values:
+            if value in varying and value not in (self._parts.product, self._parts.key):
+                if (op := producer_of(value)).name == "llvm.load" or len(op.regions):
+                    return True
+                values += [each for each in op.operands if each not in values]
+        return False
+
+    @property
     def is_product(self) -> bool:
         """Whether an unmasked score is its product."""
         return self._inner == self._parts.product
@@ -153,7 +163,8 @@ class ThreadScores:
         self._rows, self._first_key = list(map(tile.row, rows)), Unsigned(first_key.typed("index"))
         self._is_ragged = not tile.keys.is_multiple_of(block_keys)
         run = next((at for at, offset in enumerate(offsets) if offset != at), len(offsets))
-        self._run = scores.vector_width(math.gcd(run, _MAX_RUN, tile.keys.known or 1))
+        self._loads = scores.loads_along_keys
+        self._run = scores.vector_width(math.gcd(run, _MAX_RUN, tile.keys.known or 1)) if self._loads else 1
         # The thread has nothing to mask in the blocks from the first of these to before the second.
         first, end = ZERO, tile.keys
         for span in map(scores.spans.span_of, self._rows) if scores.spans else ():
@@ -187,7 +198,7 @@ class ThreadScores:
         """Emit the mask, or else the ops before it, on each run of adjacent keys, so that a bias is read in vectors."""
         scores, run, results = self._scores, self._run, list[Value]()
         keys = [first + offset for offset in self._offsets[::run]]
-        if self._is_ragged and not (is_mask and scores.spans):
+        if self._is_ragged and self._loads:
             keys = [key.at_most(self._tile.keys - run) for key in keys]
         for row in map(self._tile.lanes_in, self._rows):
             for key in keys:
