@@ -25,7 +25,7 @@ from workers.compiler.schedules.gpu.schedule import INSTRUCTION_BUDGET
 from workers.compiler.schedules.gpu.tiles.shared import Point, SharedTile, spread
 from workers.compiler.schedules.gpu.tiles.sums import SumTile
 from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
-from workers.compiler.schedules.vectorize.loops import ZERO, active_lanes, for_each, when
+from workers.compiler.schedules.vectorize.loops import ZERO, Carried, active_lanes, for_each, loop, when
 
 RESERVED_BYTES = 256
 _MAXIMA, _SUMS = 0, 1
@@ -69,19 +69,19 @@ class Results:
         width = tile.vector_width(
             most, lambda width: self._epilogue(ZERO, ZERO, vectors.zeros("f32", width), number(1), number(0))
         )
+        count, across = band_tile.fragments_across, totals.fragments_across
 
-        def finish_band(at: Unsigned) -> None:
-            count = band_tile.fragments_across
-            for each in range(tile.width // columns):
-                firsts = range(each * count, len(state.totals), totals.fragments_across)
-                fragments = [fragment for first in firsts for fragment in state.totals[first : first + count]]
-                when(at.equals(each), functools.partial(band_tile.store_band, block, band, fragments))
+        def finish_band(at: Unsigned, fragments: Carried) -> Carried:
+            """Registers cannot be indexed, so each iteration takes the first band, and moves the others up."""
+            rows = [list(fragments[first : first + across]) for first in range(0, len(fragments), across)]
+            band_tile.store_band(block, band, [each for row in rows for each in row[:count]])
             barrier()
             finish = functools.partial(self._finish_vector, band, at * columns, width)
             for_each(gpu_index("thread_id"), totals.rows * columns // width, block.size, finish)
             barrier()
+            return [each for row in rows for each in row[count:] + row[-count:]]
 
-        for_each(0, tile.width // columns, 1, finish_band)
+        loop(0, tile.width // columns, 1, finish_band, state.totals)
 
     def _store_rows(self, state: State) -> None:
         rows = self._softmax.rows

@@ -49,8 +49,8 @@ _TYPICAL_ROWS, _TYPICAL_BATCHES = 2048, 16
 _MAX_HEAD, _SLAB, _COLUMNS = 256, 64, (128, 64, 32)
 # A core needs this many threads to hide their latencies.
 _ENOUGH_THREADS = 256
-# The rest of a thread's 256 registers is for addresses and fragments.
-_MOST_WORDS = 160
+# The rest of a thread's 256 registers is for addresses, and for loading ahead.
+_MOST_WORDS = 184
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,9 @@ class FlashAttention(GpuSchedule[Attention]):
     def _fits(self, target: GpuTarget) -> bool:
         """Return whether shared memory holds the tiles, and a thread's registers what it keeps through the loop."""
         instruction, totals = self._layouts, self._totals
-        words = self.rows // self.warps_down * (self.columns + self.keys // self.warps_across) // self.warp_size
+        # A score's weight takes half a word more, and some fragments must be held whatever the tile's size.
+        per_row = self.columns + self.keys // self.warps_across * 3 // 2
+        words = self.rows // self.warps_down * per_row // self.warp_size + 4 * instruction.words(instruction.rhs)
         if self.keeps_q:
             words += totals.fragments_down * self.features // instruction.k * instruction.words(instruction.lhs)
         if not self.copies_async or instruction.operand_bytes == 4:
@@ -184,5 +186,5 @@ def _heads(kernel: Attention, depth: int) -> Iterator[tuple[int, int, bool]]:
     whole = -(-columns // 16) * 16 if isinstance(columns, int) else math.inf
     widths = [*([int(whole)] if whole <= _MAX_HEAD else []), *(each for each in _COLUMNS if each < whole)]
     depths = [(-(-features // depth) * depth, False)] if features is not None and features <= _MAX_HEAD else []
-    for width, (size, has_slabs) in itertools.product(widths, [*depths, (_SLAB, True)]):
+    for (size, has_slabs), width in itertools.product([*depths, (_SLAB, True)], widths):
         yield width, size, has_slabs

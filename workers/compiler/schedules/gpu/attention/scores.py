@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, Value, defining_op, producer_of
-from workers.compiler.ir.integers import Bit, Unsigned
+from workers.compiler.ir.integers import Bit, Int, Unsigned
 from workers.compiler.kernels.body import Subgraph
 from workers.compiler.schedules.gpu.attention.operands import Tile
 from workers.compiler.schedules.gpu.attention.softmax import LARGEST, Rows, number
@@ -184,7 +184,8 @@ class ThreadScores:
             masked = self._by_runs(first, values, is_mask=True) if scores.spans else values
             if not self._is_ragged:
                 return masked
-            inside, hidden = [first + each < self._tile.keys for each in self._offsets], number(-math.inf)
+            left = Int((Int.of(self._tile.keys) - first).at_most(self._block_keys).typed("i32"))
+            inside, hidden = [left > each for each in self._offsets], number(-math.inf)
             return [bit.pick(each, hidden) for bit, each in zip(inside * len(self._rows), masked, strict=True)]
 
         is_whole = Bit(True)
