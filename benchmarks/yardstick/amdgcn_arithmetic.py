@@ -60,6 +60,7 @@ _WORDS: dict[str, _Model] = {
     "max_u32": np.maximum,
     "min_i32": lambda a, b: np.minimum(signed(a), signed(b)),
     "max_i32": lambda a, b: np.maximum(signed(a), signed(b)),
+    "med3_i32": lambda *numbers: np.sort([signed(each) for each in numbers], axis=0)[1],
     "lshl_b32": lambda a, n: a << (n & 31),
     "lshr_b32": lambda a, n: a >> (n & 31),
     "ashr_i32": lambda a, n: signed(a) >> (n & 31),

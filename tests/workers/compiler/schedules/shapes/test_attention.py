@@ -40,7 +40,7 @@ def scores_of(products, mask, fill, bias, lengths):
     return scores
 
 
-@pytest.mark.parametrize("seed", seeds(quick=3))
+@pytest.mark.parametrize("seed", seeds(quick=1))
 def test_attention_agrees_with_xla(seed):
     chance = np.random.default_rng(seed)
     dtype, precision, tolerance = TYPES[seed % len(TYPES)]

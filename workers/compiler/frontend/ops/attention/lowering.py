@@ -128,10 +128,10 @@ class _Lowering:
             ["f32"] * 3, [parts.count, *extents], lambda index: self._sums(all_loops, index, parts), NestKind.ATTENTION
         )
 
-        def merge(index: Index) -> Values:
-            return self._quotient(*merged(graph, parts, stored, index, lambda x: self._exponentials(x)[1]))
+        def merge(index: Index) -> Value:
+            return self._quotient(*merged(graph, parts, stored, index, lambda x: self._exponentials(x)[1]))[0]
 
-        return graph.compute(["f32"], extents, merge)[0]
+        return graph.indexed("f32", extents, stored, merge)
 
     def _require_sizes(self, operands: Sequence[Labelled]) -> None:
         graph = self._graph

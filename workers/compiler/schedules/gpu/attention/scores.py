@@ -184,7 +184,7 @@ class ThreadScores:
             masked = self._by_runs(first, values, is_mask=True) if scores.spans else values
             if not self._is_ragged:
                 return masked
-            left = Int((Int.of(self._tile.keys) - first).at_most(self._block_keys).typed("i32"))
+            left = Int((Int(self._tile.keys.size) - first).at_most(self._block_keys).typed("i32"))
             inside, hidden = [left > each for each in self._offsets], number(-math.inf)
             return [bit.pick(each, hidden) for bit, each in zip(inside * len(self._rows), masked, strict=True)]
 
