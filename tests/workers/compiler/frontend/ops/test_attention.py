@@ -1,4 +1,4 @@
-"""Attention on a CPU: which programs become one kernel, and that it gives what the plain ops give."""
+"""Attention: which programs become one kernel, and that on a CPU it gives what the plain ops give."""
 
 import functools
 
