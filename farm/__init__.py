@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from farm.compile_api import _compile_for_device as _compile_for_device
     from farm.compile_api import compile
     from farm.deploy.fetching import fetch
-    from farm.runtime import DeviceArray, Program, load
+    from farm.runtime import DeviceArray, DeviceKernel, Program, load
     from farm.tool_caches.sharing import share_inductor_cache, share_jax_cache
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "CompileError",
     "CompilerCrashed",
     "DeviceArray",
+    "DeviceKernel",
     "FarmError",
     "FarmUnavailable",
     "Program",
@@ -57,7 +58,10 @@ __all__ = [
     "share_jax_cache",
 ]
 # These are the modules in which the lazily loaded names are defined. Only the first group is in kernel-farm-runtime.
-_RUNTIME_HOMES = {"fetch": "farm.deploy.fetching", **dict.fromkeys(["DeviceArray", "Program", "load"], "farm.runtime")}
+_RUNTIME_HOMES = {
+    "fetch": "farm.deploy.fetching",
+    **dict.fromkeys(["DeviceArray", "DeviceKernel", "Program", "load"], "farm.runtime"),
+}
 _HOMES = {
     "Client": "farm.client.client",
     **dict.fromkeys(["compile", "_compile_for_device"], "farm.compile_api"),
@@ -74,7 +78,7 @@ def __getattr__(name: str) -> Any:
     with contextlib.nullcontext() if _IS_RUNTIME_ONLY else _own_packages():
         if name == "load" and not _IS_RUNTIME_ONLY:
             # `load` would import this at its first call, outside the lock that makes a fork wait for an import.
-            importlib.import_module("farm.runtime.program")
+            importlib.import_module("farm.runtime.device_kernel")
         globals()[name] = getattr(importlib.import_module(home), name)
     return globals()[name]
 

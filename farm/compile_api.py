@@ -17,10 +17,11 @@ from farm.build.programs import compile_kernel
 from farm.build.stage_dumps import show_stages, wants_printing
 from farm.errors import UsageError
 from farm.fork_locks import IMPORTING, hold_across_forks
+from farm.frontends.languages.kernels import kernels_by_keywords, language_of
 from farm.frontends.source_files import SOURCE_SUFFIXES, load_bytes, load_file
 from farm.runtime import Program
 from farm.shadowed_packages import own_packages
-from farm.spec.kernels import parse_options, resolve_targets
+from farm.spec.kernels import Kernel, parse_options, resolve_targets
 from farm.spec.locations import Locations, locate
 from farm.spec.settings import Settings, cores
 from farm.weights.sources import GivenWeights, Source
@@ -54,6 +55,9 @@ def compile(
     `weights` is a .safetensors or .npz file, a list of them, or a mapping from names to arrays. The parameters of a
     JAX function that it gives values to are left out when the program is called. `args`, `kwargs` and
     `dynamic_shapes` are for a `torch.nn.Module`, and mean what they do to `torch.export.export`.
+
+    A source in another language, such as a .cu file or text with `language="cuda"`, gives a `DeviceKernel`. The keys
+    that a manifest has for that language are keywords here.
     """
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
         with own_packages():
@@ -72,16 +76,22 @@ def compile(
             from farm.frontends.jax_objects import PytreeProgram, read_jax_object
         prepared, function = read_jax_object(source, weights)
         return PytreeProgram(_compile(prepared, target, options), function)
-    if isinstance(source, os.PathLike):
-        return _compile(load_file(Path(source), weights), target, options)
-    if not isinstance(source, str | bytes | bytearray):
+    path = Path(source) if isinstance(source, os.PathLike) else None
+    if path and not language_of(path, options.get("language")):
+        return _compile(load_file(path, weights), target, options)
+    if not isinstance(source, str | bytes | bytearray | os.PathLike):
         raise UsageError(
             f"the source is a {type(source).__name__}: give MLIR text, bytes or a Path, JAX's Lowered or Exported, "
             "or PyTorch's Module or ExportedProgram"
         )
     if isinstance(source, str) and "\n" not in source and source.endswith(SOURCE_SUFFIXES):
         raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
-    data = source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source)
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else b"" if path else bytes(source)
+    if language := language_of(path, options.get("language")):
+        if weights is not None:
+            raise UsageError(f"{language.title} takes no `weights`")
+        (kernel,) = kernels_by_keywords(language, path or data, [_one_target(target)], options, is_single=True)
+        return _build(kernel)
     return _compile(load_bytes(data, "<source>", weights), target, options)
 
 
@@ -105,6 +115,11 @@ def _compile(source: Source, target: str, options: dict[str, Any]) -> Program:
     # These calls import modules on first use, and a fork must not catch such an import half done.
     with IMPORTING:
         kernel = source.kernel("kernel", {target: parse_options(options)})
+    return _build(kernel)
+
+
+def _build(kernel: Kernel) -> Program:
+    with IMPORTING:
         settings = _settings_in(frozenset(os.environ.items()))
         farm = _remote(os.getpid(), settings, locate(settings)) if settings.server else _embedded(settings)
     # The IR is printed by compiling on this machine, even if the build goes to a server.

@@ -129,7 +129,8 @@ def _download_hits(remote: Farm, kernels: Sequence[Kernel]) -> None:
     usable, differences = [], set()
     for result in remote.look_up(kernels, with_metadata=True).results:
         if result.metadata and result.target:
-            ours = toolchain_of(find_target(result.target), emulated=bool(result.metadata["options"].get("emulate")))
+            emulated, language = bool(result.metadata["options"].get("emulate")), result.metadata.get("language", "")
+            ours = toolchain_of(find_target(result.target), emulated=emulated, language=language)
             changes = tool_changes(result.metadata["toolchain"], ours)
             differences |= {change.name or "" for change in changes}
             if not changes:

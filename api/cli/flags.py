@@ -41,6 +41,16 @@ MaxSize = Annotated[str | None, typer.Option(help="The cache's budget, such as 5
 Grace = Annotated[str | None, typer.Option(help="Whatever was used within this time is not evicted. Default: 1h.")]
 KeepJobs = Annotated[str | None, typer.Option(help="How long a finished job is kept. Default: 7d.")]
 
+# These are keys of CUDA C++. `cuda_keys` collects them.
+Define = Annotated[
+    list[str] | None, typer.Option("--define", "-D", help="NAME=VALUE for CUDA C++. Each value of a name is a variant.")
+]
+IncludeDir = Annotated[list[Path] | None, typer.Option("--include-dir", "-I", help="A folder of headers for CUDA C++.")]
+Instantiate = Annotated[
+    list[str] | None, typer.Option(help="A CUDA C++ kernel, such as 'scale<float>'. Each is a variant.")
+]
+CudaFlag = Annotated[list[str] | None, typer.Option(help="A flag for NVRTC, as in --cuda-flag=--use_fast_math.")]
+
 # The rest are compile options. `options_from` collects each whose parameter is named like a field of `Options`.
 Entry = Annotated[str | None, typer.Option(help="The function to compile.")]
 TileSizes = Annotated[str | None, typer.Option(help="Threads per block.")]
@@ -72,6 +82,21 @@ Emulate = Annotated[bool, typer.Option("--emulate", help="Make a GPU target's fi
 EmbedMemrefPrints = Annotated[bool, typer.Option("--embed-memref-prints", help="Print buffers as the kernel runs.")]
 PrintPtx = Annotated[bool, typer.Option("--print-ptx", help="Print the PTX to standard error.")]
 PrintLlvmir = Annotated[bool, typer.Option("--print-llvmir", help="Print the LLVM IR to standard error.")]
+
+
+def cuda_keys(
+    defines: list[str] | None,
+    include_dirs: list[Path] | None,
+    instantiations: list[str] | None,
+    flags: list[str] | None,
+) -> dict[str, Any]:
+    """Return the keys that a manifest would have for these flags, without those that were not given."""
+    values: dict[str, list[str]] = {}
+    for name, has_value, value in (each.partition("=") for each in defines or ()):
+        values.setdefault(name, []).append(value if has_value else "1")
+    table = {name: each if len(each) > 1 else each[0] for name, each in values.items()}
+    keys = {"defines": table, "include_dirs": include_dirs, "instantiations": instantiations, "flags": flags}
+    return {key: value for key, value in keys.items() if value}
 
 
 def options_from(context: typer.Context) -> Options:

@@ -39,7 +39,7 @@ def create_dashboard(service: Service, keyring: Keyring) -> FastAPI:
     app.state.database = service.cache.database
     for page in (overview, workers, jobs, job, build, cache):
         app.include_router(page.router(service))
-    printer = IrPrinter(service.parser)
+    printer = IrPrinter(service.parser, service.cache)
     app.include_router(stages.router(service, printer))
     app.include_router(submit.router(service, printer))
     app.include_router(sign_in.router(service.cache.database, keyring))

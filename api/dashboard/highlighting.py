@@ -9,7 +9,7 @@ from markupsafe import Markup
 from pygments import token
 from pygments.formatters import HtmlFormatter
 from pygments.lexer import RegexLexer
-from pygments.lexers import DiffLexer, LlvmLexer, TextLexer
+from pygments.lexers import CudaLexer, DiffLexer, LlvmLexer, TextLexer
 
 from farm.spec.reports import printable
 
@@ -55,7 +55,7 @@ class _Assembly(RegexLexer):  # type: ignore[misc]
     }
 
 
-_LEXERS = {"mlir": _Mlir, "ll": LlvmLexer, "ptx": _Assembly, "s": _Assembly, "diff": DiffLexer}
+_LEXERS = {"mlir": _Mlir, "ll": LlvmLexer, "ptx": _Assembly, "s": _Assembly, "cu": CudaLexer, "diff": DiffLexer}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def listing(text: str, suffix: str) -> Listing:
     return Listing(_highlighted(shown, suffix), left_out=text.count("\n") + 1 - len(shown))
 
 
-def excerpt(source: bytes, line: int, column: int) -> Listing:
+def excerpt(source: bytes, line: int, column: int, suffix: str = "mlir") -> Listing:
     """Highlight the lines around a position, and mark it. As in MLIR's diagnostics, the column counts bytes."""
     # Lines and columns count from 1.
     first, last = max(line - _EXCERPT_LINES, 1), line + _EXCERPT_LINES
@@ -110,7 +110,7 @@ def excerpt(source: bytes, line: int, column: int) -> Listing:
     # If the column is far to the right, all the lines are scrolled so that it stays in view.
     start = len(before) - _EXCERPT_WIDTH // 4 if len(before) > _EXCERPT_WIDTH // 2 else 0
     shown = [_cut(each.decode(errors="replace"), start, _EXCERPT_WIDTH) for each in around]
-    return Listing(_highlighted(shown, "mlir"), first, mark=Mark(line, _cut(before, start, _EXCERPT_WIDTH)))
+    return Listing(_highlighted(shown, suffix), first, mark=Mark(line, _cut(before, start, _EXCERPT_WIDTH)))
 
 
 def _cut(line: str, start: int, length: int) -> str:

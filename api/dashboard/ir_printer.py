@@ -10,6 +10,7 @@ import anyio
 from fastapi import HTTPException
 from starlette.concurrency import run_in_threadpool
 
+from cache.entries import Cache
 from farm.inspection.sources import binary_form, source_text
 from farm.inspection.stages import StageDumpCache, Stages
 from workers.pools.local import LocalPool
@@ -20,9 +21,9 @@ _Result = TypeVar("_Result")
 
 
 class IrPrinter:
-    def __init__(self, pool: LocalPool) -> None:
+    def __init__(self, pool: LocalPool, cache: Cache) -> None:
         self._pool = pool
-        self._dumps = StageDumpCache(pool)
+        self._dumps = StageDumpCache(pool, cache)
         # This returns a build's stages if they are still in memory, and otherwise None. It compiles nothing.
         self.recall = self._dumps.recall
         # The server has two compile processes of its own, and one must stay free to compute keys.

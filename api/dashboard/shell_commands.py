@@ -36,7 +36,7 @@ def changed_options(build: Build) -> dict[str, Any]:
     """Return those of a build's options that are in its key and are not at their defaults."""
     assert isinstance(build.options, Options)
     defaults = Options().keyed(target := TARGETS[build.target])
-    return {name: value for name, value in build.options.keyed(target).items() if value != defaults[name]}
+    return {name: value for name, value in build.options.keyed(target).items() if value != defaults.get(name, value)}
 
 
 def option_flags(build: Build) -> list[str]:

@@ -30,7 +30,7 @@ from farm.spec.kernels import (
 )
 from farm.spec.projects import check_project
 from farm.spec.shards import ShardSpec, link_specs
-from workers.spec.links import Interface
+from workers.spec.links import Interface, files_of
 from workers.spec.options import Options
 from workers.spec.spelling import suggest
 from workers.spec.targets import find_target
@@ -64,6 +64,9 @@ def _bounded_options(options: Any) -> Any:
     if not isinstance(options, dict):
         return options
     for name, value in options.items():
+        if name == "language":
+            # Its own model bounds each of its fields.
+            continue
         limit = _MAX_OPTION_LENGTH
         if name in _PER_ARGUMENT_OPTIONS:
             limit = _MAX_ARGUMENTS_CHARACTERS if isinstance(value, str) else _MAX_ARGUMENTS
@@ -230,8 +233,9 @@ class KernelsBody(Body):
         used = {spec.source for spec in specs}
         return specs, {digest: data for digest, data in sources.items() if digest in used}
 
-    def check_weights_are_stored(self, cache: Cache) -> None:
-        """Raise unless every weight that the body lists has been uploaded. A lookup does not need that."""
+    def check_blobs_are_stored(self, cache: Cache) -> None:
+        """Raise unless every weight and file that the body lists has been uploaded. A lookup does not need that."""
+        self._check_files(cache)
         weights = [(name, weight.row()) for kernel in self.kernels for name, weight in kernel.weights.items()]
         sizes = cache.keep_blobs({row.digest for _, row in weights}) if weights else {}
         for name, row in weights:
@@ -241,6 +245,16 @@ class KernelsBody(Body):
                 raise UsageError(
                     f"the weight {name[:200]!a} has {sizes[row.digest]:,} bytes, and its type takes {row.size:,}"
                 )
+
+    def _check_files(self, cache: Cache) -> None:
+        of_kernels = [(each.name, files_of(each.options)) for each in self.kernels if each.options.language]
+        digests = {digest for _, files in of_kernels for digest in files}
+        sizes = cache.keep_blobs(digests) if digests else {}
+        if unknown := digests - sizes.keys():
+            raise UsageError(f"no file has the digest {min(unknown)}: send it to PUT /v1/blobs/{{sha256}} first")
+        for name, files in of_kernels:
+            if sum(map(sizes.__getitem__, files)) > MAX_SOURCE_BYTES:
+                raise HTTPException(413, over_limit(f"what '{name}' includes"))
 
 
 def _add(sources: dict[str, bytes], source: bytes) -> str:

@@ -131,7 +131,7 @@ class EmbeddedFarm:
 
         def run(cache: Cache) -> JobStatus:
             store_weights(cache, kernels)
-            cache.add_blobs(kernel.source for kernel in kernels)
+            cache.add_blobs(_sources_of(kernels).values())
             return Coordinator(cache, self.pool, self.pool).run(submission, on_progress, self._with_metadata)
 
         with public_errors():
@@ -185,4 +185,6 @@ class EmbeddedFarm:
 
 
 def _sources_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
-    return {digest_of(kernel.source): kernel.source for kernel in kernels}
+    """Return the kernels' sources, and the files that those include, by digest."""
+    files = {digest: data for kernel in kernels for digest, data in kernel.files.items()}
+    return files | {digest_of(source): source for source in dict.fromkeys(kernel.source for kernel in kernels)}

@@ -29,7 +29,7 @@ def show_stages(pool: LocalPool, kernels: Sequence[Kernel], folder: Path | None 
             if not (folder or options.print_ptx or options.print_llvmir):
                 continue
             compiles = (CompileRequest.of(target, options),)
-            request = SourceRequest(source=kernel.source, compiles=compiles, dump_stages=True)
+            request = SourceRequest(source=kernel.source, compiles=compiles, files=dict(kernel.files), dump_stages=True)
             try:
                 dumps = pool.submit(request).result().outcomes[0].dumps
             except PoolFault as fault:

@@ -16,10 +16,11 @@ from pydantic import BaseModel
 
 from cache.keys import digest_of
 from farm.client.transport import Answer, TransientError, Transport
-from farm.client.weight_uploads import upload_weights
+from farm.client.weight_uploads import InMemory, upload_weights
 from farm.errors import ArtifactError, UsageError
+from farm.frontends.languages.kernels import kernels_by_keywords, language_of
 from farm.frontends.source_files import load_bytes, load_file
-from farm.spec.kernels import WeightBytes, check_source_size, parse_options, resolve_targets
+from farm.spec.kernels import Kernel, WeightBytes, check_source_size, parse_options, resolve_targets
 from farm.spec.projects import NO_PROJECT, check_project
 from farm.spec.status import (
     PAGE_SIZE,
@@ -200,10 +201,14 @@ class Client:
             raise UsageError("an idempotency key is printable ASCII")
         kernels, described, inlined_bytes = list(kernels), [], 0
         upload_weights(self._transport, {digest: each for kernel in kernels for digest, each in kernel.weights.items()})
+        # The variants of one file share its source, which is uploaded once.
+        uploaded: dict[bytes, str] = {}
         for kernel in kernels:
             is_inlined = len(kernel.source) <= _INLINE_BYTES and inlined_bytes < _INLINE_TOTAL_BYTES
             inlined_bytes += len(kernel.source) if is_inlined else 0
-            described.append(_describe(kernel, None if is_inlined else self._upload(kernel)))
+            if not is_inlined and kernel.source not in uploaded:
+                uploaded[kernel.source] = self._upload(kernel)
+            described.append(_describe(kernel, uploaded.get(kernel.source)))
         # With a key, a submission whose answer was lost can be sent again.
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         body = {"kernels": described, "priority": priority, **({"interface": link} if link else {})}
@@ -245,6 +250,19 @@ def _path_of(job: str) -> str:
     return f"/v1/jobs/{quote(job)}"
 
 
+def requests_for(kernels: Sequence[Kernel]) -> Iterator[KernelRequest]:
+    """Split each kernel into one request for each distinct set of options."""
+    for kernel in kernels:
+        blobs = {**kernel.weights, **{digest: InMemory(data) for digest, data in kernel.files.items()}}
+        by_options: dict[Options, list[str]] = {}
+        for target, options in kernel.shards.items():
+            by_options.setdefault(options, []).append(target)
+        yield from (
+            KernelRequest(kernel.name, kernel.source, options, targets, blobs)
+            for options, targets in by_options.items()
+        )
+
+
 def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterable[str]) -> Iterator[KernelRequest]:
     """Check the dictionaries that a user gave. `targets` is for kernels that have none of their own."""
     default_targets = resolve_targets(targets)
@@ -253,11 +271,17 @@ def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterab
         if not required <= kernel.keys() <= required | optional:
             wanted = "a name, a source, and perhaps options, targets and weights"
             raise UsageError(f"a kernel has {wanted}, not {list(kernel)}")
-        options = parse_options(kernel.get("options", {}))
         kernel_targets = resolve_targets(kernel.get("targets", ())) or default_targets
-        given, weights = kernel["source"], kernel.get("weights")
-        if isinstance(given, os.PathLike):
-            source = load_file(Path(given), weights)
+        given, weights, keywords = kernel["source"], kernel.get("weights"), kernel.get("options", {})
+        path = Path(given) if isinstance(given, os.PathLike) else None
+        if language := language_of(path, keywords.get("language")):
+            yield from requests_for(
+                kernels_by_keywords(language, path or given, kernel_targets, keywords, kernel["name"])
+            )
+            continue
+        options = parse_options(keywords)
+        if path:
+            source = load_file(path, weights)
         else:
             source = load_bytes(given.encode() if isinstance(given, str) else given, kernel["name"], weights)
         yield KernelRequest(kernel["name"], source.contents, options, kernel_targets, source.weights)
@@ -273,4 +297,6 @@ def _describe(kernel: KernelRequest, uploaded_as: str | None) -> dict[str, Any]:
     else:
         given = {"source_base64": base64.b64encode(kernel.source).decode()}
     options = kernel.options.model_dump(mode="json", exclude_defaults=True, exclude=set(UNKEYED))
+    if kernel.options.language:
+        options["language"]["name"] = kernel.options.language_name
     return {"name": kernel.name, **given, "options": options, "targets": list(kernel.targets)}

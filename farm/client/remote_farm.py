@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from cache.errors import CacheError
 from farm.client.blob_files import download_file
-from farm.client.client import Client, KernelRequest
+from farm.client.client import Client, requests_for
 from farm.client.fail_fast_transport import FailFastTransport
 from farm.errors import FarmError, FarmUnavailable
 from farm.shadowed_packages import own_packages
@@ -17,7 +17,6 @@ from farm.spec.locations import Locations
 from farm.spec.projects import NO_PROJECT
 from farm.spec.status import BlobCheck, Explanation, JobStatus, Lookup, LookupResult, ShardResult
 from workers.spec.links import Interface
-from workers.spec.options import Options
 
 if TYPE_CHECKING:
     from farm.client.downloads import Downloads
@@ -57,12 +56,12 @@ class RemoteFarm(Client):
 
     def build(self, kernels: Sequence[Kernel], on_progress: Callable[[JobStatus], None]) -> JobStatus:
         self._check_health()
-        return self._follow(self._submit(_kernel_requests(kernels), self._priority), on_progress)
+        return self._follow(self._submit(requests_for(kernels), self._priority), on_progress)
 
     def link(
         self, kernels: Sequence[Kernel], interface: Interface, on_progress: Callable[[JobStatus], None]
     ) -> JobStatus:
-        return self._follow(self._submit(_kernel_requests(kernels), self._priority, link=interface), on_progress)
+        return self._follow(self._submit(requests_for(kernels), self._priority, link=interface), on_progress)
 
     def _follow(self, job: str, on_progress: Callable[[JobStatus], None]) -> JobStatus:
         """Wait for a job. With `fail_fast`, cancel it and raise if it stalls for a fault of the farm."""
@@ -90,12 +89,10 @@ class RemoteFarm(Client):
         self, kernels: Sequence[Kernel], with_metadata: bool = False, check_blobs: BlobCheck = "never"
     ) -> Lookup:
         self._check_health()
-        return self._ask_about(
-            Lookup, "lookup", _kernel_requests(kernels), metadata=with_metadata, check_blobs=check_blobs
-        )
+        return self._ask_about(Lookup, "lookup", requests_for(kernels), metadata=with_metadata, check_blobs=check_blobs)
 
     def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
-        return self._ask_about(Explanation, "explain", _kernel_requests(kernels))
+        return self._ask_about(Explanation, "explain", requests_for(kernels))
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         # This import is late because it takes longer than a warm build that writes no files.
@@ -138,15 +135,3 @@ class RemoteFarm(Client):
 
     def _has_workers(self) -> bool:
         return any(worker.state in ("idle", "busy") for worker in self.workers())
-
-
-def _kernel_requests(kernels: Sequence[Kernel]) -> Iterator[KernelRequest]:
-    """Split each kernel into one request for each distinct set of options."""
-    for kernel in kernels:
-        by_options: dict[Options, list[str]] = {}
-        for target, options in kernel.shards.items():
-            by_options.setdefault(options, []).append(target)
-        yield from (
-            KernelRequest(kernel.name, kernel.source, options, targets, kernel.weights)
-            for options, targets in by_options.items()
-        )

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import httpx
 from pydantic import BaseModel
@@ -22,6 +23,21 @@ class MissingBlobs(BaseModel):
 
     missing: list[str]
     max_blob_size: int
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A file that a source includes, which is uploaded as a weight is."""
+
+    data: bytes
+    label: str = "an included file"
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def pieces(self) -> Iterator[bytes]:
+        yield self.data
 
 
 class _Body:

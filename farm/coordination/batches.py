@@ -5,9 +5,10 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from cache.keys import key_of
-from farm.coordination.keying.parts import member_parts
+from farm.coordination.keying.parts import language_in, member_parts
 from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.sandbox.guard import MAX_COMPILES
+from workers.spec.languages import LANGUAGES
 from workers.spec.links import LINK, Link
 from workers.spec.messages import CompileRequest, TaskBatch
 from workers.spec.options import Options
@@ -22,18 +23,20 @@ def group_tasks(claimed: Sequence[Task], idle_workers: int, undivided: Container
     A link or an assembly is a group of its own. A source is split if it has more tasks than one request may hold. It is
     also split to occupy idle workers, unless it is among the `undivided`, whose early stages cost too much to repeat.
     """
-    by_source: dict[tuple[str, str | None], list[Task]] = {}
+    by_source: dict[tuple[str, str | None, str], list[Task]] = {}
     groups = []
     for task in claimed:
         if task.kind == LINK or task.step == "assembly":
             groups.append([task])
         else:
-            by_source.setdefault((task.source, task.step), []).append(task)
-    for of_source in by_source.values():
+            by_source.setdefault((task.source, task.step, language_in(task.options)), []).append(task)
+    for (_, _, language), of_source in by_source.items():
         of_source.sort(key=lambda task: task.target)
-        groups += [of_source[start : start + MAX_COMPILES] for start in range(0, len(of_source), MAX_COMPILES)]
+        size = LANGUAGES[language].batch_size if language else MAX_COMPILES
+        groups += [of_source[start : start + size] for start in range(0, len(of_source), size)]
     while len(groups) < idle_workers:
-        largest = max((group for group in groups if group[0].source not in undivided), key=len, default=[])
+        divisible = (each for each in groups if each[0].source not in undivided or language_in(each[0].options))
+        largest = max(divisible, key=len, default=[])
         if len(largest) <= 1:
             break
         groups.remove(largest)

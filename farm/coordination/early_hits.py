@@ -18,6 +18,7 @@ from farm.coordination.job_status import shard_result
 from farm.coordination.jobs import Submission
 from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.keying.keyed_shards import KeyedShard, key_shards, keys_of, program_keys_of
+from farm.coordination.keying.parts import language_in
 from farm.coordination.last_builds import record_toolchains
 from farm.spec.status import ShardResult
 from workers.spec.links import LINK
@@ -28,7 +29,8 @@ def find_early_hits(
 ) -> dict[int, ShardResult]:
     """Return the result of each hit by its position. A source that has yet to be parsed is left to the planner."""
     known = forms.recall({spec.source for spec in submission.specs})
-    specs = {position: spec for position, spec in enumerate(submission.specs) if spec.source in known}
+    numbered = enumerate(submission.specs)
+    specs = {at: spec for at, spec in numbered if spec.source in known or language_in(spec.keyed_options)}
     if not specs:
         return {}
     keyed = key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs.values()), known)

@@ -17,6 +17,7 @@ from farm.errors import FarmUnavailable, UsageError
 from farm.spec.kernels import check_shard_count
 from farm.spec.projects import NO_PROJECT
 from farm.spec.shards import ShardSpec
+from workers.spec.links import files_of
 
 _ROWS_AT_ONCE = 2000
 
@@ -110,7 +111,8 @@ class Jobs:
                     for position, spec in batch
                 ]
                 insert_rows(connection, shards, rows)
-                sources = [{"job": job, "digest": digest} for digest in {spec.source for _, spec in batch}]
+                inputs = {spec.source for _, spec in batch}.union(*(files_of(spec.options) for _, spec in batch))
+                sources = [{"job": job, "digest": digest} for digest in inputs]
                 insert_rows(connection, job_sources, sources, present="keep")
         return job
 

@@ -1,7 +1,7 @@
 """Gives new shards their keys, and makes each a hit, a known failure, or a queued shard that waits on a task."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, update
@@ -14,8 +14,15 @@ from cache.keys import key_of
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_history import JobHistory
 from farm.coordination.keying.canonical_forms import Canonical, CanonicalForm, CanonicalForms
-from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of, program_keys_of
-from farm.coordination.keying.parts import member_parts
+from farm.coordination.keying.keyed_shards import (
+    KeyedShard,
+    classify,
+    key_shards,
+    keys_of,
+    program_keys_of,
+    sources_to_parse,
+)
+from farm.coordination.keying.parts import language_in, member_parts
 from farm.coordination.last_builds import record_last_builds
 from farm.coordination.queueing.queue import TaskQueue
 from farm.coordination.queueing.tasks import Task
@@ -33,6 +40,9 @@ class _NewShard(NamedTuple):
     source: str
     target: str
     options: str
+
+    def can_be_keyed(self, forms: Container[str]) -> bool:
+        return self.source in forms or bool(language_in(self.options))
 
 
 def _keyed(new: Iterable[_NewShard], forms: Mapping[str, CanonicalForm]) -> list[KeyedShard]:
@@ -65,11 +75,11 @@ class Planner:
         if not (by_job := self._new_shards()):
             self._forms.abandon()
             return False
-        sources = dict.fromkeys(row.source for rows in by_job.values() for row in rows)
+        sources = sources_to_parse((row.source, row.options) for rows in by_job.values() for row in rows)
         forms, outage = self._forms.find(sources, _PARSE_SECONDS)
         # `Cache.hits` trusts the index about a remote store, so lost blobs are looked for here, outside the write lock.
         if self._cache.store.is_remote:
-            keyed = _keyed((row for rows in by_job.values() for row in rows if row.source in forms), forms)
+            keyed = _keyed((row for rows in by_job.values() for row in rows if row.can_be_keyed(forms)), forms)
             # A store that does not answer proves no loss, and whoever reads a blob still checks it.
             with contextlib.suppress(CacheError):
                 self._cache.drop_lost(keys_of(keyed))
@@ -79,7 +89,7 @@ class Planner:
             for job in connection.scalars(select(jobs.c.id).where(self._is_ours, among(jobs.c.id, by_job))).all():
                 self._plan_job(connection, job, by_job[job], forms)
             if outage:
-                held_up = [job for job, rows in by_job.items() if any(row.source not in forms for row in rows)]
+                held_up = [job for job, rows in by_job.items() if not all(row.can_be_keyed(forms) for row in rows)]
                 connection.execute(
                     update(jobs).where(self._is_ours, among(jobs.c.id, held_up)).values(delay=str(outage))
                 )
@@ -105,13 +115,12 @@ class Planner:
     ) -> None:
         in_range = (shards.c.job == job) & shards.c.position.between(rows[0].position, rows[-1].position)
         still_new = set(connection.scalars(select(shards.c.position).where(in_range, shards.c.state == "new")))
-        rows = [row for row in rows if row.position in still_new and row.source in forms]
+        rows = [row for row in rows if row.position in still_new and row.can_be_keyed(forms)]
         keyed = _keyed(rows, forms)
         # A hit counts as a use of its program too, which is then still there when the weights change.
         classify(connection, keyed, self._cache.hits(connection, keys_of(keyed) | program_keys_of(keyed)))
-        sources = {
-            row.source: form for row in rows if isinstance(form := forms[row.source], Canonical) and form.weights
-        }
+        parsed = sources_to_parse((row.source, row.options) for row in rows)
+        sources = {source: form for source in parsed if isinstance(form := forms[source], Canonical) and form.weights}
         weights = {weight.digest for form in sources.values() for weight in form.weights if weight.digest}
         insert_rows(connection, job_sources, [{"job": job, "digest": each} for each in weights], present="keep")
         changes: list[dict[str, Any]] = []
@@ -125,7 +134,8 @@ class Planner:
             )
             if state == "queued" and shard.key:
                 kind = LINK if target == LINK else "compile"
-                details = {"weights": sources[source].weights_as_json} if source in sources else {}
+                has_weights = source in sources and not language_in(options)
+                details = {"weights": sources[source].weights_as_json} if has_weights else {}
                 new_tasks.append(Task(shard.key, source, target, options, shard.parts, kind, details=details))
         self._queue.add(connection, new_tasks, self._needs(connection, new_tasks))
         update_rows(connection, shards, changes)

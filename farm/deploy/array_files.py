@@ -42,6 +42,8 @@ def run_on(program: Program, inputs: Sequence[Input], output: Path | None) -> No
     """Call the program and print its results. `output` is an .npz file for them, or else a folder."""
     if output and output.suffix != ".npz" and output.is_file():
         raise UsageError(f"{output} is a file: -o takes a folder, or a name that ends in .npz")
+    if "language" in program.metadata:
+        raise UsageError(f"{program!r} has no host code to run: launch it from Python, with a grid")
     signature = program.metadata["signature"]
     structure = Structure.from_json(signature["structure"]) if "structure" in signature else None
     if structure and structure.module:

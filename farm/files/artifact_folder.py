@@ -62,6 +62,7 @@ def _changes(
         target: description
         for target, description in earlier.items()
         if _version_of(description) in built_versions
+        and all(_has_same_settings(description, each) for each in built.values())
         and target not in {*built, *failed}
         and all(read_intact(*file) for file in _files_of([description]).items())
     }
@@ -91,6 +92,13 @@ def _changes(
 
 def _version_of(description: Description) -> tuple[str | None, dict[str, str]]:
     return description.get("ir"), weights_among(description["artifacts"])
+
+
+def _has_same_settings(one: Description, other: Description) -> bool:
+    """In another language than MLIR, the defines and the headers that a target reads are part of the program."""
+    first, second = ({"files": {}} | each.get("options", {}).get("language", {}) for each in (one, other))
+    files, other_files = first.pop("files"), second.pop("files")
+    return first == second and all(other_files.get(path, digest) == digest for path, digest in files.items())
 
 
 def _weights_of(descriptions: Iterable[Description]) -> set[str]:

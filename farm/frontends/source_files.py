@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from farm.errors import UsageError
+from farm.frontends.languages.kernels import language_of
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel, check_name, read_source, stem_of
 from farm.weights.sources import GivenWeights, Source, source_from_bytes, source_from_file
@@ -18,7 +19,7 @@ from workers.compiler.frontend.parse.file_kinds import ONNX, PT2, SAMPLE_BYTES, 
 from workers.spec.options import Options
 
 # A str that ends in one of these is a file's name, given by mistake for its text.
-SOURCE_SUFFIXES = (".mlir", ".mlirbc", ".jaxexport", ".onnx", ".pt2")
+SOURCE_SUFFIXES = (".mlir", ".mlirbc", ".jaxexport", ".onnx", ".pt2", ".cu")
 
 
 class FrontEnd(Protocol):
@@ -35,6 +36,8 @@ _FRONT_ENDS: dict[FileKind, tuple[str, str]] = {
 
 
 def kernel_from_file(path: Path, targets: Iterable[str], options: Options, weights: GivenWeights = None) -> Kernel:
+    if language := language_of(path):
+        raise UsageError(f"{path} is {language.title}, which has no host code: build it with `farm compile`")
     return load_file(path, weights).kernel(check_name(stem_of(path)), dict.fromkeys(targets, options))
 
 

@@ -18,6 +18,7 @@ from farm.inspection.grid import CellState, cell_state, running_positions
 from farm.inspection.miss_causes import BuildComparer, in_project
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause
+from workers.spec.languages import Language
 from workers.spec.links import LINK, Link, parse_shard_options
 from workers.spec.messages import Failure
 from workers.spec.options import Options
@@ -66,6 +67,11 @@ class Build:
     failure: Failure | None = None
     job: str | None = None
     position: int | None = None
+
+    @property
+    def language(self) -> Language | None:
+        """This is None for MLIR, and for a link."""
+        return self.options.language if isinstance(self.options, Options) else None
 
     @property
     def functions(self) -> list[dict[str, Any]]:

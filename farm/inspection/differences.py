@@ -83,7 +83,7 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tu
 def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten nested options into dotted names, such as `device.cores`."""
     tables = {name: value for name, value in options.items() if isinstance(value, dict)}
-    inner = {f"{name}.{field}": value for name, table in tables.items() for field, value in table.items()}
+    inner = {f"{name}.{field}": value for name, table in tables.items() for field, value in _flat(table).items()}
     return {name: value for name, value in options.items() if name not in tables} | inner
 
 

@@ -134,22 +134,46 @@ class BuildComparer:
         self._toolchains = toolchains
         # A kernel's targets come one after another, so a small cache saves parsing its sources for each.
         self._program_change = functools.lru_cache(maxsize=16)(self._compare_programs)
+        self._file_diff = functools.lru_cache(maxsize=256)(self._compare_files)
 
     def causes(self, last: LastBuild, spec: ShardSpec, parts: Mapping[str, str]) -> list[Cause]:
         """List what differs between a last build and a shard whose key has these `parts`."""
         if last.parts == parts:
             return [_EVICTED]
         causes = []
-        if last.parts["ir"] != parts["ir"]:
+        old_options, options = json.loads(last.options), json.loads(spec.keyed_options)
+        if "language" in old_options or "language" in options:
+            causes += self._file_changes({"": last.parts["ir"]}, {"": parts["ir"]})
+            causes += self._file_changes(
+                *(each.get("language", {}).pop("files", {}) for each in (old_options, options))
+            )
+        elif last.parts["ir"] != parts["ir"]:
             causes += self._program_change(last.source, last.entry_source, spec.source)
         if "weights" in last.parts and parts.get("weights", last.parts["weights"]) != last.parts["weights"]:
             causes.append(self._weight_change(key_of(last.parts), spec.source))
-        causes += option_changes(json.loads(last.options), json.loads(spec.keyed_options))
+        causes += option_changes(old_options, options)
         before, after = last.parts["toolchain"], parts["toolchain"]
         if before in self._toolchains and after in self._toolchains:
             return causes + tool_changes(self._toolchains[before], self._toolchains[after])
         # The earlier tools were never recorded, as when a server with other tools finished their job.
         return causes + tool_changes({"toolchain": before}, {"toolchain": after})
+
+    def _file_changes(self, before: Mapping[str, str], after: Mapping[str, str]) -> list[Cause]:
+        """Compare the files of a shard in another language, given as digests by path. The source's path is empty."""
+        causes = []
+        for path in sorted(before.keys() | after.keys()):
+            if (old := before.get(path)) != (new := after.get(path)):
+                change = "differs" if old and new else "is read now, and was not" if new else "is no longer read"
+                message = f"{f'the file {path}' if path else 'the source'} {change}"
+                diff = self._file_diff(old, new) if old and new else None
+                causes.append(Cause(kind="ir", message=message, name=path or None, before=old, after=new, diff=diff))
+        return causes
+
+    def _compare_files(self, before: str, after: str) -> str | None:
+        with contextlib.suppress(MissingBlob):
+            old, new = (self._sources.get(each) or self._cache.read(each) for each in (before, after))
+            return None if b"\0" in old + new else ir_diff(old.decode(errors="replace"), new.decode(errors="replace"))
+        return None
 
     def _weight_change(self, last_key: str, source: str) -> Cause:
         """Name the weights whose values differ, if the last build's entry is still there to say what they were."""

@@ -74,8 +74,8 @@ class ModelKernels:
         plans = {key: planned_kernels(each) for key, each in self._intermediate(plan_keys, "metadata").items()}
         unplanned: dict[str, dict[str, CompileRequest]] = {}
         for (spec, _), key in zip(shards, plan_keys, strict=True):
-            if key not in plans and isinstance(spec.options, Options) and not spec.options.is_jit:
-                unplanned.setdefault(spec.source, {})[key] = CompileRequest.of(spec.target, spec.options)
+            if key not in plans and isinstance(given := spec.options, Options) and not (given.is_jit or given.language):
+                unplanned.setdefault(spec.source, {})[key] = CompileRequest.of(spec.target, given)
         chosen = self._worth_planning(list(unplanned), models)
         # One process stays free, since a server computes its jobs' keys in the same pool.
         with ThreadPoolExecutor(max(pool.size - 1, 1)) as threads:

@@ -4,12 +4,16 @@ The cache does not keep it, so it is made by compiling again on request. That us
 the ones that built the entry.
 """
 
+import contextlib
 import threading
 from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from cache.entries import Cache
+from cache.errors import MissingBlob
 from workers.pools.local import LocalPool
+from workers.spec.links import files_of
 from workers.spec.messages import CompileRequest, Failure, SourceRequest
 from workers.spec.options import Options
 
@@ -37,7 +41,8 @@ class Stages:
 class StageDumpCache:
     """Compiles shards for their dumps, and keeps the most recently used in memory."""
 
-    def __init__(self, pool: LocalPool) -> None:
+    def __init__(self, pool: LocalPool, cache: Cache) -> None:
+        self._cache = cache
         self._pool = pool
         self._kept: LRUCache[tuple[str, str, Options], Stages] = LRUCache(_KEPT_CHARACTERS, lambda each: each.size)
         self._changing = threading.Lock()
@@ -52,11 +57,17 @@ class StageDumpCache:
         if known := self.recall(digest, target, options):
             return known
         wanted = CompileRequest.of(target, options)
-        (outcome,) = self._pool.run(SourceRequest(source=source, compiles=(wanted,), dump_stages=True)).outcomes
+        files = {}
+        for each in files_of(options):
+            # The compile process reports a file that has been evicted.
+            with contextlib.suppress(MissingBlob):
+                files[each] = self._cache.read(each)
+        request = SourceRequest(source=source, compiles=(wanted,), files=files, dump_stages=True)
+        (outcome,) = self._pool.run(request).outcomes
         # A dump's file is named like `03-linalg.mlir`, and the stage's name is the middle part.
         dumps = {name.partition("-")[2].partition(".")[0]: Dump(name, text) for name, text in outcome.dumps.items()}
         stages = Stages(dumps, outcome.failure)
-        if stages.size <= _KEPT_CHARACTERS:
+        if stages.size <= _KEPT_CHARACTERS and files.keys() == files_of(options):
             with self._changing:
                 self._kept[digest, target, options] = stages
         return stages

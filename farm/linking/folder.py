@@ -18,6 +18,9 @@ from workers.spec.links import LINK_FILES, Link
 
 FOLDER_FORMAT = 1
 CONTENTS, STATIC_LIBRARY = "link.json", "libfarm.a"
+# link.json copies these from a link's metadata. A kernel in another language than MLIR has no host code.
+_PROGRAM_FIELDS = ("key", "symbol", "targets", "host_triple", "signature")
+_DEVICE_CODE_FIELDS = ("key", "language", "targets", "device_functions")
 
 
 def earlier_files(folder: Path) -> set[str]:
@@ -61,8 +64,10 @@ def write_links(
         code = code_among(result.artifacts)
         names = {artifact: LINK_FILES[artifact].format(identifier) for artifact in code}
         contents |= {names[artifact]: farm.blob(digest) for artifact, digest in code.items()}
-        objects[names["object"]] = contents[names["object"]]
-        described = {field: description[field] for field in ("key", "symbol", "targets", "host_triple", "signature")}
+        if "object" in names:
+            objects[names["object"]] = contents[names["object"]]
+        fields = _DEVICE_CODE_FIELDS if "language" in description else _PROGRAM_FIELDS
+        described = {field: description[field] for field in fields}
         kernels[result.kernel] = described | {"files": names}
         if "weights" in description:
             listed, is_embedded = _weights_with_digests(description), description["embeds_weights"]

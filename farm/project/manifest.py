@@ -1,7 +1,8 @@
 """Reads a manifest, farm.toml, into kernels, each with its source and its options for every target.
 
-Globs are expanded, templates are filled in for each type, and graphs with a `tier` are partitioned, which may start a
-compile process. An error in the manifest's contents names its line and column.
+Globs are expanded, templates are filled in for each type, the lists of other languages are multiplied, and graphs
+with a `tier` are partitioned, which may start a compile process. An error in the manifest's contents names its line and
+column.
 """
 
 import contextlib
@@ -9,11 +10,13 @@ import functools
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from farm.errors import UsageError
+from farm.frontends.languages.front_end import Keys, SourceFile
+from farm.frontends.languages.kernels import count_shards, front_end_of, kernels_in, language_of
 from farm.frontends.source_files import load_bytes, load_file
 from farm.project import templates
 from farm.project.globs import matching_files
@@ -34,15 +37,19 @@ from farm.spec.kernels import (
     stem_of,
 )
 from farm.spec.projects import check_project, default_project
+from workers.spec.languages import Language
 from workers.spec.messages import Failure, Partitioning
 from workers.spec.options import Options
 from workers.spec.spelling import suggest
 from workers.spec.targets import TARGETS
 
 _TOP_KEYS = ("project", "targets", "options", "kernel")
-_OPTION_KEYS = (*Options.model_fields, "when")
-_SOURCE_KEYS = ("source", "op", "weights")
+# The option `language` is made from the keys of a kernel's table.
+_OPTION_KEYS = (*(name for name in Options.model_fields if name != "language"), "when")
+_SOURCE_KEYS = ("source", "op", "weights", "language")
 _KERNEL_KEYS = (*_SOURCE_KEYS, "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
+# A table whose sources are in another language than MLIR has these, and the keys of that language.
+_LANGUAGE_KEYS = ("source", "language", "name", "targets", *_OPTION_KEYS)
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
 
 # A layer is a set of options, after the target or type that they are for, or None if for all. Later layers win.
@@ -132,7 +139,9 @@ class _Manifest:
         plans, shards = [], 0
         for index in range(len(tables)):
             at = ("kernel", index)
-            self._check_keys(self._value(at, dict), at, _KERNEL_KEYS)
+            language = self._language(at)
+            known = (*_LANGUAGE_KEYS, *front_end_of(language).keys) if language else _KERNEL_KEYS
+            self._check_keys(self._value(at, dict), at, known)
             with self._at(*at):
                 kernel_targets = self._targets(at) or default_targets
                 if not kernel_targets:
@@ -140,23 +149,64 @@ class _Manifest:
                 op, files = self._op_or_files(at)
                 types = self._types(at, op, files)
                 source_count = len(files) if op is None else 1
-                shards += source_count * len(types) * len(kernel_targets)
+                if language:
+                    shards += source_count * count_shards(language, self._keys(at, language, kernel_targets))
+                else:
+                    shards += source_count * len(types) * len(kernel_targets)
                 check_shard_count(shards)
-            plans.append((at, op, files, types, kernel_targets))
+            plans.append((at, language, op, files, types, kernel_targets))
 
         # This only catches a repeated name, before any graph is partitioned.
         by_name: dict[str, Kernel] = {}
         listed: list[tuple[KeyPath, Kernel, Partitioning | None]] = []
-        for at, op, files, types, kernel_targets in plans:
-            layers, partitioning = [*common_layers, *self._layers(at)], self._partitioning(at, op)
+        for at, language, op, files, types, kernel_targets in plans:
+            layers, partitioning = [*common_layers, *self._layers(at, language)], self._partitioning(at, op)
             for pair in types:
                 options = {target: self._options_for(layers, target, pair) for target in kernel_targets}
                 for file in files if op is None else (None,):
-                    with self._at(*at, "name"):
-                        kernel = self._kernel(at, op, file, pair, options)
-                    self._add(by_name, kernel, at)
-                    listed.append((at, kernel, partitioning))
+                    if language and file:
+                        made = self._variants(at, language, file, options)
+                    else:
+                        with self._at(*at, "name"):
+                            made = [self._kernel(at, op, file, pair, options)]
+                    for kernel in made:
+                        self._add(by_name, kernel, at)
+                        listed.append((at, kernel, partitioning))
         return listed
+
+    def _language(self, at: KeyPath) -> type[Language] | None:
+        """Return the language of a table's sources, by its `language` or their suffixes. None means MLIR."""
+        self._value(at, dict)
+        named, source = (self._value((*at, key), str) for key in ("language", "source"))
+        with self._at(*at):
+            if (language := language_of(Path(source or ""), named)) or not source or "*" not in Path(source).suffix:
+                return language
+        with self._at(*at, "source"):
+            language, *others = {language_of(file) for file in matching_files(self._path.parent, source)}
+            if others:
+                raise UsageError("these files are in several languages. Give each language a table of its own.")
+            return language
+
+    def _keys(self, at: KeyPath, language: type[Language], targets: Iterable[str]) -> dict[str, Keys]:
+        """Return the language's own keys for each target. A table in a `when` merges with the kernel's, key by key."""
+        own = front_end_of(language).keys
+        keys = {target: {key: each for key, each in self._value(at, dict).items() if key in own} for target in targets}
+        for condition in self._value((*at, "when"), dict) or {}:
+            with self._at(*at, "when", condition):
+                merged = keys.get(_condition(condition), {})
+            for key, value in self._value((*at, "when", condition), dict).items():
+                if key in own:
+                    are_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+                    merged[key] = merged[key] | value if are_tables else value
+        return dict(keys)
+
+    def _variants(self, at: KeyPath, language: type[Language], path: Path, options: dict[str, Options]) -> list[Kernel]:
+        with self._at(*at, "source"):
+            file = SourceFile(str(path), self._read(path), path, self._path.parent)
+        with self._at(*at):
+            return kernels_in(
+                language, file, self._keys(at, language, options), options, self._value((*at, "name"), str)
+            )
 
     def _options_for(self, layers: Sequence[Layer], target: str, types: Types) -> Options:
         """Return a shard's options. A library's thousands of shards have only a few, so each is checked just once."""
@@ -226,17 +276,21 @@ class _Manifest:
             listed = resolve_targets(self._names((*path, "targets")))
         return self._forced_targets or listed
 
-    def _layers(self, path: KeyPath) -> list[Layer]:
+    def _layers(self, path: KeyPath, language: type[Language] | None = None) -> list[Layer]:
         """Return the options in the table at `path`, and then those of each of its `when` tables."""
         table = self._value(path, dict) or {}
-        unconditional = {key: table[key] for key in table if key in Options.model_fields}
+        unconditional = {key: table[key] for key in table if key in _OPTION_KEYS and key != "when"}
+        not_options = front_end_of(language).keys if language else ()
         layers: list[Layer] = [(None, unconditional)]
         # Each layer is parsed here only to check it, while an error can still be traced to its table.
         with self._at(*path):
             parse_options(unconditional)
         for condition in self._value((*path, "when"), dict) or {}:
-            values = self._value((*path, "when", condition), dict)
+            given = self._value((*path, "when", condition), dict)
+            values = {key: value for key, value in given.items() if key not in not_options}
             with self._at(*path, "when", condition):
+                if "language" in values:
+                    raise BadOption("a kernel has one `language` for all its targets", ("language",))
                 parse_options(values)
                 layers.append((_condition(condition), values))
         return layers

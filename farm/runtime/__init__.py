@@ -5,6 +5,7 @@ which describes the kernel to the C runtime in `c/`. That makes the whole call: 
 to C programs, and `_native.pyi` shows it as Python sees it. `calls/` converts a call's tensors, `devices/` has Python's
 objects for weights and for tensors on GPUs, and `frameworks/` makes a program an op of JAX or PyTorch.
 `structure.py` and `trees.py` apply a program's names and nesting, and `module_calls.py` a PyTorch module's state.
+`device_kernel.py` launches device code that has no host code.
 
 Of the rest of kernel-farm, this package imports only `farm.errors`, so it can be shipped on its own. `full_install.py`
 holds the two exceptions. Commands import `machine.py` and `artifact_folder.py` and must start quickly, so the public
@@ -15,14 +16,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from farm.runtime.device_kernel import DeviceKernel
     from farm.runtime.devices.device_array import DeviceArray
     from farm.runtime.devices.gpu import release_memory
     from farm.runtime.loading import load
     from farm.runtime.program import Program
 
-__all__ = ["DeviceArray", "Program", "load", "release_memory"]
+__all__ = ["DeviceArray", "DeviceKernel", "Program", "load", "release_memory"]
 _MODULES = {
     "DeviceArray": "devices.device_array",
+    "DeviceKernel": "device_kernel",
     "Program": "program",
     "load": "loading",
     "release_memory": "devices.gpu",

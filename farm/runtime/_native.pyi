@@ -52,6 +52,20 @@ class Kernel:
         """A function is its name, its geometry, and its dynamic and static shared memory. A missing library is 0."""
 
     def load(self, ordinal: int, /) -> None: ...
+    def launch(
+        self,
+        ordinal: int,
+        function: str,
+        grid: _Triple,
+        block: _Triple,
+        shared_bytes: int,
+        stream: int,
+        arguments: int,
+        waits: bool,
+        /,
+    ) -> None:
+        """Launch one function on a GPU, which must be current. `arguments` is as cuLaunchKernel takes it."""
+
     def call(self, arguments: tuple[Any, ...], out: Any, donate: Any, callbacks: CustomCalls, /) -> Any:
         """Call a kernel for the host as a user does. Return NotImplemented unless all is NumPy's and as declared."""
 

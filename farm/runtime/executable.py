@@ -27,8 +27,8 @@ class Launch(NamedTuple):
     """One launch of a device function, as `Program.launches` lists it."""
 
     function: str
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
 
 
 class Traffic(NamedTuple):
@@ -180,8 +180,9 @@ def _kernel(
     weights: Mapping[str, LoadedWeight],
     donors: Mapping[int, int],
 ) -> _native.Kernel:
-    """Describe a target to the C runtime. A JIT kernel has no code, and only holds its weights."""
-    target, signature, has_code = description["target"], description["signature"], "jit" not in description
+    """Describe a target to the C runtime. A JIT kernel has no code, and another language's has no host code."""
+    target, signature = description["target"], description["signature"]
+    has_code = "jit" not in description and "language" not in description
     if has_code and (triple := description["host_triple"]) != machine.host_triple():
         raise RunError(f"{target} was built for {triple}, and this is {machine.host_triple()}")
     if kind == "cpu" and target not in machine.cpu_targets():

@@ -29,6 +29,8 @@ class Origin:
     text: bytes
     # This maps a line and column of the compiled source to those of this file.
     locate: Callable[[int, int], tuple[int, int]] = lambda line, column: (line, column)
+    # An error may be in one of these files instead, such as a header. Each is under the name that `Failure.file` gives.
+    others: Mapping[str, "Origin"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Kernel:
     origin: Origin
     # These are the tensors in the source's table, by digest. A build stores them, or uploads those that a server lacks.
     weights: Mapping[str, "WeightBytes"] = field(default_factory=dict)
+    # These are the bytes of its shards' `Language.files`, by digest. They are stored or uploaded as the weights are.
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 class WeightBytes(Protocol):
@@ -96,7 +100,9 @@ def describe_option_error(path: tuple[str, ...], kind: str, message: str) -> str
     name = ".".join(path)[:100]
     if kind != "extra_forbidden":
         return f"option `{name}`: {message.removeprefix('Value error, ')}"
-    # `device` is the only option that has options of its own.
+    if path[0] == "language":
+        return f"unknown setting '{name}'"
+    # `device` is the only other option that has options of its own.
     known = (DeviceOverrides if len(path) > 1 else Options).model_fields
     return f"unknown option '{name}'. {suggest(path[-1], known, 'The options are ' + ', '.join(known) + '.')}"
 

@@ -13,9 +13,9 @@ _EXCERPT_WIDTH = 120
 
 
 def headline(failure: Failure, label: str, position: tuple[int, int] | None = None) -> str:
-    """Format the first line. A `position` takes the place of the failure's own line and column."""
+    """Format the first line. A `position` takes the place of the failure's own file, line and column."""
     if not position and failure.line:
-        position = failure.line, failure.column or 1
+        label, position = failure.file or label, (failure.line, failure.column or 1)
     place = f"{label}:{position[0]}:{position[1]}" if position else label
     return f"{place}: error{f' [{failure.stage}]' if failure.stage else ''}: {failure.message}"
 
@@ -29,6 +29,8 @@ def report(failure: Failure, origin: Origin) -> str:
     """Format the whole message, with the line of the user's own file that it points to."""
     if failure.line is None:
         return printable(summary(failure, origin.label))
+    if failure.file:
+        origin = origin.others.get(failure.file) or Origin(failure.file, b"")
     line, column = origin.locate(failure.line, failure.column or 1)
     # The slice is empty for a line past the end of the file, which then has no excerpt.
     text = b"".join(origin.text.split(b"\n", line)[line - 1 : line]).decode("utf-8-sig", "replace").rstrip()
@@ -38,7 +40,8 @@ def report(failure: Failure, origin: Origin) -> str:
     start = max(column - 1 - _EXCERPT_WIDTH // 2, 0) if len(text) > _EXCERPT_WIDTH else 0
     excerpt = text[start : start + _EXCERPT_WIDTH].replace("\t", " ")
     pointer = [f"  {line} | {excerpt}", f"  {' ' * len(str(line))} | {' ' * (column - 1 - start)}^"] if excerpt else []
-    return printable("\n".join([headline(failure, origin.label, (line, column)), *pointer, f"  {failure.hint}"]))
+    lines = [headline(failure, origin.label, (line, column)), *pointer, f"  {failure.hint}"]
+    return printable("\n".join(lines).rstrip())
 
 
 def printable(text: str) -> str:

@@ -72,7 +72,7 @@ def test_spelling_changes_no_key(respell):
 
 
 def test_the_program_the_target_and_each_option_change_the_key():
-    assert OTHER_VALUES.keys() | CPU_VALUES.keys() == Options.model_fields.keys() - UNKEYED
+    assert OTHER_VALUES.keys() | CPU_VALUES.keys() == Options.model_fields.keys() - {*UNKEYED, "language"}
     whole = tf_op("AddV2", "i32")
     programs = [
         *(

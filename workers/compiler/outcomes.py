@@ -84,7 +84,7 @@ def target_metadata(request: CompileRequest) -> dict[str, Any]:
         "host_triple": options.host_triple,
         "device_functions": [],
         "options": options.keyed(target),
-        "toolchain": toolchain_of(target, emulated=options.emulate),
+        "toolchain": toolchain_of(target, emulated=options.emulate, language=options.language_name),
     }
 
 

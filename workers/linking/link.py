@@ -1,14 +1,17 @@
 """Runs one link, in a compile process. It takes a source and its built targets, and returns the linked files."""
 
+from typing import Any
+
 from workers.compiler.ir.diagnostics import Diagnostic
 from workers.compiler.pipeline import Announce
 from workers.compiler.tools.errors import ToolError
+from workers.linking.device_code import link_device_code
 from workers.linking.farm_interface import link_for_farm
 from workers.linking.parts import Parts
 from workers.linking.tensorflow_interface import link_for_tensorflow
 from workers.spec.links import JIT_IDENTIFIER, LINK
-from workers.spec.messages import TOOLCHAIN_CHECK, Failure, Linking, Outcome
-from workers.spec.toolchain import installation, installation_digest
+from workers.spec.messages import LANGUAGE_CHECK, TOOLCHAIN_CHECK, Failure, Linking, Outcome
+from workers.spec.toolchain import installation_digest, link_tools
 
 METADATA_FORMAT = 1
 
@@ -16,12 +19,19 @@ METADATA_FORMAT = 1
 def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
     """Link one kernel. A diagnostic or a tool's failure is returned in the outcome, and any other error is raised."""
     link = linking.link
-    if linking.toolchain != installation_digest():
+    if linking.toolchain != installation_digest(link.language_name):
+        # A worker that differs only in a language's tools goes on with its other work.
+        stage = LANGUAGE_CHECK if link.language_name else TOOLCHAIN_CHECK
         message = "the installed compiler is not the one that this link was keyed for"
-        return Outcome(failure=Failure(kind="fault", stage=TOOLCHAIN_CHECK, message=message, hint="Restart it."))
+        return Outcome(failure=Failure(kind="fault", stage=stage, message=message, hint="Restart it."))
     # A link is a single stage, of the only request in its task.
     announce(LINK, [0])
+    common: dict[str, Any] = {"format": METADATA_FORMAT, "target": LINK, "options": link.keyed()}
+    common["toolchain"] = link_tools(link.language_name)
     try:
+        if link.language_name:
+            artifacts, described = link_device_code(linking)
+            return Outcome(artifacts=artifacts, metadata=common | described)
         _check_values(linking)
         parts = Parts(source, linking)
         linked = (link_for_farm if link.interface == "farm" else link_for_tensorflow)(parts)
@@ -30,16 +40,12 @@ def run(source: bytes, linking: Linking, announce: Announce) -> Outcome:
     except ToolError as error:
         hint = "This is a fault of the linker. Please report it, with the source."
         return Outcome(failure=Failure(kind="fault", stage=LINK, message=str(error), hint=hint))
-    metadata = {
-        "format": METADATA_FORMAT,
-        "target": LINK,
+    metadata = common | {
         "symbol": linked.symbol,
         "targets": [variant.target.name for variant in parts.variants],
         "host_triple": parts.triple,
         "signature": parts.signature,
         "ir": parts.variants[0].built.metadata["ir"],
-        "options": link.keyed(),
-        "toolchain": installation(),
     }
     if linking.weights:
         metadata["weights"] = [weight.describe() for weight in linking.weights]

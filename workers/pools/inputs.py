@@ -8,6 +8,7 @@ from cache.keys import digest_of
 from cache.records import Entry
 from cache.stores.store import Store, blob_name
 from cache.stores.urls import open_store
+from workers.spec.links import files_of
 from workers.spec.messages import PIECE_FETCH, Failure, Outcome, Reply, SourceRequest, TaskBatch, lost_source
 from workers.spec.plans import Plan
 
@@ -36,7 +37,9 @@ def request_for(store: Store, batch: TaskBatch) -> SourceRequest:
         pieces = _read_entries(store, batch.inputs)
     else:
         source = _source(store, batch)
-    return SourceRequest(source=source, compiles=batch.compiles, step=batch.step, pieces=tuple(pieces))
+    digests = sorted({digest for each in batch.compiles for digest in files_of(each.options)})
+    files = _read(store, digests, lost_source("a file that the source includes is missing or damaged"))
+    return SourceRequest(source=source, compiles=batch.compiles, step=batch.step, pieces=tuple(pieces), files=files)
 
 
 def check_programs(store: Store, programs: Sequence[Entry]) -> None:

@@ -1,6 +1,7 @@
 """The fork server's program: it imports the real compiler once, and every compile process inherits it.
 
-`_answer` runs in a compile process. It routes each request to the compiler, the linker or the partitioner.
+`_answer` runs in a compile process. It routes each request to the compiler, another language's, the linker or the
+partitioner.
 """
 
 import contextlib
@@ -55,6 +56,10 @@ def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[O
         from workers.linking import link
 
         outcomes = [link.run(request.source, request.linking, announce)]
+    elif request.compiles and request.compiles[0].options.language:
+        from workers.languages import pipeline as other_languages
+
+        return other_languages.run(request, announce), False
     else:
         if request.compiles and request.step not in ("kernel", "assembly"):
             # Host code is linked last, so lld can load on another core while the stages before that run.

@@ -48,13 +48,22 @@ class Link(BaseModel):
         backends = [TARGETS[name].backend for name in self.members]
         if not backends or any(backend.variant_kind is None for backend in backends):
             raise ValueError("a link needs a GPU or CPU target: the simulator runs only from Python")
-        if len(triples := {options.host_triple for options in self.members.values()}) > 1:
+        if len(triples := {each.host_triple for each in self.members.values() if not each.language}) > 1:
             raise ValueError(f"one object cannot be for both {' and '.join(sorted(triples))}: link each one's targets")
+        if len({options.language_name for options in self.members.values()}) > 1:
+            raise ValueError("its targets are in different languages")
+        if self.language_name and (self.interface != "farm" or not all(each.container for each in backends)):
+            raise ValueError("device code has no host code, so it links only into fat binaries for GPUs")
         # TensorFlow's runtime can choose only among the images in one container.
         share_a_container = all(each.container and each.container == backends[0].container for each in backends)
         if self.interface != "farm" and len(backends) > 1 and not share_a_container:
             raise ValueError("an object for TensorFlow is for NVIDIA's GPUs, for AMD's, or for one CPU target")
         return self
+
+    @property
+    def language_name(self) -> str:
+        """The members' language, which is empty for MLIR."""
+        return next(iter(self.members.values())).language_name
 
     @property
     def max_embedded_bytes(self) -> int:
@@ -66,6 +75,12 @@ class Link(BaseModel):
         """Return the options part of the link's key."""
         members = {name: options.keyed(TARGETS[name]) for name, options in self.members.items()}
         return {"identifier": self.identifier, "interface": self.interface, "members": members}
+
+
+def files_of(options: Options | Link) -> set[str]:
+    """Return the digests of the blobs that a shard reads beside its source."""
+    members = options.members.values() if isinstance(options, Link) else [options]
+    return {digest for each in members if each.language for digest in each.language.files.values()}
 
 
 def parse_shard_options(target: str, text: str) -> Options | Link:

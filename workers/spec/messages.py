@@ -13,14 +13,17 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
 from cache.records import Entry
+from workers.spec.languages.language import Language, SourceError
 from workers.spec.links import Link
 from workers.spec.options import Options
-from workers.spec.targets import TARGETS
-from workers.spec.toolchain import toolchain_digest
+from workers.spec.targets import TARGETS, Target
+from workers.spec.toolchain import missing_packages, toolchain_digest
 from workers.spec.weights import Weight
 
 # A failure that comes before the compiler has started names one of these as its stage.
 TOOLCHAIN_CHECK, SOURCE_FETCH, PIECE_FETCH = "toolchain", "source", "pieces"
+# A shard of another language than MLIR names this one if it cannot be given to that language's compiler.
+LANGUAGE_CHECK = "language"
 # A request without compiles has these two dumps: the form that keys are made from, and one that people can read.
 CANONICAL_FORM, READABLE_FORM = "canonical.mlir", "readable.mlir"
 
@@ -60,6 +63,25 @@ class Failure(Message):
     hint: str = ""
     line: int | None = None
     column: int | None = None
+    # The line is in this file, such as a header. It is empty for the source itself.
+    file: str = ""
+
+    @classmethod
+    def of(cls, error: SourceError, stage: str) -> Self:
+        return cls(kind="diagnostic", stage=stage, **error.model_dump())
+
+
+def language_refusal(language: Language, target: Target, machine: str) -> Failure | None:
+    """Return why a shard in another language than MLIR fails before it is compiled here, on `machine`, if it does."""
+    if refusal := language.refusal_of(target):
+        return Failure(kind="diagnostic", stage=LANGUAGE_CHECK, message=refusal, hint="`farm targets` lists the GPUs.")
+    if language.error:
+        return Failure.of(language.error, language.name)
+    if missing := missing_packages(language.name):
+        message = f"{machine} cannot compile {language.title}, since it lacks {', '.join(missing)}"
+        hint = f"Run `pip install 'kernel-farm[{language.name}]'` there, and start it again."
+        return Failure(kind="fault", stage=LANGUAGE_CHECK, message=message, hint=hint)
+    return None
 
 
 def lost_source(reason: str) -> Failure:
@@ -78,7 +100,8 @@ class CompileRequest(Message):
     def of(cls, target: str, options: Options) -> Self:
         """Make a request for the toolchain that is installed here."""
         row = TARGETS[target]
-        return cls(target=target, options=options, toolchain=toolchain_digest(row, emulated=options.emulates(row)))
+        toolchain = toolchain_digest(row, emulated=options.emulates(row), language=options.language_name)
+        return cls(target=target, options=options, toolchain=toolchain)
 
 
 # A tier is a set of ops that a cluster may hold. A reason says why an op was left out of every cluster.
@@ -169,6 +192,8 @@ class SourceRequest(Message):
     source: bytes
     compiles: tuple[CompileRequest, ...] = ()
     step: Step = "whole"
+    # These are the bytes of the compiles' `Language.files`, by digest.
+    files: dict[str, bytes] = {}
     # An assembly joins these: the host program's outcome, and then each kernel's.
     pieces: tuple[Outcome, ...] = ()
     dump_stages: bool = False

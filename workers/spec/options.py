@@ -8,10 +8,11 @@ import dataclasses
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
 from workers.spec.backends.backend import PROGRAM_OPTIONS
 from workers.spec.cpu_options import CpuOptions
+from workers.spec.languages import LANGUAGES, Language
 from workers.spec.per_argument import shapes_in, spelled, values_in
 from workers.spec.targets import AARCH64, X86_64, Device, Target, Triple
 
@@ -49,6 +50,16 @@ def _triple(value: object) -> object:
     return {"x86_64": X86_64, "aarch64": AARCH64}[match[1]] if match else value
 
 
+def _language(given: object) -> object:
+    """Take a language's name, or a table that has its `name` and its settings."""
+    if given is None or isinstance(given, Language):
+        return given
+    table = given if isinstance(given, dict) else {"name": given}
+    if not isinstance(name := table.get("name"), str) or name not in LANGUAGES:
+        raise ValueError(f"the languages beside MLIR are {', '.join(LANGUAGES)}")
+    return LANGUAGES[name].model_validate(table)
+
+
 class DeviceOverrides(BaseModel):
     """The `device` option. A field that is set replaces that of the target's `Device`."""
 
@@ -84,11 +95,18 @@ class Options(CpuOptions):
     embed_memref_prints: bool = False
     print_ptx: bool = False
     print_llvmir: bool = False
+    # A source in MLIR has none.
+    language: Annotated[SerializeAsAny[Language] | None, BeforeValidator(_language)] = None
 
     @property
     def is_jit(self) -> bool:
         """Whether the program is compiled at its calls. Only such a program can be specialized to them."""
-        return self.jit or self.specialize != "needed"
+        return not self.language and (self.jit or self.specialize != "needed")
+
+    @property
+    def language_name(self) -> str:
+        """This is empty for MLIR."""
+        return self.language.name if self.language else ""
 
     def widens_on(self, target: Target) -> bool:
         """Whether 32-bit code gives way to a 64-bit variant for large tensors. CPU code always has 64-bit indices."""
@@ -106,10 +124,14 @@ class Options(CpuOptions):
         backends too, since it records them for whichever device, or whichever runtime, compiles it later.
         """
         fields = type(self).model_fields
-        unread = UNKEYED if self.is_jit else fields.keys() - target.backend.options
+        read = self.language.options | {"language"} if self.language else target.backend.options
+        unread = UNKEYED if self.is_jit else fields.keys() - read
         changes = {name: fields[name].default for name in unread}
         # A CPU target is its own host.
         changes |= {"host_triple": target.triple or self.host_triple, "emulate": self.emulates(target)}
+        if self.language and not self.emulate:
+            # Another language has no host code, so only its emulation is for some CPU.
+            changes["host_triple"] = X86_64
         return self.model_copy(update=changes)
 
     def for_kernels(self) -> Self:
@@ -118,7 +140,8 @@ class Options(CpuOptions):
 
     def keyed(self, target: Target) -> dict[str, Any]:
         """Return the options part of a key, which is also what an artifact's metadata records."""
-        return self.for_target(target).model_dump(mode="json", exclude=set(UNKEYED))
+        left_out = UNKEYED if self.language else UNKEYED | {"language"}
+        return self.for_target(target).model_dump(mode="json", exclude=set(left_out))
 
     def device_of(self, target: Target) -> Device:
         """Return the target's limits, with the overrides of the `device` option."""

@@ -12,9 +12,12 @@ from api.cli.farm_choice import FarmChoice
 from api.cli.overwrite_checks import LOCK_FILE, clear_report
 from farm.ci.lock_file import read_lock, write_lock
 from farm.errors import UsageError
+from farm.frontends.languages.front_end import SourceFile
+from farm.frontends.languages.kernels import kernels_in, language_of
 from farm.frontends.source_files import kernel_from_file
 from farm.project.manifest import manifest_file, read_project
-from farm.spec.kernels import Kernel, check_shard_count, resolve_targets
+from farm.spec.kernels import Kernel, check_shard_count, read_source, resolve_targets
+from workers.spec.languages.cuda import Cuda
 
 
 def build_manifest(
@@ -76,7 +79,7 @@ def _emulated(kernel: Kernel) -> Kernel:
 
 def compile_files(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(help="MLIR, jax.export, .pt2 or .onnx files, a kernel each.")],
+    files: Annotated[list[Path], typer.Argument(help="MLIR, jax.export, .pt2, .onnx or .cu files.")],
     targets: flags.Targets = None,
     output: flags.Output = None,
     weights: flags.Weights = None,
@@ -93,6 +96,10 @@ def compile_files(
     read_only: flags.ReadOnly = False,
     fallback: flags.Fallback = None,
     junit: flags.Junit = None,
+    define: flags.Define = None,
+    include_dir: flags.IncludeDir = None,
+    instantiate: flags.Instantiate = None,
+    cuda_flag: flags.CudaFlag = None,
     entry: flags.Entry = None,
     tile_sizes: flags.TileSizes = None,
     unroll_factors: flags.UnrollFactors = None,
@@ -129,7 +136,19 @@ def compile_files(
     if not resolved:
         raise UsageError("-t names no target. `farm targets` lists them.")
     check_shard_count(len(files) * len(resolved))
-    kernels = [kernel_from_file(file, resolved, options, weights or None) for file in dict.fromkeys(files)]
+    keys, languages = (
+        flags.cuda_keys(define, include_dir, instantiate, cuda_flag),
+        {each: language_of(each) for each in files},
+    )
+    if keys and Cuda not in languages.values():
+        raise UsageError("-D, -I, --instantiate and --cuda-flag are for .cu files")
+    kernels: list[Kernel] = []
+    for file, language in languages.items():
+        if language:
+            source, own = SourceFile(str(file), read_source(file), file), keys if language is Cuda else {}
+            kernels += kernels_in(language, source, dict.fromkeys(resolved, own), dict.fromkeys(resolved, options))
+        else:
+            kernels.append(kernel_from_file(file, resolved, options, weights or None))
     farm_choice = FarmChoice.from_flags(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only
     )

@@ -41,7 +41,9 @@ def pack_check(
         kernels: dict[str, Kernel] = {}
         settings: dict[str, Settings] = {}
         for path in paths:
-            found = {kernel.name: kernel for kernel in read_manifest(path, targets or ())}
+            # A kernel in another language than MLIR has no CPU build to give its expected values.
+            listed = read_manifest(path, targets or ())
+            found = {each.name: each for each in listed if not any(one.language for one in each.shards.values())}
             if twice := sorted(found.keys() & kernels):
                 raise UsageError(f"two manifests have a kernel named '{twice[0]}'")
             kernels |= found

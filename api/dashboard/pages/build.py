@@ -4,6 +4,7 @@ It shows the build's files, its stages' times, its use of the GPU's resources, a
 A model's page also lists its kernels and its weights.
 """
 
+import contextlib
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
@@ -18,6 +19,8 @@ from api.dashboard.rendering import link, render
 from api.dashboard.visitors import CurrentVisitor, Visitor, own_url
 from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
+from cache.entries import Cache
+from cache.errors import MissingBlob
 from cache.namespaces import Blob
 from cache.records import FARM, INTERMEDIATE
 from farm.inspection.builds import Build, EntryDetails, entry_row, source_of, why_it_missed
@@ -49,9 +52,17 @@ def router(service: Service) -> APIRouter:
         source = None if is_waiting else source_of(cache, build)
         source_digest, source_bytes = source or ("", b"")
         has_missed = build.job and build.state in ("compiled", "failed")
-        around_error = None
-        if source and failure and failure.line and is_text(code := code_of(source_bytes)):
-            around_error = excerpt(code, failure.line, failure.column or 1)
+        around_error, language = None, build.language
+        if (
+            source
+            and failure
+            and failure.line
+            and (code := _failing_text(cache, build, source_bytes))
+            and is_text(code)
+        ):
+            around_error = excerpt(
+                code, failure.line, failure.column or 1, language.source_suffix if language else "mlir"
+            )
         needs_token = visitor.caller is not ANYBODY
         return render(
             request,
@@ -61,11 +72,13 @@ def router(service: Service) -> APIRouter:
             build=build,
             has_source=bool(source),
             excerpt=around_error,
+            # Another language's source does not build without its settings and its other files.
             command=source
+            and not language
             and shell_commands.reproduction(
                 build, source_digest, own_url(request), needs_token=needs_token, suffix=suffix_of(source_bytes)
             ),
-            edit_link=build.job and source and visitor.caller.may("submit") and f"{view.link()}/edit",
+            edit_link=build.job and source and not language and visitor.caller.may("submit") and f"{view.link()}/edit",
             flags=shell_commands.option_flags(build),
             miss=why_it_missed(cache, service.lookup_forms, build) if has_missed else None,
             listing=listing,
@@ -110,6 +123,16 @@ def router(service: Service) -> APIRouter:
     return routes
 
 
+def _failing_text(cache: Cache, build: Build, source: bytes) -> bytes | None:
+    """Return the source, or the included file that the failure is in if that is still here."""
+    if not (build.failure and build.failure.file):
+        return code_of(source)
+    if build.language and (digest := build.language.files.get(build.failure.file)):
+        with contextlib.suppress(MissingBlob):
+            return cache.read(digest)
+    return None
+
+
 def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
     """List a build's artifacts, and its source if that is given, as its digest and its bytes."""
     files = []
@@ -119,7 +142,8 @@ def _files(build: Build, source: tuple[str, bytes] | None) -> list[File]:
             files.append(File(f"{build.kernel}.{ending}", digest, build.entry.sizes[digest]))
     if source:
         digest, contents = source
-        files.append(File(f"{build.kernel}.{suffix_of(contents)}", digest, len(contents)))
+        suffix = build.language.source_suffix if build.language else suffix_of(contents)
+        files.append(File(f"{build.kernel}.{suffix}", digest, len(contents)))
     return files
 
 
@@ -140,7 +164,7 @@ def _resources(all_targets: list[Build]) -> dict[str, dict[str, dict[str, Any]]]
     for build in all_targets:
         for function in build.functions[:_MAX_FUNCTIONS]:
             figures = (function[name] for name in ("block_size", "registers", "shared_memory"))
-            is_assembled = function["registers"] is not None
+            is_assembled = function["registers"] is not None and function["block_size"] is not None
             occupancy = estimate_occupancy(TARGETS[build.target], *figures) if is_assembled else None
             by_function.setdefault(function["name"], {})[build.target] = {**function, "occupancy": occupancy}
     return by_function

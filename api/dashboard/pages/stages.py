@@ -49,7 +49,11 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
             stages = printer.recall(digest, build.target, build.options)
             if name == "source":
                 text = await printer.source(source)
-                dump = None if text is None else Dump("source.mlir", text)
+                dump = (
+                    None
+                    if text is None
+                    else Dump(f"source.{build.language.source_suffix if build.language else 'mlir'}", text)
+                )
             else:
                 stages = await printer.stages(build.target, build.options, digest, source)
                 if name not in stages.dumps and (nearest or name == "last"):

@@ -99,6 +99,8 @@ def router(service: Service, printer: IrPrinter) -> APIRouter:
     ) -> Response:
         if not isinstance(view.build.options, Options):
             raise HTTPException(404, "a link cannot be edited: see the shards of its targets")
+        if language := view.build.language:
+            raise HTTPException(404, f"this form takes only MLIR, and the source is {language.title}")
         stored = await run_in_threadpool(source_of, service.cache, view.build)
         digest, source = stored or ("", b"")
         text = await printer.source(source) if stored else None

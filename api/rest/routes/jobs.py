@@ -42,7 +42,7 @@ def router(service: Service, streams: EventStreams) -> APIRouter:
         body: KernelsBody, response: Response, caller: Caller, idempotency_key: str | None, project: str = NO_PROJECT
     ) -> Accepted:
         specs, sources = body.shards(service.cache)
-        body.check_weights_are_stored(service.cache)
+        body.check_blobs_are_stored(service.cache)
         priority = caller.granted_priority(body.priority)
         job = service.submit(Submission(specs, caller.name, priority, idempotency_key, project), sources)
         response.headers["Location"] = f"/v1/jobs/{job}"

@@ -7,8 +7,8 @@ from sqlalchemy import Connection
 
 from cache.index.memos import DIAGNOSTICS
 from cache.keys import key_of
-from farm.coordination.keying.canonical_forms import CanonicalForm
-from farm.coordination.keying.parts import diagnostic_key, parts_of
+from farm.coordination.keying.canonical_forms import Canonical, CanonicalForm
+from farm.coordination.keying.parts import diagnostic_key, language_in, parts_of, refusal_in
 from workers.spec.messages import Failure
 from workers.spec.weights import program_parts
 
@@ -26,12 +26,19 @@ class KeyedShard:
     failure: Failure | None = None
 
 
+def sources_to_parse(shards: Iterable[tuple[str, str]]) -> dict[str, None]:
+    """Given each shard's source and options, return in order those sources whose keys need their canonical forms."""
+    return dict.fromkeys(source for source, options in shards if not language_in(options))
+
+
 def key_shards(shards: Iterable[tuple[str, str, str]], forms: Mapping[str, CanonicalForm]) -> list[KeyedShard]:
     """Key each shard, given as its source's digest, its target and its options' JSON."""
     keyed = []
     for source, target, options in shards:
         keyed.append(shard := KeyedShard(source, target, options))
-        if isinstance(form := forms[source], Failure):
+        # Another language's source has no canonical form but its own bytes.
+        form = (refusal_in(target, options) or Canonical(source)) if language_in(options) else forms[source]
+        if isinstance(form, Failure):
             shard.failure = form
         else:
             shard.parts = parts_of(form.ir, target, options) | form.weights_part

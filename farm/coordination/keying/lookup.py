@@ -9,7 +9,14 @@ from cache.entries import Cache
 from cache.errors import CacheError
 from cache.keys import key_of
 from farm.coordination.keying.canonical_forms import CanonicalForms
-from farm.coordination.keying.keyed_shards import KeyedShard, classify, key_shards, keys_of, program_keys_of
+from farm.coordination.keying.keyed_shards import (
+    KeyedShard,
+    classify,
+    key_shards,
+    keys_of,
+    program_keys_of,
+    sources_to_parse,
+)
 from farm.spec.reports import summary
 from farm.spec.shards import ShardSpec
 from farm.spec.status import BlobCheck, Lookup, LookupResult
@@ -30,7 +37,8 @@ def look_up(
 
 def key_specs(forms: CanonicalForms, specs: Sequence[ShardSpec], sources: Mapping[str, bytes]) -> list[KeyedShard]:
     """Compute each shard's key, waiting for any source that has to be parsed."""
-    by_source, outage = forms.find(dict.fromkeys(spec.source for spec in specs), given=sources)
+    to_parse = sources_to_parse((spec.source, spec.keyed_options) for spec in specs)
+    by_source, outage = forms.find(to_parse, given=sources)
     if outage:
         raise outage
     return key_shards(((spec.source, spec.target, spec.keyed_options) for spec in specs), by_source)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cache.keys import canonical_json, digest_of, key_of
-from workers.spec.links import LINK, Link
+from workers.spec.links import LINK, Link, parse_shard_options
+from workers.spec.messages import Failure, language_refusal
 from workers.spec.targets import TARGETS
 from workers.spec.toolchain import installation_digest, parser_digest, toolchain_digest
 from workers.spec.weights import weights_part
@@ -15,8 +16,9 @@ from workers.spec.weights import weights_part
 def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
     """Return the parts of a program's key, which are everything that its bytes depend on. Weights add one more.
 
-    `ir` is the digest of the canonical IR, and `options` is canonical JSON. The kernel's name and folder are not parts,
-    except that a link's options hold the C identifier that is made from the name.
+    `ir` is the digest of the canonical IR, or of the source itself if that is not MLIR, and `options` is canonical
+    JSON. The kernel's name and folder are not parts, except that a link's options hold the C identifier that is made
+    from the name.
     """
     return {
         "ir": ir,
@@ -28,8 +30,26 @@ def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
 
 def _toolchain(target: str, options: str) -> str:
     if target == LINK:
-        return installation_digest()
-    return toolchain_digest(TARGETS[target], emulated=_emulates(options))
+        return installation_digest(language_in(options))
+    return toolchain_digest(TARGETS[target], emulated=_emulates(options), language=language_in(options))
+
+
+@functools.lru_cache(maxsize=4096)
+def language_in(options: str) -> str:
+    """Return the name of the language in a shard's or a link's options, which is empty for MLIR."""
+    given = json.loads(options)
+    first = next(iter(given["members"].values())) if "members" in given else given
+    return str(first["language"]["name"]) if first.get("language") else ""
+
+
+def refusal_in(target: str, options: str) -> Failure | None:
+    """Return why a shard or a link in another language than MLIR fails before it is queued, if it does."""
+    parsed = parse_shard_options(target, options)
+    members = parsed.members if isinstance(parsed, Link) else {target: parsed}
+    refusals = (
+        language_refusal(each.language, TARGETS[at], "the farm") for at, each in members.items() if each.language
+    )
+    return next(filter(None, refusals), None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -125,7 +125,9 @@ static int32_t load_variant(const Source *source, const Variant *variant, Device
   __atomic_add_fetch(&device->programs, 1, __ATOMIC_ACQ_REL);
   /* A program may be loaded while a graph is being captured. */
   int mode = swap_capture_mode(device, RELAXED_CAPTURE);
-  if (variant->entry && !(status = index_functions(program)) && is_gpu(device)) status = load_image(program);
+  /* Python also loads device code that has no host code, and launches its functions itself. */
+  int has_functions = variant->entry || source->is_from_python;
+  if (has_functions && !(status = index_functions(program)) && is_gpu(device)) status = load_image(program);
   if (!status) status = load_weights(program, source->folder, source->parent);
   swap_capture_mode(device, mode);
   leave_device(device, before);

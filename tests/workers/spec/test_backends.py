@@ -18,6 +18,8 @@ MAY_KNOW_VENDORS = (
     # Emulation models what each GPU does.
     "workers/compiler/backends/emulation/",
     "workers/linking/containers.py",
+    # Each of these drives a vendor's own compiler.
+    "workers/languages/",
     # The runtime ships on its own, and has its own table from the kind of an artifact to its driver.
     "farm/runtime/",
     "farm/measuring/stopwatch.py",
@@ -54,7 +56,10 @@ def test_only_the_backends_and_the_table_ask_which_vendor_a_target_is():
 
 
 def test_each_option_is_read_by_some_backend():
-    assert set().union(*(each.options for each in BACKENDS.values())) == Options.model_fields.keys() - UNKEYED
+    assert set().union(*(each.options for each in BACKENDS.values())) == Options.model_fields.keys() - {
+        *UNKEYED,
+        "language",
+    }
     assert all(("emulate" in each.backend.options) == bool(codegen_of(each).emulation) for each in TARGETS.values())
 
 

@@ -116,7 +116,14 @@ def test_code_that_counts_imports_only_code_that_counts(build):
     target, emulated = BUILDS[build]
     files = toolchain.compiler_files(toolchain.sources_of(target, emulated=emulated))
     # These shape no artifact, or count through the target's row. Emulation is imported only when it is asked for.
-    exempt = ("spec/targets", "spec/backends", "spec/messages", "spec/links", "compiler/backends/emulation/stage")
+    exempt = (
+        "spec/targets",
+        "spec/backends",
+        "spec/languages",
+        "spec/messages",
+        "spec/links",
+        "compiler/backends/emulation/stage",
+    )
     for file in files:
         text = (ROOT / "workers" / file).read_text()
         assert "__doc__" not in text, file

@@ -16,12 +16,14 @@
 #include "calls.c"
 #include "shapes.c"
 #include "gpus.c"
+#include "launches.c"
 #include "xla_ffi.c"
 
 static PyMethodDef kernel_methods[] = {
     {"call", kernel_call, METH_FASTCALL, NULL},
     {"run", kernel_run, METH_VARARGS, NULL},
     {"load", kernel_load, METH_VARARGS, NULL},
+    {"launch", kernel_launch, METH_VARARGS, NULL},
     {"last_call", kernel_last_call, METH_NOARGS, NULL},
     {"result_shapes", kernel_result_shapes, METH_VARARGS, NULL},
     {"offer_to_xla", kernel_offer_to_xla, METH_VARARGS, NULL},

@@ -105,7 +105,7 @@ def key(tmp_path_factory):
 
 
 def test_these_tests_know_every_option():
-    assert {name.partition(".")[0] for name in VALUES} == Options.model_fields.keys() - UNKEYED
+    assert {name.partition(".")[0] for name in VALUES} == Options.model_fields.keys() - {*UNKEYED, "language"}
 
 
 @given(st.data(), programs, targets, options)

@@ -25,7 +25,7 @@ _CUBIN_INPUT, _PTX_INPUT = 1, 2
 def cubin_image(ptx: Ptx, processor: str) -> Image:
     # PTX is passed with the zero that ends it.
     cubin, report = _link([ptx.text.encode() + b"\0"], _PTX_INPUT, processor)
-    return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
+    return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
 
 
 def cubin_object(ptx: Ptx, processor: str) -> Image:
@@ -47,14 +47,14 @@ def cubin_object(ptx: Ptx, processor: str) -> Image:
     if done.returncode:
         raise ToolError(f"ptxas failed for {processor} with status {done.returncode}: {report.strip()}")
     check_whole(cubin, "ptxas")
-    return Image({"object": cubin}, describe(ptx.functions, functools.partial(_usage, report)), lambda: report)
+    return Image({"object": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
 
 
 def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
     return _link(objects, _CUBIN_INPUT, processor)[0]
 
 
-def _usage(report: str, function: str) -> Usage:
+def usage_in(report: str, function: str) -> Usage:
     """Read one function's figures from the report that `ptxas -v` prints."""
     section = report.partition(f"Function properties for {function}\n")[2].partition("Compiling entry function")[0]
     # The linker's report follows the last function's, and counts the shared memory that the system reserves.

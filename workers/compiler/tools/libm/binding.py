@@ -13,7 +13,7 @@ import functools
 import itertools
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +46,24 @@ def replace_libm(library: Path) -> None:
 
     This lasts for the life of the process, so it is only for a process that compiles and computes nothing else.
     """
-    link_map = _LinkMap.from_address(ctypes.CDLL(str(library))._handle)
-    for name, slot in _libm_slots(link_map):
+    _redirect(library, _SIGNATURES, _callback)
+
+
+def redirect(library: Path, replacements: Mapping[bytes, Any]) -> set[bytes]:
+    """Point some of a library's imports at these C functions, which the caller keeps alive. Return those it has."""
+    return _redirect(library, replacements, replacements.__getitem__)
+
+
+def _redirect(library: Path, names: Container[bytes], function_for: Callable[[bytes], Any]) -> set[bytes]:
+    slots = list(_slots(_LinkMap.from_address(ctypes.CDLL(str(library))._handle), names))
+    for name, slot in slots:
         # RELRO may have made the page read-only. It is left writable on purpose: without full RELRO it may also hold
         # data or lazily bound slots, which are written later.
         page, access = ctypes.c_size_t(slot - slot % mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE
         if _process.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), access):
-            raise OSError(ctypes.get_errno(), f"cannot replace libm in {library}")
-        ctypes.c_void_p.from_address(slot).value = ctypes.cast(_callback(name), ctypes.c_void_p).value
+            raise OSError(ctypes.get_errno(), f"cannot replace the imports of {library}")
+        ctypes.c_void_p.from_address(slot).value = ctypes.cast(function_for(name), ctypes.c_void_p).value
+    return {name for name, _ in slots}
 
 
 @functools.cache
@@ -81,8 +91,8 @@ def _evaluate_and_clear_exceptions(name: str, *arguments: float) -> float:
     return result
 
 
-def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
-    """Yield the name and the address of each slot in the global offset table that holds a function of libm."""
+def _slots(link_map: _LinkMap, wanted_names: Container[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Yield the name and the address of each slot in the global offset table that holds one of these imports."""
     # The dynamic section is a list of tags and values, which ends at the tag 0. glibc has made its addresses absolute.
     tags, entry = {}, link_map.dynamic
     while (pair := struct.unpack("qQ", ctypes.string_at(entry, 16)))[0]:
@@ -93,7 +103,7 @@ def _libm_slots(link_map: _LinkMap) -> Iterator[tuple[bytes, int]]:
     import_count = _words(tags[_DT_GNU_HASH], 8)[1]
     name_offsets = _words(tags[_DT_SYMTAB], import_count * _ENTRY_BYTES)[::_ENTRY_WORDS]
     names = [ctypes.string_at(tags[_DT_STRTAB] + offset) for offset in name_offsets]
-    wanted = {number: name for number, name in enumerate(names) if name in _SIGNATURES}
+    wanted = {number: name for number, name in enumerate(names) if name in wanted_names}
     # Nearly all relocations are relative ones, which come first and name no symbol, so they are skipped.
     skipped = tags.get(_DT_RELACOUNT, 0) * _ENTRY_BYTES
     tables = [(tags[_DT_RELA] + skipped, tags[_DT_RELASZ] - skipped), (tags[_DT_JMPREL], tags[_DT_PLTRELSZ])]
