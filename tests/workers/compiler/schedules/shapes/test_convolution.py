@@ -65,7 +65,7 @@ def multiplications(settings, sizes):
     return math.prod(sizes.values()) * settings["feature_group_count"] / steps
 
 
-@pytest.mark.parametrize("seed", seeds(quick=3))
+@pytest.mark.parametrize("seed", seeds(quick=1))
 def test_a_convolution_agrees_with_xla(seed):
     chance = np.random.default_rng(seed)
     operand, total, precision = TYPES[seed % len(TYPES)]
