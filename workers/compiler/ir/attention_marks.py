@@ -57,5 +57,5 @@ class AttentionForm:
     @staticmethod
     def parse(text: str) -> "AttentionForm":
         fields = json.loads(text)
-        lists = {name: tuple(fields.pop(name)) for name in ("row_loops", "operand_types")}
-        return AttentionForm(masking=Masking(fields.pop("masking")), **lists, **fields)
+        fields |= {name: tuple(fields[name]) for name in ("row_loops", "operand_types")}
+        return AttentionForm(masking=Masking(fields.pop("masking")), **fields)
