@@ -12,6 +12,7 @@ has the matmul's loops, and finds the map's coordinates from those. A reshape ma
 may follow. On a GPU, where each launch costs time, any other reduction takes an epilogue too.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -88,6 +89,12 @@ def fuse_epilogues(block: Block, in_place: Set[Value], *, is_for_gpu: bool) -> N
                 nest = reader and _fuse(nest, reader, notes_links=is_for_gpu)
         elif (nest := _Nest.of(op, (NestKind.MAP,))) and in_place.isdisjoint(outputs_of(op)):
             maps[op] = nest
+
+
+def awaits_epilogue(buffer: Value) -> bool:
+    """Return whether a buffer holds a matmul's sums, which no kernel reads so far."""
+    users = list(itertools.islice(_users(buffer), 2))
+    return len(users) == 1 and _Nest.of(users[0], (NestKind.MATMUL,)) is not None
 
 
 def _as_producer(op: Op, *, is_for_gpu: bool) -> _Nest | None:

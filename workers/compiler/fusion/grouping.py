@@ -30,9 +30,10 @@ from workers.compiler.frontend.graph.nodes import (
 from workers.compiler.frontend.graph.reading import post_order
 from workers.compiler.frontend.graph.settings import SpecializeSettings
 from workers.compiler.frontend.graph.shapes import Shape, Shapes, Sizes, is_static
-from workers.compiler.fusion.epilogues import fuse_epilogues
+from workers.compiler.fusion.epilogues import awaits_epilogue, fuse_epilogues
 from workers.compiler.fusion.maps import emit_map
 from workers.compiler.fusion.row_reductions import RowBuffers, RowTotal, emit_fused_rows
+from workers.compiler.ir.buffers import root_of
 from workers.compiler.ir.core import Op, Value, body_of
 from workers.compiler.ir.marks import MAX_ARGUMENTS
 
@@ -51,6 +52,17 @@ def _is_costly(node: Node, *, is_for_gpu: bool) -> bool:
     return (gathers or (is_for_gpu and has_trigonometry(node))) and not any(
         isinstance(leaf, RowTotal) for leaf in leaves
     )
+
+
+def _are_separate_epilogues(node: Node, others: Sequence[Node]) -> bool:
+    """Return whether a node follows other matmuls than a group does. Apart, each can join its own matmul's kernel."""
+
+    def sums_in(nodes: Sequence[Node]) -> set[Value]:
+        buffers = {leaf.buffer for each in nodes for leaf, _ in leaves_of(each) if isinstance(leaf, Stored)}
+        return set(filter(awaits_epilogue, map(root_of, buffers)))
+
+    own = sums_in([node])
+    return bool(own) and bool(theirs := sums_in(others)) and own.isdisjoint(theirs)
 
 
 class GreedyFuser(Fuser):
@@ -175,7 +187,8 @@ class GreedyFuser(Fuser):
             groups = by_shape.setdefault(self._shapes.canonical(node.shape), [[]])
             together = [*groups[-1], node]
             leaves = frozenset[Use]().union(*map(leaves_of, together))
-            if groups[-1] and self._count_arguments(node.shape, leaves, len(together)) > MAX_ARGUMENTS:
+            is_too_large = self._count_arguments(node.shape, leaves, len(together)) > MAX_ARGUMENTS
+            if groups[-1] and (is_too_large or (self._is_for_gpu and _are_separate_epilogues(node, groups[-1]))):
                 groups.append([])
             groups[-1].append(node)
         return by_shape

@@ -34,7 +34,8 @@ def test_matmuls_of_one_operand_share_a_launch_at_any_size():
 
 @pytest.mark.parametrize(("blocks", "expected"), [(2, 3), large(4, 1)])
 def test_a_device_with_few_blocks_still_computes_every_member(blocks, expected):
-    assert launches(projections, X, WIDE, NARROW, -NARROW, device={"max_blocks": blocks}) == expected
+    arrays = [each.astype(np.float16) for each in (X, WIDE, NARROW, -NARROW)]
+    assert launches(projections, *arrays, device={"max_blocks": blocks}) == expected
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "f4"), (70, "f2"), large(1, "f2"), large(70, "f4")])
