@@ -56,25 +56,41 @@ class KeyLoop:
                 self._wait()
                 products.keep_q(q.tile)
                 barrier()
-            when(first < end, lambda: _copy(first, k))
+        # LLVM would sink a matmul past a branch that follows it, but not its loads, which would then fill the
+        # registers. So a copy with a branch is finished later: K's in the next iteration, and V's after the softmax.
+        is_k_late, is_v_late = k is not None and k.finishes_in_a_branch, v.finishes_in_a_branch
         rows = [self._rows.first() + offset for offset in self._rows.offsets]
         scores = ThreadScores(tile, self._scores, rows, products.first_key(), products.key_offsets, staging.k.outer)
 
+        initial = softmax.initial().carried
+
         def iteration(number: Unsigned, carried: Carried) -> Carried:
+            if k and is_k_late:
+                k.finish(number, ZERO, carried[len(initial) :])
             self._wait()
             chunks, sums = v.start(number, ZERO), products.scores.zeros()
             sums = products.add_products(q.tile, k.tile, sums) if k else self._add_slabs(q, number, sums)
-            v.finish(number, ZERO, chunks)
-            state, weights = softmax.step(softmax.state_of(carried), scores.of(number, self._rows.split(sums)))
+            if not is_v_late:
+                v.finish(number, ZERO, chunks)
+            state = softmax.state_of(carried[: len(initial)])
+            state, weights = softmax.step(state, scores.of(number, self._rows.split(sums)))
             handed = products.hand_over(weights)
+            if is_v_late:
+                v.finish(number, ZERO, chunks)
             self._wait()
             chunks = k.start(number + 1, ZERO) if k else []
             totals = products.add_weighted(handed, v.tile, state.totals)
-            if k:
+            if k and not is_k_late:
                 k.finish(number + 1, ZERO, chunks)
-            return replace(state, totals=totals).carried
+            return [*replace(state, totals=totals).carried, *(chunks if is_k_late else ())]
 
-        results = loop(first, end, 1, iteration, softmax.initial().carried)
+        def all_blocks() -> Carried:
+            chunks = k.start(first, ZERO) if k else []
+            if k and not is_k_late:
+                k.finish(first, ZERO, chunks)
+            return loop(first, end, 1, iteration, [*initial, *(chunks if is_k_late else ())])[: len(initial)]
+
+        results = when(first < end, all_blocks, lambda: initial, [each.type for each in initial])
         self._wait()
         return softmax.state_of(results)
 

@@ -88,8 +88,10 @@ class FlashAttention(GpuSchedule[Attention]):
             if down * across * lanes <= target.device.max_threads_per_block
             if keys < 2 * max(parts.static_keys or keys, 32)
         ]
+        # Q is not worth keeping in registers where two lanes hold each of its elements.
+        may_keep_q = instruction.lhs.elements * lanes == instruction.m * instruction.k
         for columns, features, has_slabs in _heads(kernel, depth):
-            places = (False,) if has_slabs or instruction.name == FMA else (True, False)
+            places = (True, False) if may_keep_q and not has_slabs else (False,)
             configs = (cls(*common, *each, columns, features, has_slabs, q) for each in tilings for q in places)
             fitting = [each for each in configs if each._fits(target)]
             yield from sorted(fitting, key=lambda each: not each._hides_latency(target, most_rows))

@@ -104,6 +104,10 @@ class TileCopy:
         ]
         self._cursor = TileCursor(self._block, tile, self._place)
 
+    @property
+    def finishes_in_a_branch(self) -> bool:
+        return not (self.reading.is_aligned.truth is True and (self.is_async or self._has_work.is_known))
+
     def start(self, number: Unsigned, buffer: Unsigned) -> Carried:
         """Begin to copy a tile, and return what `finish` needs. The tile may lie past the end, but the operand must not
         be empty.
