@@ -64,6 +64,7 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.torch_builds
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.programs
+	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.compile_times
 	$(BIN)/python -m benchmarks.torch_programs

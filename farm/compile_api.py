@@ -19,15 +19,17 @@ from farm.errors import UsageError
 from farm.fork_locks import IMPORTING, hold_across_forks
 from farm.frontends.languages.kernels import kernels_by_keywords, language_of
 from farm.frontends.source_files import SOURCE_SUFFIXES, load_bytes, load_file
+from farm.project.tuning_file import read_tuning
 from farm.runtime import Program
 from farm.shadowed_packages import own_packages
-from farm.spec.kernels import Kernel, parse_options, resolve_targets
+from farm.spec.kernels import Kernel, parse_options, resolve_targets, stem_of
 from farm.spec.locations import Locations, locate
 from farm.spec.settings import Settings, cores
 from farm.weights.sources import GivenWeights, Source
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
 from workers.spec.targets import nearest_target
+from workers.spec.tuning import Config
 
 if TYPE_CHECKING:
     from jax.export import Exported
@@ -54,11 +56,14 @@ def compile(
 
     `weights` is a .safetensors or .npz file, a list of them, or a mapping from names to arrays. The parameters of a
     JAX function that it gives values to are left out when the program is called. `args`, `kwargs` and
-    `dynamic_shapes` are for a `torch.nn.Module`, and mean what they do to `torch.export.export`.
+    `dynamic_shapes` are for a `torch.nn.Module`, and mean what they do to `torch.export.export`. The option
+    `tuning` may also be a file of `farm tune`, or a pair of that and the name of a kernel in it.
 
     A source in another language, such as a .cu file or text with `language="cuda"`, gives a `DeviceKernel`. The keys
     that a manifest has for that language are keywords here.
     """
+    if not isinstance(options.get("tuning"), Mapping | None):
+        options["tuning"] = _tuning_from(options["tuning"], source, _one_target(target))
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
         with own_packages():
             from farm.frontends.pytorch.exporting import Example
@@ -93,6 +98,20 @@ def compile(
         (kernel,) = kernels_by_keywords(language, path or data, [_one_target(target)], options, is_single=True)
         return _build(kernel)
     return _compile(load_bytes(data, "<source>", weights), target, options)
+
+
+def _tuning_from(given: object, source: object, target: str) -> dict[str, Config]:
+    """Return a kernel's entries from a tuning file. Unless it is named, it is the source's or the file's only one."""
+    path, name = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if not isinstance(path, str | os.PathLike) or not isinstance(name, str | None):
+        raise UsageError("`tuning` takes a file, a pair of a file and a kernel's name, or a table of configurations")
+    file = read_tuning(Path(path))
+    if name is None and isinstance(source, os.PathLike):
+        name = stem_of(Path(source))
+    elif name is None and len(file.kernel_names) > 1:
+        raise UsageError(f"{path} has several kernels: name one, as in tuning=(path, {min(file.kernel_names)!r})")
+    name = name or min(file.kernel_names, default="")
+    return {each: winner.config for each, winner in file.winners.get((name, target), {}).items()}
 
 
 def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:

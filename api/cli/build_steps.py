@@ -5,6 +5,7 @@ build -> --check -> --locked -> write -o -> --link -> --dump-stages -> --junit -
 
 import functools
 import json
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from api.cli.linking import check_linkable, link_built
 from api.cli.model_lines import built_models
 from api.cli.output import counted
 from api.cli.progress import counts, progress_bar, report_failures
+from api.cli.tuning_lines import stale_lines
 from farm.build.delivery import build_and_deliver, write_outputs
 from farm.build.farm_protocol import Farm
 from farm.ci.cached_only import build_from_cache
@@ -87,9 +89,12 @@ class Build:
         if self.link:
             check_linkable(self.kernels, self.link)
         started = time.monotonic()
-        needs_metadata = bool(self.output or self.link or self.is_recompiled or self.is_for_lock)
+        is_tuned = any(options.tuning for kernel in self.kernels for options in kernel.shards.values())
+        needs_metadata = is_tuned or bool(self.output or self.link or self.is_recompiled or self.is_for_lock)
         farm_choice = replace(self.farm_choice, with_metadata=needs_metadata)
         status, links = farm_choice.run(self.build_on, self.kernels)
+        for line in stale_lines(status.results):
+            print(f"warning: {line}", file=sys.stderr)
         show_debugging(self.kernels, dumps)
         seconds = time.monotonic() - started
         if links and status.state == "succeeded":

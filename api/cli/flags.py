@@ -18,6 +18,7 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, 
 Weights = Annotated[
     list[Path] | None, typer.Option(help="A .safetensors or .npz file. Default: the one beside the source.")
 ]
+TuningFile = Annotated[Path | None, typer.Option("--tuning", help="Take the winners from this file of `farm tune`.")]
 Link = Annotated[Path | None, typer.Option(file_okay=False, help="Write libraries and headers for C here.")]
 DumpStages = Annotated[Path | None, typer.Option(file_okay=False, help="Write the IR after each stage here.")]
 Jobs = Annotated[

@@ -20,6 +20,7 @@ from api.cli.commands import (
     serve,
     targets,
     tokens,
+    tune,
 )
 from farm.deploy.exit_codes import exiting_on_errors
 
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 app.command("compile")(build.compile_files)
 app.command("build")(build.build_manifest)
+app.command("tune")(tune.tune)
 app.command("lookup")(lookups.lookup)
 app.command("explain")(lookups.explain)
 app.command("run")(run_kernel.run_kernel)

@@ -41,8 +41,8 @@ _MAX_TARGETS, _MAX_TARGETS_CHARACTERS = 1024, 16_384
 _MAX_WEIGHTS, _MAX_WEIGHT_RANK = 100_000, 64
 _MAX_COPIED_BYTES = 256 * 2**20
 _MAX_OPTIONS, _MAX_OPTION_LENGTH = 64, 1024
-# These options say something of each argument, and a whole model has thousands.
-_PER_ARGUMENT_OPTIONS = ("argument_shapes", "argument_values")
+# These options say something of each argument or kernel, and a whole model has thousands.
+_PER_ARGUMENT_OPTIONS = ("argument_shapes", "argument_values", "tuning")
 _MAX_ARGUMENTS, _MAX_ARGUMENTS_CHARACTERS = 65_536, 2**20
 
 

@@ -1,5 +1,7 @@
 """Builds one kernel for one target, and loads the result as a `Program`."""
 
+import logging
+
 from farm.build.delivery import build_and_deliver, describe
 from farm.build.farm_protocol import Farm
 from farm.errors import CompileError, CompilerCrashed
@@ -8,8 +10,10 @@ from farm.runtime.artifact_folder import code_among, weights_among
 from farm.runtime.devices.weights import WeightLoader
 from farm.runtime.loading import program_class
 from farm.spec.kernels import Kernel
-from farm.spec.reports import report
+from farm.spec.reports import report, stale_tuning
 from farm.spec.status import JobStatus
+
+_log = logging.getLogger(__name__)
 
 
 def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
@@ -22,6 +26,8 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
         if result.failure:
             error = CompilerCrashed if result.failure.kind == "crash" else CompileError
             raise error(report(result.failure, kernel.origin))
+        if notice := stale_tuning(result.metadata or {}):
+            _log.warning("%s: %s", kernel.origin.label, notice)
         farm.fetch([result])
         artifacts = {name: farm.blob(digest) for name, digest in code_among(result.artifacts).items()}
         weights = WeightLoader(farm.open_blob).load(weights_among(result.artifacts))

@@ -35,13 +35,29 @@ _MAX_TRIES = 4
 
 def kernel_parts(shard_parts: Mapping[str, str], options: str, kernel: PlannedKernel) -> dict[str, str]:
     """Return the parts of a kernel's key, for a shard with these parts and this JSON of its options."""
-    digest = digest_of(_kernel_options(options, shard_parts["target"]).encode())
+    digest = digest_of(_kernel_options(options, shard_parts["target"], kernel.name).encode())
     return piece_parts("kernel", kernel.digest, {**shard_parts, "options": digest})
 
 
+def _kernel_options(options: str, target: str, kernel: str) -> str:
+    return _keyed(_for_kernels(options).with_tuning_of(kernel), target)
+
+
+def _host_options(options: str, target: str) -> str:
+    """A GPU's host code computes the grids of the tuned kernels. A CPU's only calls them, however they are tuned."""
+    if not TARGETS[target].cpu:
+        return options
+    return _keyed(Options.model_validate_json(options).with_tuning_of(None), target)
+
+
 @functools.lru_cache(maxsize=256)
-def _kernel_options(options: str, target: str) -> str:
-    return canonical_json(Options.model_validate_json(options).for_kernels().keyed(TARGETS[target]))
+def _for_kernels(options: str) -> Options:
+    return Options.model_validate_json(options).for_kernels()
+
+
+@functools.lru_cache(maxsize=256)
+def _keyed(options: Options, target: str) -> str:
+    return canonical_json(options.keyed(TARGETS[target]))
 
 
 class Models:
@@ -104,10 +120,11 @@ def _tries(task: Task) -> int:
 
 def _piece_tasks(task: Task, plan: str, kernels: Sequence[PlannedKernel]) -> list[Task]:
     """Return a task for the host program, and then one for each kernel. `plan` is the digest of the plan's blob."""
-    host = piece_parts("host", plan, task.parts)
-    pieces = [Task(key_of(host), plan, task.target, task.options, host, "host")]
-    options = _kernel_options(task.options, task.target)
+    options = _host_options(task.options, task.target)
+    host = piece_parts("host", plan, {**task.parts, "options": digest_of(options.encode())})
+    pieces = [Task(key_of(host), plan, task.target, options, host, "host")]
     for kernel in kernels:
+        options = _kernel_options(task.options, task.target, kernel.name)
         parts = kernel_parts(task.parts, task.options, kernel)
         pieces.append(Task(key_of(parts), kernel.digest, task.target, options, parts, "kernel", details={"plan": plan}))
     return pieces

@@ -38,6 +38,16 @@ def read_inputs(words: Sequence[str]) -> list[Input]:
     return inputs
 
 
+def flat_arguments(signature: Mapping[str, Any], inputs: Sequence[Input]) -> list[Array]:
+    """Return the arrays in the order in which a program takes them, without the state of a PyTorch module."""
+    structure = Structure.from_json(signature["structure"]) if "structure" in signature else None
+    if structure and structure.module:
+        # The program passes its state itself.
+        signature = {**signature, "arguments": signature["arguments"][: len(structure.argument_names)]}
+    arrays = kept_arguments(signature, _in_order(inputs, structure, signature))
+    return list(map(_restore_dtype, arrays, [dtype_named(argument["dtype"]) for argument in signature["arguments"]]))
+
+
 def run_on(program: Program, inputs: Sequence[Input], output: Path | None) -> None:
     """Call the program and print its results. `output` is an .npz file for them, or else a folder."""
     if output and output.suffix != ".npz" and output.is_file():
@@ -46,12 +56,7 @@ def run_on(program: Program, inputs: Sequence[Input], output: Path | None) -> No
         raise UsageError(f"{program!r} has no host code to run: launch it from Python, with a grid")
     signature = program.metadata["signature"]
     structure = Structure.from_json(signature["structure"]) if "structure" in signature else None
-    if structure and structure.module:
-        # The program passes its state itself.
-        signature = signature | {"arguments": signature["arguments"][: len(structure.argument_names)]}
-    arrays = kept_arguments(signature, _in_order(inputs, structure, signature))
-    dtypes = [dtype_named(argument["dtype"]) for argument in signature["arguments"]]
-    results = list(_leaves(program(*map(_restore_dtype, arrays, dtypes))))
+    results = list(_leaves(program(*flat_arguments(signature, inputs))))
     names = list(map(_dotted, structure.result_paths)) if structure else [""] * len(results)
     if structure and isinstance(structure.results, Leaf):
         names = [structure.results.name or ""]

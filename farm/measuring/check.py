@@ -53,6 +53,10 @@ def thinned(array: Array, shape: Sequence[int]) -> Array:
     return array
 
 
+def tolerance_of(dtype: np.dtype[Any]) -> float | None:
+    return _FLOAT8_TOLERANCE if dtype.name.startswith("float8") else _TOLERANCES.get(dtype.name)
+
+
 def difference(got: Array, want: Array, tolerance_of_sums: float | None = None) -> str | None:
     """Describe how two arrays differ beyond their dtype's tolerance, or return None if they agree.
 
@@ -62,8 +66,7 @@ def difference(got: Array, want: Array, tolerance_of_sums: float | None = None) 
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
     # Integers and booleans have no tolerance, and must be equal.
     agrees = got == want
-    tolerance = _FLOAT8_TOLERANCE if want.dtype.name.startswith("float8") else _TOLERANCES.get(want.dtype.name)
-    if tolerance:
+    if tolerance := tolerance_of(want.dtype):
         precise = np.complex128 if want.dtype.kind == "c" else np.float64
         have, expected, floor = got.astype(precise), want.astype(precise), 0.1
         if tolerance_of_sums and (finite := np.abs(expected[np.isfinite(expected)])).size:

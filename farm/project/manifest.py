@@ -7,6 +7,7 @@ column.
 
 import contextlib
 import functools
+import logging
 import re
 import tomllib
 import unicodedata
@@ -24,6 +25,7 @@ from farm.project.partition_folder import PartitionFiles, beside_kernels
 from farm.project.partitioner import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
 from farm.project.toml_positions import KeyPath, position_of
 from farm.project.toml_scanner import first_excess
+from farm.project.tuning_file import TuningFile, read_tuning, tuning_file_of
 from farm.spec.kernels import (
     BadOption,
     Kernel,
@@ -43,6 +45,7 @@ from workers.spec.options import Options
 from workers.spec.spelling import suggest
 from workers.spec.targets import TARGETS
 
+_log = logging.getLogger(__name__)
 _TOP_KEYS = ("project", "targets", "options", "kernel")
 # The option `language` is made from the keys of a kernel's table.
 _OPTION_KEYS = (*(name for name in Options.model_fields if name != "language"), "when")
@@ -67,6 +70,8 @@ class Project(NamedTuple):
     kernels: list[Kernel]
     # These hold what remains of each source that has a `tier`. Its clusters are among the kernels.
     graphs: list[PartitionFiles]
+    # The kernels already have their entries from this file, which is beside the manifest and may not exist.
+    tuning: TuningFile
 
 
 def read_project(path: Path, targets: Sequence[str] = ()) -> Project:
@@ -122,7 +127,16 @@ class _Manifest:
                 raise UsageError("no op is in a cluster, so there is nothing to build. `farm partition` says why.")
         with self._at("project"):
             name = check_project(self._value(("project",), str) or default_project(self._path.parent))
-        return Project(name, list(kernels.values()), graphs)
+        tuning = read_tuning(tuning_file_of(self._path), may_be_absent=True)
+        if gone := sorted(tuning.kernel_names - kernels.keys()):
+            others = f" and {len(gone) - 1:,} more" * (len(gone) > 1)
+            _log.warning(
+                "%s is stale: the manifest lacks %.200a%s. `farm tune` removes such entries.",
+                tuning.path,
+                gone[0],
+                others,
+            )
+        return Project(name, list(map(tuning.applied_to, kernels.values())), graphs, tuning)
 
     def _listed(self) -> list[tuple[KeyPath, Kernel, Partitioning | None]]:
         """Return each kernel as the manifest lists it, before any is partitioned, with the path of its table."""

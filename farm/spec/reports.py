@@ -6,10 +6,14 @@ add.mlir:3:8: error [parse]: use of undeclared SSA value name
   The hint says what to do.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from farm.spec.kernels import Origin
 from workers.spec.messages import Failure
 
 _EXCERPT_WIDTH = 120
+_MAX_STALE = 5
 
 
 def headline(failure: Failure, label: str, position: tuple[int, int] | None = None) -> str:
@@ -42,6 +46,15 @@ def report(failure: Failure, origin: Origin) -> str:
     pointer = [f"  {line} | {excerpt}", f"  {' ' * len(str(line))} | {' ' * (column - 1 - start)}^"] if excerpt else []
     lines = [headline(failure, origin.label, (line, column)), *pointer, f"  {failure.hint}"]
     return printable("\n".join(lines).rstrip())
+
+
+def stale_tuning(metadata: Mapping[str, Any]) -> str | None:
+    """Name the entries of a built shard's tuning that were not used, if there are any."""
+    if not (stale := metadata.get("tuning", {}).get("stale")):
+        return None
+    names = ", ".join(stale[:_MAX_STALE]) + f" and {len(stale) - _MAX_STALE:,} more" * (len(stale) > _MAX_STALE)
+    cause = "the program has no such kernel, or the compiler offers no such configuration"
+    return f"the tuning of {names} is stale, and was not used: {cause}. Run `farm tune` again."
 
 
 def printable(text: str) -> str:

@@ -30,6 +30,8 @@ OTHER_VALUES = {
     "jit_i64_indexed_for_large_tensors": True,
     "specialize": "shapes",
     "max_variants": 2,
+    "tuning": {"farm_map_0": {"block_size": 64}},
+    "for_tuning": True,
     "embed_memref_prints": True,
     "emulate": True,
 }

@@ -16,7 +16,7 @@ import operator
 import pkgutil
 from collections.abc import Sequence
 
-from workers.compiler.backends.gpu import SCHEDULE
+from workers.compiler.backends.gpu import CANDIDATES, SCHEDULE
 from workers.compiler.failures import PARSE_STAGE
 from workers.compiler.frontend.graph.settings import specialize_settings
 from workers.compiler.frontend.jit import find_needs
@@ -41,7 +41,8 @@ Chain = list[Step]
 
 def _host_settings(target: Target, options: Options) -> HostSettings:
     limit = MAX_ELEMENTS if options.index_64bit or target.cpu else MAX_ELEMENTS_32_BIT
-    return HostSettings(options.host_triple, limit, options.embed_memref_prints, options.widens_on(target))
+    has_timers = options.for_tuning and bool(target.cpu)
+    return HostSettings(options.host_triple, limit, options.embed_memref_prints, options.widens_on(target), has_timers)
 
 
 PARSE = Step(Stage(PARSE_STAGE, parse_program))
@@ -82,7 +83,7 @@ def whole_chain(front: Chain, request: CompileRequest) -> Chain:
     """Go on from `loops` to all the artifacts of a program that is not cut."""
     target = TARGETS[request.target]
     codegen, host = codegen_of(target), _HOST_FOR_CPU if target.cpu else _HOST_FOR_DEVICE
-    return _extended(front, (*codegen.for_program, host, *_emulation(request)), request)
+    return _extended(front, (*codegen.for_program, host, *_emulation(request), *_candidates(request)), request)
 
 
 def kernel_chain(load: Step, request: CompileRequest) -> Chain:
@@ -93,7 +94,12 @@ def kernel_chain(load: Step, request: CompileRequest) -> Chain:
 def host_chain(front: Chain, request: CompileRequest) -> Chain:
     """Go on from `loops` to the host code alone. No device code is made."""
     is_cpu = TARGETS[request.target].cpu
-    return _extended(front, (_HOST_OBJECT_FOR_CPU,) if is_cpu else (SCHEDULE, _HOST_FOR_DEVICE), request)
+    stages = (_HOST_OBJECT_FOR_CPU,) if is_cpu else (SCHEDULE, _HOST_FOR_DEVICE)
+    return _extended(front, (*stages, *_candidates(request)), request)
+
+
+def _candidates(request: CompileRequest) -> list[Stage]:
+    return [codegen_of(TARGETS[request.target]).candidates or CANDIDATES] if request.options.for_tuning else []
 
 
 def _emulation(request: CompileRequest) -> list[Stage]:

@@ -1,6 +1,6 @@
 """Gathers the results of a target's stages into an `Outcome`: its artifacts, its metadata, its times and its dumps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from workers.compiler.failures import PARSE_STAGE, failure_of
@@ -38,7 +38,7 @@ def outcome_of(results: Mapping[str, Result], contents: Callable[[Values], Conte
 def whole_contents(request: CompileRequest, values: Values) -> Contents:
     """Return what a program that is not cut has been built into."""
     artifacts: dict[str, bytes] = {}
-    metadata = program_metadata(values) | target_metadata(request)
+    metadata = program_metadata(values) | target_metadata(request) | candidates_metadata(values)
     if "device" in values:
         artifacts |= values["device"].artifacts
         metadata["device_functions"] = values["device"].functions
@@ -50,6 +50,8 @@ def whole_contents(request: CompileRequest, values: Values) -> Contents:
         metadata["workspace_bytes"] = values["host"].workspace_bytes
     if "jit" in values:
         metadata["jit"] = values["jit"].describe()
+    else:
+        metadata |= tuning_metadata(request, tuned_kernels(values))
     if carries_ir(request):
         artifacts["mlir"] = values[PARSE_STAGE].canonical_form
     return artifacts, metadata
@@ -86,6 +88,24 @@ def target_metadata(request: CompileRequest) -> dict[str, Any]:
         "options": options.keyed(target),
         "toolchain": toolchain_of(target, emulated=options.emulate, language=options.language_name),
     }
+
+
+def tuned_kernels(values: Values) -> list[str]:
+    """Return the kernels that got the configurations that the option `tuning` asks for."""
+    return [name for stage in ("cpu", "schedule") if stage in values for name in values[stage].tuned]
+
+
+def tuning_metadata(request: CompileRequest, tuned: Collection[str]) -> dict[str, Any]:
+    """Say which entries of the option `tuning` were used, if it has any."""
+    if not (names := {name for name, _ in request.options.tuning}):
+        return {}
+    return {"tuning": {"applied": sorted(set(tuned)), "stale": sorted(names.difference(tuned))}}
+
+
+def candidates_metadata(values: Values) -> dict[str, Any]:
+    return (
+        {"candidates": [each.model_dump() for each in values["candidates"].kernels]} if "candidates" in values else {}
+    )
 
 
 def emulation_metadata(request: CompileRequest, shared_memory: Mapping[str, int]) -> dict[str, Any]:

@@ -54,3 +54,5 @@ class Codegen:
     link: Callable[[Sequence[bytes], Target, Options], dict[str, bytes]] | None = None
     # The option `emulate` adds this stage, which makes CPU code of a real GPU's.
     emulation: Stage | None = None
+    # The option `for_tuning` adds this stage, which lists the kernels' configurations. None stands for that of GPUs.
+    candidates: Stage | None = None

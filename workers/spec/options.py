@@ -15,6 +15,7 @@ from workers.spec.cpu_options import CpuOptions
 from workers.spec.languages import LANGUAGES, Language
 from workers.spec.per_argument import shapes_in, spelled, values_in
 from workers.spec.targets import AARCH64, X86_64, Device, Target, Triple
+from workers.spec.tuning import Tuning
 
 MAX_UNROLL_FACTOR = 64
 MAX_TILE_SIZE = 1024
@@ -91,6 +92,8 @@ class Options(CpuOptions):
     jit_i64_indexed_for_large_tensors: bool = False
     specialize: Literal["needed", "shapes", "values"] = "needed"
     max_variants: int = Field(default=16, ge=1, le=4096)
+    tuning: Tuning = ()
+    for_tuning: bool = False
     emulate: bool = False
     embed_memref_prints: bool = False
     print_ptx: bool = False
@@ -137,6 +140,10 @@ class Options(CpuOptions):
     def for_kernels(self) -> Self:
         """Return these options with all that only the front end and the host code read reset to their defaults."""
         return self.model_copy(update={name: type(self).model_fields[name].default for name in PROGRAM_OPTIONS})
+
+    def with_tuning_of(self, kernel: str | None) -> Self:
+        """Return these options with no entry of `tuning` but that kernel's, which is all that a piece's key holds."""
+        return self.model_copy(update={"tuning": tuple(each for each in self.tuning if each[0] == kernel)})
 
     def keyed(self, target: Target) -> dict[str, Any]:
         """Return the options part of a key, which is also what an artifact's metadata records."""

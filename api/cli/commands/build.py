@@ -16,6 +16,7 @@ from farm.frontends.languages.front_end import SourceFile
 from farm.frontends.languages.kernels import kernels_in, language_of
 from farm.frontends.source_files import kernel_from_file
 from farm.project.manifest import manifest_file, read_project
+from farm.project.tuning_file import read_tuning
 from farm.spec.kernels import Kernel, check_shard_count, read_source, resolve_targets
 from workers.spec.languages.cuda import Cuda
 
@@ -48,7 +49,7 @@ def build_manifest(
         raise UsageError("--locked verifies the lock file and --write-lock replaces it: give one of them")
     if lock_file and not (locked or writes_lock):
         raise UsageError("--lock-file needs --locked or --write-lock")
-    project, kernels, graphs = read_project(manifest, targets or ())
+    project, kernels, graphs, _ = read_project(manifest, targets or ())
     if emulate:
         kernels = list(map(_emulated, kernels))
     lock_file = lock_file or manifest_file(manifest).with_suffix(".lock")
@@ -100,6 +101,7 @@ def compile_files(
     include_dir: flags.IncludeDir = None,
     instantiate: flags.Instantiate = None,
     cuda_flag: flags.CudaFlag = None,
+    tuning_file: flags.TuningFile = None,
     entry: flags.Entry = None,
     tile_sizes: flags.TileSizes = None,
     unroll_factors: flags.UnrollFactors = None,
@@ -149,6 +151,8 @@ def compile_files(
             kernels += kernels_in(language, source, dict.fromkeys(resolved, own), dict.fromkeys(resolved, options))
         else:
             kernels.append(kernel_from_file(file, resolved, options, weights or None))
+    if tuning_file:
+        kernels = list(map(read_tuning(tuning_file).applied_to, kernels))
     farm_choice = FarmChoice.from_flags(
         server, store, db, jobs, priority=priority, has_fallback=bool(fallback), is_read_only=read_only
     )

@@ -11,6 +11,7 @@ from api.cli.farm_choice import FarmChoice
 from api.cli.model_lines import explained_models
 from api.cli.output import counted, print_json
 from api.cli.progress import report_failures
+from api.cli.tuning_lines import stale_lines, tuned_lines
 from farm.project.manifest import read_manifest, read_project
 from farm.spec.reports import printable
 from farm.spec.status import Cause, ExplainedResult, Explanation, Lookup, LookupResult
@@ -52,9 +53,11 @@ def explain(
     as_json: flags.Json = False,
 ) -> None:
     """For each miss, say how it differs from that kernel's last build. List each model's kernels."""
-    project, kernels, _ = read_project(manifest, targets or ())
+    project, kernels, *_ = read_project(manifest, targets or ())
     with FarmChoice.from_flags(server, store, db, project=project).open() as farm:
         found = farm.explain_misses(kernels)
+        tuned = [kernel for kernel in kernels if any(options.tuning for options in kernel.shards.values())]
+        described = farm.look_up(tuned, with_metadata=True).results if tuned and not as_json else []
     report_failures(found.results, kernels)
     if as_json:
         print_json(found)
@@ -68,6 +71,8 @@ def explain(
         print(*_kernel_lines(results, _MAX_LISTED_ALIKE), printable(textwrap.indent(causes, "  ")), "", sep="\n")
     for paragraph in explained_models(found.results):
         print(paragraph)
+    for line in (*tuned_lines(described), *stale_lines(described)):
+        print(line)
     print(_summary(found))
 
 

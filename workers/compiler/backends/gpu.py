@@ -1,27 +1,38 @@
 """What every GPU backend starts with: the schedule and gpu stages, and the lowering of their `gpu.module`."""
 
 import io
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, body_of, definitions_in, ops_in, symbol_of
-from workers.compiler.kernels.kernel import ALIGNMENT, KernelModule
+from workers.compiler.kernels.kernel import ALIGNMENT, Kernel, KernelGroup, KernelModule
 from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS
+from workers.compiler.schedules.gpu.groups import SharedLaunch
+from workers.compiler.schedules.gpu.registry import SCHEDULES
+from workers.compiler.schedules.gpu.schedule import GpuSchedule
 from workers.compiler.schedules.gpu.stage import (
     Definition,
     DeviceModule,
     GpuPlan,
+    _plan,
     define_primitives,
     plan_kernels,
     to_gpu,
 )
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
+from workers.compiler.schedules.tuning import Candidates, granted, tunable, tuned_name, wishes_for
 from workers.compiler.stages import Input, Stage
 from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS
 from workers.spec.options import Options
 from workers.spec.targets import Target
+from workers.spec.tuning import Tuning
+
+# The best guesses come first, and the tuner is shown this many for a kernel.
+_MAX_LISTED = 48
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,16 @@ class _Settings:
     target: GpuTarget
     # If set, a program whose types already show that it is too large for 32-bit indices gets 64-bit ones.
     may_widen: bool
+    tuning: Tuning
+
+    def target_for(self, loops: KernelModule) -> GpuTarget:
+        return replace(self.target, index_64bit=True) if self.may_widen and loops.has_huge_tensors else self.target
+
+
+@dataclass(frozen=True)
+class _TunedPlan(GpuPlan):
+    # These kernels got the configurations that the option `tuning` asks for.
+    tuned: tuple[str, ...] = ()
 
 
 def _settings(target: Target, options: Options) -> _Settings:
@@ -39,12 +60,36 @@ def _settings(target: Target, options: Options) -> _Settings:
     return _Settings(
         GpuTarget(hardware, device, target.features, instructions, tile_size, unroll_factor, options.index_64bit),
         options.widens_on(target),
+        options.tuning,
     )
 
 
 def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:
-    widens = settings.may_widen and loops.has_huge_tensors
-    return plan_kernels(loops, replace(settings.target, index_64bit=True) if widens else settings.target)
+    target = settings.target_for(loops)
+    defaults = plan_kernels(loops, target)
+    plans, tuned = list(defaults.kernels), []
+    for number, wish in enumerate(wishes_for(loops.kernels, settings.tuning)):
+        kernel = loops.kernels[number]
+        if wish and (config := next(granted(wish, _offers(kernel, target), kernel, target), None)):
+            plans[number] = _plan(kernel, config, target)
+            tuned.append(tuned_name(kernel))
+    return replace(_TunedPlan(**vars(defaults)), kernels=tuple(plans), tuned=tuple(tuned))
+
+
+def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[GpuSchedule[Any]]:
+    return (
+        SharedLaunch.candidates(kernel, target)
+        if isinstance(kernel, KernelGroup)
+        else SCHEDULES.candidates(kernel, target)
+    )
+
+
+def _list_candidates(loops: KernelModule, settings: _Settings) -> Candidates:
+    target, listed = settings.target_for(loops), []
+    for kernel in loops.kernels:
+        default, *others = itertools.islice(_offers(kernel, target), _MAX_LISTED)
+        listed.append(tunable(tuned_name(kernel), kernel, default, others, target))
+    return Candidates(listed)
 
 
 def fingerprint(module: DeviceModule) -> object:
@@ -58,6 +103,7 @@ def fingerprint(module: DeviceModule) -> object:
 
 
 SCHEDULE = Stage("schedule", _schedule, _settings, fingerprint=lambda plan: plan, suffix="txt")
+CANDIDATES = Stage("candidates", _list_candidates, _settings, inputs=(Input("loops"),), suffix="txt")
 GPU_STAGES = (SCHEDULE, Stage("gpu", to_gpu, inputs=(Input("loops"), Input("schedule"))))
 
 

@@ -1,10 +1,12 @@
 """Emits the runs of kernels in host code: launches through the runtime for a GPU, and plain calls for a CPU."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workers.compiler.frontend.graph.host_calls import HostCalls
+from workers.compiler.host.timers import timed
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import POINTER, Value
 from workers.compiler.ir.integers import Unsigned
@@ -28,11 +30,12 @@ class Launch:
 class Launcher:
     """After a failure, buffers may be null, so no kernel may run. A CPU's calls are collected to share that test."""
 
-    def __init__(self, host: HostCalls, grids: Sequence[Grid] | None, *, prints: bool) -> None:
+    def __init__(self, host: HostCalls, grids: Sequence[Grid] | None, *, prints: bool, has_timers: bool) -> None:
         """`grids` has each kernel's grid on a GPU. It is None for a CPU."""
         self._host = host
         self._grids = grids
         self._prints = prints
+        self._has_timers = has_timers
         self._waiting: list[Launch] = []
         # These are the sizes of the launches' own workspaces, where None is a dynamic one.
         self.workspace_sizes: set[int | None] = set()
@@ -72,7 +75,11 @@ class Launcher:
     def flush(self) -> None:
         def call_all() -> None:
             while self._waiting:
-                self._call(self._waiting.pop(0))
+                launch = self._waiting.pop(0)
+                if self._has_timers:
+                    timed(launch.number, functools.partial(self._call, launch))
+                else:
+                    self._call(launch)
 
         if self._waiting:
             back.branch(self._host.is_running(), call_all)

@@ -26,6 +26,7 @@ from workers.compiler.host.cpu_library import cpu_artifacts
 from workers.compiler.host.launches import Launcher
 from workers.compiler.host.lowering import OpLowering
 from workers.compiler.host.support import support_object
+from workers.compiler.host.timers import declare_timers, timers_object
 from workers.compiler.ir.buffers import as_buffer, element_of, pointer_to
 from workers.compiler.ir.contexts import back, to_llvm_ir
 from workers.compiler.ir.core import (
@@ -65,6 +66,8 @@ class HostSettings:
     prints: bool
     # If this is set, the refusal has the code TOO_LARGE, which sends the runtime to the kernel's 64-bit variant.
     has_64bit_variant: bool = False
+    # If this is set, each of a CPU's kernels is timed.
+    has_timers: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ def _compile(loops: Loops, grids: Sequence[Grid] | None, settings: HostSettings)
     module = llvm.parse(to_llvm_ir(program.module), machine)
     data = [_data_object(_data_name(program, number), each, machine) for number, each in enumerate(program.data)]
     objects = [llvm.emit_object(module, machine), *data, support_object(settings.triple)]
+    objects += [timers_object(len(loops.kernels), machine)] if settings.has_timers else []
     return HostCode(module, {}, objects, loops.footprint.workspace_with(rewriter.launcher.workspace_sizes))
 
 
@@ -153,7 +157,7 @@ class _Rewriter:
         # A CPU's host code can load from a buffer itself, which is worth it where an iteration takes nanoseconds.
         is_static = all(static_count(each) is not None for each in program.signature.arguments)
         reads_directly = grids is None and is_static and loops.footprint.largest_static <= _MAX_SMALL_TENSOR
-        self.launcher = launcher = Launcher(self._host, grids, prints=settings.prints)
+        self.launcher = launcher = Launcher(self._host, grids, prints=settings.prints, has_timers=settings.has_timers)
         self._ops = OpLowering(self._function, self._host, self._kernels, launcher, reads_directly=reads_directly)
 
     def run(self) -> None:
@@ -177,6 +181,9 @@ class _Rewriter:
                 with back.at(op):
                     replace(op, [self._text(op.attributes["text"].value)])
         self._host.declare_called(self._program.module)
+        if self._settings.has_timers:
+            with back.at(body_of(self._program.module)):
+                declare_timers()
         # A model's kernels have been renamed since the host program declared them.
         for op in ops_in(body_of(self._program.module)):
             if symbol_of(op) in self._kernels:

@@ -33,6 +33,11 @@ def name_of(kernel: Kernel, description: bytes) -> str:
     return f"farm_{kind}_{digest_of(description)[:_NAME_DIGITS]}"
 
 
+def is_named_by_contents(kernel: Kernel) -> bool:
+    """Whether the kernel has its name from `name_of`. Any other name ends in `_kernel_` and a small number."""
+    return bool(re.search(rf"_[0-9a-f]{{{_NAME_DIGITS}}}$", kernel.name))
+
+
 def load(descriptions: Sequence[bytes]) -> KernelModule:
     """Make a module of the described kernels, in their order."""
     module = back.module()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from workers.compiler.chains import codegen_of
 from workers.compiler.failures import failure_of
 from workers.compiler.host.cpu_library import model_artifacts
-from workers.compiler.outcomes import emulation_metadata
+from workers.compiler.outcomes import emulation_metadata, tuning_metadata
 from workers.spec.messages import CompileRequest, Outcome
 from workers.spec.targets import TARGETS
 
@@ -18,6 +18,9 @@ def assemble(request: CompileRequest, host: Outcome, kernels: Sequence[Outcome])
     started, target = time.perf_counter(), TARGETS[request.target]
     options = request.options.for_target(target)
     artifacts, metadata = dict(host.artifacts), dict(host.metadata)
+    # A CPU's host code is shared by shards that differ only in their tuning.
+    metadata["options"] = options.keyed(target)
+    metadata |= tuning_metadata(request, [name for each in kernels for name in each.metadata.get("tuned", ())])
     objects = [each.artifacts["object"] for each in kernels]
     metadata["device_functions"] = [function for each in kernels for function in each.metadata["device_functions"]]
     try:

@@ -11,7 +11,15 @@ from typing import Any
 from workers.compiler.chains import host_chain, kernel_chain
 from workers.compiler.kernels import descriptions
 from workers.compiler.models.plan import load_loops
-from workers.compiler.outcomes import Contents, Values, carries_ir, outcome_of, target_metadata
+from workers.compiler.outcomes import (
+    Contents,
+    Values,
+    candidates_metadata,
+    carries_ir,
+    outcome_of,
+    target_metadata,
+    tuned_kernels,
+)
 from workers.compiler.runner import Announce, Result, Runner, Step
 from workers.compiler.stages import Stage
 from workers.spec.messages import CompileRequest, Outcome
@@ -43,10 +51,11 @@ def host_results(plan: bytes, compiles: Sequence[CompileRequest], announce: Anno
 
 
 def _kernel_contents(values: Values) -> Contents:
+    metadata: dict[str, Any] = {"tuned": tuned} if (tuned := tuned_kernels(values)) else {}
     if "device" not in values:
-        return {"object": values["cpu"].object_file}, {"device_functions": []}
+        return {"object": values["cpu"].object_file}, metadata | {"device_functions": []}
     artifacts = dict(values["device"].artifacts)
-    metadata: dict[str, Any] = {"device_functions": values["device"].functions}
+    metadata["device_functions"] = values["device"].functions
     if "emulation" in values:
         artifacts["emulation"] = values["emulation"].object_file
         metadata["emulated_shared_memory"] = values["emulation"].shared_memory
@@ -57,4 +66,6 @@ def _host_contents(request: CompileRequest, values: Values) -> Contents:
     loops = values["loops"]
     ir = {"mlir": loops.ir} if carries_ir(request) else {}
     workspace = {"workspace_bytes": values["host"].workspace_bytes}
-    return values["host"].artifacts | ir, loops.metadata | workspace | target_metadata(request)
+    return values["host"].artifacts | ir, loops.metadata | workspace | target_metadata(request) | candidates_metadata(
+        values
+    )

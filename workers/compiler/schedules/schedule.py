@@ -3,14 +3,14 @@
 A schedule is a frozen dataclass, and each instance is one configuration, such as `TiledMatmul(rows=64, ...)`.
 It lists its configurations for a kernel and a target, and each of those emits the kernel's loops.
 
-Nothing is tuned today: a build always takes the default, which is the first configuration that can be emitted. The
-fields are plain numbers and booleans, so that a tuned configuration could be stored as JSON and be part of a key.
+A build takes the default, which is the first configuration that can be emitted, unless the option `tuning` picks
+another of them: see `tuning.py`. So every configuration that is offered must be right, and not only the first.
 """
 
 import abc
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from workers.compiler.kernels.kernel import Kernel
 
@@ -18,6 +18,12 @@ KernelT = TypeVar("KernelT", bound=Kernel)
 TargetT = TypeVar("TargetT")
 ContextT = TypeVar("ContextT")
 ScheduleT = TypeVar("ScheduleT", bound="Schedule[Any, Any, Any]")
+# A knob lists changes that exclude each other. Each change has new values for the same fields.
+Knob: TypeAlias = list[dict[str, Any]]
+
+
+def knob(field: str, values: Iterable[object]) -> Knob:
+    return [{field: value} for value in dict.fromkeys(values)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,13 @@ class Schedule(abc.ABC, Generic[KernelT, TargetT, ContextT]):
     @abc.abstractmethod
     def emit(self, kernel: KernelT, context: ContextT) -> object:
         """Emit the kernel's loops at the current insertion point."""
+
+    def knobs(self, kernel: KernelT, target: TargetT) -> list[Knob]:
+        """Return the changes to this configuration that are worth timing. Any mix of one from each knob must fit.
+
+        This offers a product of choices, which would be too long for `candidates`. No two knobs share a field.
+        """
+        return []
 
     def to_json(self) -> dict[str, Any]:
         return {"schedule": type(self).__name__, **dataclasses.asdict(self)}

@@ -12,10 +12,12 @@ COMMON_OPTIONS = frozenset(
         "jit",
         "specialize",
         "max_variants",
+        "tuning",
+        "for_tuning",
     }
 )
-# Of those, the stages from `schedule` on read none but `enable_ftz`, so the others stay out of a kernel's key.
-PROGRAM_OPTIONS = COMMON_OPTIONS - {"enable_ftz"}
+# Of those, the stages from `schedule` on read only these two, so the others stay out of a kernel's key.
+PROGRAM_OPTIONS = COMMON_OPTIONS - {"enable_ftz", "tuning"}
 GPU_OPTIONS = COMMON_OPTIONS | {
     "tile_sizes",
     "unroll_factors",

@@ -38,6 +38,8 @@ VALUES = {
     "jit_i64_indexed_for_large_tensors": [False, True],
     "specialize": [None, "shapes"],
     "max_variants": [None, 2],
+    "tuning.farm_map_0.grain": [None, 1, True],
+    "for_tuning": [False, True],
     "embed_memref_prints": [False, True],
     "emulate": [False, True],
     **{name: [True, False] for name in SWITCHES},

@@ -19,9 +19,10 @@ from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.ir.marks import SIMD, TRANSPOSE
 from workers.compiler.kernels.body import ReductionLoop
 from workers.compiler.kernels.kernel import Forall
-from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, stack_array
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, stack_array, widths_near
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer, reversed_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.lanes import Address, Lanes, Ramp, as_integer, is_uniform
 from workers.compiler.schedules.vectorize.loops import NO_UNROLL, ONE, Carried, StripMining, for_each, loop
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -49,6 +50,9 @@ class SimdLoops(CpuSchedule[Forall]):
         if target.options.vectorize:
             yield cls(target.lanes(4), None if target.options.peel else target.cpu.min_masked_bytes)
         yield cls(1)
+
+    def vector_knobs(self, kernel: Forall, target: CpuTarget) -> list[Knob]:
+        return [knob("vector_width", [] if target.options.vector_size else widths_near(self.vector_width, 2, 0.5))]
 
     def cost_per_term(self, kernel: Forall) -> int:
         return _STEP_COST

@@ -6,7 +6,8 @@ NAME_units(parameters..., start, stop)  This holds the schedule's loops, for a r
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.compiler.ir.contexts import back
@@ -20,9 +21,6 @@ from workers.compiler.schedules.vectorize.loops import when
 from workers.compiler.schedules.vectorize.nest import Nest
 from workers.compiler.schedules.vectorize.vectorizer import CannotVectorize
 from workers.compiler.tools.native import POOL
-
-# Waking a thread takes some ten microseconds, so each must get at least this much work, in `work`'s units.
-_WORK_PER_THREAD = 2**19
 
 
 def loops_function_name(kernel: LoopNest) -> str:
@@ -39,10 +37,10 @@ def declare_support(module: Op) -> None:
             back.declare(name, [operand.type for operand in calls[name].operands])
 
 
-def emit_functions(kernel: LoopNest, target: CpuTarget) -> CpuSchedule[Any]:
-    """Emit a kernel's functions, and return the configuration that its loops have."""
+def emit_functions(kernel: LoopNest, target: CpuTarget, tuned: Sequence[CpuSchedule[Any]] = ()) -> CpuSchedule[Any]:
+    """Emit a kernel's functions, and return the configuration that its loops have. Those in `tuned` are tried first."""
     types, loops_name = kernel.parameter_types(POINTER, "i64"), loops_function_name(kernel)
-    config = _emit_loops(kernel, target, types)
+    config = _emit_loops(kernel, itertools.chain(tuned, SCHEDULES.candidates(kernel, target)), types)
 
     def task(record: Value, *tile_range: Value) -> None:
         back.call(loops_name, [*(back.load_word(record, *each) for each in enumerate(types)), *tile_range])
@@ -51,7 +49,7 @@ def emit_functions(kernel: LoopNest, target: CpuTarget) -> CpuSchedule[Any]:
         nest = Nest(kernel, parameters)
         # This only counts the tiles. Their loops are not emitted again, since no range of them is asked for.
         tiles = config.emit(kernel, nest)
-        threads, tile_count = config.work(kernel, nest) // _WORK_PER_THREAD, tiles.count.typed("i64")
+        threads, tile_count = config.work(kernel, nest) // config.grain, tiles.count.typed("i64")
         if not target.options.multithread or (threads.known is not None and threads.known < 2):
             back.call(loops_name, [*parameters, back.constant(0), tile_count])
             return
@@ -73,9 +71,9 @@ def emit_functions(kernel: LoopNest, target: CpuTarget) -> CpuSchedule[Any]:
     return config
 
 
-def _emit_loops(kernel: LoopNest, target: CpuTarget, types: Sequence[str]) -> CpuSchedule[Any]:
+def _emit_loops(kernel: LoopNest, configs: Iterable[CpuSchedule[Any]], types: Sequence[str]) -> CpuSchedule[Any]:
     """Emit the first configuration that the body allows, and return it. Every kernel's last candidate is scalar."""
-    for config in SCHEDULES.candidates(kernel, target):
+    for config in configs:
 
         def run_range(*parameters: Value, config: CpuSchedule[Any] = config) -> None:
             tiles = config.emit(kernel, Nest(kernel, parameters))

@@ -22,10 +22,19 @@ from workers.compiler.ir.vectors import shuffle, vector_of
 from workers.compiler.kernels.body import ReductionLoop, Subgraph
 from workers.compiler.kernels.kernel import FusedRowReduction
 from workers.compiler.schedules.cpu.kept_values import Pass, plan_passes
-from workers.compiler.schedules.cpu.reduction import row_accumulators
-from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, stack_array, strips_of
+from workers.compiler.schedules.cpu.reduction import other_row_accumulators, row_accumulators
+from workers.compiler.schedules.cpu.schedule import (
+    CpuSchedule,
+    Tiles,
+    fitted,
+    peeling_knob,
+    stack_array,
+    strips_of,
+    widths_near,
+)
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import MAX_SHUFFLED_STRIDE, CpuVectorizer, cpu_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.lanes import Address
 from workers.compiler.schedules.vectorize.loops import ONE, ZERO, Carried, StripMining, for_each
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -56,6 +65,19 @@ class RowPasses(CpuSchedule[FusedRowReduction]):
             in_long_pass = accumulators if target.options.reduction_1d_tile_size else min(width, accumulators)
             yield cls(width, accumulators, in_long_pass, target.peels(kernel))
         yield cls(1)
+
+    def vector_knobs(self, kernel: FusedRowReduction, target: CpuTarget) -> list[Knob]:
+        # A kept row is padded to the short pass's width, so the long pass may not be wider than that.
+        others = other_row_accumulators(kernel, target, self.accumulators)
+        pairs = [(each, min(each, self.long_pass_accumulators)) for each in others]
+        pairs += [
+            (self.accumulators, each) for each in (*others, self.accumulators) if others and each <= self.accumulators
+        ]
+        return [
+            [{"accumulators": short, "long_pass_accumulators": long} for short, long in dict.fromkeys(pairs)],
+            knob("vector_width", [] if target.options.vector_size else widths_near(self.vector_width, 2)),
+            peeling_knob(target, kernel.extents[-1], self.vector_width),
+        ]
 
     def emit(self, kernel: FusedRowReduction, nest: Nest) -> Tiles:
         return _Emitter(self, kernel, nest).tiles

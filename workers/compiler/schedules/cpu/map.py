@@ -11,9 +11,10 @@ from typing import Self
 
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import Map
-from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, strips_of
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, peeling_knob, strips_of, widths_near
 from workers.compiler.schedules.cpu.target import SMALL_BODY_OPS, CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import strip_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.loops import NO_UNROLL, Carried, StripMining, unrolled
 from workers.compiler.schedules.vectorize.nest import Nest
 
@@ -33,6 +34,15 @@ class StripMinedMap(CpuSchedule[Map]):
         if (width := target.vector_width(kernel)) > 1:
             yield cls(width, target.peels(kernel), is_unrolled=len(kernel.body.ops) <= SMALL_BODY_OPS // 4)
         yield cls(1)
+
+    def vector_knobs(self, kernel: Map, target: CpuTarget) -> list[Knob]:
+        widths = [] if target.options.vector_size else widths_near(self.vector_width, 2, 4, 0.5)
+        return [
+            knob("vector_width", widths),
+            knob("is_unrolled", (False, True)),
+            peeling_knob(target, (kernel.count, *kernel.extents)[-1], self.vector_width),
+            knob("chunk", [1024]),
+        ]
 
     def emit(self, kernel: Map, nest: Nest) -> Tiles:
         nest.collapse_loops()

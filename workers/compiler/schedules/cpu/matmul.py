@@ -10,6 +10,7 @@ Packing runs the right operand's prologue, so whatever has fused in front of it 
 never packed: the front end leaves it in memory, and two tables give the microkernel the offset of each row and each k.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -23,6 +24,7 @@ from workers.compiler.kernels.kernel import Contraction
 from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, call_microkernel, clear, stack_array
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer, cpu_lanes, strip_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.lanes import Address, Ramp, as_integer
 from workers.compiler.schedules.vectorize.loops import ONE, ZERO, Carried, StripMining, for_each, when
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -43,17 +45,31 @@ _MAX_SHALLOW_DEPTH = 16
 # With fewer rows than this, the time goes to reading the right operand, and does not shrink any further.
 _MEMORY_BOUND_ROWS = 8
 _OFFSET_LANES = 8
+# The tuner tries these. The largest tile of the widest panel still fits the stack that the manual asks for.
+_OTHER_TILE_ROWS, _OTHER_K_BLOCKS, _OTHER_PANEL_VECTORS = (
+    (12, 24, 48, 96, 192, 384, 768),
+    (128, 64, 32),
+    (1, 2, 3, 4, 6, 8),
+)
 
 
 @dataclass(frozen=True)
 class BlockedMatmul(CpuSchedule[Contraction]):
-    """`vector_width` is that of the packing and of the epilogue. The other fields choose the microkernel."""
+    """`vector_width` is that of the packing and of the epilogue. The next three fields choose the microkernel."""
 
     kernel_types = (Contraction,)
 
     vector_bytes: int
     panel_vectors: int
     band_rows: int
+    # A tile has about this many rows at most. With 0, that depends on the right operand's layout and on K.
+    tile_rows: int = 0
+    # A shorter block keeps the panel in a nearer cache. A longer one would raise the bound on the rounding error.
+    k_block: int = _K_BLOCK
+    # This says whether a right operand that could be read where it lies is packed: "auto", "always" or "never".
+    packs: str = "auto"
+    # Consecutive tiles go along the result's "rows" or down its "columns". With "auto", the operands' sizes decide.
+    order: str = "auto"
 
     @classmethod
     def candidates(cls, kernel: Contraction, target: CpuTarget) -> Iterator[Self]:
@@ -67,6 +83,29 @@ class BlockedMatmul(CpuSchedule[Contraction]):
         if not kernel.body.is_complex and not kernel.has_complex_access:
             yield cls(lanes, cpu.vector_bytes, vectors, rows)
         yield cls(1, cpu.vector_bytes, vectors, rows)
+
+    def vector_knobs(self, kernel: Contraction, target: CpuTarget) -> list[Knob]:
+        assert kernel.cpu_operands
+        layout, depth = kernel.cpu_operands.rhs_layout, kernel.body.reductions[0].static_length or math.inf
+        rows, columns = (size if isinstance(size, int) else math.inf for size in kernel.extents[1:])
+        lanes = self.vector_bytes // ARITHMETIC[kernel.cpu_operands.arithmetic].bytes
+        # The front end has fixed the width of the panels that it packs.
+        widths = [self.panel_vectors] if layout is RhsLayout.PANELS else _OTHER_PANEL_VECTORS
+        microkernels = []
+        for vectors in (each for each in widths if (each - 1) * lanes < columns):
+            # Beside the sums, the registers hold a row of the panel and an element of the left operand.
+            most = min((target.cpu.vector_registers - 1) // vectors - 1, MAX_BAND_ROWS)
+            heights = {most, 4, self.band_rows - 1} if vectors == self.panel_vectors else {most}
+            fitting = sorted({int(min(each, rows)) for each in heights if 1 <= each <= most})
+            microkernels += [{"panel_vectors": vectors, "band_rows": each} for each in fitting if each]
+        has_tiles = rows > _MAX_UNPACKED_ROWS
+        return [
+            microkernels,
+            knob("tile_rows", [each for each in _OTHER_TILE_ROWS if has_tiles and each < 2 * rows]),
+            knob("k_block", [each for each in _OTHER_K_BLOCKS if each < depth]),
+            knob("packs", () if layout in (RhsLayout.PANELS, RhsLayout.COLUMNS) else ("never", "always")),
+            knob("order", ("rows", "columns") if has_tiles and columns > lanes else ()),
+        ]
 
     def work(self, kernel: Contraction, nest: Nest) -> Unsigned:
         batches, rows, columns = nest.extents
@@ -94,6 +133,7 @@ class _Emitter:
         assert operands
         self._nest, self._kernel, self._layout = nest, kernel, operands.rhs_layout
         self._lhs, self._rhs = kernel.operands
+        self._config, self._k_block = config, config.k_block
         self._multiply = Multiply(operands.arithmetic, config.vector_bytes, config.panel_vectors, config.band_rows)
         self._word, self._bytes = str(self._rhs.values[0].type), ARITHMETIC[operands.arithmetic].bytes
         self._total = kernel.body.reductions[0].totals[0]
@@ -105,6 +145,8 @@ class _Emitter:
         self._is_shallow = (kernel.body.reductions[0].static_length or _K_BLOCK) <= _MAX_SHALLOW_DEPTH
         if self._is_shallow and self._layout is not RhsLayout.COLUMNS:
             least = most = _MAX_UNPACKED_ROWS
+        if config.tile_rows:
+            least = most = config.tile_rows
         for_threads = Unsigned(_MIN_TILES).divided_up(batches * self._panels).at_most(self._rows // least)
         bands = self._rows.divided_up(self._rows.divided_up(most).at_least(for_threads) * config.band_rows)
         self._tile_rows = bands * config.band_rows
@@ -114,15 +156,17 @@ class _Emitter:
 
     def _prepare(self) -> None:
         self._sums = stack_array(str(self._total.type), self._max_rows * self._panel_width)
-        self._row_offsets, self._k_offsets = stack_array("i64", self._max_rows), stack_array("i64", _K_BLOCK)
-        self._packed = stack_array(self._word, _K_BLOCK * self._panel_width)
-        self._staged = stack_array(self._word, _K_BLOCK * self._multiply.lanes)
+        self._row_offsets, self._k_offsets = stack_array("i64", self._max_rows), stack_array("i64", self._k_block)
+        self._packed = stack_array(self._word, self._k_block * self._panel_width)
+        self._staged = stack_array(self._word, self._k_block * self._multiply.lanes)
         self._depth = self._nest.reduction_length(cpu_lanes(), ZERO)
 
     def _tile(self, counters: Sequence[Unsigned]) -> None:
         batch, number = counters
         # Consecutive tiles share their part of the larger operand, so that it is read once, and by one thread.
         is_by_rows = Bit(self._is_shallow) | (self._rows > self._columns * 2)
+        if self._config.order != "auto":
+            is_by_rows = Bit(self._config.order == "rows")
         down = Unsigned.of(is_by_rows.select(number // self._panels, number % self._tiles_down))
         across = Unsigned.of(is_by_rows.select(number % self._panels, number // self._tiles_down))
         top, left = down * self._tile_rows, across * self._panel_width
@@ -131,8 +175,8 @@ class _Emitter:
         columns = Unsigned(self._panel_width) if is_whole else (self._columns - left).at_most(self._panel_width)
 
         def k_block(first_k: Unsigned) -> None:
-            is_full = self._depth.is_multiple_of(_K_BLOCK)
-            depth = Unsigned(_K_BLOCK) if is_full else (self._depth - first_k).at_most(_K_BLOCK)
+            is_full = self._depth.is_multiple_of(self._k_block)
+            depth = Unsigned(self._k_block) if is_full else (self._depth - first_k).at_most(self._k_block)
             lhs = self._list_k_offsets(batch, first_k, depth)
             block, ahead = self._rhs_block([batch, ZERO, left], rows, columns, first_k, depth)
             operands = (lhs, self._row_offsets, self._k_offsets, block.pointer, block.stride)
@@ -141,7 +185,7 @@ class _Emitter:
 
         def multiply() -> None:
             self._list_row_offsets(batch, top, rows)
-            for_each(0, self._depth, _K_BLOCK, k_block)
+            for_each(0, self._depth, self._k_block, k_block)
 
         when(self._depth > 0, multiply, lambda: clear(self._sums, rows * (self._panel_width * self._bytes)))
         self._finish([batch, top, left], rows, columns)
@@ -197,6 +241,8 @@ class _Emitter:
             return in_place, following
         # The microkernel reads a panel's whole width, so the last panel of a matrix may have to be packed.
         is_cheap = (rows <= _MAX_UNPACKED_ROWS) | (in_place.stride <= self._panel_width)
+        if self._config.packs != "auto":
+            is_cheap = Bit(self._config.packs == "never")
         stays = is_cheap & columns.equals(self._panel_width)
         when(~stays, lambda: self._pack(corner, columns, first_k, depth))
         # After a panel's last block, the next to be read is the first of the next panel.
@@ -247,7 +293,7 @@ class _Emitter:
 
                 def stage(k: Unsigned, active: Unsigned | None, _: Carried) -> None:
                     values = self._nest.matmul_operand(strip_lanes(width, active), self._rhs, at, first_k + k, None)
-                    full.store(Address(self._staged, full.ramp(column * _K_BLOCK + k, ONE), self._bytes), values)
+                    full.store(Address(self._staged, full.ramp(column * self._k_block + k, ONE), self._bytes), values)
 
                 StripMining(width).run(ZERO, depth, stage, is_exact=self._depth.is_multiple_of(width))
 
@@ -255,7 +301,7 @@ class _Emitter:
             destination = back.offset(self._packed, first.typed("i64"), self._word)
             transpose = Transpose("f64" if self._bytes == 8 else "f32", self._multiply.vector_bytes)
             call_microkernel(
-                transpose, [depth, self._staged, Unsigned(_K_BLOCK), destination, Unsigned(self._panel_width)]
+                transpose, [depth, self._staged, Unsigned(self._k_block), destination, Unsigned(self._panel_width)]
             )
 
         self._clear_if_narrow(columns, depth)

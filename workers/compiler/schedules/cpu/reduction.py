@@ -11,9 +11,10 @@ from typing import Self
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import ColumnReduction, Contraction, Reduction, RowReduction
 from workers.compiler.schedules.cpu.map import row_chunks
-from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, strips_of
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, fitted, peeling_knob, strips_of, widths_near
 from workers.compiler.schedules.cpu.target import SMALL_BODY_OPS, CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.nest import Nest
 from workers.compiler.schedules.vectorize.reduction import ReductionPlan
 from workers.spec.cpu_options import MAX_LANES
@@ -35,6 +36,10 @@ class VectorRows(CpuSchedule[Reduction]):
         if target.may_vectorize(kernel):
             yield cls(row_accumulators(kernel, target), target.peels(kernel))
         yield cls(1)
+
+    def vector_knobs(self, kernel: Reduction, target: CpuTarget) -> list[Knob]:
+        widths = knob("vector_width", other_row_accumulators(kernel, target, self.vector_width))
+        return [widths, peeling_knob(target, kernel.body.max_terms, self.vector_width)]
 
     def emit(self, kernel: Reduction, nest: Nest) -> Tiles:
         nest.collapse_loops()
@@ -61,6 +66,11 @@ class VectorColumns(CpuSchedule[Reduction]):
             yield cls(tile_sizes[1] if tile_sizes else default_lanes, target.peels(kernel))
         yield cls(1)
 
+    def vector_knobs(self, kernel: Reduction, target: CpuTarget) -> list[Knob]:
+        is_fixed = target.options.reduction_2d_tile_sizes or target.options.vector_size
+        widths = knob("vector_width", [] if is_fixed else widths_near(self.vector_width, 0.5, 2, 0.25, 4))
+        return [widths, peeling_knob(target, (kernel.count, *kernel.extents)[-1], self.vector_width)]
+
     def emit(self, kernel: Reduction, nest: Nest) -> Tiles:
         nest.collapse_loops()
         width = fitted(self.vector_width, nest.extents[-1])
@@ -72,6 +82,13 @@ def row_accumulators(kernel: Reduction, target: CpuTarget) -> int:
     terms = kernel.body.max_terms
     lanes = target.options.reduction_1d_tile_size or _accumulator_lanes(kernel, target, _ROW_REGISTERS, terms)
     return fitted(lanes, Unsigned(terms)) if terms else lanes
+
+
+def other_row_accumulators(kernel: Reduction, target: CpuTarget, lanes: int) -> list[int]:
+    """Return the other numbers of terms that are worth trying in a reduction that takes `lanes` by default."""
+    if target.options.reduction_1d_tile_size or target.options.vector_size:
+        return []
+    return [fitted(each, Unsigned(kernel.body.max_terms or each)) for each in widths_near(lanes, 0.5, 2, 0.25)]
 
 
 def _accumulator_lanes(kernel: Reduction, target: CpuTarget, registers: int, loop_length: int | None) -> int:

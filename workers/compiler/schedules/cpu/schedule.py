@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from workers.compiler.ir.contexts import back
@@ -11,7 +11,7 @@ from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import Forall, FusedRowReduction, LoopNest
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import cpu_lanes
-from workers.compiler.schedules.schedule import Schedule
+from workers.compiler.schedules.schedule import Knob, Schedule, knob
 from workers.compiler.schedules.vectorize.loops import (
     NO_UNROLL,
     ONE,
@@ -26,11 +26,16 @@ from workers.compiler.schedules.vectorize.nest import Nest
 from workers.compiler.tools.microkernels.linking import symbol_of
 from workers.compiler.tools.microkernels.multiply import Multiply
 from workers.compiler.tools.microkernels.transpose import Transpose
+from workers.spec.cpu_options import MAX_LANES
 
 # A load or a store costs about as much as this many other ops.
 _ACCESS_COST = 4
 # Scalar code takes about this many times as long for each element as vector code does.
 _SCALAR_SLOWDOWN = 8
+# Waking a thread takes some ten microseconds, so each must get at least this much work, in `work`'s units.
+_GRAIN = 2**19
+# Threads that are still spinning after the last kernel pay off on much less. The last of these means one thread.
+_OTHER_GRAINS = (2**13, 2**16, 2**60)
 
 LoopNestT = TypeVar("LoopNestT", bound=LoopNest)
 
@@ -75,6 +80,16 @@ class Tiles:
 class CpuSchedule(Schedule[LoopNestT, CpuTarget, Nest]):
     # The number of lanes. With 1, the code is scalar, which any body allows.
     vector_width: int
+    # Each thread gets at least this much work. The tiles do not depend on it, and so neither do the results.
+    grain: int = field(default=_GRAIN, kw_only=True)
+
+    def knobs(self, kernel: LoopNestT, target: CpuTarget) -> list[Knob]:
+        threads = [knob("grain", _OTHER_GRAINS)] if target.options.multithread else []
+        return threads + (self.vector_knobs(kernel, target) if self.vector_width > 1 else [])
+
+    def vector_knobs(self, kernel: LoopNestT, target: CpuTarget) -> list[Knob]:
+        """Return the schedule's own knobs. What the user has fixed by an option is not among them."""
+        return []
 
     @abc.abstractmethod
     def emit(self, kernel: LoopNestT, nest: Nest) -> Tiles:
@@ -113,6 +128,17 @@ def call_microkernel(function: Multiply | Transpose, arguments: Sequence[Unsigne
 def fitted(width: int, extent: Unsigned) -> int:
     """Narrow a vector width to the smallest power of two that covers a short static loop."""
     return width if extent.known is None else min(width, 1 << max(extent.known - 1, 0).bit_length())
+
+
+def widths_near(width: int, *factors: float) -> list[int]:
+    """Return these multiples of a vector width, as far as they are still vectors and have at most `MAX_LANES`."""
+    return [int(width * factor) for factor in factors if 2 <= width * factor <= MAX_LANES]
+
+
+def peeling_knob(target: CpuTarget, length: object, width: int) -> Knob:
+    """Offer both ways to end a loop of this length, unless it has no short vector at its end."""
+    is_exact = isinstance(length, int) and length % width == 0
+    return [] if is_exact or target.options.peel is not None else knob("is_peeled", (False, True))
 
 
 def strips_of(width: int, is_peeled: bool, annotation: str = NO_UNROLL) -> StripMining:

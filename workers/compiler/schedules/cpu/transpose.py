@@ -15,9 +15,10 @@ from workers.compiler.ir import vectors
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned, replaced
 from workers.compiler.kernels.kernel import Map, Transposition
-from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, stack_array
+from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, stack_array, widths_near
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import cpu_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.lanes import Address, Lanes
 from workers.compiler.schedules.vectorize.loops import ONE, Carried, StripMining, for_each
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -38,6 +39,10 @@ class RegisterTranspose(CpuSchedule[Map]):
     def candidates(cls, kernel: Map, target: CpuTarget) -> Iterator[Self]:
         if target.options.codegen_transpose and _transposition(kernel) and (width := target.vector_width(kernel)) > 1:
             yield from (cls(min(width, _MAX_WIDTH), tile) for tile in (64, 32))
+
+    def vector_knobs(self, kernel: Map, target: CpuTarget) -> list[Knob]:
+        widths = [] if target.options.vector_size else widths_near(self.vector_width, 0.5)
+        return [knob("tile", (_MAX_WIDTH, 128, 256)), knob("vector_width", widths)]
 
     def emit(self, kernel: Map, nest: Nest) -> Tiles:
         transposition, side = _transposition(kernel), self.vector_width

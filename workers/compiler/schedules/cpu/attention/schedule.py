@@ -45,6 +45,7 @@ from workers.compiler.schedules.cpu.attention.products import Matrix, Product, r
 from workers.compiler.schedules.cpu.schedule import CpuSchedule, Tiles, clear, stack_array
 from workers.compiler.schedules.cpu.target import CpuTarget
 from workers.compiler.schedules.cpu.vectorizer import CpuVectorizer, cpu_lanes
+from workers.compiler.schedules.schedule import Knob, knob
 from workers.compiler.schedules.vectorize.lanes import as_integer
 from workers.compiler.schedules.vectorize.loops import ZERO, Carried, for_each, loop, trip_count, when
 from workers.compiler.schedules.vectorize.nest import Nest
@@ -76,6 +77,8 @@ class OnlineSoftmax(CpuSchedule[Attention]):
     pv_vectors: int
     pv_rows: int
     is_peeled: bool = False
+    # A tile has at most this many rows.
+    tile_rows: int = 256
 
     @classmethod
     def candidates(cls, kernel: Attention, target: CpuTarget) -> Iterator[Self]:
@@ -93,6 +96,9 @@ class OnlineSoftmax(CpuSchedule[Attention]):
             qk = microkernel(parts.form.has_bf16_product and width > 1, key_block)
             pv = microkernel(parts.form.has_bf16_weights and width > 1, column_block)
             yield cls(width, cpu.vector_bytes, *qk, *pv, is_peeled=width > 1 and not target.has_masks_for(kernel))
+
+    def vector_knobs(self, kernel: Attention, target: CpuTarget) -> list[Knob]:
+        return [knob("tile_rows", (32, 64, 128))]
 
     def work(self, kernel: Attention, nest: Nest) -> Unsigned:
         return _Emitter(self, kernel.parts, nest).work()
@@ -120,6 +126,7 @@ class _Emitter:
         self._feature_block = _block_size(self._features.length.known, _HEAD_BLOCK)
         self._column_block = _block_size(columns.known, _HEAD_BLOCK)
         self._has_one_block = self._keys.length.known == self._key_block
+        self._most_rows = config.tile_rows
         self._streams = rows <= _MAX_STREAMED_ROWS
         self._qk_kernel = Multiply(config.qk_arithmetic, config.vector_bytes, config.qk_vectors, config.qk_rows)
         self._pv_kernel = Multiply(config.pv_arithmetic, config.vector_bytes, config.pv_vectors, config.pv_rows)
@@ -131,7 +138,7 @@ class _Emitter:
 
     def tiles(self) -> Tiles:
         rows, band = self._rows.length, self._qk_kernel.rows
-        most = min(_TILE_BYTES // (4 * (self._feature_block + self._key_block + self._column_block)), 256)
+        most = min(_TILE_BYTES // (4 * (self._feature_block + self._key_block + self._column_block)), self._most_rows)
         for_threads = Unsigned(_MIN_TILES).divided_up(trip_count(self._batches)).at_most(rows // _MIN_TILE_ROWS)
         self._tile_rows = rows.divided_up(rows.divided_up(most).at_least(for_threads) * band) * band
         self._max_rows = (self._tile_rows.known or most + band) + MAX_BAND_ROWS
