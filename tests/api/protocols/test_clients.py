@@ -2,16 +2,22 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
+import random
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from farm.client.transport import CHECKSUM_HEADER
+from farm.tool_caches.remote_store import RemoteStore
 from tests.support import blob_path, need_program, rows, sha256
+from tests.support.fresh_machine import JAX_COLD, JAX_WARM, run_inductor, run_jax
 from tests.support.server import Server
 from tests.support.services import free_port
 
@@ -20,8 +26,9 @@ SOURCES = {f"unit{number}.c": f"int triple{number}(int x) {{ return 3 * x + {num
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with contextlib.closing(Server(tmp_path_factory.mktemp("clients"))) as running:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("clients"), "--max-blob-size", "32MiB")) as running:
         running.writer, running.reader = running.token("main", "cache-write"), running.token("pulls", "read")
+        running.http.headers["Authorization"] = f"Bearer {running.reader}"
         yield running
 
 
@@ -182,3 +189,122 @@ def test_triton_hits_and_takes_an_outage_or_a_lost_file_for_a_miss(server, tmp_p
     assert build(server.writer, f"http://127.0.0.1:{free_port()}") == build("farm_wrong") == ("False", cubin, 1)
     blob_path(server.home, cubin).unlink()
     assert (build(server.writer), build(server.reader)) == (("False", cubin, 0), ("True", cubin, 0))
+
+
+def test_jax_compiles_nothing_on_a_second_machine(server, tmp_path):
+    assert run_jax(server, tmp_path, "2") == JAX_COLD
+    before = server.metric("farm_lookups_total", namespace="jax", result="hit")
+    assert run_jax(server, tmp_path, "2", FARM_TOKEN=server.reader) == JAX_WARM
+    assert server.metric("farm_lookups_total", namespace="jax", result="hit") == before + 2
+
+
+# This is cheap because it is one process, its graph has no C++, and its C++ has no headers.
+INDUCTOR_SCRIPT = """
+from concurrent.futures import ThreadPoolExecutor
+from torch._inductor.utils import fresh_cache
+
+class Choice(str):
+    hash_key = str.upper
+
+def work(seconds):
+    config.cpp.vec_isa_ok = False
+    torch._dynamo.reset()
+    with fresh_cache():
+        assert torch.compile(lambda x: x @ x)(torch.ones(2, 2)).tolist() == [[2, 2], [2, 2]]
+        assert codecache.CppCodeCache.load('extern "C" int answer() { return 42; }').answer() == 42
+        timings = codecache.PersistentCache().lookup([Choice("a")], "mm", "2x2", lambda _: {Choice("a"): seconds})
+        remote_cache.RemoteFxGraphCache("narrow").put("key", {"width": 1})
+    return take_counts() | {"timings": timings}
+
+cold = work(1.0)
+# Inductor's settings are per thread, and the one call must hold for them all.
+warm = ThreadPoolExecutor().submit(work, 2.0).result()
+
+cache = remote_cache.RemoteFxGraphCache("narrow")
+before = cache.get("key")
+cpu_vec_isa.valid_vec_isa_list().append(cpu_vec_isa.VecAVX2())
+print(json.dumps({"cold": cold, "warm": warm, "with other vectors": [before, cache.get("key")]}))
+"""
+
+
+def test_inductors_graphs_binaries_and_timings_come_from_the_farm(server, tmp_path):
+    assert run_inductor(server, tmp_path, INDUCTOR_SCRIPT, TORCHINDUCTOR_COMPILE_THREADS="1") == {
+        "cold": {"graphs": [0, 1], "autograd": [0, 1], "compiles": 1, "timings": {"a": 1.0}},
+        "warm": {"graphs": [1, 0], "autograd": [1, 0], "compiles": 0, "timings": {"a": 1.0}},
+        "with other vectors": [{"width": 1}, None],
+        "warnings": 0,
+    }
+
+
+@pytest.mark.parametrize("size", [0, 1, 20 * 2**20])
+def test_what_a_writer_puts_a_reader_gets(server, size, caplog):
+    name, data = f"jax/größe {size}?", random.Random(size).randbytes(size)
+    reader = RemoteStore(server.url, server.reader)
+    reader.put(name, data)
+    assert reader.get(name) is None
+    RemoteStore(server.url, server.writer).put(name, data)
+    assert (reader.get(name) == data, caplog.messages) == (True, [])
+
+
+def test_a_refused_write_stops_no_other(server, caplog):
+    store = RemoteStore(server.url, server.token("narrow", "cache-write:jax,cache-write:inductor"))
+    entries = {"triton/a": b"1", "jax/huge": bytes(33 * 2**20), "jax/huge too": bytes(33 * 2**20), "inductor/a": b"2"}
+    for name, data in entries.items():
+        store.put(name, data)
+    assert [store.get(name) for name in entries] == [None, None, None, b"2"]
+    assert ["refused an entry" in text for text in caplog.messages] == [True]
+
+
+def test_a_blob_that_is_damaged_in_the_store_misses_and_is_repaired(server):
+    store = RemoteStore(server.url, server.writer)
+    store.put("jax/damaged", b"machine code")
+    blob_path(server.home, sha256(b"machine code")).write_bytes(b"machine c0de")
+    assert store.get("jax/damaged") is None
+    store.put("jax/damaged", b"machine code")
+    assert store.get("jax/damaged") == b"machine code"
+
+
+def test_the_server_refuses_an_upload_that_was_damaged_on_its_way(server):
+    headers = {"Authorization": f"Bearer {server.writer}", CHECKSUM_HEADER: sha256(b"sent")}
+    assert server.http.put("/jax/garbled", content=b"came", headers=headers).status_code == 400
+    assert server.http.get("/jax/garbled").status_code == 404
+
+
+def test_threads_and_forks_each_get_their_own_answers(server):
+    store = RemoteStore(server.url, server.writer)
+
+    def round_trips(who):
+        for name in (f"jax/{who}/{number}" for number in range(5)):
+            store.put(name, name.encode())
+            assert store.get(name) == name.encode()
+
+    round_trips("parent")
+    with ThreadPoolExecutor(3) as threads:
+        running = threads.map(round_trips, "abc")
+        children = [multiprocessing.get_context("fork").Process(target=round_trips, args=who) for who in "de"]
+        for child in children:
+            child.start()
+        list(running)
+    for child in children:
+        child.join(60)
+    assert [child.exitcode for child in children] == [0, 0]
+
+
+@pytest.mark.parametrize("token", [None, "farm_wrong"])
+def test_a_refused_token_is_a_miss_with_one_warning(server, token, caplog):
+    store = RemoteStore(server.url, token)
+    for _ in range(3):
+        assert store.get("jax/a") is None
+        store.put("jax/a", b"1")
+    assert len(caplog.messages) == 1
+
+
+def test_the_frameworks_entries_are_listed_and_evicted_like_any_other(server):
+    store, names = RemoteStore(server.url, server.writer), ("jax/listed", "inductor/listed")
+    for name in names:
+        store.put(name, name.encode())
+        assert server.http.get("/cache", params={"namespace": name.partition("/")[0]}).status_code == 200
+    assert {"jax", "inductor"} <= server.http.get("/v1/admin/stats").json()["namespaces"].keys()
+    admin = {"Authorization": f"Bearer {server.token('admin', 'admin')}"}
+    server.http.post("/v1/admin/gc", json={"max_size": 1, "grace": 0}, headers=admin).raise_for_status()
+    assert [store.get(name) for name in names] == [None, None]

@@ -7,8 +7,7 @@ from tests.support.server import Server
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    with contextlib.closing(Server(tmp_path_factory.mktemp("tools"), "--max-blob-size", "32MiB")) as running:
+    with contextlib.closing(Server(tmp_path_factory.mktemp("tools"))) as running:
         running.writer = running.token("main", "cache-write:jax,cache-write:inductor")
         running.reader = running.token("pulls", "read")
-        running.http.headers["Authorization"] = f"Bearer {running.reader}"
         yield running

@@ -1,21 +1,18 @@
-"""The client against a real server, and against sockets that fail in each way that a server can."""
+"""The client against sockets that fail in each way that a server can. A real one is in test_clients.py."""
 
 import contextlib
 import logging
-import multiprocessing
 import pickle
-import random
 import socketserver
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from farm.client.transport import CHECKSUM_HEADER
 from farm.tool_caches import machine, remote_store
 from farm.tool_caches.remote_store import RemoteStore
-from tests.support import blob_path, sha256
+from tests.support import sha256
 from tests.support.services import free_port
 
 
@@ -23,64 +20,9 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("size", [0, 1, 20 * 2**20])
-def test_what_a_writer_puts_a_reader_gets(server, size, caplog):
-    name, data = f"jax/größe {size}?", random.Random(size).randbytes(size)
-    reader = RemoteStore(server.url, server.reader)
-    reader.put(name, data)
-    assert reader.get(name) is None
-    RemoteStore(server.url, server.writer).put(name, data)
-    assert (reader.get(name) == data, warnings_in(caplog)) == (True, [])
-
-
-def test_a_refused_write_stops_no_other(server, caplog):
-    store = RemoteStore(server.url, server.writer)
-    entries = {"triton/a": b"1", "jax/huge": bytes(33 * 2**20), "jax/huge too": bytes(33 * 2**20), "inductor/a": b"2"}
-    for name, data in entries.items():
-        store.put(name, data)
-    assert [store.get(name) for name in entries] == [None, None, None, b"2"]
-    assert ["refused an entry" in text for text in warnings_in(caplog)] == [True]
-
-
-def test_a_blob_that_is_damaged_in_the_store_misses_and_is_repaired(server):
-    store = RemoteStore(server.url, server.writer)
-    store.put("jax/damaged", b"machine code")
-    blob_path(server.home, sha256(b"machine code")).write_bytes(b"machine c0de")
-    assert store.get("jax/damaged") is None
-    store.put("jax/damaged", b"machine code")
-    assert store.get("jax/damaged") == b"machine code"
-
-
-def test_the_server_refuses_an_upload_that_was_damaged_on_its_way(server):
-    headers = {"Authorization": f"Bearer {server.writer}", CHECKSUM_HEADER: sha256(b"sent")}
-    assert server.http.put("/jax/garbled", content=b"came", headers=headers).status_code == 400
-    assert server.http.get("/jax/garbled").status_code == 404
-
-
-def test_threads_and_forks_each_get_their_own_answers(server):
-    store = RemoteStore(server.url, server.writer)
-
-    def round_trips(who):
-        for name in (f"jax/{who}/{number}" for number in range(5)):
-            store.put(name, name.encode())
-            assert store.get(name) == name.encode()
-
-    round_trips("parent")
-    with ThreadPoolExecutor(3) as threads:
-        running = threads.map(round_trips, "abc")
-        children = [multiprocessing.get_context("fork").Process(target=round_trips, args=who) for who in "de"]
-        for child in children:
-            child.start()
-        list(running)
-    for child in children:
-        child.join(60)
-    assert [child.exitcode for child in children] == [0, 0]
-
-
-@pytest.mark.parametrize("fault", ["away", "url", "token", "no token"])
-def test_a_server_that_cannot_be_used_is_a_miss_with_one_warning(server, fault, caplog):
-    url = {"away": f"http://127.0.0.1:{free_port()}", "url": "ftp://"}.get(fault, server.url)
-    store = RemoteStore(url, None if fault == "no token" else "farm_wrong")
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "ftp://"])
+def test_a_server_that_cannot_be_reached_is_a_miss_with_one_warning(url, caplog):
+    store = RemoteStore(url.format(free_port()), None)
     for _ in range(3):
         assert store.get("jax/a") is None
         store.put("jax/a", b"1")
