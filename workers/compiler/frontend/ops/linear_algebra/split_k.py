@@ -21,11 +21,12 @@ from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Index, Int, product, unflatten
 from workers.compiler.ir.marks import NestKind
 
-# A matmul is split if it has under half of `_ENOUGH_TILES` tiles of this size, until it has about that many.
-_TILE, _ENOUGH_TILES = (64, 32), 128
-# A part has at least `_SHORTEST_PART` terms, and starts at a multiple of `_ALIGNMENT`, which every slab's length
-# divides.
-_SHORTEST_PART, _ALIGNMENT = 512, 256
+# A matmul is split until it has about this many tiles.
+_ENOUGH_TILES = 128
+# For each size of tile, these are the fewest terms in a part. Large tiles load less, but their parts cost more to add.
+_SHORTEST_PARTS = {(64, 32): 512, (128, 128): 4096}
+# A part starts at a multiple of this, which every slab's length divides.
+_ALIGNMENT = 256
 # A dynamic K is taken to be this long.
 _TYPICAL_DEPTH = 8192
 _MOST_FUSED_PARTS = 8
@@ -38,9 +39,10 @@ _MOST_TERMS_PER_COLUMN = 16
 def count_parts(sizes: Index, depth: Int) -> int:
     """Return the number of parts for a matmul's batches, rows and columns. It is 1 if any of those is dynamic."""
     known = [size.known or 0 for size in sizes]
-    tiles = math.prod(math.ceil(size / unit) for size, unit in zip(known, (1, *_TILE), strict=True))
-    terms = _TYPICAL_DEPTH if depth.known is None else depth.known
-    parts = min(_ENOUGH_TILES // tiles, terms // _SHORTEST_PART) if tiles else 1
+    terms, parts = _TYPICAL_DEPTH if depth.known is None else depth.known, 1
+    for tile, shortest in _SHORTEST_PARTS.items():
+        if tiles := math.prod(math.ceil(size / unit) for size, unit in zip(known, (1, *tile), strict=True)):
+            parts = max(parts, min(_ENOUGH_TILES // tiles, terms // shortest))
     return parts if parts > 2 else 1
 
 
