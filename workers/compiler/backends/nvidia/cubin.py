@@ -2,9 +2,14 @@
 
 nvJitLink assembles and links a whole program in this process. It cannot stop in between, so one kernel of a model goes
 through the program `ptxas`, which makes a relocatable cubin. Linking those gives what nvJitLink makes of all their PTX.
+
+In relocatable code, which nvJitLink makes too, the slow path of a division or a square root is an external function.
+Wherever a kernel calls one, the assembler makes each of its `wgmma`s wait for the one before. So code with `wgmma` goes
+through `ptxas` as an *extensible whole program*, which has its own copies of those functions and can still be linked.
 """
 
 import ctypes
+import dataclasses
 import functools
 import os
 import re
@@ -23,6 +28,10 @@ _CUBIN_INPUT, _PTX_INPUT = 1, 2
 
 
 def cubin_image(ptx: Ptx, processor: str) -> Image:
+    if _has_wgmma(ptx):
+        assembled = cubin_object(ptx, processor)
+        cubin = link_cubin([assembled.artifacts["object"]], processor)
+        return dataclasses.replace(assembled, artifacts={"cubin": cubin})
     # PTX is passed with the zero that ends it.
     cubin, report = _link([ptx.text.encode() + b"\0"], _PTX_INPUT, processor)
     return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
@@ -32,7 +41,7 @@ def cubin_object(ptx: Ptx, processor: str) -> Image:
     with os.fdopen(os.memfd_create("cubin"), "rb") as output:
         command = [
             str(tool_path("ptxas")),
-            "-c",
+            "--extensible-whole-program" if _has_wgmma(ptx) else "-c",
             "-v",
             f"-arch={processor}",
             "-o",
@@ -52,6 +61,10 @@ def cubin_object(ptx: Ptx, processor: str) -> Image:
 
 def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
     return _link(objects, _CUBIN_INPUT, processor)[0]
+
+
+def _has_wgmma(ptx: Ptx) -> bool:
+    return "wgmma.mma_async" in ptx.text
 
 
 def usage_in(report: str, function: str) -> Usage:

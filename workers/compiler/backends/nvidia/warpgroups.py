@@ -66,9 +66,9 @@ def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
             return _multiply(primitive, arguments)
         case WaitForMultiplies(pending):
             return _assembly(f"wgmma.wait_group.sync.aligned {pending};")
-        case TakeSums(product, pending):
+        case TakeSums(product):
             # The sums pass through the wait, so that LLVM cannot move a use of them above it.
-            (sums,) = _assembly(f"wgmma.wait_group.sync.aligned {pending};", (), product, arguments[0])
+            (sums,) = _assembly("wgmma.wait_group.sync.aligned 0;", (), product, arguments[0])
             registers, length = _registers(product, sums), product.instruction.sums.elements
             return [vectors.join(registers[at : at + length]) for at in range(0, len(registers), length)]
         case FenceSharedWrites():

@@ -15,6 +15,7 @@ from workers.compiler.schedules.gpu import (
 from workers.compiler.schedules.gpu.attention.schedule import FlashAttention
 from workers.compiler.schedules.gpu.fused_rows.schedule import FusedRowGroups
 from workers.compiler.schedules.gpu.schedule import GpuSchedule
+from workers.compiler.schedules.gpu.warpgroups.attention import WarpgroupAttention
 from workers.compiler.schedules.gpu.warpgroups.matmul import WarpgroupMatmul
 from workers.compiler.schedules.schedule import Registry
 
@@ -27,6 +28,7 @@ SCHEDULES = Registry[GpuSchedule[Any]](
     reduction.RowGroups,
     FusedRowGroups,
     reduction.ColumnGroups,
+    WarpgroupAttention,
     FlashAttention,
     routine.GroupRoutine,
     forall.ThreadPerIteration,

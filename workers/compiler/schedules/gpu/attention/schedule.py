@@ -80,7 +80,7 @@ class FlashAttention(GpuSchedule[Attention]):
             instruction = fma_layouts(lanes)
         loads_matrices = "ldmatrix" in target.features and suits_matrix_loads(instruction)
         common = instruction.name, lanes, "cp.async" in target.features, loads_matrices
-        depth, most_rows = least_depth(instruction, loads_matrices) if instruction.k > 1 else 16, _most_rows(kernel)
+        depth, most_rows = least_depth(instruction, loads_matrices) if instruction.k > 1 else 16, tallest_tile(kernel)
         tilings = [
             (rows, keys, down, across)
             for rows, keys, down, across in _TILINGS
@@ -171,7 +171,7 @@ class FlashAttention(GpuSchedule[Attention]):
         hiding.run(lambda first, end: results.finish(keys.run(first, end)))
 
 
-def _most_rows(kernel: Attention) -> int:
+def tallest_tile(kernel: Attention) -> int:
     """Return the height of the tallest tile that is more than half full, and of which there are enough."""
     row_loops, extents = kernel.parts.form.row_loops, list(enumerate(kernel.extents[:-1]))
     rows = math.prod(each if isinstance(each, int) else _TYPICAL_ROWS for loop, each in extents if loop in row_loops)

@@ -24,7 +24,7 @@ from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.tiles.choices import tiles_for
 from workers.compiler.schedules.gpu.tiles.contraction import Epilogue, copies_of, for_each_tile
-from workers.compiler.schedules.gpu.tiles.shared import BANK_ROW_BYTES, Point
+from workers.compiler.schedules.gpu.tiles.shared import BANK_ROW_BYTES
 from workers.compiler.schedules.gpu.tiles.sums import SumTile
 from workers.compiler.schedules.gpu.warpgroups.pipeline import (
     COPY_FEATURES,
@@ -36,7 +36,6 @@ from workers.compiler.schedules.gpu.warpgroups.pipeline import (
 from workers.compiler.schedules.gpu.warpgroups.primitives import (
     WARPGROUP_ROWS,
     WARPGROUP_THREADS,
-    WARPGROUP_WARPS,
     MultiplyTiles,
     Product,
     TakeSums,
@@ -119,7 +118,7 @@ class WarpgroupMatmul(GpuSchedule[Contraction]):
         copies, slabs = copies_of(kernel, block, nest, sums, corner, k_tile, COPY_FEATURES)
         pipeline = Pipeline(block, copies, slabs, self.stages)
         lhs, rhs = (each.tile for each in copies)
-        own_rows = lhs.offset(Point.of(pipeline.warp // WARPGROUP_WARPS * WARPGROUP_ROWS, Unsigned(0).typed("i32")))
+        own_rows = pipeline.own_rows(lhs)
 
         def multiply(buffer: Unsigned, *before: Value) -> list[Value]:
             tiles = block.shared_element(buffer + own_rows, "i8"), block.shared_element(buffer, "i8", rhs.start)

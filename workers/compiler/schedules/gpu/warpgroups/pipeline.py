@@ -24,10 +24,13 @@ from workers.compiler.ir.integers import Bit, Unsigned, all_of
 from workers.compiler.schedules.gpu.block import ThreadBlock, barrier
 from workers.compiler.schedules.gpu.primitives import CommitCopies, WaitForCopies
 from workers.compiler.schedules.gpu.tiles.copies import CopyFeatures, TileCopy
+from workers.compiler.schedules.gpu.tiles.shared import Point, SharedTile
 from workers.compiler.schedules.gpu.warpgroups.primitives import (
     MBARRIER_BYTES,
     TENSOR_MAP_BYTES,
     TILE_ALIGNMENT,
+    WARPGROUP_ROWS,
+    WARPGROUP_WARPS,
     CreateMbarrier,
     DestroyMbarrier,
     ElectLane,
@@ -69,7 +72,11 @@ class Pipeline:
         self._unmapped = [copy for copy, offer in zip(copies, offers, strict=True) if not offer]
         self._threads_copy = Bit(True) if self._unmapped else ~all_of(each.applies for each in self._mapped)
         self._is_async = any(each.is_async for each in self._unmapped)
-        self.warp = Unsigned(*block.run(WarpNumber()))
+        self._warp = Unsigned(*block.run(WarpNumber()))
+
+    def own_rows(self, tile: SharedTile) -> Unsigned:
+        """Emit the place in a left operand's tile where this warpgroup's rows start, in bytes."""
+        return tile.offset(Point.of(self._warp // WARPGROUP_WARPS * WARPGROUP_ROWS))
 
     def fill(self) -> None:
         """Start the first copies. The buffers must be free, though they may have been written since the last fence."""
@@ -77,7 +84,7 @@ class Pipeline:
             for number, each in enumerate(self._mapped):
                 draft = self._block.shared_element(ZERO, "i8", number * TENSOR_MAP_BYTES - WORKSPACE_BYTES)
                 build = functools.partial(each.build, self._block, self._tensor_map(number), draft)
-                when(each.applies & self.warp.equals(number), build)
+                when(each.applies & self._warp.equals(number), build)
             self._in_one_thread(lambda: self._for_each_mbarrier(CreateMbarrier()))
             self._block.run(FenceSharedWrites())
             barrier()
@@ -151,7 +158,7 @@ class Pipeline:
         barrier()
 
     def _in_one_thread(self, action: Callable[[], None]) -> None:
-        when(self.warp.equals(0), lambda: when(Bit(*self._block.run(ElectLane())), action))
+        when(self._warp.equals(0), lambda: when(Bit(*self._block.run(ElectLane())), action))
 
     def _for_each_mbarrier(self, primitive: CreateMbarrier | DestroyMbarrier) -> None:
         for stage in range(self._stages):

@@ -100,10 +100,9 @@ class WaitForMultiplies(Primitive):
 
 @dataclass(frozen=True)
 class TakeSums(Primitive):
-    """Wait as `WaitForMultiplies` does, and return the fragments of a product that is then complete."""
+    """Wait until this warp's share of every `MultiplyTiles` is complete, and return the fragments of one."""
 
     product: Product
-    pending: int = 0
 
     @property
     def parameters(self) -> list[str]:

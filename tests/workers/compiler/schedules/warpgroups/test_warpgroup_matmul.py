@@ -1,25 +1,20 @@
 """Hopper's matmul, under emulation. A dynamic size is taken to be large, so a small call runs a large matmul's code."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import farm
 from tests.support import assert_same, one_op
-from tests.support.native import cuobjdump, nvidia_images
+from tests.support.native import nvidia_images
 from tests.workers.compiler.schedules.shapes.seeded import small_integers
-from tests.workers.compiler.xla import by_xla, jax, text_of
+from tests.workers.compiler.schedules.warpgroups.checking import check, saved, slow
+from tests.workers.compiler.xla import jax, text_of
 from workers.compiler.backends.nvidia.joining import joined_ptx
 from workers.linking.containers import fatbin
 
 jnp, lax = jax.numpy, jax.lax
 F16, BF16, E4M3, E5M2 = np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def drawn(*shapes, dtype=F16):
@@ -29,27 +24,6 @@ def drawn(*shapes, dtype=F16):
 
 def einsum(formula):
     return lambda x, y: jnp.einsum(formula, x, y, preferred_element_type="i4" if x.dtype == np.int8 else "f4")
-
-
-def saved(program, folder, suffix):
-    program.save(folder)
-    return next(folder.rglob(f"*.{suffix}"))
-
-
-def check(function, runs, shapes, folder, *, maps, **options):
-    """The code must use `wgmma` and build this many tensor maps. ptxas must neither serialize it nor spill."""
-    program = farm.compile(text_of(function, *runs[0], shapes=shapes), "sm_90", emulate=True, **options)
-    sass = cuobjdump("--dump-sass", saved(program, folder, "cubin"))
-    multiplies = re.findall(r"[HIQ]GMMA.*", sass)
-    # Only the last instruction of a group names a scoreboard, unless each is waited for.
-    assert 0 < 4 * sum("gsb0" in each for each in multiplies) <= len(multiplies)
-    assert sass.count("UTMACCTL.IV") == maps if maps is not None else "UTMALDG" in sass
-    assert not any(each["spill_bytes"] for each in program.metadata["device_functions"])
-    for arrays in runs:
-        got = program(*arrays)
-        for have, want in zip(got if isinstance(got, tuple) else [got], by_xla(function, *arrays), strict=True):
-            assert_same(have, want)
-    return program
 
 
 @pytest.mark.parametrize(
@@ -125,7 +99,7 @@ def test_a_model_whose_matmuls_share_launches(tmp_path):
             return einsum("mk,kn->mn")(x, w)
 
         y = jnp.clip(dot(x, q) - dot(x, k), -2, 2).astype(F16)
-        z = jnp.clip(dot(y, gate), -2, 2) * dot(y, up) / jnp.exp2(jnp.abs(gate[0]).astype("f4") * 0 + 1)
+        z = jnp.clip(dot(y, gate), -2, 2) * dot(y, up) / jnp.where(gate[0] > 0, 2, 4).astype("f4")
         return z, z.sum(0), dot(x[:, :128], up[:128, :192])
 
     runs = [drawn((150, 256), *[(256, 256)] * 4)]
