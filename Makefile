@@ -77,6 +77,7 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.cuda_kernels
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.lookups

@@ -27,6 +27,7 @@ from farm.spec.locations import Locations, locate
 from farm.spec.settings import Settings, cores
 from farm.weights.sources import GivenWeights, Source
 from workers.pools.local import LocalPool
+from workers.spec.languages import Language
 from workers.spec.messages import Limits
 from workers.spec.targets import nearest_target
 from workers.spec.tuning import Config
@@ -81,22 +82,20 @@ def compile(
             from farm.frontends.jax_objects import PytreeProgram, read_jax_object
         prepared, function = read_jax_object(source, weights)
         return PytreeProgram(_compile(prepared, target, options), function)
-    path = Path(source) if isinstance(source, os.PathLike) else None
-    if path and not language_of(path, options.get("language")):
+    if isinstance(source, os.PathLike):
+        if language := language_of(path := Path(source), options.get("language")):
+            return _compile_device_code(language, path, target, weights, options)
         return _compile(load_file(path, weights), target, options)
-    if not isinstance(source, str | bytes | bytearray | os.PathLike):
+    if not isinstance(source, str | bytes | bytearray):
         raise UsageError(
             f"the source is a {type(source).__name__}: give MLIR text, bytes or a Path, JAX's Lowered or Exported, "
             "or PyTorch's Module or ExportedProgram"
         )
     if isinstance(source, str) and "\n" not in source and source.endswith(SOURCE_SUFFIXES):
         raise UsageError(f"a str is taken as MLIR text: for a file, give Path({source!r})")
-    data = source.encode(errors="surrogatepass") if isinstance(source, str) else b"" if path else bytes(source)
-    if language := language_of(path, options.get("language")):
-        if weights is not None:
-            raise UsageError(f"{language.title} takes no `weights`")
-        (kernel,) = kernels_by_keywords(language, path or data, [_one_target(target)], options, is_single=True)
-        return _build(kernel)
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else bytes(source)
+    if language := language_of(None, options.get("language")):
+        return _compile_device_code(language, data, target, weights, options)
     return _compile(load_bytes(data, "<source>", weights), target, options)
 
 
@@ -112,6 +111,15 @@ def _tuning_from(given: object, source: object, target: str) -> dict[str, Config
         raise UsageError(f"{path} has several kernels: name one, as in tuning=(path, {min(file.kernel_names)!r})")
     name = name or min(file.kernel_names, default="")
     return {each: winner.config for each, winner in file.winners.get((name, target), {}).items()}
+
+
+def _compile_device_code(
+    language: type[Language], source: Path | bytes, target: str, weights: GivenWeights, keywords: dict[str, Any]
+) -> Program:
+    if weights is not None:
+        raise UsageError(f"{language.title} takes no `weights`")
+    (kernel,) = kernels_by_keywords(language, source, [_one_target(target)], keywords, is_single=True)
+    return _build(kernel)
 
 
 def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:

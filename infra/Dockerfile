@@ -9,7 +9,7 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
 COPY --from=wheel /wheels /wheels
 # The version of jaxlib is part of every key, and the wheel leaves it open for the sake of users who have JAX.
-RUN pip install --no-cache-dir /wheels/*.whl "ray[default]" jaxlib==0.10.2
+RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[cuda]" "ray[default]" jaxlib==0.10.2
 
 # With this file in its home, Ray asks no cloud metadata service where it runs.
 RUN useradd --create-home --uid 1000 farm && echo '{}' > /home/farm/ray_bootstrap_config.yaml

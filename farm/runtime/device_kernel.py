@@ -101,7 +101,10 @@ class DeviceKernel(Program):
             run(launch, function["dynamic_shared_memory"] + int(shared_memory), converted, call)
 
     def _check_machine(self) -> None:
-        _ = self._emulation if self.emulated else self._executable.prepare()
+        if self.emulated:
+            _ = self._emulation
+        else:
+            self._executable.prepare()
 
     def _call(self, given: tuple[Any, ...], settings: dict[str, Any]) -> Any:
         raise ArgumentError(f"{self!r} has no host code to call: use its `launch(grid, block, *arguments)`")

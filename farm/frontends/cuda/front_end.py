@@ -20,12 +20,14 @@ _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 class CudaFrontEnd(FrontEnd):
     keys = ("defines", "instantiations", "template_arguments", "include_dirs", "flags")
     multiplied = ("defines.*", "instantiations", "template_arguments.*")
+    # A precompiled header serves only one set of defines.
+    outermost = ("defines",)
 
     def variants(self, file: SourceFile, combinations: Sequence[Mapping[str, Keys]]) -> Iterator[Variant]:
         # Each file is read once, so the bytes that are hashed are the bytes that are scanned and sent.
         finders: dict[tuple[str, ...], IncludeFinder] = {}
         for combination in combinations:
-            shards, files, origins = {}, {}, {}
+            shards, files, origins = {}, dict[str, bytes](), dict[str, Origin]()
             for target, keys in combination.items():
                 if (folders := _texts(keys, "include_dirs")) not in finders:
                     finders[folders] = IncludeFinder(SourceTree(file, folders))

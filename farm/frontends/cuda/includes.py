@@ -8,7 +8,7 @@ on one, every branch that may be taken is followed, and afterwards a macro may h
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -146,10 +146,9 @@ class _Walk:
         for branch in branches:
             if guard := branch.guard:
                 self.guards.add(guard)
-            values = self._answers(branch.condition, stack[-1], evaluate)
-            if values == {0}:
+            if (holds := self._holds(branch.condition, stack[-1])) is False:
                 continue
-            if all(values):
+            if holds:
                 self.follow(branch.body, stack)
                 break
             otherwise, self.macros = self.macros, dict(self.macros)
@@ -161,29 +160,38 @@ class _Walk:
                 self.macros[guard] = self.definitions(guard) - _UNDEFINED or _UNDEFINED
         self.macros = functools.reduce(self._merged, outcomes, self.macros)
 
+    def _holds(self, condition: Tokens, file: Found) -> bool | None:
+        """Return a condition's value if that is known and the same for every choice, and otherwise None."""
+        seen = set()
+        for value in self._answers(condition, file, evaluate):
+            seen.add(bool(value))
+            if value is None or len(seen) > 1:
+                return None
+        return seen.pop()
+
     def _merged(self, one: dict[str, Definitions], other: dict[str, Definitions]) -> dict[str, Definitions]:
         differing = {name for name, _ in one.items() ^ other.items()}
         return one | {name: one.get(name, _UNDEFINED) | other.get(name, _UNDEFINED) for name in differing}
 
     def _answers(
         self, tokens: Tokens, file: Found, answer: Callable[[list[str], "_Choice"], Answer]
-    ) -> set[Answer | None]:
-        """Expand tokens with each choice among their macros' definitions, and return the answers. None is unknown."""
-        answers, choices = set[Answer | None](), [_Choice(self, file, {})]
+    ) -> Iterator[Answer | None]:
+        """Expand tokens with each choice among their macros' definitions, and yield the answers. None is unknown."""
+        choices = [_Choice(self, file, {})]
         for _ in range(_MAX_CHOICES):
             choice = choices.pop()
             try:
-                answers.add(answer(expand(tokens, choice.macro_named), choice))
+                yield answer(expand(tokens, choice.macro_named), choice)
             except _Ambiguous as ambiguous:
                 (name,) = ambiguous.args
                 # A set's order differs between processes, and must not decide which choices the limit leaves out.
                 possible = sorted(self.definitions(name), key=repr)
                 choices += [_Choice(self, file, {**choice.chosen, name: each}) for each in possible]
             except (Unexpandable, RecursionError):
-                answers.add(None)
+                yield None
             if not choices:
-                return answers
-        return {*answers, None}
+                return
+        yield None
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class FrontEnd(abc.ABC):
     keys: ClassVar[tuple[str, ...]]
     # A list at one of these keys multiplies into variants. `defines.*` stands for every key of the table `defines`.
     multiplied: ClassVar[tuple[str, ...]]
+    # The lists under these keys vary slowest, so that variants which share the compiler's work are built together.
+    outermost: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def variants(self, file: SourceFile, combinations: Sequence[Mapping[str, Keys]]) -> Iterable[Variant]:

@@ -38,7 +38,7 @@ def count_variants(front_end: FrontEnd, keys: Keys) -> int:
 
 
 def combinations(front_end: FrontEnd, keys: Keys, stem: str) -> dict[str, Keys]:
-    """Return the keys of each variant by its name. The last list varies fastest."""
+    """Return the keys of each variant by its name. The last list varies fastest, but see `outermost`."""
     count_variants(front_end, keys)
     axes = _axes(front_end, keys)
     # An item that is listed twice makes one variant.
@@ -46,11 +46,12 @@ def combinations(front_end: FrontEnd, keys: Keys, stem: str) -> dict[str, Keys]:
         {repr(item): (item, _label(front_end, axis.path[-1], item, keys)) for item in axis.items}.values()
         for axis in axes
     ]
-    product = list(itertools.product(*choices))
+    outer = [number for number, axis in enumerate(axes) if axis.path[0] in front_end.outermost]
+    product = sorted(itertools.product(*choices), key=lambda chosen: [chosen[number][1] for number in outer])
     labels = ["".join(f"-{label}" for _, label in chosen if label) for chosen in product]
     # A folder's name may ignore case, and a link makes a C identifier of it, so such names must differ in more.
     uses = collections.Counter(map(_as_identifier, labels))
-    named = {}
+    named: dict[str, Keys] = {}
     for chosen, label in zip(product, labels, strict=True):
         if uses[_as_identifier(label)] > 1 or len(label) > _MAX_LABEL_LENGTH:
             label = f"{label[:_MAX_LABEL_LENGTH]}-{digest_of(repr(chosen).encode())[:_DIGEST_LENGTH]}"

@@ -54,7 +54,7 @@ def value_bytes(label: str, parameter: Parameter, given: Any) -> bytes:
         if is_integer and (low <= int(given) < high if parameter["type"] else -half <= int(given) < 2 * half):
             return (int(given) % (2 * half)).to_bytes(size, "little")
     elif isinstance(given, numbers.Real) or (isinstance(given, np.generic) and given.dtype == dtype):
-        return np.asarray(given).astype(dtype).tobytes()
+        return bytes(np.asarray(given).astype(dtype).tobytes())
     raise ArgumentError(f"{label} is {given!r:.80}, which is not a value of {parameter['type'] or dtype}")
 
 

@@ -11,6 +11,7 @@ from workers.compiler.tools.elf import check_whole
 from workers.languages.cuda import nvrtc
 from workers.languages.cuda.errors import first_error
 from workers.languages.cuda.file_view import TOOLCHAIN_FOLDER
+from workers.languages.cuda.precompiled import compile_sharing_headers
 from workers.languages.cuda.signatures import with_signature
 from workers.languages.ptx_functions import functions_in
 from workers.languages.unit import CodeError, DeviceCode, Unit
@@ -18,7 +19,8 @@ from workers.spec.languages.cuda import Cuda
 from workers.spec.languages.language import SourceError
 
 # Without a seed, the names of what has internal linkage hold a random number. The cache is a folder of the driver's.
-_ALWAYS = ("--frandom-seed=1", "--no-cache", "--device-int128")
+# Without the last flag, a host function that is only declared, as those of cuda.h are, would be an error.
+_ALWAYS = ("--frandom-seed=1", "--no-cache", "--device-int128", "--device-as-default-execution-space")
 
 
 def compile_cuda(unit: Unit[Cuda]) -> DeviceCode:
@@ -34,9 +36,9 @@ def _compile(unit: Unit[Cuda]) -> nvrtc.Compiled:
             message, line = "the file has a zero byte, as UTF-16 and binary files do", text.count(b"\n", 0, zero) + 1
             raise CodeError(SourceError(message=message, hint="Save it as UTF-8.", file=path, line=line))
     source = unit.source.removeprefix(codecs.BOM_UTF8)
-    program = nvrtc.Program(settings.path, source, unit.files, _flags(unit), settings.instantiations)
+    program = nvrtc.Program(settings.path, source, tuple(unit.files.items()), _flags(unit), settings.instantiations)
     try:
-        return nvrtc.compile_program(program)
+        return compile_sharing_headers(program)
     except nvrtc.Rejected as rejected:
         raise CodeError(first_error(rejected.log, settings)) from None
 

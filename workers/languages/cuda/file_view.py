@@ -5,6 +5,7 @@ only through libc, so this replaces those of its imports that take a path, in it
 
     /src            the working folder, with the shard's headers, which are in memory
     /cuda/include   the headers of the toolchain's wheels, and those of `standard_headers.py`
+    /RANDOM.pch     the precompiled header, if there is one
 
 Every other path does not exist. The clock stands at the start of 1970, in UTC, and the environment is empty. So
 `__FILE__`, `__DATE__` and line information are the same on every worker.
@@ -17,10 +18,11 @@ import os
 import posixpath
 import stat
 import struct
+import uuid
 from collections.abc import Callable, Mapping
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.libm.binding import redirect
@@ -28,17 +30,19 @@ from workers.languages.cuda.standard_headers import STANDARD_HEADERS
 from workers.spec.toolchain import file_in_package
 
 TOOLCHAIN_FOLDER = "/cuda/include"
+# This file exists only in some compiles of a shard, so no source may be able to name it.
+PRECOMPILED_HEADER = f"/{uuid.uuid4().hex}.pch"
 _WORKING_FOLDER = "/src"
 _WHEELS = ("runtime", "cccl", "nvcc")
 # This is x86-64's `struct stat`, with only the device, the inode, the link count, the mode and the size filled in.
 _STAT = struct.Struct("<QQQI20xq88x")
 _START_OF_TIME = ctypes.create_string_buffer(b"Thu Jan  1 00:00:00 1970\n")
 # These imports take a path or start a program, and compiling needs none of them. The second group returns pointers.
-_FAILING = ("open", "access", "readlink", "statfs", "chdir", "mkdir", "rmdir", "unlink", "remove", "system", "fork")
+_FAILING = ("open", "access", "readlink", "statfs", "chdir", "mkdir", "rmdir", "system", "fork")
 _GIVING_NULL = ("opendir", "realpath", "getenv")
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.fdopen.restype = c_void_p
+_libc.fdopen.restype = _libc.fopen.restype = c_void_p
 
 
 @functools.cache
@@ -63,6 +67,7 @@ class FileView:
         self._files: dict[str, bytes] = {}
         self._folders: set[str] = set()
         self._inodes: dict[str, int] = {}
+        self._precompiled: Path | None = None
         self._fault: Exception | None = None
         describe = self._callback(self._stat, -1, c_int, c_int, c_char_p, c_void_p)
         open_stream = self._callback(self._fopen, None, c_void_p, c_char_p, c_char_p)
@@ -70,6 +75,8 @@ class FileView:
         self._replacements = {
             **dict.fromkeys(_FAILING, self._callback(lambda: _missing(-1), -1, c_long)),
             **dict.fromkeys(_GIVING_NULL, self._callback(lambda: _missing(None), None, c_void_p)),
+            # What NVRTC writes is in memory, and has no name to remove.
+            **dict.fromkeys(("unlink", "remove"), self._callback(lambda: 0, -1, c_int)),
             **dict.fromkeys(("__xstat", "__lxstat"), describe),
             **dict.fromkeys(("fopen", "fopen64"), open_stream),
             "getcwd": self._callback(_getcwd, None, c_void_p, c_void_p, c_size_t),
@@ -81,11 +88,12 @@ class FileView:
         if absent := self._replacements.keys() - {name.decode() for name in found}:
             raise ToolError(f"{library.name} does not import {min(absent)}, so its access to files cannot be confined")
 
-    def show(self, headers: Mapping[str, bytes]) -> None:
+    def show(self, headers: Mapping[str, bytes], precompiled: BinaryIO | None) -> None:
         """Make these the only files in the working folder."""
         self._files = {f"{TOOLCHAIN_FOLDER}/{name}": text.encode() for name, text in STANDARD_HEADERS.items()}
         self._files |= {f"{_WORKING_FOLDER}/{path}": text for path, text in headers.items()}
         self._folders = {_WORKING_FOLDER, *(str(each) for path in self._files for each in Path(path).parents)}
+        self._precompiled = Path(f"/proc/self/fd/{precompiled.fileno()}") if precompiled else None
         self._inodes, self._fault = {}, None
 
     def check(self) -> None:
@@ -107,7 +115,7 @@ class FileView:
         path = _normalized(name)
         if path in self._files or path in self._folders:
             is_folder, size = path not in self._files, len(self._files.get(path, b""))
-        elif real := _in_toolchain(path):
+        elif real := self._precompiled if path == PRECOMPILED_HEADER else _in_toolchain(path):
             is_folder, size = real.is_dir(), real.stat().st_size
         else:
             return _missing(-1)
@@ -119,9 +127,13 @@ class FileView:
 
     def _fopen(self, name: bytes, mode: bytes) -> int | None:
         path = _normalized(name)
+        if path == PRECOMPILED_HEADER and self._precompiled:
+            stream: int | None = _libc.fopen(bytes(self._precompiled), mode)
+            return stream
         if mode not in (b"r", b"rb"):
-            return _missing(None)
-        if path in self._files:
+            # Only a temporary file is written, and it is read back through the same stream.
+            descriptor = os.memfd_create("temporary")
+        elif path in self._files:
             descriptor = os.memfd_create("header")
             os.pwrite(descriptor, self._files[path], 0)
         elif (real := _in_toolchain(path)) and real.is_file():

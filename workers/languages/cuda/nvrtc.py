@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.libm.binding import replace_libm
@@ -18,7 +19,8 @@ _OUT_OF_MEMORY, _INVALID_OPTION, _COMPILATION = 1, 5, 6
 class Program:
     path: str
     source: bytes
-    headers: Mapping[str, bytes]
+    # Each is a path and its bytes.
+    headers: tuple[tuple[str, bytes], ...]
     flags: tuple[str, ...]
     instantiations: tuple[str, ...]
 
@@ -53,7 +55,7 @@ def _library() -> tuple[ctypes.CDLL, FileView]:
     return library, FileView(path)
 
 
-def compile_program(program: Program) -> Compiled:
+def compile_program(program: Program, precompiled: BinaryIO | None = None, *more_flags: str) -> Compiled:
     (library, view), handle = _library(), ctypes.c_void_p()
 
     def call(name: str, *arguments: object) -> None:
@@ -71,12 +73,13 @@ def compile_program(program: Program) -> Compiled:
         call("GetLoweredName", handle, instantiation.encode(), ctypes.byref(symbol := ctypes.c_char_p()))
         return (symbol.value or b"").decode()
 
-    view.show(program.headers)
+    view.show(dict(program.headers), precompiled)
     call("CreateProgram", ctypes.byref(handle), program.source, program.path.encode(), 0, None, None)
     try:
         for instantiation in dict.fromkeys(program.instantiations):
             call("AddNameExpression", handle, instantiation.encode())
-        status = library.nvrtcCompileProgram(handle, len(program.flags), _strings(program.flags))
+        flags = (*program.flags, *more_flags)
+        status = library.nvrtcCompileProgram(handle, len(flags), _strings(flags))
         view.check()
         log = _text(fetch("ProgramLog"))
         if status == _OUT_OF_MEMORY:

@@ -4,12 +4,13 @@ nvcc takes these from the host's compiler, and NVRTC has none. It has the math f
 and `size_t` built in, so their headers need little. The C++ ones lend libcu++'s names to the namespace `std`.
 """
 
-_WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long"}
+# These must be the types that libcu++ gives the same global names.
+_WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _INTEGERS = {
     **{f"int{bits}_t": f"signed {type_}" for bits, type_ in _WIDTHS.items()},
     **{f"uint{bits}_t": f"unsigned {type_}" for bits, type_ in _WIDTHS.items()},
-    **dict.fromkeys(("intptr_t", "intmax_t"), "long"),
-    **dict.fromkeys(("uintptr_t", "uintmax_t"), "unsigned long"),
+    **dict.fromkeys(("intptr_t", "intmax_t"), "long long"),
+    **dict.fromkeys(("uintptr_t", "uintmax_t"), "unsigned long long"),
 }
 _MATH = """abs fabs fmin fmax fmod fma sqrt cbrt hypot exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos
     atan atan2 sinh cosh tanh erf erfc floor ceil trunc round rint nearbyint copysign ldexp frexp
@@ -29,7 +30,7 @@ def _macros(**values: object) -> str:
 
 
 def _integer_limits(bits: int) -> str:
-    signed, unsigned = {32: ("", "U"), 64: ("L", "UL")}.get(bits, ("", ""))
+    signed, unsigned = {32: ("", "U"), 64: ("LL", "ULL")}.get(bits, ("", ""))
     limits = {"INT{}_MAX": f"{2 ** (bits - 1) - 1}{signed}", "UINT{}_MAX": f"{2**bits - 1}{unsigned}"}
     limits["INT{}_MIN"] = f"(-INT{bits}_MAX - 1)"
     return _macros(**{name.format(bits): value for name, value in limits.items()})
@@ -55,8 +56,8 @@ _C_HEADERS = {
     ),
     "math": _in_std(*_MATH.split())
     + _macros(
-        INFINITY="__builtin_huge_valf()",
-        NAN='__builtin_nanf("")',
+        INFINITY="__builtin_bit_cast(float, 0x7f800000)",
+        NAN="__builtin_bit_cast(float, 0x7fc00000)",
         M_E="2.7182818284590452354",
         M_LOG2E="1.4426950408889634074",
         M_LN2="0.69314718055994530942",

@@ -26,7 +26,6 @@ FLAGS = {
     "--ptxas-options": "=-O[0-3]",
     "--generate-line-info": "",
     "--device-debug": "",
-    "--device-as-default-execution-space": "",
     "--device-float128": "",
     "--minimal": "",
     "--diag-error": _NUMBERS,
@@ -35,7 +34,6 @@ FLAGS = {
 _SHORT_NAMES = {
     "lineinfo": "generate-line-info",
     "G": "device-debug",
-    "default-device": "device-as-default-execution-space",
     "Xptxas": "ptxas-options",
     "Ofc": "Ofast-compile",
 }

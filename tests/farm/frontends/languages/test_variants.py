@@ -18,14 +18,14 @@ def read(tmp_path):
     return read
 
 
-def test_lists_multiply_in_the_order_written_and_name_their_variants(read):
+def test_lists_multiply_and_name_their_variants_in_the_order_written(read):
     kernels = read(
         'instantiations = "scale<{T}, {N}>"',
         'template_arguments = { T = ["float", "unsigned int"], N = 4 }',
         "defines = { FAST = [true, false, true], WIDTH = 8 }",
     )
     assert list(kernels) == [
-        f"scale-T={t}-FAST={fast}" for t in ("float", "unsigned_int") for fast in ("true", "false")
+        f"scale-T={t}-FAST={fast}" for fast in ("false", "true") for t in ("float", "unsigned_int")
     ]
     language = kernels["scale-T=unsigned_int-FAST=false"].shards["sm_90"].language
     assert (language.instantiations, language.defines) == (("scale<unsigned int, 4>",), {"FAST": "0", "WIDTH": "8"})

@@ -1,0 +1,3 @@
+#pragma once
+
+__device__ inline float epilogue(float sum) { return sum; }
