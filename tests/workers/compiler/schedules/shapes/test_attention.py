@@ -51,7 +51,7 @@ def test_attention_agrees_with_xla(seed):
     def work(q, k, v, bias, lengths):
         settings = {"precision": precision, "preferred_element_type": "f4"}
         products = jnp.einsum(f"{labels[0]},{labels[1]}->bhgqk", q, k, **settings)
-        weights = jax.nn.softmax(scores_of(products, mask, fill, bias, lengths)).astype(dtype)
+        weights = jax.nn.softmax(scores_of(products, mask, fill, bias, lengths)).astype(v.dtype)
         return jnp.einsum(f"bhgqk,{labels[2]}->bqhge", weights, v, **settings).astype(dtype)
 
     def drawn():
@@ -79,7 +79,9 @@ def test_attention_agrees_with_xla(seed):
     if dynamic:
         runs.append(arrays(first | {letter: each for letter, each in drawn().items() if letter in dynamic}))
     shapes = [", ".join(each if each in dynamic else "_" for each in axes) for axes in labels]
-    source, expected = text_of(work, *runs[0], shapes=shapes), [by_xla(work, *each)[0] for each in runs]
+    source = text_of(work, *runs[0], shapes=shapes)
+    # XLA's CPU backend lacks some layouts of a bf16 matmul, so it gets the same numbers as f32.
+    expected = [by_xla(work, *(each.astype("f4") for each in run[:3]), *run[3:])[0] for run in runs]
     for target, options in targets_of(seed):
         program = farm.compile(source, target, **options)
         for given, want in zip(runs, expected, strict=True):
