@@ -193,8 +193,10 @@ class _Manifest:
         self._value(at, dict)
         named, source = (self._value((*at, key), str) for key in ("language", "source"))
         with self._at(*at):
-            if (language := language_of(Path(source or ""), named)) or not source or "*" not in Path(source).suffix:
-                return language
+            language = language_of(pattern := Path(source or ""), named)
+        # Only a wildcard in the suffix's place makes the files themselves decide.
+        if language or not source or not re.search(r"[*?\[]", pattern.suffix or pattern.name):
+            return language
         with self._at(*at, "source"):
             language, *others = {language_of(file) for file in matching_files(self._path.parent, source)}
             if others:

@@ -27,7 +27,7 @@ class TreeFile:
     @staticmethod
     def of(path: str, label: str, data: bytes) -> "TreeFile":
         """Drop what the compiler ignores, so that a checkout on Windows has the same keys."""
-        text = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        text = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         return TreeFile(path, text, digest_of(text), Origin(label, text))
 
 

@@ -107,3 +107,4 @@ def test_the_keys_of_a_language_are_unknown_to_other_sources(read):
         read("defines.A = 1", source="add.mlir")
     with pytest.raises(UsageError, match="several languages"):
         read(source="[sa]*.*")
+    assert list(read("defines.A = [1]", source="sc*")) == ["scale-A=1"]
