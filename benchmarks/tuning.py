@@ -60,7 +60,7 @@ def measure(default: farm.Program, tuned: farm.Program, arrays: list[Any]) -> tu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", metavar="PROGRAM", help=f"any of {', '.join(PROGRAMS)}")
-    parser.add_argument("--budget", type=float, default=14, help="seconds of tuning for each program, on average")
+    parser.add_argument("--budget", type=float, default=12, help="seconds of tuning for each program, on average")
     parser.add_argument("--show", action="store_true", help="print the tuning file")
     asked = parser.parse_args()
     names = sorted(asked.programs or PROGRAMS)

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import pkgutil
+import random
 import resource
 import signal
 import socket
@@ -30,6 +31,8 @@ from farm.tuning.measurements import Effort, Measurement
 from farm.tuning.runs import Run, finite_share
 
 _MAX_TURNS = 2000
+# An interrupted sample is tried at most this often, and not again after this long, since a long one always will be.
+_MAX_TRIES, _RETRY_SECONDS = 3, 0.03
 # The machine is busy if other processes take more than this share of the cores that this one may use.
 _BUSY_SHARE = 0.2
 # If the parent has died, the child ends itself this long after the deadline.
@@ -89,13 +92,24 @@ def _compare(run: Run, base: str, trial: str, effort: Effort) -> dict[str, Any]:
     samples: tuple[list[list[float]], ...] = ([], [])
     started, others_before = time.perf_counter(), _others_seconds()
     for turn in range(_MAX_TURNS):
-        # Each goes first in every other turn, so that going first favours neither.
-        for at in (0, 1) if turn % 2 else (1, 0):
-            samples[at].append(run.sample(programs[at]))
+        # A fixed order could fall into step with the system's time slices, so that one of them is always interrupted.
+        for at in random.sample((0, 1), 2):
+            samples[at].append(_quiet_sample(run, programs[at]))
         if (seconds := time.perf_counter() - started) >= effort.seconds and turn + 1 >= effort.turns:
             break
     is_busy = _others_seconds() - others_before > _BUSY_SHARE * seconds * len(os.sched_getaffinity(0))
     return Measurement(base=samples[0], trial=samples[1], is_busy=is_busy).model_dump()
+
+
+def _quiet_sample(run: Run, program: Program) -> list[float]:
+    """Take a sample, and take it again if another process has interrupted it. Each figure is the least of its tries."""
+    tries, end = [], time.perf_counter() + _RETRY_SECONDS
+    for _ in range(_MAX_TRIES):
+        interruptions = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        tries.append(run.sample(program))
+        if resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw == interruptions or time.perf_counter() > end:
+            break
+    return list(map(min, zip(*tries, strict=True)))
 
 
 def _difference(results: Sequence[Array], expected: Sequence[Array]) -> str | None:

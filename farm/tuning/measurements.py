@@ -1,6 +1,6 @@
 """The samples of two programs that took turns on the device, and what they say of which is faster.
 
-A machine's speed drifts, so only the two samples of one turn are ever compared.
+A machine's speed drifts, so samples are compared only with those of the same measurement.
 """
 
 import math
@@ -43,8 +43,8 @@ class Measurement(BaseModel):
         return len(self.base[0]) > 1
 
     def seconds(self, kernel: int | None = None) -> float:
-        """Return the base's time in a kernel, which is given by its number, or with None in the whole call."""
-        return statistics.median(sample[self._column(kernel)] for sample in self.base)
+        """Return the base's least time in a kernel, which is given by its number, or with None in the whole call."""
+        return min(sample[self._column(kernel)] for sample in self.base)
 
     def speedup(self, kernel: int | None = None) -> Speedup:
         """Compare a kernel's times if they are known, and otherwise the whole call's."""
@@ -52,6 +52,12 @@ class Measurement(BaseModel):
         ratios = sorted(max(base[at], _LEAST_SECONDS) / max(trial[at], _LEAST_SECONDS) for base, trial in pairs)
         rank = max(int(len(ratios) / 2 - _CONFIDENCE * math.sqrt(len(ratios)) - 0.5), 0)
         return Speedup(statistics.median(ratios), ratios[rank])
+
+    def undisturbed_speedup(self, kernel: int | None = None) -> float:
+        """Compare the quickest samples of each. Noise only adds time, so a few turns tell this better than a median."""
+        at = self._column(kernel)
+        base, trial = (sorted(sample[at] for sample in each)[len(each) // 6] for each in (self.base, self.trial))
+        return max(base, _LEAST_SECONDS) / max(trial, _LEAST_SECONDS)
 
     def _column(self, kernel: int | None) -> int:
         return 1 + kernel if kernel is not None and self.times_kernels else 0

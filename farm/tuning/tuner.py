@@ -40,7 +40,7 @@ _KERNELS_IN_A_TRIAL, _TRIALS_IN_A_JOB, _FINALISTS = 12, 8, 3
 _SEARCH_SHARE = 0.75
 # With less time than this, a shard would hardly start. A short budget for many shards is better spent on some of them.
 _LEAST_SHARD_SECONDS = 10
-_BUSY = "other programs kept the machine busy, so configurations that use fewer threads were not believed"
+_BUSY = "the machine was busy, so configurations with fewer threads were not believed: use --afresh once it is idle"
 _NOT_FINITE = "many of its results were not finite, which weakens the check of values: give --input"
 
 
@@ -162,8 +162,8 @@ class _Shard:
 
         while goes_on() and (untried := {name: each for name, it in self._searches.items() if (each := it.untried())}):
             self._show("searching")
-            for search, config, speedup in self._measure(self._packed(untried)[:_TRIALS_IN_A_JOB], _BRIEFLY, goes_on):
-                search.note(config, speedup.median)
+            for search, config, timed in self._measure(self._packed(untried)[:_TRIALS_IN_A_JOB], _BRIEFLY, goes_on):
+                search.note(config, timed.undisturbed_speedup(search.number) if timed else 0)
                 measured += 1
             self._journal_file.write(self._journal)
 
@@ -172,11 +172,11 @@ class _Shard:
         self._show("confirming")
         finalists = {name: search.finalists(_FINALISTS) for name, search in self._searches.items()}
         winners: dict[str, Winner] = {}
-        for search, config, speedup in self._measure(self._packed(finalists), _AGAIN, lambda: True):
+        for search, config, timed in self._measure(self._packed(finalists), _AGAIN, lambda: True):
             best = winners.get(search.name)
             # A whole call's time holds all the other kernels too, so the gain is smaller there.
             least = _KERNEL_GAIN if self._times_kernels else 1 + (_KERNEL_GAIN - 1) * search.share
-            if speedup.is_gain(max(least, best.speedup if best else 0)):
+            if timed and (speedup := timed.speedup(search.number)).is_gain(max(least, best.speedup if best else 0)):
                 winners[search.name] = Winner(config, search.tunable.shape, round(speedup.median, 2))
 
         def saving(name: str) -> float:
@@ -221,19 +221,19 @@ class _Shard:
 
     def _measure(
         self, sets: Sequence[Choices], effort: Effort, goes_on: Callable[[], bool]
-    ) -> Iterator[tuple[Search, Config, Speedup]]:
-        """Yield each choice's speedup, which is 0 if it is dropped or cannot be believed."""
+    ) -> Iterator[tuple[Search, Config, Measurement | None]]:
+        """Yield each choice with its measurement, or with None if it is dropped or cannot be believed."""
         for tried in self._trials.try_all(sets, effort, goes_on):
             for name, config in tried.choices.items():
-                search, speedup = self._searches[name], Speedup(0, 0)
+                search, timed = self._searches[name], None
                 if not isinstance(tried.outcome, Measurement):
                     self._journal.dropped.append(Dropped(name=name, config=config, reason=tried.outcome))
                     search.note(config, 0)
                 elif tried.outcome.is_busy and self._kind.uses_fewer_cores(search.tunable, config):
                     self._notes[_BUSY] = None
                 else:
-                    speedup = tried.outcome.speedup(search.number)
-                yield search, config, speedup
+                    timed = tried.outcome
+                yield search, config, timed
             self._show(self._progress.step)
 
     def _show(self, step: str) -> None:

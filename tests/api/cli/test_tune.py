@@ -97,11 +97,12 @@ def test_a_server_compiles_the_candidates_and_a_second_machine_nothing(tmp_path,
 def test_a_gpu_s_candidates_are_timed_in_graphs_and_a_gpu_that_is_not_here_is_skipped(tmp_path, home):
     """The stand-in driver runs no device code, so this shows the calls to the driver, and neither values nor times."""
     project = write_project(
-        tmp_path / "project", {"layer": layers((64, 64), ["abs"]).replace("<4x", "<128x")}, ["sm_80", "gfx942"]
+        tmp_path / "project", {"layer": layers((64, 80), ["abs"]).replace("<4x", "<128x")}, ["sm_80", "gfx942"]
     )
     stand_in_drivers(tmp_path)
-    # glibc then fills what the driver allocates with one value, so that every call has equal results.
+    # The results are whatever their memory held. With these inputs and this variable of glibc's, that is always zeros.
+    np.savez(zeros := tmp_path / "zeros.npz", np.zeros((128, 64), np.float32), np.zeros((64, 80), np.float32))
     driver = {"LD_LIBRARY_PATH": str(tmp_path / "cuda"), "DEVICE": "sm_80", "MALLOC_PERTURB_": "255"}
-    code, (nvidia, amd) = tune(project, "--budget", 5, **driver)
-    assert (code, amd["state"]) == (0, "skipped"), (nvidia, amd)
+    code, (nvidia, amd) = tune(project, "--input", zeros, **driver)
+    assert (code, amd["state"], amd["is_complete"]) == (0, "skipped", True), (nvidia, amd)
     assert nvidia["tried"] and nvidia["seconds"] and not nvidia["dropped"]

@@ -70,6 +70,8 @@ class BlockedMatmul(CpuSchedule[Contraction]):
     packs: str = "auto"
     # Consecutive tiles go along the result's "rows" or down its "columns". With "auto", the operands' sizes decide.
     order: str = "auto"
+    # The epilogue takes up to this many vectors of a row at once, which hides the latency of a long chain of ops.
+    epilogue_vectors: int = 1
 
     @classmethod
     def candidates(cls, kernel: Contraction, target: CpuTarget) -> Iterator[Self]:
@@ -105,6 +107,7 @@ class BlockedMatmul(CpuSchedule[Contraction]):
             knob("k_block", [each for each in _OTHER_K_BLOCKS if each < depth]),
             knob("packs", () if layout in (RhsLayout.PANELS, RhsLayout.COLUMNS) else ("never", "always")),
             knob("order", ("rows", "columns") if has_tiles and columns > lanes else ()),
+            knob("epilogue_vectors", [each for each in (4, 2) if each <= self.panel_vectors]),
         ]
 
     def work(self, kernel: Contraction, nest: Nest) -> Unsigned:
@@ -315,7 +318,8 @@ class _Emitter:
     def _finish(self, corner: Sequence[Unsigned], rows: Unsigned, columns: Unsigned) -> None:
         """Run the epilogue down each vector's worth of columns, so that LLVM can hoist what depends only on those."""
         batch, top, left = corner
-        width, full = self._width, cpu_lanes(self._width)
+        width = math.gcd(self._width * self._config.epilogue_vectors, self._panel_width)
+        full = cpu_lanes(width)
 
         def finish_columns(column: Unsigned, active: Unsigned | None, _: Carried) -> None:
             def finish_row(row: Unsigned) -> None:
