@@ -307,7 +307,8 @@ class Member:
 class KernelGroup(Kernel):
     """Kernels that one launch computes. `memory/shared_launches.py` chooses them.
 
-    Its count is that of its largest member. Parameter 1 is left to the schedule, and is otherwise 0.
+    Its count is that of its largest member. Parameter 1 is 0, unless the schedule launches the members one by one and
+    passes a member's number there.
     """
 
     members: tuple[Member, ...]

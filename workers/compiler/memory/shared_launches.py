@@ -54,7 +54,7 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class _Kinship:
+class _SiblingKey:
     """Two kernels are siblings if they have the same form and a source in common."""
 
     form: Hashable
@@ -111,7 +111,7 @@ class _Planner:
         *ops, terminator = ops_in(block)
         if not any(op.name == "linalg.generic" or blocks_of(op) for op in ops):
             return
-        # The next step is the last of this list.
+        # This is a stack, whose top is the next step in program order.
         waiting = [_Step([op], self._storage.effects_of(op)) for op in reversed(ops)]
         while waiting:
             step = waiting.pop()
@@ -124,30 +124,31 @@ class _Planner:
 
     def _gather_siblings(self, first: _Step, waiting: list[_Step], terminator: Op) -> bool:
         """Make a launch of a kernel and its siblings, if it has any, both in the block and in `waiting`."""
-        kinship = self._kinship_of(first.ops[0])
+        key = self._sibling_key_of(first.ops[0])
         launch, is_chain = _Step([*first.ops], first.effects), False
-        # The steps in between stay in front of the launch, unless they depend on it. `later` is what those others do.
+        # A step between two siblings stays in front of the launch, unless it depends on it and so must go behind.
         in_front: list[_Step] = []
         behind: list[_Step] = []
-        later, lengths = Effects(), (0, 0)
-        for step in _nearby(waiting) if kinship.sources else ():
-            is_free = not step.effects.conflicts_with(later)
-            is_apart = not step.effects.conflicts_with(launch.effects)
-            if is_free and step.is_lone_kernel and self._are_siblings(kinship, step.ops[0]):
-                is_chain = not is_apart and len(launch.ops) == 1 and self._is_chain(first, step)
-                if is_apart or is_chain:
+        # `lengths` has those of both lists at the last sibling found. The steps after that one stay where they are.
+        effects_behind, lengths = Effects(), (0, 0)
+        for step in _nearby(waiting) if key.sources else ():
+            may_overtake = not step.effects.conflicts_with(effects_behind)
+            is_independent = not step.effects.conflicts_with(launch.effects)
+            if may_overtake and step.is_lone_kernel and self._are_siblings(key, step.ops[0]):
+                is_chain = not is_independent and len(launch.ops) == 1 and self._is_chain(first, step)
+                if is_independent or is_chain:
                     launch = _Step([*launch.ops, *step.ops], launch.effects | step.effects)
                     lengths = len(in_front), len(behind)
                     if is_chain or len(launch.ops) == _MAX_KERNELS:
                         break
                     continue
-            if is_free and is_apart:
+            if may_overtake and is_independent:
                 in_front.append(step)
             elif step.ops[0].name not in _MOVABLE:
                 break
             else:
                 behind.append(step)
-                later |= step.effects
+                effects_behind |= step.effects
         if len(launch.ops) == 1:
             return False
 
@@ -164,25 +165,25 @@ class _Planner:
                 op.attributes[CHAINED] = back.attribute("unit")
         return True
 
-    def _kinship_of(self, generic: Op) -> _Kinship:
+    def _sibling_key_of(self, generic: Op) -> _SiblingKey:
         kind = generic.attributes[NEST_KIND].value
         if kind in _MAPS:
             written = [root for root in map(root_of, read_by(generic)) if root in self._writers]
-            return _Kinship(_MAPS, frozenset(self._writers[root] for root in written))
+            return _SiblingKey(_MAPS, frozenset(self._writers[root] for root in written))
         if kind not in _REDUCTIONS:
-            return _Kinship(kind, frozenset())
+            return _SiblingKey(kind, frozenset())
         call = call_in(generic)
         if (name := call.attributes["callee"].value) not in self._terms:
             self._terms[name] = _Terms.of(self._functions[name])
         roots = [root_of(call.operands[position]) for position in self._terms[name].buffers]
-        # The first loop counts the parts of a split sum, which may differ between siblings. The last has the columns.
+        # Siblings may differ in their columns, which are the last loop, and in the parts of a split K, the first.
         extents = _extents_of(generic)
         form = kind, len(extents), extents[kind != NestKind.ROWS : -1], self._terms[name].factors
-        return _Kinship(form, frozenset(self._writers.get(root, root) for root in roots))
+        return _SiblingKey(form, frozenset(self._writers.get(root, root) for root in roots))
 
-    def _are_siblings(self, kinship: _Kinship, generic: Op) -> bool:
-        other = self._kinship_of(generic)
-        return kinship.form == other.form and not kinship.sources.isdisjoint(other.sources)
+    def _are_siblings(self, key: _SiblingKey, generic: Op) -> bool:
+        other = self._sibling_key_of(generic)
+        return key.form == other.form and not key.sources.isdisjoint(other.sources)
 
     def _is_chain(self, first: _Step, second: _Step) -> bool:
         """Return whether all that ties two reductions is the first's result, which the second reads in place.

@@ -32,6 +32,21 @@ def test_matmuls_of_one_operand_share_a_launch_at_any_size():
     assert launches(projections, X, WIDE, NARROW, -NARROW, shapes=["m, _", None, None, None], others=others) == 1
 
 
+def test_a_member_may_be_empty_and_k_may_be_0_or_1():
+    source = """
+    func.func @main(%x: tensor<?x?xf32>, %a: tensor<?x?xf32>, %b: tensor<?x?xf32>)
+        -> (tensor<?x?xf32>, tensor<?x?xf32>) {
+      %0 = stablehlo.dot %x, %a : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+      %1 = stablehlo.dot %x, %b : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+      return %0, %1 : tensor<?x?xf32>, tensor<?x?xf32>
+    }"""
+    program = farm.compile(source, "sim")
+    for m, k, *columns in [(0, 8, 8, 8), (5, 8, 0, 9), (5, 8, 9, 0), (5, 0, 8, 9), (5, 1, 8, 9)]:
+        x, weights = random(m, k), [random(k, n) for n in columns]
+        assert_agree(program(x, *weights), [x @ each for each in weights])
+    assert len(program.launches) == 1
+
+
 @pytest.mark.parametrize(("blocks", "expected"), [(2, 3), large(4, 1)])
 def test_a_device_with_few_blocks_still_computes_every_member(blocks, expected):
     arrays = [each.astype(np.float16) for each in (X, WIDE, NARROW, -NARROW)]

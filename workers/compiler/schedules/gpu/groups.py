@@ -1,8 +1,8 @@
 """The GPU schedule of kernels that share a launch. Each keeps a schedule of its own, and all have one block size.
 
     side by side                        a chain                     one by one
-    if block < blocks[0]:               first(block)                if turn == 0: first(block)
-        first(block)                    barrier                     if turn == 1: second(block)
+    if block < blocks[0]:               first(block)                if member == 0: first(block)
+        first(block)                    barrier                     if member == 1: second(block)
     elif block < blocks[0] + blocks[1]: second(block)
         second(block - blocks[0])
 
@@ -67,8 +67,9 @@ class GroupGrid(Grid):
         if self.arrangement is not Arrangement.ONE_BY_ONE:
             yield from super().launches(kernel, words)
             return
-        for turn, blocks in enumerate(self.blocks(kernel, words)):
-            yield blocks * self.block_size, [back.constant(turn), *words[2:]]
+        # Parameter 1 tells each launch which member to run.
+        for number, blocks in enumerate(self.blocks(kernel, words)):
+            yield blocks * self.block_size, [back.constant(number), *words[2:]]
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ class SharedLaunch(GpuSchedule[KernelGroup]):
         for config in _common_configs(members, target) if kernel.link else ():
             yield cls._of(members, [config] * len(members), Arrangement.CHAIN, target)
         for configs in _configs_of_one_block_size(members, target):
-            is_crowded = target.max_blocks(configs[0].launch(members[0], target).block_size) < len(members)
-            arrangement = Arrangement.ONE_BY_ONE if kernel.link or is_crowded else Arrangement.SIDE_BY_SIDE
+            lacks_blocks = target.max_blocks(configs[0].launch(members[0], target).block_size) < len(members)
+            arrangement = Arrangement.ONE_BY_ONE if kernel.link or lacks_blocks else Arrangement.SIDE_BY_SIDE
             yield cls._of(members, configs, arrangement, target)
 
     @classmethod
@@ -134,7 +135,7 @@ class SharedLaunch(GpuSchedule[KernelGroup]):
             tests = [block_id - start < count for start, count in zip(starts, counts, strict=True)]
         else:
             starts = [ZERO] * len(counts)
-            tests = [Unsigned(block.parameters[1]).equals(turn) for turn in range(len(counts))]
+            tests = [Unsigned(block.parameters[1]).equals(number) for number in range(len(counts))]
         alike: dict[tuple[LoopNest, GpuSchedule[Any]], list[_Share]] = {}
         for at, (member, config) in enumerate(zip(kernel.members, self.configs, strict=True)):
             share = _Share(tests[at], starts[at], counts[at], member.select(block.parameters))
@@ -208,8 +209,8 @@ def _configs_of_one_block_size(members: Sequence[LoopNest], target: GpuTarget) -
                 return config
         return None
 
-    wishes = sorted((size_of(number, each[0]) for number, each in enumerate(offers)), reverse=True)
-    sizes = dict.fromkeys([*wishes, *(size_of(at, config) for at, each in enumerate(offers) for config in each)])
+    preferred = sorted((size_of(number, each[0]) for number, each in enumerate(offers)), reverse=True)
+    sizes = dict.fromkeys([*preferred, *(size_of(at, config) for at, each in enumerate(offers) for config in each)])
     for keeps_schedule, size in itertools.product((True, False), sizes):
         found = [config_for(number, size, keeps_schedule=keeps_schedule) for number in range(len(members))]
         if len(configs := [config for config in found if config is not None]) == len(members):

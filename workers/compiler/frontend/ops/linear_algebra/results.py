@@ -24,9 +24,9 @@ _MATMULS = (".dot_general", ".convolution", ".dynamic_conv")
 class MatmulResults:
     def __init__(self, graph: GraphBuilder) -> None:
         self._graph = graph
-        # Each of these is made of a matmul's result by maps and reshapes, and so far nothing else reads that result.
-        # It maps to whether that matmul can take an epilogue.
-        self._open: dict[Value, bool] = {}
+        # Each key is computed from a matmul's result by maps and reshapes that have one user each, so an epilogue may
+        # go on from it. Its value says whether that matmul can take an epilogue.
+        self._unfinished: dict[Value, bool] = {}
 
     def follow(self, op: Op, nodes: Mapping[Value, Node]) -> None:
         """Take note of an op that has just been lowered, and store its result if an epilogue ends there."""
@@ -38,7 +38,7 @@ class MatmulResults:
         if any(user.name.endswith((".return", ".yield")) for user in users):
             return
         if len(users) == 1:
-            self._open[value] = any(matmuls)
+            self._unfinished[value] = any(matmuls)
         elif users and isinstance(node := self._graph.fuser.latest(nodes[value]), Elementwise):
             if any(matmuls):
                 with front.located(op.location):
@@ -55,9 +55,9 @@ class MatmulResults:
             return []
         canonical = self._graph.shapes.canonical
         return [
-            self._open[each]
+            self._unfinished[each]
             for each in op.operands
-            if each in self._open and producer_of(each).block == op.block
+            if each in self._unfinished and producer_of(each).block == op.block
             if op.name == "farm.reshape" or canonical(nodes[each].shape) == canonical(shape)
         ]
 
