@@ -78,6 +78,7 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.cuda_kernels
+	$(BIN)/python -m benchmarks.triton_kernels
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.lookups

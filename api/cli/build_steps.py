@@ -18,7 +18,7 @@ from api.cli.model_lines import built_models
 from api.cli.output import counted
 from api.cli.progress import counts, progress_bar, report_failures
 from api.cli.tuning_lines import stale_lines
-from farm.build.delivery import build_and_deliver, write_outputs
+from farm.build.delivery import build_and_deliver, fill_own_caches, write_outputs
 from farm.build.farm_protocol import Farm
 from farm.ci.cached_only import build_from_cache
 from farm.ci.lock_file import Lock
@@ -62,6 +62,7 @@ class Build:
                     check_by_recompiling(farm, self.kernels, status, pool, on_progress)
             if self.lock:
                 self.lock.verify(status)
+            fill_own_caches(farm, self.kernels, status)
             if self.output:
                 write_outputs(farm, status, self.output)
                 for graph in self.graphs:
@@ -91,6 +92,7 @@ class Build:
         started = time.monotonic()
         is_tuned = any(options.tuning for kernel in self.kernels for options in kernel.shards.values())
         needs_metadata = is_tuned or bool(self.output or self.link or self.is_recompiled or self.is_for_lock)
+        needs_metadata |= any(kernel.client_side for kernel in self.kernels)
         farm_choice = replace(self.farm_choice, with_metadata=needs_metadata)
         status, links = farm_choice.run(self.build_on, self.kernels)
         for line in stale_lines(status.results):

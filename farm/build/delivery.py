@@ -1,7 +1,9 @@
 """Gets a finished job's artifacts to the user, and builds again whatever the cache turns out to have lost."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,12 +14,13 @@ from farm.errors import ArtifactError
 from farm.files.artifact_folder import write_folder
 from farm.files.weight_files import WeightFiles
 from farm.runtime.artifact_folder import Description
-from farm.spec.kernels import check_name
+from farm.spec.kernels import Kernel, check_name
 from farm.spec.status import JobStatus, ShardResult
 from workers.spec.messages import SOURCE_FETCH
 from workers.spec.targets import find_target
 
 Delivered = TypeVar("Delivered")
+_log = logging.getLogger(__name__)
 
 
 def build_and_deliver(
@@ -51,6 +54,24 @@ def describe(result: ShardResult) -> Description:
     if result.metadata is None:
         raise ArtifactError(f"the entry for {result.kernel} on {result.target} has left the cache")
     return {**result.metadata, "key": result.key, "artifacts": result.artifacts}
+
+
+def fill_own_caches(farm: Farm, kernels: Sequence[Kernel], status: JobStatus) -> None:
+    """Put the results that a language's own cache lacks into it, as for Triton."""
+    sides = {kernel.name: kernel.client_side for kernel in kernels if kernel.client_side}
+    built = (each for each in status.results if each.is_built and each.kernel in sides)
+    if not (wanted := [each for each in built if sides[each.kernel].is_waiting_for(each.target)]):
+        return
+
+    def read(result: ShardResult, artifact: str) -> bytes:
+        return farm.blob(result.artifacts[artifact])
+
+    farm.fetch(wanted)
+    try:
+        for result in wanted:
+            sides[result.kernel].receive(result.target, describe(result), functools.partial(read, result))
+    except OSError as error:
+        _log.warning("The language's own cache was not filled: %s: %s", error.filename, error.strerror)
 
 
 def weight_files(farm: Farm, neighbours: Iterable[Path] = ()) -> WeightFiles:

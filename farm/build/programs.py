@@ -2,7 +2,7 @@
 
 import logging
 
-from farm.build.delivery import build_and_deliver, describe
+from farm.build.delivery import build_and_deliver, describe, fill_own_caches
 from farm.build.farm_protocol import Farm
 from farm.errors import CompileError, CompilerCrashed
 from farm.runtime import Program
@@ -29,6 +29,7 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
         if notice := stale_tuning(result.metadata or {}):
             _log.warning("%s: %s", kernel.origin.label, notice)
         farm.fetch([result])
+        fill_own_caches(farm, [kernel], status)
         artifacts = {name: farm.blob(digest) for name, digest in code_among(result.artifacts).items()}
         weights = WeightLoader(farm.open_blob).load(weights_among(result.artifacts))
         emulate = kernel.shards[result.target].emulate

@@ -136,6 +136,11 @@ class _GpuStopwatch(Stopwatch):
             return _median_seconds(replay) / _CALLS_IN_A_GRAPH
 
 
+def seconds_on_gpu(gpu: Gpu, enqueue: Callable[[int | None], object]) -> float:
+    """Time the work that `enqueue` puts on the stream that it is given."""
+    return _GpuStopwatch(gpu)._time_in_graph(enqueue)
+
+
 def stopwatch_for(program: Program) -> Stopwatch:
     kind = program.metadata["kind"]
     return _GpuStopwatch(gpu_for(kind)) if kind in VENDORS else Stopwatch()

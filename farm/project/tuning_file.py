@@ -54,7 +54,10 @@ class TuningFile:
             for target, options in kernel.shards.items()
             if (winners := self.winners.get((name or kernel.name, target)))
         }
-        return dataclasses.replace(kernel, shards={**kernel.shards, **shards}) if shards else kernel
+        if not shards:
+            return kernel
+        tuned = dataclasses.replace(kernel, shards={**kernel.shards, **shards})
+        return kernel.client_side.with_tuning(tuned) if kernel.client_side else tuned
 
     def replace(self, kernel: str, target: str, winners: Mapping[str, Winner]) -> None:
         """Set one shard's entries, and save the file if that changes it. Others' edits since it was read are kept."""

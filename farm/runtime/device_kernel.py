@@ -1,4 +1,4 @@
-"""`farm.DeviceKernel`: a device image with no host code, as CUDA C++ gives, which the caller launches with a grid."""
+"""`farm.DeviceKernel`: a device image with no host code, from CUDA C++ or Triton, which the caller launches."""
 
 import copy
 import ctypes
@@ -14,7 +14,7 @@ import numpy as np
 from farm.errors import ArgumentError, RunError
 from farm.runtime import _native, machine
 from farm.runtime.artifact_folder import Description
-from farm.runtime.calls import parameters
+from farm.runtime.calls import formulas, parameters
 from farm.runtime.calls.call import Call, Operand, Settings
 from farm.runtime.devices.device_array import DeviceArray, Tensor
 from farm.runtime.devices.gpu import Gpu, gpu_for, unload_dropped_kernels
@@ -26,6 +26,7 @@ from farm.runtime.program import Program
 Sizes = int | Sequence[int]
 _Triple = tuple[int, int, int]
 _MAX_BLOCK_THREADS = 1024
+_SCRATCH_ALIGNMENT = 128
 
 
 class DeviceKernel(Program):
@@ -80,25 +81,51 @@ class DeviceKernel(Program):
         return picked
 
     def launch(
-        self, grid: Sizes, block: Sizes | None, /, *arguments: Any, shared_memory: int = 0, stream: Any = None
+        self,
+        grid: Sizes | None,
+        block: Sizes | None,
+        /,
+        *arguments: Any,
+        shared_memory: int = 0,
+        stream: Any = None,
+        scratch: Any = None,
     ) -> None:
         """Run the kernel on a grid of blocks. Each is a number, or up to three. docs/python.md has the details.
 
-        `block` is None for a kernel that fixes its own. `shared_memory` is the bytes of dynamic shared memory. Without
-        a `stream`, this waits for the kernel.
+        Either is None for a kernel that fixes its own. `shared_memory` is the bytes of dynamic shared memory. Without
+        a `stream`, this waits for the kernel. `scratch` is a tensor of `scratch_bytes`, or else one is made.
         """
         if len(self._functions) > 1:
             raise ArgumentError(f"the image has several kernels: pick one, as in kernel[{self.functions[0]!r}].launch")
         (function,) = self._functions
-        launch = Launch(function["name"], _triple("the grid", grid, 0), _block(function, block))
+        if refusal := self.metadata.get("launch_refusal"):
+            raise RunError(f"{function['source_name']} {refusal}")
+        launch = Launch(function["name"], self._grid(grid, arguments), _block(function, block))
         if not isinstance(shared_memory, int | np.integer) or not 0 <= shared_memory < 2**30:
             raise ArgumentError(f"`shared_memory` is {shared_memory!r:.80}: give a number of bytes")
         call = Call("sim" if self.emulated else self._kind, Settings(stream=stream))
-        converted = _converted(function, arguments, call)
+        converted = _converted(function, arguments, call, scratch, math.prod(launch.grid))
         self._launches = [launch] if all(launch.grid) else []
         if self._launches:
             run = self._emulate if self.emulated else self._run_on_gpu
             run(launch, function["dynamic_shared_memory"] + int(shared_memory), converted, call)
+
+    def scratch_bytes(self, grid: Sizes | None, /, *arguments: Any) -> int:
+        """Return how much scratch memory a launch needs. Triton's code keeps the descriptors that it makes there."""
+        per_block = sum(each.get("scratch_bytes", 0) for each in self._functions[0]["parameters"])
+        return int(per_block * math.prod(self._grid(grid, arguments)))
+
+    def _grid(self, given: Sizes | None, arguments: Sequence[Any]) -> _Triple:
+        """Return the given grid, or else the one that the manifest's formulas make of these arguments."""
+        settings = self.metadata["options"]["language"]
+        if given is None and settings.get("grid"):
+            _check_count(function := self._functions[0], arguments)
+            values = dict(zip((each["name"] for each in function["parameters"]), arguments, strict=False))
+            try:
+                given = formulas.evaluate(", ".join(settings["grid"]), settings["constants"] | values)
+            except ValueError as error:
+                raise ArgumentError(f"the grid {error}") from None
+        return _triple("the grid", given, 0)
 
     def _check_machine(self) -> None:
         if self.emulated:
@@ -208,22 +235,46 @@ def _address(tensor: Tensor) -> bytes:
     return parameters.address_bytes(address_of(tensor) if tensor.size else 0)
 
 
-def _converted(function: Mapping[str, Any], arguments: Sequence[Any], call: Call) -> list[_Argument]:
+def _check_count(function: Mapping[str, Any], arguments: Sequence[Any]) -> None:
     count = sum(not each["is_hidden"] for each in function["parameters"])
     if len(arguments) != count:
         raise ArgumentError(f"{function['source_name']} takes {count} arguments, and was given {len(arguments)}")
+
+
+def _scratch(size: int, given: Any, call: Call) -> _Argument:
+    if given is None:
+        padded = np.zeros(size + _SCRATCH_ALIGNMENT, np.uint8)
+        return _Argument(tensor=padded[-address_of(padded) % _SCRATCH_ALIGNMENT :][:size])
+    tensor = call._tensor("`scratch`", given, None)
+    if tensor.nbytes < size or int.from_bytes(_address(tensor), "little") % _SCRATCH_ALIGNMENT:
+        raise ArgumentError(f"`scratch` must have {size:,} bytes, at a multiple of {_SCRATCH_ALIGNMENT}")
+    return _Argument(tensor=tensor)
+
+
+def _converted(
+    function: Mapping[str, Any], arguments: Sequence[Any], call: Call, scratch: Any, blocks: int
+) -> list[_Argument]:
+    _check_count(function, arguments)
     converted, remaining = [], enumerate(arguments)
     for parameter in function["parameters"]:
         if parameter["is_hidden"]:
-            converted.append(_Argument(bytes(parameter["size"])))
+            size = blocks * parameter.get("scratch_bytes", 0)
+            converted.append(_scratch(size, scratch, call) if size else _Argument(bytes(parameter["size"])))
             continue
         number, given = next(remaining)
         label = f"argument {number}" + (f" ({parameter['name']})" if parameter["name"] else "")
         if not parameters.takes_tensor(parameter, given):
-            converted.append(_Argument(parameters.value_bytes(label, parameter, given)))
+            parameters.check_assumptions(label, parameter, given)
+            # The code has the value of a parameter of no size built in.
+            if parameter["size"]:
+                converted.append(_Argument(parameters.value_bytes(label, parameter, given)))
             continue
         operand = Operand(given, tensor := call._tensor(label, given, None))
         parameters.check_pointee(label, parameter, tensor.dtype)
+        # A GPU's copy of an array of the host is aligned, wherever the array is.
+        is_copied = isinstance(tensor, np.ndarray) and call.kind != "sim"
+        address = 0 if is_copied else int.from_bytes(_address(tensor), "little")
+        parameters.check_assumptions(label, parameter, given, address, tensor.nbytes)
         if isinstance(tensor, np.ndarray):
             if not tensor.flags.c_contiguous:
                 raise ArgumentError(f"{label} is not contiguous: make it so first")

@@ -46,6 +46,20 @@ class Kernel:
     weights: Mapping[str, "WeightBytes"] = field(default_factory=dict)
     # These are the bytes of its shards' `Language.files`, by digest. They are stored or uploaded as the weights are.
     files: Mapping[str, bytes] = field(default_factory=dict)
+    client_side: "ClientSide | None" = None
+
+
+class ClientSide(Protocol):
+    """The part of a kernel's build that only its front end can do, as Triton's must."""
+
+    def with_tuning(self, kernel: Kernel) -> Kernel:
+        """Return the kernel with the files and the settings that its shards' option `tuning` selects."""
+
+    def is_waiting_for(self, target: str) -> bool:
+        """Return whether the language's own cache on this machine lacks that target's result."""
+
+    def receive(self, target: str, metadata: Mapping[str, Any], read: Callable[[str], bytes]) -> None:
+        """Put a result into that cache. `read` returns the artifact of a name."""
 
 
 class WeightBytes(Protocol):

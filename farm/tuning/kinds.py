@@ -16,9 +16,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from farm.frontends.triton.candidates import Candidates
+from farm.frontends.triton.front_end import TritonKernel
 from farm.project.tuning_file import tuned_options
 from farm.runtime import machine
 from farm.spec.kernels import Kernel
+from workers.spec.languages.triton import Triton
 from workers.spec.targets import TARGETS
 from workers.spec.tuning import Config, Tunable
 
@@ -69,5 +72,36 @@ class ScheduledKernels:
         return "grain" in config and float(config["grain"]) > float(tunable.default.get("grain", "inf"))
 
 
+class TritonFunction:
+    """One function in Triton. The candidates are the manifest's, and the client makes the IR of each that is tried."""
+
+    runner = "farm.tuning.triton_run:TritonRun"
+
+    def refusal(self, kernel: Kernel, target: str) -> str | None:
+        settings, candidates = _triton_parts(kernel, target)
+        # A function that has an error is tried all the same, so that the error is reported.
+        return None if candidates or settings.error else "a Triton function needs `candidates` and a `grid`"
+
+    def with_choices(self, kernel: Kernel, target: str, choices: Choices, *, is_final: bool) -> Kernel:
+        assert kernel.client_side
+        options = tuned_options(kernel.shards[target], choices).model_copy(update={"emulate": False})
+        return kernel.client_side.with_tuning(dataclasses.replace(kernel, shards={target: options}))
+
+    def tunables(self, kernel: Kernel, metadata: Mapping[str, Any]) -> list[Tunable]:
+        settings, candidates = _triton_parts(kernel, metadata["target"])
+        assert candidates
+        shapes = ("x".join(map(str, each)) for each in settings.examples.values() if isinstance(each, tuple))
+        return [candidates.tunable(settings.function, ", ".join(shapes))]
+
+    def uses_fewer_cores(self, tunable: Tunable, config: Config) -> bool:
+        return False
+
+
+def _triton_parts(kernel: Kernel, target: str) -> tuple[Triton, Candidates | None]:
+    settings, side = kernel.shards[target].language, kernel.client_side
+    assert isinstance(settings, Triton) and isinstance(side, TritonKernel)
+    return settings, side.candidates(target)
+
+
 def kind_of(kernel: Kernel, target: str) -> Kind:
-    return ScheduledKernels()
+    return TritonFunction() if isinstance(kernel.client_side, TritonKernel) else ScheduledKernels()

@@ -93,6 +93,8 @@ class Trials:
             return f"does not compile: {failure.message}"
         if trial.stale:
             return "does not fit this kernel"
+        if refusal := describe(trial.result).get("launch_refusal"):
+            return str(refusal)
         if (extra := _spill_bytes(describe(trial.result)) - _spill_bytes(self.metadata)) > 0:
             return f"spills {extra:,} bytes of registers"
         try:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cache.keys import digest_of
 from farm.build.farm_protocol import Farm
 from farm.errors import CompileError, RunError
 from farm.project.tuning_file import TuningFile, Winner
@@ -105,7 +106,9 @@ class _Shard:
         self._trials = Trials(
             tuner.farm, self._kind, kernel, target, scratch, lambda: tuner.on_progress(self._progress)
         )
-        self._journal_file = JournalFile(tuner.home, self._trials.metadata["key"], tuner.inputs)
+        # A manifest may list the candidates, which then are not in the default's key.
+        offered = digest_of(repr(self._kind.tunables(kernel, self._trials.metadata)).encode())
+        self._journal_file = JournalFile(tuner.home, self._trials.metadata["key"] + offered, tuner.inputs)
         self._journal = Journal() if tuner.starts_afresh else self._journal_file.read()
 
     def tune(self) -> Report:

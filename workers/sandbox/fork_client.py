@@ -58,13 +58,13 @@ class ForkServer:
         with self._lock:
             self._ensure_running()
 
-    def fork(self, descriptors: list[int]) -> int:
-        """Fork a compile process that inherits these descriptors, and return its process id."""
+    def fork(self, descriptors: list[int], preload: str = "") -> int:
+        """Fork a compile process that inherits these descriptors and the module `preload`, and return its id."""
         with self._lock:
             # The first try may find a server that has frozen.
             for _ in range(2):
                 self._ensure_running()
-                if (child := self._send_command(b"fork", descriptors)) is not None:
+                if (child := self._send_command(f"fork {preload}".encode(), descriptors)) is not None:
                     self._has_forked = True
                     return child
             raise PoolFault(f"the compiler did not start: {crash_message(self._log)}")

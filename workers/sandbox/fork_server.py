@@ -3,12 +3,14 @@
 `workers.sandbox.fork_client` sends it two commands over a Unix socket:
 
 - `fork`, with three descriptors: a channel for requests, a progress file and a log. The answer is the child's id.
+  A module's name may follow the word. The server then imports it first, and so has it for all later children.
 - A child's id, to kill that child. The answer is its exit status.
 
 A compile process reads a `SourceRequest` from its channel and writes back a `Reply`, until the channel closes.
 """
 
 import contextlib
+import importlib
 import json
 import os
 import resource
@@ -39,10 +41,14 @@ def serve(descriptor: str, send: Compiler) -> None:
     children: set[int] = set()
     with contextlib.suppress(OSError):
         while True:
-            command, descriptors, _, _ = socket.recv_fds(control, bufsize=64, maxfds=3)
+            command, descriptors, _, _ = socket.recv_fds(control, bufsize=256, maxfds=3)
             if not command:
                 break
-            if command == b"fork":
+            if command.startswith(b"fork"):
+                for module in command.decode().split()[1:]:
+                    # If this fails, it fails again in the child, where that becomes the shard's failure.
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(module)
                 children.add(answer := _fork(control, descriptors, send))
             else:
                 children.discard(int(command))

@@ -52,8 +52,9 @@ def _outcome_positions(request: SourceRequest) -> range:
 
 
 class _CompileProcess:
-    def __init__(self, server: ForkServer) -> None:
+    def __init__(self, server: ForkServer, preload: str) -> None:
         self._server = server
+        self.preload = preload
         try:
             with contextlib.ExitStack() as unless_forked:
                 unless_forked.callback(os.close, progress := memory_file())
@@ -62,7 +63,7 @@ class _CompileProcess:
                 limit_transfers(near_end, 2 * STALL_SECONDS)
                 self._connection = unless_forked.enter_context(Connection(near_end.detach()))
                 with far_end:
-                    self._id = server.fork([far_end.fileno(), progress, log])
+                    self._id = server.fork([far_end.fileno(), progress, log], preload)
                 unless_forked.pop_all()
         except OSError as error:
             # Being short of descriptors or memory is no fault of the source.
@@ -180,7 +181,11 @@ class GuardedCompiler:
             self._process = None
 
     def _ask(self, request: SourceRequest) -> Reply | _Crash:
-        self._process = self._process or _CompileProcess(self._server)
+        language = request.compiles[0].options.language if request.compiles else None
+        preload = language.compiler.partition(":")[0] if language and language.is_preloaded else ""
+        if self._process and preload not in ("", self._process.preload):
+            self.close()
+        self._process = self._process or _CompileProcess(self._server, preload)
         answer = self._process.ask(request, self._limits)
         if isinstance(answer, _Crash):
             self._process = None

@@ -17,7 +17,7 @@ from workers.spec.languages.language import Language, SourceError
 from workers.spec.links import Link
 from workers.spec.options import Options
 from workers.spec.targets import TARGETS, Target
-from workers.spec.toolchain import missing_packages, toolchain_digest
+from workers.spec.toolchain import differing_package, missing_packages, toolchain_digest
 from workers.spec.weights import Weight
 
 # A failure that comes before the compiler has started names one of these as its stage.
@@ -80,6 +80,11 @@ def language_refusal(language: Language, target: Target, machine: str) -> Failur
     if missing := missing_packages(language.name):
         message = f"{machine} cannot compile {language.title}, since it lacks {', '.join(missing)}"
         hint = f"Run `pip install 'kernel-farm[{language.name}]'` there, and start it again."
+        return Failure(kind="fault", stage=LANGUAGE_CHECK, message=message, hint=hint)
+    if differing := differing_package(language):
+        package, theirs, ours = differing
+        message = f"the client has {package} {theirs[:80] or 'of no stated version'}, and {machine} has {ours}"
+        hint = f"Run `pip install {package}=={ours}` on the client."
         return Failure(kind="fault", stage=LANGUAGE_CHECK, message=message, hint=hint)
     return None
 

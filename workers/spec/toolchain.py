@@ -18,7 +18,7 @@ from pathlib import Path
 
 from cache.keys import digest_of, key_of
 from workers.spec.backends import BACKENDS
-from workers.spec.languages import LANGUAGES
+from workers.spec.languages import LANGUAGES, Language
 from workers.spec.source_text import llvm_code, python_code
 from workers.spec.targets import TARGETS, Target
 
@@ -78,6 +78,12 @@ def _version(package: str) -> str:
 def missing_packages(language: str) -> list[str]:
     """Return those of a language's tools that are not installed. They are an optional extra."""
     return [each for each in LANGUAGES[language].packages if not any(importlib.metadata.distributions(name=each))]
+
+
+def differing_package(language: Language) -> tuple[str, str, str] | None:
+    """Return a tool whose version here is not the client's, with the client's version and then this machine's."""
+    versions = ((each, theirs, _version(each)) for each, theirs in language.client_versions().items())
+    return next((each for each in versions if each[1] != each[2]), None)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
-from farm.spec.kernels import Origin
+from farm.spec.kernels import ClientSide, Origin
 from workers.spec.languages import Language
 
 # These are a language's own keys of a manifest's table, or its keywords of `farm.compile`, with their values.
@@ -35,6 +35,7 @@ class Variant:
     origin: Origin
     # These are the bytes of every `Language.files`, by digest.
     files: Mapping[str, bytes] = field(default_factory=dict)
+    client_side: ClientSide | None = None
 
 
 class FrontEnd(abc.ABC):
@@ -50,6 +51,10 @@ class FrontEnd(abc.ABC):
     @abc.abstractmethod
     def variants(self, file: SourceFile, combinations: Sequence[Mapping[str, Keys]]) -> Iterable[Variant]:
         """Make a variant of each combination. That has the keys for each target, with one item in each list's place."""
+
+    def completed(self, file: SourceFile, keys: Mapping[str, Keys]) -> Mapping[str, Keys]:
+        """Return each target's keys, with any lists that the file itself holds. This is called before the rest."""
+        return keys
 
     def stem(self, file_stem: str, keys: Keys) -> str:
         """Return how the variants' names start, if the manifest gives no `name`."""

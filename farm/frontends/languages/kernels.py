@@ -63,7 +63,7 @@ def kernels_in(
     count_shards(language, keys)
     front_end, file_stem = front_end_of(language), stem_of(file.path) if file.path else "kernel"
     by_name: dict[str, dict[str, Keys]] = {}
-    for target, of_target in keys.items():
+    for target, of_target in front_end.completed(file, keys).items():
         stem = front_end.stem(file_stem, of_target) if name is None else name
         for variant_name, chosen in combinations(front_end, of_target, stem).items():
             by_name.setdefault(check_name(variant_name), {})[target] = chosen
@@ -71,7 +71,16 @@ def kernels_in(
     for variant_name, variant in zip(by_name, front_end.variants(file, list(by_name.values())), strict=True):
         check_source_size(len(variant.source) + sum(map(len, variant.files.values())), file.label)
         shards = {at: options[at].model_copy(update={"language": each}) for at, each in variant.shards.items()}
-        kernels.append(Kernel(variant_name, variant.source, shards, variant.origin, files=variant.files))
+        kernels.append(
+            Kernel(
+                variant_name,
+                variant.source,
+                shards,
+                variant.origin,
+                files=variant.files,
+                client_side=variant.client_side,
+            )
+        )
     return kernels
 
 
@@ -88,10 +97,19 @@ def kernels_by_keywords(
     front_end = front_end_of(language)
     keys: Keys = {key: value for key, value in keywords.items() if key in front_end.keys}
     options = parse_options({key: value for key, value in keywords.items() if key not in (*keys, "language")})
-    if is_single and (count := count_variants(front_end, keys := front_end.for_one_kernel(keys))) > 1:
-        raise UsageError(f"the lists multiply into {count:,} variants, and this builds one: use `farm build`")
+    if is_single:
+        _check_single(count_variants(front_end, keys := front_end.for_one_kernel(keys)))
     if isinstance(source, Path):
         file = SourceFile(str(source), read_source(source), source)
     else:
         file = SourceFile("<source>", source.encode(errors="surrogatepass") if isinstance(source, str) else source)
-    return kernels_in(language, file, dict.fromkeys(targets, keys), dict.fromkeys(targets, options), name)
+    kernels = kernels_in(language, file, dict.fromkeys(targets, keys), dict.fromkeys(targets, options), name)
+    if is_single:
+        # The file itself may have had lists.
+        _check_single(len(kernels))
+    return kernels
+
+
+def _check_single(count: int) -> None:
+    if count > 1:
+        raise UsageError(f"the lists multiply into {count:,} variants, and this builds one: use `farm build`")

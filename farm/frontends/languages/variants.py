@@ -81,7 +81,7 @@ def _axes(front_end: FrontEnd, keys: Keys) -> list[_Axis]:
 
 def _label(front_end: FrontEnd, key: str, item: Any, keys: Keys) -> str:
     if (label := front_end.label(key, item, keys)) is not None:
-        return _plain(label)
+        return "=".join(map(_plain, label.split("=")))
     if isinstance(item, Mapping):
         return "-".join(_label(front_end, str(name), each, keys) for name, each in item.items())
     return f"{_plain(key)}={_plain(str(item).lower() if isinstance(item, bool) else str(item))}"

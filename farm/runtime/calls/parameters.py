@@ -31,6 +31,18 @@ def check_pointee(label: str, parameter: Parameter, dtype: np.dtype[Any]) -> Non
         raise ArgumentError(f"{label} has dtype {dtype}, but the kernel takes {wanted or 'plain data'}")
 
 
+def check_assumptions(label: str, parameter: Parameter, given: Any, address: int | None = None, size: int = 0) -> None:
+    """Raise if an argument is not of the kind that Triton has specialized the code for. A tensor has an `address`."""
+    if (value := parameter.get("value")) and value != repr(given.item() if isinstance(given, np.generic) else given):
+        raise ArgumentError(f"{label} is {given!r:.80}, and the kernel was built for {value} alone")
+    number, multiple = given if address is None else address, parameter.get("multiple_of", 1)
+    if isinstance(number, numbers.Integral) and int(number) % multiple:
+        what = f"is {given}" if address is None else f"is at {address:#x}"
+        raise ArgumentError(f"{label} {what}, and the kernel was built for a multiple of {multiple}")
+    if size > (parameter.get("max_bytes") or size):
+        raise ArgumentError(f"{label} has 2 GiB or more, and the kernel was built for less: mark it `:large`")
+
+
 def address_bytes(address: int) -> bytes:
     return address.to_bytes(_ADDRESS_BYTES, "little")
 

@@ -66,6 +66,8 @@ class Language(BaseModel):
     # These two are named as MODULE:NAME, since importing them would load the language's tools.
     front_end: ClassVar[str]
     compiler: ClassVar[str]
+    # The fork server imports its compiler, once, as soon as a shard needs it. That import must start no thread.
+    is_preloaded: ClassVar[bool] = False
     # These go into the toolchain digest of its shards, and of no others. `sources` are files and folders in `workers/`,
     # and `packages` count by their versions.
     sources: ClassVar[tuple[str, ...]]
@@ -89,6 +91,10 @@ class Language(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
+
+    def client_versions(self) -> dict[str, str]:
+        """Return the version of each of the `packages` that the front end has used, which a worker's must equal."""
+        return {}
 
     @classmethod
     def refusal_of(cls, target: Target) -> str | None:

@@ -16,6 +16,7 @@ import re
 from collections.abc import Callable
 
 from workers.compiler.backends.emulation import values
+from workers.compiler.backends.emulation.amdgpu_buffers import define_buffer_accesses
 from workers.compiler.backends.emulation.amdgpu_intrinsics import BYTEWISE_LOOPS, INTRINSICS
 from workers.compiler.backends.emulation.device import DECLARATIONS, NotModelled
 from workers.compiler.backends.emulation.matrix_models import amd_model
@@ -53,6 +54,7 @@ def prepare(module: Module, lanes: int, processor: str) -> list[str]:
         _refuse_assembly(function)
     for function in flushing:
         _flush_subnormals(module, function)
+    define_buffer_accesses(module)
     declared = [each for each in module.functions() if ask.IsDeclaration(each) and call.GetFirstUse(each)]
     definitions = [_definition(each, lanes, processor) for each in declared if llvm_c.name_of(each) != "farm_flush"]
     flush = values.define("farm_flush", [F32], lambda a: [a.flushed], "noinline")

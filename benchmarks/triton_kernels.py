@@ -1,0 +1,149 @@
+"""Configurations of examples/triton's four kernels for four GPUs, on the farm and by `triton.compile` alone.
+
+The peer is one process of unchanged Triton with an empty cache. Each side makes every binary, and writes it to Triton's
+cache. The farm's are built with `line_info = "absolute"`, so that they name the same paths and can be compared whole.
+"""
+
+import argparse
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import timed_build, verdict
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "triton"
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "gfx942": ("hip", "gfx942", 64),
+    "gfx1100": ("hip", "gfx1100", 32),
+}
+NEEDED_RATIO, MOST_UNCHANGED = 1.8, 0.02
+HALVES, SIZE = "*fp16", "i32:16"
+SIGNATURES = {
+    "matmul": {"a": HALVES, "b": HALVES, "c": HALVES, "M": SIZE, "N": SIZE, "K": SIZE},
+    "softmax": {"x": HALVES, "y": HALVES, "rows": SIZE, "columns": SIZE},
+    "layer_norm": dict.fromkeys(("x", "scale", "bias", "y"), HALVES)
+    | {"rows": SIZE, "columns": SIZE, "epsilon": "fp32"},
+    "attention": {"q": HALVES, "k": HALVES, "v": HALVES, "out": HALVES, "length": SIZE},
+}
+ROWS = {"BLOCK": [1024, 2048, 4096, 8192, 16384], "num_warps": [8, 16]}
+# These multiply into 48, 10, 10 and 32 configurations.
+LISTS = {
+    "matmul": {
+        "BLOCK_M": [64, 128],
+        "BLOCK_N": [64, 128],
+        "BLOCK_K": [32, 64],
+        "num_warps": [4, 8],
+        "num_stages": [2, 3, 4],
+    },
+    "softmax": ROWS,
+    "layer_norm": ROWS | {"BLOCK": [256, 512, 1024, 2048, 4096], "num_warps": [4, 8], "HAS_BIAS": [True]},
+    "attention": {
+        "HEAD": [64],
+        "CAUSAL": [False, True],
+        "BLOCK_M": [64, 128],
+        "BLOCK_N": [32, 64],
+        "num_warps": [4, 8],
+        "num_stages": [2, 3],
+    },
+}
+
+
+def configurations(count: int) -> list[tuple[str, dict[str, Any]]]:
+    """Return this many functions with their constants and options, spread evenly over the hundred."""
+    listed = [
+        (function, dict(zip(lists, chosen, strict=True)))
+        for function, lists in LISTS.items()
+        for chosen in itertools.product(*lists.values())
+    ]
+    return [listed[(2 * number + 1) * len(listed) // (2 * count)] for number in range(count)]
+
+
+def manifest(chosen: list[tuple[str, dict[str, Any]]]) -> str:
+    def table(values: dict[str, Any]) -> str:
+        return f"{{ {', '.join(f'{name} = {json.dumps(value)}' for name, value in values.items())} }}"
+
+    tables = [
+        f'[[kernel]]\nsource = "kernels.py"\nfunction = "{function}"\nline_info = "absolute"\n'
+        f"signature = {table(SIGNATURES[function])}\nconfigs = [{', '.join(table(each) for _, each in group)}]\n"
+        for function, group in itertools.groupby(chosen, lambda each: each[0])
+    ]
+    return "\n".join([f"targets = {list(TARGETS)}", *tables])
+
+
+def compile_alone(project: Path, count: int) -> None:
+    """Print the target and the digest of each binary, in the order of the farm's shards."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    sys.path.insert(0, str(project))
+    import kernels
+
+    for (name, given), (target, fields) in itertools.product(configurations(count), TARGETS.items()):
+        function, signature = getattr(kernels, name), SIGNATURES[name]
+        while not isinstance(function, triton.JITFunction):
+            function = function.fn
+        # The JIT marks every ordinary tensor, and every multiple of 16, like this.
+        divisible = [["tt.divisibility", 16]]
+        marks = {SIZE: divisible, HALVES: divisible + [["tt.pointer_range", 32]] * (fields[0] == "hip")}
+        attributes = {(at,): marks[type_] for at, type_ in enumerate(signature.values()) if type_ in marks}
+        constants = {key: value for key, value in given.items() if key in function.arg_names}
+        types = {key: type_.partition(":")[0] for key, type_ in signature.items()}
+        source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants, attributes)
+        binary = triton.compile(source, target=GPUTarget(*fields), options=given).kernel
+        print(target, hashlib.sha256(binary).hexdigest())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=100, help="configurations: up to 100")
+    parser.add_argument("--jobs", type=int, default=2, help="the farm's workers")
+    parser.add_argument("--alone", type=Path, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.size not in range(1, 101):
+        parser.error("--size is a number from 1 to 100")
+    if given.alone:
+        compile_alone(given.alone, given.size)
+        return
+    shards = given.size * len(TARGETS)
+    with tempfile.TemporaryDirectory() as scratch:
+        project, home = Path(scratch, "project"), Path(scratch, "home")
+        shutil.copytree(EXAMPLE, project)
+        (project / "farm.toml").write_text(manifest(configurations(given.size)))
+        # This only silences a notice, since it is the default.
+        os.environ.update(TRITON_DEFAULT_FP_FUSION="1", TRITON_CACHE_DIR=f"{scratch}/theirs")
+        command = [sys.executable, "-m", __spec__.name, "--alone", project, "--size", str(given.size)]
+        started = time.perf_counter()
+        expected = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+        theirs = time.perf_counter() - started
+
+        os.environ["TRITON_CACHE_DIR"] = f"{scratch}/ours"
+        arguments = (home, project, "-j", given.jobs, "-o", Path(scratch, "out"))
+        ours, cold = timed_build(*arguments)
+        again, unchanged = sorted((timed_build(*arguments) for _ in range(3)), key=lambda each: each[0])[1]
+        filled = len(list(Path(scratch, "ours").glob("*/__grp__*")))
+    assert cold["compiled"] == filled == unchanged["hits"] == shards
+    built = [f"{each['target']} {digest}" for each in cold["results"] for digest in each["artifacts"].values()]
+    equal = sum(one == other for one, other in zip(built, expected, strict=True))
+    print(f"{given.size} configurations x {len(TARGETS)} GPUs, {given.jobs} workers")
+    print(f"Triton alone {theirs:.1f} s; farm build {ours:.1f} s")
+    verdicts = [
+        verdict("equal to triton.compile's", f"{equal} of {shards} binaries", equal == shards),
+        verdict("cold build", f"{theirs / ours:.2f} times as fast", theirs / ours >= NEEDED_RATIO),
+        verdict("unchanged", f"{again:.2f} s, {again / ours:.1%} of the cold build", again / ours < MOST_UNCHANGED),
+    ]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
