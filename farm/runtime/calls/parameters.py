@@ -64,9 +64,9 @@ def value_bytes(label: str, parameter: Parameter, given: Any) -> bytes:
         low, high = {"b": (0, 2), "i": (-half, half), "u": (0, 2 * half)}[dtype.kind]
         # Without its type, an integer may be signed or not.
         if is_integer and (low <= int(given) < high if parameter["type"] else -half <= int(given) < 2 * half):
-            return (int(given) % (2 * half)).to_bytes(size, "little")
+            return int(given).to_bytes(size, "little", signed=int(given) < 0)
     elif isinstance(given, numbers.Real) or (isinstance(given, np.generic) and given.dtype == dtype):
-        return bytes(np.asarray(given).astype(dtype).tobytes())
+        return np.asarray(given).astype(dtype).tobytes()
     raise ArgumentError(f"{label} is {given!r:.80}, which is not a value of {parameter['type'] or dtype}")
 
 
