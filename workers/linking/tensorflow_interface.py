@@ -56,7 +56,7 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     _check_weights(parts)
     if most := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
         message = f"a launch needs {most:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
-        raise Diagnostic(message, "Choose smaller tiles, or link the kernel for farm.h instead.")
+        raise Diagnostic(message, "Set the option `device.shared_memory_per_block` to 49152, or link for farm.h.")
     if any((each.entry_symbol, each.geometries) != (first.entry_symbol, first.geometries) for each in parts.variants):
         message = "these targets need different launches, and TensorFlow's runtime does not say which image it loads"
         raise Diagnostic(message, "Give them the same options, and `tile_sizes`.")

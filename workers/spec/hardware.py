@@ -27,6 +27,8 @@ class Device:
     max_threads_per_grid: int = 2**41
     # An architecture does not fix the core count, so only the `device` option sets it.
     cores: int | None = None
+    # If the code also runs on later GPUs that have less shared memory, a block may have this much on all of them.
+    portable_shared_memory: int | None = None
 
 
 @dataclass(frozen=True)

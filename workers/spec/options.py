@@ -154,9 +154,11 @@ class Options(CpuOptions):
         """Return the target's limits, with the overrides of the `device` option."""
         assert target.device
         overrides = self.device.model_dump(exclude_none=True)
-        # The option limits all of a block's shared memory, whether it is static or dynamic.
+        # The option limits all of a block's shared memory, whether it is static or dynamic. It describes the one GPU
+        # that will run the code, so later ones no longer matter.
         if self.device.shared_memory_per_block is not None:
             overrides["max_dynamic_shared_memory"] = self.device.shared_memory_per_block
+            overrides["portable_shared_memory"] = None
         return dataclasses.replace(target.device, **overrides)
 
     def hardware_of(self, target: Target) -> Device:

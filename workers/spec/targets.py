@@ -98,6 +98,21 @@ def _nvidia(
     return replace(matrices, features=f"{matrices.features} {features}").add_to(row)
 
 
+def _portable(row: Target, *, shared_kib: int) -> Target:
+    """Note that some later GPU runs the row's code, and allows a block only this much shared memory."""
+    assert row.device
+    return replace(row, device=replace(row.device, portable_shared_memory=shared_kib * _KIB))
+
+
+def _as_ptx(row: Target) -> Target:
+    """Make the row of PTX. Every later GPU runs that, unless its name ends in `a` or `f`."""
+    ptx, version = replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx"), row.name.removeprefix("sm_")
+    if not version.isdigit():
+        return ptx
+    # Turing has 64 KiB, and the desktop GPUs of every later generation have 99.
+    return _portable(ptx, shared_kib=64 if int(version) <= 75 else 99)
+
+
 def _amd(
     name: str,
     core: Core,
@@ -139,7 +154,8 @@ _SM_90 = _sm(warps=64, blocks=32, kib=228)
 _SM_101 = _sm(warps=48, blocks=24, kib=228)
 
 # Left alone, LLVM writes the oldest PTX that knows the processor. Shuffles need version 6.0, and some matrix
-# instructions a later one, hence `ptx`.
+# instructions a later one, hence `ptx`. A cubin also runs on the later GPUs of its major version, unless it is for a
+# Tegra, as those of sm_72 and sm_87 are.
 _NVIDIA = (
     _nvidia("sm_50", _SM_50, shared_kib=48, ptx="+ptx60"),
     _nvidia("sm_52", _SM_52, shared_kib=48, ptx="+ptx60", optimized_as="sm_50"),
@@ -147,10 +163,10 @@ _NVIDIA = (
     _nvidia("sm_60", _SM_50, shared_kib=48, ptx="+ptx60"),
     _nvidia("sm_61", _SM_52, shared_kib=48, ptx="+ptx60", optimized_as="sm_60"),
     _nvidia("sm_62", _SM_50, shared_kib=48, ptx="+ptx60", optimized_as="sm_60"),
-    _nvidia("sm_70", _SM_52, shared_kib=96),
+    _portable(_nvidia("sm_70", _SM_52, shared_kib=96), shared_kib=64),
     _nvidia("sm_72", _SM_52, shared_kib=96, optimized_as="sm_70"),
     _nvidia("sm_75", _SM_75, _TURING, shared_kib=64, ptx="+ptx65"),
-    _nvidia("sm_80", _SM_80, _AMPERE, shared_kib=163),
+    _portable(_nvidia("sm_80", _SM_80, _AMPERE, shared_kib=163), shared_kib=99),
     _nvidia("sm_86", _SM_86, _SMALL_AMPERE, shared_kib=99, optimized_as="sm_80"),
     _nvidia("sm_87", _SM_87, _SMALL_AMPERE, shared_kib=163, optimized_as="sm_80"),
     _nvidia("sm_89", _SM_89, _ADA, shared_kib=99, ptx="+ptx84", optimized_as="sm_80"),
@@ -173,7 +189,7 @@ _NVIDIA = (
     _nvidia("sm_121f", _SM_89, _ADA, shared_kib=99, features="tma", optimized_as="sm_100"),
 )
 # Each NVIDIA architecture can also be had as PTX, under the name compute_NN.
-_PTX = tuple(replace(row, name=row.name.replace("sm_", "compute_"), kind="ptx") for row in _NVIDIA)
+_PTX = tuple(map(_as_ptx, _NVIDIA))
 # Every GPU that runs a cubin for sm_90 also runs one for sm_90a, so only PTX has a reason to do without `wgmma`.
 _SM_90A = next(row for row in _NVIDIA if row.name == "sm_90a")
 _CUBINS = tuple(replace(_SM_90A, name=row.name) if row.name == "sm_90" else row for row in _NVIDIA)

@@ -97,7 +97,7 @@ class MatrixMatmul(GpuSchedule[Contraction]):
     def launch(self, kernel: Contraction, target: GpuTarget) -> Launch:
         warps = self.warps_down * self.warps_across
         threads = warps * self.sums.instruction.lanes
-        resident_blocks = 2 if warps <= 4 and 2 * self.shared_bytes <= target.max_shared_bytes else 1
+        resident_blocks = 2 if warps <= 4 and 2 * self.shared_bytes <= target.core_shared_bytes else 1
         return Launch(threads, 1, self.shared_bytes, Grid((1, self.rows, self.columns), threads), resident_blocks)
 
     def emit(self, kernel: Contraction, block: ThreadBlock) -> None:

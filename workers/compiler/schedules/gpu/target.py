@@ -46,9 +46,14 @@ class GpuTarget:
         return min(self.device.shared_memory_per_block, self.hardware.shared_memory_per_block)
 
     @property
-    def max_shared_bytes(self) -> int:
-        """The most that a block can have, by asking for it at launch."""
+    def core_shared_bytes(self) -> int:
+        """What all the blocks on one core of the target's own GPU can have together."""
         return min(self.device.max_dynamic_shared_memory, self.hardware.max_dynamic_shared_memory)
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """The most that a block can have, by asking for it at launch, on every GPU that runs the code."""
+        return min(self.core_shared_bytes, self.device.portable_shared_memory or self.core_shared_bytes)
 
     def instruction_for(self, operand_types: Sequence[str]) -> MatrixInstruction | None:
         """Return the matrix instruction for the first of these types of operand that has one."""

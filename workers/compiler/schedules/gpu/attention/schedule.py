@@ -109,7 +109,7 @@ class FlashAttention(GpuSchedule[Attention]):
         return words <= _MOST_WORDS and self.shared_bytes <= target.max_shared_bytes
 
     def _hides_latency(self, target: GpuTarget, most_rows: int) -> bool:
-        threads = target.max_shared_bytes // self.shared_bytes * self._threads
+        threads = target.core_shared_bytes // self.shared_bytes * self._threads
         return threads >= _ENOUGH_THREADS and 2 * self.rows >= most_rows
 
     @property
@@ -148,7 +148,7 @@ class FlashAttention(GpuSchedule[Attention]):
         return RowGrid(threads_per_tile=self._threads, row_loops=row_loops, rows=self.rows, columns=self.columns)
 
     def launch(self, kernel: Attention, target: GpuTarget) -> Launch:
-        has_room = self.warps_down * self.warps_across <= 4 and 2 * self.shared_bytes <= target.max_shared_bytes
+        has_room = self.warps_down * self.warps_across <= 4 and 2 * self.shared_bytes <= target.core_shared_bytes
         return Launch(self._threads, 1, self.shared_bytes, self._grid(kernel), 2 if has_room else 1)
 
     def emit(self, kernel: Attention, block: ThreadBlock) -> None:

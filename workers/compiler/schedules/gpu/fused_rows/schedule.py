@@ -80,8 +80,10 @@ class FusedRowGroups(GpuSchedule[FusedRowReduction]):
     def _with_shared_strips(self, kernel: FusedRowReduction, target: GpuTarget) -> Self:
         """Take as much shared memory as the rows need. If that is too much, keep whichever values are the smallest."""
         needed, reserved = self._block_strips(kernel), self._reserved_bytes(kernel, target.warp_size)
-        # A dynamic length leaves room for a second block, to load while the first one computes.
-        room = target.max_shared_bytes if needed else min(target.max_shared_bytes // 2, _DYNAMIC_ROW_BYTES + reserved)
+        room = target.max_shared_bytes
+        if not needed:
+            # A dynamic length leaves room for a second block, to load while the first one computes.
+            room = min(room, target.core_shared_bytes // 2, _DYNAMIC_ROW_BYTES + reserved)
 
         def capacity(keeps_costly_values: bool) -> int:
             passes = plan_passes(kernel, keeps_costly_values=keeps_costly_values)

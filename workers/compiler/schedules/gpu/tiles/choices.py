@@ -50,5 +50,5 @@ def buffers_for(kernel: Contraction, target: GpuTarget, slab_bytes: int, k_tile:
     if room < least:
         return None
     # More stages than are enough to hide the latency must leave room for a second block.
-    stages = max(min(room // 2, most), min(room, enough), least)
+    stages = max(min(target.core_shared_bytes // 2 // slab_bytes, room, most), min(room, enough), least)
     return int(min(stages, max(slabs, least)))
