@@ -1,5 +1,6 @@
 """The llvm stage of a real GPU: the kernels leave MLIR, are linked with the vendor's math library and are optimized."""
 
+import re
 from dataclasses import dataclass
 
 from workers.compiler.backends.device_libraries import library_for
@@ -8,6 +9,10 @@ from workers.compiler.schedules.gpu.stage import DeviceFunction, DeviceModule
 from workers.compiler.tools import llvm
 from workers.spec.options import Options
 from workers.spec.targets import Target
+
+# All lanes of a warp must run these together: NVIDIA's `mma.sync`, and inline PTX with `.aligned`. LLVM does not know
+# that, and could move or copy one into a branch that only some lanes take. MLIR cannot mark either call as convergent.
+_ALIGNED_CALL = re.compile(r' call [^@"\n]*(?:@llvm\.nvvm\.mma\.|"[^"\n]*\.aligned).*\)')
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Optimized:
 
 def link_and_optimize(amended: DeviceModule, machine: llvm.Machine, library: str, *configuration: str) -> Optimized:
     """Link in what the kernels call of a device library, and optimize. `configuration` is LLVM IR that sets it up."""
-    module = llvm.parse(to_llvm_ir(amended.inner), machine, *library_for(amended.inner, library), *configuration)
+    code = _ALIGNED_CALL.sub(r"\g<0> convergent", to_llvm_ir(amended.inner))
+    module = llvm.parse(code, machine, *library_for(amended.inner, library), *configuration)
     llvm.optimize(module, machine, {function.name for function in amended.functions})
     return Optimized(module, amended.functions)

@@ -146,7 +146,6 @@ def _multiply(primitive: MultiplyTiles, arguments: Sequence[Value]) -> list[Valu
         b, adds = named(_descriptor(rhs, right, k)), named(back.constant(int(primitive.adds or step > 0), "i1"))
         lines.append(f"{opcode} {{{sums}}}, {', '.join([a, b, adds, *map(str, options)])};")
     results = _assembly("\n".join(lines), operands, product, arguments[-1] if primitive.adds else None)
-    # Unlike inline assembly, an intrinsic is known to be convergent, which keeps LLVM from duplicating this block.
     intrinsic("nvvm.wgmma.commit_group.sync.aligned", [])
     return results
 
