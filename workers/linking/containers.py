@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from workers.compiler.tools.errors import ToolError
+from workers.spec.targets import TARGETS
 from workers.spec.toolchain import tool_path
 
 _FATBIN_HEADER_BYTES = 16
@@ -58,8 +59,9 @@ def fatbin(images: Mapping[str, bytes]) -> Container:
     call("Create", ctypes.byref(handle), (ctypes.c_char_p * len(options))(*options), ctypes.c_size_t(len(options)))
     try:
         for target, image in images.items():
-            kind, _, architecture = target.encode().partition(b"_")
-            if kind == b"sm":
+            # An entry must name what its image was assembled for, which for `sm_90` is sm_90a.
+            architecture = TARGETS[target].processor.removeprefix("sm_").encode()
+            if target.startswith("sm_"):
                 call("AddCubin", handle, image, ctypes.c_size_t(len(image)), architecture, None)
             else:
                 # PTX is a C string, so its size counts the zero that Python keeps after the bytes.

@@ -4,12 +4,12 @@ nvJitLink assembles and links a whole program in this process. It cannot stop in
 through the program `ptxas`, which makes a relocatable cubin. Linking those gives what nvJitLink makes of all their PTX.
 
 In relocatable code, which nvJitLink makes too, the slow path of a division or a square root is an external function.
-Wherever a kernel calls one, the assembler makes each of its `wgmma`s wait for the one before. So code with `wgmma` goes
-through `ptxas` as an *extensible whole program*, which has its own copies of those functions and can still be linked.
+Wherever a kernel calls one, the assembler makes each of its `wgmma`s wait for the one before. So a program with
+`wgmma` goes through `ptxas` alone, and such a kernel of a model becomes an *extensible whole program*, which has its
+own copies of those functions and can still be linked.
 """
 
 import ctypes
-import dataclasses
 import functools
 import os
 import re
@@ -25,30 +25,39 @@ from workers.spec.toolchain import tool_path
 
 # These are NVJITLINK_INPUT_CUBIN and NVJITLINK_INPUT_PTX.
 _CUBIN_INPUT, _PTX_INPUT = 1, 2
+# An extensible whole program has this `e_type`, which is ET_LOPROC.
+_TYPE_FIELD, _EXTENSIBLE = slice(16, 18), b"\x00\xff"
+_DYNAMIC_SHARED_MEMORY = ".version 8.0\n.target sm_90a\n.address_size 64\n.extern .shared .align 16 .b8 dynamic[];\n"
 
 
 def cubin_image(ptx: Ptx, processor: str) -> Image:
     if _has_wgmma(ptx):
-        assembled = cubin_object(ptx, processor)
-        cubin = link_cubin([assembled.artifacts["object"]], processor)
-        return dataclasses.replace(assembled, artifacts={"cubin": cubin})
-    # PTX is passed with the zero that ends it.
-    cubin, report = _link([ptx.text.encode() + b"\0"], _PTX_INPUT, processor)
+        cubin, report = _assemble(ptx.text, processor)
+    else:
+        # PTX is passed with the zero that ends it.
+        cubin, report = _link([ptx.text.encode() + b"\0"], _PTX_INPUT, processor)
     return Image({"cubin": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
 
 
 def cubin_object(ptx: Ptx, processor: str) -> Image:
+    cubin, report = _assemble(ptx.text, processor, "--extensible-whole-program" if _has_wgmma(ptx) else "-c")
+    return Image({"object": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
+
+
+def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
+    if any(each[_TYPE_FIELD] == _EXTENSIBLE for each in objects):
+        # On Hopper, a kernel's dynamic shared memory starts after 1 KiB that the system reserves. The linker adds that
+        # to the kernel's size only if some relocatable object declares dynamic shared memory.
+        objects = [*objects, _assemble(_DYNAMIC_SHARED_MEMORY, processor, "-c")[0]]
+    return _link(objects, _CUBIN_INPUT, processor)[0]
+
+
+def _assemble(text: str, processor: str, *flags: str) -> tuple[bytes, str]:
+    """Return the cubin that `ptxas` makes of PTX, and its report on it."""
     with os.fdopen(os.memfd_create("cubin"), "rb") as output:
-        command = [
-            str(tool_path("ptxas")),
-            "--extensible-whole-program" if _has_wgmma(ptx) else "-c",
-            "-v",
-            f"-arch={processor}",
-            "-o",
-            f"/proc/self/fd/{output.fileno()}",
-            "-",
-        ]
-        done = subprocess.run(command, input=ptx.text.encode(), capture_output=True, pass_fds=[output.fileno()])
+        path = f"/proc/self/fd/{output.fileno()}"
+        command = [str(tool_path("ptxas")), *flags, "-v", f"-arch={processor}", "-o", path, "-"]
+        done = subprocess.run(command, input=text.encode(), capture_output=True, pass_fds=[output.fileno()])
         cubin, report = output.read(), done.stderr.decode(errors="replace")
     if done.returncode < 0:
         # A killed assembler is a crash, which is tried again, just as if it had run in this process.
@@ -56,11 +65,7 @@ def cubin_object(ptx: Ptx, processor: str) -> Image:
     if done.returncode:
         raise ToolError(f"ptxas failed for {processor} with status {done.returncode}: {report.strip()}")
     check_whole(cubin, "ptxas")
-    return Image({"object": cubin}, describe(ptx.functions, functools.partial(usage_in, report)), lambda: report)
-
-
-def link_cubin(objects: Sequence[bytes], processor: str) -> bytes:
-    return _link(objects, _CUBIN_INPUT, processor)[0]
+    return cubin, report
 
 
 def _has_wgmma(ptx: Ptx) -> bool:
