@@ -145,3 +145,16 @@ def test_no_knob_overrides_an_option():
     options = {"multithread": False, "vector_size": 8, "peel": True}
     (kernel,) = build(source_of(*CASES["map"]), "host", for_tuning=True, **options).metadata["candidates"]
     assert {name for knob in kernel["knobs"] for change in knob for name in change} == {"is_unrolled", "chunk"}
+
+
+GPU_CASES = {
+    "shared_launch": (lambda x, v, w: (x @ v, x @ w), normal(70, 40), normal(40, 72), normal(40, 72)),
+    "attention": (attention, normal(70, 32), normal(90, 32), normal(90, 32)),
+    **{name: CASES[name] for name in ("sums", "layer_norm", "transpose", "scans")},
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", GPU_CASES)
+def test_every_listed_candidate_of_a_gpu_can_be_chosen_and_gives_the_default_s_values(name):
+    check_mixes(source_of(*GPU_CASES[name]), GPU_CASES[name][1:], "sim")
