@@ -2,23 +2,20 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Op, body_of, definitions_in, ops_in, symbol_of
-from workers.compiler.kernels.kernel import ALIGNMENT, Kernel, KernelGroup, KernelModule
+from workers.compiler.kernels.kernel import ALIGNMENT, KernelModule
 from workers.compiler.schedules.gpu.block import RESIDENT_BLOCKS
-from workers.compiler.schedules.gpu.groups import SharedLaunch
-from workers.compiler.schedules.gpu.registry import SCHEDULES
-from workers.compiler.schedules.gpu.schedule import GpuSchedule
 from workers.compiler.schedules.gpu.stage import (
     Definition,
     DeviceModule,
     GpuPlan,
-    _plan,
+    configs_for,
     define_primitives,
+    plan_kernel,
     plan_kernels,
     to_gpu,
 )
@@ -70,24 +67,16 @@ def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:
     plans, tuned = list(defaults.kernels), []
     for number, wish in enumerate(wishes_for(loops.kernels, settings.tuning)):
         kernel = loops.kernels[number]
-        if wish and (config := next(granted(wish, _offers(kernel, target), kernel, target), None)):
-            plans[number] = _plan(kernel, config, target)
+        if wish and (config := next(granted(wish, configs_for(kernel, target), kernel, target), None)):
+            plans[number] = plan_kernel(kernel, config, target)
             tuned.append(tuned_name(kernel))
     return replace(_TunedPlan(**vars(defaults)), kernels=tuple(plans), tuned=tuple(tuned))
-
-
-def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[GpuSchedule[Any]]:
-    return (
-        SharedLaunch.candidates(kernel, target)
-        if isinstance(kernel, KernelGroup)
-        else SCHEDULES.candidates(kernel, target)
-    )
 
 
 def _list_candidates(loops: KernelModule, settings: _Settings) -> Candidates:
     target, listed = settings.target_for(loops), []
     for kernel in loops.kernels:
-        default, *others = itertools.islice(_offers(kernel, target), _MAX_LISTED)
+        default, *others = itertools.islice(configs_for(kernel, target), _MAX_LISTED)
         listed.append(tunable(tuned_name(kernel), kernel, default, others, target))
     return Candidates(listed)
 

@@ -5,7 +5,7 @@ equal share its result.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -88,16 +88,18 @@ def plan_kernels(loops: KernelModule, target: GpuTarget) -> GpuPlan:
         if isinstance(kernel.count, int) and kernel.count > target.max_elements:
             message = f"a tensor has {kernel.count} elements, and 32-bit indices reach {MAX_ELEMENTS_32_BIT}"
             raise Diagnostic(message, "Set the option `index_64bit`.")
-        offers = (
-            SharedLaunch.candidates(kernel, target)
-            if isinstance(kernel, KernelGroup)
-            else SCHEDULES.candidates(kernel, target)
-        )
-        plans.append(_plan(kernel, next(offers), target))
+        plans.append(plan_kernel(kernel, next(configs_for(kernel, target)), target))
     return GpuPlan(tuple(plans), target.warp_size, target.index_type)
 
 
-def _plan(kernel: Kernel, config: GpuSchedule[Any], target: GpuTarget) -> KernelPlan:
+def configs_for(kernel: Kernel, target: GpuTarget) -> Iterator[GpuSchedule[Any]]:
+    """Yield the configurations that the schedules offer for a kernel, best guess first."""
+    if isinstance(kernel, KernelGroup):
+        return SharedLaunch.candidates(kernel, target)
+    return SCHEDULES.candidates(kernel, target)
+
+
+def plan_kernel(kernel: Kernel, config: GpuSchedule[Any], target: GpuTarget) -> KernelPlan:
     launch = config.launch(kernel, target)
     dynamic_bytes = launch.shared_bytes if launch.shared_bytes > target.max_static_shared_bytes else 0
     max_blocks = target.max_blocks(launch.block_size)

@@ -9,6 +9,7 @@ scores      from products to scores: scales, masks and biases
 softmax     the running maxima and sums, and the weights
 results     the way from the totals to the epilogue
 hiding      which blocks of keys a tile can skip
+magnitudes  the scans of Q, K and V that prove it right to skip them
 spans       which keys a row sees, where the mask compares positions
 pinning     how the loops around the main loop are kept from costing it registers
 

@@ -12,45 +12,37 @@ The scores are bounded without their products, as `Masking` describes.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from workers.compiler.ir import vectors
 from workers.compiler.ir.attention_marks import Masking
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Unsigned, all_of
+from workers.compiler.schedules.gpu.attention.magnitudes import (
+    Gap,
+    larger_word,
+    largest_in_block,
+    largest_magnitudes,
+    scan_magnitudes,
+)
 from workers.compiler.schedules.gpu.attention.operands import Tile
 from workers.compiler.schedules.gpu.attention.pinning import pinned
 from workers.compiler.schedules.gpu.attention.results import Results
 from workers.compiler.schedules.gpu.attention.scores import Scores
 from workers.compiler.schedules.gpu.attention.softmax import multiply, number
 from workers.compiler.schedules.gpu.attention.spans import Spans
-from workers.compiler.schedules.gpu.block import barrier, gpu_index
-from workers.compiler.schedules.gpu.tiles.operands import Operand, aligned_lanes, reading_of
-from workers.compiler.schedules.gpu.tiles.shared import OUTER, K, Point, other_axis
-from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
+from workers.compiler.schedules.gpu.block import gpu_index
+from workers.compiler.schedules.gpu.tiles.shared import OUTER, K
 from workers.compiler.schedules.vectorize.loops import ZERO, Carried, active_lanes, delinearize, loop, when
 
 # The exponential of anything below the first rounds to 0 in f32. A score below the second is taken for a masked one.
 _UNDERFLOW, _MASKED = -105.0, -9000.0
-# A thread tests this many scores at once, and has this many loads of an operand in flight.
-_RUN, _LOADS = 8, 8
+# A thread tests this many scores at once.
+_RUN = 8
 # Bounding the products reads K, which is all that this many rows would save. A loaded mask costs them as much.
 _FEW_ROWS = 16
+# This is the predicate `olt` of `arith.cmpf`, which is false for a NaN.
 _LESS = 4
-
-
-@dataclass(frozen=True)
-class _Gap:
-    """The coordinates from `start` on, without those from `first` to before `end`. There are `count` of them."""
-
-    count: Unsigned
-    first: Unsigned = ZERO
-    end: Unsigned = ZERO
-    start: Unsigned = ZERO
-
-    def __getitem__(self, at: Unsigned) -> Unsigned:
-        return self.start + at + (at < self.first).select(0, self.end - self.first)
 
 
 class Hiding:
@@ -103,22 +95,23 @@ class Hiding:
             values = (scores.masked(lanes, scores.unmasked(lanes, number(0))) for lanes in corners)
             is_hidden = all_of(Bit(_is_below(each, _MASKED / scores.unit)) for each in values)
             reaches = [is_hidden.select(0, each).typed("i32") for each in (self._blocks - block, block + 1)]
-            return list(map(_larger_word, so_far, reaches))
+            return list(map(larger_word, so_far, reaches))
 
         reaches = loop(gpu_index("thread_id"), self._blocks, self._block.size, probe, [ZERO.typed("i32")] * 2)
-        from_end, end = (Unsigned(back.resize(each, "index")) for each in self._largest_in_block(reaches))
+        from_end, end = (Unsigned(back.resize(each, "index")) for each in largest_in_block(self._block, reaches))
         return self._blocks - from_end, end
 
     def _fails(self, first: Unsigned, end: Unsigned) -> Carried:
         """Return whether the blocks outside a range might have changed a result."""
         tile, spans = self._tile, self._scores.spans
         first, end = ((each * self._block_keys).at_most(tile.keys) for each in (first, end))
-        skipped = _Gap(tile.keys - (end - first), first, end)
+        skipped = Gap(tile.keys - (end - first), first, end)
         counts = self._spans_count(spans, skipped) if spans else self._scores_count(skipped)
-        (word,) = self._largest_in_block([back.resize(counts, "i32")])
+        (word,) = largest_in_block(self._block, [back.resize(counts, "i32")])
 
         def is_v_not_finite() -> Carried:
-            (magnitude,) = self._magnitudes([self._scan(tile.v(self._stored_as), K, skipped)])
+            own = scan_magnitudes(self._block, tile.v(self._stored_as), K, skipped)
+            (magnitude,) = largest_magnitudes(self._block, [own], self._stored_as)
             return [(~Bit(_is_below(magnitude, math.inf))).value]
 
         return when(Unsigned(word).equals(0), is_v_not_finite, lambda: [Bit(True).value], ["i1"])
@@ -135,7 +128,7 @@ class Hiding:
 
         return loop(gpu_index("thread_id"), count, self._block.size, step, [Bit(False).value])[0]
 
-    def _spans_count(self, spans: Spans, skipped: _Gap) -> Value:
+    def _spans_count(self, spans: Spans, skipped: Gap) -> Value:
         """Return whether a skipped key counts, from each row's span and the score that the mask fills in."""
         tile = self._tile
 
@@ -146,7 +139,7 @@ class Hiding:
 
         return self._any((tile.rows - tile.first_row).at_most(tile.height), counts)
 
-    def _scores_count(self, skipped: _Gap) -> Value:
+    def _scores_count(self, skipped: Gap) -> Value:
         """Return whether a skipped key counts, by bounding every score."""
         tile, scores, width = self._tile, self._scores, self._scores.vector_width(_RUN)
         rows, runs = (tile.rows - tile.first_row).at_most(tile.height), skipped.count.divided_up(width)
@@ -164,76 +157,15 @@ class Hiding:
 
         return self._any(rows * runs, counts)
 
-    def _product_bounds(self, rows: Unsigned, skipped: _Gap) -> list[Value]:
+    def _product_bounds(self, rows: Unsigned, skipped: Gap) -> list[Value]:
         """Emit two bounds on the skipped products. They are twice as wide as exact sums would need."""
         tile = self._tile
-        q = self._scan(tile.q(self._stored_as), OUTER, _Gap(rows, start=tile.first_row))
-        magnitudes = self._magnitudes([q, self._scan(tile.k(self._stored_as), OUTER, skipped)])
+        q = scan_magnitudes(self._block, tile.q(self._stored_as), OUTER, Gap(rows, start=tile.first_row))
+        k = scan_magnitudes(self._block, tile.k(self._stored_as), OUTER, skipped)
+        magnitudes = largest_magnitudes(self._block, [q, k], self._stored_as)
         count = back.value("arith.sitofp", [(tile.features * 2).typed("i64")], "f32")
         bound = functools.reduce(multiply, magnitudes, count)
         return [bound, back.value("arith.negf", [bound])]
-
-    def _scan(self, operand: Operand, axis: str, gap: _Gap) -> Value:
-        """Have the threads read an operand at some coordinates of an axis, and return this thread's largest magnitude.
-
-        It is an element's bits without the sign, at the top of a word. As integers those are in order, with NaNs last.
-        """
-        reading, block, bits = reading_of(operand), self._block, 8 * operand.element_bytes
-        inner, lengths = reading.axis, {axis: gap.count, other_axis(axis): operand.extents[other_axis(axis)]}
-
-        def scan(width: int, loads: int) -> Carried:
-            counts = [lengths[other_axis(inner)], lengths[inner] // width]
-            total = counts[0] * counts[1]
-
-            def step(first: Unsigned, largest: Carried) -> Carried:
-                (word,) = largest
-                for at in ((first + each * block.size).at_most(total - 1) for each in range(loads)):
-                    line, run = delinearize(at, counts, block.index_type)
-                    place = {other_axis(inner): line, inner: run * width}
-                    place[axis] = gap[place[axis]]
-                    read = operand.read(aligned_lanes(width) if width > 1 else gpu_lanes(), Point(**place), inner)
-                    packed = vectors.vector_of("i32", width * bits // 32) if width > 1 else f"i{bits}"
-                    for each in vectors.split(vectors.reinterpreted(read, packed)):
-                        for shift in range(1, 32, bits):
-                            word = _larger_word(word, (Unsigned(back.resize(each, "i32")) * (1 << shift)).value)
-                return [word]
-
-            return loop(gpu_index("thread_id"), total, block.size * loads, step, [ZERO.typed("i32")])
-
-        loads = _LOADS if reading.is_plain else 2
-        return when(reading.is_aligned, lambda: scan(operand.width, loads), lambda: scan(1, 1), ["i32"])[0]
-
-    def _magnitudes(self, words: Carried) -> list[Value]:
-        """Turn the threads' results of `_scan` into the block's largest magnitudes, as f32."""
-        bits, results = back.type(self._stored_as).width, []
-        for word in self._largest_in_block(words):
-            element = vectors.reinterpreted((Unsigned(word) // (2 << 32 - bits)).typed(f"i{bits}"), self._stored_as)
-            results.append(element if bits == 32 else back.value("arith.extf", [element], "f32"))
-        return results
-
-    def _largest_in_block(self, words: Carried) -> list[Value]:
-        """Return the largest of each unsigned word among all threads. This uses the start of shared memory."""
-        block, thread = self._block, gpu_index("thread_id", "i32")
-        for level in range(block.warp_size.bit_length() - 1):
-            words = [_larger_word(word, block.shuffle_xor(word, Unsigned(1 << level))) for word in words]
-
-        def slot(warp: Unsigned, at: int) -> Value:
-            return block.shared_element(warp * len(words) + at, "i32")
-
-        def store() -> None:
-            for at, word in enumerate(words):
-                back.op("llvm.store", [word, slot(thread // block.warp_size, at)])
-
-        when((thread % block.warp_size).equals(0), store)
-        barrier()
-        warps = [Unsigned(each) for each in range(block.size // block.warp_size)]
-        loaded = [[back.value("llvm.load", [slot(warp, at)], "i32") for warp in warps] for at in range(len(words))]
-        barrier()
-        return [functools.reduce(_larger_word, each) for each in loaded]
-
-
-def _larger_word(left: Value, right: Value) -> Value:
-    return back.value("arith.maxui", [left, right])
 
 
 def _is_below(values: Value, bound: float) -> Value:

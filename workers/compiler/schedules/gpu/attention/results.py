@@ -7,7 +7,7 @@
         barrier
 
 Warps that shared out the keys have each computed a *part* of every row. The parts are brought to their common maximum
-and added, in a fixed order. Shared memory holds the words of `hiding.py`, then the maxima and the sums, then a band.
+and added, in a fixed order. Shared memory holds the words of `magnitudes.py`, the maxima, the sums and a band.
 """
 
 import functools
@@ -27,6 +27,7 @@ from workers.compiler.schedules.gpu.tiles.sums import SumTile
 from workers.compiler.schedules.gpu.vectorizer import gpu_lanes
 from workers.compiler.schedules.vectorize.loops import ZERO, Carried, active_lanes, for_each, loop, when
 
+# `largest_in_block` uses the start of shared memory while the maxima are still needed.
 RESERVED_BYTES = 256
 _MAXIMA, _SUMS = 0, 1
 _LEAST_BAND = 16
