@@ -93,6 +93,14 @@ class MatrixInstruction:
     def operand_bytes(self) -> int:
         return _OPERAND_BYTES.get(self.operand, 1)
 
+    @property
+    def has_short_sums(self) -> bool:
+        """Whether it keeps only about 14 bits of a sum, as NVIDIA's do for 8-bit floats on Ada and Hopper.
+
+        A long sum would lose its later terms. So a schedule starts each slab of K from zero, and adds up the slabs.
+        """
+        return self.name.startswith(("mma.", "wgmma.")) and self.operand.startswith("f8")
+
     def words(self, layout: Layout) -> int:
         """Return the number of 32-bit registers in a lane's fragment of an operand."""
         return layout.elements * self.operand_bytes // 4

@@ -62,9 +62,9 @@ def test_llvm_is_told_that_a_warp_runs_each_aligned_instruction_together(target,
     assert calls and {line.split()[-1] for line in calls} <= groups
 
 
-def test_sums_of_8_bit_floats_do_not_pass_through_adas_instruction():
-    text = farm.compile(matmul(64, "f8E4M3FN"), "compute_89").device_binary.decode()
-    operands = re.findall(r"mma\.sync\S*e4m3\S*\s+{(.*?)},\s+{.*?},\s+{.*?},\s+{(.*?)}", text)
-    results = {register for each, _ in operands for register in each.split(", ")}
-    # Every instruction adds to one register, four times over, and that is no instruction's result.
-    assert operands and all(len(sums := set(each.split(", "))) == 1 and not sums & results for _, each in operands)
+@pytest.mark.parametrize(("element", "restarts"), [("f8E4M3FN", True), ("f16", False)])
+def test_on_ada_each_slab_of_8_bit_floats_is_summed_from_zero(element, restarts):
+    text = farm.compile(matmul(768, element), "compute_89").device_binary.decode()
+    addends = re.findall(r"mma\.sync\S*\s+{.*?},\s+{.*?},\s+{.*?},\s+{(.*?)}", text)
+    # An instruction that starts from zero names one register for all four of its sums.
+    assert addends and any(len(set(each.split(", "))) == 1 for each in addends) == restarts

@@ -46,14 +46,6 @@ def define(primitive: Primitive, arguments: Sequence[Value]) -> list[Value]:
 
 
 def _multiply_accumulate(row: MatrixInstruction, lhs: Value, rhs: Value, sums: Value) -> Value:
-    if row.operand.startswith("f8"):
-        # On Ada this instruction cuts its sums to about 14 bits, so a long sum would lose its later terms.
-        product = _mma(row, lhs, rhs, vectors.zeros(row.accumulator, row.sums.elements))
-        return back.value("arith.addf", [sums, product])
-    return _mma(row, lhs, rhs, sums)
-
-
-def _mma(row: MatrixInstruction, lhs: Value, rhs: Value, sums: Value) -> Value:
     operands = [*_registers(row, lhs), *_registers(row, rhs), *vectors.split(sums)]
     (result,) = intrinsic(f"nvvm.{row.intrinsic}", operands, struct_of(row.accumulator, row.sums.elements))
     return vectors.join(members_of(result, row.accumulator, row.sums.elements))

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from workers.compiler.ir.contexts import back
 from workers.compiler.ir.elements import ELEMENTS
 from workers.compiler.ir.integers import Unsigned
 from workers.compiler.kernels.kernel import Contraction
@@ -68,7 +69,8 @@ class MatrixMatmul(GpuSchedule[Contraction]):
         # Without asynchronous copies the next slab waits in registers, which leaves fewer for the sums.
         # Prologues with branches, as a padded convolution's, need some more.
         has_room = instruction.lanes == 64 and rows == 256 and kernel.body.is_straight_line
-        registers = 128 if is_async or has_room else 64
+        # With short sums, those of the current slab need as many registers again.
+        registers = 128 if (is_async or has_room) and not instruction.has_short_sums else 64
         words = rows * columns * ELEMENTS[instruction.accumulator].bytes // 4
         warps = max(words // (registers * instruction.lanes), min(4, rows * columns // 256))
         if warps > 8 or warps * instruction.lanes > target.device.max_threads_per_block:
@@ -118,6 +120,11 @@ class MatrixMatmul(GpuSchedule[Contraction]):
                     totals = sums.accumulate(block, column, row, totals)
             return totals
 
-        totals = pipelined(block, copies, slabs, self.stages, multiply, sums.zeros())
+        def add_slab(number: Unsigned, buffer: Unsigned, totals: Carried) -> Carried:
+            pairs = zip(totals, multiply(number, buffer, sums.zeros()), strict=True)
+            return [back.value("arith.addf", pair) for pair in pairs]
+
+        step = add_slab if sums.instruction.has_short_sums else multiply
+        totals = pipelined(block, copies, slabs, self.stages, step, sums.zeros())
         epilogue = Epilogue(kernel, nest, corner, self.rows, self.columns)
         sums.finish(block, totals, self.shared_bytes, epilogue.width, epilogue)

@@ -5,8 +5,8 @@
             sums += the warpgroup's rows of the left slab @ the right slab       // No thread loads an operand.
         run the epilogue on the sums
 
-The instructions for 8-bit floats keep only about 14 bits of a sum. So there each slab starts from zero, and the threads
-add its product to sums of their own.
+If the instruction `has_short_sums`, each slab starts from zero, and the threads *promote* its product: they add it to
+f32 sums of their own.
 """
 
 import functools
@@ -81,7 +81,7 @@ class WarpgroupMatmul(GpuSchedule[Contraction]):
         operands = zip(kernel.narrow_operands, kernel.gpu_operands.elements, strict=True)
         are_loads = [is_load(prologue) and element == instruction.operand for prologue, element in operands]
         for rows, columns in tiles:
-            registers = Product(instruction, columns).registers * (2 if _promotes(instruction.operand) else 1)
+            registers = Product(instruction, columns).registers * (2 if instruction.has_short_sums else 1)
             threads = rows // WARPGROUP_ROWS * WARPGROUP_THREADS
             if min(rows, columns) < WARPGROUP_ROWS or rows > 2 * WARPGROUP_ROWS or registers > 128:
                 continue
@@ -113,7 +113,7 @@ class WarpgroupMatmul(GpuSchedule[Contraction]):
 
     def _tile(self, kernel: Contraction, block: ThreadBlock, nest: Nest, corner: list[Unsigned]) -> None:
         sums = self.sums
-        product, promotes = Product(sums.instruction, self.columns), _promotes(sums.instruction.operand)
+        product, promotes = Product(sums.instruction, self.columns), sums.instruction.has_short_sums
         k_tile = BANK_ROW_BYTES // sums.instruction.operand_bytes
         copies, slabs = copies_of(kernel, block, nest, sums, corner, k_tile, COPY_FEATURES)
         pipeline = Pipeline(block, copies, slabs, self.stages)
@@ -142,7 +142,3 @@ class WarpgroupMatmul(GpuSchedule[Contraction]):
         pipeline.close()
         epilogue = Epilogue(kernel, nest, corner, self.rows, self.columns)
         sums.finish(block, totals, self.tile_bytes, epilogue.width, epilogue)
-
-
-def _promotes(operand: str) -> bool:
-    return operand.startswith("f8")
