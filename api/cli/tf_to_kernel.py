@@ -80,7 +80,9 @@ def _kernel(flags: argparse.Namespace) -> Kernel:
     given = {name: value for name, value in vars(flags).items() if name in Options.model_fields}
     # A list flag may be repeated, so its values are joined into the one comma-separated string that an option takes.
     lists = {name: ",".join(filter(None, given[name])) for name in _LISTS if name in given}
-    options = parse_options({name: value for name, value in (given | lists).items() if value not in (None, "")})
+    # TensorFlow's runtime launches every image of a kernel alike, and asks for no dynamic shared memory.
+    given |= lists | {"plain_launches": True}
+    options = parse_options({name: value for name, value in given.items() if value not in (None, "")})
     return kernel_from_file(flags.input, _targets(flags, options), options)
 
 

@@ -56,10 +56,10 @@ def link_for_tensorflow(parts: Parts) -> Linked:
     _check_weights(parts)
     if most := max((size for each in parts.variants for size in each.dynamic_shared_memory), default=0):
         message = f"a launch needs {most:,} bytes of dynamic shared memory, and TensorFlow's runtime cannot ask for any"
-        raise Diagnostic(message, "Set the option `device.shared_memory_per_block` to 49152, or link for farm.h.")
+        raise Diagnostic(message, "Set the option `plain_launches`, or link for farm.h.")
     if any((each.entry_symbol, each.geometries) != (first.entry_symbol, first.geometries) for each in parts.variants):
         message = "these targets need different launches, and TensorFlow's runtime does not say which image it loads"
-        raise Diagnostic(message, "Give them the same options, and `tile_sizes`.")
+        raise Diagnostic(message, "Give them the same options, with `plain_launches` and `tile_sizes`.")
 
     symbol, count = f"_mlir_ciface_{signature['entry']}", len(signature["arguments"])
     sizes = [ELEMENT_BYTES[each["dtype"]] for each in (*signature["arguments"], *signature["results"])]

@@ -84,6 +84,7 @@ class Options(CpuOptions):
     max_supported_rank: int = Field(default=5, ge=1, le=12)
     enable_ftz: bool = False
     index_64bit: bool = False
+    plain_launches: bool = False
     device: DeviceOverrides = DeviceOverrides()
     host_triple: Annotated[Triple, BeforeValidator(_triple)] = X86_64
     argument_shapes: Annotated[str, BeforeValidator(lambda given: spelled(shapes_in(given)))] = ""

@@ -124,6 +124,14 @@ def test_a_repeat_is_a_hit_with_the_same_bytes(tmp_path, home):
     assert len(made) == 3
 
 
+def test_a_large_matmul_links_for_gpus_with_and_without_tensor_cores(tmp_path):
+    type_ = "tensor<2048x2048xf16>"
+    body = f"%y = stablehlo.dot %x, %x : ({type_}, {type_}) -> {type_}\nreturn %y : {type_}"
+    source = f"func.func @square(%x: {type_}) -> {type_} {{ {body} }}"
+    assert (done := tf_to_kernel(tmp_path, "--arch=sm_70,sm_90", source=source)).returncode == 0, done.stderr
+    assert b"_mlir_ciface_square" in (tmp_path / "op.o").read_bytes()
+
+
 TABLE, VECTOR = np.arange(2048, dtype=np.float32) / 8, "tensor<2048xf32>"
 
 

@@ -54,11 +54,12 @@ def _settings(target: Target, options: Options) -> _Settings:
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
     hardware, device = options.hardware_of(target), options.device_of(target)
     instructions = tuple(MATRIX_INSTRUCTIONS[name] for name in target.matrix_instructions)
-    return _Settings(
-        GpuTarget(hardware, device, target.features, instructions, tile_size, unroll_factor, options.index_64bit),
-        options.widens_on(target),
-        options.tuning,
-    )
+    gpu = GpuTarget(hardware, device, target.features, instructions, tile_size, unroll_factor, options.index_64bit)
+    if options.plain_launches:
+        # With nothing left that tells a vendor's generations apart, their schedules choose the same grids and blocks.
+        device = replace(device, max_dynamic_shared_memory=gpu.max_static_shared_bytes)
+        gpu = replace(gpu, device=device, features=(), matrix_instructions=())
+    return _Settings(gpu, options.widens_on(target), options.tuning)
 
 
 def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:

@@ -22,6 +22,7 @@ GPU_OPTIONS = COMMON_OPTIONS | {
     "tile_sizes",
     "unroll_factors",
     "index_64bit",
+    "plain_launches",
     "jit_i64_indexed_for_large_tensors",
     "device",
     "host_triple",

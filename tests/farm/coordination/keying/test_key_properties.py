@@ -23,7 +23,14 @@ from workers.spec.options import UNKEYED, DeviceOverrides, Options
 from workers.spec.targets import TARGETS
 
 SWITCHES = ("vectorize", "fuse_fill", "codegen_transpose", "approximate_math", "multithread", "pack_weights")
-GPU_ONLY = {"tile_sizes", "unroll_factors", "index_64bit", "jit_i64_indexed_for_large_tensors", "device"}
+GPU_ONLY = {
+    "tile_sizes",
+    "unroll_factors",
+    "index_64bit",
+    "plain_launches",
+    "jit_i64_indexed_for_large_tensors",
+    "device",
+}
 # Each option has values here that must give different keys. None leaves it unset.
 VALUES = {
     "entry": [None, "main"],
@@ -32,6 +39,7 @@ VALUES = {
     "max_supported_rank": [5, 4],
     "enable_ftz": [False, True],
     "index_64bit": [False, True],
+    "plain_launches": [False, True],
     "argument_shapes": [None, "0=[4]"],
     "argument_values": [None, "0=4"],
     "jit": [False, True],
