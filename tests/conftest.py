@@ -8,12 +8,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import farm
+import farm.compile_api
 from cache.entries import Cache
 from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import need_program
 from tests.support.caches import Clock
 from tests.support.services import Minio, Postgres
+from tests.support.warm_compiler import WarmForkServer
+from workers.pools.local import LocalPool
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -64,6 +67,14 @@ def _private_farm(tmp_path_factory):
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
             patch.setenv(name, os.devnull)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_pools():
+    """`farm.compile` starts another pool whenever a test moves the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(farm.compile_api, "LocalPool", lambda size, limits: LocalPool(size, limits, WarmForkServer()))
         yield
 
 

@@ -61,7 +61,8 @@ def test_two_checkouts_in_two_processes_compile_once_and_get_equal_bytes(tmp_pat
         (0, 3, 0),
         (3, 0, 0),
     ]
-    assert build_counts("build", "-o", "alone", "--store", "own", cwd=tmp_path / "bob") == (0, 3, 0)
+    # Under `env`, the command starts a compiler that has no address in common with the first.
+    assert build_counts("build", "-o", "alone", "--store", "own", cwd=tmp_path / "bob", under=["env"]) == (0, 3, 0)
     built = files_under(tmp_path / "alice/out")
     assert built == files_under(tmp_path / "bob/alone")
     assert not any(tmp_path.name.encode() in data for data in built.values())

@@ -1,7 +1,8 @@
-"""Runs a command in a fork of a process that has already imported its libraries, which is most of a short one's time.
+"""Runs a command in a fork of a process that has already done its imports, which are most of a short one's time.
 
-Each command still has a process of its own, imports the product afresh, and ends as any Python program does. Run as a
-program, this is that parent process: it reads a request from each line of its input, and answers with the exit code.
+Each command still has a process of its own, and ends as any Python program does. If it compiles, its fork server comes
+from `warm_compiler.py`. `main` is that parent process: it reads a request from each line of its input,
+and answers with the exit code.
 """
 
 import atexit
@@ -12,12 +13,19 @@ import json
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-LIBRARIES = ("httpx", "pydantic.main", "pydantic_settings", "sqlalchemy.dialects.sqlite", "typer")
+from tests.support.warm_compiler import spawn_warm, warm_compiler
+from workers.sandbox.fork_client import ForkServer
+from workers.sandbox.launch import python_command
+from workers.spec.toolchain import installation_digest
+
+# Every command imports the first, and every build one of the next two. A command imports the rest of what it needs.
+PRELOADED = ("api.cli.main", "farm.build.embedded_farm", "farm.client.remote_farm", "sqlalchemy.dialects.sqlite")
 LIMIT_SECONDS = 300
 
 
@@ -29,8 +37,8 @@ def run_afresh(command, cwd=None, **environment):
 
 def run_script(command, cwd=None, **environment):
     """Like `run_afresh`, for a command whose first word is a Python script."""
-    # An interpreter reads these variables only when it starts.
-    if any(name.startswith("PYTHON") for name in environment):
+    # An interpreter and the dynamic linker read these variables only when a program starts.
+    if any(name.startswith(("PYTHON", "LD_")) for name in environment):
         return run_afresh(command, cwd, **environment)
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
         request = [
@@ -46,16 +54,24 @@ def run_script(command, cwd=None, **environment):
 
 @functools.cache
 def _parent():
+    compiler = warm_compiler().fileno()
     parent = subprocess.Popen(
-        [sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        python_command("tests.support.launcher", compiler),
+        pass_fds=[compiler],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     atexit.register(parent.communicate)
     return parent
 
 
-def _serve():
-    for name in LIBRARIES:
+def main(compiler):
+    for name in PRELOADED:
         importlib.import_module(name)
+    ForkServer._spawn = functools.partialmethod(spawn_warm, requests=socket.socket(fileno=int(compiler)))
+    # Each build would otherwise read and hash the compiler's files for its keys.
+    installation_digest()
     # Without this, garbage collection in each child would touch, and so copy, every page of the imported modules.
     gc.freeze()
     for line in sys.stdin:
@@ -75,7 +91,3 @@ def _become(command, cwd, variables, streams):
     signal.alarm(LIMIT_SECONDS)
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
-
-
-if __name__ == "__main__":
-    _serve()

@@ -16,7 +16,7 @@ from workers.spec.faults import PoolFault
 COMPILER = "workers.sandbox.compile_server"
 _STOP_SECONDS = 2
 _WATCH_MILLISECONDS = 250
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # Should anything import NumPy, its threads would spin and would not survive a fork.
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
@@ -98,17 +98,20 @@ class ForkServer:
         self._stop()
         self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with far_end:
-            # A session of its own keeps Ctrl-C from reaching the process, so its owner decides when it ends.
-            self._process = subprocess.Popen(
-                python_command(self._compiler, far_end.fileno()),
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                cwd="/",
-                env={**os.environ, **_ENVIRONMENT},
-                start_new_session=True,
-            )
+            self._process = self._spawn(far_end.fileno())
+
+    def _spawn(self, control: int) -> subprocess.Popen[bytes]:
+        # A session of its own keeps Ctrl-C from reaching the process, so its owner decides when it ends.
+        return subprocess.Popen(
+            python_command(self._compiler, control),
+            pass_fds=[control],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            cwd="/",
+            env={**os.environ, **ENVIRONMENT},
+            start_new_session=True,
+        )
 
     def _stop(self) -> None:
         with contextlib.suppress(OSError):

@@ -36,24 +36,21 @@ def test_every_rule_has_a_reference():
     assert RULES.keys() == REFERENCES.keys()
 
 
-def case(target, element, sample, otherwise):
-    return pytest.param(target, element, marks=() if element in sample else otherwise)
+# A type's ninety kernels take seconds to compile, so `make test` gives each type to one target.
+SAMPLES = {
+    "sim": ("i16", "i32", "i64", "ui16", "ui32", "f16", "f64", "complex<f64>"),
+    "host": ("i1", "i8", "bf16", "f32", "complex<f32>"),
+    "sm_80": ("ui64",),
+    "gfx942": ("ui8",),
+}
 
 
-# Vector code is slow to compile, so `make test` gives a CPU one type of each family.
-ON_HOST = ("i1", "i8", "ui64", "bf16", "f32", "complex<f32>")
-# The tests that emulate TensorFlow's whole library have no bf16 and few ops on these types. They cover the others.
-ON_GPUS = {"sm_80": ("i1", "ui64", "bf16"), "gfx942": ("ui8", "ui64", "bf16")}
+def case(target, element):
+    otherwise = pytest.mark.large if target in ("host", "sim") else pytest.mark.exhaustive
+    return pytest.param(target, element, marks=() if element in SAMPLES[target] else otherwise)
 
 
-@pytest.mark.parametrize(
-    ("target", "element"),
-    [
-        *(("sim", each) for each in DTYPES),
-        *(case("host", each, ON_HOST, pytest.mark.large) for each in DTYPES),
-        *(case(gpu, each, sample, pytest.mark.exhaustive) for gpu, sample in ON_GPUS.items() for each in DTYPES),
-    ],
-)
+@pytest.mark.parametrize(("target", "element"), [case(target, each) for target in SAMPLES for each in DTYPES])
 def test_every_op_gives_numpys_values(element, target):
     names = ops_taking(element)
     inputs = [operands(name, element) for name in names]
@@ -68,7 +65,7 @@ def test_every_op_gives_numpys_values(element, target):
     assert not wrong
 
 
-@pytest.mark.parametrize("source", DTYPES)
+@pytest.mark.parametrize(("target", "source"), [*(("sim", it) for it in DTYPES), *(case("host", it) for it in DTYPES)])
 def test_casts_between_all_types(source, target):
     results = [f"tensor<*x{element}>" for element in DTYPES]
     lines = [f'%y{at} = "tf.Cast"(%x0) : (tensor<*x{source}>) -> {type_}' for at, type_ in enumerate(results)]
