@@ -182,7 +182,7 @@ def _is_inside_by_mask(slides: Sequence[_Slide], type_: str) -> Bit:
         )
         outside -= bit(first + high) - bit(first + low)
         # A copy also computes addresses past the end of K, where a shift by the whole offset would be undefined.
-        taken, first = taken + bit((first + each.offset) & (int(type_[1:]) - 1)), first + axis.window
+        taken, first = taken + bit((first + each.offset) & 31), first + axis.window
     return (outside & taken).equals(0)
 
 
