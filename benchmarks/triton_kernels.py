@@ -35,25 +35,24 @@ SIGNATURES = {
     | {"rows": SIZE, "columns": SIZE, "epsilon": "fp32"},
     "attention": {"q": HALVES, "k": HALVES, "v": HALVES, "out": HALVES, "length": SIZE},
 }
-ROWS = {"BLOCK": [1024, 2048, 4096, 8192, 16384], "num_warps": [8, 16]}
-# These multiply into 48, 10, 10 and 32 configurations.
+ROWS = {"BLOCK": [128, 256, 512, 1024, 2048, 4096, 8192], "num_warps": [4, 8]}
+# These multiply into 48, 14, 14 and 24 configurations.
 LISTS = {
     "matmul": {
-        "BLOCK_M": [64, 128],
-        "BLOCK_N": [64, 128],
-        "BLOCK_K": [32, 64],
-        "num_warps": [4, 8],
-        "num_stages": [2, 3, 4],
-    },
-    "softmax": ROWS,
-    "layer_norm": ROWS | {"BLOCK": [256, 512, 1024, 2048, 4096], "num_warps": [4, 8], "HAS_BIAS": [True]},
-    "attention": {
-        "HEAD": [64],
-        "CAUSAL": [False, True],
-        "BLOCK_M": [64, 128],
-        "BLOCK_N": [32, 64],
+        "BLOCK_M": [32, 64],
+        "BLOCK_N": [32, 64, 128],
+        "BLOCK_K": [16, 32],
         "num_warps": [4, 8],
         "num_stages": [2, 3],
+    },
+    "softmax": ROWS,
+    "layer_norm": ROWS | {"HAS_BIAS": [True]},
+    "attention": {
+        "HEAD": [32],
+        "CAUSAL": [False, True],
+        "BLOCK_M": [32, 64],
+        "BLOCK_N": [16, 32, 64],
+        "num_stages": [1, 2],
     },
 }
 

@@ -21,6 +21,7 @@ from farm.frontends.triton.signatures import Signature
 from farm.frontends.triton.tracer import Message, Tracer
 from farm.runtime.calls.formulas import evaluate
 from farm.spec.kernels import BadOption, Kernel, Origin
+from workers.languages.triton.errors import first_error
 from workers.spec.languages.language import SourceError
 from workers.spec.languages.triton import IR_FILE, OPTIONS, Triton, stamps_files, triton_target
 from workers.spec.targets import TARGETS
@@ -141,7 +142,7 @@ class TritonFrontEnd(FrontEnd):
     def _traced(self, order: _Order, signature: Signature, answer: Message) -> _Traced:
         keys, common = order.keys, {"version": self._version, "function": self._function}
         if "error" in answer:
-            return _Traced(Triton(**common, error=SourceError(**answer["error"])))
+            return _Traced(Triton(**common, error=first_error(answer.get("log", "")) or SourceError(**answer["error"])))
         is_stamped = keys.get("line_info") == "absolute" and stamps_files(TARGETS[order.target])
         ir, digest = _encoded(answer["ir"])
         given = {name: answer[name] for name in ("arguments", "constants", "backend_options")} | {

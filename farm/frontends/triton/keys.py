@@ -64,13 +64,15 @@ def completed(keys: Keys, function: Mapping[str, Any]) -> Keys:
 
 def _settings(keys: Keys) -> Iterator[tuple[tuple[str, ...], str, Any]]:
     """Yield each value that a constant or an option is given, after the path of its key and its name."""
-    lists = {("constants", name): each for name, each in keys.get("constants", {}).items()}
-    for path, given in {**lists, **{(name,): keys[name] for name in OPTIONS if name in keys}}.items():
+    lists: dict[tuple[str, ...], Any] = {("constants", name): each for name, each in keys.get("constants", {}).items()}
+    lists |= {(name,): keys[name] for name in OPTIONS if name in keys}
+    for path, given in lists.items():
         yield from ((path, path[-1], each) for each in (given if isinstance(given, list | tuple | range) else [given]))
     tables = {"configs": keys.get("configs", ())}
     if "candidates" in keys:
         tables["candidates"] = Candidates.read(keys["candidates"]).tables()
-    yield from (((key,), *setting) for key, listed in tables.items() for table in listed for setting in table.items())
+    for key, listed in tables.items():
+        yield from (((key,), name, value) for table in listed for name, value in table.items())
 
 
 def _check_name(name: str, known: Sequence[str], function: Mapping[str, Any], path: tuple[str, ...]) -> None:

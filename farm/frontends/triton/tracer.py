@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -91,8 +92,8 @@ class _Child:
 class Tracer:
     """One child serves all targets, unless the user's code asks which GPU it has. Then each target gets its own."""
 
-    # A child may hold PyTorch, so those of only one file are kept at a time.
-    _latest: ClassVar["Tracer | None"] = None
+    # Tuning leaves a tracer open. Its children may hold PyTorch, so the thread's next tracer closes it.
+    _latest: ClassVar[dict[tuple[int, int], "Tracer"]] = {}
 
     def __init__(self, path: Path, root: Path, folders: Sequence[Path], *, has_absolute_paths: bool) -> None:
         settings = Settings.read()
@@ -147,9 +148,9 @@ class Tracer:
         return [each | {"ir": memo["irs"][each["ir"]]} if "ir" in each else each for each in memo["answers"]]
 
     def _ask_all(self, requests: Sequence[Message]) -> Message:
-        if Tracer._latest and Tracer._latest is not self:
-            Tracer._latest.close()
-        Tracer._latest = self
+        if (latest := self._latest.get(thread := (os.getpid(), threading.get_ident()), self)) is not self:
+            latest.close()
+        self._latest[thread] = self
         answers, irs, is_reusable = list[Message](), dict[str, int](), True
         for request in requests:
             try:

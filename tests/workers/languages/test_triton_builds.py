@@ -22,6 +22,7 @@ from tests.support.triton_projects import (  # noqa: F401
     triton_cache,
     write_project,
 )
+from workers.languages.triton.errors import first_error
 from workers.languages.triton.literals import with_older_literals
 from workers.spec.languages.triton import Triton
 from workers.spec.messages import language_refusal
@@ -127,7 +128,11 @@ def kernel(x, y):
 @pytest.mark.parametrize(
     ("target", "line", "message"),
     [
-        ("gfx942", "tl.inline_asm_elementwise('.incbin \"SECRET\"', '=v,v', [at], tl.int32, False, 1)", "incbin"),
+        (
+            "gfx942",
+            "tl.inline_asm_elementwise('.incbin \"SECRET\"', '=v,v', [at], tl.int32, False, 1)",
+            "not find incbin",
+        ),
         ("sm_80", "tl.inline_asm_elementwise('nonsense $0, $1;', '=r,r', [at], tl.int32, False, 1)", "nonsense"),
         ("sm_80", "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [at], tl.int32, False, 3)", r"kernel.py:8:"),
     ],
@@ -203,3 +208,9 @@ def test_candidates_are_timed_or_dropped(tmp_path, home):
     reasons = {json.dumps(each["config"]): each["reason"] for each in report["dropped"]}
     assert report["seconds"] and report["tried"] == 3 and len(reasons) == 2, report
     assert "power of 2" in reasons['{"BLOCK": 100}'] and "does not fit" in reasons['{"num_warps": 64}']
+
+
+def test_a_pass_s_error_is_placed_at_the_user_s_call():
+    log = "triton/language/standard.py:263:36: error: bad op\nsoftmax.py:14:22: note: called from\n"
+    error = first_error(log)
+    assert (error.file, error.line, error.column, error.message) == ("softmax.py", 14, 22, "bad op")

@@ -40,10 +40,11 @@ def as_code_errors() -> Iterator[None]:
             os.kill(os.getpid(), int(killed[1]))
         if re.search(f"(?i)out of memory|allocation failure|could not open|{os.strerror(errno.ENOSPC)}", str(error)):
             raise
-        raise CodeError(_first_error(log) or SourceError(message=_plain(str(error) or repr(error)))) from None
+        raise CodeError(first_error(log) or SourceError(message=_plain(str(error) or repr(error)))) from None
 
 
-def _first_error(log: str) -> SourceError | None:
+def first_error(log: str) -> SourceError | None:
+    """Return the first of MLIR's errors in a log, at its innermost place that is not in Triton itself."""
     if not (error := _ERROR.search(log)):
         return None
     message = _plain(error["message"])

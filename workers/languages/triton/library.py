@@ -39,7 +39,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _open_folders = [Path(triton.__file__).parent.resolve() / "backends"]
 
 
-@ctypes.CFUNCTYPE(c_int, c_char_p, c_int, c_int, use_errno=True)
 def _open(name: bytes, flags: int, mode: int) -> int:
     # An exception must not leave a callback, since the caller would get an arbitrary descriptor.
     with contextlib.suppress(Exception):
@@ -49,9 +48,10 @@ def _open(name: bytes, flags: int, mode: int) -> int:
     return -1
 
 
+_OPEN = ctypes.CFUNCTYPE(c_int, c_char_p, c_int, c_int, use_errno=True)(_open)
 for _library in map(Path, (libtriton.__file__, get_amd_codegen_path())):
     replace_libm(_library)
-    if not redirect(_library, {b"open": _open}):
+    if not redirect(_library, {b"open": _OPEN}):
         raise ToolError(f"{_library.name} does not import open, so its access to files cannot be confined")
 # Only the assembler's report says how many registers a kernel uses and spills.
 knobs.nvidia.dump_ptxas_log = True

@@ -41,7 +41,7 @@ def check_options(options: dict[str, bool | int]) -> dict[str, bool | int]:
             raise ValueError(f"{name[:80]!a} is not among the options that Triton may be given: {', '.join(OPTIONS)}")
         if type(value) is not OPTIONS[name] or not 0 <= value <= 1024:
             raise ValueError(f"`{name}` is {'true or false' if OPTIONS[name] is bool else 'a number from 0 to 1024'}")
-    return in_order(options)
+    return dict(sorted(options.items()))
 
 
 def triton_target(target: Target) -> tuple[str, int | str, int]:

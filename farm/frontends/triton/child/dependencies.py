@@ -20,8 +20,16 @@ from typing import Any
 
 Dependency = Sequence[str]
 # What another program, another machine or a native library will answer cannot be observed again.
-_UNTRACEABLE = ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.posix_spawn", "socket.", "ctypes.dlopen")
-_UNTRACEABLE += ("sqlite3.connect",)
+_UNTRACEABLE = (
+    "subprocess.Popen",
+    "os.system",
+    "os.exec",
+    "os.fork",
+    "os.posix_spawn",
+    "socket.",
+    "ctypes.dlopen",
+    "sqlite3.connect",
+)
 _stat = os.stat
 
 

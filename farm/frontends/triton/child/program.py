@@ -22,7 +22,7 @@ from triton.runtime.jit import JITCallable
 
 from farm.frontends.triton.child.dependencies import Recorder, is_installed, site_folders
 from farm.frontends.triton.child.stand_ins import Driver, Mistake, layers_of
-from farm.frontends.triton.child.tracing import Tracing, plain
+from farm.frontends.triton.child.tracing import InvalidIr, Tracing, plain
 
 _IMPORT_HINT = 'The file is imported, with no GPU. Put code that runs kernels under `if __name__ == "__main__":`.'
 
@@ -65,6 +65,8 @@ class Program:
             return self._tracing.trace(kernel, vars(module), **more) | {"files": self._files}
         except Mistake as mistake:
             return {"mistake": mistake.args}
+        except InvalidIr as invalid:
+            return {"error": {"message": str(invalid.__cause__)[:2000]}, "log": str(invalid), "files": self._files}
         except Exception as error:
             return {"error": self._error(error), "files": self._files}
 
@@ -107,7 +109,7 @@ class Program:
 
     def _relative(self, path: str) -> str:
         """Name a file in a way that depends neither on where the project is, nor on where Triton is installed."""
-        for folder in (*site_folders(), self._root, *sys.path):
+        for folder in (*site_folders(), str(self._root), *sys.path):
             if Path(path).is_relative_to(folder):
                 return str(Path(path).relative_to(folder))
         return os.path.relpath(path, self._root)
@@ -186,7 +188,7 @@ def _describe(name: str, kernel: Any) -> dict[str, Any]:
         "function": layers[-1].__name__,
         "constants": [each.name for each in layers[-1].params if each.is_constexpr],
         "arguments": [each.name for each in layers[-1].params if not each.is_constexpr],
-        "configs": [functools.reduce(dict.__or__, chosen, {}) for chosen in itertools.product(*configs)],
+        "configs": [dict(item for each in chosen for item in each.items()) for chosen in itertools.product(*configs)],
     }
 
 

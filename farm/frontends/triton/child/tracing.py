@@ -4,10 +4,12 @@ So the signature, the specializations and the key in Triton's cache are the JIT'
 vendor that have equal arguments and that agree in those options which the code generator has actually read.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,11 @@ from farm.frontends.triton.child.dependencies import Recorder
 from farm.frontends.triton.child.stand_ins import Driver, KnownArguments, Mistake, argument_for, layers_of
 
 _NO_LINE_INFO = "TRITON_DISABLE_LINE_INFO"
+_STANDARD_OUTPUT, _STANDARD_ERROR, _MAX_OUTPUT_BYTES = 1, 2, 2**16
+
+
+class InvalidIr(Exception):
+    """MLIR's verifier has rejected the IR. The argument is what it printed."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,8 @@ class Tracing:
         with self._recorder.paused():
             setting = os.environ.pop(_NO_LINE_INFO, None)
         try:
-            text = str(source.make_ir(backend.target, watched, functions, backend.get_module_map(), context))
+            with _output_held():
+                text = str(source.make_ir(backend.target, watched, functions, backend.get_module_map(), context))
         finally:
             os.environ.update({} if setting is None else {_NO_LINE_INFO: setting})
         # Code that has asked for the target binds this process to it, so no other target will find this.
@@ -147,6 +155,32 @@ class Tracing:
             "stem": source.name[:150],
             "metadata": json.loads(json.dumps(metadata | {"triton_version": triton.__version__}, default=vars)),
         }
+
+
+@contextlib.contextmanager
+def _output_held() -> Iterator[None]:
+    """Print what the block prints once it has succeeded. If MLIR's verifier objects, raise that output instead."""
+    held, real = os.memfd_create("output"), os.dup(_STANDARD_ERROR)
+
+    def direct(to: int) -> None:
+        sys.stdout.flush()
+        for descriptor in (_STANDARD_OUTPUT, _STANDARD_ERROR):
+            os.dup2(to, descriptor)
+
+    direct(held)
+    try:
+        yield
+    except RuntimeError as error:
+        # The code generator wraps every other error. After this one, it has printed the whole module.
+        sys.stdout.flush()
+        output = os.pread(held, _MAX_OUTPUT_BYTES, 0).decode(errors="replace")
+        os.ftruncate(held, 0)
+        raise InvalidIr(output) from error
+    finally:
+        direct(real)
+        os.write(_STANDARD_ERROR, os.pread(held, _MAX_OUTPUT_BYTES, 0))
+        os.close(held)
+        os.close(real)
 
 
 def plain(value: Any) -> bool | int | float | str:

@@ -70,6 +70,14 @@ def test_a_variable_a_data_file_and_a_new_module_each_change_the_ir(tmp_path, mo
 
 
 @pytest.mark.large
+def test_the_ir_of_a_file_that_imports_pytorch_is_kept(tmp_path):
+    kernel = f"import torch\nDEVICE = triton.runtime.driver.active.get_active_torch_device()\n{OUTSIDE}"
+    project = write_project(tmp_path / "p", KEYS, kernel=kernel, helpers=HELPERS)
+    assert only_ir(project) == only_ir(project)
+    assert (project / "kernel.py.runs").read_text() == "x"
+
+
+@pytest.mark.large
 def test_python_that_asks_another_program_always_runs_again(tmp_path):
     kernel = f"import subprocess\nsubprocess.run(['true'])\n{OUTSIDE}"
     project = write_project(tmp_path / "p", KEYS, kernel=kernel, helpers=HELPERS)

@@ -23,7 +23,7 @@ _MMA_FORMS = {
     "f64": (1, {(8, 4)}),
 }
 _AMD = re.compile(
-    r"(?P<family>mfma|wmma)\.(?P<sums>f32|f64|i32)\.16x16x(?P<k>\d+)\.?"
+    r"(?P<family>mfma|wmma)\.(?P<sums>f32|f64|i32)\.(?P<side>16|32)x(?P=side)x(?P<k>\d+)\.?"
     r"(?P<operand>f16|bf16|f32|xf32|f64|i8|iu8|fp8\.fp8|bf8\.bf8)(\.1k)?"
 )
 _AMD_TYPES = {"xf32": "tf32", "iu8": "i8", "fp8.fp8": "f8E4M3FN", "bf8.bf8": "f8E5M2"}
@@ -65,15 +65,15 @@ def nvidia_model(opcode: str) -> WarpMultiply | None:
 
 
 def amd_model(intrinsic: str, processor: str) -> WarpMultiply | None:
-    """Return the model of an MFMA or a WMMA of 16 by 16 on a processor, or None if there is none.
+    """Return the model of a square MFMA or WMMA on a processor, or None if there is none.
 
-    `intrinsic` lacks `llvm.amdgcn.` and the types that end it. A lane's number modulo 16 is its row of the left
-    operand, and its column of the right operand and of the sums. What differs is the part of those that it holds.
+    `intrinsic` lacks `llvm.amdgcn.` and the types that end it. A lane's number modulo the side is its row of the
+    left operand, and its column of the right operand and of the sums. What differs is the part of those that it holds.
     """
     match = _AMD.fullmatch(intrinsic)
     if not match or not processor.startswith("gfx9" if match["family"] == "mfma" else ("gfx11", "gfx120")):
         return None
-    k, operand = int(match["k"]), _AMD_TYPES.get(match["operand"], match["operand"])
+    side, k, operand = int(match["side"]), int(match["k"]), _AMD_TYPES.get(match["operand"], match["operand"])
     if (operand, k) in _IN_BLOCKS:
         return None
     if operand.startswith("f8") and processor == "gfx942":
@@ -81,19 +81,22 @@ def amd_model(intrinsic: str, processor: str) -> WarpMultiply | None:
     lanes, is_gfx11 = 64 if match["family"] == "mfma" else 32, processor.startswith("gfx11")
     # On gfx11 each half of the wavefront must hold all of both operands. Elsewhere the lanes split K. Both operands
     # split it in the same way, so no result depends on the order that is given here.
-    depth, height = k if is_gfx11 else k * 16 // lanes, 16 * 16 // lanes
+    depth, height = k if is_gfx11 else k * side // lanes, side * side // lanes
 
     def along_k(lane: int, element: int) -> int:
-        return element if is_gfx11 else depth * (lane // 16) + element
+        return element if is_gfx11 else depth * (lane // side) + element
 
     def total(lane: int, element: int) -> tuple[int, int]:
         # On gfx11, and for f64, consecutive rows go to different lanes. Otherwise they go to one lane's registers.
         if is_gfx11 or operand == "f64":
             return element * (lanes // 16) + lane // 16, lane % 16
+        # With a side of 32, the two halves of the wavefront take turns to hold four rows.
+        if side == 32:
+            return 8 * (element // 4) + 4 * (lane // 32) + element % 4, lane % 32
         return height * (lane // 16) + element, lane % 16
 
     return WarpMultiply(
-        Fragments.of(operand, lanes, depth, lambda lane, element: (lane % 16, along_k(lane, element))),
-        Fragments.of(operand, lanes, depth, lambda lane, element: (along_k(lane, element), lane % 16)),
+        Fragments.of(operand, lanes, depth, lambda lane, element: (lane % side, along_k(lane, element))),
+        Fragments.of(operand, lanes, depth, lambda lane, element: (along_k(lane, element), lane % side)),
         Fragments.of(match["sums"], lanes, height, total),
     )
