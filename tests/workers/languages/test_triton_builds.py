@@ -1,5 +1,6 @@
 """Triton's kernels as the farm builds them: their bytes, their values under emulation, and Triton's own cache."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -152,11 +153,9 @@ def test_a_server_builds_the_same_bytes_for_another_folder_whatever_its_knobs(tm
         for name in ("DISABLE_PTXAS_OPT", "DISABLE_LLVM_OPT", "TRITON_DISABLE_LINE_INFO"):
             patch.setenv(name, "1")
         server = Server(tmp_path)
-    try:
+    with contextlib.closing(server):
         arguments = ("--server", server.url, "--locked", "--lock-file", project / "farm.lock")
         assert build_counts("build", other, *arguments) == (0, 3, 0)
-    finally:
-        server.stop()
     write_project(project, keys, targets, kernel=SCALE.replace("* 3", "* 5"))
     assert "the file kernel.ttir differs" in farm_command("explain", project).stdout
 

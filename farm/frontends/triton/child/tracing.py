@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton.backends.amd.compiler import HIPBackend
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import Heuristics, cache
 
@@ -55,6 +56,8 @@ class Tracing:
         self._driver, self._recorder, self._sent_options = driver, recorder, sent_options
         self._generated: dict[str, list[_Generated]] = {}
         self._target_of: dict[int, Any] = {}
+        # AMD's back end would take seconds to import PyTorch, only to see whether a stand-in is one of its tensors.
+        HIPBackend._torch_available = False
 
     def trace(
         self,
