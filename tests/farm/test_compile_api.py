@@ -22,6 +22,7 @@ OTHER_VALUES = {
     "max_supported_rank": 4,
     "enable_ftz": True,
     "index_64bit": True,
+    "plain_launches": True,
     "device": {"cores": 80},
     "host_triple": "aarch64-unknown-linux-gnu",
     "argument_shapes": {0: [4]},
