@@ -55,6 +55,7 @@ def test_an_entry_recompiles_its_kernel_alone_and_is_explained_and_a_stale_one_i
         farm.compile(MODEL, tuning=file.path)
 
 
+@pytest.mark.large
 def test_tuning_on_the_host_tries_candidates_and_says_what_it_cannot_tune(tmp_path, home):
     project = write_project(tmp_path / "project", {"a_dynamic": ADD, "b_scale": scale_by(2)}, ["host", "sim"])
     TuningFile(project / "farm.tuning.toml").replace("gone", HOST, {"farm_map_0": Winner({"grain": 1})})
