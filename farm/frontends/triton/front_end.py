@@ -197,7 +197,7 @@ class TritonKernel:
 
     def receive(self, target: str, metadata: Mapping[str, Any], read: Callable[[str], bytes]) -> None:
         if entry := self.entries[target]:
-            entry.write(kind := TARGETS[target].kind, read(kind), metadata["triton"])
+            entry.write(kind := TARGETS[target].backend.kind, read(kind), metadata["triton"])
 
 
 def _installed_version() -> str:

@@ -20,6 +20,8 @@ MAY_KNOW_VENDORS = (
     "workers/linking/containers.py",
     # Each of these drives a vendor's own compiler.
     "workers/languages/",
+    # This gives each target the name that Triton has for it.
+    "workers/spec/languages/triton.py",
     # The runtime ships on its own, and has its own table from the kind of an artifact to its driver.
     "farm/runtime/",
     "farm/measuring/stopwatch.py",
