@@ -273,6 +273,8 @@ def _kernel_requests(kernels: Iterable[Mapping[str, Any]], targets: str | Iterab
             raise UsageError(f"a kernel has {wanted}, not {list(kernel)}")
         kernel_targets = resolve_targets(kernel.get("targets", ())) or default_targets
         given, weights, keywords = kernel["source"], kernel.get("weights"), kernel.get("options", {})
+        # JAX serializes an export to a bytearray, which cannot be a key.
+        given = bytes(given) if isinstance(given, bytearray) else given
         path = Path(given) if isinstance(given, os.PathLike) else None
         if language := language_of(path, keywords.get("language")):
             yield from requests_for(

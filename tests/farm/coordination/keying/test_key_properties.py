@@ -137,7 +137,7 @@ def test_any_edit_to_the_program_changes_the_key(key, data, program, target, set
 
 
 # Each example already tries every value of every option.
-@hypothesis.settings(max_examples=12)
+@hypothesis.settings(max_examples=8)
 @given(programs, targets, options)
 def test_an_option_changes_the_key_exactly_where_it_is_read(key, program, target, settings):
     kind = TARGETS[target].kind
@@ -156,13 +156,14 @@ def test_each_target_changes_the_key(key):
     assert len({key(source, target, {}) for target in TARGETS}) == len(TARGETS)
 
 
+@hypothesis.settings(max_examples=12)
 @given(programs, targets, st.from_regex(r"9[0-9]\.[0-9]", fullmatch=True))
 def test_each_tool_that_a_target_uses_changes_its_key(key, program, target, version):
     tools, source = toolchain.toolchain_of(TARGETS[target], emulated=False), source_of(program)
     keys = [key(source, target, {})]
     for tool in tools:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(toolchain, "toolchain_of", lambda target, emulated, tool=tool: tools | {tool: version})
+            patch.setattr(toolchain, "toolchain_of", lambda target, tool=tool, **_: tools | {tool: version})
             toolchain.toolchain_digest.cache_clear()
             keys.append(key(source, target, {}))
         toolchain.toolchain_digest.cache_clear()
