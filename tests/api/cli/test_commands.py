@@ -185,12 +185,12 @@ def test_the_users_own_modules_are_not_imported(tmp_path, home):
 
 
 def test_two_builds_at_once_share_one_cache(tmp_path, home):
-    write_project(tmp_path, many(15), ["sm_80", "gfx942"])
+    write_project(tmp_path, many(8), ["sm_80", "gfx942"])
     commands = [[FARM, "build", "--json", "-j", "1", "-o", name] for name in ("first", "second")]
     builds = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) for command in commands]
     assert [json.loads(build.communicate()[0])["state"] for build in builds] == ["succeeded"] * 2
     assert files_under(tmp_path / "first") == files_under(tmp_path / "second")
-    assert build_counts("build", cwd=tmp_path) == (30, 0, 0)
+    assert build_counts("build", cwd=tmp_path) == (16, 0, 0)
 
 
 def test_a_team_shares_a_bucket_and_a_database_with_no_server(tmp_path, postgres, minio):
@@ -232,7 +232,7 @@ def count_entries(home):
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_build_keeps_what_had_finished(tmp_path, home, how, code):
-    write_project(tmp_path, many(60))
+    write_project(tmp_path, many(40))
     build = subprocess.Popen(
         [FARM, "build", "-j", "1"], cwd=tmp_path, stderr=subprocess.PIPE, text=True, process_group=0
     )

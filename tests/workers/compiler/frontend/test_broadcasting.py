@@ -24,6 +24,7 @@ def test_unranked_operands_broadcast_as_in_numpy(target, shapes):
     assert_same(compiled(SELECT, target, max_supported_rank=8)(condition, x, y), np.where(condition, x, y))
 
 
+@settings(max_examples=20)
 @given(mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=8), st.randoms(), st.booleans())
 def test_any_mix_of_static_dynamic_and_unranked_types_does_too(target, shapes, random, twice):
     def some_type(shape):

@@ -25,7 +25,7 @@ def test_a_program_of_any_length_compiles(target):
     assert_same(program(numbered(1000)), -numbered(1000))
 
 
-@pytest.mark.parametrize("type_", ["tensor<7xf32>", VECTOR, "tensor<*xf32>"])
+@pytest.mark.parametrize(("type_", "target"), [("tensor<7xf32>", "host"), (VECTOR, "host"), ("tensor<*xf32>", "sim")])
 def test_many_inputs_are_split_between_kernels_of_at_most_64_arguments(type_, target):
     names = ["%x0", *(f"%v{number}" for number in range(1, 149)), "%y0"]
     lines = [

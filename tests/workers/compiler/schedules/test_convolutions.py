@@ -29,10 +29,10 @@ def filter_gradient(x, y):
 @pytest.mark.parametrize(
     ("function", "second", "shapes"),
     [
-        (conv, (3, 3, 32, 16), None),
+        pytest.param(conv, (3, 3, 32, 16), None, marks=pytest.mark.exhaustive),
         (conv, (3, 3, 32, 16), ["n, h, w, _", None]),
         (filter_gradient, (2, 9, 9, 16), None),
-        (filter_gradient, (2, 9, 9, 16), ["n, h, w, _", "n, h, w, _"]),
+        pytest.param(filter_gradient, (2, 9, 9, 16), ["n, h, w, _", "n, h, w, _"], marks=pytest.mark.exhaustive),
     ],
     ids=["static", "dynamic", "gradient", "split gradient"],
 )

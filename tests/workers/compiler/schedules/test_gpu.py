@@ -64,8 +64,14 @@ def test_every_type_of_element_moves_sixteen_bytes_at_a_time(tmp_path):
     assert [(name, gpu) for name in types for gpu in GPUS if not marks_of(tmp_path, name, gpu) >= WIDE] == []
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(name, gpu, marks=() if gpu == GPUS[number % 2] else pytest.mark.exhaustive)
+        for number, name in enumerate(KERNELS)
+        for gpu in GPUS
+    ],
+)
 def test_emulation_finds_them_right(name, target):
     """Rows as long as those whose assembly is read, so the schedule is the same; and then ragged ones."""
     kernel = KERNELS[name]
@@ -78,10 +84,13 @@ def test_emulation_finds_them_right(name, target):
 
 
 # One of each generation whose final code differs from that of the targets above.
-GENERATIONS = "sm_50 sm_53 compute_60 sm_70 compute_90a compute_100f gfx900 gfx908 gfx950 gfx1030 gfx1201"
+OLDEST_AND_NEWEST = ("sm_50", "compute_100f", "gfx900", "gfx1201")
+IN_BETWEEN = ("sm_53", "compute_60", "sm_70", "compute_90a", "gfx908", "gfx950", "gfx1030")
 
 
-@pytest.mark.parametrize("gpu", GENERATIONS.split())
+@pytest.mark.parametrize(
+    "gpu", [*OLDEST_AND_NEWEST, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in IN_BETWEEN)]
+)
 def test_every_generation_of_gpu_gets_right_code(gpu):
     def work(x, w):
         return jax.nn.softmax(x), x.astype("f4").T @ w, w[:, :9].max(1)
@@ -92,10 +101,17 @@ def test_every_generation_of_gpu_gets_right_code(gpu):
 @pytest.mark.parametrize(
     ("target", "device"),
     [
-        ("sim", {}),
-        ("sim64", {"max_blocks": 3}),
-        ("sim", {"shared_memory_per_block": 0}),
-        ("sim64", {"max_threads_per_block": 96}),
+        ("sim", {"max_blocks": 3}),
+        ("sim64", {"shared_memory_per_block": 0, "max_threads_per_block": 96}),
+        *(
+            pytest.param(*each, marks=pytest.mark.exhaustive)
+            for each in [
+                ("sim", {}),
+                ("sim64", {"max_blocks": 3}),
+                ("sim", {"shared_memory_per_block": 0}),
+                ("sim64", {"max_threads_per_block": 96}),
+            ]
+        ),
     ],
     ids=str,
 )

@@ -48,12 +48,13 @@ def faults_of(kernel, program):
     return {}
 
 
-def test_one_kernel_of_each_op():
-    """The targets take turns, and so do each op's types."""
+@pytest.mark.parametrize("third", [0, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (1, 2))])
+def test_one_kernel_of_each_op(third):
+    """The targets take turns, and so do each op's types. test_tensorflow_ops.py has every op in `make test`."""
     by_op, faults = {}, {}
     for kernel in LIBRARY:
         by_op.setdefault(op_of(kernel), []).append(kernel)
-    for number, kernels in enumerate(by_op.values()):
+    for number, kernels in list(enumerate(by_op.values()))[third::3]:
         kernel, gpu = kernels[number // len(GPUS) % len(kernels)], GPUS[number % len(GPUS)]
         options = kernel.shards[gpu].model_dump(exclude_defaults=True)
         faults |= faults_of(kernel, farm.compile(kernel.source, gpu, **options, emulate=True))

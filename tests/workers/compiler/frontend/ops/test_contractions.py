@@ -71,15 +71,30 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("kind", CONVOLUTIONS)
-def test_a_convolution_and_its_gradients(kind):
+# The gradients of a strided convolution are a dilated one and a transposed one.
+ON_SIMULATOR = ("strided", "grouped", "depthwise")
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        *((kind, ["host", "sim"] if kind in ON_SIMULATOR else ["host"]) for kind in CONVOLUTIONS),
+        *(
+            pytest.param(kind, ["sim"], marks=pytest.mark.exhaustive)
+            for kind in CONVOLUTIONS
+            if kind not in ON_SIMULATOR
+        ),
+    ],
+    ids=str,
+)
+def test_a_convolution_and_its_gradients(kind, targets):
     image, filter_, settings = CONVOLUTIONS[kind]
 
     def with_gradients(x, w):
         y, pull_back = jax.vjp(lambda x, w: conv(x, w, **settings), x, w)
         return jnp.maximum(y, 0), *pull_back(jnp.cos(y))
 
-    check(with_gradients, random(*image), random(*filter_))
+    check(with_gradients, random(*image), random(*filter_), targets=targets)
 
 
 def test_a_convolution_of_dynamic_sizes():

@@ -117,7 +117,15 @@ def graph(cases, is_dynamic):
     return function(types, [f"tensor<*x{ELEMENTS[case[-1].dtype]}>" for case in cases], *lines), arguments
 
 
-@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("target", "is_dynamic"),
+    [
+        ("sim", False),
+        ("host", True),
+        pytest.param("host", False, marks=pytest.mark.large),
+        pytest.param("sim", True, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_each_op(target, is_dynamic):
     source, arguments = graph(CASES, is_dynamic)
     for case, got in zip(CASES, farm.compile(source, target)(*arguments), strict=True):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import farm
+from tests.support import assert_same
 from tests.workers.compiler.xla import check, jax, random, text_of
 
 jnp, lax = jax.numpy, jax.lax
@@ -44,7 +45,11 @@ def test_an_unsigned_index_is_large_and_not_negative():
 
 
 def test_hundreds_of_parts_are_joined():
-    check(lambda x: lax.concatenate([x[at : at + 2] * at for at in range(150)], 0), random(160, 2), targets=["sim"])
+    def parts(x):
+        return [x[at : at + 2] * np.float32(at) for at in range(150)]
+
+    x = random(160, 2)
+    assert_same(farm.compile(text_of(lambda x: lax.concatenate(parts(x), 0), x), "sim")(x), np.concatenate(parts(x)))
 
 
 def test_bits_are_cast_between_widths():
@@ -67,13 +72,21 @@ def reductions(x, n):
     )
 
 
-@pytest.mark.parametrize("shapes", [None, ["a, b, c"] * 2])
-def test_reductions(shapes):
+@pytest.mark.parametrize(
+    ("shapes", "targets"),
+    [
+        (None, ["host", "sim64"]),
+        (["a, b, c"] * 2, ["host", "sim"]),
+        pytest.param(None, ["sim"], marks=pytest.mark.exhaustive),
+        pytest.param(["a, b, c"] * 2, ["sim64"], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_reductions(shapes, targets):
     def arrays(*shape):
         return random(*shape), random(*shape, dtype=np.int16)
 
     others = [arrays(1, 1, 1), arrays(2, 300, 3), arrays(1, 2, 40_000)] if shapes else []
-    check(reductions, *arrays(3, 37, 1100), shapes=shapes, others=others, targets=("host", *SIMULATORS))
+    check(reductions, *arrays(3, 37, 1100), shapes=shapes, others=others, targets=targets)
 
 
 @pytest.mark.parametrize(
@@ -251,8 +264,12 @@ def test_cholesky():
     check(jnp.linalg.cholesky, a @ a.conj().mT + np.eye(5, dtype=np.float32))
 
 
-@pytest.mark.parametrize("algorithm", ["RNG_DEFAULT", "RNG_THREE_FRY", "RNG_PHILOX"])
+@pytest.mark.parametrize(
+    "algorithm", ["RNG_DEFAULT", "RNG_THREE_FRY", pytest.param("RNG_PHILOX", marks=pytest.mark.large)]
+)
 def test_random_bits_are_xlas(algorithm):
+    """The default is Philox."""
+
     def bits(key):
         forms = [((), np.uint32), ((3, 5), np.uint32), ((3, 4, 2), np.uint16), ((7,), np.uint64), ((5,), np.uint8)]
         return [lax.rng_bit_generator(key, *form, algorithm=getattr(lax.RandomAlgorithm, algorithm)) for form in forms]

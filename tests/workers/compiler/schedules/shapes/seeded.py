@@ -8,13 +8,18 @@ SEEDS = 200
 EMULATED = ("sm_80", "gfx942", "sm_90", "gfx1100", "sm_89", "gfx90a", "sm_75", "gfx1201", "gfx950", "gfx908")
 
 
-def seeds(quick):
-    return [seed if seed < quick else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(SEEDS)]
+def seeds(*quick):
+    """Return each seed with its targets: both simulators, and one GPU under emulation.
 
-
-def targets_of(seed):
-    """Each shape runs on both simulators, and under emulation on one GPU, as (target, options)."""
-    return [("sim", {}), ("sim64", {}), (EMULATED[seed % len(EMULATED)], {"emulate": True})]
+    `quick` says, for each of the first seeds, which of these `make test` runs. A GPU is given there as "gpu".
+    """
+    cases = []
+    for seed in range(SEEDS):
+        targets = {"sim": "sim", "sim64": "sim64", "gpu": EMULATED[seed % len(EMULATED)]}
+        if sample := [targets.pop(name) for name in (quick[seed] if seed < len(quick) else ())]:
+            cases.append(pytest.param(seed, sample, id=f"{seed}-sample"))
+        cases.append(pytest.param(seed, list(targets.values()), id=str(seed), marks=pytest.mark.exhaustive))
+    return cases
 
 
 def size(chance, most):

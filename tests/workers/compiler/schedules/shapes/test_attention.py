@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import farm
-from tests.workers.compiler.schedules.shapes.seeded import seeds, size, targets_of
+from tests.workers.compiler.schedules.shapes.seeded import seeds, size
 from tests.workers.compiler.xla import by_xla, jax, text_of
 
 jnp = jax.numpy
@@ -40,8 +40,8 @@ def scores_of(products, mask, fill, bias, lengths):
     return scores
 
 
-@pytest.mark.parametrize("seed", seeds(quick=1))
-def test_attention_agrees_with_xla(seed):
+@pytest.mark.parametrize(("seed", "targets"), seeds(["gpu"]))
+def test_attention_agrees_with_xla(seed, targets):
     chance = np.random.default_rng(seed)
     dtype, precision, tolerance = TYPES[seed % len(TYPES)]
     dynamic = [letter for letter in "bqkde" if chance.random() < (0.08 if letter in "de" else 0.4)]
@@ -82,7 +82,7 @@ def test_attention_agrees_with_xla(seed):
     source = text_of(work, *runs[0], shapes=shapes)
     # XLA's CPU backend lacks some layouts of a bf16 matmul, so it gets the same numbers as f32.
     expected = [by_xla(work, *(each.astype("f4") for each in run[:3]), *run[3:])[0] for run in runs]
-    for target, options in targets_of(seed):
-        program = farm.compile(source, target, **options)
+    for target in targets:
+        program = farm.compile(source, target, emulate=True)
         for given, want in zip(runs, expected, strict=True):
             np.testing.assert_allclose(program(*given).astype("f4"), want.astype("f4"), tolerance, tolerance)

@@ -9,7 +9,7 @@ import pytest
 
 import farm
 from tests.support import assert_same
-from tests.workers.compiler.schedules.shapes.seeded import seeds, size, small_integers, targets_of
+from tests.workers.compiler.schedules.shapes.seeded import seeds, size, small_integers
 from tests.workers.compiler.xla import by_xla, jax, text_of
 
 jnp, lax = jax.numpy, jax.lax
@@ -65,8 +65,8 @@ def multiplications(settings, sizes):
     return math.prod(sizes.values()) * settings["feature_group_count"] / steps
 
 
-@pytest.mark.parametrize("seed", seeds(quick=1))
-def test_a_convolution_agrees_with_xla(seed):
+@pytest.mark.parametrize(("seed", "targets"), seeds(["sim", "gpu"]))
+def test_a_convolution_agrees_with_xla(seed, targets):
     chance = np.random.default_rng(seed)
     operand, total, precision = TYPES[seed % len(TYPES)]
     while not FEWEST <= multiplications(*(drawn := geometry(chance))[1:]) <= MOST:
@@ -129,8 +129,8 @@ def test_a_convolution_agrees_with_xla(seed):
     # XLA's own convolution on a CPU gets some negative paddings wrong, so there it pads the image first.
     reference = functools.partial(work, pads_first=np.min(settings["padding"]) < 0)
     source, expected = text_of(work, *runs[0], shapes=shapes), [by_xla(reference, *each) for each in runs]
-    for target, options in targets_of(seed):
-        program = farm.compile(source, target, **options)
+    for target in targets:
+        program = farm.compile(source, target, emulate=True)
         for given, wanted in zip(runs, expected, strict=True):
             results = program(*given)
             for got, want in zip(results if has_gradients else [results], wanted, strict=True):

@@ -6,7 +6,7 @@ import pytest
 
 import farm
 from tests.support import assert_same
-from tests.workers.compiler.schedules.shapes.seeded import seeds, size, small_integers, targets_of
+from tests.workers.compiler.schedules.shapes.seeded import seeds, size, small_integers
 from tests.workers.compiler.xla import by_xla, jax, text_of
 
 jnp = jax.numpy
@@ -26,8 +26,8 @@ TYPES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(quick=5))
-def test_a_matmul_agrees_with_xla(seed):
+@pytest.mark.parametrize(("seed", "targets"), seeds(["gpu"], ["gpu"], ["sim"], ["gpu"]))
+def test_a_matmul_agrees_with_xla(seed, targets):
     chance = np.random.default_rng(seed)
     operand, total, precision = TYPES[seed % len(TYPES)]
     dynamic = [letter for letter in "bmnk" if chance.random() < 0.3]
@@ -61,7 +61,7 @@ def test_a_matmul_agrees_with_xla(seed):
         runs.append(arrays(first | {letter: each for letter, each in drawn().items() if letter in dynamic}))
     shapes = [", ".join(each if each in dynamic else "_" for each in axes) for axes in (lhs, rhs, "n", "n")]
     source, expected = text_of(work, *runs[0], shapes=shapes), [by_xla(work, *each)[0] for each in runs]
-    for target, options in targets_of(seed):
-        program = farm.compile(source, target, **options)
+    for target in targets:
+        program = farm.compile(source, target, emulate=True)
         for given, want in zip(runs, expected, strict=True):
             assert_same(program(*given), want)
