@@ -54,6 +54,9 @@ class GpuThreadGroup(ThreadGroup):
         fitting = max(self._block.warp_size // self._spacing, 1)
         ranks_per_warp = min(self.size.known or fitting, fitting)
         total = self._within_warp(partial, ranks_per_warp, merge, has_terms)
+        if self._block.size <= self._block.warp_size:
+            # Such a block may have no shared memory, so it cannot even hold the code for several warps.
+            return total
         across_warps = functools.partial(self._across_warps, total, ranks_per_warp, merge, has_terms)
         return when(self.size > ranks_per_warp, across_warps, lambda: total, [each.type for each in total])
 
