@@ -175,14 +175,16 @@ def artifacts_of(job):
 
 
 FOUR = "tensor<4xf32>"
-# This computes x + y * (1, 2, 3, 4) + sum(y), so it has both a constant and a temporary.
+# This computes x + y * (1, 2, 3, 4) + sum(y), so it has both a constant and a temporary. Without the reshape, the sum
+# would fuse with the rest as a row's does, and need no buffer.
 UPDATE = function(
     [FOUR + " {tf.aliasing_output = 0 : i32}", FOUR],
     [FOUR],
     f"%c = stablehlo.constant dense<[1.0, 2.0, 3.0, 4.0]> : {FOUR}",
     "%zero = stablehlo.constant dense<0.0> : tensor<f32>",
-    "%s = stablehlo.reduce(%x1 init: %zero) applies stablehlo.add across dimensions = [0]",
-    f"  : ({FOUR}, tensor<f32>) -> tensor<f32>",
+    f"%square = stablehlo.reshape %x1 : ({FOUR}) -> tensor<2x2xf32>",
+    "%s = stablehlo.reduce(%square init: %zero) applies stablehlo.add across dimensions = [0, 1]",
+    "  : (tensor<2x2xf32>, tensor<f32>) -> tensor<f32>",
     f"%m = stablehlo.multiply %x1, %c : {FOUR}",
     f"%a = stablehlo.add %x0, %m : {FOUR}",
     f"%y0 = chlo.broadcast_add %a, %s : ({FOUR}, tensor<f32>) -> {FOUR}",
