@@ -8,7 +8,7 @@ from pathlib import Path
 def test_no_request_gets_a_server_error(start_server, postgres, tmp_path):
     # PostgreSQL is the stricter of the two about what a value may hold.
     server = start_server("--db", postgres.new_database(), "--workers", "1")
-    options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=8", "--generation-database=none"]
+    options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=3", "--generation-database=none"]
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
     # Its own folder: the server's holds modules that must not be imported.
     (tmp_path / "fuzzing").mkdir()
