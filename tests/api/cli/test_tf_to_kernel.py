@@ -80,7 +80,7 @@ def test_gpu_code_launches_from_its_fatbin_by_name_and_grid(tmp_path):
     assert (
         nvidia_images(tmp_path / "launched.fatbin") == nvidia_images(tmp_path / "op.o") == ["sm_80.cubin", "sm_90.ptx"]
     )
-    built = farm.compile(SUB, "sm_80", tile_sizes=[256], unroll_factors=[4])
+    built = farm.compile(SUB, "sm_80", tile_sizes=[256], unroll_factors=[4], plain_launches=True)
     assert built.cached
     assert built.device_binary in (tmp_path / "launched.fatbin").read_bytes()
     per_thread = {each["name"]: each["elements_per_thread"] for each in built.metadata["device_functions"]}
