@@ -32,8 +32,9 @@ from farm.tuning.trials import Built, Trials
 from workers.spec.tuning import Config
 
 _BRIEFLY, _AGAIN, _WHOLE = Effort(0.05, 5), Effort(0.25, 15), Effort(0.5, 21)
-# A kernel must gain the first, and the whole program the second.
-_KERNEL_GAIN, _PROGRAM_GAIN = 1.03, 1.02
+# A kernel must gain the first, and the whole program the second. The ratio of two builds differs by several percent
+# between processes, so a smaller gain could be a loss in the next one.
+_KERNEL_GAIN, _PROGRAM_GAIN = 1.03, 1.06
 # Kernels with less of the time than this are left alone, unless there are so many that they add up to the second share.
 _LEAST_SHARE, _MOST_LEFT_ALONE = 0.01, 0.1
 _KERNELS_IN_A_TRIAL, _TRIALS_IN_A_JOB, _FINALISTS = 12, 8, 3
