@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from cache.blob_service.service import BlobService
 from cache.entries import Cache
 from cache.errors import CacheError
 from cache.stores.store import blob_name
@@ -39,6 +40,7 @@ class Service:
         self, cache: Cache, pool: RayPool, parser: LocalPool, settings: ServerSettings, activity: ActivityCounter
     ) -> None:
         self.cache = cache
+        self.blobs = BlobService(cache)
         self.pool = pool
         self.parser = parser
         self.settings = settings
