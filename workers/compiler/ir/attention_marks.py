@@ -3,7 +3,7 @@
 The body has no loops of its own, since every schedule computes both sums as blocked matmuls. Instead, one mark gives
 the counters of those sums, and the others stand for the steps that a schedule supplies:
 
-    %key, %feature = "farm.attention_loops"(%keys, %features) {row_loops = ..., ...}
+    %key, %feature = "farm.attention_loops"(%keys, %features, %all_keys) {row_loops = ..., ...}
     %q = ...; %k = ...                                      // The prologues of Q and of K.
     %product = "farm.product"(%q, %k)                       // The sum of q * k over the features.
     %score = ...                                            // Any function of it: a scale, a mask, a bias.
@@ -14,7 +14,8 @@ the counters of those sums, and the others stand for the steps that a schedule s
     linalg.yield %total * (1 / %sum)                        // The epilogue.
 
 All of these numbers are f32. The nest's last loop runs along the columns of V. Only a GPU's kernel reads `%maximum`,
-which is what the scores were shifted by, and only there may `%keys` differ between the batches.
+which is what the scores were shifted by. Only there may a batch have just a part of the keys, so that `%keys` differs
+from `%all_keys`. A schedule may scale `%total` and `%sum` by one factor, which must depend on nothing but `%all_keys`.
 """
 
 import json

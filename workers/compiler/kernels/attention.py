@@ -12,7 +12,7 @@ class AttentionParts:
     """A schedule binds each `Value` here, and has the vectorizer emit each `Subgraph`."""
 
     form: AttentionForm
-    # This gives the number of keys and the number of features. `key` and `feature` count up to them.
+    # This gives the numbers of keys and of features, which `key` and `feature` count up to, and of all parts' keys.
     lengths: Subgraph
     key: Value
     feature: Value

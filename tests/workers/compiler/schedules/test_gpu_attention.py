@@ -5,7 +5,7 @@ import pytest
 
 import farm
 from farm.frontends import stablehlo as hlo
-from tests.workers.compiler.frontend.ops.test_attention import STATIC, kinds_of
+from tests.workers.compiler.frontend.ops.test_attention import BF16, STATIC, kinds_of, with_huge_values
 from tests.workers.compiler.xla import assert_agree, by_xla, check, jax, random, text_of
 
 jnp, exhaustive = jax.numpy, pytest.mark.exhaustive
@@ -70,6 +70,28 @@ def test_a_long_cache_is_split_among_blocks(target):
     assert kinds_of(text_of(work, *arrays), target) == ["Attention", "Map"]
     cases = [[*arrays[:3], np.int32(length)] for length in (0, 1, 512)]
     check(work, *arrays, targets=[target], others=[*cases, spoiled(arrays, 2, 1699, np.inf)])
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "rows", "shapes"),
+    [
+        ("sim", BF16, 3, None),
+        *(
+            pytest.param(*each, marks=exhaustive)
+            for each in [
+                ("sim", np.float32, 3, ["_, _", "k, _", "k, _", "k"]),
+                ("sim64", BF16, 40, ["_, _", "k, _", "k, _", "k"]),
+                ("sm_80", BF16, 3, ["_, _", "k, _", "k, _", "k"]),
+            ]
+        ),
+    ],
+)
+def test_huge_values_overflow_no_total_whether_or_not_a_mask_hides_them(target, dtype, rows, shapes):
+    def work(q, k, v, bias):
+        return attend(q, k, v, lambda scores: scores + bias)
+
+    first, *others = with_huge_values(*operands(rows, 1100, dtype))
+    check(work, *first, targets=[target], shapes=shapes, others=others, emulate=target == "sm_80")
 
 
 @exhaustive

@@ -143,6 +143,20 @@ def test_a_finite_mask_hides_only_what_it_outweighs():
     check(biased, [q, k, v, bias], [q, outweighing, v, bias], [q, k, v, np.full_like(bias, -1e30)])
 
 
+def with_huge_values(q, k, v):
+    """Q, K, V and a bias, with values near the largest: hidden at the end, hidden at the start, and not hidden."""
+    keys = np.arange(len(k))
+    hidden = [keys >= 300, keys < len(k) - 100]
+    cases = [(np.where(each[:, None], v.dtype.type(3e38), v), np.where(each, -1e9, 0)) for each in hidden]
+    cases.append((np.full_like(v, -3e38), np.zeros(len(k))))
+    return [[q, k, values, bias.astype(np.float32)] for values, bias in cases]
+
+
+def test_huge_values_overflow_no_total_whether_or_not_a_mask_hides_them():
+    cases = with_huge_values(random(6, 8), random(400, 8), random(400, 9))
+    check(lambda q, k, v, bias: jax.nn.softmax(q @ k.T + bias) @ v, *cases, shapes=["_, _", "k, _", "k, _", "k"])
+
+
 def test_nan_probabilities_may_be_replaced_by_zeros():
     def safe(q, k, v, bias):
         probabilities = jax.nn.softmax(q @ k.T + bias)

@@ -225,7 +225,7 @@ class _Lowering:
             has_bf16_weights=match.probabilities.element == match.v.element == "bf16",
             operand_types=self._operand_types(),
         )
-        lengths = [keys.value, self._sizes[FEATURE].value]
+        lengths = [keys.value, self._sizes[FEATURE].value, self._sizes[match.key].value]
         key, feature = front.op(LOOPS, lengths, ["index"] * 2, form=front.string(form.text())).results
 
         def coordinates(*, with_rows: bool) -> Coordinates:

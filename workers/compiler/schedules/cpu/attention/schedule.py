@@ -7,7 +7,7 @@
             products = q @ K[block].T
             for each row:
                 scores = score(products[row]);  maximum = max(maxima[row], scores)
-                weights[row] = exp(scores - maximum)
+                weights[row] = exp(scores - maximum) * scale          // See `headroom.py`.
                 scale totals[row] and sums[row] by exp(maxima[row] - maximum), and add the weights to the sum
             totals += weights @ V[block]
         store epilogue(totals, sums)
@@ -27,6 +27,7 @@ from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Bit, Unsigned
 from workers.compiler.kernels.attention import AttentionParts
 from workers.compiler.kernels.kernel import Attention
+from workers.compiler.schedules import headroom
 from workers.compiler.schedules.cpu.attention import hiding
 from workers.compiler.schedules.cpu.attention.operands import (
     MINUS_INFINITY,
@@ -118,9 +119,9 @@ class _Emitter:
         *outer, columns = nest.extents
         rows = trip_count(outer[loop] for loop in form.row_loops)
         self._batches = [extent for loop, extent in enumerate(outer) if loop not in form.row_loops]
+        keys, features, _ = map(as_integer, lanes.evaluate(parts.lengths))
         self._rows, self._columns, self._keys, self._features = (
-            Span(ZERO, length, length, config.is_peeled)
-            for length in (rows, columns, *map(as_integer, lanes.evaluate(parts.lengths)))
+            Span(ZERO, length, length, config.is_peeled) for length in (rows, columns, keys, features)
         )
         self._key_block = _block_size(parts.static_keys, _KEY_BLOCK)
         self._feature_block = _block_size(self._features.length.known, _HEAD_BLOCK)
@@ -240,6 +241,7 @@ class _Emitter:
         """Turn a row's products into weights, and bring what the earlier blocks gave to the same scale."""
         width, counters = self._width, operands.counters(rows.start + row)
         minus_infinity = back.number(MINUS_INFINITY, "f32")
+        scales = vectors.splat(headroom.scale(self._keys.length), width)
 
         def score(key: Unsigned, lanes: CpuVectorizer, maxima: Carried) -> Carried:
             scores = operands.scores(lanes, counters, keys.start + key, self._scores.load(row, key, width))
@@ -247,7 +249,10 @@ class _Emitter:
             return [larger(maxima[0], scores)]
 
         def weigh(key: Unsigned, sums: Carried) -> Carried:
-            powers, weights = self._exponentials(self._scores.load(row, key, width), shift)
+            powers, weights = (
+                back.value("arith.mulf", [each, scales])
+                for each in self._exponentials(self._scores.load(row, key, width), shift)
+            )
             if self._weights.is_bf16:
                 # This rounds to nearest. A NaN may not survive it, but one does in the sum.
                 weights = retyped("bitcast", with_number("addi", retyped("bitcast", weights, "i32"), 0x8000), "f32")

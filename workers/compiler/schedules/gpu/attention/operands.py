@@ -68,7 +68,7 @@ class Tile:
         # The longest loop is outermost, so that a tile has the fewest positions, and a mask hides the most from it.
         self._row_loops = sorted(grid.row_loops, key=lambda loop: -(nest.extents[loop].known or 2**63))
         self.rows, self.columns = trip_count(nest.extents[loop] for loop in self._row_loops), nest.extents[-1]
-        self.keys, self.features = map(as_integer, self.lanes_in(ZERO).evaluate(self.parts.lengths))
+        self.keys, self.features, self.all_keys = map(as_integer, self.lanes_in(ZERO).evaluate(self.parts.lengths))
 
     def counters(self, row: Unsigned, column: Unsigned = ZERO) -> list[Unsigned]:
         """Return the counters of all the kernel's loops."""

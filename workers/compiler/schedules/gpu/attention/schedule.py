@@ -162,7 +162,7 @@ class FlashAttention(GpuSchedule[Attention]):
             else MatrixProducts(block, *sums, self.loads_matrices)
         )
         scores = Scores(tile)
-        softmax = Softmax(block, tile.parts, self._totals, scores.unit)
+        softmax = Softmax(tile, self._totals, scores.unit)
         keys, results = (
             KeyLoop(tile, self._staging, products, scores, softmax),
             Results(tile, softmax, self.shared_bytes),

@@ -1,7 +1,7 @@
 """The online softmax, on the scores that a thread holds in its registers:
 
     maximum' = max(maximum, the block's scores)           // Across the few lanes that share the row.
-    factor = exp(maximum - maximum');  powers = exp(scores - maximum')
+    factor = exp(maximum - maximum');  powers = exp(scores - maximum') * scale    // See `headroom.py`.
     sum = sum * factor + sum(powers);  totals *= factor    // The lanes' sums are added only after the last block.
 
 A maximum starts at the lowest finite number, so a score of minus infinity has the weight 0 even before any other has
@@ -19,7 +19,8 @@ from workers.compiler.ir import vectors
 from workers.compiler.ir.contexts import back
 from workers.compiler.ir.core import Value
 from workers.compiler.ir.integers import Unsigned
-from workers.compiler.kernels.attention import AttentionParts
+from workers.compiler.schedules import headroom
+from workers.compiler.schedules.gpu.attention.operands import Tile
 from workers.compiler.schedules.gpu.block import ThreadBlock, gpu_index
 from workers.compiler.schedules.gpu.primitives import Exp2
 from workers.compiler.schedules.gpu.tiles.shared import spread
@@ -109,8 +110,13 @@ class State:
 class Softmax:
     """Scores and maxima count in multiples of `unit`, which `scores.py` explains."""
 
-    def __init__(self, block: ThreadBlock, parts: AttentionParts, totals: SumTile, unit: float) -> None:
-        self._block, self._parts, self.rows, self.unit = block, parts, ThreadRows(totals), unit
+    def __init__(self, tile: Tile, totals: SumTile, unit: float) -> None:
+        self._block, self._parts, self.rows, self.unit = tile.block, tile.parts, ThreadRows(totals), unit
+        # Values in f16 cannot overflow a total. Adding the scale's logarithm to the exponent takes no instruction of
+        # its own, but it costs the exponent a few bits, which only weights in bf16 can spare.
+        operand = totals.instruction.operand
+        self._scale_logarithm = headroom.scale_logarithm(tile.all_keys) if operand == "bf16" else None
+        self._scale = None if operand in ("f16", "bf16") else headroom.scale(tile.all_keys)
 
     def initial(self) -> State:
         count = len(self.rows.offsets)
@@ -120,10 +126,16 @@ class Softmax:
         count = len(self.rows.offsets)
         return State(carried[:count], carried[count : 2 * count], carried[2 * count :])
 
-    def power(self, score: Value, maximum: Value) -> Value:
+    def power(self, score: Value, maximum: Value, addend: Value | None = None) -> Value:
+        """Emit `exp(score - maximum)`, times 2 to the power of `addend`."""
         # One multiply-add would do for both steps, but the rounding of a huge maximum could then overflow the power.
-        exponent = multiply(back.value("arith.subf", [score, maximum]), number(self.unit * math.log2(math.e)))
+        factors = back.value("arith.subf", [score, maximum]), number(self.unit * math.log2(math.e))
+        exponent = multiply(*factors) if addend is None else vectors.multiply_add(*factors, addend)
         return self._block.run(Exp2(), exponent)[0]
+
+    def _scaled_power(self, score: Value, maximum: Value) -> Value:
+        power = self.power(score, maximum, self._scale_logarithm)
+        return power if self._scale is None else multiply(power, self._scale)
 
     def weight(self, power: Value) -> Value:
         """Return the power, or 0 in place of a NaN if the program asks for that."""
@@ -136,7 +148,7 @@ class Softmax:
         maxima, sums, factors, weights = [], [], [], []
         for row, earlier, sum_ in zip(scores, state.maxima, state.sums, strict=True):
             maximum = self.rows.across_lanes(self._block, functools.reduce(larger, row, earlier), larger)
-            powers = [self.power(score, maximum) for score in row]
+            powers = [self._scaled_power(score, maximum) for score in row]
             maxima.append(maximum)
             factors.append(self.weight(self.power(earlier, maximum)))
             sums.append(vectors.multiply_add(sum_, factors[-1], functools.reduce(add, powers)))

@@ -127,7 +127,7 @@ class WarpgroupAttention(GpuSchedule[Attention]):
 
     def _tile(self, tile: Tile) -> None:
         scores = Scores(tile)
-        softmax = Softmax(tile.block, tile.parts, self._totals, scores.unit)
+        softmax = Softmax(tile, self._totals, scores.unit)
         results = Results(tile, softmax, self._tile_bytes)
         hiding = Hiding(tile, scores, results, self.keys, self._totals.instruction.operand)
         hiding.run(lambda first, end: results.finish(self._attend(tile, scores, softmax, first, end)))
