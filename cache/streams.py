@@ -4,55 +4,80 @@ import contextlib
 import functools
 import hashlib
 import tempfile
-from collections.abc import Generator, Iterator
-from typing import BinaryIO, cast
+from collections.abc import Generator, Iterator, Sequence
+from typing import BinaryIO
 
+from cache import seals
 from cache.entries import Cache
 from cache.errors import CacheError, error_for
+from cache.stores.directory import DirectoryStore
 from cache.stores.store import PIECE_BYTES, Store, blob_name
 
 
 class Spool:
     """Buffers an incoming blob, in memory or in a temporary file, while its digest is computed.
 
-    The file has no name, so a crash leaves nothing behind.
+    The file has no name, so a crash leaves nothing behind. For a store in a folder it becomes the blob's own file.
     """
 
-    def __init__(self, store: Store, in_memory: int = PIECE_BYTES) -> None:
+    def __init__(self, store: Store) -> None:
         self.size = 0
+        self._store = store if isinstance(store, DirectoryStore) else None
         self._hasher = hashlib.sha256()
-        self._in_memory = in_memory
-        # A large blob spills to the store's disk, since that is the one that was sized for blobs.
-        self._folder = None if store.is_remote else store.url
-        self._file = tempfile.SpooledTemporaryFile(in_memory, dir=self._folder)  # noqa: SIM115
+        self._checksum = seals.Checksum()
+        self._in_memory: list[bytes] = []
+        self._file: BinaryIO | None = None
 
     @property
     def digest(self) -> str:
         return self._hasher.hexdigest()
 
     def write(self, piece: bytes) -> None:
-        self._hasher.update(piece)
-        self.size += len(piece)
+        self.hash([piece])
+        self.keep([piece])
+
+    def hash(self, pieces: Sequence[bytes]) -> None:
+        """Do the half of `write` that computes the digest. Another thread may do the other half meanwhile."""
+        for piece in pieces:
+            self._hasher.update(piece)
+
+    def keep(self, pieces: Sequence[bytes]) -> None:
+        """Do the half of `write` that holds the bytes."""
+        self.size += sum(map(len, pieces))
+        self._in_memory += pieces
+        if self.size <= PIECE_BYTES:
+            return
         with self._errors():
-            self._file.write(piece)
+            if not self._file:
+                self._file = self._store.new_file() if self._store else tempfile.TemporaryFile()  # noqa: SIM115
+            for piece in self._in_memory:
+                self._checksum.update(piece)
+                self._file.write(piece)
+        self._in_memory.clear()
 
     def contents(self) -> bytes | BinaryIO:
         """Return the blob as bytes if it is small, or else as a file that is positioned at its start."""
+        if not self._file:
+            return b"".join(self._in_memory)
         with self._errors():
             self._file.seek(0)
-            return self._file.read() if self.size <= self._in_memory else cast(BinaryIO, self._file)
+            self._file.flush()
+            descriptor = self._file.fileno()
+            seals.seal(descriptor, seals.describe(descriptor, self.digest), self._checksum.hexdigest())
+        return self._file
 
     def close(self) -> None:
         # On a full disk, closing fails to flush bytes that nobody will read anyway.
         with contextlib.suppress(OSError):
-            self._file.close()
+            if self._file:
+                self._file.close()
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            folder = self._folder or tempfile.gettempdir()
+            folder = self._store.url if self._store else tempfile.gettempdir()
             raise error_for(error)(f"cannot hold a blob in {folder}: {error.strerror}") from error
 
 

@@ -5,8 +5,7 @@ import ctypes
 import functools
 import io
 import os
-import secrets
-import shutil
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -17,10 +16,14 @@ from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 # An object is written under a name with this prefix, and then renamed.
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
-_MAX_SYNCED_ALONE = 32
+_MAX_SYNCED_ALONE = 4
 # These are the types that `statfs` gives NFS, CIFS, SMB2, FUSE, Ceph and Lustre. On them, another machine's deletion
 # takes a file away even from a process that has it open.
 _SHARED_FILE_SYSTEMS = (0x6969, 0xFF534D42, 0xFE534D42, 0x65735546, 0x00C36400, 0x0BD00BD0)
+
+
+class StagedFile(io.BufferedRandom):
+    """A file without a name in a store's folder. `DirectoryStore.put` gives it one, and so copies nothing."""
 
 
 class DirectoryStore(Store):
@@ -34,6 +37,25 @@ class DirectoryStore(Store):
 
     def __init__(self, root: Path) -> None:
         self.url = str(root)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the folder is on a file system that other machines may use, where any access may wait for long."""
+        return _is_shared(self.url)
+
+    def new_file(self) -> BinaryIO:
+        """Open a file without a name, for an object that is not known until it has been written. Raise `OSError`."""
+        try:
+            return StagedFile(io.FileIO(os.open(self.url, os.O_RDWR | os.O_TMPFILE, 0o666), "r+"))
+        except OSError:
+            return tempfile.TemporaryFile(dir=self.url)
+
+    def get_small(self, name: str, size: int) -> bytes | None:
+        """Return the first `size` bytes of an object with three system calls, or None if it cannot be read."""
+        try:
+            return _read_start(f"{self.url}/{name}", size)
+        except OSError:
+            return None
 
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
         with self._errors("write to"):
@@ -133,22 +155,58 @@ def _size_of(path: str) -> int | None:
         return None
 
 
+def _read_start(path: str, size: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
 def _write_atomically(path: str, contents: bytes | BinaryIO) -> None:
     """Write a file by renaming, unless it already holds these bytes. A damaged one is thus replaced."""
-    if isinstance(contents, bytes) and os.access(path, os.F_OK) and _read(path) == contents:
-        return
+    if isinstance(contents, bytes) and os.access(path, os.F_OK):
+        # The extra byte shows whether the file is too long. It may also have been evicted since it was seen.
+        with contextlib.suppress(FileNotFoundError):
+            if _read_start(path, len(contents) + 1) == contents:
+                return
     folder = path.rpartition("/")[0]
-    if not os.access(folder, os.F_OK):
-        os.makedirs(folder, exist_ok=True)
-    partial = f"{folder}/{PARTIAL}{secrets.token_hex(8)}"
+    partial = f"{folder}/{PARTIAL}{os.urandom(8).hex()}"
     try:
-        with open(partial, "wb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
-            if isinstance(contents, bytes):
-                file.write(contents)
-            else:
-                shutil.copyfileobj(contents, file, PIECE_BYTES)
+        try:
+            _create(partial, contents)
+        except FileNotFoundError:
+            if os.access(partial, os.F_OK):
+                raise
+            os.makedirs(folder, exist_ok=True)
+            _create(partial, contents)
         os.replace(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise
+
+
+def _create(path: str, contents: bytes | BinaryIO) -> None:
+    if isinstance(contents, StagedFile) and _link(contents, path):
+        return
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        pieces = (contents,) if isinstance(contents, bytes) else iter(lambda: contents.read(PIECE_BYTES), b"")
+        for piece in pieces:
+            written = os.write(descriptor, piece)
+            while written < len(piece):
+                written += os.write(descriptor, memoryview(piece)[written:])
+    finally:
+        os.close(descriptor)
+
+
+def _link(file: StagedFile, path: str) -> bool:
+    """Give a file a name, and return whether that worked. It does not across file systems, or without /proc."""
+    file.flush()
+    try:
+        # Python follows the symbolic link only if it is given a folder's descriptor, which an absolute path ignores.
+        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except OSError:
+        return False
+    return True

@@ -1,6 +1,7 @@
 """What both stores promise."""
 
 import io
+import os
 import re
 
 import pytest
@@ -64,6 +65,28 @@ def test_a_store_that_is_down_is_an_outage_that_passes(minio):
     with minio.stopped(), pytest.raises(Outage, match="Could not connect"):
         store.get("blobs/ab/one")
     assert store.get("blobs/ab/one") == b"kept"
+
+
+@pytest.mark.parametrize("damaged", [b"", b"who", b"whale", b"whole and more"])
+def test_a_folder_replaces_a_damaged_file_and_leaves_a_sound_one_alone(tmp_path, damaged):
+    store, path = open_store(str(tmp_path)), tmp_path / "blobs/ab/one"
+    store.put({"blobs/ab/one": damaged})
+    store.put({"blobs/ab/one": b"whole"})
+    repaired = path.stat().st_ino
+    store.put({"blobs/ab/one": b"whole"})
+    assert (path.read_bytes(), path.stat().st_ino, list(path.parent.iterdir())) == (b"whole", repaired, [path])
+
+
+def test_a_folder_names_its_own_file_without_copying_it_and_can_store_it_again(tmp_path):
+    store = open_store(str(tmp_path))
+    store.put({"blobs/ab/other": b""})
+    with store.new_file() as file:
+        file.write(b"staged")
+        for is_first in (True, False):
+            file.seek(0)
+            store.put({"blobs/ab/one": file})
+            assert (store.get("blobs/ab/one"), os.fstat(file.fileno()).st_nlink) == (b"staged", is_first)
+            store.delete(["blobs/ab/one"])
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
