@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from api.dashboard.app import create_dashboard
 from api.metrics import Metrics
 from api.protocols import bazel, key_value, webdav
+from api.protocols.bazel_cache import BazelCache
 from api.rest import access, problems
 from api.rest.downloads import Downloads
 from api.rest.hot_blobs import HotBlobs
@@ -36,7 +37,7 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
     app.include_router(holds.router(cache))
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
-    app.include_router(bazel.router(Namespace(cache, "bazel"), hot, metrics))
+    app.include_router(bazel.router(Namespace(cache, "bazel"), BazelCache(service.blobs), hot, metrics))
     app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
     for tool in ("ccache", "inductor", "jax", "triton"):
         app.include_router(key_value.router(Namespace(cache, tool), metrics))
