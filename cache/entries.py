@@ -1,6 +1,7 @@
 """`Cache`, which writes, finds and reads entries and their blobs, and keeps the store and the index in step."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +16,15 @@ from cache.index.database import Database
 from cache.index.schema import blobs, entries, entry_blobs, entry_details
 from cache.index.uses import MIN_KEYS_TO_NOTE, USE_RESOLUTION_SECONDS, note_uses
 from cache.keys import digest_of
+from cache.places import index_packs, locate, place_columns
 from cache.records import FARM, Entry
 from cache.removal import Removal, Removed, removal_times, removing
-from cache.stores.store import Store, blob_name, entry_name, is_intact
+from cache.stores.packs import Places, is_record, write_objects
+from cache.stores.store import Store, blob_name, digest_in, entry_name, is_intact
+from cache.stores.unpacking import UnpackingStore
 
 _BLOBS_AT_ONCE = 2000
+_CHECKED_AT_ONCE = 128
 _WRITE_ATTEMPTS = 5
 # These statements are built once, because for a single key, building one takes longer than running it.
 _SIZES = select(blobs.c.digest, blobs.c.size).where(among_parameter(blobs.c.digest))
@@ -89,7 +94,7 @@ class Cache:
     """
 
     def __init__(self, store: Store, database: Database, clock: Callable[[], float] | None = None) -> None:
-        self.store = store
+        self.store = UnpackingStore(store, functools.partial(locate, database)) if store.is_remote else store
         self.database = database
         self.clock = clock or database.clock
         # This counts the removals by this process, so that whoever keeps copies of blobs knows when to drop them.
@@ -110,11 +115,13 @@ class Cache:
             stored = self._whole_blobs(dict(indexed))
         new_sizes = {digest: size for digest, (_, size) in given.items() if stored.get(digest) != size}
 
-        def index(connection: Connection, since: float) -> bool:
-            return self.index_blobs(connection, new_sizes, since) == new_sizes.keys()
+        def index(connection: Connection, since: float, places: Places) -> bool:
+            loose = {digest: size for digest, size in new_sizes.items() if blob_name(digest) not in places}
+            are_packs_kept = len(self._index_packed_blobs(connection, [places])) == len(places)
+            return self._index_loose_blobs(connection, loose, since) == loose.keys() and are_packs_kept
 
         if new_sizes:
-            self._write_and_index([{blob_name(digest): given[digest][0] for digest in new_sizes}], index)
+            self._write_and_index({blob_name(digest): given[digest][0] for digest in new_sizes}, {}, index)
         return list(new_sizes)
 
     def add_entries(
@@ -130,15 +137,15 @@ class Cache:
         """
         records = {entry.key: entry.record() for entry in given}
 
-        def index(connection: Connection, since: float) -> bool:
+        def index(connection: Connection, since: float, places: Places) -> bool:
             written = [WrittenEntry(entry, len(records[entry.key]), since, provenance(entry)) for entry in given]
-            return self.index(connection, written) == records.keys()
+            return self.index(connection, written, [places]) == records.keys()
 
         blob_objects = {
             blob_name(digest): contents[digest] for entry in given for digest in entry.sizes if digest in contents
         }
         if given:
-            self._write_and_index([blob_objects, {entry_name(key): record for key, record in records.items()}], index)
+            self._write_and_index(blob_objects, {entry_name(key): record for key, record in records.items()}, index)
 
     def blob_sizes(self, digests: Collection[str]) -> dict[str, int]:
         """Return the size of each of these blobs that is indexed and is not known to be missing."""
@@ -158,6 +165,10 @@ class Cache:
             self.reject(digest, is_absent=data is None)
         return data
 
+    def locate(self, names: Collection[str]) -> Places:
+        """Return the places of those of these objects that are in packs, for a reader that has no index."""
+        return locate(self.database, names) if self.store.is_remote else {}
+
     def check(self, digest: str) -> None:
         """Verify a blob as `read` does, without holding it in memory."""
         if not is_intact(self.store, digest):
@@ -168,8 +179,8 @@ class Cache:
         """Ask the store for the blobs of these compile results. Drop those that have lost one, and return their keys.
 
         A bucket's lifecycle rule, or a sweep by another index, deletes blobs without telling this index. Finding that
-        out costs a request for each blob, so an ordinary lookup does not do it, and nor may anyone who holds the write
-        lock. It raises `CacheError` if the store does not answer.
+        out costs a request for each pack or large blob, so an ordinary lookup does not do it, and nor may anyone who
+        holds the write lock. It raises `CacheError` if the store does not answer.
         """
         with self.database.reading() as connection:
             rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": FARM}).all()
@@ -189,10 +200,23 @@ class Cache:
         with self.database.reading() as connection:
             indexed = connection.scalars(select(blobs.c.digest).where(among(blobs.c.digest, digests))).all()
         # Each is read again, because it may have been rewritten since the caller looked.
-        if bad := [digest for digest in indexed if not is_intact(self.store, digest)]:
+        if bad := self.damaged(indexed):
             # A process that may not delete from the store must still get a miss, not an error.
             with contextlib.suppress(CacheError), self.removing(Removed()) as removal:
                 removal.blobs_and_their_entries(bad)
+
+    def damaged(self, digests: Collection[str]) -> list[str]:
+        """Read these blobs, and return those that are absent or do not match their digests."""
+        bad = []
+        for batch in batches(digests, _CHECKED_AT_ONCE):
+            # Packed blobs are small, and are read together. Any other may be too large for memory.
+            packed = self.locate(list(map(blob_name, batch)))
+            found = self.store.get_many(packed) if packed else {}
+            bad += [
+                digest_in(name) for name in packed if name not in found or name != blob_name(digest_of(found[name]))
+            ]
+            bad += [each for each in batch if blob_name(each) not in packed and not is_intact(self.store, each)]
+        return bad
 
     @contextlib.contextmanager
     def removing(self, total: Removed) -> Iterator[Removal]:
@@ -201,21 +225,21 @@ class Cache:
             yield removal
         self.removals += bool(removal.names)
 
-    def index_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
-        """Index blobs that were written after `since`. Return their digests, less any that were removed meanwhile."""
-        removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
-        surviving = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
-        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in surviving]
-        insert_rows(connection, blobs, rows, present="replace")
-        return surviving
-
-    def index(self, connection: Connection, written: Sequence[WrittenEntry], used_at: float | None = None) -> set[str]:
-        """Make these entries hits, replacing whatever their keys held.
+    def index(
+        self,
+        connection: Connection,
+        written: Sequence[WrittenEntry],
+        packed: Sequence[Places] = (),
+        used_at: float | None = None,
+    ) -> set[str]:
+        """Make these entries hits, replacing whatever their keys held. `packed` has what `write_objects` returned.
 
         Return their keys, less any whose objects were removed while they were being written.
         """
+        places = self._index_packed_blobs(connection, packed)
         names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
         removed = removal_times(connection, {name for of_entry in names.values() for name in of_entry})
+        removed |= {name: math.inf for each in packed for name in each.keys() - places.keys()}
         surviving = {
             each.entry.key: each
             for each in written
@@ -227,14 +251,17 @@ class Cache:
         for key, each in surviving.items():
             entry, record_size, provenance = each.entry, each.record_size, each.provenance
             sizes.update(entry.sizes)
-            contents = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
+            contents: dict[str, Any] = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
+            contents |= place_columns(places.get(entry_name(key)))
             rows.append({"key": key, "namespace": entry.namespace, **contents, "last_used_at": now})
             described = {"parts": entry.parts, "metadata": entry.metadata, "toolchain": entry.parts.get("toolchain")}
             details.append({"key": key, **described, **vars(provenance), "created_at": now})
             references += [{"key": key, "digest": digest} for digest in entry.sizes]
         # The delete cascades to the details, the names and the blob references of whatever these keys held.
         connection.execute(_DELETE, as_parameter(surviving))
-        blob_rows = [{"digest": digest, "size": size, "last_used_at": now} for digest, size in sizes.items()]
+        # A blob that this writer did not pack keeps whatever place it has.
+        others = (digest for digest in sizes if not places or blob_name(digest) not in places)
+        blob_rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in others]
         insert_rows(connection, blobs, blob_rows, present="replace")
         insert_rows(connection, entries, rows)
         insert_rows(connection, entry_details, details)
@@ -284,20 +311,43 @@ class Cache:
         with self.database.reading() as connection:
             return [Entry(*row) for row in connection.execute(_WITH_DETAILS.where(among(entries.c.key, keys)))]
 
+    def _index_loose_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
+        """Index blobs that were written after `since`. Return their digests, less any that were removed meanwhile."""
+        if not sizes:
+            return set()
+        removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
+        surviving = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
+        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in surviving]
+        insert_rows(connection, blobs, rows, present="replace")
+        return surviving
+
+    def _index_packed_blobs(self, connection: Connection, packed: Sequence[Places]) -> Places:
+        """Index new packs and all their blobs. Return the places, less those whose packs were deleted meanwhile."""
+        kept, now = index_packs(connection, packed), self.clock()
+        rows = [
+            {"digest": digest_in(name), "size": place.size, "last_used_at": now, **place_columns(place)}
+            for name, place in kept.items()
+            if not is_record(name)
+        ]
+        insert_rows(connection, blobs, rows, present="replace")
+        return kept
+
     def _write_and_index(
-        self, in_order: Sequence[Mapping[str, bytes | BinaryIO]], index: Callable[[Connection, float], bool]
+        self,
+        blob_objects: Mapping[str, bytes | BinaryIO],
+        records: Mapping[str, bytes],
+        index: Callable[[Connection, float, Places], bool],
     ) -> None:
-        """Write each group of objects in turn and call `index`. Start again if that says a removal got in between."""
+        """Write the objects and call `index`. Start again if that says a removal got in between."""
         for attempt in range(_WRITE_ATTEMPTS):
             time.sleep(0.2 * attempt)
             since = self.clock()
-            for objects in in_order:
-                for contents in objects.values():
-                    if not isinstance(contents, bytes):
-                        contents.seek(0)
-                self.store.put(objects)
+            for contents in blob_objects.values():
+                if not isinstance(contents, bytes):
+                    contents.seek(0)
+            places = write_objects(self.store, blob_objects, records)
             with self.database.writing() as connection:
-                if index(connection, since):
+                if index(connection, since, places):
                     return
         raise Outage(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cache.entries import Cache
 from cache.keys import key_of
-from cache.maintenance.purge import purge
+from cache.maintenance.purge import remove_entries
 from cache.records import Entry
 from cache.streams import Spool
 
@@ -58,4 +58,4 @@ class Namespace:
     def delete(self, name: str) -> bool:
         """Remove a name, and return whether it was there."""
         with self._locks[hash(name) % _LOCKS]:
-            return bool(purge(self.cache, keys=[key_of(parts_of_name(self.name, name))]).entries)
+            return bool(remove_entries(self.cache, [key_of(parts_of_name(self.name, name))]).entries)

@@ -6,7 +6,7 @@ from cache.errors import CacheError
 from cache.index.database import Database
 from cache.index.facts import read_fact, write_fact
 from cache.index.schema import blobs
-from cache.stores.marker import mark, store_id
+from cache.stores.marker import mark, read_marker, store_id, upgrade
 from cache.stores.store import Store
 
 _FACT = "store"
@@ -17,10 +17,16 @@ def pair(store: Store, database: Database, *, anew: bool = False) -> None:
 
     An index that names no blob accepts any store. So does `anew`, which is for a caller that is about to reindex.
     """
-    actual_id = store_id(store)
+    marker = read_marker(store)
     with database.reading() as connection:
-        if actual_id and actual_id == read_fact(connection, _FACT):
-            return
+        is_paired = marker and marker.id == read_fact(connection, _FACT)
+    if not is_paired:
+        _record(store, database, anew)
+    if marker:
+        upgrade(store, marker)
+
+
+def _record(store: Store, database: Database, anew: bool) -> None:
     with database.writing() as connection:
         # Both are read again under the lock, since another process may have marked the store meanwhile.
         actual_id, recorded_id = store_id(store), read_fact(connection, _FACT)

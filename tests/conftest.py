@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import farm
 import farm.compile_api
 from cache.entries import Cache
+from cache.stores.urls import open_store
 from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import need_program
@@ -144,7 +145,7 @@ def open_at():
         def open_one(store, index, **options):
             plain = open_cache(Locations(str(store), index), **options)
             opened.callback(plain.database.close)
-            return Cache(plain.store, plain.database, Clock())
+            return Cache(open_store(str(store)), plain.database, Clock())
 
         yield open_one
 

@@ -19,9 +19,9 @@ import pytest
 
 import farm
 from cache.stores.store import blob_name
-from cache.stores.urls import open_store
 from farm.build.delivery import build_and_deliver
 from farm.build.embedded_farm import EmbeddedFarm
+from farm.cache_access.connections import open_cache
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
 from tests.support import (
@@ -36,6 +36,7 @@ from tests.support import (
     sha256,
     write_project,
 )
+from tests.support.caches import harm
 from tests.support.server import Server
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
@@ -45,8 +46,9 @@ from workers.spec.messages import Limits
 def on_s3(tmp_path_factory, minio):
     store = minio.new_store()
     with contextlib.closing(Server(tmp_path_factory.mktemp("s3"), "--store", store, "--workers", "1")) as server:
-        server.store = open_store(store)
-        yield server
+        server.cache = open_cache(Locations(store, next(server.home.glob("index-*.sqlite"))))
+        with contextlib.closing(server.cache.database):
+            yield server
 
 
 def build_one(server, factor):
@@ -92,7 +94,7 @@ def test_the_bytes_that_were_hashed_are_the_bytes_compiled(tmp_path):
 def test_a_hit_whose_blob_is_not_whole_on_s3_is_never_served_and_the_same_build_repairs_it(on_s3, tmp_path, left):
     factor = 10 + bool(left)
     digest = build_one(on_s3, factor).artifacts["cubin"]
-    on_s3.store.put({blob_name(digest): left}) if left else on_s3.store.delete([blob_name(digest)])
+    harm(on_s3.cache, blob_name(digest), left)
     project = write_project(tmp_path, {"k": scale_by(factor)})
     assert build_counts("build", "--server", on_s3.url, "-o", "out", cwd=project) == (0, 1, 0)
     assert sha256((tmp_path / "out/k/sm_80.cubin").read_bytes()) == sha256(on_s3.client.blob(digest)) == digest
@@ -101,7 +103,7 @@ def test_a_hit_whose_blob_is_not_whole_on_s3_is_never_served_and_the_same_build_
 @pytest.mark.parametrize("left", [None, b"\x7fELF"], ids=["evicted", "truncated"])
 def test_a_job_that_reads_nothing_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s3, left):
     digest = build_one(on_s3, factor := 12 + bool(left)).artifacts["cubin"]
-    on_s3.store.put({blob_name(digest): left}) if left else on_s3.store.delete([blob_name(digest)])
+    harm(on_s3.cache, blob_name(digest), left)
     assert [build_one(on_s3, factor).state for _ in range(2)] == ["compiled", "hit"]
     assert sha256(on_s3.client.blob(digest)) == digest
 
@@ -109,7 +111,7 @@ def test_a_job_that_reads_nothing_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s
 @pytest.mark.parametrize(("factor", "command"), [(14, ["build", "--cached-only"]), (15, ["lookup"])])
 def test_a_command_that_only_looks_up_does_not_count_a_lost_blob_on_s3_as_a_hit(on_s3, tmp_path, factor, command):
     built = build_one(on_s3, factor)
-    on_s3.store.delete([blob_name(built.artifacts["cubin"])])
+    harm(on_s3.cache, blob_name(built.artifacts["cubin"]), None)
     done = farm_command(*command, write_project(tmp_path, {"k": scale_by(factor)}), "--json", "--server", on_s3.url)
     assert (done.returncode, json.loads(done.stdout)["hits"]) == (1, 0)
     assert on_s3.client.lookup_keys([built.key]).hits == 0

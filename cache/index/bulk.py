@@ -63,6 +63,12 @@ def as_parameter(values: Iterable[str]) -> dict[str, str]:
     return {"among": as_json(list(values))}
 
 
+def starts_with(column: ColumnElement[str], digits: str) -> ColumnElement[bool]:
+    """Build the condition that a column of digests starts with these digits, in a form that can use an index."""
+    # "g" sorts after every hexadecimal digit.
+    return (column >= digits) & (column < f"{digits}g")
+
+
 def insert_rows(
     connection: Connection, table: Table, rows: Rows, present: Literal["error", "keep", "replace"] = "error"
 ) -> None:

@@ -29,7 +29,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 
 metadata = MetaData(
     naming_convention={
@@ -92,6 +92,10 @@ blobs = Table(
     Column("size", BigInteger, nullable=False),
     # This is when it was last written or sent again. It matters only while nothing refers to the blob.
     Column("last_used_at", Double, nullable=False),
+    # These are null if the blob is an object of its own.
+    Column("pack", Id),
+    Column("pack_offset", Integer),
+    _index_where("pack IS NOT NULL", "pack"),
 )
 
 # This is the only table that a lookup must read, so it is kept narrow. The rest is in `entry_details`.
@@ -104,6 +108,19 @@ entries = Table(
     Column("sizes", Json, nullable=False),
     Column("record_size", Integer, nullable=False),
     Column("last_used_at", Double, nullable=False),
+    # These say where the entry's record is, and are null if that is an object of its own.
+    Column("pack", Id),
+    Column("pack_offset", Integer),
+    _index_where("pack IS NOT NULL", "pack"),
+)
+
+# A row counts the members that a pack was written with, and their bytes. Those that no row points to any more are dead.
+packs = Table(
+    "packs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("members", Integer, nullable=False),
+    Column("size", BigInteger, nullable=False),
 )
 
 entry_details = Table(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, select
 
 from cache.entries import Cache
-from cache.index.bulk import among, batches
+from cache.index.bulk import among, batches, starts_with
 from cache.index.schema import (
     blobs,
     canonical_forms,
@@ -16,19 +16,25 @@ from cache.index.schema import (
     job_sources,
     jobs,
     last_builds,
+    packs,
     removals,
     shards,
     task_needs,
     tasks,
 )
 from cache.index.uses import apply_uses, apply_uses_in_turns, held_keys
-from cache.maintenance.reindex import BATCH, HEX_DIGITS, Reindexing, starts_with
+from cache.maintenance.reindex import BATCH, Reindexing
+from cache.maintenance.repack import repack
 from cache.removal import Removed
-from cache.stores.store import entry_name
+from cache.stores.packs import pack_name
+from cache.stores.store import HEX_DIGITS, digest_in, entry_name
 
 # Nothing takes this long to be written and indexed, so older tombstones and unfinished embedded jobs can go.
 _DAY = 24 * 3600
 _CANDIDATES_AT_ONCE = 20_000
+# Between sweeps, the dead members of packs may take the store this share over its budget. Without such slack, a full
+# cache would rewrite a whole pack for each member that it evicts.
+_SLACK = 0.1
 _IS_AWAITED = exists().where(shards.c.key == tasks.c.key, shards.c.state == "queued")
 _IS_UNWANTED = ~_IS_AWAITED & ~exists().where(task_needs.c.needed == tasks.c.key)
 
@@ -62,8 +68,9 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
     total.jobs = _prune_jobs(cache, now - policy.keep_jobs, now - max(policy.keep_jobs, _DAY))
     apply_uses_in_turns(cache.database, now)
     if sweep:
-        _prune_old_rows(cache, now - max(policy.keep_jobs, _DAY))
         _sweep(cache, cutoff, total)
+        # The tombstones go only now, since they keep the sweep from indexing a purged entry's copy in a stray pack.
+        _prune_old_rows(cache, now - max(policy.keep_jobs, _DAY))
     with cache.database.reading() as connection:
         total.size = total_size(connection)
     while total.size > policy.max_size and _evict_some(cache, policy.max_size, cutoff, total):
@@ -73,6 +80,8 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
         freed_before = total.bytes
         _remove_blobs(cache, is_orphan(cutoff), total)
         total.size -= total.bytes - freed_before
+    if sweep or total.bytes:
+        repack(cache, tolerated_bytes=policy.max_size * (1 if sweep else 1 + _SLACK) - total.size)
     return total
 
 
@@ -148,10 +157,12 @@ def _sweep(cache: Cache, cutoff: float, total: Collected) -> None:
     reindexing.run()
     for litter in batches((listed for listed in reindexing.litter if listed.modified < cutoff), BATCH):
         with cache.removing(total) as removal:
-            keys = {listed.name.rpartition("/")[2].removesuffix(".json") for listed in litter}
+            keys = {digest_in(listed.name) for listed in litter}
             # A build may have written and indexed a good record since the bad one was listed.
             rebuilt = removal.connection.scalars(select(entries.c.key).where(among(entries.c.key, keys)))
-            removal.names += {listed.name for listed in litter} - set(map(entry_name, rebuilt))
+            # A pack that the index knows by now has members that can be read, whatever its table says.
+            known = removal.connection.scalars(select(packs.c.id).where(among(packs.c.id, keys)))
+            removal.names += {listed.name for listed in litter} - {*map(entry_name, rebuilt), *map(pack_name, known)}
     # The sources of a job with unbuilt shards stay while there is room, so that it can be shown and retried.
     is_unbuilt = select(jobs.c.failed + jobs.c.cancelled > 0).where(jobs.c.id == job_sources.c.job).scalar_subquery()
     _remove_blobs(cache, is_orphan(cutoff) & ~exists().where(job_sources.c.digest == blobs.c.digest, is_unbuilt), total)

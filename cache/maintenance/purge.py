@@ -10,6 +10,7 @@ from cache.index.schema import blobs, diagnostics, entries, entry_details
 from cache.maintenance.copies import with_copies
 from cache.maintenance.garbage_collection import is_orphan
 from cache.maintenance.reindex import BATCH
+from cache.maintenance.repack import repack
 from cache.records import FARM, INTERMEDIATE
 from cache.removal import Removed
 from cache.stores.store import entry_name
@@ -27,7 +28,7 @@ def purge(
     A worker is `HOST:PID`, or a `HOST` for all of its workers. A toolchain is the start of its digest. Purging
     workers, toolchains or the namespace `farm` also forgets every cached diagnostic.
     """
-    total, worker = Removed(), entry_details.c.worker
+    worker = entry_details.c.worker
     # A build would assemble a purged model again from its pieces, so they go with the namespace of the models.
     wholly = {*namespaces, *([INTERMEDIATE] if FARM in namespaces else [])}
     matches: list[ColumnElement[bool]] = [
@@ -40,14 +41,23 @@ def purge(
         # With nothing to match, `false()` makes the query choose no entry instead of all.
         matched = connection.scalars(select(entries.c.key).join(entry_details).where(or_(false(), *matches))).all()
         chosen = with_copies(connection, matched, keys, workers)
-    for batch in batches(chosen, BATCH):
+    total = remove_entries(cache, chosen)
+    if workers or toolchains or FARM in namespaces:
+        # All diagnostics go, since they are not filed by who made them, and are cheap to get again.
+        with cache.database.writing() as connection:
+            connection.execute(delete(diagnostics))
+    # Any pack may hold a dead copy of this code from an earlier eviction, which a rebuilt index would serve again.
+    repack(cache)
+    return total
+
+
+def remove_entries(cache: Cache, keys: Collection[str]) -> Removed:
+    """Remove exactly these entries, in order, and the blobs that only they held."""
+    total = Removed()
+    for batch in batches(keys, BATCH):
         # The records go first, because one that outlived its rows would be indexed again by the next sweep.
         cache.store.delete([entry_name(key) for key in batch])
         with cache.removing(total) as removal:
             released = removal.entries(among(entries.c.key, batch))
             removal.blobs(among(blobs.c.digest, released) & is_orphan(cache.clock()))
-    if workers or toolchains or FARM in namespaces:
-        # All diagnostics go, since they are not filed by who made them, and are cheap to get again.
-        with cache.database.writing() as connection:
-            connection.execute(delete(diagnostics))
     return total

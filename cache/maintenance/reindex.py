@@ -5,21 +5,20 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import select
 
 from cache.entries import Cache, WrittenEntry
-from cache.index.bulk import among, batches, insert_rows
+from cache.index.bulk import batches, insert_rows, starts_with
 from cache.index.schema import blobs, entries
+from cache.maintenance.pack_reindexing import PackReindexing, unpack_into_files, whole_and_present
 from cache.records import BadRecord, Entry
 from cache.removal import Removed, removal_times
 from cache.stores.directory import PARTIAL
-from cache.stores.store import BLOBS, ENTRIES, ListedObject, blob_name, entry_name
+from cache.stores.store import BLOBS, ENTRIES, HEX_DIGITS, ListedObject, blob_name, entry_name
 
 # All maintenance handles this many rows in a transaction, and reads the store with this many threads.
 BATCH = 1000
 READER_THREADS = 16
-# Keys and digests are scanned in 16 parts, by their first digit, which bounds how many are in memory.
-HEX_DIGITS = "0123456789abcdef"
 
 
 @dataclass
@@ -45,15 +44,26 @@ class Reindexing:
     def run(self) -> Reindexed:
         """Work through the store a sixteenth at a time, which bounds the memory.
 
-        All blobs come first, since any record may need any blob.
+        All blobs come first, since any record may need any blob. A packed record comes before one that is an object
+        of its own, which in a bucket is the older.
         """
         started = self.cache.clock()
-        for digit in HEX_DIGITS:
-            self._index_blobs(digit, started)
         with ThreadPoolExecutor(READER_THREADS) as readers:
+            packs = PackReindexing(self.cache, readers)
+            if self.cache.store.is_remote:
+                packs.compare()
+            else:
+                unpack_into_files(self.cache.store)
+            packs.index_blobs()
+            for digit in HEX_DIGITS:
+                self._index_blobs(digit, started)
+            packs.index_records()
             for digit in HEX_DIGITS:
                 self._index_records(digit, started, readers)
-        self.outcome.unusable = len(self.litter)
+        self.litter += packs.litter
+        self.outcome.added += packs.added
+        self.outcome.dropped += packs.lost.entries
+        self.outcome.unusable = len(self.litter) + packs.unusable
         return self.outcome
 
     def _list(self, folder: str, digit: str) -> dict[str, ListedObject]:
@@ -71,7 +81,7 @@ class Reindexing:
         # The index is read before the listing, so each of these blobs was in the store when the listing began.
         with self.cache.database.reading() as connection:
             query = select(blobs.c.digest, blobs.c.size).where(starts_with(blobs.c.digest, digit))
-            indexed = dict(connection.execute(query).all())
+            indexed = dict(connection.execute(query.where(blobs.c.pack.is_(None))).all())
         listed = self._list(BLOBS, digit)
         lost = Removed()
         gone = (digest for digest, size in indexed.items() if digest not in listed or listed[digest].size != size)
@@ -97,17 +107,9 @@ class Reindexing:
         for keys in batches(sorted(listed.keys() - indexed, key=lambda key: listed[key].modified), BATCH):
             parsed = [entry for entry in readers.map(self._read, keys) if entry]
             with self.cache.database.writing() as connection:
-                needed = among(blobs.c.digest, {digest for entry in parsed for digest in entry.sizes})
-                sizes = dict(connection.execute(select(blobs.c.digest, blobs.c.size).where(needed)).all())
-                # A build may have indexed it since, and knows more about it.
-                newer = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, keys))))
-                # An entry is whole if the index has each of its blobs, at the size that its record gives.
-                whole = [
-                    WrittenEntry(entry, listed[entry.key].size, started)
-                    for entry in parsed
-                    if entry.key not in newer and entry.sizes.items() <= sizes.items()
-                ]
-                added = self.cache.index(connection, whole, used_at=listed[keys[-1]].modified)
+                whole, newer = whole_and_present(connection, parsed)
+                written = [WrittenEntry(entry, listed[entry.key].size, started) for entry in whole]
+                added = self.cache.index(connection, written, used_at=listed[keys[-1]].modified)
             self.outcome.added += len(added)
             self.litter += [listed[key] for key in set(keys) - added - newer]
 
@@ -117,12 +119,6 @@ class Reindexing:
         except BadRecord:
             return None
         return entry if entry.key == key else None
-
-
-def starts_with(column: ColumnElement[str], digits: str) -> ColumnElement[bool]:
-    """Build the condition that a column of digests starts with these digits, in a form that can use an index."""
-    # "g" sorts after every hexadecimal digit.
-    return (column >= digits) & (column < f"{digits}g")
 
 
 def reindex(cache: Cache) -> Reindexed:

@@ -3,18 +3,20 @@
 A record is the JSON copy of an entry that the store holds, from which `reindex.py` can rebuild the index.
 """
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
 from cache.entries import Cache
-from cache.index.bulk import among, batches
+from cache.index.bulk import among, batches, starts_with
 from cache.index.schema import blobs, entries
-from cache.maintenance.reindex import BATCH, HEX_DIGITS, READER_THREADS, starts_with
+from cache.maintenance.reindex import BATCH, READER_THREADS
+from cache.maintenance.repack import move_members
+from cache.places import index_packs
 from cache.removal import Removed
-from cache.stores.store import entry_name, is_intact
+from cache.stores.packs import write_objects
+from cache.stores.store import HEX_DIGITS, entry_name
 
 
 @dataclass
@@ -33,9 +35,10 @@ def verify(cache: Cache) -> Verified:
     # Blobs come first, so that no record is written again for an entry that a bad blob then removes.
     outcome = Verified()
     with ThreadPoolExecutor(READER_THREADS) as readers:
-        for check in (_check_blobs, _check_records):
-            for digit in HEX_DIGITS:
-                check(cache, digit, readers, outcome)
+        for digit in HEX_DIGITS:
+            _check_blobs(cache, digit, readers, outcome)
+    for digit in HEX_DIGITS:
+        _check_records(cache, digit, outcome)
     return outcome
 
 
@@ -44,8 +47,8 @@ def _check_blobs(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome:
         digests = connection.scalars(select(blobs.c.digest).where(starts_with(blobs.c.digest, digit))).all()
     outcome.blobs += len(digests)
     for batch in batches(digests, BATCH):
-        verdicts = readers.map(functools.partial(is_intact, cache.store), batch)
-        if suspects := [digest for digest, is_good in zip(batch, verdicts, strict=True) if not is_good]:
+        parts = batches(batch, BATCH // READER_THREADS)
+        if suspects := [digest for bad in readers.map(cache.damaged, parts) for digest in bad]:
             dropped = Removed()
             with cache.removing(dropped) as removal:
                 # A blob that has been evicted meanwhile does not count as damage.
@@ -55,12 +58,15 @@ def _check_blobs(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome:
             outcome.dropped_entries += dropped.entries
 
 
-def _check_records(cache: Cache, digit: str, readers: ThreadPoolExecutor, outcome: Verified) -> None:
+def _check_records(cache: Cache, digit: str, outcome: Verified) -> None:
     with cache.database.reading() as connection:
         keys = connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))).all()
     outcome.entries += len(keys)
     for batch in batches(keys, BATCH):
-        stored = dict(zip(batch, readers.map(cache.store.get, map(entry_name, batch)), strict=True))
-        bad = {entry.key: record for entry in cache.entries(batch) if (record := entry.record()) != stored[entry.key]}
-        cache.store.put({entry_name(key): record for key, record in bad.items()})
-        outcome.bad_records.extend(bad.keys())
+        stored = cache.store.get_many(list(map(entry_name, batch)))
+        records = {entry.key: entry.record() for entry in cache.entries(batch)}
+        bad = [key for key, record in records.items() if record != stored.get(entry_name(key))]
+        if places := write_objects(cache.store, {}, {entry_name(key): records[key] for key in bad}):
+            with cache.database.writing() as connection:
+                move_members(connection, index_packs(connection, [places]))
+        outcome.bad_records += bad

@@ -35,6 +35,10 @@ class OverlayStore(Store):
                     pieces = opened.enter_context(self._lower.open(name))
             yield pieces
 
+    def get_range(self, name: str, offset: int, size: int) -> bytes | None:
+        data = self._upper.get_range(name, offset, size)
+        return self._lower.get_range(name, offset, size) if data is None else data
+
     def open_file(self, name: str) -> BinaryIO | None:
         if file := self._upper.open_file(name):
             return file

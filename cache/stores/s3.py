@@ -11,12 +11,13 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from typing import Any, BinaryIO
 
 from cache.errors import CacheError, DiskFull, Outage
-from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
+from cache.stores.store import PIECE_BYTES, READ_BYTES, Item, ListedObject, Outcome, Store
 
 SCHEME = "s3://"
 _PARALLEL_REQUESTS = 16
@@ -43,7 +44,7 @@ class S3Store(Store):
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
         small = {name: contents for name, contents in objects.items() if _length(contents) < _MULTIPART_BYTES}
         # Reading the results waits for every upload, and raises the first error.
-        for _ in self._requests.map(self._put, small, small.values()):
+        for _ in self.in_parallel(lambda name: self._put(name, small[name]), small):
             pass
         # These take long, so they stay in the caller's thread and leave the shared ones to other requests.
         for name, contents in objects.items():
@@ -63,11 +64,28 @@ class S3Store(Store):
                 pieces = self._pieces(body)
             yield pieces
 
+    def get_range(self, name: str, offset: int, size: int) -> bytes | None:
+        wanted = {"Bucket": self._bucket, "Key": self._prefix + name, "Range": f"bytes={offset}-{offset + size - 1}"}
+        with self._errors("read from"):
+            try:
+                with contextlib.closing(self._client.get_object(**wanted)["Body"]) as body:
+                    return bytes(body.read())
+            except self._client.exceptions.NoSuchKey:
+                return None
+            except self._client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    raise
+        return b""
+
+    def in_parallel(self, request: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+        listed = [*items]
+        return self._requests.map(request, listed) if len(listed) > 1 else map(request, listed)
+
     def known_missing(self, sizes: Mapping[str, int]) -> set[str]:
         return set()
 
     def find_missing(self, sizes: Mapping[str, int]) -> set[str]:
-        stored_sizes = self._requests.map(self._size_of, sizes)
+        stored_sizes = self.in_parallel(self._size_of, sizes)
         return {name for name, size in zip(sizes, stored_sizes, strict=True) if size != sizes[name]}
 
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:

@@ -2,11 +2,15 @@
 
 import abc
 import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
-BLOBS, ENTRIES = "blobs", "entries"
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+BLOBS, ENTRIES, PACKS = "blobs", "entries", "packs"
+# Keys and digests are scanned in 16 parts, by their first digit, which bounds how many are in memory.
+HEX_DIGITS = "0123456789abcdef"
 # Large objects are copied and hashed in pieces of this size.
 PIECE_BYTES = 2**20
 # `open` yields pieces of this size. It is smaller, because a server holds one for each stalled download.
@@ -49,6 +53,20 @@ class Store(abc.ABC):
         with self.open(name) as pieces:
             return None if pieces is None else b"".join(pieces)
 
+    def get_many(self, names: Collection[str]) -> dict[str, bytes]:
+        """Read whole objects into memory, and leave out those that are absent."""
+        contents = self.in_parallel(self.get, names)
+        return {name: data for name, data in zip(names, contents, strict=True) if data is not None}
+
+    def get_range(self, name: str, offset: int, size: int) -> bytes | None:
+        """Read at least one byte of a pack, or fewer than `size` if it ends first. Return None if it is absent."""
+        data = self.get(name)
+        return None if data is None else data[offset : offset + size]
+
+    def in_parallel(self, request: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+        """Map a function that makes one request over items, with as many at once as suits this store."""
+        return map(request, items)
+
     @abc.abstractmethod
     def open(self, name: str) -> AbstractContextManager[Iterator[bytes] | None]:
         """Open an object to read it piece by piece. The context yields None if it is absent."""
@@ -70,7 +88,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def list(self, folder: str, digit: str) -> Iterator[ListedObject]:
-        """List a sixteenth of `BLOBS` or `ENTRIES`: the objects whose digests start with this hexadecimal digit."""
+        """List a sixteenth of `BLOBS`, `ENTRIES` or `PACKS`: those whose names start with this hexadecimal digit."""
 
     @abc.abstractmethod
     def delete(self, names: Collection[str]) -> None:
@@ -83,6 +101,11 @@ def blob_name(digest: str) -> str:
 
 def entry_name(key: str) -> str:
     return f"{ENTRIES}/{key[:2]}/{key}.json"
+
+
+def digest_in(name: str) -> str:
+    """Return a blob's digest, an entry's key or a pack's id, given its object's name."""
+    return name.rpartition("/")[2].removesuffix(".json")
 
 
 def is_intact(store: Store, digest: str) -> bool:

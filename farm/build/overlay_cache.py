@@ -16,9 +16,12 @@ from cache.errors import CacheError
 from cache.index.bulk import among, batches, insert_rows
 from cache.index.schema import canonical_forms, last_builds, toolchains
 from cache.index.sqlite import SqliteDatabase, SqliteReader
+from cache.places import locate
 from cache.records import BadRecord, Entry
 from cache.stores.overlay import OverlayStore
-from cache.stores.store import entry_name
+from cache.stores.packs import Places
+from cache.stores.store import blob_name, entry_name
+from cache.stores.unpacking import UnpackingStore
 from cache.stores.urls import open_store
 from farm.coordination.keying.canonical_forms import CanonicalForms
 from farm.coordination.keying.keyed_shards import keys_of, program_keys_of
@@ -39,6 +42,7 @@ class Overlay:
         self._parser = parser
         self._real_index = SqliteReader(index)
         scratch_over_real = OverlayStore(open_store(str(self._scratch.path)), open_store(store))
+        self._records = UnpackingStore(scratch_over_real, self._locate)
         self.cache = Cache(scratch_over_real, SqliteDatabase(self._scratch.path / "index.sqlite"))
         # Each record is adopted only once, so that an entry whose blob turns out damaged stays a miss.
         self._adopted: set[str] = set()
@@ -78,7 +82,15 @@ class Overlay:
         for key in keys:
             # A record that cannot be read is a miss, as a missing one is.
             with contextlib.suppress(BadRecord, CacheError):
-                record = self.cache.store.get(entry_name(key)) or b""
+                record = self._records.get(entry_name(key)) or b""
                 entries_to_index.append(WrittenEntry(Entry.from_record(record), len(record), now))
+        places = self._locate([blob_name(digest) for each in entries_to_index for digest in each.entry.sizes])
         with self.cache.database.writing() as connection:
-            self._adopted |= self.cache.index(connection, entries_to_index)
+            self._adopted |= self.cache.index(connection, entries_to_index, [places])
+
+    def _locate(self, names: Collection[str]) -> Places:
+        """Only the real index knows what is in a bucket's packs."""
+        with contextlib.suppress(CacheError):
+            if self.cache.store.is_remote:
+                return locate(self._real_index, names)
+        return {}

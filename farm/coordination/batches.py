@@ -1,16 +1,19 @@
-"""Groups claimed tasks into batches, each of which is one request to a compiler."""
+"""Groups claimed tasks into batches, each of which is one request to a compiler, and those into assignments."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from cache.entries import Cache
 from cache.keys import key_of
+from cache.stores.store import blob_name, entry_name
 from farm.coordination.keying.parts import language_in, member_parts
 from farm.coordination.queueing.tasks import PIECE_KINDS, Task
+from workers.pools.inputs import blobs_to_read
 from workers.sandbox.guard import MAX_COMPILES
 from workers.spec.languages import LANGUAGES
 from workers.spec.links import LINK, Link
-from workers.spec.messages import CompileRequest, TaskBatch
+from workers.spec.messages import Assignment, CompileRequest, TaskBatch
 from workers.spec.options import Options
 from workers.spec.weights import Weight
 
@@ -44,8 +47,25 @@ def group_tasks(claimed: Sequence[Task], idle_workers: int, undivided: Container
     return groups
 
 
-def batch_of(group: Sequence[Task]) -> TaskBatch:
-    """Make the message for one group from `group_tasks`."""
+def assignments_of(cache: Cache, bundles: Iterable[Sequence[Sequence[Task]]]) -> list[Assignment]:
+    """Make the message for each bundle of groups from `group_tasks`."""
+    all_batches = [tuple(map(_batch_of, bundle)) for bundle in bundles]
+    inputs = [_objects_to_read(cache, each) if cache.store.is_remote else set() for each in all_batches]
+    places = cache.locate(set[str]().union(*inputs))
+    return [
+        Assignment(store=cache.store.url, batches=each, places={name: places[name] for name in names if name in places})
+        for each, names in zip(all_batches, inputs, strict=True)
+    ]
+
+
+def _objects_to_read(cache: Cache, batches: Sequence[TaskBatch]) -> set[str]:
+    keys = [key for batch in batches for key in batch.member_keys]
+    members = cache.entries(keys) if keys else []
+    digests = set[str]().union(*map(blobs_to_read, batches), *(entry.sizes for entry in members))
+    return {*map(blob_name, digests), *map(entry_name, keys)}
+
+
+def _batch_of(group: Sequence[Task]) -> TaskBatch:
     first = group[0]
     common: dict[str, Any] = {
         "source": first.source,

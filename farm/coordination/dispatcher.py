@@ -14,14 +14,15 @@ from weakref import WeakKeyDictionary
 
 from cache.entries import Cache
 from cache.index.bulk import batches
-from farm.coordination.batches import batch_of, group_tasks
+from cache.stores.packs import Places
+from farm.coordination.batches import assignments_of, group_tasks
 from farm.coordination.job_history import FinishedAssignment
 from farm.coordination.models import Models
 from farm.coordination.queueing.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, TaskQueue, back_off
 from farm.coordination.queueing.tasks import Task
 from farm.coordination.recorder import Recorder
 from workers.pools.pool import Pool
-from workers.spec.messages import Assignment, Report
+from workers.spec.messages import Report
 
 # Each worker is handed this many seconds of work ahead, within these numbers of assignments. More makes larger
 # transactions, and less lets an urgent job in sooner.
@@ -42,6 +43,7 @@ _MAX_DIVIDED_BYTES = 4096
 class _InFlight:
     tasks: Sequence[Task]
     claimed_at: float
+    places: Places
 
 
 @dataclass(frozen=True)
@@ -135,9 +137,12 @@ class Dispatcher:
         groups = self._group(claimed, idle_workers=self._pool.size - busy)
         # A small claim is spread over all the room, so that no worker idles while another has a full bundle.
         groups_per_bundle = min(max(math.ceil(len(groups) / room), 1), self._bundle_size())
-        for bundle in batches(groups, groups_per_bundle):
-            future = self._pool.assign(Assignment(store=self._cache.store.url, batches=tuple(map(batch_of, bundle))))
-            self._in_flight[future] = _InFlight([task for group in bundle for task in group], claimed_at)
+        bundles = list(batches(groups, groups_per_bundle))
+        for bundle, assignment in zip(bundles, assignments_of(self._cache, bundles), strict=True):
+            future = self._pool.assign(assignment)
+            self._in_flight[future] = _InFlight(
+                [task for group in bundle for task in group], claimed_at, assignment.places
+            )
             future.add_done_callback(self._on_report)
 
     def _claim(self, count: int) -> list[Task]:
@@ -171,7 +176,9 @@ class Dispatcher:
         finished = []
         for future in done:
             sent, report = self._in_flight[future], self._tolerate_full_store(future.result(), now)
-            finished.append(FinishedAssignment(sent.tasks, sent.claimed_at, self._reported_at.get(future, now), report))
+            finished.append(
+                FinishedAssignment(sent.tasks, sent.claimed_at, self._reported_at.get(future, now), report, sent.places)
+            )
         self._recorder.record(finished)
         # They are forgotten only now, so that if anything above was interrupted, the next call does it again.
         for future in done:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select, text
 
 from cache.index.bulk import among, insert_rows
 from cache.index.schema import entry_details, runs, shards, task_needs
+from cache.stores.packs import Places
 from farm.coordination.observer import Observer
 from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.spec.messages import Report, Result
@@ -38,6 +39,8 @@ class FinishedAssignment:
     claimed_at: float
     reported_at: float
     report: Report
+    # This is where the worker was told to find its packed inputs.
+    places: Places
 
 
 class JobHistory:

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from cache.entries import Cache, Provenance, WrittenEntry
 from cache.errors import Unwritable
 from cache.index.memos import DIAGNOSTICS
+from cache.stores.packs import Places
+from cache.stores.store import blob_name
 from farm.coordination.job_history import FinishedAssignment, JobHistory
 from farm.coordination.keying.parts import diagnostic_key
 from farm.coordination.observer import Observer
 from farm.coordination.queueing.queue import TaskQueue
 from farm.coordination.queueing.tasks import PIECE_KINDS, Task
 from workers.spec.faults import PoolFault
-from workers.spec.messages import PIECE_FETCH, SOURCE_FETCH, Failure, Report, Result, SetbackKind
+from workers.spec.messages import PIECE_FETCH, SOURCE_FETCH, Failure, Result, SetbackKind
 
 _log = logging.getLogger(__name__)
 
@@ -45,8 +47,8 @@ class _Outcomes:
 
     # By each task's key, these are the entries that it wrote: its own, or else its plan, and then any others.
     written: dict[str, tuple[Task, list[WrittenEntry]]] = field(default_factory=dict)
-    # These blobs were missing or damaged.
-    lost: set[str] = field(default_factory=set)
+    # These are the members of the packs that were written.
+    places: list[Places] = field(default_factory=list)
     # These pieces of models have lost their plans.
     unplanned: list[Task] = field(default_factory=list)
     # These are the stage times of each thing that was compiled.
@@ -56,12 +58,15 @@ class _Outcomes:
     failures: list[tuple[Task, Failure]] = field(default_factory=list)
     setbacks: dict[tuple[SetbackKind, Failure], list[Task]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, tasks: Sequence[Task], claimed_at: float, report: Report) -> None:
+    def add(self, finished: FinishedAssignment, places_now: Places) -> None:
+        """Sort a report's tasks. `places_now` has the current places of the blobs that workers found missing."""
+        tasks, claimed_at, report = finished.tasks, finished.claimed_at, finished.report
+        moved = {name for name, place in places_now.items() if place != finished.places.get(name)}
+        self.places.append(report.places)
         if report.setback:
             self.setbacks[report.setback, _fault(report.reason)] += tasks
         # A report of a setback has no results.
         for task, result in zip(tasks, report.results, strict=not report.setback):
-            self.lost.update(result.lost)
             if result.entries:
                 provenance, entries = _provenance(task, result, report.worker), result.entries
                 written = [
@@ -70,6 +75,9 @@ class _Outcomes:
                 ]
                 self.written[task.key] = task, written
                 self.timings.append(result.stage_seconds)
+            elif result.failure and not moved.isdisjoint(map(blob_name, result.lost)):
+                # The blob went to another pack after the task was sent.
+                self.setbacks["eviction", result.failure].append(task)
             elif result.failure and result.failure.stage == PIECE_FETCH:
                 (self.unplanned if task.kind in PIECE_KINDS else self.setbacks["eviction", result.failure]).append(task)
             elif result.failure and result.failure.kind == "crash" and not result.is_over_limit:
@@ -95,17 +103,19 @@ class Recorder:
         A command raises at a report's setback, and records nothing: `Unwritable` if a folder refused a write, and
         otherwise `PoolFault`. A crash belongs to one task and not to the report, and a command retries it too.
         """
-        outcomes = _Outcomes()
         for each in finished:
             if not self._waits_out_faults and each.report.setback:
                 # The dispatcher may have relabelled a full disk as an outage.
                 is_refused = each.report.setback == "refusal" or each.report.is_disk_full
                 is_unwritable = is_refused and not self._cache.store.is_remote
                 raise (Unwritable if is_unwritable else PoolFault)(each.report.reason)
-            outcomes.add(each.tasks, each.claimed_at, each.report)
         # A blob that a worker could not read leaves the index, so that it is submitted or built again.
-        if outcomes.lost:
-            self._cache.forget(outcomes.lost)
+        lost = {digest for each in finished for result in each.report.results for digest in result.lost}
+        if lost:
+            self._cache.forget(lost)
+        outcomes, places_now = _Outcomes(), self._cache.locate(list(map(blob_name, lost)))
+        for each in finished:
+            outcomes.add(each, places_now)
         diagnostics = {
             diagnostic_key(task.source, task.target, task.options): failure.model_dump()
             for task, failure in outcomes.source_failures
@@ -114,7 +124,8 @@ class Recorder:
         with self._cache.database.writing() as connection:
             if self._history:
                 self._history.note_runs(connection, finished)
-            indexed = self._cache.index(connection, [each for _, some in outcomes.written.values() for each in some])
+            written = [each for _, some in outcomes.written.values() for each in some]
+            indexed = self._cache.index(connection, written, outcomes.places)
             done, planned = list[Task](), list[Task]()
             for task, (first, *_) in outcomes.written.values():
                 if first.entry.key not in indexed:

@@ -10,7 +10,7 @@ from cache.stores.marker import MARKER
 from cache.stores.store import blob_name, entry_name
 from cache.streams import open_verified
 from farm.errors import FarmUnavailable
-from tests.support.caches import HOST, IMAGE, hits, index, on_usual_pairs, publish, write
+from tests.support.caches import HOST, IMAGE, harm, hits, index, on_usual_pairs, publish, write
 
 
 def test_an_entry_is_a_hit_only_once_it_is_indexed(cache):
@@ -46,7 +46,7 @@ def test_a_folder_shows_without_a_read_that_a_blob_is_gone_or_cut_short(open_at,
 @pytest.mark.parametrize("left", [None, HOST[:4], HOST.upper()])
 def test_a_lost_truncated_or_altered_blob_is_never_served_and_publishing_repairs_it(cache, left):
     keys, name = (publish(cache), publish(cache, b"another image")), blob_name(digest_of(HOST))
-    cache.store.put({name: left}) if left else cache.store.delete([name])
+    harm(cache, name, left)
     with pytest.raises(MissingBlob, match="damaged" if left else "not in the store"):
         cache.read(digest_of(HOST))
     assert hits(cache, *keys) == set()
@@ -67,18 +67,18 @@ def test_an_index_is_refused_with_another_store_than_its_own(store_url, new_inde
 
 
 def test_a_store_from_a_later_release_is_refused(open_at, tmp_path):
-    (tmp_path / MARKER).write_text('{"format": 2}')
+    (tmp_path / MARKER).write_text('{"format": 3}')
     with pytest.raises(FarmUnavailable, match="later kernel-farm"):
         open_at(tmp_path, tmp_path / "index")
 
 
 @on_usual_pairs
 def test_an_opened_blob_is_verified_and_outlives_its_deletion(cache):
-    key = publish(cache)
+    key, _ = publish(cache), publish(cache, b"another image")
     with open_verified(cache, digest_of(IMAGE)) as file:
-        cache.store.delete([blob_name(digest_of(IMAGE))])
+        harm(cache, blob_name(digest_of(IMAGE)), None)
         assert file.read() == IMAGE
-    cache.store.put({blob_name(digest_of(HOST)): HOST[::-1]})
+    harm(cache, blob_name(digest_of(HOST)), HOST[::-1])
     for blob, problem in ((HOST, "damaged"), (IMAGE, "not in the store")):
         with pytest.raises(MissingBlob, match=problem):
             open_verified(cache, digest_of(blob))

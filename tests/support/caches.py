@@ -1,6 +1,7 @@
 """Fills caches and looks into them, with no compiler."""
 
 import time
+from typing import NamedTuple
 
 import pytest
 
@@ -8,7 +9,8 @@ from cache.entries import Provenance, WrittenEntry
 from cache.index.bulk import update_rows
 from cache.index.schema import shards
 from cache.records import Entry
-from cache.stores.store import BLOBS, ENTRIES, blob_name, entry_name
+from cache.stores.packs import pack_name, read_table, write_objects
+from cache.stores.store import BLOBS, ENTRIES, HEX_DIGITS, PACKS, blob_name, digest_in, entry_name
 from farm.coordination.job_counts import JobCounts
 from farm.coordination.job_status import job_status
 from farm.coordination.jobs import Jobs, Submission
@@ -35,20 +37,30 @@ class Clock:
         return time.time() + self.ahead
 
 
-def write(cache, image=IMAGE, host=HOST, toolchain="0" * 64, **provenance):
-    """Write an entry to the store as a worker does. Its key is derived from `image`."""
+class Written(NamedTuple):
+    written: WrittenEntry
+    places: dict
+
+    @property
+    def entry(self):
+        return self.written.entry
+
+
+def write(cache, image=IMAGE, host=HOST, toolchain="0" * 64, packs=True, **provenance):
+    """Write an entry to the store as a worker does, or as one did before `packs`. Its key is derived from `image`."""
     since = cache.clock()
     entry = Entry.of(
         {"ir": image[:40].decode(), "toolchain": toolchain}, {"cubin": image, "host": host}, {"registers": 8}
     )
-    cache.store.put({blob_name(entry.artifacts["cubin"]): image, blob_name(entry.artifacts["host"]): host})
-    cache.store.put({entry_name(entry.key): entry.record()})
-    return WrittenEntry(entry, len(entry.record()), since, Provenance(**provenance))
+    blobs = {blob_name(entry.artifacts["cubin"]): image, blob_name(entry.artifacts["host"]): host}
+    records = {entry_name(entry.key): entry.record()}
+    places = write_objects(cache.store, blobs, records) if packs else cache.store.put(blobs | records) or {}
+    return Written(WrittenEntry(entry, len(entry.record()), since, Provenance(**provenance)), places)
 
 
 def index(cache, *written):
     with cache.database.writing() as connection:
-        return cache.index(connection, written)
+        return cache.index(connection, [each.written for each in written], [each.places for each in written])
 
 
 def publish(cache, *arguments, **options):
@@ -64,13 +76,23 @@ def hits(cache, *keys):
     return found
 
 
+def listed(cache, *folders):
+    return [each for folder in folders for digit in HEX_DIGITS for each in cache.store.list(folder, digit)]
+
+
 def stored(cache):
-    return {
-        each.name
-        for folder in (BLOBS, ENTRIES)
-        for digit in "0123456789abcdef"
-        for each in cache.store.list(folder, digit)
-    }
+    """The names of all blobs and records in the store, those in packs included, whether live or dead."""
+    tables = [read_table(cache.store, digest_in(each.name), each.size) for each in listed(cache, PACKS)]
+    return {each.name for each in listed(cache, BLOBS, ENTRIES)}.union(*tables)
+
+
+def harm(cache, name, left):
+    """Leave only these bytes of an object, or with None, lose it. The rest of a pack goes with a member's end."""
+    if place := cache.locate([name]).get(name):
+        name = pack_name(place.pack)
+        pack = cache.store.get(name)
+        left = left and pack[: place.offset] + left + (pack[place.end :] if len(left) == place.size else b"")
+    cache.store.put({name: left}) if left else cache.store.delete([name])
 
 
 class Line:

@@ -13,9 +13,9 @@ from typing import Any
 from cache.errors import CacheError, DiskFull, Outage
 from cache.keys import key_of
 from cache.records import Entry
+from cache.stores.packs import write_objects
 from cache.stores.store import Store, blob_name, entry_name
-from cache.stores.urls import open_store
-from workers.pools.inputs import Lost, check_programs, request_for, weights_to_store
+from workers.pools.inputs import Lost, check_programs, fetch_packed_sources, request_for, store_of, weights_to_store
 from workers.pools.link_inputs import link_members
 from workers.spec.faults import PoolFault
 from workers.spec.messages import (
@@ -56,27 +56,31 @@ def run_assignment(assignment: Assignment, send: Callable[[SourceRequest], Reply
 
 def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], Reply], worker: str) -> Report:
     started = time.perf_counter()
-    store = open_store(assignment.store)
+    store = store_of(assignment)
     uploads, results = _Uploads(), []
     try:
+        fetched = fetch_packed_sources(store, assignment)
         for batch in assignment.batches:
             try:
-                results += _run_batch(store, batch, send, uploads)
+                results += _run_batch(store, batch, fetched, send, uploads)
             except Lost as lost:
                 results += [Result(failure=lost.failure, lost=lost.digests)] * len(batch.parts)
-        # Blobs go first, so that no record ever names a blob that is not yet there.
-        store.put(uploads.blobs)
-        store.put(uploads.records)
+        places = write_objects(store, uploads.blobs, uploads.records)
     except CacheError as error:
         is_outage, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)
         return Report(setback="outage" if is_outage else "refusal", reason=str(error), is_disk_full=is_disk_full)
     except PoolFault as fault:
         return Report(setback="loss", reason=str(fault))
-    return Report(results=tuple(results), worker=worker or process_name(), seconds=time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return Report(results=tuple(results), places=dict(places), worker=worker or process_name(), seconds=seconds)
 
 
 def _run_batch(
-    store: Store, batch: TaskBatch, send: Callable[[SourceRequest], Reply], uploads: "_Uploads"
+    store: Store,
+    batch: TaskBatch,
+    fetched: Mapping[str, bytes],
+    send: Callable[[SourceRequest], Reply],
+    uploads: "_Uploads",
 ) -> list[Result]:
     """Build the tasks of one source. `batch.parts` has the parts of each task's key."""
     uploads.blobs |= {blob_name(digest): data for digest, data in weights_to_store(store, batch, send).items()}
@@ -84,7 +88,7 @@ def _run_batch(
         check_programs(store, batch.inputs)
         pairs = zip(batch.parts, batch.inputs, strict=True)
         return [Result(**uploads.add([_with_weights(program, parts, batch.weights)])) for parts, program in pairs]
-    request, asked_at = request_for(store, batch), time.perf_counter()
+    request, asked_at = request_for(store, batch, fetched), time.perf_counter()
     reply = link_members(store, batch, request, send) if batch.link else send(request)
     cost: dict[str, Any] = {"peak_memory": reply.peak_memory}
     cost["seconds"] = (time.perf_counter() - asked_at) / len(batch.parts)

@@ -1,20 +1,33 @@
 """Reads from the store what a batch needs: its source, a kernel's description, or the pieces of an assembly."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
+
+from cachetools import LRUCache, cached
 
 from cache.keys import digest_of
 from cache.records import Entry
 from cache.stores.store import Store, blob_name
+from cache.stores.unpacking import UnpackingStore
 from cache.stores.urls import open_store
 from workers.spec.links import files_of
-from workers.spec.messages import PIECE_FETCH, Failure, Outcome, Reply, SourceRequest, TaskBatch, lost_source
+from workers.spec.messages import (
+    PIECE_FETCH,
+    PIECE_STEPS,
+    Assignment,
+    Failure,
+    Outcome,
+    Reply,
+    SourceRequest,
+    TaskBatch,
+    lost_source,
+)
 from workers.spec.plans import Plan
 
-# A bucket is read with this many requests at once.
-_READERS = 16
 _LOST_PIECE = Failure(kind="fault", stage=PIECE_FETCH, message="a piece of a model has left the cache")
+_LOST_FILE = lost_source("a file that the source includes is missing or damaged")
+_NOTHING: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Lost(Exception):
@@ -25,20 +38,43 @@ class Lost(Exception):
         self.failure = failure
 
 
-def request_for(store: Store, batch: TaskBatch) -> SourceRequest:
-    """Return what to ask of the compiler. Raise `Lost` if the store cannot supply it."""
+def blobs_to_read(batch: TaskBatch) -> set[str]:
+    """Return the digests of the blobs that a worker may read or look for, apart from those of a link's members."""
+    weights = (weight.digest for weight in batch.weights if weight.digest)
+    return {batch.plan or batch.source, *_files(batch), *weights}.union(*(entry.sizes for entry in batch.inputs))
+
+
+def store_of(assignment: Assignment) -> Store:
+    store, places = open_store(assignment.store), assignment.places
+    return (
+        UnpackingStore(store, lambda names: {name: places[name] for name in names if name in places})
+        if places
+        else store
+    )
+
+
+def fetch_packed_sources(store: Store, assignment: Assignment) -> dict[str, bytes]:
+    """Read the small sources and their files, by name, for all the batches at once. A job's mostly share a pack."""
+    if not assignment.places:
+        return {}
+    compiled = (batch for batch in assignment.batches if batch.step not in ("bind", *PIECE_STEPS))
+    names = {blob_name(digest) for batch in compiled for digest in (batch.source, *_files(batch))}
+    return store.get_many(names & assignment.places.keys())
+
+
+def request_for(store: Store, batch: TaskBatch, fetched: Mapping[str, bytes]) -> SourceRequest:
+    """Return what to ask of the compiler, reading what has not been `fetched`. Raise `Lost` if the store lacks any."""
     assert batch.step != "bind"
     source, pieces = b"", list[Outcome]()
     if batch.step == "kernel":
-        source = _descriptions(store.url, batch.plan)[batch.source]
+        source = _descriptions(store, batch.plan)[batch.source]
     elif batch.step == "host":
         source = _read(store, [batch.source], _LOST_PIECE)[batch.source]
     elif batch.step == "assembly":
         pieces = _read_entries(store, batch.inputs)
     else:
-        source = _source(store, batch)
-    digests = sorted({digest for each in batch.compiles for digest in files_of(each.options)})
-    files = _read(store, digests, lost_source("a file that the source includes is missing or damaged"))
+        source = _source(store, batch, fetched)
+    files = _read(store, _files(batch), _LOST_FILE, fetched)
     return SourceRequest(source=source, compiles=batch.compiles, step=batch.step, pieces=tuple(pieces), files=files)
 
 
@@ -66,14 +102,19 @@ def _missing(store: Store, sizes: dict[str, int]) -> set[str]:
     return {digest for digest in sizes if blob_name(digest) in names}
 
 
-def _source(store: Store, batch: TaskBatch) -> bytes:
-    return _read(store, [batch.source], lost_source(f"the source {batch.source} is missing or damaged"))[batch.source]
+def _files(batch: TaskBatch) -> list[str]:
+    return sorted({digest for each in batch.compiles for digest in files_of(each.options)})
 
 
-@functools.lru_cache(maxsize=4)
-def _descriptions(store: str, plan: str) -> dict[str, bytes]:
+def _source(store: Store, batch: TaskBatch, fetched: Mapping[str, bytes] = _NOTHING) -> bytes:
+    if_lost = lost_source(f"the source {batch.source} is missing or damaged")
+    return _read(store, [batch.source], if_lost, fetched)[batch.source]
+
+
+@cached(LRUCache(4), key=lambda store, plan: (store.url, plan), lock=threading.Lock())
+def _descriptions(store: Store, plan: str) -> dict[str, bytes]:
     """Return a plan's kernels by digest. A worker gets many kernels of one plan, and reads it only for the first."""
-    kernels = Plan.unpack(_read(open_store(store), [plan], _LOST_PIECE)[plan]).kernels
+    kernels = Plan.unpack(_read(store, [plan], _LOST_PIECE)[plan]).kernels
     return {digest_of(description): description for description in kernels}
 
 
@@ -85,14 +126,12 @@ def _read_entries(store: Store, entries: Sequence[Entry]) -> list[Outcome]:
     ]
 
 
-def _read(store: Store, digests: Sequence[str], if_lost: Failure) -> dict[str, bytes]:
+def _read(
+    store: Store, digests: Sequence[str], if_lost: Failure, fetched: Mapping[str, bytes] = _NOTHING
+) -> dict[str, bytes]:
     names = list(map(blob_name, digests))
-    if store.is_remote and len(names) > 1:
-        with ThreadPoolExecutor(_READERS) as readers:
-            contents = list(readers.map(store.get, names))
-    else:
-        contents = list(map(store.get, names))
-    pairs = zip(digests, contents, strict=True)
+    read = store.get_many([name for name in names if name not in fetched])
+    pairs = ((digest, fetched.get(name, read.get(name))) for digest, name in zip(digests, names, strict=True))
     intact = {digest: data for digest, data in pairs if data is not None and digest_of(data) == digest}
     if len(intact) < len(digests):
         raise Lost(set(digests) - intact.keys(), if_lost)

@@ -44,7 +44,8 @@ def _weights_to_embed(
     weights = {weight.digest: weight for weight in batch.weights if weight.digest}
     if sum(weight.size for weight in weights.values()) > batch.link.max_embedded_bytes:
         return {}
-    data = {digest: store.get(blob_name(digest)) or b"" for digest in weights}
+    found = store.get_many(list(map(blob_name, weights)))
+    data = {digest: found.get(blob_name(digest), b"") for digest in weights}
     if damaged := [digest for digest in weights if digest_of(data[digest]) != digest]:
         held = send(SourceRequest(source=source, step="weights")).outcomes[0].artifacts
         if lost := [digest for digest in damaged if digest not in held]:
@@ -60,6 +61,7 @@ def _read_member(store: Store, key: str) -> Outcome | None:
     except BadRecord:
         return None
     digests = {name: digest for name, digest in entry.artifacts.items() if not name.startswith(ARTIFACT_PREFIX)}
-    artifacts = {name: store.get(blob_name(digest)) or b"" for name, digest in digests.items()}
+    found = store.get_many(list(map(blob_name, digests.values())))
+    artifacts = {name: found.get(blob_name(digest), b"") for name, digest in digests.items()}
     is_whole = entry.key == key and digests == {name: digest_of(data) for name, data in artifacts.items()}
     return Outcome(artifacts=artifacts, metadata=entry.metadata) if is_whole else None

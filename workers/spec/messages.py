@@ -13,6 +13,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
 from cache.records import Entry
+from cache.stores.packs import Place
 from workers.spec.languages.language import Language, SourceError
 from workers.spec.links import Link
 from workers.spec.options import Options
@@ -244,6 +245,8 @@ class Assignment(Message):
 
     store: str
     batches: tuple[TaskBatch, ...]
+    # A worker has no index, so this says where to find those of its inputs that are in packs.
+    places: dict[str, Place] = {}
 
 
 class Result(Message):
@@ -274,6 +277,8 @@ class Report(Message):
     """The answer to an `Assignment`: a result for each task, or one setback for them all."""
 
     results: tuple[Result, ...] = ()
+    # These are the members of the packs that the worker has written.
+    places: dict[str, Place] = {}
     setback: SetbackKind | None = None
     reason: str = ""
     # The refusal is for lack of space, which may pass.

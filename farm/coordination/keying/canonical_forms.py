@@ -4,6 +4,7 @@ The index remembers it for each source's exact bytes. A new source is parsed in 
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import threading
 from collections.abc import Collection, Mapping
@@ -14,6 +15,8 @@ from typing import Any
 from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob, Outage
 from cache.index.memos import CANONICAL_FORMS, DIAGNOSTICS
+from cache.keys import digest_of
+from cache.stores.store import blob_name
 from farm.coordination.keying.parts import canonical_form_key
 from farm.coordination.queueing.queue import GIVE_UP_AFTER
 from workers.pools.local import LocalPool
@@ -65,11 +68,13 @@ class CanonicalForms:
         the parser's pool. A source that is lost or does not parse is no error: its form is a `Failure`.
         """
         forms = self.recall(sources)
+        unknown = [source for source in sources if source not in forms]
+        given = dict(given or {})
+        given |= self._read_packed([each for each in unknown if each not in given and each not in self._parsing])
         with self._changing:
-            unknown = [source for source in sources if source not in forms]
             for source in unknown:
                 if source not in self._parsing:
-                    self._parsing[source] = self._readers.submit(self._parse, source, given or {})
+                    self._parsing[source] = self._readers.submit(self._parse, source, given)
             futures = {source: self._parsing.pop(source) for source in unknown}
         done, _ = concurrent.futures.wait(futures.values(), seconds)
         with self._changing:
@@ -109,6 +114,13 @@ class CanonicalForms:
         }
         known |= {key: Failure(**failure) for key, failure in syntax_errors.items()}
         return {source: known[key] for source, key in keys.items() if key in known}
+
+    def _read_packed(self, sources: Collection[str]) -> dict[str, bytes]:
+        """Read those sources that are in packs with few requests. `_parse` reads, and reports on, any that is left."""
+        with contextlib.suppress(CacheError):
+            if packed := self._cache.locate(list(map(blob_name, sources))):
+                return {digest_of(data): data for data in self._cache.store.get_many(packed).values()}
+        return {}
 
     def _remember(self, forms: Mapping[str, CanonicalForm]) -> None:
         """Store digests and syntax errors by key. A crash or a lost source is not remembered, since it may pass."""

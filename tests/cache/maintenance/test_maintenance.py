@@ -15,7 +15,7 @@ from farm.coordination.observer import Observer
 from farm.serving.deliveries import DeliveryTracker
 from farm.serving.periodic_gc import PeriodicGc
 from farm.spec.settings import ServerSettings
-from tests.support.caches import HOST, IMAGE, Line, hits, index, on_usual_pairs, publish, stored, task, write
+from tests.support.caches import HOST, IMAGE, Line, harm, hits, index, on_usual_pairs, publish, stored, task, write
 
 pytestmark = on_usual_pairs
 HOUR = 3600
@@ -113,14 +113,15 @@ def test_a_sweep_with_a_new_index_deletes_nothing_but_indexes_it(cache, new_inde
 def test_a_result_whose_blob_is_evicted_as_it_is_written_is_not_indexed(cache):
     publish(cache)
     cache.clock.ahead += 2 * HOUR
-    late = write(cache, b"shares the host code")
+    late = write(cache, b"shares the host code", packs=False)
     collect(cache, Policy(0, HOUR, HOUR), sweep=False)
     assert (cache.store.get(blob_name(digest_of(HOST))), index(cache, late)) == (None, set())
     assert hits(cache, publish(cache, b"shares the host code")) == {late.entry.key}
 
 
 def test_reindexing_restores_whole_entries_and_only_those(cache, new_index, open_at):
-    whole, lacking, cut, garbled = keys = [publish(cache, name) for name in (b"whole", b"lacking", b"cut", b"garbled")]
+    names = (b"whole", b"lacking", b"cut", b"garbled")
+    whole, lacking, cut, garbled = keys = [publish(cache, name, packs=False) for name in names]
     cache.store.delete([blob_name(digest_of(b"lacking"))])
     cache.store.put({blob_name(digest_of(b"cut")): b"c", entry_name(garbled): b'{"format": 1, "key"'})
     fresh = open_at(cache.store.url, new_index())
@@ -140,8 +141,8 @@ def test_a_record_from_a_later_release_stops_a_sweep_before_it_deletes(cache):
 def test_verifying_drops_damaged_blobs_and_mends_records(cache):
     damaged, unrecorded = publish(cache), publish(cache, b"another image")
     record = cache.store.get(entry_name(unrecorded))
-    cache.store.put({blob_name(digest_of(IMAGE)): IMAGE.upper()})
-    cache.store.delete([entry_name(unrecorded)])
+    harm(cache, blob_name(digest_of(IMAGE)), IMAGE.upper())
+    harm(cache, entry_name(unrecorded), record.upper())
     found = verify(cache)
     assert (found.blobs, found.bad_blobs, found.dropped_entries, found.bad_records) == (
         3,

@@ -65,6 +65,16 @@ def test_a_read_only_cache_serves_its_hits_and_is_left_as_it_is(project, home, p
     assert (files_under(home / "blobs"), list(scratch.iterdir())) == (before, [])
 
 
+def test_a_read_only_index_of_a_bucket_serves_the_hits_in_its_packs(project, minio):
+    index = project / "index/index.sqlite"
+    building = ["build", "--store", minio.new_store(), "--db", f"sqlite:///{index}", "-o", "again"]
+    assert build_counts(*building, cwd=project) == (0, 1, 0)
+    shutil.rmtree(project / "again")
+    index.chmod(0o444)
+    assert build_counts(*building, cwd=write_project(project, {"new": scale_by(2)}), under=PLAIN_USER) == (1, 1, 0)
+    assert files_under(project / "again/old") == files_under(project / "out/old")
+
+
 def test_a_read_only_cache_gives_its_weights_and_programs_to_new_weights(project, home):
     farm.compile(model(0), "sim")
     for path in (home, *home.rglob("*")):

@@ -13,7 +13,7 @@ from farm.coordination.early_hits import find_early_hits
 from farm.coordination.jobs import Submission
 from farm.spec.shards import ShardSpec
 from tests.support import scale_by, sha256
-from tests.support.caches import on_usual_pairs
+from tests.support.caches import harm, on_usual_pairs
 from workers.pools.local import LocalPool
 from workers.spec.messages import Limits
 from workers.spec.options import Options
@@ -69,8 +69,8 @@ def test_an_early_hit_is_recorded_as_a_build_and_as_a_use(cache, pool):
 
 
 def test_an_entry_that_has_lost_a_blob_is_no_early_hit(cache, pool):
-    lost, _ = build(cache, pool, {"lost": 2, "kept": 3}).results
-    cache.store.delete([blob_name(lost.artifacts["cubin"])])
+    (lost,), _ = build(cache, pool, {"lost": 2}).results, build(cache, pool, {"kept": 3})
+    harm(cache, blob_name(lost.artifacts["cubin"]), None)
     assert list(early_hits(cache, pool, {"lost": 2, "kept": 3})) == [1]
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import func, select
 
 from cache.index.schema import entries, tasks
 from cache.keys import digest_of
+from cache.maintenance.repack import repack
 from cache.records import INTERMEDIATE
 from cache.removal import Removed
 from cache.stores.store import blob_name
@@ -16,7 +17,7 @@ from farm.coordination.job_status import job_status
 from farm.coordination.jobs import Submission
 from farm.spec.shards import ShardSpec
 from tests.support import chain, function
-from tests.support.caches import on_usual_pairs
+from tests.support.caches import harm, on_usual_pairs
 from tests.support.layers import layers
 from workers.pools.local import LocalPool
 from workers.spec.messages import CompileRequest, Limits, SourceRequest
@@ -120,12 +121,26 @@ def test_a_program_of_one_kernel_is_one_task_and_one_entry(cache, pool):
     assert (result.kernels, pool.steps(), count(cache, entries)) == ([], [("plan", 1)], 1)
 
 
+@pytest.mark.parametrize(("store_url", "new_index"), [("s3", "sqlite")], indirect=True)
+def test_a_source_that_moves_to_another_pack_after_its_task_was_sent_is_still_built(cache, pool):
+    def move(batch):
+        with cache.removing(Removed()) as removal:
+            removal.blobs_and_their_entries([digest_of(b"its neighbour")])
+        repack(cache)
+
+    cache.add_blobs([(source := chain(2).encode()), b"its neighbour"])
+    pool.before = move
+    (result,) = build(cache, pool, source, ["sm_80"])
+    assert (result.state, pool.steps()) == ("compiled", [("plan", 1)] * 2)
+
+
 @on_usual_pairs
 @pytest.mark.parametrize("lost", ["a kernel", "the plan"])
 def test_a_piece_that_is_lost_before_the_assembly_is_built_again(cache, pool, lost):
     def lose(batch):
         if batch.step == ("assembly" if lost == "a kernel" else "host"):
-            cache.store.delete([blob_name(batch.inputs[-1].artifacts["object"] if batch.inputs else batch.source)])
+            digest = batch.inputs[-1].artifacts["object"] if batch.inputs else batch.source
+            harm(cache, blob_name(digest), bytes(cache.blob_sizes([digest])[digest]))
             pool.before = lambda batch: None
 
     pool.before = lose

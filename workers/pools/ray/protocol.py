@@ -5,7 +5,7 @@ from workers.sandbox.fork_client import COMPILER
 from workers.spec.messages import Limits, Message
 
 # Raise this when any message changes. A worker of another version is refused.
-VERSION = 8
+VERSION = 9
 # The server sends the driver these frames, as msgpack lists: [ASSIGN, id, Assignment] and [BACKLOG, shards].
 ASSIGN, BACKLOG = "assign", "backlog"
 # The driver sends back [REPORT, the assignment's id, Report], [STATE, ClusterState] and, if it fails, [ERROR, reason].
