@@ -56,7 +56,8 @@ lint: $(READY) native
 	$(BIN)/lint-imports
 
 bench: $(READY) native
-	tests/install-programs nginx:nginx wrk:wrk
+	tests/install-programs wrk:wrk
+	benchmarks/serving/install-nginx
 	$(BIN)/python -m benchmarks.cold
 	$(BIN)/python -m benchmarks.transformer
 	$(BIN)/python -m benchmarks.models

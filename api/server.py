@@ -5,14 +5,14 @@ import contextlib
 import gc
 import signal
 import socket
-from collections.abc import Callable
 
 import uvicorn
 
 from api.logs import configure_logs
 from api.metrics import Metrics
-from api.rest.app import create_app
-from api.rest.connection import connection_class
+from api.rest.app import create_app, create_blob_server
+from api.rest.blob_server import BlobServer
+from api.rest.connection import Connection
 from api.rest.connection_limits import ConnectionLimiter, raise_descriptor_limit
 from cache.stores.marker import store_id
 from farm.cache_access.connections import open_cache, public_errors
@@ -63,8 +63,7 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         running.enter_context(service.running())
 
         config = uvicorn.Config(
-            app := create_app(service, keyring, metrics, limiter.max_streams),
-            http=connection_class(app, limiter),
+            create_app(service, keyring, metrics, limiter.max_streams),
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -79,24 +78,29 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         gc.set_threshold(50_000)
         address = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(f"Serving at http://{address}:{listener.getsockname()[1]} with {pool.size} Ray workers", flush=True)
-        _Server(config, service, limiter, listener).run(sockets=[])
+        _Server(config, service, create_blob_server(service, keyring, metrics), limiter, listener).run(sockets=[])
 
 
 class _Server(uvicorn.Server):
     """uvicorn's server without sockets of its own: the limiter accepts connections for it."""
 
     def __init__(
-        self, config: uvicorn.Config, service: Service, limiter: ConnectionLimiter, listener: socket.socket
+        self,
+        config: uvicorn.Config,
+        service: Service,
+        blobs: BlobServer,
+        limiter: ConnectionLimiter,
+        listener: socket.socket,
     ) -> None:
         super().__init__(config)
         self._service = service
+        self._blobs = blobs
         self._limiter = limiter
         self._listener = listener
 
     async def main_loop(self) -> None:
         def connection() -> asyncio.Protocol:
-            protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
-            return protocol(self.config, self.server_state, self.lifespan.state)
+            return Connection(self._blobs, self._limiter, self.config, self.server_state, self.lifespan.state)
 
         async with asyncio.TaskGroup() as group:
             accepting = group.create_task(self._limiter.accept_forever(self._listener, connection))

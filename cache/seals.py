@@ -26,6 +26,11 @@ def seal(descriptor: int, description: bytes, checksum: str) -> None:
         os.setxattr(descriptor, _ATTRIBUTE, description + checksum.encode())
 
 
+def unseal(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.removexattr(descriptor, _ATTRIBUTE)
+
+
 def sealed_checksum(descriptor: int, digest: str) -> str | None:
     """Return the checksum that this blob's file must have, or None if it has no valid seal."""
     with contextlib.suppress(OSError, ValueError):

@@ -25,7 +25,7 @@ class Spool:
         self._store = store if isinstance(store, DirectoryStore) else None
         self._hasher = hashlib.sha256()
         self._checksum = seals.Checksum()
-        self._in_memory: list[bytes] = []
+        self._in_memory = bytearray()
         self._file: BinaryIO | None = None
 
     @property
@@ -44,13 +44,13 @@ class Spool:
     def keep(self, pieces: Sequence[bytes]) -> None:
         """Do the half of `write` that holds the bytes."""
         self.size += sum(map(len, pieces))
-        self._in_memory += pieces
         if self.size <= PIECE_BYTES:
+            self._in_memory += b"".join(pieces)
             return
         with self._errors():
             if not self._file:
                 self._file = self._store.new_file() if self._store else tempfile.TemporaryFile()  # noqa: SIM115
-            for piece in self._in_memory:
+            for piece in (bytes(self._in_memory), *pieces):
                 self._checksum.update(piece)
                 self._file.write(piece)
         self._in_memory.clear()
@@ -58,7 +58,7 @@ class Spool:
     def contents(self) -> bytes | BinaryIO:
         """Return the blob as bytes if it is small, or else as a file that is positioned at its start."""
         if not self._file:
-            return b"".join(self._in_memory)
+            return bytes(self._in_memory)
         with self._errors():
             self._file.seek(0)
             self._file.flush()

@@ -72,15 +72,18 @@ def test_uvicorns_protocol_has_the_hooks_and_the_state_that_a_connection_uses():
         return HttpToolsProtocol(uvicorn.Config(lambda *_: None, ws="none", log_config=None), ServerState(), {})
 
     made = asyncio.run(protocol())
-    state = {"cycle", "flow", "headers", "parser", "server_state", "timeout_keep_alive", "transport"}
+    state = {"cycle", "expect_100_continue", "flow", "headers", "loop", "parser", "pipeline", "server_state", "tasks"}
+    state |= {"timeout_keep_alive", "transport"}
     assert state <= set(vars(made))
     assert made.server_state.default_headers == []
-    assert {"on_body", "on_headers_complete", "on_message_complete", "resume_writing"} <= set(vars(HttpToolsProtocol))
+    assert {"on_body", "on_headers_complete", "on_message_begin", "on_message_complete"} <= set(vars(HttpToolsProtocol))
     source = inspect.getsource(HttpToolsProtocol)
     for name in (
         "_start_asgi_task",
         "_unset_keepalive_if_required",
         "on_response_complete",
+        "pipeline.appendleft((self.cycle, app))",
+        "pipeline.pop()",
         "send_400_response",
         "url",
     ):

@@ -1,67 +1,45 @@
 """Bazel's HTTP cache: files under `cas/` by their digests, and the results of actions under `ac/`."""
 
 import re
-from collections.abc import Collection
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 
 from api.protocols.action_results import EMPTY, Malformed
-from api.protocols.bazel_cache import MAX_MESSAGE_BYTES, BazelCache, file_name
-from api.protocols.key_value import ANY_NAME, MUTABLE, count_lookup, miss
-from api.protocols.names import Name
-from api.rest.blob_transfer import BINARY, NO_SNIFFING, immutable_headers, receive_upload, send_blob
-from api.rest.hot_blobs import HotBlobs
-from cache.namespaces import Namespace
-from cache.streams import Spool
+from api.protocols.bazel_cache import MAX_MESSAGE_BYTES, NAMESPACE, BazelCache, file_name
+from api.protocols.key_value import DONE, count_lookup, miss, pattern_of
+from api.protocols.names import name_in
+from api.rest.blob_transfer import BlobTransfers, bytes_reply
+from api.rest.exchanges import Exchange, Reply, Route
 from farm.coordination.observer import Observer
 
+_NAME = re.compile(r"(?:.+?/)??(ac|cas)/([0-9a-f]{64})")
 
-def router(namespace: Namespace, bazel: BazelCache, hot: HotBlobs, observer: Observer) -> APIRouter:
-    routes, cache = APIRouter(prefix=f"/{namespace.name}", include_in_schema=False), namespace.cache
 
-    def still_cached(digests: Collection[str]) -> set[str]:
-        """Return those of the digests that are still under `cas/`, so that `HotBlobs` can drop the others."""
-        return {blob.digest for blob in namespace.find(map(file_name, digests)).values()}
-
-    def send_file(digest: str, request: Request) -> Response:
-        if digest == EMPTY.digest:
-            return Response(media_type=BINARY)
-        if not (blob := namespace.get(file_name(digest))) or blob.digest != digest:
-            raise miss(namespace)
-        # A small file that is fetched often is answered from memory from then on.
-        return hot.offer(request, send_blob(cache, request, blob, immutable_headers(digest)), digest, still_cached)
-
-    async def store_result(name: str, body: Spool) -> None:
-        if body.size > MAX_MESSAGE_BYTES:
-            raise HTTPException(413, f"the body is larger than the limit of {MAX_MESSAGE_BYTES >> 20} MiB for a result")
-        contents = body.contents()
-        try:
-            await bazel.put_result(name, contents if isinstance(contents, bytes) else contents.read())
-        except Malformed as error:
-            raise HTTPException(400, str(error)) from None
-
-    @routes.api_route(ANY_NAME, methods=["GET", "HEAD"])
-    async def download(name: Name, request: Request) -> Response:
-        if digest := _file_digest(name):
-            return await run_in_threadpool(send_file, digest, request)
+def route(bazel: BazelCache, transfers: BlobTransfers, observer: Observer) -> Route:
+    async def download(exchange: Exchange) -> Reply:
+        if digest := _file_digest(name := name_in(exchange.path)):
+            # Bazel takes it that every cache holds the empty file, whether or not anybody has uploaded it.
+            if digest == EMPTY.digest:
+                return bytes_reply(b"")
+            return await transfers.send_by_digest(exchange, NAMESPACE, file_name(digest), digest) or miss(NAMESPACE)
         result = await bazel.read_result(blob) if (blob := await bazel.find_result(name)) else None
         # Only action lookups count toward the hit rate, since Bazel asks only for files that a result has named.
-        count_lookup(observer, namespace, request, is_hit=result is not None)
-        if result is None:
-            raise miss(namespace)
-        return Response(result, media_type=BINARY, headers=MUTABLE | NO_SNIFFING)
+        count_lookup(observer, NAMESPACE, exchange, is_hit=result is not None)
+        return miss(NAMESPACE) if result is None else bytes_reply(result)
 
-    @routes.put(ANY_NAME)
-    async def upload(name: Name, request: Request) -> Response:
-        async with receive_upload(cache, request, digest := _file_digest(name)) as body:
-            if digest:
-                await run_in_threadpool(namespace.put, file_name(digest), body)
-            else:
-                await store_result(name, body)
-        return Response()
+    async def upload(exchange: Exchange) -> Reply:
+        if digest := _file_digest(name := name_in(exchange.path)):
+            await transfers.receive(exchange, NAMESPACE, file_name(digest), digest)
+            return DONE
+        if exchange.max_body_bytes > MAX_MESSAGE_BYTES:
+            exchange.limit_body(MAX_MESSAGE_BYTES, "a result")
+        try:
+            await bazel.put_result(name, await transfers.receive_bytes(exchange))
+        except Malformed as error:
+            raise HTTPException(400, str(error)) from None
+        return DONE
 
-    return routes
+    return Route(pattern_of(NAMESPACE), {"GET": download, "HEAD": download, "PUT": upload})
 
 
 def _file_digest(name: str) -> str | None:
@@ -69,6 +47,6 @@ def _file_digest(name: str) -> str | None:
 
     Any prefix before `ac/` keeps projects' results apart. One before `cas/` is ignored, so that files are shared.
     """
-    if not (match := re.fullmatch(r"(?:.+/)?(ac|cas)/([0-9a-f]{64})", name)):
+    if not (match := _NAME.fullmatch(name)):
         raise HTTPException(400, "Bazel's paths end in ac/ or cas/ and a SHA-256: 64 lower-case hexadecimal digits")
     return match[2] if match[1] == "cas" else None

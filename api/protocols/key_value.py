@@ -1,53 +1,51 @@
 """A plain HTTP key-value cache: GET, HEAD, PUT and DELETE of bytes under a name. Most tools need no more."""
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from starlette.concurrency import run_in_threadpool
+import functools
 
-from api.protocols.names import Name
-from api.rest.blob_transfer import receive_upload, send_blob
-from cache.namespaces import Namespace
+from starlette.exceptions import HTTPException
+
+from api.protocols.names import name_in
+from api.rest.blob_transfer import BlobTransfers, empty_reply
+from api.rest.exchanges import Exchange, Reply, Route
+from api.rest.problems import problem
 from farm.client.transport import CHECKSUM_HEADER
 from farm.coordination.observer import Observer
 
-ANY_NAME = "/{name:path}"
-# A PUT may change what a name holds, so no proxy may cache the response.
-MUTABLE = {"Cache-Control": "no-store"}
+DONE = empty_reply(200)
+_CHECKSUM = CHECKSUM_HEADER.lower().encode()
 
 
-def miss(namespace: Namespace) -> HTTPException:
-    return HTTPException(404, f"{namespace.name}'s cache has nothing under that name")
+def pattern_of(namespace: str) -> str:
+    return f"/{namespace}/{{name:path}}"
 
 
-def count_lookup(observer: Observer, namespace: Namespace, request: Request, *, is_hit: bool) -> None:
+@functools.cache
+def miss(namespace: str) -> Reply:
+    return Reply.of(problem(404, f"{namespace}'s cache has nothing under that name"))
+
+
+def count_lookup(observer: Observer, namespace: str, exchange: Exchange, *, is_hit: bool) -> None:
     """Count a GET as a hit or a miss. A HEAD is left out, since tools send one before each write."""
-    if request.method == "GET":
+    if exchange.method == "GET":
         hits, misses = (1, 0) if is_hit else (0, 1)
-        observer.looked_up(namespace.name, hits, misses)
+        observer.looked_up(namespace, hits, misses)
 
 
-def router(namespace: Namespace, observer: Observer) -> APIRouter:
-    routes = APIRouter(prefix=f"/{namespace.name}", include_in_schema=False)
+def route(namespace: str, transfers: BlobTransfers, observer: Observer) -> Route:
+    async def download(exchange: Exchange) -> Reply:
+        reply = await transfers.send_by_name(exchange, namespace, name_in(exchange.path))
+        count_lookup(observer, namespace, exchange, is_hit=bool(reply))
+        return reply or miss(namespace)
 
-    @routes.api_route(ANY_NAME, methods=["GET", "HEAD"])
-    def download(name: Name, request: Request) -> Response:
-        blob = namespace.get(name)
-        count_lookup(observer, namespace, request, is_hit=bool(blob))
-        if not blob:
-            raise miss(namespace)
-        return send_blob(namespace.cache, request, blob, MUTABLE | {CHECKSUM_HEADER: blob.digest})
+    async def upload(exchange: Exchange) -> Reply:
+        if not (name := name_in(exchange.path)):
+            raise HTTPException(400, f"give a name after /{namespace}/")
+        await transfers.receive(
+            exchange, namespace, name, exchange.headers.get(_CHECKSUM, b"").decode("latin1") or None
+        )
+        return DONE
 
-    @routes.put(ANY_NAME)
-    async def upload(name: Name, request: Request) -> Response:
-        if not name:
-            raise HTTPException(400, f"give a name after /{namespace.name}/")
-        async with receive_upload(namespace.cache, request, request.headers.get(CHECKSUM_HEADER)) as body:
-            await run_in_threadpool(namespace.put, name, body)
-        return Response()
+    async def delete(exchange: Exchange) -> Reply:
+        return DONE if await transfers.blobs.delete(namespace, name_in(exchange.path)) else miss(namespace)
 
-    @routes.delete(ANY_NAME)
-    def delete(name: Name) -> Response:
-        if not namespace.delete(name):
-            raise miss(namespace)
-        return Response()
-
-    return routes
+    return Route(pattern_of(namespace), {"GET": download, "HEAD": download, "PUT": upload, "DELETE": delete})

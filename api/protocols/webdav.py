@@ -7,11 +7,12 @@ import re
 from email.utils import formatdate
 from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+from starlette.responses import Response
 
 from api.protocols import key_value
-from api.protocols.names import Name
-from cache.namespaces import Namespace
+from api.protocols.names import name_in
+from api.rest.blob_transfer import BlobTransfers, empty_reply
+from api.rest.exchanges import Exchange, Reply, Route
 from farm.coordination.observer import Observer
 
 _FILE = r"(.*/)?([0-9a-f]{64}|\.sccache_check)"
@@ -25,21 +26,19 @@ _FOLDER_KIND = "<D:resourcetype><D:collection/></D:resourcetype>"
 _FILE_KIND = "<D:resourcetype/><D:getcontentlength>{}</D:getcontentlength>"
 
 
-def router(namespace: Namespace, observer: Observer) -> APIRouter:
-    routes = key_value.router(namespace, observer)
-
-    @routes.api_route(key_value.ANY_NAME, methods=["PROPFIND"])
-    def describe(name: Name, request: Request) -> Response:
+def route(namespace: str, transfers: BlobTransfers, observer: Observer) -> Route:
+    async def describe(exchange: Exchange) -> Reply:
         kind = _FOLDER_KIND
-        if re.fullmatch(_FILE, name):
-            if not (blob := namespace.get(name)):
-                raise key_value.miss(namespace)
+        if re.fullmatch(_FILE, name := name_in(exchange.path)):
+            if not (blob := await transfers.find(namespace, name)):
+                return key_value.miss(namespace)
             kind = _FILE_KIND.format(blob.size)
-        text = _PROPERTIES.format(href=quote(request.scope["path"]), modified=formatdate(usegmt=True), kind=kind)
-        return Response(text, 207, media_type="application/xml")
+        text = _PROPERTIES.format(href=quote(exchange.path), modified=formatdate(usegmt=True), kind=kind)
+        return Reply.of(Response(text, 207, media_type="application/xml"))
 
-    @routes.api_route(key_value.ANY_NAME, methods=["MKCOL"])
-    async def make_folder(name: Name) -> Response:
-        return Response(status_code=201)
+    async def make_folder(exchange: Exchange) -> Reply:
+        name_in(exchange.path)
+        return empty_reply(201)
 
-    return routes
+    pattern, handlers = key_value.route(namespace, transfers, observer)
+    return Route(pattern, {**handlers, "PROPFIND": describe, "MKCOL": make_folder})

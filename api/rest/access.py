@@ -44,8 +44,8 @@ def needed_scope(method: str, path: str) -> str:
 
 
 def is_delivery(method: str, path: str) -> bool:
-    """Return whether a successful response sends a result, or names results that the client may go on to fetch."""
-    return path == "/v1/cache/lookup" or (method == "GET" and path.startswith(("/v1/blobs/", "/files/", *TOOL_PATHS)))
+    """Return whether a successful response of the application sends a result, or names some that may be fetched."""
+    return path == "/v1/cache/lookup" or (method == "GET" and path.startswith("/files/"))
 
 
 def admit(keyring: Keyring, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller | None:

@@ -1,4 +1,4 @@
-"""Assembles the ASGI application: the REST routes, other tools' protocols and the dashboard, behind the middleware."""
+"""Assembles the ASGI application, with the REST routes and the dashboard, and the server of all paths for blobs."""
 
 import importlib.metadata
 
@@ -9,13 +9,13 @@ from api.metrics import Metrics
 from api.protocols import bazel, key_value, webdav
 from api.protocols.bazel_cache import BazelCache
 from api.rest import access, problems
-from api.rest.downloads import Downloads
+from api.rest.blob_server import BlobServer
+from api.rest.blob_transfer import BlobTransfers
 from api.rest.hot_blobs import HotBlobs
 from api.rest.json_bodies import BodyBudget
 from api.rest.middleware import AccessMiddleware
 from api.rest.routes import admin, blobs, entries, holds, jobs, monitoring
 from api.rest.routes.events import EventStreams
-from cache.namespaces import Namespace
 from farm.serving.service import Service
 from farm.serving.tokens import Keyring
 
@@ -30,19 +30,26 @@ def create_app(service: Service, keyring: Keyring, metrics: Metrics, max_streams
         responses=problems.DOCUMENTED,
     )
     problems.install(app)
-    cache, hot = service.cache, HotBlobs(service.cache)
+    cache = service.cache
     app.include_router(jobs.router(service, EventStreams(service, max_streams)))
     app.include_router(entries.router(service))
-    app.include_router(blobs.router(cache, hot, service.settings.max_blob_size))
+    app.include_router(blobs.router(cache, service.settings.max_blob_size))
     app.include_router(holds.router(cache))
     app.include_router(admin.router(service))
     app.include_router(monitoring.router(service, metrics))
-    app.include_router(bazel.router(Namespace(cache, "bazel"), BazelCache(service.blobs), hot, metrics))
-    app.include_router(webdav.router(Namespace(cache, "sccache"), metrics))
-    for tool in ("ccache", "inductor", "jax", "triton"):
-        app.include_router(key_value.router(Namespace(cache, tool), metrics))
+    blobs.document(app)
     access.document_security(app)
     dashboard = create_dashboard(service, keyring)
     app.state.body_budget = BodyBudget()
-    app.state.downloads = dashboard.state.downloads = Downloads(cache)
-    return AccessMiddleware(app, dashboard, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)
+    return AccessMiddleware(app, dashboard, keyring, metrics, service.deliveries)
+
+
+def create_blob_server(service: Service, keyring: Keyring, metrics: Metrics) -> BlobServer:
+    transfers = BlobTransfers(service.blobs, hot := HotBlobs(service.cache))
+    routes = {
+        blobs.PREFIX: blobs.route(transfers),
+        "/bazel/": bazel.route(BazelCache(service.blobs), transfers, metrics),
+        "/sccache/": webdav.route("sccache", transfers, metrics),
+        **{f"/{tool}/": key_value.route(tool, transfers, metrics) for tool in ("ccache", "inductor", "jax", "triton")},
+    }
+    return BlobServer(routes, keyring, metrics, hot, service.deliveries, service.settings.max_blob_size)

@@ -1,60 +1,96 @@
-"""Receives uploads and sends blobs of any size in bounded memory, for every route that moves files."""
+"""Moves blobs between an HTTP exchange and the blob service, for every route that sends or receives files."""
 
-import contextlib
-from collections.abc import AsyncIterator, Mapping
+import time
 
-from fastapi import HTTPException, Request, Response
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
-
-from api.rest.downloads import Download
-from cache.entries import Cache
-from cache.errors import MissingBlob
+from api.rest.exchanges import Exchange, Reply
+from api.rest.hot_blobs import HotBlobs, HotResponse
+from cache.blob_service.service import BlobService
 from cache.namespaces import Blob
-from cache.stores.store import PIECE_BYTES, READ_BYTES
-from cache.streams import Spool, verified_pieces
+from farm.client.transport import CHECKSUM_HEADER
 
-BINARY = "application/octet-stream"
-NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
-
-
-@contextlib.asynccontextmanager
-async def receive_upload(cache: Cache, request: Request, digest: str | None = None) -> AsyncIterator[Spool]:
-    """Read the whole body, into a temporary file if it is large. It must have this digest, if one is given."""
-    with contextlib.closing(Spool(cache.store)) as body:
-        try:
-            async for piece in request.stream():
-                # A spool of up to this size is in memory, so writing to it cannot block the event loop.
-                if body.size + len(piece) <= PIECE_BYTES:
-                    body.write(piece)
-                else:
-                    await run_in_threadpool(body.write, piece)
-        except ClientDisconnect:
-            raise HTTPException(400, "the upload was cut short") from None
-        if digest and body.digest != digest:
-            raise HTTPException(400, f"the body's SHA-256 is {body.digest}, not {digest}")
-        yield body
+_BINARY = b"content-type: application/octet-stream\r\nx-content-type-options: nosniff\r\ncontent-length: %d\r\n"
+# A PUT may change what a name holds, so no proxy may cache the response.
+_MUTABLE = b"cache-control: no-store\r\n"
+_IMMUTABLE = b'etag: "%s"\r\ncache-control: max-age=31536000, immutable\r\n'
+# Each of these takes a digest, a size and a small body.
+_BY_DIGEST = _IMMUTABLE + _BINARY + b"\r\n%s"
+_BY_NAME = CHECKSUM_HEADER.lower().encode() + b": %s\r\n" + _MUTABLE + _BINARY + b"\r\n%s"
 
 
-def immutable_headers(digest: str) -> dict[str, str]:
-    """Return the caching headers for a blob that is asked for by its digest."""
-    return {"ETag": f'"{digest}"', "Cache-Control": "max-age=31536000, immutable"}
+def empty_reply(status: int) -> Reply:
+    return Reply(status, b"content-length: 0\r\n\r\n")
 
 
-def send_blob(cache: Cache, request: Request, blob: Blob, headers: Mapping[str, str]) -> Response:
-    """Answer a GET or a HEAD with a blob. A GET of one that is missing or damaged in the store gives a 404.
+def bytes_reply(data: bytes) -> Reply:
+    return Reply(200, b"%s%s\r\n%s" % (_MUTABLE, _BINARY % len(data), data))
 
-    A HEAD, or a GET whose If-None-Match has the ETag in `headers`, is answered without reading the store.
+
+class BlobTransfers:
+    """Its methods take a name in a namespace, or with no namespace, a bare blob's digest.
+
+    Those that send answer a GET or a HEAD, and return None for a miss. A HEAD or a 304 does not read the blob.
     """
-    headers = {**headers, **NO_SNIFFING}
-    if "ETag" in headers and headers["ETag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    headers["Content-Length"] = str(blob.size)
-    if request.method == "HEAD":
-        return Response(media_type=BINARY, headers=headers)
-    if blob.size > READ_BYTES:
-        return Download(request.app.state.downloads, blob, BINARY, headers)
-    try:
-        return Response(b"".join(verified_pieces(cache, *blob)), media_type=BINARY, headers=headers)
-    except MissingBlob as error:
-        raise HTTPException(404, str(error)) from None
+
+    def __init__(self, blobs: BlobService, hot: HotBlobs) -> None:
+        self.blobs = blobs
+        self._hot = hot
+
+    async def send_by_name(self, exchange: Exchange, namespace: str, name: str) -> Reply | None:
+        """Send whatever a name holds."""
+        if exchange.method == "HEAD":
+            return _reply(_BY_NAME, blob) if (blob := await self.find(namespace, name)) else None
+        if not (fetched := await self.blobs.fetch(namespace, name)):
+            return None
+        blob, data = fetched
+        return self._streamed(exchange, _BY_NAME, blob) if data is None else _reply(_BY_NAME, blob, data)
+
+    async def send_by_digest(self, exchange: Exchange, namespace: str | None, name: str, digest: str) -> Reply | None:
+        """Send the blob with this digest. A small one that is fetched often is answered from memory from then on."""
+        is_unchanged = (known := exchange.headers.get(b"if-none-match")) and f'"{digest}"'.encode() in known
+        if is_unchanged or exchange.method == "HEAD":
+            if not (blob := await self.find(namespace, name)) or blob.digest != digest:
+                return None
+            return Reply(304, _IMMUTABLE % digest.encode() + b"\r\n") if is_unchanged else _reply(_BY_DIGEST, blob)
+        target, checked_at, removals = exchange.target, time.monotonic(), self.blobs.cache.removals
+        if message := self._hot.message(target):
+            if not await self.find(namespace, name):
+                self._hot.drop(target)
+                return None
+            reply = Reply(200, message)
+        else:
+            if not (fetched := await self.blobs.fetch(namespace, name)) or fetched.blob.digest != digest:
+                return None
+            blob, data = fetched
+            if data is None:
+                return self._streamed(exchange, _BY_DIGEST, blob)
+            reply = _reply(_BY_DIGEST, blob, data)
+        if message or self._hot.is_wanted(target):
+            self._hot.keep(target, HotResponse(reply.message, exchange.route.pattern, checked_at, removals))
+        return reply
+
+    async def find(self, namespace: str | None, name: str) -> Blob | None:
+        return (await self.blobs.find(namespace, [name])).get(name)
+
+    async def receive(self, exchange: Exchange, namespace: str | None, name: str, digest: str | None) -> None:
+        """Store a request's body, which must have this digest if one is given."""
+        exchange.reserve_file()
+        with self.blobs.upload(digest, exchange.declared_size) as upload:
+            while piece := await exchange.read():
+                await upload.write(piece)
+            await upload.commit(namespace, name)
+
+    async def receive_bytes(self, exchange: Exchange) -> bytes:
+        """Return a request's body. A large one waits on the disk until it is whole, since its client may stall."""
+        exchange.reserve_file()
+        with self.blobs.upload(size=exchange.declared_size) as upload:
+            while piece := await exchange.read():
+                await upload.write(piece)
+            return await upload.contents()
+
+    def _streamed(self, exchange: Exchange, form: bytes, blob: Blob) -> Reply:
+        exchange.reserve_file()
+        return _reply(form, blob)._replace(pieces=self.blobs.stream(blob))
+
+
+def _reply(form: bytes, blob: Blob, data: bytes = b"") -> Reply:
+    return Reply(200, form % (blob.digest.encode(), blob.size, data))

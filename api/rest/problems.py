@@ -20,6 +20,7 @@ from workers.spec.faults import PoolFault
 MEDIA_TYPE = "application/problem+json"
 # These tag the two forms of a lookup's body. pydantic puts them in an error's path, from which they are removed.
 UNION_TAGS = BY_KEYS, BY_KERNELS = "by keys", "by kernels"
+NOT_A_DIGEST = "a digest is 64 lower-case hexadecimal digits"
 RETRY_AFTER = {"Retry-After": "2"}
 
 
@@ -82,5 +83,5 @@ def install(app: FastAPI) -> None:
             described = describe_option_error(tuple(path[options_at + 1 :]), first["type"], first["msg"])
             return problem(422, f"{'.'.join(path[:options_at])}: {described}")
         is_digest = first.get("ctx", {}).get("pattern") == DIGEST_PATTERN
-        message = "a digest is 64 lower-case hexadecimal digits" if is_digest else first["msg"]
+        message = NOT_A_DIGEST if is_digest else first["msg"]
         return problem(422, f"{'.'.join(path)}: {message.removeprefix('Value error, ')}")

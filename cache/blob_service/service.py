@@ -1,15 +1,17 @@
 """`BlobService`, the asynchronous face of a cache's blobs, which knows nothing of any transport."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Collection, Mapping
 
-from cache.blob_service.uploads import Upload
+from cache.blob_service.commits import Commits
+from cache.blob_service.downloads import Downloads
+from cache.blob_service.lookups import Fetched, Lookups
+from cache.blob_service.uploads import Upload, Uploads
 from cache.entries import Cache
-from cache.errors import MissingBlob
-from cache.namespaces import Blob, Namespace
-from cache.streams import verified_pieces
+from cache.keys import digest_of
+from cache.namespaces import Blob, Body, Namespace
+from cache.stores.store import READ_BYTES
 
 
 class BlobService:
@@ -22,51 +24,49 @@ class BlobService:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self._namespace = functools.cache(functools.partial(Namespace, cache))
+        self._lookups = Lookups(cache, self._namespace)
+        self._downloads = Downloads(cache, self._lookups)
+        self._commits = Commits(cache, self._namespace)
+        self._uploads = Uploads(cache.store, self._commits)
 
-    async def find(self, namespace: str, names: Collection[str]) -> dict[str, Blob]:
-        """Return the blob of each of these names that exists, and mark it as used."""
-        return await asyncio.to_thread(self._namespace(namespace).find, names)
+    async def find(self, namespace: str | None, names: Collection[str]) -> dict[str, Blob]:
+        """Return the blob of each of these names that exists, and mark it as used.
 
-    async def find_bare(self, digests: Collection[str]) -> dict[str, Blob]:
-        """Return each of these blobs that is in the cache, by its digest, whatever refers to it."""
-        sizes = await asyncio.to_thread(self.cache.blob_sizes, digests)
-        return {digest: Blob(digest, size) for digest, size in sizes.items()}
+        With no namespace, the names are digests, and any blob in the cache is found, whatever refers to it.
+        """
+        return await self._lookups.find(namespace, names)
+
+    def fetch(self, namespace: str | None, name: str) -> Awaitable[Fetched | None]:
+        """Find one blob and, if it is small, read it. This never waits for the write lock, as `find` may."""
+        return self._lookups.fetch(namespace, name)
 
     async def read(self, blobs: Collection[Blob]) -> dict[str, bytes]:
         """Return the verified bytes of these blobs by digest, less the lost and damaged ones, which become misses.
 
         All are held in memory at once, so the caller bounds their total size.
         """
-        found = {}
-        for blob in blobs:
-            with contextlib.suppress(MissingBlob):
-                found[blob.digest] = await asyncio.to_thread(self.cache.read, blob.digest)
-        return found
+        return await self._lookups.read(blobs)
 
-    async def stream(self, blob: Blob, offset: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
+    def stream(self, blob: Blob, offset: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
         """Yield up to `length` bytes of a blob from `offset` on, in pieces of at most `READ_BYTES`, none empty.
 
         A lost or damaged blob raises `MissingBlob` in place of a piece, at the latest of the last one. Close the
         generator, as `contextlib.aclosing` does.
         """
-        await asyncio.to_thread(self.cache.check, blob.digest)
-        end, position = blob.size if length is None else min(offset + length, blob.size), 0
-        with contextlib.closing(verified_pieces(self.cache, *blob)) as pieces:
-            while position < end and (piece := await asyncio.to_thread(next, pieces, b"")):
-                if wanted := piece[max(offset - position, 0) : end - position]:
-                    yield wanted
-                position += len(piece)
+        return self._downloads.stream(blob, offset, length)
 
     def upload(self, digest: str | None = None, size: int | None = None) -> Upload:
         """Start to receive a blob, which must have this digest and this size, where they are given."""
-        return Upload(self.cache, self._namespace, digest, size)
+        return Upload(self._uploads, digest, size)
 
     async def put(self, namespace: str, contents: Mapping[str, bytes]) -> None:
         """Store small blobs by name, replacing what the names held. The caller checks any digest that a name holds."""
-        for name, data in contents.items():
-            with self.upload() as upload:
-                await upload.write(data)
-                await upload.commit(namespace, name)
+
+        def digested() -> dict[str, Body]:
+            return {name: Body(Blob(digest_of(data), len(data)), data) for name, data in contents.items()}
+
+        is_small = sum(map(len, contents.values())) <= READ_BYTES
+        await self._commits.in_a_batch(namespace, digested() if is_small else await asyncio.to_thread(digested))
 
     async def delete(self, namespace: str, name: str) -> bool:
         """Remove a name, and return whether it was there."""

@@ -9,7 +9,7 @@ from cache.maintenance.garbage_collection import Policy, collect
 from cache.maintenance.purge import purge
 from cache.maintenance.reindex import reindex
 from cache.maintenance.statistics import statistics
-from cache.namespaces import Blob, Namespace
+from cache.namespaces import Blob, Body, Namespace
 from cache.stores.store import blob_name
 from cache.streams import Spool, verified_pieces
 from tests.support.caches import hits, on_usual_pairs, publish
@@ -22,7 +22,7 @@ def put(namespace, name, data):
     with contextlib.closing(Spool(namespace.cache.store)) as body:
         for start in range(0, len(data), 100_000):
             body.write(data[start : start + 100_000])
-        namespace.put(name, body)
+        namespace.put_many({name: Body(Blob(body.digest, body.size), body.contents())})
     return Blob(digest_of(data), len(data))
 
 

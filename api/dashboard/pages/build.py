@@ -12,12 +12,12 @@ from fastapi.responses import RedirectResponse
 
 from api.dashboard import shell_commands
 from api.dashboard.build_views import ENTRY_PATH, NO_ENTRY, SHARD_PATH, BuildView, view_finders
+from api.dashboard.downloads import Download
 from api.dashboard.highlighting import excerpt, is_text, listing
 from api.dashboard.model_tables import MAX_ROWS, File, kernel_rows, weight_rows
 from api.dashboard.parameters import SearchText
 from api.dashboard.rendering import link, render
 from api.dashboard.visitors import CurrentVisitor, Visitor, own_url
-from api.rest.blob_transfer import send_blob
 from api.rest.routes.blobs import Sha256
 from cache.entries import Cache
 from cache.errors import MissingBlob
@@ -114,11 +114,10 @@ def router(service: Service) -> APIRouter:
         return render(request, "tool_entry.html", entry=row, files=files, piece=piece)
 
     @routes.get("/files/{digest}/{name}")
-    def download(request: Request, _: CurrentVisitor, digest: Sha256, name: str) -> Response:
+    def download(_: CurrentVisitor, digest: Sha256, name: str) -> Response:
         if (size := cache.blob_sizes([digest]).get(digest)) is None:
             raise HTTPException(404, "that file is no longer in the cache")
-        headers = {"Content-Disposition": "attachment", "Cache-Control": "no-store"}
-        return send_blob(cache, request, Blob(digest, size), headers)
+        return Download(service.blobs, Blob(digest, size))
 
     return routes
 

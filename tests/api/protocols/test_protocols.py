@@ -10,8 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from cache.keys import key_of
-from cache.namespaces import Namespace
-from cache.streams import Spool
+from cache.namespaces import Blob, Body, Namespace
 from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import blob_path, farm_command, files_under, scalings, sha256, wait_until
@@ -133,8 +132,8 @@ def test_a_bazel_result_is_a_hit_only_while_all_that_it_names_is_there(server, n
 
 def test_bazel_always_finds_the_empty_blob_but_no_empty_result_that_an_earlier_release_stored(server):
     locations = Locations(str(server.home), server.home / "index.sqlite")
-    with contextlib.closing((cache := open_cache(locations)).database), contextlib.closing(Spool(cache.store)) as empty:
-        Namespace(cache, "bazel").put(f"ac/{'e' * 64}", empty)
+    with contextlib.closing((cache := open_cache(locations)).database):
+        Namespace(cache, "bazel").put_many({f"ac/{'e' * 64}": Body(Blob(sha256(b""), 0), b"")})
     assert server.http.get(f"/bazel/ac/{'e' * 64}").status_code == 404
     answer = server.http.get(f"/bazel/cas/{sha256(b'')}")
     assert (answer.status_code, answer.content) == (200, b"")

@@ -1,0 +1,39 @@
+"""Group commit: uploads that end together share one write to the store, one transaction and one flush."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+
+from cache.blob_service.threads import Batcher
+from cache.entries import Cache
+from cache.namespaces import Body, Namespace
+from cache.stores.store import blob_name
+
+# A bucket takes long to answer, so several batches are under way at once. A folder is quickest with one.
+_REMOTE_LANES = 4
+
+
+class Commits:
+    """Stores bodies under their names in a namespace, or with no namespace, as bare blobs under their digests."""
+
+    def __init__(self, cache: Cache, namespace: Callable[[str], Namespace]) -> None:
+        self._cache = cache
+        self._namespace = namespace
+        self._batcher = functools.cache(self._new_batcher)
+
+    def in_a_batch(self, namespace: str | None, bodies: Mapping[str, Body]) -> Awaitable[None]:
+        return self._batcher(namespace).submit(bodies)
+
+    def alone(self, namespace: str | None, bodies: Mapping[str, Body]) -> None:
+        """Store bodies from this thread, as a large one must be, since it would hold up a batch."""
+        if namespace:
+            self._namespace(namespace).put_many(bodies)
+        # A job that has been accepted cannot make its sources and weights again, so these must survive a power cut.
+        elif new := self._cache.add_digested({blob.digest: (data, blob.size) for blob, data in bodies.values()}):
+            self._cache.store.flush([blob_name(digest) for digest in new])
+
+    def _new_batcher(self, namespace: str | None) -> Batcher[Mapping[str, Body], None]:
+        def store(requests: list[Mapping[str, Body]]) -> list[None]:
+            self.alone(namespace, {name: body for request in requests for name, body in request.items()})
+            return [None] * len(requests)
+
+        return Batcher(store, _REMOTE_LANES if self._cache.store.is_remote else 1)
