@@ -3,11 +3,14 @@ name: kernel-farm
 
 x-farm: &farm
   image: kernel-farm:0.1.0
-  build: {context: .., dockerfile: infra/Dockerfile}
+  # The service `server` builds this image. One of the same name in a public registry would be a stranger's.
+  pull_policy: never
   init: true
   restart: unless-stopped
   # For Ray's object store.
   shm_size: 1gb
+  # Ray holds several sockets for each worker, and an engine's default can be as low as 1,024 descriptors.
+  ulimits: {nofile: 65536}
   networks: [inside]
 
 x-ray: &ray
@@ -22,7 +25,7 @@ x-s3: &s3
 services:
   server:
     <<: *farm
-    command: [farm, serve]
+    build: {context: .., dockerfile: infra/Dockerfile}
     environment:
       <<: [*ray, *s3]
       FARM_RAY: head:6379
@@ -33,19 +36,26 @@ services:
     # On loopback, for a proxy that adds TLS.
     ports: ["127.0.0.1:8080:8080"]
     networks: [inside, outside]
-    stop_grace_period: 30s
+    # A server takes up to 30 s to stop if Ray and the index have frozen.
+    stop_grace_period: 45s
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080/healthz"]
-      start_period: 60s
+      start_period: 90s
+    # A server exits if it cannot use one of these when it starts.
     depends_on:
       postgres: {condition: service_healthy}
-      s3: {condition: service_started}
-      head: {condition: service_started}
+      s3: {condition: service_healthy}
+      head: {condition: service_healthy}
 
   head:
     <<: *farm
     command: [ray, start, --block, --head, --port=6379, --num-cpus=0, --object-store-memory=536870912, --include-dashboard=false]
     environment: *ray
+    healthcheck:
+      # This only connects. `ray health-check` would spend a second of CPU time on importing Ray, every time.
+      test: [CMD, bash, -c, ": < /dev/tcp/head/6379"]
+      interval: 2s
+      start_period: 90s
 
   worker:
     <<: *farm
@@ -53,11 +63,14 @@ services:
     environment:
       <<: [*ray, *s3]
     deploy: {replicas: 2}
-    depends_on: [head]
+    depends_on:
+      head: {condition: service_healthy}
 
   postgres:
     image: postgres:15
     restart: unless-stopped
+    # Parallel queries share memory, and can need more than the default 64 MB.
+    shm_size: 256mb
     environment:
       POSTGRES_USER: farm
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in infra/.env}
@@ -69,7 +82,8 @@ services:
       retries: 30
 
   s3:
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    # MinIO has withdrawn its images from Docker Hub.
+    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
     restart: unless-stopped
     # On a single drive, a folder is a bucket.
     entrypoint: [sh, -c, "mkdir -p /data/farm && exec minio server /data"]
@@ -80,6 +94,10 @@ services:
       MINIO_BROWSER: "off"
     volumes: ["store:/data"]
     networks: [inside]
+    healthcheck:
+      test: [CMD, curl, -fsS, "http://127.0.0.1:9000/minio/health/cluster"]
+      interval: 2s
+      retries: 30
 
 networks:
   # No route leads out of this one.

@@ -36,6 +36,7 @@ LONGEST_FIRST = (
     "browser/test_jobs.py",
     "test_pages.py",
     "test_cluster.py",
+    "test_compose.py",
     "test_rest.py",
     "test_ci.py",
     "test_commands.py",

@@ -13,11 +13,22 @@ spec:
       # A Service named "farm" would otherwise set FARM_PORT.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      securityContext: {runAsNonRoot: true}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      # This gives the pod an init process. As process 1, the server would inherit orphans that it does not reap.
+      shareProcessNamespace: true
+      # That is the pause of preStop, and the 30 s that a server takes to stop if Ray and the index have frozen.
+      terminationGracePeriodSeconds: 45
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: kernel-farm}
       containers:
         - name: server
           image: kernel-farm
-          command: [farm, serve]
           envFrom:
             - secretRef: {name: kernel-farm-s3}
             - secretRef: {name: kernel-farm-cache}
@@ -37,6 +48,21 @@ spec:
           readinessProbe:
             httpGet: {path: "/healthz?part=index", port: http}
             timeoutSeconds: 10
+          # A restart mends no outage, so these two ask for a file that depends on nothing but the server itself.
+          startupProbe:
+            httpGet: {path: /static/base.css, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 36
+          livenessProbe:
+            httpGet: {path: /static/base.css, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            # The Service goes on sending connections to a pod for a moment after it begins to stop.
+            preStop:
+              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "2", memory: 3Gi}
             limits: {memory: 6Gi}
@@ -57,3 +83,12 @@ spec:
   selector: {app: kernel-farm}
   ports:
     - {name: http, port: 8080, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: kernel-farm
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: kernel-farm}

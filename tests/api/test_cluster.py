@@ -58,7 +58,9 @@ def test_the_pool_follows_nodes_refuses_another_toolchain_and_shows_its_backlog(
     assert "timed out" in str(gave_up.value) or client.jobs(limit=1)[0].state == "cancelled"
 
 
+@pytest.mark.large
 def test_two_servers_share_one_database_and_one_bucket(start_server, postgres, minio):
+    """Each has a Ray of its own. In tests/infra/test_compose.py, which `make test` runs, two servers share one."""
     shared = ("--db", postgres.new_database(), "--store", minio.new_store(), "--workers", "1")
     first, second = start_server(*shared), start_server(*shared)
     job = first.client.submit(scalings(range(60)), "sm_80, gfx942")
