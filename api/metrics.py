@@ -40,6 +40,7 @@ class Metrics(ActivityCounter):
         self._evicted_bytes = counter("evicted_bytes", "Bytes that this server freed.")
         self._size = self._gauge("cache_bytes", "The cache's size when this server last collected garbage.")
         self._requests = functools.cache(counter("http_requests", "Requests.", ["method", "route", "status"]).labels)
+        self._calls = functools.cache(counter("grpc_requests", "gRPC calls.", ["method", "status"]).labels)
         # A series that starts at zero has a rate from its first event on.
         for state in ENDINGS:
             self._shards.labels(state)
@@ -61,6 +62,10 @@ class Metrics(ActivityCounter):
     def answered(self, method: str, route: str, status: int) -> None:
         """Count an HTTP response."""
         self._requests(method, route, status).inc()
+
+    def answered_call(self, method: str, status: str) -> None:
+        """Count a gRPC call that has ended."""
+        self._calls(method, status).inc()
 
     def shards_ended(self, state: str, count: int) -> None:
         super().shards_ended(state, count)

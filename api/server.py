@@ -1,4 +1,4 @@
-"""Runs `farm serve`: opens the cache, starts Ray and the coordinator, and serves HTTP until a signal comes."""
+"""Runs `farm serve`: opens the cache, starts Ray and the coordinator, and serves HTTP and gRPC until a signal comes."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,8 @@ import socket
 
 import uvicorn
 
+from api.grpc_cache.gateway import Gateway
+from api.grpc_cache.port_sharing import ProtocolChooser
 from api.logs import configure_logs
 from api.metrics import Metrics
 from api.rest.app import create_app, create_blob_server
@@ -78,7 +80,8 @@ def run_server(settings: ServerSettings, compiler: str = COMPILER) -> None:
         gc.set_threshold(50_000)
         address = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(f"Serving at http://{address}:{listener.getsockname()[1]} with {pool.size} Ray workers", flush=True)
-        _Server(config, service, create_blob_server(service, keyring, metrics), limiter, listener).run(sockets=[])
+        blobs, grpc = create_blob_server(service, keyring, metrics), Gateway(service, keyring, metrics, limiter)
+        _Server(config, service, blobs, grpc, limiter, listener).run(sockets=[])
 
 
 class _Server(uvicorn.Server):
@@ -89,6 +92,7 @@ class _Server(uvicorn.Server):
         config: uvicorn.Config,
         service: Service,
         blobs: BlobServer,
+        grpc: Gateway,
         limiter: ConnectionLimiter,
         listener: socket.socket,
     ) -> None:
@@ -97,12 +101,16 @@ class _Server(uvicorn.Server):
         self._blobs = blobs
         self._limiter = limiter
         self._listener = listener
+        self._grpc = grpc
 
     async def main_loop(self) -> None:
-        def connection() -> asyncio.Protocol:
+        def http() -> asyncio.Protocol:
             return Connection(self._blobs, self._limiter, self.config, self.server_state, self.lifespan.state)
 
-        async with asyncio.TaskGroup() as group:
+        def connection() -> asyncio.Protocol:
+            return ProtocolChooser(self._limiter, http, self._grpc.relay)
+
+        async with contextlib.aclosing(self._grpc), asyncio.TaskGroup() as group:
             accepting = group.create_task(self._limiter.accept_forever(self._listener, connection))
             timing_out = group.create_task(self._limiter.time_out_forever())
             await super().main_loop()

@@ -1,7 +1,7 @@
 """Loads the classes and the constants of `reapi.proto` from the descriptors that protoc made of it.
 
 The Python code that protoc generates would do the same, but only with a protobuf as new as protoc, and in the pool of
-descriptors that every package shares.
+descriptors that every package shares. Of an enum at the top level, only the values are loaded.
 """
 
 from pathlib import Path

@@ -67,7 +67,7 @@ class ConnectionLimiter:
         # Event streams are never dropped for being idle, so they must leave room for everybody else.
         self.max_streams = descriptors * 3 // 4
         self._clients: set[Client] = set()
-        self._with_file: set[Client] = set()
+        self._with_file: set[Hashable] = set()
         # These hold the time at which each wait began, oldest first. A silent client has not sent a request yet.
         self._silent: dict[Client, float] = {}
         self._waiting: dict[Client, tuple[Wait, float]] = {}
@@ -85,8 +85,8 @@ class ConnectionLimiter:
     def note_first_request(self, client: Client) -> None:
         self._silent.pop(client, None)
 
-    def reserve_file(self, client: Client) -> bool:
-        """Count a second descriptor for this client, or return False if there is no room for one."""
+    def reserve_file(self, client: Hashable) -> bool:
+        """Count a second descriptor for this client, or one for anything else. Return False if there is no room."""
         # A few descriptors stay free, so that a health check can still connect.
         needed = self._descriptors // 32 + 1
         # A request cannot wait for a silent connection's time to run out, so it displaces even a new one.
@@ -95,7 +95,7 @@ class ConnectionLimiter:
         self._with_file.add(client)
         return True
 
-    def release_file(self, client: Client) -> None:
+    def release_file(self, client: Hashable) -> None:
         self._with_file.discard(client)
 
     async def accept_forever(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
