@@ -1,17 +1,15 @@
 """Reads a manifest, farm.toml, into kernels, each with its source and its options for every target.
 
 Globs are expanded, templates are filled in for each type, the lists of other languages are multiplied, and graphs
-with a `tier` are partitioned, which may start a compile process. An error in the manifest's contents names its line and
-column.
+with a `tier` are partitioned, which may start a compile process. `located_toml` reads the file, and gives each
+error its line and column.
 """
 
 import contextlib
 import functools
 import logging
 import re
-import tomllib
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +19,10 @@ from farm.frontends.languages.kernels import count_shards, front_end_of, kernels
 from farm.frontends.source_files import load_bytes, load_file
 from farm.project import templates
 from farm.project.globs import matching_files
+from farm.project.located_toml import LocatedToml
 from farm.project.partition_folder import PartitionFiles, beside_kernels
 from farm.project.partitioner import SIZE_KEYS, Partitioner, error_for, kernels_of, parse_partitioning
-from farm.project.toml_positions import KeyPath, position_of
-from farm.project.toml_scanner import first_excess
+from farm.project.toml_positions import KeyPath
 from farm.project.tuning_file import TuningFile, read_tuning, tuning_file_of
 from farm.spec.kernels import (
     BadOption,
@@ -35,7 +33,6 @@ from farm.spec.kernels import (
     parse_options,
     read_source,
     resolve_targets,
-    split_list,
     stem_of,
 )
 from farm.spec.projects import check_project, default_project
@@ -53,16 +50,11 @@ _SOURCE_KEYS = ("source", "op", "weights", "language")
 _KERNEL_KEYS = (*_SOURCE_KEYS, "name", "types", "output_types", "targets", "tier", *SIZE_KEYS, *_OPTION_KEYS)
 # A table whose sources are in another language than MLIR has these, and the keys of that language.
 _LANGUAGE_KEYS = ("source", "language", "name", "targets", *_OPTION_KEYS)
-_KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text in quotes"}
 
 # A layer is a set of options, after the target or type that they are for, or None if for all. Later layers win.
 Layer = tuple[str | None, Mapping[str, Any]]
 # This is an input type and an output type, or None for a source that is not a template.
 Types = tuple[str, str] | None
-
-
-class _Located(UsageError):
-    """An error that already has its position in the manifest."""
 
 
 class Project(NamedTuple):
@@ -92,21 +84,7 @@ class _Manifest:
     def __init__(self, path: Path, targets: list[str]) -> None:
         self._path = path
         self._forced_targets = targets
-        self._bytes = read_source(path)
-        try:
-            self._text = self._bytes.decode("utf-8-sig")
-            if excess := first_excess(self._text):
-                line, column, problem = excess
-                raise UsageError(f"{path}:{line}:{column}: error [manifest]: {problem}. Shorten it.")
-            self._document = tomllib.loads(self._text)
-        except UnicodeDecodeError:
-            raise UsageError(f"{path}: error [manifest]: the file is not UTF-8 text. Save it as UTF-8.") from None
-        except RecursionError:
-            raise UsageError(f"{path}: error [manifest]: its values are nested too deeply") from None
-        except tomllib.TOMLDecodeError as error:
-            problem, _, where = str(error).rpartition(" (at ")
-            place = ":".join(re.findall(r"\d+", where)) or f"{self._text.count(chr(10)) + 1}:1"
-            raise UsageError(f"{path}:{place}: error [manifest]: {problem}. {_toml_advice(self._text)}") from None
+        self._toml = LocatedToml(path)
         self._read, self._source = functools.cache(read_source), functools.cache(load_file)
         self._options: dict[str, Options] = {}
 
@@ -121,12 +99,12 @@ class _Manifest:
                     graphs.append(graph)
                 for kernel in parts:
                     self._add(kernels, kernel, at)
-        with self._at("kernel"):
+        with self._toml.at("kernel"):
             check_shard_count(sum(len(kernel.shards) for kernel in kernels.values()))
             if not kernels:
                 raise UsageError("no op is in a cluster, so there is nothing to build. `farm partition` says why.")
-        with self._at("project"):
-            name = check_project(self._value(("project",), str) or default_project(self._path.parent))
+        with self._toml.at("project"):
+            name = check_project(self._toml.value(("project",), str) or default_project(self._path.parent))
         tuning = read_tuning(tuning_file_of(self._path), may_be_absent=True)
         if gone := sorted(tuning.kernel_names - kernels.keys()):
             others = f" and {len(gone) - 1:,} more" * (len(gone) > 1)
@@ -140,12 +118,11 @@ class _Manifest:
 
     def _listed(self) -> list[tuple[KeyPath, Kernel, Partitioning | None]]:
         """Return each kernel as the manifest lists it, before any is partitioned, with the path of its table."""
-        self._check_keys(self._document, (), _TOP_KEYS)
-        defaults = self._value(("options",), dict) or {}
-        self._check_keys(defaults, ("options",), _OPTION_KEYS)
+        self._toml.check_keys((), _TOP_KEYS)
+        self._toml.check_keys(("options",), _OPTION_KEYS)
         common_layers, default_targets = self._layers(("options",)), self._targets(())
-        with self._at("kernel"):
-            tables = self._document.get("kernel")
+        with self._toml.at("kernel"):
+            tables = self._toml.value(("kernel",), object)
             if not tables or not isinstance(tables, list):
                 raise UsageError("the manifest lists no kernel. Add a [[kernel]] table, with double brackets.")
 
@@ -155,8 +132,8 @@ class _Manifest:
             at = ("kernel", index)
             language = self._language(at)
             known = (*_LANGUAGE_KEYS, *front_end_of(language).keys) if language else _KERNEL_KEYS
-            self._check_keys(self._value(at, dict), at, known)
-            with self._at(*at):
+            self._toml.check_keys(at, known)
+            with self._toml.at(*at):
                 kernel_targets = self._targets(at) or default_targets
                 if not kernel_targets:
                     raise UsageError('this kernel has no targets. Add `targets = ["sm_80"]` or give -t.')
@@ -181,7 +158,7 @@ class _Manifest:
                     if language and file:
                         made = self._variants(at, language, file, options)
                     else:
-                        with self._at(*at, "name"):
+                        with self._toml.at(*at, "name"):
                             made = [self._kernel(at, op, file, pair, options)]
                     for kernel in made:
                         self._add(by_name, kernel, at)
@@ -190,14 +167,14 @@ class _Manifest:
 
     def _language(self, at: KeyPath) -> type[Language] | None:
         """Return the language of a table's sources, by its `language` or their suffixes. None means MLIR."""
-        self._value(at, dict)
-        named, source = (self._value((*at, key), str) for key in ("language", "source"))
-        with self._at(*at):
+        self._toml.value(at, dict)
+        named, source = (self._toml.value((*at, key), str) for key in ("language", "source"))
+        with self._toml.at(*at):
             language = language_of(pattern := Path(source or ""), named)
         # Only a wildcard in the suffix's place makes the files themselves decide.
         if language or not source or not re.search(r"[*?\[]", pattern.suffix or pattern.name):
             return language
-        with self._at(*at, "source"):
+        with self._toml.at(*at, "source"):
             language, *others = {language_of(file) for file in matching_files(self._path.parent, source)}
             if others:
                 raise UsageError("these files are in several languages. Give each language a table of its own.")
@@ -206,22 +183,24 @@ class _Manifest:
     def _keys(self, at: KeyPath, language: type[Language], targets: Iterable[str]) -> dict[str, Keys]:
         """Return the language's own keys for each target. A table in a `when` merges with the kernel's, key by key."""
         own = front_end_of(language).keys
-        keys = {target: {key: each for key, each in self._value(at, dict).items() if key in own} for target in targets}
-        for condition in self._value((*at, "when"), dict) or {}:
-            with self._at(*at, "when", condition):
+        keys = {
+            target: {key: each for key, each in self._toml.value(at, dict).items() if key in own} for target in targets
+        }
+        for condition in self._toml.value((*at, "when"), dict) or {}:
+            with self._toml.at(*at, "when", condition):
                 merged = keys.get(_condition(condition), {})
-            for key, value in self._value((*at, "when", condition), dict).items():
+            for key, value in self._toml.value((*at, "when", condition), dict).items():
                 if key in own:
                     are_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
                     merged[key] = merged[key] | value if are_tables else value
         return dict(keys)
 
     def _variants(self, at: KeyPath, language: type[Language], path: Path, options: dict[str, Options]) -> list[Kernel]:
-        with self._at(*at, "source"):
+        with self._toml.at(*at, "source"):
             file = SourceFile(str(path), self._read(path), path, self._path.parent)
-        with self._at(*at):
+        with self._toml.at(*at):
             return kernels_in(
-                language, file, self._keys(at, language, options), options, self._value((*at, "name"), str)
+                language, file, self._keys(at, language, options), options, self._toml.value((*at, "name"), str)
             )
 
     def _options_for(self, layers: Sequence[Layer], target: str, types: Types) -> Options:
@@ -233,78 +212,41 @@ class _Manifest:
 
     def _add(self, kernels: dict[str, Kernel], kernel: Kernel, at: KeyPath) -> None:
         if kernels.setdefault(kernel.name, kernel) is not kernel:
-            with self._at(*at, "name"):
+            with self._toml.at(*at, "name"):
                 raise UsageError(f"two kernels are named '{kernel.name}'. Give one its own `name`.")
 
     def _partitioning(self, at: KeyPath, op: str | None) -> Partitioning | None:
-        table = self._value(at, dict)
+        table = self._toml.value(at, dict)
         given = {key: table[key] for key in ("tier", *SIZE_KEYS) if key in table}
         if not given:
             return None
-        with self._at(*at, first := next(iter(given))):
-            if self._value((*at, "tier"), str) is None:
+        with self._toml.at(*at, first := next(iter(given))):
+            if self._toml.value((*at, "tier"), str) is None:
                 raise UsageError(f'`{first}` needs a `tier`. Add `tier = "all"`.')
             if op:
                 raise UsageError("`tier` partitions a `source`, and an `op` has nothing to partition")
-        with self._at(*at):
+        with self._toml.at(*at):
             return parse_partitioning(given)
-
-    @contextlib.contextmanager
-    def _at(self, *path: str | int) -> Iterator[None]:
-        """Give a usage error from the block the position of this key, unless an inner block has given it one."""
-        try:
-            yield
-        except _Located:
-            raise
-        except UsageError as error:
-            line, column = position_of(self._text, (*path, *(error.path if isinstance(error, BadOption) else ())))
-            raise _Located(f"{self._path}:{line}:{column}: error [manifest]: {error}") from None
-
-    def _value(self, path: KeyPath, *kinds: type) -> Any:
-        """Return the value at `path`, or None if it is absent. Raise unless it is of one of these types."""
-        value: Any = self._document
-        for step in path:
-            value = value[step] if isinstance(step, int) else value.get(step)
-            if value is None:
-                return None
-        if not isinstance(value, kinds):
-            with self._at(*path):
-                name = next(step for step in reversed(path) if isinstance(step, str))
-                raise UsageError(f"`{name}` must be {' or '.join(_KINDS[kind] for kind in kinds)}")
-        return value
-
-    def _names(self, path: KeyPath) -> list[str]:
-        value = self._value(path, list, str) or []
-        return split_list(
-            value if isinstance(value, str) else [self._value((*path, at), str) for at in range(len(value))]
-        )
-
-    def _check_keys(self, table: Mapping[str, Any], path: KeyPath, known: Sequence[str]) -> None:
-        for key in table:
-            if key not in known:
-                with self._at(*path, key):
-                    advice = suggest(key, known, f"The keys here are {', '.join(known)}.")
-                    raise UsageError(f"unknown key '{key}'. {advice}")
 
     def _targets(self, path: KeyPath) -> list[str]:
         """Return the targets of the table at `path`. They are checked even if the caller's replace them."""
-        with self._at(*path, "targets"):
-            listed = resolve_targets(self._names((*path, "targets")))
+        with self._toml.at(*path, "targets"):
+            listed = resolve_targets(self._toml.names((*path, "targets")))
         return self._forced_targets or listed
 
     def _layers(self, path: KeyPath, language: type[Language] | None = None) -> list[Layer]:
         """Return the options in the table at `path`, and then those of each of its `when` tables."""
-        table = self._value(path, dict) or {}
+        table = self._toml.value(path, dict) or {}
         unconditional = {key: table[key] for key in table if key in _OPTION_KEYS and key != "when"}
         not_options = front_end_of(language).keys if language else ()
         layers: list[Layer] = [(None, unconditional)]
         # Each layer is parsed here only to check it, while an error can still be traced to its table.
-        with self._at(*path):
+        with self._toml.at(*path):
             parse_options(unconditional)
-        for condition in self._value((*path, "when"), dict) or {}:
-            given = self._value((*path, "when", condition), dict)
+        for condition in self._toml.value((*path, "when"), dict) or {}:
+            given = self._toml.value((*path, "when", condition), dict)
             values = {key: value for key, value in given.items() if key not in not_options}
-            with self._at(*path, "when", condition):
+            with self._toml.at(*path, "when", condition):
                 if "language" in values:
                     raise BadOption("a kernel has one `language` for all its targets", ("language",))
                 parse_options(values)
@@ -313,23 +255,23 @@ class _Manifest:
 
     def _op_or_files(self, at: KeyPath) -> tuple[str | None, list[Path]]:
         """Return a table's `op` and no files, or else None and the files that its `source` matches."""
-        op, source = (self._value((*at, key), str) for key in ("op", "source"))
+        op, source = (self._toml.value((*at, key), str) for key in ("op", "source"))
         if (op is None) == (source is None):
             raise UsageError("a kernel needs either `source` or `op`")
         if op is not None:
-            with self._at(*at, "op"):
+            with self._toml.at(*at, "op"):
                 return templates.find_op(op), []
-        with self._at(*at, "source"):
+        with self._toml.at(*at, "source"):
             return None, matching_files(self._path.parent, source)
 
     def _types(self, at: KeyPath, op: str | None, files: Sequence[Path]) -> Sequence[Types]:
         """Return a table's pairs of input and output type. Without `types`, that is one None, for one kernel a file."""
-        with self._at(*at, "types"):
-            inputs = [templates.find_type(name) for name in self._names((*at, "types"))]
+        with self._toml.at(*at, "types"):
+            inputs = [templates.find_type(name) for name in self._toml.names((*at, "types"))]
             if not inputs and (op or any(file.suffix == ".tmpl" for file in files)):
                 raise UsageError('an `op` or a template needs its types. Add `types = ["f32"]`.')
-        with self._at(*at, "output_types"):
-            outputs = [templates.find_type(name) for name in self._names((*at, "output_types"))]
+        with self._toml.at(*at, "output_types"):
+            outputs = [templates.find_type(name) for name in self._toml.names((*at, "output_types"))]
             if not outputs:
                 outputs = [templates.output_type_of(op, each) if op else each for each in inputs]
             if len(outputs) == 1 and inputs:
@@ -341,16 +283,16 @@ class _Manifest:
     def _kernel(
         self, at: KeyPath, op: str | None, file: Path | None, types: Types, options: dict[str, Options]
     ) -> Kernel:
-        given = self._value((*at, "name"), str)
+        given = self._toml.value((*at, "name"), str)
         stem = stem_of(file) if file else templates.snake_case(op or "")
         name = check_name("_".join([stem if given is None else given, *(types or ())]))
         weights = self._weights(at)
         if not file:
             assert op and types
-            origin = Origin(str(self._path), self._bytes, lambda *_: position_of(self._text, (*at, "op")))
+            origin = Origin(str(self._path), self._toml.contents, lambda *_: self._toml.position_of((*at, "op")))
             return Kernel(name, templates.fill(templates.template_for(op), *types), options, origin)
-        with self._at(*at, "weights" if weights else "source"):
-            is_graph = self._value((*at, "tier"), str) is not None
+        with self._toml.at(*at, "weights" if weights else "source"):
+            is_graph = self._toml.value((*at, "tier"), str) is not None
             if not types and not is_graph:
                 return self._source(file, weights).kernel(name, options)
             origin = Origin(str(file), code := self._read(file))
@@ -365,11 +307,11 @@ class _Manifest:
     def _weights(self, at: KeyPath) -> tuple[Path, ...] | None:
         """Return the weight files that a table names, or None if it leaves them to be found."""
         path = (*at, "weights")
-        if (given := self._value(path, str, list)) is None:
+        if (given := self._toml.value(path, str, list)) is None:
             return None
-        names = [given] if isinstance(given, str) else [self._value((*path, n), str) for n in range(len(given))]
-        with self._at(*path):
-            if self._value(at, dict).keys() & {"op", "tier"}:
+        names = [given] if isinstance(given, str) else [self._toml.value((*path, n), str) for n in range(len(given))]
+        with self._toml.at(*path):
+            if self._toml.value(at, dict).keys() & {"op", "tier"}:
                 raise UsageError("`weights` is for a `source` without a `tier`")
             return tuple(file for name in names for file in matching_files(self._path.parent, name))
 
@@ -383,13 +325,6 @@ def _cut(graph: Kernel, settings: Partitioning, partitioner: Partitioner) -> tup
         raise error_for(outcome, graph.origin)
     # A graph that does not parse fails again as a kernel, where it is reported like any other and the rest is built.
     return [graph], beside_kernels(graph.name, None)
-
-
-def _toml_advice(text: str) -> str:
-    """Give a hint for a syntax error, naming any character that an editor would not show."""
-    if hidden := re.search(r"\r(?!\n)|[\xa0\u200b\u2018\u2019\u201c\u201d]", text):
-        return f"The file holds a {unicodedata.name(hidden[0], 'lone carriage return').lower()}: retype it."
-    return "Correct the TOML here."
 
 
 def _condition(name: str) -> str:
