@@ -15,13 +15,12 @@ from workers.compiler.schedules.gpu.stage import (
     GpuPlan,
     configs_for,
     define_primitives,
-    plan_kernel,
     plan_kernels,
     to_gpu,
 )
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
-from workers.compiler.schedules.tuning import Candidates, granted, tunable, tuned_name, wishes_for
+from workers.compiler.schedules.tuning import Candidates, tunable, tuned_name, wishes_for
 from workers.compiler.stages import Input, Stage
 from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS
 from workers.spec.options import Options
@@ -43,12 +42,6 @@ class _Settings:
         return replace(self.target, index_64bit=True) if self.may_widen and loops.has_huge_tensors else self.target
 
 
-@dataclass(frozen=True)
-class _TunedPlan(GpuPlan):
-    # These kernels got the configurations that the option `tuning` asks for.
-    tuned: tuple[str, ...] = ()
-
-
 def _settings(target: Target, options: Options) -> _Settings:
     # Grids and blocks have one dimension, so only the first entry of each option counts.
     tile_size, unroll_factor = (next(iter(each), None) for each in (options.tile_sizes, options.unroll_factors))
@@ -63,15 +56,7 @@ def _settings(target: Target, options: Options) -> _Settings:
 
 
 def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:
-    target = settings.target_for(loops)
-    defaults = plan_kernels(loops, target)
-    plans, tuned = list(defaults.kernels), []
-    for number, wish in enumerate(wishes_for(loops.kernels, settings.tuning)):
-        kernel = loops.kernels[number]
-        if wish and (config := next(granted(wish, configs_for(kernel, target), kernel, target), None)):
-            plans[number] = plan_kernel(kernel, config, target)
-            tuned.append(tuned_name(kernel))
-    return replace(_TunedPlan(**vars(defaults)), kernels=tuple(plans), tuned=tuple(tuned))
+    return plan_kernels(loops, settings.target_for(loops), wishes_for(loops.kernels, settings.tuning))
 
 
 def _list_candidates(loops: KernelModule, settings: _Settings) -> Candidates:

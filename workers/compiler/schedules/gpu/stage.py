@@ -22,6 +22,8 @@ from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
+from workers.compiler.schedules.tuning import granted, tuned_name
+from workers.spec.tuning import Config
 
 # This emits the body of a primitive's function from its arguments, and returns its results.
 Definition: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value]]
@@ -53,6 +55,8 @@ class GpuPlan:
     kernels: tuple[KernelPlan, ...]
     warp_size: int
     index_type: str
+    # These kernels got the configurations that the option `tuning` asks for.
+    tuned: tuple[str, ...]
 
     @property
     def grids(self) -> tuple[Grid, ...]:
@@ -81,15 +85,18 @@ class DeviceModule:
         return str(self.module)
 
 
-def plan_kernels(loops: KernelModule, target: GpuTarget) -> GpuPlan:
-    """Give each kernel the first configuration that any schedule offers for it."""
-    plans = []
-    for kernel in loops.kernels:
+def plan_kernels(loops: KernelModule, target: GpuTarget, wishes: Sequence[Config | None]) -> GpuPlan:
+    """Give each kernel the configuration that its wish asks for, or else the first that any schedule offers for it."""
+    plans, tuned = [], []
+    for kernel, wish in zip(loops.kernels, wishes, strict=True):
         if isinstance(kernel.count, int) and kernel.count > target.max_elements:
             message = f"a tensor has {kernel.count} elements, and 32-bit indices reach {MAX_ELEMENTS_32_BIT}"
             raise Diagnostic(message, "Set the option `index_64bit`.")
-        plans.append(plan_kernel(kernel, next(configs_for(kernel, target)), target))
-    return GpuPlan(tuple(plans), target.warp_size, target.index_type)
+        wished = next(granted(wish, configs_for(kernel, target), kernel, target), None) if wish else None
+        if wished:
+            tuned.append(tuned_name(kernel))
+        plans.append(_plan_kernel(kernel, wished or next(configs_for(kernel, target)), target))
+    return GpuPlan(tuple(plans), target.warp_size, target.index_type, tuple(tuned))
 
 
 def configs_for(kernel: Kernel, target: GpuTarget) -> Iterator[GpuSchedule[Any]]:
@@ -99,7 +106,7 @@ def configs_for(kernel: Kernel, target: GpuTarget) -> Iterator[GpuSchedule[Any]]
     return SCHEDULES.candidates(kernel, target)
 
 
-def plan_kernel(kernel: Kernel, config: GpuSchedule[Any], target: GpuTarget) -> KernelPlan:
+def _plan_kernel(kernel: Kernel, config: GpuSchedule[Any], target: GpuTarget) -> KernelPlan:
     launch = config.launch(kernel, target)
     dynamic_bytes = launch.shared_bytes if launch.shared_bytes > target.max_static_shared_bytes else 0
     max_blocks = target.max_blocks(launch.block_size)
