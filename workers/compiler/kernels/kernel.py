@@ -242,6 +242,15 @@ class Contraction(Reduction):
     has_few_rows: bool = False
 
     @property
+    def typical_rows(self) -> int | None:
+        """The best guess at a dynamic M, if the host program or the front end has one.
+
+        The two are stored apart, and moving either would change the digest in every matmul's name, by which tuning
+        files know it.
+        """
+        return 1 if self.has_few_rows else self.body.typical_rows
+
+    @property
     def operands(self) -> tuple[Subgraph, Subgraph]:
         """The prologues, which compute the left operand's element (m, k) and the right operand's (k, n)."""
         return self._factor(0), self._factor(1)

@@ -21,8 +21,7 @@ _LOAD_COST = 64
 def tiles_for(kernel: Contraction) -> list[tuple[int, int]]:
     """List the tiles, best guess first."""
     batches, *extents = (each if isinstance(each, int) else None for each in kernel.extents)
-    typical_rows = 1 if kernel.has_few_rows else kernel.body.typical_rows or _TYPICAL_SIZE
-    rows, columns = extents[0] or typical_rows, extents[1] or _TYPICAL_SIZE
+    rows, columns = extents[0] or kernel.typical_rows or _TYPICAL_SIZE, extents[1] or _TYPICAL_SIZE
 
     def cost(tile: tuple[int, int]) -> float:
         """Estimate the time from one block's work, and the number of rounds in which the blocks run."""
