@@ -21,6 +21,7 @@ from farm.frontends.languages.kernels import kernels_by_keywords, language_of
 from farm.frontends.source_files import SOURCE_SUFFIXES, load_bytes, load_file
 from farm.project.tuning_file import read_tuning
 from farm.runtime import Program
+from farm.runtime.host_program import HostProgram
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel, parse_options, resolve_targets, stem_of
 from farm.spec.locations import Locations, locate
@@ -122,7 +123,7 @@ def _compile_device_code(
     return _build(kernel)
 
 
-def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> Program:
+def _compile_for_device(source: bytes, architecture: str, options: dict[str, Any]) -> HostProgram:
     """Compile a variant for the known target that is nearest to a device's architecture.
 
     The runtime's JIT calls this from `farm/runtime/full_install.py`, through the lazy export in `farm/__init__.py`.
@@ -137,12 +138,14 @@ def _one_target(target: str) -> str:
     return targets[0]
 
 
-def _compile(source: Source, target: str, options: dict[str, Any]) -> Program:
+def _compile(source: Source, target: str, options: dict[str, Any]) -> HostProgram:
     target = _one_target(target)
     # These calls import modules on first use, and a fork must not catch such an import half done.
     with IMPORTING:
         kernel = source.kernel("kernel", {target: parse_options(options)})
-    return _build(kernel)
+    program = _build(kernel)
+    assert isinstance(program, HostProgram)
+    return program
 
 
 def _build(kernel: Kernel) -> Program:

@@ -8,7 +8,6 @@ from farm.errors import CompileError, CompilerCrashed
 from farm.runtime import Program
 from farm.runtime.artifact_folder import code_among, weights_among
 from farm.runtime.devices.weights import WeightLoader
-from farm.runtime.loading import program_class
 from farm.spec.kernels import Kernel
 from farm.spec.reports import report, stale_tuning
 from farm.spec.status import JobStatus
@@ -33,9 +32,6 @@ def compile_kernel(farm: Farm, kernel: Kernel) -> Program:
         artifacts = {name: farm.blob(digest) for name, digest in code_among(result.artifacts).items()}
         weights = WeightLoader(farm.open_blob).load(weights_among(result.artifacts))
         emulate = kernel.shards[result.target].emulate
-        description = describe(result)
-        return program_class(description)(
-            description, artifacts, weights, cached=result.state == "hit", emulate=emulate
-        )
+        return Program(describe(result), artifacts, weights, cached=result.state == "hit", emulate=emulate)
 
     return build_and_deliver(farm, lambda: farm.build([kernel], lambda status: None), deliver)[1]

@@ -1,11 +1,11 @@
 """Loads and runs built kernels. It needs NumPy, ml_dtypes and, for a GPU, the vendor's driver, but no compiler.
 
-Start at `loading.py`, which turns a kernel's folder into a `Program`. A program hands each call to an `Executable`,
-which describes the kernel to the C runtime in `c/`. That makes the whole call: it is the same code that `--link` gives
-to C programs, and `_native.pyi` shows it as Python sees it. `calls/` converts a call's tensors, `devices/` has Python's
-objects for weights and for tensors on GPUs, and `frameworks/` makes a program an op of JAX or PyTorch.
-`structure.py` and `trees.py` apply a program's names and nesting, and `module_calls.py` a PyTorch module's state.
-`device_kernel.py` launches device code that has no host code.
+Start at `loading.py`, which turns a kernel's folder into a `Program`. A `HostProgram` hands each call to an
+`Executable`, which describes the kernel to the C runtime in `c/`. That makes the whole call: it is the same code that
+`--link` gives to C programs, and `_native.pyi` shows it as Python sees it. `calls/` converts a call's tensors,
+`devices/` has Python's objects for weights and for tensors on GPUs, and `frameworks/` makes a program an op of JAX or
+PyTorch. `structure.py` and `trees.py` apply a program's names and nesting, and `module_calls.py` a PyTorch module's
+state. `device_kernel.py` launches device code that has no host code.
 
 Of the rest of kernel-farm, this package imports only `farm.errors`, so it can be shipped on its own. `full_install.py`
 holds the two exceptions. Commands import `machine.py` and `artifact_folder.py` and must start quickly, so the public

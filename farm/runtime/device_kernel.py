@@ -20,7 +20,7 @@ from farm.runtime.devices.device_array import DeviceArray, Tensor
 from farm.runtime.devices.gpu import Gpu, gpu_for, unload_dropped_kernels
 from farm.runtime.devices.weights import LoadedWeight
 from farm.runtime.dtypes import Array, address_of
-from farm.runtime.executable import Executable, Launch, load_library
+from farm.runtime.executable import DeviceImage, Launch, load_library
 from farm.runtime.program import Program
 
 Sizes = int | Sequence[int]
@@ -41,15 +41,8 @@ class DeviceKernel(Program):
         cached: bool,
         emulate: bool = False,
     ) -> None:
+        super().__init__(description, artifacts, weights, cached=cached, emulate=emulate)
         self._functions: list[dict[str, Any]] = description["device_functions"]
-        # To the C runtime, this is a program with no entry, and with a geometry for each function that nothing reads.
-        geometry = {"block_size": 1, "elements_per_thread": 1, "max_blocks": 1}
-        self._as_program = description | {
-            "signature": {"entry": self._functions[0]["source_name"], "symbol": "", "arguments": [], "results": []},
-            "device_functions": [each | geometry for each in self._functions],
-        }
-        super().__init__(self._as_program, artifacts, weights, cached=cached, emulate=emulate)
-        self.metadata = {name: value for name, value in description.items() if name != "files"}
         self._launches: list[Launch] = []
 
     @property
@@ -75,7 +68,7 @@ class DeviceKernel(Program):
             raise ArgumentError(f"{problem} {name!r:.200}: pick one of {', '.join(choices)}")
         if not self.emulated:
             # The copy shares the loaded image only if that exists already.
-            _ = self._executable
+            _ = self._image
         picked = copy.copy(self)
         picked._functions = found
         return picked
@@ -131,7 +124,7 @@ class DeviceKernel(Program):
         if self.emulated:
             _ = self._emulation
         else:
-            self._executable.prepare()
+            self._image.prepare()
 
     def _call(self, given: tuple[Any, ...], settings: dict[str, Any]) -> Any:
         raise ArgumentError(f"{self!r} has no host code to call: use its `launch(grid, block, *arguments)`")
@@ -143,8 +136,8 @@ class DeviceKernel(Program):
         return self._call((), {})
 
     @functools.cached_property
-    def _executable(self) -> Executable:
-        return Executable(self._as_program, self._artifacts, {}, is_emulated=False)
+    def _image(self) -> DeviceImage:
+        return DeviceImage(self.metadata, self._artifacts)
 
     @functools.cached_property
     def _emulation(self) -> int:
@@ -172,16 +165,16 @@ class DeviceKernel(Program):
                 gpu.poll()
                 if waits:
                     unload_dropped_kernels()
-            self._executable.prepare(gpu.ordinal)
+            self._image.prepare(gpu.ordinal)
             copies = _DeviceCopies(gpu, [each.tensor for each in on_host if isinstance(each.tensor, np.ndarray)])
             table = _Table([each.data if each.tensor is None else copies.address(each.tensor) for each in converted])
-            self._executable.kernel.launch(gpu.ordinal, *launch, shared_bytes, stream, table.address, waits)
+            self._image.kernel.launch(gpu.ordinal, *launch, shared_bytes, stream, table.address, waits)
             copies.write_back([each.tensor for each in on_host if each.is_written])
             on_device = [each.tensor for each in converted if isinstance(each.tensor, DeviceArray)]
             if is_captured:
-                gpu.keep_for_graph(self._executable)
+                gpu.keep_for_graph(self._image)
             elif not waits:
-                done = gpu.keep_for_stream(stream, (self._executable, on_device))
+                done = gpu.keep_for_stream(stream, (self._image, on_device))
                 for tensor in on_device:
                     tensor._ready = done
 

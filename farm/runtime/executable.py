@@ -44,40 +44,19 @@ class Traffic(NamedTuple):
     allocations: int
 
 
-class Executable:
-    def __init__(
-        self,
-        description: Description,
-        artifacts: Mapping[str, bytes],
-        weights: Mapping[str, LoadedWeight],
-        is_emulated: bool,
-    ) -> None:
-        """Load the host code, or raise RunError if this CPU cannot run it. Device code is loaded when it is needed."""
+class LoadedCode:
+    """A kernel of the C runtime, and the GPUs that it has been loaded on."""
+
+    kernel: _native.Kernel
+
+    def __init__(self, kind: str) -> None:
         self._loaded_on: set[Gpu] = set()
-        # Emulated code has the interface of the simulator's, and runs in its place.
-        self._kind: str = "sim" if is_emulated else description["kind"]
-        self.is_for_gpu = self._kind in VENDORS
-        signature = description["signature"]
-        # Host code without `workspace_bytes` is too old to tell its results from its temporaries. Results must outlive
-        # the workspace, so such code does not get one.
-        self._takes_workspace = "workspace_bytes" in description
-        self._result_dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
-        # This maps a result's number to that of the argument that it can update in place.
-        self.donors: dict[int, int] = {
-            each["donated_to"]: number for number, each in enumerate(signature["arguments"]) if "donated_to" in each
-        }
-        self.kernel = _kernel(description, self._kind, artifacts, weights, self.donors)
-        if not self.is_for_gpu:
-            self.kernel.load(0)
+        self._kind = kind
+        self.is_for_gpu = kind in VENDORS
 
     def __del__(self, dropped: Any = dropped_kernels) -> None:
         if self._loaded_on:
             dropped.append(self.kernel)
-
-    @property
-    def traffic(self) -> Traffic:
-        launches, *counts = self.kernel.last_call()
-        return Traffic([Launch(*each) for each in launches], *counts)
 
     def prepare(self, ordinal: int | None = None) -> None:
         """Load the device code and the weights on a GPU, by default the current one, or raise RunError."""
@@ -91,6 +70,49 @@ class Executable:
                 raise
             self.kernel.load(gpu.ordinal)
         self._loaded_on.add(gpu)
+
+
+class DeviceImage(LoadedCode):
+    """A GPU's code with no host code, whose functions the caller launches."""
+
+    def __init__(self, description: Description, artifacts: Mapping[str, bytes]) -> None:
+        super().__init__(description["kind"])
+        target, functions = description["target"], description["device_functions"]
+        name, backend = _c_text(functions[0]["source_name"]), VENDORS[self._kind].backend
+        image = artifacts.get(self._kind, b"")
+        # Only host code reads a function's geometry.
+        launchable = tuple((each["name"], 1, 1, 1, *_shared_memory(target, each, None)) for each in functions)
+        self.kernel = _native.Kernel(name, target, backend, 0, "", image, 0, 0, -1, (), (), launchable, ())
+
+
+class Executable(LoadedCode):
+    def __init__(
+        self,
+        description: Description,
+        artifacts: Mapping[str, bytes],
+        weights: Mapping[str, LoadedWeight],
+        is_emulated: bool,
+    ) -> None:
+        """Load the host code, or raise RunError if this CPU cannot run it. Device code is loaded when it is needed."""
+        # Emulated code has the interface of the simulator's, and runs in its place.
+        super().__init__("sim" if is_emulated else description["kind"])
+        signature = description["signature"]
+        # Host code without `workspace_bytes` is too old to tell its results from its temporaries. Results must outlive
+        # the workspace, so such code does not get one.
+        self._takes_workspace = "workspace_bytes" in description
+        self._result_dtypes = [dtype_named(each["dtype"]) for each in signature["results"]]
+        # This maps a result's number to that of the argument that it can update in place.
+        self.donors: dict[int, int] = {
+            each["donated_to"]: number for number, each in enumerate(signature["arguments"]) if "donated_to" in each
+        }
+        self.kernel = _kernel(description, self._kind, artifacts, weights, self.donors)
+        if not self.is_for_gpu:
+            self.kernel.load(0)
+
+    @property
+    def traffic(self) -> Traffic:
+        launches, *counts = self.kernel.last_call()
+        return Traffic([Launch(*each) for each in launches], *counts)
 
     def run(
         self,
@@ -180,9 +202,9 @@ def _kernel(
     weights: Mapping[str, LoadedWeight],
     donors: Mapping[int, int],
 ) -> _native.Kernel:
-    """Describe a target to the C runtime. A JIT kernel has no code, and another language's has no host code."""
+    """Describe a target to the C runtime. A JIT kernel has no code."""
     target, signature = description["target"], description["signature"]
-    has_code = "jit" not in description and "language" not in description
+    has_code = "jit" not in description
     if has_code and (triple := description["host_triple"]) != machine.host_triple():
         raise RunError(f"{target} was built for {triple}, and this is {machine.host_triple()}")
     if kind == "cpu" and target not in machine.cpu_targets():
@@ -225,11 +247,16 @@ def _function(target: str, function: Mapping[str, Any], emulation: Mapping[str, 
     geometry = [function[name] for name in ("block_size", "elements_per_thread", "max_blocks")]
     if min(geometry) < 1:
         raise ArtifactError(f"the metadata of {target} is damaged: a launch would have no threads")
+    return function["name"], *geometry, *_shared_memory(target, function, emulation)
+
+
+def _shared_memory(target: str, function: Mapping[str, Any], emulation: Mapping[str, Any] | None) -> tuple[int, int]:
+    """Return a function's dynamic and static bytes."""
     # Folders from before dynamic shared memory have no such field.
     if not 0 <= (dynamic := function.get("dynamic_shared_memory", 0)) < 2**31:
         raise ArtifactError(f"the metadata of {target} is damaged: no launch can have that much shared memory")
     static = emulation["shared_memory"][function["name"]] if emulation else function["shared_memory"]
-    return function["name"], *geometry, dynamic, static or 0
+    return dynamic, static or 0
 
 
 def _weight(declared: Mapping[str, Any], weights: Mapping[str, LoadedWeight]) -> tuple[str, str, _native.Buffer]:

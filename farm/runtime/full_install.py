@@ -12,10 +12,10 @@ from farm.errors import FarmUnavailable
 from farm.runtime.artifact_folder import Description
 
 if TYPE_CHECKING:
-    from farm.runtime.program import Program
+    from farm.runtime.host_program import HostProgram
 
 
-def compile_for_device(entry: str, source: bytes, target: str, options: dict[str, Any]) -> "Program":
+def compile_for_device(entry: str, source: bytes, target: str, options: dict[str, Any]) -> "HostProgram":
     """Compile a kernel's IR through the cache or `FARM_SERVER`. `entry` names the kernel in errors."""
     situation = f"{entry} must be compiled for {target} before it can run"
     try:

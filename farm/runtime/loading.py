@@ -84,17 +84,8 @@ def _preference(description: Description) -> tuple[int, int, int]:
     return _PREFERENCE.index(description["kind"]), -version, -len(target)
 
 
-def program_class(description: Description) -> type["Program"]:
-    """Return `DeviceKernel` for a source in another language than MLIR, which has no host code."""
-    if "language" in description:
-        from farm.runtime.device_kernel import DeviceKernel
-
-        return DeviceKernel
+def _program(folder: Path, description: Description, loader: WeightLoader, emulate: bool) -> "Program":
     from farm.runtime.program import Program
 
-    return Program
-
-
-def _program(folder: Path, description: Description, loader: WeightLoader, emulate: bool) -> "Program":
     artifacts, weights = read_artifacts(folder, description), loader.load(weights_among(description["artifacts"]))
-    return program_class(description)(description, artifacts, weights, cached=True, emulate=emulate)
+    return Program(description, artifacts, weights, cached=True, emulate=emulate)

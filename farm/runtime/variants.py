@@ -21,7 +21,7 @@ from farm.runtime.devices.gpu import gpu_for
 from farm.runtime.devices.weights import LoadedWeight
 
 if TYPE_CHECKING:
-    from farm.runtime.program import Program
+    from farm.runtime.host_program import HostProgram
 
 JIT_FORMAT = 1
 # A variant is compiled without these options, so that it has the key of the same kernel built ahead of time.
@@ -77,9 +77,9 @@ class Variants:
         fixed = {each["position"] for each in signature.get("fixed_arguments", ())}
         self._positions = [at for at in range(len(self._declared_shapes) + len(fixed)) if at not in fixed]
         # These are the variants that were last chosen for calls on the host, by their arguments' shapes.
-        self.by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
+        self.by_shapes: dict[tuple[tuple[int, ...], ...], HostProgram] = {}
         # The most recently used variant comes last.
-        self._held: dict[Hashable, Program] = {}
+        self._held: dict[Hashable, HostProgram] = {}
         self._make_locks()
         _LIVING.add(self)
 
@@ -87,7 +87,7 @@ class Variants:
         self._holding, self._compiling = threading.Lock(), threading.Lock()
 
     @property
-    def programs(self) -> list["Program"]:
+    def programs(self) -> list["HostProgram"]:
         with self._holding:
             return list(self._held.values())
 
@@ -107,18 +107,18 @@ class Variants:
         # A device never reports a suffix, as in sm_90a, so one that the kernel was built with is kept.
         return built_for if built_for in (f"{architecture}a", f"{architecture}f") else architecture
 
-    def with_64bit_indices(self) -> "Program":
+    def with_64bit_indices(self) -> "HostProgram":
         """Return the variant for tensors that are too large for 32-bit indices."""
         changes = {"index_64bit": True, "jit_i64_indexed_for_large_tensors": False}
         return self._variant("64-bit", self._description["target"], changes)
 
-    def general(self) -> "Program | None":
+    def general(self) -> "HostProgram | None":
         """Return the variant that serves every call, or None if each call must fix something."""
         if any(self._needs) or self._specialize != "needed":
             return None
         return self._specialized(self.target_on(None), (_Fact(_Need.NOTHING),) * len(self._needs))
 
-    def choose(self, tensors: Sequence[Tensor], ordinal: int | None) -> tuple["Program", list[int]]:
+    def choose(self, tensors: Sequence[Tensor], ordinal: int | None) -> tuple["HostProgram", list[int]]:
         """Return a variant for this call, and the numbers of the arguments that are not compiled into it."""
         target, facts = self.target_on(ordinal), self._facts(tensors, self._wanted(tensors))
         # Once only one place is left, a new variant fixes just what it must, so that it serves the most calls.
@@ -163,7 +163,7 @@ class Variants:
         value = value_of(tensor)
         return _Fact(need, tuple(map(int, value)) if tensor.ndim else int(value))
 
-    def _specialized(self, target: str, facts: _Facts) -> "Program":
+    def _specialized(self, target: str, facts: _Facts) -> "HostProgram":
         """Return the variant with these facts, which reach the compiler as `argument_shapes` and `argument_values`."""
         if (held := self._use((target, facts))) is not None:
             return held
@@ -177,14 +177,14 @@ class Variants:
             changes[option] = ",".join(filter(None, [self._description["options"][option], *added]))
         return self._variant((target, facts), target, changes)
 
-    def _use(self, key: Hashable) -> "Program | None":
+    def _use(self, key: Hashable) -> "HostProgram | None":
         """Return a variant if it is held, and mark it as the most recently used."""
         with self._holding:
             if key in self._held:
                 self._held[key] = self._held.pop(key)
             return self._held.get(key)
 
-    def _variant(self, key: Hashable, target: str, changes: dict[str, Any]) -> "Program":
+    def _variant(self, key: Hashable, target: str, changes: dict[str, Any]) -> "HostProgram":
         """Return the variant that is held under `key`, or else compile it with these changes to the options."""
         with self._compiling:
             if (program := self._use(key)) is None:
@@ -196,7 +196,7 @@ class Variants:
                         self.by_shapes.clear()
             return program
 
-    def _compile(self, target: str, changes: dict[str, Any]) -> "Program":
+    def _compile(self, target: str, changes: dict[str, Any]) -> "HostProgram":
         options = {name: each for name, each in self._description["options"].items() if name not in _NOT_INHERITED}
         options |= changes | {"emulate": self._is_emulated}
         entry = self._description["signature"]["entry"]

@@ -11,7 +11,7 @@ import numpy as np
 from farm.errors import ArgumentError
 from farm.runtime.calls.call import kept_arguments
 from farm.runtime.frameworks.jax_function import flat_function
-from farm.runtime.program import Program
+from farm.runtime.host_program import HostProgram
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class JaxFunction:
         return replace(self, in_tree=in_tree, kept=tuple(self.kept[leaf] for leaf in leaves))
 
 
-class PytreeProgram(Program):
+class PytreeProgram(HostProgram):
     """A program that takes and returns the same pytrees as the JAX function, with NumPy arrays for leaves.
 
     Unlike a `Program`'s, a call's keywords are the function's own arguments. Settings such as `out` go through `using`.
     """
 
-    def __init__(self, flat: Program, function: JaxFunction) -> None:
+    def __init__(self, flat: HostProgram, function: JaxFunction) -> None:
         super().__init__(flat.metadata, flat._artifacts, flat._weights, cached=flat.cached, emulate=flat.emulated)
         self._function = function
         self._has_plain_results = not any(is_key(each) or each == jax.dtypes.float0 for each in function.result_dtypes)

@@ -19,14 +19,14 @@ from farm.runtime.devices.gpu import VENDORS
 from farm.runtime.frameworks.result_shapes import NUMBERS, ResultShapes, Shape, Symbols
 
 if TYPE_CHECKING:
-    from farm.runtime.program import Program
+    from farm.runtime.host_program import HostProgram
 
 _MAX_32_BIT_ELEMENTS = 2**31 - 1
 _bound: dict[str, "Binding"] = {}
 
 
 class Binding:
-    def __init__(self, program: "Program", digest: str) -> None:
+    def __init__(self, program: "HostProgram", digest: str) -> None:
         self.program, self.digest = program, digest
         self.signature = program.metadata["signature"]
         self.dtypes, self.result_dtypes = program._inputs, program._outputs
@@ -45,7 +45,7 @@ class Binding:
             )
         self._shapes = None if program._jit else ResultShapes(self.signature, program._executable.kernel)
 
-    def code_for(self, shapes: Sequence[Shape], symbols: Symbols = NUMBERS) -> tuple["Program", list[Shape]]:
+    def code_for(self, shapes: Sequence[Shape], symbols: Symbols = NUMBERS) -> tuple["HostProgram", list[Shape]]:
         """Return the program or its variant that takes arguments of these shapes, and the shapes of its results."""
         variants = self.program._variants
         if self._shapes is None:
@@ -60,7 +60,7 @@ class Binding:
         return self.program, results
 
 
-def bind(program: "Program") -> Binding:
+def bind(program: "HostProgram") -> Binding:
     """Return a program's binding. Its digest is the same in every process, so an exported graph can name it."""
     # Programs that differ in their registered functions are told apart, for this process only.
     functions = sorted((name, id(function)) for name, function in program._custom_calls.functions.items())

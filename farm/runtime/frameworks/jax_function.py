@@ -17,7 +17,7 @@ from farm.runtime.frameworks.result_shapes import Symbols
 from farm.runtime.trees import Record
 
 if TYPE_CHECKING:
-    from farm.runtime.program import Program
+    from farm.runtime.host_program import HostProgram
 
 _TARGET = "kernel_farm"
 # XLA packs several elements of these types into a byte, and kernels give each a byte of its own.
@@ -26,7 +26,7 @@ _offered: set[int] = set()
 _registering = threading.Lock()
 
 
-def flat_function(program: "Program", *, donate: bool) -> Callable[..., Any]:
+def flat_function(program: "HostProgram", *, donate: bool) -> Callable[..., Any]:
     """Return the program as a function of JAX's arrays, which takes and returns what `call_flat` does."""
     binding = bind(program)
     for dtype in (*binding.dtypes, *binding.result_dtypes):
@@ -47,7 +47,7 @@ def flat_function(program: "Program", *, donate: bool) -> Callable[..., Any]:
     return call
 
 
-def nested_function(program: "Program", *, donate: bool) -> Callable[..., Any]:
+def nested_function(program: "HostProgram", *, donate: bool) -> Callable[..., Any]:
     """Return the program as a function that takes and returns its structure, if it has one."""
     nested = program._nested
     if nested and (module := nested.structure.module) and (module.state or module.updates):

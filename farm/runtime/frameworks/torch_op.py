@@ -22,7 +22,7 @@ from farm.runtime.frameworks.torch_records import with_tensor_records
 from farm.runtime.structure import NestedCalls
 
 if TYPE_CHECKING:
-    from farm.runtime.program import Program
+    from farm.runtime.host_program import HostProgram
 
 _MAX_REMEMBERED_SHAPES = 1024
 _SYMBOLS = Symbols(torch.sym_max, lambda size: statically_known_true(size >= 0))
@@ -31,7 +31,7 @@ _library = torch.library.Library("farm", "FRAGMENT")
 _defining = threading.Lock()
 
 
-def torch_function(program: "Program", *, donate: bool) -> Callable[..., Any]:
+def torch_function(program: "HostProgram", *, donate: bool) -> Callable[..., Any]:
     """Return a function that takes and returns the program's structure. Dynamo traces through it, down to the op."""
     nested = program._nested
     module = nested.structure.module if nested else None
