@@ -32,7 +32,9 @@ spec:
   workerGroupSpecs:
     - groupName: compilers
       replicas: 1
-      minReplicas: 0
+      # `--fallback local` gives up on a farm that has no workers long before a pod can start, and cancels its job.
+      # From none, the pipelines in infra/ci would therefore never fill the cache.
+      minReplicas: 1
       maxReplicas: 16
       rayStartParams: {num-cpus: "8", object-store-memory: "536870912"}
       template:

@@ -78,7 +78,7 @@ def test_rays_autoscaler_understands_the_cluster():
         "import sys, yaml; from ray.autoscaler._private.kuberay import autoscaling_config as reader;"
         "read = reader._derive_autoscaling_config_from_ray_cr(yaml.safe_load(sys.stdin));"
         "group = read['available_node_types']['compilers'];"
-        "assert (group['min_workers'], read['max_workers'] * group['resources']['CPU']) == (0, 128), read"
+        "assert (group['min_workers'], read['max_workers'] * group['resources']['CPU']) == (1, 128), read"
     )
     ray = kubernetes.render()["RayCluster"]
     ray["metadata"]["namespace"] = "default"
