@@ -34,9 +34,9 @@ Definitions = frozenset[Macro | None]
 TOOLCHAIN_MACRO = re.compile(
     r"""_\w*|(cu[A-Zd]|Cub|CUDA[A-Z]*_|CUDA[A-Z]+$|CU_|CUB_|THRUST_|NV_|NVTX3_|CCCL_|LIBCUDACXX_|PFN_|FATBIN|FP_|FLT_|L?DBL_)\w*
       | (M_|va_|MAKE_\w+ARY_COMPOSITE|RESOURCE_ABI_)\w* | U?INT(MAX|\d+)_C | \w+_INCLUDED
-      | ([SU]?CHAR|U?SHRT|U?L?LONG|U?INT(_FAST)?\d*)_(MIN|MAX|BIT)
-      | NULL|NAN|INFINITY|NOMINMAX|STD|THROWBADALLOC|MAX_PLANES|LOAD_ENVREG|EXCLUDE_FROM_RTC|IF_DEVICE_OR_CUDACC
-      | alloca|assert|atexit|offsetof|warpSize|isEglSupported""",
+      | ([SU]?CHAR|U?SHRT|U?L?LONG|U?INT(_FAST|_LEAST|PTR|MAX)?\d*|SIZE|PTRDIFF)_(MIN|MAX|BIT)
+      | HUGE_VALF?|NULL|NAN|INFINITY|NOMINMAX|STD|THROWBADALLOC|MAX_PLANES|LOAD_ENVREG|EXCLUDE_FROM_RTC
+      | IF_DEVICE_OR_CUDACC|alloca|assert|atexit|offsetof|warpSize|isEglSupported""",
     re.VERBOSE,
 )
 _STANDARDS = {"03": "199711L", "11": "201103L", "14": "201402L", "17": "201703L", "20": "202002L"}

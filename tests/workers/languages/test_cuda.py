@@ -107,10 +107,34 @@ def test_line_information_reads_no_file_of_the_workers(tmp_path):
 
 
 def test_the_standard_headers_give_what_device_code_uses():
-    quick = [name for name, text in STANDARD_HEADERS.items() if "cuda/std" not in text and "limits" not in name]
+    quick = [name for name, text in STANDARD_HEADERS.items() if "cuda/std" not in text and "cub" not in name]
     checks = "static_assert(sizeof(std::uint64_t) == 8 && INT32_MIN < 0 && FLT_MAX > 3e38f && UINT8_MAX == 255);"
     value = "int8_t(200) + std::floor(M_PI) + std::isinf(-INFINITY) + std::isnan(NAN)"
     assert stored(storing(value, *(f"#include <{name}>" for name in quick), checks)) == -56 + 3 + 1 + 1
+
+
+def test_the_standard_headers_limits_are_numpys():
+    names = {"MAX": "max", "MIN": "tiny", "TRUE_MIN": "smallest_subnormal", "EPSILON": "eps", "DIG": "precision"}
+    floats = {"FLT": np.finfo("f4"), "DBL": np.finfo("f8")}
+    checks = [
+        f"{at}_{name} == {float(getattr(of, it)).hex()}" for at, of in floats.items() for name, it in names.items()
+    ]
+    checks += [f"{at}_MIN_EXP == {of.minexp + 1} && {at}_MAX_EXP == {of.maxexp}" for at, of in floats.items()]
+    for name, size in {"SHRT": 2, "INT": 4, "LONG": 8, "INT8": 1, "INT_LEAST16": 2, "INT64": 8, "INTPTR": 8}.items():
+        checks += [f"{name}_MIN + 1 == {np.iinfo(f'i{size}').min + 1}", f"U{name}_MAX == {np.iinfo(f'u{size}').max}u"]
+    checks += [
+        "UINT64_C(1) << 63 == SIZE_MAX / 2 + 1",
+        "offsetof(int2, y) == 4",
+        "std::clamp(9, 1, std::max(2, 3)) == 3",
+    ]
+    includes = [f"#include <{name}>" for name in ("cfloat", "cstdint", "algorithm")]
+    assert build(storing(1, *includes, *(f"static_assert({each});" for each in checks))).functions == ["store"]
+
+
+def test_what_nvcc_gives_without_an_include_needs_none():
+    value = "uint(INT_MAX) / (int64_t(1) << 30) + int(M_PI) + std::isinf(-INFINITY) + std::sqrt(16.f)"
+    # A source that was written for NVRTC declares some of these itself.
+    assert stored(storing(value, "typedef long long int64_t;", "#define M_PI 3.14")) == 1 + 3 + 1 + 4
 
 
 @pytest.mark.exhaustive
@@ -187,6 +211,8 @@ def test_a_file_as_windows_saves_it_has_the_same_key(tmp_path):
             r"(?s)k\.cu:2:3: .*too wide.*N=9",
         ),
         ({"k.cu": SCALE}, {"instantiations": "scale<flaot, 1>"}, r"k\.cu: .*instantiation `scale<flaot, 1>`: .*flaot"),
+        ({"k.cu": "#include <vector>"}, {}, r"(?s)k\.cu:1:.*#ifndef __CUDACC_RTC__"),
+        ({"k.cu": storing(1) + "void run() { store<<<1, 1>>>(0); }"}, {}, r"(?s)k\.cu:2:.*#ifndef __CUDACC_RTC__"),
         ({"k.cu": SCALE}, {}, r"(?s)no `__global__` function.*`instantiations`"),
         ({"k.cu": storing("s[*out]++", "__shared__ int s[99999];")}, {}, "too much shared data"),
     ],

@@ -13,6 +13,7 @@ from workers.languages.cuda.errors import first_error
 from workers.languages.cuda.file_view import TOOLCHAIN_FOLDER
 from workers.languages.cuda.precompiled import compile_sharing_headers
 from workers.languages.cuda.signatures import with_signature
+from workers.languages.cuda.standard_headers import IMPLICIT_HEADER
 from workers.languages.ptx_functions import functions_in
 from workers.languages.unit import CodeError, DeviceCode, Unit
 from workers.spec.languages.cuda import Cuda
@@ -53,6 +54,7 @@ def _flags(unit: Unit[Cuda]) -> tuple[str, ...]:
         *(["--ftz=true"] if flushes else []),
         *settings.flags,
         *(f"--include-path={folder}" for folder in (*settings.include_dirs, TOOLCHAIN_FOLDER)),
+        f"--pre-include={TOOLCHAIN_FOLDER}/{IMPLICIT_HEADER}",
         *(f"--define-macro={name}={value}" for name, value in settings.defines.items()),
     )
 

@@ -24,6 +24,11 @@ _NOT_FOUND = (
     "A source may include the toolchain's headers, and files under its own folder, the manifest's or `include_dirs`, "
     "by a relative path. It can read nothing else."
 )
+_HOST_CODE = "Only device code is built. Put host code and its headers under `#ifndef __CUDACC_RTC__`."
+# NVRTC says this of a launch, of a `__host__` function, of the runtime's API, and of a header such as <vector>.
+_OF_HOST_CODE = re.compile(
+    r'kernel launch|__host__|"cuda[A-Z]\w*" is undefined|source file "([a-z_]+|(torch|ATen|c10)/.*)"'
+)
 
 
 def first_error(log: str, settings: Cuda) -> SourceError:
@@ -36,7 +41,7 @@ def first_error(log: str, settings: Cuda) -> SourceError:
     # The quoted line, which comes before the caret, is indented by two spaces.
     column = None if caret is None else max(rest[caret].index("^") - 1, 1)
     context = [line.strip() for line in (rest if caret is None else rest[: max(caret - 1, 0)] + rest[caret + 1 :])]
-    hint = _NOT_FOUND if "open source file" in message else ""
+    hint = _HOST_CODE if _OF_HOST_CODE.search(message) else _NOT_FOUND if "open source file" in message else ""
     if (others := len(_ERROR.findall(log)) - 1) and not hint:
         hint = f"NVRTC found {others} more error{'s' * (others > 1)}."
     file, line = posixpath.normpath(error["file"]), int(error["line"])
