@@ -26,7 +26,7 @@ from triton.runtime import Heuristics, cache
 from farm.frontends.triton.child.dependencies import Recorder
 from farm.frontends.triton.child.stand_ins import Driver, KnownArguments, Mistake, argument_for, layers_of
 
-_NO_LINE_INFO = "TRITON_DISABLE_LINE_INFO"
+_NO_LINE_INFO, _INVALID_ATTRIBUTE = "TRITON_DISABLE_LINE_INFO", "print_generic_form"
 _STANDARD_OUTPUT, _STANDARD_ERROR, _MAX_OUTPUT_BYTES = 1, 2, 2**16
 
 
@@ -138,11 +138,11 @@ class Tracing:
             setting = os.environ.pop(_NO_LINE_INFO, None)
         try:
             with _output_held():
-                text = str(source.make_ir(backend.target, watched, functions, backend.get_module_map(), context))
+                module = source.make_ir(backend.target, watched, functions, backend.get_module_map(), context)
         finally:
             os.environ.update({} if setting is None else {_NO_LINE_INFO: setting})
         # Code that has asked for the target binds this process to it, so no other target will find this.
-        alike.append(_Generated(text, watched.read))
+        alike.append(_Generated(text := _generic_form(module), watched.read))
         return text
 
     def _cache_entry(self, source: Any, backend: Any, options: Any, installation: str) -> dict[str, Any]:
@@ -158,6 +158,19 @@ class Tracing:
             "stem": source.name[:150],
             "metadata": json.loads(json.dumps(metadata | {"triton_version": triton.__version__}, default=vars)),
         }
+
+
+def _generic_form(module: Any) -> str:
+    """Print a module in MLIR's generic form, from which a worker gets all of it back.
+
+    An op's own syntax may leave things out. That of `scf.for` drops the locations of the loop's variables, which reach
+    the line information. Triton has no switch for the form, but MLIR uses it for any module that fails verification.
+    """
+    # A module's attribute must have a dialect's prefix, and this one has none.
+    module.set_attr(_INVALID_ATTRIBUTE, ir.builder(module.context).get_unit_attr())
+    before, _, after = str(module).rpartition(f" {{{_INVALID_ATTRIBUTE}}}")
+    assert before, "the module has other attributes"
+    return before + after
 
 
 @contextlib.contextmanager

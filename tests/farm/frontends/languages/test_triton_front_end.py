@@ -121,7 +121,7 @@ def kernel(out):
     for each in read_manifest(project):
         for target, options in each.shards.items():
             ir = each.files[options.language.files["kernel.ttir"]].decode()
-            assert f"constant {int(target[3:]) * 1000 + int(each.name[-1])} " in ir
+            assert f"value = {int(target[3:]) * 1000 + int(each.name[-1])} " in ir
 
 
 @pytest.mark.large
