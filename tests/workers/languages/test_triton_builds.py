@@ -1,13 +1,16 @@
 """Triton's kernels as the farm builds them: their bytes, their values under emulation, and Triton's own cache."""
 
 import contextlib
+import io
 import json
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 from scipy import special
 
 import farm
+from benchmarks import triton_kernels
 from farm.project.manifest import read_manifest
 from farm.project.tuning_file import TuningFile, Winner
 from farm.tuning.inputs import Inputs
@@ -25,8 +28,9 @@ from tests.support.triton_projects import (  # noqa: F401
 )
 from workers.languages.triton.errors import first_error
 from workers.languages.triton.literals import with_older_literals
+from workers.pools.local import LocalPool
 from workers.spec.languages.triton import Triton
-from workers.spec.messages import language_refusal
+from workers.spec.messages import CompileRequest, Limits, SourceRequest, language_refusal
 from workers.spec.targets import TARGETS
 
 GPUS = ("sm_80", "gfx942")
@@ -55,10 +59,59 @@ def scale_in(folder, target="sm_80", kernel=SCALE, **keywords):
     return farm.compile(write_project(folder, "", kernel=kernel) / "kernel.py", target, **KEYWORDS | keywords)
 
 
+def compile_in_one_process(kernel, times):
+    compiles = [CompileRequest.of(*shard) for shard in kernel.shards.items()] * times
+    with contextlib.closing(LocalPool(1, Limits())) as pool:
+        return pool.run(SourceRequest(source=kernel.source, files=kernel.files, compiles=compiles)).outcomes
+
+
 def test_the_unchanged_program_compiles_nothing_and_gets_the_bytes_that_it_would_have_made(tmp_path):
     source = write_project(tmp_path, "") / "kernel.py"
     built = [sha256(farm.compile(source, each, line_info="absolute", **KEYWORDS).device_binary) for each in GPUS]
     assert run_python(tmp_path, PROGRAM) == [[True, each, each] for each in built]
+
+
+@pytest.mark.large
+def test_the_bytes_are_triton_s_in_a_folder_whose_name_is_not_ascii(tmp_path):
+    built = [sha256(scale_in(tmp_path / "données", each, line_info="absolute").device_binary) for each in GPUS]
+    assert run_python(tmp_path / "données", PROGRAM) == [[True, each, each] for each in built]
+
+
+def matmul_in(folder, rows):
+    """Return the example's matmul in a configuration for gfx942, and its number among the benchmark's shards."""
+    config = {"BLOCK_M": rows, "BLOCK_N": 32, "BLOCK_K": 16, "num_warps": 8, "num_stages": 2}
+    number = 4 * triton_kernels.configurations(100).index(("matmul", config)) + 2
+    manifest = triton_kernels.manifest([("matmul", config)])
+    (copy_example(folder) / "farm.toml").write_text(manifest)
+    return *read_manifest(folder, ["gfx942"]), number
+
+
+def test_a_loop_s_variables_keep_their_lines_on_the_way_to_the_worker(tmp_path):
+    """In this configuration, one instruction takes its line from the variable that the loop carries."""
+    kernel, number = matmul_in(tmp_path / "p", 32)
+    (outcome,) = compile_in_one_process(kernel, 1)
+    assert triton_kernels.run_alone(tmp_path / "p", 100, [number]) == [f"gfx942 {sha256(outcome.artifacts['hsaco'])}"]
+
+
+@pytest.mark.large
+def test_equal_keys_give_equal_bytes_where_triton_s_depend_on_the_heap(tmp_path):
+    """Triton's LLVM orders an addition in this configuration by whether malloc has used an address again."""
+    kernel, number = matmul_in(tmp_path / "p", 64)
+    (built,) = {sha256(each.artifacts["hsaco"]) for each in compile_in_one_process(kernel, 12)}
+    assert f"gfx942 {built}" in triton_kernels.other_results(tmp_path / "p", 100, number)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_the_default_differs_from_triton_s_binary_only_in_its_debug_information(tmp_path, target):
+    def sections(line_info):
+        image = ELFFile(io.BytesIO(scale_in(tmp_path, target, line_info=line_info).device_binary))
+        return {each.name: each.data() for each in image.iter_sections()}
+
+    relative, absolute = sections("relative"), sections("absolute")
+    differing = [name for name in relative | absolute if relative[name] != absolute[name]]
+    assert differing and all("debug" in name for name in differing), differing
+    assert not any(str(tmp_path).encode() in each for each in relative.values())
 
 
 @pytest.mark.large

@@ -7,9 +7,11 @@ The stages are the back end's own, in the order in which `triton.compile` runs t
 """
 
 import contextlib
+import errno
 import functools
 import io
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -34,7 +36,8 @@ _STAGES = {
     "amdgcn": ("device", "s"),
     "hsaco": ("hsaco", "txt"),
 }
-_FILE_DIRECTIVE = re.compile(r'(?<![\w$])\.file\b(?:[ \t]+\d+[ \t]+"(?P<path>[^"\n]*)"$)?', re.MULTILINE)
+_FILE_DIRECTIVE = re.compile(r'(?<![\w$])\.file\b(?:[ \t]+\d+[ \t]+"(?P<path>(?:[^"\\\n]|\\.)*)"$)?', re.MULTILINE)
+_NOT_ASCII = re.compile(r"\\[23][0-7]{2}")
 
 
 def compile_triton(unit: Unit[Triton]) -> DeviceCode:
@@ -86,6 +89,11 @@ def _with_stamps(ptx: str, stamps: Mapping[str, tuple[int, int]]) -> str:
     def stamped(directive: re.Match[str]) -> str:
         if directive["path"] is None:
             raise CodeError(SourceError(message="inline assembly may not have a `.file` directive"))
+        if _NOT_ASCII.search(directive["path"]):
+            # The assembler takes LLVM's escapes literally, so Triton's has found no such file and has written zeros.
+            if os.path.lexists(directive["path"]):
+                raise FileExistsError(errno.EEXIST, "the assembler must not see this file", directive["path"])
+            return directive[0]
         seconds, size = stamps.get(directive["path"], (1, 1))
         return f"{directive[0]}, {seconds}, {size}"
 

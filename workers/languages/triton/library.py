@@ -1,4 +1,4 @@
-"""Loads Triton so that its output depends on nothing of the worker's: no environment variable, libm or file.
+"""Loads Triton so that its output depends on nothing of the worker's: no environment variable, libm, file or heap.
 
 The IR can name any path. MLIR quotes the source line of a diagnostic's location, and AMD's assembler obeys `.incbin` in
 inline assembly. Both open files through libc, so that import is replaced in their libraries' global offset tables. They
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from workers.compiler.tools.errors import ToolError
 from workers.compiler.tools.libm.binding import redirect, replace_libm
+from workers.languages.triton.freed_memory import hold_deleted_blocks, release_blocks
 from workers.spec.languages.triton import KNOBS
 
 # Triton reads some of its knobs as it is imported.
@@ -51,6 +52,7 @@ def _open(name: bytes, flags: int, mode: int) -> int:
 _OPEN = ctypes.CFUNCTYPE(c_int, c_char_p, c_int, c_int, use_errno=True)(_open)
 for _library in map(Path, (libtriton.__file__, get_amd_codegen_path())):
     replace_libm(_library)
+    hold_deleted_blocks(_library)
     if not redirect(_library, {b"open": _OPEN}):
         raise ToolError(f"{_library.name} does not import open, so its access to files cannot be confined")
 # Only the assembler's report says how many registers a kernel uses and spills.
@@ -59,7 +61,7 @@ knobs.nvidia.dump_ptxas_log = True
 
 @contextlib.contextmanager
 def confined() -> Iterator[None]:
-    """Within the block, a new empty folder is the working one, holds Triton's temporary files, and may be read."""
+    """Run one compile. A new empty folder is the working one, holds Triton's temporary files, and may be read."""
     with tempfile.TemporaryDirectory(prefix="farm-triton-") as scratch, contextlib.chdir(scratch):
         _open_folders.append(Path(scratch).resolve())
         before, tempfile.tempdir = tempfile.tempdir, scratch
@@ -68,3 +70,4 @@ def confined() -> Iterator[None]:
         finally:
             tempfile.tempdir = before
             _open_folders.pop()
+            release_blocks()
