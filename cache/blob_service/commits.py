@@ -10,6 +10,8 @@ from cache.stores.store import blob_name
 
 # A bucket takes long to answer, so several batches are under way at once. A folder is quickest with one.
 _REMOTE_LANES = 4
+# Much of a folder's cost is for each batch, so one large batch is worth this wait, compared with two that alternate.
+_LINGER_SECONDS = 0.003
 
 
 class Commits:
@@ -36,4 +38,6 @@ class Commits:
             self.alone(namespace, {name: body for request in requests for name, body in request.items()})
             return [None] * len(requests)
 
-        return Batcher(store, _REMOTE_LANES if self._cache.store.is_remote else 1)
+        if self._cache.store.is_remote:
+            return Batcher(store, _REMOTE_LANES)
+        return Batcher(store, 1, linger_seconds=_LINGER_SECONDS)

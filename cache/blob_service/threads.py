@@ -15,8 +15,9 @@ _MAX_TURNS = 4
 class Batcher(Generic[Item, Outcome]):
     """Gives the items that arrive together to one call of `work`, which returns their outcomes in the same order.
 
-    No timer delays a batch. Items pile up only while all `lanes` threads are busy, so batches grow with the load. If
-    `work` raises, every item of its batch gets the exception. While `is_quick()`, it runs on the event loop itself.
+    Items pile up while all `lanes` threads are busy, so batches grow with the load. After a batch, the next waits up
+    to `linger_seconds` for as many new items as were just answered, so a lone client never waits. If `work` raises,
+    every item of its batch gets the exception. While `is_quick()`, it runs on the event loop itself.
     """
 
     def __init__(
@@ -24,6 +25,7 @@ class Batcher(Generic[Item, Outcome]):
         work: Callable[[list[Item]], Sequence[Outcome]],
         lanes: int,
         is_quick: Callable[[], bool] = lambda: False,
+        linger_seconds: float = 0,
     ) -> None:
         self._work = work
         self._is_quick = is_quick
@@ -32,15 +34,33 @@ class Batcher(Generic[Item, Outcome]):
         self._items: list[Item] = []
         self._futures: list[asyncio.Future[Outcome]] = []
         self._is_scheduled = False
+        self._linger_seconds = linger_seconds
+        self._lingering: asyncio.TimerHandle | None = None
+        self._expected = 0
 
     def submit(self, item: Item) -> asyncio.Future[Outcome]:
         """Queue an item. Cancelling the future does not withdraw it."""
         future: asyncio.Future[Outcome] = asyncio.Future()
         self._items.append(item)
         self._futures.append(future)
-        if not self._is_scheduled:
+        if self._lingering and len(self._items) >= self._expected:
+            self._stop_lingering()
+        elif not self._is_scheduled:
             self._schedule()
         return future
+
+    def _linger(self, answered: int) -> None:
+        """Give the clients that were just answered a moment to come back, so that they share the next batch."""
+        self._expected = answered + len(self._items)
+        if self._linger_seconds and 1 < self._expected <= _MAX_BATCH:
+            self._is_scheduled = True
+            self._lingering = asyncio.get_running_loop().call_later(self._linger_seconds, self._stop_lingering)
+
+    def _stop_lingering(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
+        self._lingering, self._is_scheduled = None, False
+        self._schedule()
 
     def _schedule(self, seen: int = 0, turns: int = 0) -> None:
         if self._items and self._free_lanes:
@@ -58,6 +78,8 @@ class Batcher(Generic[Item, Outcome]):
         def finish(done: asyncio.Future[Sequence[Outcome]]) -> None:
             self._free_lanes += 1
             _settle(futures, done.result)
+            if not self._is_scheduled:
+                self._linger(len(items))
             if not self._is_scheduled:
                 self._schedule()
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from cache.errors import error_for
 from cache.stores.store import PIECE_BYTES, READ_BYTES, ListedObject, Store
 
-# An object is written under a name with this prefix, and then renamed.
+# An object that cannot be linked into place is written under a name with this prefix, and then renamed.
 PARTIAL = ".partial-"
 # Past this many files, syncing the whole file system is the quicker way.
 _MAX_SYNCED_ALONE = 4
@@ -60,7 +60,9 @@ class DirectoryStore(Store):
     def put(self, objects: Mapping[str, bytes | BinaryIO]) -> None:
         with self._errors("write to"):
             for name, contents in objects.items():
-                _write_atomically(f"{self.url}/{name}", contents)
+                path = f"{self.url}/{name}"
+                if not (isinstance(contents, bytes) and _write_unless_damaged(self.url, path, contents)):
+                    _write_and_rename(path, contents)
 
     def flush(self, names: Collection[str]) -> None:
         with self._errors("write to"):
@@ -163,13 +165,28 @@ def _read_start(path: str, size: int) -> bytes:
         os.close(descriptor)
 
 
-def _write_atomically(path: str, contents: bytes | BinaryIO) -> None:
-    """Write a file by renaming, unless it already holds these bytes. A damaged one is thus replaced."""
-    if isinstance(contents, bytes) and os.access(path, os.F_OK):
-        # The extra byte shows whether the file is too long. It may also have been evicted since it was seen.
-        with contextlib.suppress(FileNotFoundError):
-            if _read_start(path, len(contents) + 1) == contents:
-                return
+def _write_unless_damaged(root: str, path: str, contents: bytes) -> bool:
+    """Write a new file by linking, or find that it holds these bytes. Return False if it must be renamed into place.
+
+    That is so for a damaged file, for the first in its folder, and on a file system that has no files without names.
+    """
+    try:
+        if os.access(path, os.F_OK):
+            # The extra byte shows whether the file is too long.
+            return _read_start(path, len(contents) + 1) == contents
+        # Files that start in one folder get neighbouring inodes, so they are cheaper to create and to flush.
+        descriptor = os.open(root, os.O_WRONLY | os.O_TMPFILE, 0o666)
+        try:
+            _write(descriptor, contents)
+            _link(descriptor, path)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+def _write_and_rename(path: str, contents: bytes | BinaryIO) -> None:
     folder = path.rpartition("/")[0]
     partial = f"{folder}/{PARTIAL}{os.urandom(8).hex()}"
     try:
@@ -188,25 +205,26 @@ def _write_atomically(path: str, contents: bytes | BinaryIO) -> None:
 
 
 def _create(path: str, contents: bytes | BinaryIO) -> None:
-    if isinstance(contents, StagedFile) and _link(contents, path):
-        return
+    if isinstance(contents, StagedFile):
+        contents.flush()
+        # Linking fails across file systems, without /proc, and for a file that has had a name and lost it.
+        with contextlib.suppress(OSError):
+            _link(contents.fileno(), path)
+            return
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        pieces = (contents,) if isinstance(contents, bytes) else iter(lambda: contents.read(PIECE_BYTES), b"")
-        for piece in pieces:
-            written = os.write(descriptor, piece)
-            while written < len(piece):
-                written += os.write(descriptor, memoryview(piece)[written:])
+        for piece in (contents,) if isinstance(contents, bytes) else iter(lambda: contents.read(PIECE_BYTES), b""):
+            _write(descriptor, piece)
     finally:
         os.close(descriptor)
 
 
-def _link(file: StagedFile, path: str) -> bool:
-    """Give a file a name, and return whether that worked. It does not across file systems, or without /proc."""
-    file.flush()
-    try:
-        # Python follows the symbolic link only if it is given a folder's descriptor, which an absolute path ignores.
-        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
-    except OSError:
-        return False
-    return True
+def _write(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, memoryview(data)[written:])
+
+
+def _link(descriptor: int, path: str) -> None:
+    # Python follows the symbolic link only if it is given a folder's descriptor, which an absolute path ignores.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)

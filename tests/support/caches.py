@@ -1,5 +1,6 @@
 """Fills caches and looks into them, with no compiler."""
 
+import os
 import time
 from typing import NamedTuple
 
@@ -134,3 +135,12 @@ def task(key, source=None, target="sm_80"):
 
 def keys(tasks):
     return [each.key for each in tasks]
+
+
+def rot(path):
+    """Flip a bit of a file as a failing disk would, which leaves the time of its last write alone."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        first = file.read(1)[0]
+        os.pwrite(file.fileno(), bytes([first ^ 1]), 0)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -1,12 +1,15 @@
 """Other tools' protocols, request by request. test_clients.py has the tools themselves."""
 
 import contextlib
+import http.client
 import random
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
+import httpx
 import pytest
 
 from cache.keys import key_of
@@ -14,6 +17,7 @@ from cache.namespaces import Blob, Body, Namespace
 from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
 from tests.support import blob_path, farm_command, files_under, scalings, sha256, wait_until
+from tests.support.caches import rot
 from tests.support.server import Server
 
 MIB = 2**20
@@ -225,3 +229,64 @@ def test_racing_writers_of_one_name_leave_one_whole_value(server, noise):
         } == {200}
     assert server.http.get("/ccache/raced").content in bodies
     assert server.http.post("/v1/admin/verify").json()["bad_records"] == []
+
+
+def test_requests_that_arrive_together_or_in_pieces_are_answered_in_order(server, noise):
+    data, head = noise(300_000), "{} HTTP/1.1\r\nHost: localhost\r\n{}\r\n"
+    requests = [
+        (head.format("PUT /ccache/piped", f"Content-Length: {len(data)}\r\n").encode() + data, 200, b""),
+        (head.format("GET /ccache/piped", "").encode(), 200, data),
+        (head.format("GET /v1/jobs/none/such", "").encode(), 404, None),
+        (head.format("PUT /bazel/elsewhere", "Content-Length: 3\r\n").encode() + b"GET", 400, None),
+        (
+            head.format("PUT /ccache/piped", "Transfer-Encoding: chunked\r\n").encode() + b"2\r\nab\r\n0\r\n\r\n",
+            200,
+            b"",
+        ),
+        (head.format("GET /ccache/piped", "").encode(), 200, b"ab"),
+        (head.format("GET /ccache/%70iped?query", "").encode(), 200, b"ab"),
+        (head.format("GET /ccache/../piped", "").encode(), 400, None),
+        (head.format("GET /v1/workers", "").encode(), 200, None),
+        (head.format("POST /ccache/piped", "").encode(), 405, None),
+    ]
+    with server.connect() as connection, connection.makefile("rb") as answers:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def expect(status, body):
+            answered = int(answers.readline().split()[1])
+            content = answers.read(int(http.client.parse_headers(answers)["content-length"]))
+            assert (answered, content) == (status, content if body is None else body)
+
+        for cut in (0, 5, -2):
+            for request, status, body in requests:
+                connection.sendall(request[:cut])
+                time.sleep(0.01)
+                connection.sendall(request[cut:])
+                expect(status, body)
+        connection.sendall(b"".join(request for request, _, _ in requests))
+        for _, status, body in requests:
+            expect(status, body)
+        # This body looks like the request before it, which is not parsed when it comes again.
+        get = requests[5][0]
+        connection.sendall(get)
+        expect(200, b"ab")
+        connection.sendall(
+            head.format("PUT /ccache/piped", f"Content-Length: {len(get)}\r\nExpect: 100-continue\r\n").encode()
+        )
+        assert answers.read(25) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(get)
+        expect(200, b"")
+        connection.sendall(get)
+        expect(200, get)
+
+
+@pytest.mark.large
+def test_a_huge_blob_that_rots_on_the_disk_is_cut_short_and_then_a_miss(start_server, noise):
+    server, data = start_server(), noise(MIB) * 65
+    file = blob_path(server.home, sha256(data))
+    path = put_file(server, data)
+    assert server.http.get(path).content == data
+    rot(file)
+    with pytest.raises(httpx.RemoteProtocolError, match="without sending complete message body"):
+        server.http.get(path)
+    assert server.http.get(path).status_code == 404
