@@ -20,8 +20,8 @@ def canonical_json(value: Any) -> str:
 
 def key_of(parts: Mapping[str, str]) -> str:
     """Hash named parts. Each name and value carries its length, so no two sets of parts run together."""
-    hasher = hashlib.sha256(KEY_FORMAT)
+    framed = [KEY_FORMAT]
     for name in sorted(parts):
-        for field in (name.encode(), parts[name].encode()):
-            hasher.update(len(field).to_bytes(8, "big") + field)
-    return hasher.hexdigest()
+        label, value = name.encode(), parts[name].encode()
+        framed += len(label).to_bytes(8), label, len(value).to_bytes(8), value
+    return hashlib.sha256(b"".join(framed)).hexdigest()

@@ -1,11 +1,11 @@
 """Selects, inserts and updates any number of rows in one call, in both SQLite and PostgreSQL.
 
 A list of values travels as one JSON parameter, so there is no limit on its length and the statement's text is constant.
-Rows travel to PostgreSQL in the same way, in one round trip.
+Rows travel to PostgreSQL in the same way, in one round trip, and to SQLite as the parameters of a VALUES list.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, TypeVar
 
 from sqlalchemy import Boolean, ColumnElement, Connection, Table, Text, bindparam, literal
@@ -18,6 +18,9 @@ from cache.index.schema import Json, as_json
 Item = TypeVar("Item")
 # All rows of one statement have the same columns.
 Rows = Sequence[Mapping[str, Any]]
+# SQLite sets up temporary tables for each run of a statement, and Python gives up its global lock for each. So a
+# statement has many rows. It is compiled once for each of these counts.
+_ROWS_IN_A_STATEMENT = (128, 16, 1)
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -100,13 +103,23 @@ def _assignments(table: Table, rows: Rows, origin: str) -> str:
 
 def _run(connection: Connection, table: Table, rows: Rows, statement: str) -> None:
     """Execute `statement` with its `{}` replaced by a table, named `given`, that holds the rows."""
-    if json_columns := [name for name in rows[0] if isinstance(table.c[name].type, Json)]:
+    names = list(rows[0])
+    columns = [[row[name] for row in rows] for name in names]
+    for position, name in enumerate(names):
         # Raw SQL bypasses the column's type, which would have serialized these values.
-        rows = [{**row, **{name: as_json(row[name]) for name in json_columns if row[name] is not None}} for row in rows]
+        if isinstance(table.c[name].type, Json):
+            columns[position] = [None if value is None else as_json(value) for value in columns[position]]
     if connection.dialect.name == "postgresql":
         given = f"json_populate_recordset(NULL::{table.name}, %s::json) AS given"
-        connection.exec_driver_sql(statement.format(given), (as_json(rows),))
-    else:
-        # SQLite is in this process, so a statement for each row costs no round trip.
-        given = f"""(SELECT {", ".join(f':{name} AS "{name}"' for name in rows[0])}) AS given"""
-        connection.exec_driver_sql(statement.format(given), list(rows))
+        objects = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        connection.exec_driver_sql(statement.format(given), (as_json(objects),))
+        return
+    renamed = ", ".join(f'column{number} AS "{name}"' for number, name in enumerate(names, 1))
+    values, left = chain.from_iterable(zip(*columns, strict=True)), len(rows)
+    for count in _ROWS_IN_A_STATEMENT:
+        runs, left = divmod(left, count)
+        if runs:
+            listed = ", ".join([f"({', '.join('?' * len(names))})"] * count)
+            given = f"(SELECT {renamed} FROM (VALUES {listed})) AS given"
+            parameters = [tuple(islice(values, count * len(names))) for _ in range(runs)]
+            connection.exec_driver_sql(statement.format(given), parameters)

@@ -22,9 +22,11 @@ class Database(abc.ABC):
     errors come out as `CacheError`.
     """
 
-    def __init__(self, engine: Engine, name: str) -> None:
+    def __init__(self, engine: Engine, name: str, writer: Engine | None = None) -> None:
+        """Write transactions take their connections from `writer`, if there is one."""
         self.name = name
         self._engine = engine
+        self._writer = writer or engine
 
     def clock(self) -> float:
         """Return the time by a clock that all who share the index agree on."""
@@ -33,18 +35,19 @@ class Database(abc.ABC):
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
         """Open a connection that takes no lock. It is no snapshot: each statement sees the latest commits."""
-        with self._connection() as connection:
+        with self._connection(self._engine) as connection:
             yield connection
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Connection]:
         """Open a transaction that holds the write lock. It commits at the end, or rolls back on an exception."""
-        with self._connection() as connection:
+        with self._connection(self._writer) as connection:
             self._lock_for_writing(connection)
             yield connection
 
     def close(self) -> None:
         self._engine.dispose()
+        self._writer.dispose()
 
     @abc.abstractmethod
     def _lock_for_writing(self, connection: Connection) -> None:
@@ -55,9 +58,9 @@ class Database(abc.ABC):
         """Choose the kind of `CacheError` for an exception of sqlite3's or psycopg's."""
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[Connection]:
+    def _connection(self, engine: Engine) -> Iterator[Connection]:
         try:
-            with self._engine.begin() as connection:
+            with engine.begin() as connection:
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
             # SQLAlchemy's own message would quote the statement and its values.

@@ -20,25 +20,38 @@ _ERROR_CLASSES: dict[int, type[CacheError]] = {
     **dict.fromkeys((sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR), Unwritable),
 }
 
+# Keys are hashes, so a batch of rows changes pages all over each index. With SQLite's small defaults, a page would be
+# read, and copied from the log to the main file, again for nearly every transaction.
+_WRITER_SETTINGS = {
+    # A negative size is in KiB.
+    "cache_size": -32 * 2**10,
+    # This is in pages of 4 KiB.
+    "wal_autocheckpoint": 10_000,
+    "temp_store": "MEMORY",
+}
+
 
 class _Sqlite(Database):
     """What both share: no connection crosses a fork, and SQLite's result codes become kinds of `CacheError`."""
 
-    def __init__(self, engine: Engine, path: Path) -> None:
-        super().__init__(engine, str(path))
+    def __init__(self, engine: Engine, path: Path, writer: Engine | None = None) -> None:
+        super().__init__(engine, str(path), writer)
         self._path = path.absolute()
-        FORK_GUARD.watch(engine)
+        FORK_GUARD.watch(self._engine)
+        FORK_GUARD.watch(self._writer)
 
     def close(self) -> None:
         with FORK_GUARD.no_fork():
             super().close()
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[Connection]:
-        with FORK_GUARD.no_fork(), super()._connection() as connection:
+    def _connection(self, engine: Engine) -> Iterator[Connection]:
+        with FORK_GUARD.no_fork(), super()._connection(engine) as connection:
             yield connection
 
     def _error_class(self, error: BaseException) -> type[CacheError]:
+        if isinstance(error, exc.TimeoutError):
+            return Locked
         code = getattr(error, "sqlite_errorcode", 0)
         # The low byte of an extended result code is its primary code.
         return _ERROR_CLASSES.get(code) or _ERROR_CLASSES.get(code & 0xFF, CacheError)
@@ -56,13 +69,19 @@ class SqliteDatabase(_Sqlite):
         # With no isolation level, sqlite3 begins no transaction of its own, and `_lock_for_writing` begins each one.
         options = {"timeout": patience, "isolation_level": None}
         # The pool keeps a connection for each of a server's threads, since opening one reads the schema again.
-        super().__init__(create_engine(url, connect_args=options, pool_size=48, max_overflow=-1), path)
+        readers = create_engine(url, connect_args=options, pool_size=48, max_overflow=-1)
+        # This process's writers queue for one connection. They would otherwise poll for SQLite's lock, with sleeps of
+        # up to 0.1 s, and each would empty the others' page caches.
+        writer = create_engine(url, connect_args=options, pool_size=1, max_overflow=0, pool_timeout=LOCK_SECONDS)
+        super().__init__(readers, path, writer)
         self._patience = patience
 
-        @event.listens_for(self._engine, "connect")
+        @event.listens_for(writer, "connect")
         def configure(connection: sqlite3.Connection, _: object) -> None:
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            for name, value in _WRITER_SETTINGS.items():
+                connection.execute(f"PRAGMA {name} = {value}")
 
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
