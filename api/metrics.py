@@ -1,7 +1,8 @@
 """The Prometheus metrics that /metrics exports."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -80,11 +81,14 @@ class Metrics(ActivityCounter):
         self._lookups(namespace, "hit").inc(hits)
         self._lookups(namespace, "miss").inc(misses)
 
-    def compiled(self, stage_seconds: Mapping[str, float]) -> None:
+    def compiled(self, timings: Sequence[Mapping[str, float]]) -> None:
+        totals: defaultdict[str, float] = defaultdict(float)
         # Giving new weights to a cached program runs no stage, and is no compile.
-        if stage_seconds:
+        for stage_seconds in filter(None, timings):
             self._compiles.observe(sum(stage_seconds.values()))
-        for stage, seconds in stage_seconds.items():
+            for stage, seconds in stage_seconds.items():
+                totals[stage] += seconds
+        for stage, seconds in totals.items():
             self._stages(stage).inc(seconds)
 
     def set_back(self, kind: str, count: int) -> None:

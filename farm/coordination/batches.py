@@ -17,7 +17,10 @@ from workers.spec.messages import Assignment, CompileRequest, TaskBatch
 from workers.spec.options import Options
 from workers.spec.weights import Weight
 
-_parse_options = functools.lru_cache(maxsize=1024)(Options.model_validate_json)
+
+@functools.lru_cache(maxsize=1024)
+def _compile_request(target: str, options: str, toolchain: str) -> CompileRequest:
+    return CompileRequest(target=target, options=Options.model_validate_json(options), toolchain=toolchain)
 
 
 def group_tasks(claimed: Sequence[Task], idle_workers: int, undivided: Container[str] = ()) -> list[list[Task]]:
@@ -47,13 +50,18 @@ def group_tasks(claimed: Sequence[Task], idle_workers: int, undivided: Container
     return groups
 
 
-def assignments_of(cache: Cache, bundles: Iterable[Sequence[Sequence[Task]]]) -> list[Assignment]:
+def assignments_of(cache: Cache, bundles: Iterable[Sequence[Sequence[Task]]], max_seconds: float) -> list[Assignment]:
     """Make the message for each bundle of groups from `group_tasks`."""
     all_batches = [tuple(map(_batch_of, bundle)) for bundle in bundles]
     inputs = [_objects_to_read(cache, each) if cache.store.is_remote else set() for each in all_batches]
     places = cache.locate(set[str]().union(*inputs))
     return [
-        Assignment(store=cache.store.url, batches=each, places={name: places[name] for name in names if name in places})
+        Assignment(
+            store=cache.store.url,
+            batches=each,
+            max_seconds=max_seconds,
+            places={name: places[name] for name in names if name in places},
+        )
         for each, names in zip(all_batches, inputs, strict=True)
     ]
 
@@ -81,10 +89,7 @@ def _batch_of(group: Sequence[Task]) -> TaskBatch:
         )
         keys = tuple(map(key_of, members.values()))
         return TaskBatch(compiles=compiles, step="whole", link=link, member_keys=keys, **common)
-    compiles = tuple(
-        CompileRequest(target=task.target, options=_parse_options(task.options), toolchain=task.parts["toolchain"])
-        for task in group
-    )
+    compiles = tuple(_compile_request(task.target, task.options, task.parts["toolchain"]) for task in group)
     common["step"] = first.step or (first.kind if first.kind in PIECE_KINDS else "plan")
     inputs = tuple(entry for task in group for entry in task.inputs)
     return TaskBatch(compiles=compiles, plan=first.details.get("plan", ""), inputs=inputs, **common)

@@ -18,18 +18,13 @@ from cache.stores.packs import Places
 from farm.coordination.batches import assignments_of, group_tasks
 from farm.coordination.job_history import FinishedAssignment
 from farm.coordination.models import Models
-from farm.coordination.queueing.queue import LEASE_SECONDS, TASKS_PER_QUANTUM, TaskQueue, back_off
+from farm.coordination.pacing import MAX_TASKS_IN_A_ROUND, Pace, pace_for
+from farm.coordination.queueing.queue import LEASE_SECONDS, TaskQueue, back_off
 from farm.coordination.queueing.tasks import Task
 from farm.coordination.recorder import Recorder
 from workers.pools.pool import Pool
 from workers.spec.messages import Report
 
-# Each worker is handed this many seconds of work ahead, within these numbers of assignments. More makes larger
-# transactions, and less lets an urgent job in sooner.
-_AHEAD_SECONDS = 0.6
-_LEAST_AHEAD, _MOST_AHEAD = 2, 6
-# A call through Ray costs a millisecond, so quick batches are bundled into an assignment of about this length.
-_BUNDLE_SECONDS, _LARGEST_BUNDLE = 0.08, 24
 # During an outage, the pause between claims grows up to this length.
 _LONGEST_PAUSE_SECONDS = 4
 # A server waits this long for a full store, since eviction or another program may make room. After that, each failed
@@ -44,14 +39,6 @@ class _InFlight:
     tasks: Sequence[Task]
     claimed_at: float
     places: Places
-
-
-@dataclass(frozen=True)
-class _WaterMarks:
-    """Bounds on the assignments in flight. While their number falls from high to low, reports collect unrecorded."""
-
-    low: int
-    high: int
 
 
 class Dispatcher:
@@ -85,7 +72,7 @@ class Dispatcher:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Empty):
             # The wait lasts until the pool is down to its low mark, so that one transaction records many reports.
-            awaited_reports = max(len(self._in_flight) - self._water_marks().low, 1)
+            awaited_reports = max(len(self._in_flight) - self._pace.low, 1)
             for _ in range(awaited_reports):
                 has_new_tasks = self._wakeups.get(timeout=max(deadline - time.monotonic(), 0)) is None
                 if has_new_tasks and self._has_room():
@@ -104,17 +91,12 @@ class Dispatcher:
             with self._cache.database.writing() as connection:
                 self._queue.release(connection)
 
-    def _water_marks(self) -> _WaterMarks:
-        assignments_ahead = math.ceil(_AHEAD_SECONDS / self._seconds_per_source / self._bundle_size())
-        per_worker = min(max(assignments_ahead, _LEAST_AHEAD), _MOST_AHEAD)
-        return _WaterMarks(low=math.ceil(per_worker / 3) * self._pool.size, high=per_worker * self._pool.size)
-
-    def _bundle_size(self) -> int:
-        """Return the most batches that one assignment should hold, given how long a source has been taking."""
-        return min(max(int(_BUNDLE_SECONDS / self._seconds_per_source), 1), _LARGEST_BUNDLE)
+    @property
+    def _pace(self) -> Pace:
+        return pace_for(self._pool.size, self._seconds_per_source)
 
     def _has_room(self) -> bool:
-        return bool(self._pool.size) and len(self._in_flight) <= self._water_marks().low
+        return bool(self._pool.size) and len(self._in_flight) <= self._pace.low
 
     def _renew_leases(self) -> None:
         if self._in_flight and time.monotonic() - self._renewed_at > LEASE_SECONDS / 4:
@@ -130,15 +112,16 @@ class Dispatcher:
             with self._cache.database.reading() as connection:
                 if not self._queue.has_work(connection):
                     return
-        room = self._water_marks().high - busy
-        # `room` counts assignments. A batch is guessed to hold a quantum of tasks.
-        claimed = self._claim(room * self._bundle_size() * TASKS_PER_QUANTUM)
+        pace = self._pace
+        # The pool may have shrunk since it was found to have room.
+        room = max(pace.high - busy, 1)
+        claimed = self._claim(min(room * pace.tasks_per_assignment, MAX_TASKS_IN_A_ROUND))
         claimed_at = self._cache.clock()
         groups = self._group(claimed, idle_workers=self._pool.size - busy)
         # A small claim is spread over all the room, so that no worker idles while another has a full bundle.
-        groups_per_bundle = min(max(math.ceil(len(groups) / room), 1), self._bundle_size())
+        groups_per_bundle = min(max(math.ceil(len(groups) / room), 1), pace.bundle_size)
         bundles = list(batches(groups, groups_per_bundle))
-        for bundle, assignment in zip(bundles, assignments_of(self._cache, bundles), strict=True):
+        for bundle, assignment in zip(bundles, assignments_of(self._cache, bundles, pace.max_seconds), strict=True):
             future = self._pool.assign(assignment)
             self._in_flight[future] = _InFlight(
                 [task for group in bundle for task in group], claimed_at, assignment.places
@@ -198,8 +181,8 @@ class Dispatcher:
     def _learn_from(self, finished: Sequence[FinishedAssignment]) -> None:
         """Update the average time for a source, and back off if every report tells of an outage."""
         for each in finished:
-            if not each.report.setback:
-                seconds = max(each.report.seconds / len({task.source for task in each.tasks}), 1e-4)
+            if attempted := each.tasks[: len(each.report.results)]:
+                seconds = max(each.report.seconds / len({task.source for task in attempted}), 1e-4)
                 self._seconds_per_source += (seconds - self._seconds_per_source) / 8
         if all(each.report.setback == "outage" for each in finished):
             # Without a pause, the whole queue would be fed to a store that is down.

@@ -1,6 +1,6 @@
 """The events that a coordinator reports. The server turns them into metrics and the dashboard's charts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cache.removal import Removed
 
@@ -11,8 +11,8 @@ class Observer:
     def shards_ended(self, state: str, count: int) -> None:
         """Shards have ended as `hit`, `compiled`, `failed` or `cancelled`."""
 
-    def compiled(self, stage_seconds: Mapping[str, float]) -> None:
-        """One task has been compiled, and its stages took these times."""
+    def compiled(self, timings: Sequence[Mapping[str, float]]) -> None:
+        """Tasks have been compiled. Each item has the seconds of one task's stages."""
 
     def time_saved(self, seconds: float) -> None:
         """Shards have hit entries that took this long to compile."""

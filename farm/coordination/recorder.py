@@ -49,6 +49,8 @@ class _Outcomes:
     written: dict[str, tuple[Task, list[WrittenEntry]]] = field(default_factory=dict)
     # These are the members of the packs that were written.
     places: list[Places] = field(default_factory=list)
+    # The worker ran out of time before it began these.
+    unattempted: list[Task] = field(default_factory=list)
     # These pieces of models have lost their plans.
     unplanned: list[Task] = field(default_factory=list)
     # These are the stage times of each thing that was compiled.
@@ -65,8 +67,9 @@ class _Outcomes:
         self.places.append(report.places)
         if report.setback:
             self.setbacks[report.setback, _fault(report.reason)] += tasks
-        # A report of a setback has no results.
-        for task, result in zip(tasks, report.results, strict=not report.setback):
+            return
+        self.unattempted += tasks[len(report.results) :]
+        for task, result in zip(tasks, report.results, strict=False):
             if result.entries:
                 provenance, entries = _provenance(task, result, report.worker), result.entries
                 written = [
@@ -136,14 +139,14 @@ class Recorder:
             if self._history:
                 self._history.note_hits(connection, hits)
             self._queue.make_assemblies(connection, planned)
+            self._queue.give_back(connection, outcomes.unattempted)
             self._queue.drop(connection, outcomes.unplanned)
             DIAGNOSTICS.remember(connection, diagnostics, self._cache.clock())
             self._queue.fail(connection, outcomes.source_failures, this_source_only=True)
             self._queue.fail(connection, outcomes.failures, this_source_only=False)
             for (kind, failure), tasks in outcomes.setbacks.items():
                 self._queue.set_back(connection, tasks, kind, failure)
-        for stage_seconds in outcomes.timings:
-            self._observer.compiled(stage_seconds)
+        self._observer.compiled(outcomes.timings)
         for (kind, failure), tasks in outcomes.setbacks.items():
             self._observer.set_back(kind, len(tasks))
             if self._waits_out_faults:

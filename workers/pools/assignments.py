@@ -65,6 +65,8 @@ def _compile_and_upload(assignment: Assignment, send: Callable[[SourceRequest], 
                 results += _run_batch(store, batch, fetched, send, uploads)
             except Lost as lost:
                 results += [Result(failure=lost.failure, lost=lost.digests)] * len(batch.parts)
+            if time.perf_counter() - started > assignment.max_seconds:
+                break
         places = write_objects(store, uploads.blobs, uploads.records)
     except CacheError as error:
         is_outage, is_disk_full = isinstance(error, Outage), isinstance(error, DiskFull)

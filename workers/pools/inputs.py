@@ -8,6 +8,7 @@ from cachetools import LRUCache, cached
 
 from cache.keys import digest_of
 from cache.records import Entry
+from cache.stores.packs import pack_name
 from cache.stores.store import Store, blob_name
 from cache.stores.unpacking import UnpackingStore
 from cache.stores.urls import open_store
@@ -25,6 +26,7 @@ from workers.spec.messages import (
 )
 from workers.spec.plans import Plan
 
+_PAGE_BYTES, _KEPT_PAGES = 2**18, 32
 _LOST_PIECE = Failure(kind="fault", stage=PIECE_FETCH, message="a piece of a model has left the cache")
 _LOST_FILE = lost_source("a file that the source includes is missing or damaged")
 _NOTHING: Mapping[str, bytes] = MappingProxyType({})
@@ -54,12 +56,31 @@ def store_of(assignment: Assignment) -> Store:
 
 
 def fetch_packed_sources(store: Store, assignment: Assignment) -> dict[str, bytes]:
-    """Read the small sources and their files, by name, for all the batches at once. A job's mostly share a pack."""
+    """Read the small sources and their files, by name, for all the batches.
+
+    A job's sources lie in a pack in the order in which they are built. So the pack is read in pages, and the page that
+    one assignment needed mostly serves this worker's next ones too.
+    """
     if not assignment.places:
         return {}
     compiled = (batch for batch in assignment.batches if batch.step not in ("bind", *PIECE_STEPS))
     names = {blob_name(digest) for batch in compiled for digest in (batch.source, *_files(batch))}
-    return store.get_many(names & assignment.places.keys())
+
+    def read(name: str) -> bytes:
+        pack, offset, size = assignment.places[name]
+        numbers = range(offset // _PAGE_BYTES, (offset + size - 1) // _PAGE_BYTES + 1)
+        start = offset % _PAGE_BYTES
+        return b"".join(_page(store, pack, number) for number in numbers)[start : start + size]
+
+    in_order = sorted(names & assignment.places.keys(), key=assignment.places.__getitem__)
+    # One that came back wrong is left out. It is then read again alone, in case the fault has passed.
+    return {name: data for name in in_order if blob_name(digest_of(data := read(name))) == name}
+
+
+@cached(LRUCache(_KEPT_PAGES), key=lambda store, pack, number: (pack, number), lock=threading.Lock())
+def _page(store: Store, pack: str, number: int) -> bytes:
+    """A pack never changes, and no other has its id, so a page that is kept cannot go stale."""
+    return store.get_range(pack_name(pack), number * _PAGE_BYTES, _PAGE_BYTES) or b""
 
 
 def request_for(store: Store, batch: TaskBatch, fetched: Mapping[str, bytes]) -> SourceRequest:

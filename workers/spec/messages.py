@@ -7,9 +7,12 @@ An assignment and its report name blobs in the store. A source request and its r
 changing any field, raise `VERSION` in `workers/pools/ray/protocol.py`.
 """
 
+import functools
+import math
 from typing import Any, Literal, Self
 
 import msgpack
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from cache.records import Entry
@@ -37,17 +40,57 @@ Step = Literal["whole", "plan", "plan_only", "weights", "kernel", "host", "assem
 PIECE_STEPS = ("kernel", "host", "assembly")
 
 
+# These are the codes of the msgpack extensions.
+_OPTIONS, _ENTRY = range(2)
+
+
+class _Identity:
+    """Makes options a memo's key by their identity, which is much quicker than comparing their thirty fields."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def __hash__(self) -> int:
+        return id(self.options)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.options is self.options
+
+
+# Checking options takes longer than all the rest of a message, and a job's tasks share a few sets of them. So they
+# travel as a msgpack extension, and each process packs or checks a set only once.
+@functools.lru_cache(maxsize=64)
+def _packed_options(given: _Identity) -> msgpack.ExtType:
+    return msgpack.ExtType(_OPTIONS, msgpack.packb(given.options.model_dump()))
+
+
+@functools.lru_cache(maxsize=64)
+def _unpacked_options(data: bytes) -> Options:
+    return Options.model_validate(msgpack.unpackb(data))
+
+
+def _packable(value: object) -> object:
+    # An entry is JSON by nature, and orjson reads its metadata three times as fast as msgpack does.
+    if isinstance(value, Entry):
+        return msgpack.ExtType(_ENTRY, orjson.dumps(value))
+    return _packed_options(_Identity(value)) if isinstance(value, Options) else vars(value)
+
+
+def _unpacked(code: int, data: bytes) -> Entry | Options:
+    return Entry(**orjson.loads(data)) if code == _ENTRY else _unpacked_options(data)
+
+
 class Message(BaseModel):
     """An immutable value that travels as msgpack."""
 
     model_config = ConfigDict(frozen=True)
 
     def pack(self) -> bytes:
-        return bytes(msgpack.packb(self.model_dump()))
+        return bytes(msgpack.packb(self, default=_packable))
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        return cls.model_validate(msgpack.unpackb(data))
+        return cls.model_validate(msgpack.unpackb(data, ext_hook=_unpacked))
 
 
 class Failure(Message):
@@ -245,6 +288,8 @@ class Assignment(Message):
 
     store: str
     batches: tuple[TaskBatch, ...]
+    # The worker begins no further batch after this long, in case they take much longer than the coordinator expected.
+    max_seconds: float = math.inf
     # A worker has no index, so this says where to find those of its inputs that are in packs.
     places: dict[str, Place] = {}
 
@@ -274,7 +319,7 @@ SetbackKind = Literal["outage", "refusal", "loss", "eviction", "crash"]
 
 
 class Report(Message):
-    """The answer to an `Assignment`: a result for each task, or one setback for them all."""
+    """The answer to an `Assignment`: a result for each task that was attempted, or one setback for them all."""
 
     results: tuple[Result, ...] = ()
     # These are the members of the packs that the worker has written.

@@ -20,12 +20,12 @@ def parts_of(ir: str, target: str, options: str) -> dict[str, str]:
     JSON. The kernel's name and folder are not parts, except that a link's options hold the C identifier that is made
     from the name.
     """
-    return {
-        "ir": ir,
-        "options": digest_of(options.encode()),
-        "target": target,
-        "toolchain": _toolchain(target, options),
-    }
+    return {"ir": ir, **_settings_parts(target, options)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _settings_parts(target: str, options: str) -> Mapping[str, str]:
+    return {"options": digest_of(options.encode()), "target": target, "toolchain": _toolchain(target, options)}
 
 
 def _toolchain(target: str, options: str) -> str:

@@ -7,6 +7,7 @@ cancelling one of them harms no other. The pieces of a model run when a shard th
 A coordinator claims a task by taking a lease on it, which it renews until it has recorded the result.
 """
 
+import itertools
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -152,6 +153,11 @@ class TaskQueue:
         """Give up all of this coordinator's leases."""
         connection.execute(update(tasks).where(tasks.c.leased_by == self._holder).values(_UNLEASED))
 
+    def give_back(self, connection: Connection, unattempted: Sequence[Task]) -> None:
+        """Give up the leases of these tasks, which keep their places in line."""
+        if unattempted:
+            connection.execute(update(tasks).where(self._holds([task.key for task in unattempted])).values(_UNLEASED))
+
     def succeed(self, connection: Connection, done: Collection[Task]) -> list[str]:
         """End the shards that wait on these tasks. Return a key for each of them that counts as a hit.
 
@@ -227,8 +233,8 @@ class TaskQueue:
         """Lease the tasks at the head of one job's line. Also return whether they were its last ready ones."""
         keys, is_drained = head_of_line(connection, job, share, now)
         lease = {"holder": self._holder, "job": job, "until": now + LEASE_SECONDS}
-        rows = connection.execute(_LEASE, {**as_parameter(keys), **lease})
-        leased = {row.key: Task(*row) for row in rows}
+        rows = connection.execute(_LEASE, {**as_parameter(keys), **lease}).all()
+        leased = {task.key: task for task in itertools.starmap(Task, rows)}
         return [leased[key] for key in keys], is_drained
 
     def _note_failed_pieces(self, connection: Connection, failures: Mapping[str, Mapping[str, Any]]) -> None:
@@ -242,7 +248,7 @@ class TaskQueue:
         update_rows(connection, tasks, [{"key": key, "details": each} for key, each in details.items()])
 
     def _waiters(self, connection: Connection, keys: Collection[str]) -> list[_Waiter]:
-        return list(map(_Waiter._make, connection.execute(_WAITERS, as_parameter(keys))))
+        return list(map(_Waiter._make, connection.execute(_WAITERS, as_parameter(keys)).all()))
 
     def _end(self, connection: Connection, endings: Sequence[_Ending]) -> None:
         rows = [

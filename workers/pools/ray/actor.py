@@ -3,12 +3,13 @@
 The compiler runs in a child of the actor, so a crash costs a fork and not a new actor, and its signal is known.
 """
 
+import gc
 from typing import Any
 
 from cache.stores.marker import store_id
 from cache.stores.urls import open_store
 from workers.pools.assignments import process_name, run_assignment
-from workers.pools.ray.protocol import VERSION, RayOptions
+from workers.pools.ray.protocol import VERSION, RayOptions, Tally
 from workers.sandbox.fork_client import ForkServer
 from workers.sandbox.guard import GuardedCompiler
 from workers.spec.messages import Assignment, SourceRequest
@@ -40,10 +41,15 @@ class CompileActor:
         self._compiler = GuardedCompiler(server, options.limits)
         # The empty request compiles nothing. It forks the process, and returns when the compiler has been imported.
         reply = self._compiler.run(SourceRequest(source=b""))
+        # Garbage collection need not walk Ray's imports again, nor run for each report that is about to be freed.
+        gc.freeze()
+        gc.set_threshold(50_000)
         return seen_store_id, reply.peak_memory
 
-    def run_assignment(self, assignment: bytes) -> bytes:
-        return run_assignment(Assignment.unpack(assignment), self._compiler.run).pack()
+    def run_assignment(self, assignment: bytes) -> tuple[bytes, bytes]:
+        """Return the report and its tally."""
+        report = run_assignment(Assignment.unpack(assignment), self._compiler.run)
+        return report.pack(), Tally.of(report).pack()
 
     def compile(self, request: bytes) -> bytes:
         """Compile a request and send the bytes back, for a store that only the server's machine can reach."""

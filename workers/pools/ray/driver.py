@@ -5,6 +5,7 @@ times a second. HOME is a private temporary folder here, which the driver remove
 """
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ import msgpack
 
 from workers.pools.ray import cluster
 from workers.pools.ray.protocol import ASSIGN, ERROR, REPORT, STATE, RayOptions
+from workers.pools.ray.worker_handle import QueuedAssignment
 from workers.pools.ray.worker_set import WorkerSet
 from workers.sandbox import descendants
 
@@ -28,6 +30,7 @@ _LEAVE_SECONDS = 5
 
 
 def main(descriptor: str, options_json: str) -> None:
+    gc.set_threshold(50_000)
     os.set_inheritable(int(descriptor), False)
     descendants.adopt_orphans()
     descendants.wake_without_parent()
@@ -77,8 +80,7 @@ class _Driver:
             while True:
                 kind, *fields = msgpack.unpackb(self._connection.recv_bytes())
                 if kind == ASSIGN:
-                    assignment_id, packed = fields
-                    self._workers.assignments.put((assignment_id, packed))
+                    self._workers.assignments.put(QueuedAssignment(*fields))
                 else:
                     # The only other kind of frame is BACKLOG.
                     self._workers.backlog = fields[0]

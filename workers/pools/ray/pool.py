@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 
+from cache.keys import key_of
 from workers.pools.pool import Node, Worker
 from workers.pools.ray.driver_process import DriverProcess
 from workers.pools.ray.protocol import ASSIGN, BACKLOG, REPORT, ClusterState, RayOptions
@@ -70,7 +71,7 @@ class RayPool:
                 return future
             driver, assignment_id = self._driver, next(self._assignment_ids)
             self._waiting[assignment_id] = future
-        driver.send(ASSIGN, assignment_id, assignment.pack())
+        driver.send(ASSIGN, assignment_id, assignment.pack(), list(map(key_of, assignment.batches[0].parts)))
         return future
 
     def show_backlog(self, shards: int) -> None:

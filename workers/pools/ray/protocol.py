@@ -1,12 +1,15 @@
 """The messages between the server, Ray's driver and the actors."""
 
+from typing import Self
+
 from workers.pools.pool import Node, Worker
 from workers.sandbox.fork_client import COMPILER
-from workers.spec.messages import Limits, Message
+from workers.spec.messages import Limits, Message, Report
 
 # Raise this when any message changes. A worker of another version is refused.
 VERSION = 9
-# The server sends the driver these frames, as msgpack lists: [ASSIGN, id, Assignment] and [BACKLOG, shards].
+# The server sends the driver these frames, as msgpack lists: [BACKLOG, shards], and
+# [ASSIGN, id, Assignment, the keys of its first batch].
 ASSIGN, BACKLOG = "assign", "backlog"
 # The driver sends back [REPORT, the assignment's id, Report], [STATE, ClusterState] and, if it fails, [ERROR, reason].
 REPORT, STATE, ERROR = "report", "state", "error"
@@ -24,6 +27,27 @@ class RayOptions(Message):
     store: str
     store_id: str
     compiler: str = COMPILER
+
+
+class Tally(Message):
+    """What the driver needs to know of a report, which it passes on without unpacking."""
+
+    is_loss: bool
+    compiled: int
+    crashes: int
+    memory: int
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        # A shard's entry is the only kind with no namespace, and one that was only given weights took no time.
+        built = [each for each in report.results if each.entries and "namespace" not in each.entries[0].parts]
+        crashed = [each for each in report.results if each.failure and each.failure.kind == "crash"]
+        return cls(
+            is_loss=report.setback == "loss",
+            compiled=sum(each.seconds > 0 for each in built),
+            crashes=len(crashed) + report.retried_crashes,
+            memory=report.results[-1].peak_memory if report.results else 0,
+        )
 
 
 class ClusterState(Message):

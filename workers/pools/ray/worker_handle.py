@@ -9,11 +9,10 @@ A running handle has a thread, which creates the actor, checks that it matches t
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgpack
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -22,7 +21,7 @@ from cache.stores.urls import open_store
 from workers.pools.assignments import run_assignment
 from workers.pools.pool import Worker
 from workers.pools.ray.actor import CompileActor
-from workers.pools.ray.protocol import VERSION, RayOptions
+from workers.pools.ray.protocol import VERSION, RayOptions, Tally
 from workers.sandbox.stalls import Timer
 from workers.spec.messages import Assignment, Reply, Report, SourceRequest
 from workers.spec.toolchain import installation
@@ -36,12 +35,20 @@ _RESTART_SECONDS = {"resting": 0, "failed": 3, "refused": 60}
 # The second thread answers pings while the first compiles.
 _ACTOR = ray.remote(num_cpus=1, max_concurrency=2)(CompileActor)
 
+
+class QueuedAssignment(NamedTuple):
+    id: int
+    packed: bytes
+    # These are the keys of its first batch, which a busy worker is shown to be building.
+    first_keys: Sequence[str]
+
+
 # Assignments come in through a queue that all handles share, and reports go out through a function. Both are packed,
 # and go with the assignment's id.
-AssignmentQueue = SimpleQueue[tuple[int, bytes]]
+AssignmentQueue = SimpleQueue[QueuedAssignment]
 ReportSink = Callable[[int, bytes], None]
 # This ends whichever handle takes it from the queue. So `stop` works only when it is called on all the handles.
-_STOP = (-1, b"")
+_STOP = QueuedAssignment(-1, b"", ())
 
 
 class _Refused(Exception):
@@ -68,18 +75,7 @@ class WorkerHandle:
         # them.
         self._uses_store = not options.address or open_store(options.store).is_remote
         self._actor: Any = None
-        self._assignment = b""
         self._is_gone = False
-
-    def describe(self) -> Worker:
-        """Return the worker's state. A busy one lists the keys of its assignment's first batch, and no others.
-
-        They are computed here, and not as each assignment arrives, so that most assignments never pay for it.
-        """
-        if (worker := self.worker).state != "busy":
-            return worker
-        first_batch = msgpack.unpackb(self._assignment)["batches"][0]
-        return worker.model_copy(update={"building": tuple(map(key_of, first_batch["parts"]))})
 
     def start(self) -> None:
         self.is_running = True
@@ -116,7 +112,7 @@ class WorkerHandle:
             state, problem = "refused", str(refusal)
         except Exception as error:
             state, problem = "failed", _short_message(error)
-        self._update(name=self._host, state=state, problem=problem, memory=None)
+        self._update(name=self._host, state=state, problem=problem, memory=None, building=())
         with contextlib.suppress(Exception):
             ray.kill(self._actor)
         self.restart_at = time.monotonic() + _RESTART_SECONDS[state]
@@ -143,32 +139,29 @@ class WorkerHandle:
         last_busy = time.monotonic()
         while not self._is_gone:
             try:
-                assignment_id, assignment = self._assignments.get(timeout=_PING_SECONDS)
+                assignment = self._assignments.get(timeout=_PING_SECONDS)
             except Empty:
                 if self._options.address and time.monotonic() - last_busy > self._options.idle_seconds:
                     return
                 if not self._is_alive():
                     return
                 continue
-            if (assignment_id, assignment) == _STOP:
+            if assignment is _STOP:
                 return
-            self._assignment = assignment
-            self._update(state="busy")
+            self._update(state="busy", building=tuple(assignment.first_keys))
             try:
-                packed = self._run_assignment(assignment)
+                report, tally = self._run_assignment(assignment.packed)
             except Exception as error:
                 reason = f"the worker {self.worker.name} was lost: {_short_message(error)}"
-                self._send_report(assignment_id, Report(setback="loss", reason=reason).pack())
+                self._send_report(assignment.id, Report(setback="loss", reason=reason).pack())
                 self._note_loss(error)
                 return
-            self._send_report(assignment_id, packed)
-            # The server validates the report. Only a few counts are needed here.
-            report = msgpack.unpackb(packed)
-            if report["setback"] == "loss":
+            self._send_report(assignment.id, report)
+            if tally.is_loss:
                 # The actor lives but cannot compile, as after an upgrade on its node. A new one is checked afresh.
                 self._update(losses=self.worker.losses + 1)
                 return
-            self._count_results(report["results"], report["retried_crashes"])
+            self._count(tally)
             last_busy = time.monotonic()
 
     def _is_alive(self) -> bool:
@@ -205,26 +198,26 @@ class WorkerHandle:
                 return
         raise _Unresponsive(f"it did not answer for {_SILENCE_SECONDS} s")
 
-    def _count_results(self, results: list[dict[str, Any]], retried_crashes: int) -> None:
-        failures = [result["failure"]["kind"] for result in results if result["failure"]]
-        # A shard's entry is the only kind with no namespace, and one that was only given weights took no time.
-        built = [each for each in results if each["entries"] and "namespace" not in each["entries"][0]["parts"]]
+    def _count(self, tally: Tally) -> None:
         self._update(
             state="idle",
-            compiled=self.worker.compiled + sum(result["seconds"] > 0 for result in built),
-            crashes=self.worker.crashes + failures.count("crash") + retried_crashes,
-            memory=(results and results[-1]["peak_memory"]) or self.worker.memory,
+            building=(),
+            compiled=self.worker.compiled + tally.compiled,
+            crashes=self.worker.crashes + tally.crashes,
+            memory=tally.memory or self.worker.memory,
         )
 
-    def _run_assignment(self, assignment: bytes) -> bytes:
+    def _run_assignment(self, assignment: bytes) -> tuple[bytes, Tally]:
         """Return the packed report. If the actor cannot reach the store, the driver does all but the compiling."""
         if self._uses_store:
-            return bytes(self._result_of(self._actor.run_assignment.remote(assignment)))
+            packed, tally = self._result_of(self._actor.run_assignment.remote(assignment))
+            return packed, Tally.unpack(tally)
 
         def send(request: SourceRequest) -> Reply:
             return Reply.unpack(self._result_of(self._actor.compile.remote(request.pack())))
 
-        return run_assignment(Assignment.unpack(assignment), send, self.worker.name).pack()
+        report = run_assignment(Assignment.unpack(assignment), send, self.worker.name)
+        return report.pack(), Tally.of(report)
 
 
 def _short_message(error: Exception) -> str:

@@ -47,7 +47,7 @@ class WorkerSet:
         if is_cluster:
             self.request_cpus(wanted)
         self._start_handles(wanted if is_cluster else self._options.workers)
-        workers = tuple(handle.describe() for handle in self._handles.values())
+        workers = tuple(handle.worker for handle in self._handles.values())
         if not any(worker.is_ready for worker in workers):
             self._report_queued_as_outages()
         return ClusterState(nodes=nodes, workers=workers)
@@ -91,8 +91,8 @@ class WorkerSet:
         """Report every queued assignment as an outage, so that a server which has workers can take its tasks."""
         with contextlib.suppress(Empty):
             while True:
-                assignment_id, _ = self.assignments.get_nowait()
-                self._send_report(assignment_id, Report(setback="outage", reason="no worker is ready").pack())
+                queued = self.assignments.get_nowait()
+                self._send_report(queued.id, Report(setback="outage", reason="no worker is ready").pack())
 
 
 def _node_from(node: dict[str, Any]) -> Node:

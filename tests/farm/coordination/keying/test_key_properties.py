@@ -12,6 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from farm.build.embedded_farm import EmbeddedFarm
+from farm.coordination.keying import parts
 from farm.project.manifest import read_manifest
 from farm.spec.locations import Locations
 from tests.support import function
@@ -165,6 +166,8 @@ def test_each_tool_that_a_target_uses_changes_its_key(key, program, target, vers
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(toolchain, "toolchain_of", lambda target, tool=tool, **_: tools | {tool: version})
             toolchain.toolchain_digest.cache_clear()
+            parts._settings_parts.cache_clear()
             keys.append(key(source, target, {}))
         toolchain.toolchain_digest.cache_clear()
+        parts._settings_parts.cache_clear()
     assert len(set(keys)) == len(tools) + 1
