@@ -4,6 +4,7 @@ import hashlib
 import os
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import verdict
@@ -23,6 +24,12 @@ class LargeFile:
                 file.write(piece)
                 self._hasher.update(piece)
 
+    def warm_memory(self) -> None:
+        """Use and free more page cache than an upload needs, since a virtual machine is slow to hand out idle pages."""
+        with tempfile.TemporaryFile(dir=self.path.parent) as file:
+            for _ in range(1200):
+                file.write(bytes(_MIB))
+
     def renew(self) -> str:
         """Give the file a new last MiB, so that no server has it yet, and return its digest."""
         (hasher := self._hasher.copy()).update(piece := os.urandom(_MIB))
@@ -37,7 +44,6 @@ def beside_nginx(sites: Sites, file: LargeFile, home: Path) -> list[bool]:
 
     def one_round(name: str) -> tuple[float, float]:
         times = _up_and_down(targets[name], file, digest := file.renew())
-        # The pages that this frees are there for the next server, so that all find the page cache in the same state.
         (home / ("uploaded" if name == "nginx" else "blobs") / digest[:2] / digest).unlink()
         return times
 
@@ -70,10 +76,13 @@ def _up_and_down(target: Target, file: LargeFile, digest: str) -> tuple[float, f
     curl.append(target.url + target.path_of(digest))
 
     def timed(*options: object) -> float:
-        os.sync()
         return float(subprocess.check_output([*curl, "-o", os.devnull, "-w", "%{time_total}", *map(str, options)]))
 
-    times = timed("-T", file.path), timed()
+    os.sync()
+    file.warm_memory()
+    up = timed("-T", file.path)
+    os.sync()
+    down = timed()
     with subprocess.Popen(curl, stdout=subprocess.PIPE) as download:
         assert hashlib.file_digest(download.stdout, "sha256").hexdigest() == digest
-    return times
+    return up, down

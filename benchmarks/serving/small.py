@@ -63,6 +63,9 @@ def spread_gets(sites: Sites, digests: Sequence[str], home: Path) -> bool:
             index.execute("UPDATE entries SET last_used_at = ?", [time.time() - 3600])
         return target.get(digests)
 
+    # Otherwise the first server would read the files from the disk for the others.
+    for digest in digests:
+        (home / "blobs" / digest[:2] / digest).read_bytes()
     return _beside_nginx(f"GETs over {len(digests):,} blobs", in_turns("spread", targets_of(sites), load), 0.4)
 
 
