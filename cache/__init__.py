@@ -2,4 +2,5 @@
 
 A blob is a byte string named by its SHA-256. An entry maps a key to the blobs of one result. Start with `Cache` in
 `entries.py`, which joins `stores/` and `index/`. `maintenance/` evicts, purges, verifies and reindexes.
+`blob_service/` moves blobs for a server.
 """

@@ -1,7 +1,8 @@
 """The HTTP server and its REST routes. A request passes through these modules in order:
 
     connection_limits -> connection -> middleware (with access) -> app -> routes/
+                                   \\-> blob_server (with access) -> a route for blobs -> blob_transfer, hot_blobs
 
-Start at `app`. `request_models` and `json_bodies` read request bodies, `blob_transfer`, `downloads` and `hot_blobs`
-move blobs, and `problems` formats errors.
+Start at `app`. `exchanges` has the requests and replies of the second line. `request_models` and `json_bodies` read
+request bodies, and `problems` formats errors.
 """
