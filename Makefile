@@ -20,7 +20,7 @@ test: $(READY) native
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-large: $(READY) native
-	tests/install-programs bazel:bazel
+	tests/install-programs bazel:bazel nginx:nginx
 	$(BIN)/pytest -m large
 
 # The oldest release of JAX of the last six months, and the newest. They need Python 3.12 or later.

@@ -126,9 +126,12 @@ class CallLimiter:
             self.connections.release_file(call)
 
     async def reserve(self, call: LimitedCall, size: int) -> None:
-        """Wait until the call may use this many bytes. It first gives up what it had, so no two wait for each other."""
-        self._release(call)
-        if size > SMALL_BYTES:
+        """Wait until the call may use this many bytes in all."""
+        if size <= self._reserved[call]:
+            self._release(call, keeping=size if size > SMALL_BYTES else 0)
+        elif size > SMALL_BYTES:
+            # The call first gives up what it had, so that no two wait for each other.
+            self._release(call)
             size = min(size, _RESERVABLE_BYTES)
             async with self._queue:
                 while self._free_bytes < size:
@@ -150,8 +153,8 @@ class CallLimiter:
                     if (call.stalled_seconds() or 0) > (_STALL_SECONDS_WHEN_FULL if is_in_the_way else _STALL_SECONDS):
                         call.give_up()
 
-    def _release(self, call: LimitedCall) -> None:
-        if size := self._reserved[call]:
+    def _release(self, call: LimitedCall, keeping: int = 0) -> None:
+        if size := self._reserved[call] - keeping:
             self._free_bytes += size
-            self._reserved[call] = 0
+            self._reserved[call] = keeping
             self._has_freed.set()

@@ -50,7 +50,7 @@ class ContentAddressableStorage:
 
     async def batch_update(self, call: Call) -> None:
         # Clients send many full batches at once. Reserving first makes the rest wait on the client's side.
-        await call.reserve(USUAL_MESSAGE_BYTES)
+        await call.reserve(2 * USUAL_MESSAGE_BYTES)
         request = await call.request(reapi.BatchUpdateBlobsRequest)
         _check_batch(request.digest_function, len(request.requests))
         total = _total_size(item.digest for item in request.requests)

@@ -1,10 +1,12 @@
 """Which addresses the product reaches for."""
 
+import contextlib
 import re
 
 import pytest
 
 from tests.support import ADD, farm_command, need_program, scalings, write_project
+from tests.support.grpc_client import GrpcClient, resource
 from tests.support.services import free_port
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -29,6 +31,9 @@ def test_the_server_talks_only_to_loopback(start_server, tmp_path, request, setu
         environment = cluster.environment
     server = start_server(*arguments, under=strace(tmp_path / "calls"), **environment)
     assert server.client.wait(server.client.submit(scalings([1]), "sm_80, gfx942")).state == "succeeded"
+    with contextlib.closing(GrpcClient(server.url)) as bazel:
+        bazel.put(b"a file")
+        assert bazel.read(resource(b"a file")) == b"a file"
     server.close()
     assert {"127.0.0.1"} <= addresses_in(tmp_path / "calls") <= LOOPBACK
 

@@ -10,7 +10,7 @@ import pytest
 
 from api.grpc_cache.compression import zstd
 from api.protocols import reapi
-from tests.support import blob_path, files_under, sha256, wait_until
+from tests.support import blob_path, files_under, rows, sha256, wait_until
 from tests.support.grpc_client import GrpcClient, digest, pieces, resource, status_of
 from tests.support.server import Server
 
@@ -22,7 +22,9 @@ INVALID, NOT_FOUND = 3, 5
 def server(tmp_path_factory):
     # A sweep would change the store under a test that compares it.
     folder = tmp_path_factory.mktemp("grpc")
-    with contextlib.closing(Server(folder, "--max-blob-size", "20MiB", FARM_GC_INTERVAL="1d")) as running:
+    with contextlib.closing(
+        Server(folder, "--max-blob-size", "20MiB", FARM_GC_INTERVAL="1d", FARM_GRACE="1s")
+    ) as running:
         yield running
 
 
@@ -53,6 +55,20 @@ def stored(server):
 def directory(files=(), directories=()):
     nodes = [[{"digest": digest(each)} for each in blobs] for blobs in (files, directories)]
     return reapi.Directory(files=nodes[0], directories=nodes[1]).SerializeToString()
+
+
+# This comes first, since any download starts a burst.
+def test_a_hit_or_a_download_lengthens_the_grace_period_of_eviction(server, client, noise):
+    def burst():
+        return rows(server.home, "SELECT value FROM facts WHERE name = 'deliveries'")
+
+    client.put(data := noise(50))
+    client.put_result(data, reapi.ActionResult(stdout_digest=digest(data)))
+    assert burst() == []
+    client.get_result(data)
+    after_hit = wait_until(burst)
+    client.read(resource(data))
+    wait_until(lambda: burst() != after_hit)
 
 
 def test_capabilities_are_those_of_a_cache_and_not_of_an_executor(client):

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import pytest
 from farm.client.transport import CHECKSUM_HEADER
 from farm.tool_caches.remote_store import RemoteStore
 from tests.support import blob_path, need_program, rows, sha256
+from tests.support.bazel import ACTIONS, BazelProject
 from tests.support.fresh_machine import JAX_COLD, JAX_WARM, run_inductor, run_jax
 from tests.support.server import Server
 from tests.support.services import free_port
@@ -100,57 +100,14 @@ def test_sccache_hits_and_is_read_only_with_a_token_that_may_only_read(server, t
     assert entries_in(server, "sccache") == held
 
 
-BAZEL_RULES = """
-def _made(context):
-    file = context.actions.declare_file(context.attr.name)
-    tree = context.actions.declare_directory(context.attr.name + ".d")
-    command = "echo said; head -c $3 /dev/urandom > $1; mkdir -p $2/inner; echo $3 > $2/inner/size; touch $2/empty"
-    arguments = [file.path, tree.path, str(context.attr.bytes)]
-    context.actions.run_shell(outputs = [file, tree], command = command, arguments = arguments)
-    return [DefaultInfo(files = depset([file, tree]))]
-
-made = rule(implementation = _made, attrs = {"bytes": attr.int()})
-"""
-BAZEL_TARGETS = """
-load(":rules.bzl", "made")
-platform(name = "here")
-made(name = "small", bytes = 100)
-made(name = "large", bytes = 9000000)
-"""
-
-
 @pytest.mark.large
 def test_bazel_hits_and_builds_again_what_has_lost_a_file(server, tmp_path):
-    bazel = need_program("bazel")
-    java = Path(need_program("java")).resolve().parent.parent
-    (project := tmp_path / "project").mkdir()
-    (tools := tmp_path / "tools").mkdir()
-    for name, text in {"MODULE.bazel": "", "rules.bzl": BAZEL_RULES, "BUILD": BAZEL_TARGETS}.items():
-        (project / name).write_text(text)
-    # Bazel's own tools depend on modules from a registry on the internet, and these rules need none of them.
-    (tools / "MODULE.bazel").write_text('module(name = "bazel_tools")')
-    offline = [
-        f"--registry=file://{tools}",
-        f"--override_repository=bazel_tools={tools}",
-        "--repository_disable_download",
-    ]
-    offline += ["--host_platform=//:here", "--platforms=//:here", "--incompatible_autoload_externally="]
-
-    def build(token, *flags):
-        output = f"--output_base={tempfile.mkdtemp(dir=tmp_path)}"
-        cache = [f"--remote_cache={server.url}/bazel", f"--remote_header=Authorization=Bearer {token}", *flags]
-        # From a file, since conda-forge's launcher splits its arguments at spaces.
-        (project / ".bazelrc").write_text("".join(f"build '{flag}'\n" for flag in (*offline, *cache)))
-        said = run(bazel, output, "build", "//:small", "//:large", cwd=project, JAVA_HOME=str(java)).stderr
-        assert "WARNING: Remote Cache" not in said, said
-        hits = re.search(r"(\d+) remote cache hit|$", said)[1]
-        return int(hits or 0), [sha256((project / "bazel-bin" / name).read_bytes()) for name in ("small", "large")]
-
+    build = BazelProject(tmp_path, f"{server.url}/bazel").build
     hits, cold = build(server.writer)
-    assert (hits, build(server.reader, "--noremote_upload_local_results")) == (0, (2, cold))
+    assert (hits, build(server.reader, "--noremote_upload_local_results")) == (0, (ACTIONS, cold))
     blob_path(server.home, sha256(b"100\n")).unlink()
     hits, again = build(server.writer)
-    assert (hits, again[0] != cold[0], again[1]) == (1, True, cold[1])
+    assert (hits, again["small"] != cold["small"], again["large"]) == (ACTIONS - 1, True, cold["large"])
 
 
 TRITON_SCRIPT = """
