@@ -153,6 +153,14 @@ def _fill_disk(run, fault):
     run.await_new_results()
 
 
+def _maintain(run, fault):
+    """A sweep comes upon packs that workers have yet to report, and a purge rewrites all that have a dead member."""
+    run.note_struck(fault)
+    for arguments in (["gc"], ["purge", "--key", "0" * 64]):
+        if (done := run.cache_command(*arguments)).returncode:
+            run.complain(f"`farm cache {arguments[0]}` exited with {done.returncode}: {done.stderr[-500:]}")
+
+
 def _disturb_client(number):
     def strike(run, fault):
         """A `farm build` of two of the kernels. If an outage turns it away, it is run again, as its user would."""
@@ -211,6 +219,7 @@ KINDS = {
             for how in ("cut", "stall", "slow")
         ),
         Kind("fill-disk", 4, "store", "store", _fill_disk),
+        Kind("maintain", 4, "store", None, _maintain),
     )
 }
 

@@ -53,6 +53,12 @@ class Run:
             while self.witness.done == done and not self.witness.has_ended and not self._is_hung():
                 time.sleep(0.1)
 
+    def cache_command(self, *arguments):
+        """Run `farm cache` straight on the database and the bucket, past the relays."""
+        command = [FARM, "cache", *arguments, "--json", "--db", self.site.database, "--store", self.site.store]
+        environment = {**os.environ, **self.site.minio.environment, "FARM_HOME": str(self.site.folder / "commands")}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
     def carry_out(self, faults):
         pending = list(faults)
         while not self.witness.has_ended and not self._is_hung():
@@ -117,9 +123,7 @@ class Run:
 
     def _check_stored_bytes(self):
         """The digests are the clean build's, so it remains to hash every blob in the bucket."""
-        command = [FARM, "cache", "verify", "--json", "--db", self.site.database, "--store", self.site.store]
-        environment = {**os.environ, **self.site.minio.environment, "FARM_HOME": str(self.site.folder / "verify")}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = self.cache_command("verify")
         if done.returncode or json.loads(done.stdout)["entries"] != self.workload.entries:
             self.complain(f"`farm cache verify` did not find every entry whole: {done.stdout[:500]}{done.stderr}")
 
