@@ -3,7 +3,9 @@
 import contextlib
 import io
 import json
+import re
 
+import httpx
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -187,7 +189,27 @@ def kernel(x, y):
             "tl.inline_asm_elementwise('.incbin \"SECRET\"', '=v,v', [at], tl.int32, False, 1)",
             "not find incbin",
         ),
-        ("sm_80", "tl.inline_asm_elementwise('nonsense $0, $1;', '=r,r', [at], tl.int32, False, 1)", "nonsense"),
+        (
+            "sm_80",
+            "tl.inline_asm_elementwise('nonsense $0, $1;', '=r,r', [at], tl.int32, False, 1)",
+            r"kernel.py:8:.*nonsense",
+        ),
+        # LLVM only prints these errors, and Triton returns a binary that lacks the statement.
+        (
+            "gfx942",
+            "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=f,f', [at], tl.int32, False, 1)",
+            r"kernel.py:8:.*constraint 'f'",
+        ),
+        (
+            "sm_80",
+            "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=v,v', [at], tl.int32, False, 1)",
+            r"kernel.py:8:.*constraint 'v'",
+        ),
+        (
+            "gfx942",
+            "tl.inline_asm_elementwise('nonsense $0, $1', '=v,v', [at], tl.int32, False, 1)",
+            r"kernel.py:8:.*instruction",
+        ),
         ("sm_80", "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [at], tl.int32, False, 3)", r"kernel.py:8:"),
     ],
 )
@@ -211,6 +233,19 @@ def test_a_server_builds_the_same_bytes_for_another_folder_whatever_its_knobs(tm
         assert build_counts("build", other, *arguments) == (0, 3, 0)
     write_project(project, keys, targets, kernel=SCALE.replace("* 3", "* 5"))
     assert "the file kernel.ttir differs" in farm_command("explain", project).stdout
+
+
+@pytest.mark.large
+def test_the_dashboard_shows_the_function_s_name_and_its_dynamic_shared_memory(tmp_path):
+    kernel = "@triton.jit\ndef sum_kernel(x):\n    tl.store(x, tl.sum(tl.load(x + tl.arange(0, 1024))))\n"
+    source = write_project(tmp_path, "", kernel=kernel) / "kernel.py"
+    with contextlib.closing(Server(tmp_path)) as server, farm.Client(server.url) as client:
+        request = {"name": "k", "source": source, "options": {"signature": {"x": "*fp32"}}}
+        job = client.wait(client.submit([request], "sm_80"))
+        page = httpx.get(f"{server.url}/jobs/{job.id}/shards/0").text
+    text = " ".join(re.sub("<[^>]*>", " ", page).split())
+    # Each of four warps has one partial sum.
+    assert re.search(r"Resources sum_kernel .* Shared memory 16 B .* arguments x: \*fp32", text), text
 
 
 def test_a_client_with_another_version_is_told():

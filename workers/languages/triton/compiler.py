@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.compiler.tools.elf import check_whole
-from workers.languages.triton.errors import as_code_errors
+from workers.languages.triton.errors import as_code_errors, checking_code_generation, places_of_assembly
 from workers.languages.triton.functions import describe, launch_refusal
 from workers.languages.triton.library import GPUTarget, Language, confined, ir, knobs, make_backend
 from workers.languages.triton.literals import with_older_literals
@@ -54,6 +54,7 @@ def compile_triton(unit: Unit[Triton]) -> DeviceCode:
         context = ir.context()
         module = unit.stage("parse", "mlir", lambda: _parse(unit.files[IR_FILE], context, backend))
         facts, made = dict(vars(options)), {}
+        assembly = places_of_assembly(module) if b"inline_asm" in unit.files[IR_FILE] else []
 
         def show(value: object) -> str:
             return f"{len(value):,} bytes\n{printed.getvalue()}" if isinstance(value, bytes) else str(value)
@@ -61,7 +62,9 @@ def compile_triton(unit: Unit[Triton]) -> DeviceCode:
         for name, run in stages.items():
             if name == "cubin" and stamps_files(unit.target):
                 module = _with_stamps(module, settings.file_stamps)
-            made[name] = module = unit.stage(*_STAGES[name], functools.partial(run, module, facts), show)
+            # The stages after MLIR take text.
+            with checking_code_generation(assembly) if isinstance(module, str) else contextlib.nullcontext():
+                made[name] = module = unit.stage(*_STAGES[name], functools.partial(run, module, facts), show)
     check_whole(module, "Triton")
     function = describe(unit, facts, module, made.get("ptx"), printed.getvalue())
     # The client adds what it knows to these, to make the entry of Triton's own cache.
