@@ -1,6 +1,7 @@
 """`RemoteFarm`, which runs a build on a server."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +11,8 @@ from cache.errors import CacheError
 from farm.client.blob_files import download_file
 from farm.client.client import Client, requests_for
 from farm.client.fail_fast_transport import FailFastTransport
-from farm.errors import FarmError, FarmUnavailable
+from farm.errors import ArtifactError, FarmError, FarmUnavailable
+from farm.inspection.differences import file_diff
 from farm.shadowed_packages import own_packages
 from farm.spec.kernels import Kernel
 from farm.spec.locations import Locations
@@ -92,7 +94,20 @@ class RemoteFarm(Client):
         return self._ask_about(Lookup, "lookup", requests_for(kernels), metadata=with_metadata, check_blobs=check_blobs)
 
     def explain_misses(self, kernels: Sequence[Kernel]) -> Explanation:
-        return self._ask_about(Explanation, "explain", requests_for(kernels))
+        explanation = self._ask_about(Explanation, "explain", requests_for(kernels))
+        files = {digest: data for kernel in kernels for digest, data in kernel.files.items()}
+
+        @functools.cache
+        def diff(before: str, after: str) -> str | None:
+            with contextlib.suppress(ArtifactError):
+                return file_diff(self.blob(before), files[after])
+            return None
+
+        # Explaining uploads nothing, so the server cannot compare a header that has just been edited.
+        for cause in (cause for result in explanation.results for cause in result.causes):
+            if cause.kind == "ir" and not cause.diff and cause.before and cause.after in files:
+                cause.diff = diff(cause.before, cause.after)
+        return explanation
 
     def fetch(self, results: Sequence[ShardResult | LookupResult]) -> None:
         # This import is late because it takes longer than a warm build that writes no files.

@@ -41,6 +41,11 @@ def tool_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Ca
     ]
 
 
+def file_diff(before: bytes, after: bytes) -> str | None:
+    """Return a unified diff of two files, unless either is binary."""
+    return None if b"\0" in before + after else ir_diff(before.decode(errors="replace"), after.decode(errors="replace"))
+
+
 def ir_diff(before: str, after: str) -> str:
     """Return a unified diff of two programs, cut to what a person would read."""
     old, new = before.split("\n"), after.split("\n")

@@ -13,7 +13,7 @@ from farm.coordination.keying.canonical_forms import Canonical, CanonicalForms
 from farm.coordination.keying.keyed_shards import KeyedShard
 from farm.coordination.keying.lookup import key_specs, look_up_keyed
 from farm.coordination.last_builds import LastBuild, known_toolchains, last_builds_of
-from farm.inspection.differences import ir_diff, option_changes, tool_changes
+from farm.inspection.differences import file_diff, ir_diff, option_changes, tool_changes
 from farm.inspection.model_kernels import ModelKernels
 from farm.spec.shards import ShardSpec
 from farm.spec.status import Cause, ExplainedResult, Explanation
@@ -171,8 +171,7 @@ class BuildComparer:
 
     def _compare_files(self, before: str, after: str) -> str | None:
         with contextlib.suppress(MissingBlob):
-            old, new = (self._sources.get(each) or self._cache.read(each) for each in (before, after))
-            return None if b"\0" in old + new else ir_diff(old.decode(errors="replace"), new.decode(errors="replace"))
+            return file_diff(*(self._sources.get(each) or self._cache.read(each) for each in (before, after)))
         return None
 
     def _weight_change(self, last_key: str, source: str) -> Cause:

@@ -161,7 +161,10 @@ def _resources(all_targets: list[Build]) -> dict[str, dict[str, dict[str, Any]]]
     """Return the registers, shared memory and occupancy of each device function, by its name and then by target."""
     by_function: dict[str, dict[str, dict[str, Any]]] = {}
     for build in all_targets:
-        for function in build.functions[:_MAX_FUNCTIONS]:
+        for function in map(dict, build.functions[:_MAX_FUNCTIONS]):
+            # All of a Triton kernel's shared memory is dynamic.
+            if function["shared_memory"] is not None:
+                function["shared_memory"] += function.get("dynamic_shared_memory", 0)
             figures = (function[name] for name in ("block_size", "registers", "shared_memory"))
             is_assembled = function["registers"] is not None and function["block_size"] is not None
             occupancy = estimate_occupancy(TARGETS[build.target], *figures) if is_assembled else None

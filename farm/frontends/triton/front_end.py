@@ -31,6 +31,8 @@ from workers.spec.tuning import configs_in
 _RELEASE = "3.9."
 # These say how the file is imported, so they are the same for all targets.
 _OF_FILE = ("function", "line_info", "python_path")
+# The dashboard shows this as a shard's source.
+_SOURCE = "Triton's function {}\nIts Python stays on the client, which sends the IR that the stage `parse` shows.\n"
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class TritonFrontEnd(FrontEnd):
             traced = iter(self.trace([_Order(*shard) for each in combinations for shard in each.items()]))
         finally:
             self._tracer.close()
-        source, origin = f"Triton's function {self._function}\n".encode(), Origin(file.label, b"", others=self._others)
+        source, origin = _SOURCE.format(self._function).encode(), Origin(file.label, b"", others=self._others)
         for combination in combinations:
             shards = {target: next(traced) for target in combination}
             settings = {target: each.settings for target, each in shards.items()}

@@ -88,7 +88,8 @@ def test_a_server_builds_links_and_shows_it(project, server, tmp_path, home):
     assert build_counts("build", project, "--server", server.url, "--link", tmp_path / "linked") == (0, 4, 0)
     assert len(list((tmp_path / "linked").glob("*.fatbin"))) == 2
     (project / "fast.h").write_text("\nint broken @;\n")
-    assert "the file fast.h differs" in farm_command("explain", project, "--server", server.url).stdout
+    explained = farm_command("explain", project, "--server", server.url).stdout
+    assert "the file fast.h differs" in explained and "+int broken @;" in explained
     with farm.Client(server.url) as client:
         kernel = {"name": "k", "source": project / "k.cu", "options": {"defines": {"FAST": [0, 1]}}}
         job = client.wait(client.submit([kernel], "sm_80"))
