@@ -82,6 +82,7 @@ bench: $(READY) native
 	$(BIN)/python -m benchmarks.triton_kernels
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.grpc_cache
 	$(BIN)/python -m benchmarks.lookups
 	$(BIN)/python -m benchmarks.crowd
 	$(BIN)/python -m benchmarks.dashboard

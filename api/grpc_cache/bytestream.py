@@ -45,7 +45,7 @@ class ByteStream:
 
         if blob.size <= READ_BYTES:
             await call.reserve(_COPIES * blob.size)
-            if (data := (await self._cache.read([blob])).get(blob)) is None:
+            if (data := await self._cache.read_small(blob)) is None:
                 raise _not_found()
             data = data[offset : offset + length]
             await self._send(call, await compress(data) if is_compressed else data)

@@ -64,6 +64,13 @@ class BazelCache:
         contents = {**await self.blobs.read(cached - {EMPTY}), EMPTY.digest: b""}
         return {blob: contents[blob.digest] for blob in cached if blob.digest in contents}
 
+    async def read_small(self, file: Blob) -> bytes | None:
+        """Do what `read` does for one file of up to `READ_BYTES`, in a single step of the blob service."""
+        if file == EMPTY:
+            return b""
+        fetched = await self.blobs.fetch(NAMESPACE, file_name(file.digest))
+        return fetched.data if fetched and fetched.blob == file else None
+
     async def walk(self, root: Blob) -> AsyncGenerator[StoredDirectory]:
         """Yield each distinct Directory below `root` that is cached, parents first, always in the same order."""
         seen, unread = {root}, deque([root])

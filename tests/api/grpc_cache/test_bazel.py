@@ -1,12 +1,16 @@
 """Real Bazel uses the gRPC cache, directly and through the manual's TLS proxy."""
 
 import contextlib
+import math
 import random
 import re
+import select
 import signal
 import socket
+import socketserver
 import ssl
 import subprocess
+import threading
 
 import httpx
 import pytest
@@ -64,6 +68,40 @@ def test_a_clean_folder_gets_every_action_from_the_cache_and_after_eviction_too(
     blob_path(server.home, sha256(b"100\n")).unlink()
     assert build(server.reader, READ_ONLY)[0] == ACTIONS - 1
     assert [event for event in server.events() if event["level"] != "info"] == []
+
+
+class CuttingProxy(socketserver.ThreadingTCPServer):
+    """Passes connections on to the server, and cuts one, once, when `cut_at` bytes have gone up."""
+
+    daemon_threads = True
+
+    def __init__(self, server, cut_at):
+        super().__init__(("127.0.0.1", 0), None)
+        self._server, self._cut_at, self.uploaded = server, cut_at, 0
+        threading.Thread(target=self.serve_forever).start()
+
+    def finish_request(self, client, _):
+        with self._server.connect() as upstream, contextlib.suppress(OSError):
+            while data := (source := select.select([client, upstream], [], [])[0][0]).recv(2**16):
+                (upstream if source is client else client).sendall(data)
+                self.uploaded += len(data) if source is client else 0
+                if self.uploaded > self._cut_at:
+                    self._cut_at = math.inf
+                    return
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.mark.parametrize("flags", [[], [COMPRESSED]])
+def test_bazel_resumes_an_upload_whose_connection_was_cut(server, tmp_path, flags):
+    with contextlib.closing(CuttingProxy(server, cut_at=7_000_000)) as proxy:
+        project = BazelProject(tmp_path, f"grpc://127.0.0.1:{proxy.server_address[1]}")
+        _, files = project.build(server.writer, f"--remote_instance_name={tmp_path.name}", *flags)
+    # The two large files have 18 MB. Starting again would have sent 7 more.
+    assert 18_000_000 < proxy.uploaded < 21_000_000
+    assert {server.http.head(f"/bazel/cas/{digest}").status_code for digest in files.values()} == {200}
 
 
 class TlsProxy(Service):

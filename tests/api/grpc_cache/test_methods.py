@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 
+import grpc
 import pytest
 
 from api.grpc_cache.compression import zstd
@@ -327,6 +328,11 @@ def test_an_output_that_comes_inside_its_result_is_checked_and_stored(client, no
     assert (status_of(client.put_result, action, forged), client.has(data)) == ("INVALID_ARGUMENT", False)
     result = client.put_result(action, reapi.ActionResult(output_files=[{"digest": digest(data), "contents": data}]))
     assert (client.get_result(action), client.read(resource(data))) == (result, data)
+
+
+def test_a_request_that_grpc_itself_has_compressed_is_not_expanded(server):
+    with contextlib.closing(GrpcClient(server.url, default_compression_algorithm=grpc.Compression.Gzip)) as client:
+        assert status_of(client.put, bytes(MIB)) == "UNIMPLEMENTED"
 
 
 def test_without_tokens_only_localhost_is_answered(server):
