@@ -66,7 +66,7 @@ class SimulatorLibrary:
 
 
 def simulator_image(amended: DeviceModule, triple: str) -> Image:
-    """Run the simulator's device stage: optimize the kernels, and link them with the simulator's runtime."""
+    """Run the simulator's device stage: compile the kernels, and link them with the simulator's runtime."""
     relocatable = simulator_object(amended, triple)
     return dataclasses.replace(relocatable, artifacts={"sim": link_library([relocatable.artifacts["object"]], triple)})
 
@@ -79,7 +79,7 @@ def simulator_object(amended: DeviceModule, triple: str) -> Image:
     with host_module(to_llvm_ir(amended.module), triple) as module:
         if amended.primitives:
             module.link(definitions_of(amended.primitives))
-        built = simulator_library(module, [each.name for each in amended.functions], triple, optimizes=True)
+        built = simulator_library(module, [each.name for each in amended.functions], triple)
     functions = describe(amended.functions, lambda name: Usage(shared_memory=built.shared_memory[name]))
     return Image({"object": built.object_file}, functions, built.__str__)
 
@@ -90,14 +90,14 @@ def host_module(source: str | bytes, triple: str) -> Module:
 
 
 def simulator_library(
-    module: Module, kernels: Collection[str], triple: str, *, optimizes: bool = False, repeats_stores: bool = False
+    module: Module, kernels: Collection[str], triple: str, *, repeats_stores: bool = False
 ) -> SimulatorLibrary:
     """Build the library. A function that is marked `noinline` stays one, and must not touch memory or wait.
 
-    With `optimizes`, LLVM optimizes the code once the checks are in it. Emulation leaves that off: optimizing a real
-    target's code again would take longer than running it, and could hide its faults. `repeats_stores` is explained at
-    `checks.instrument`.
+    The code is hardly optimized. A kernel spends its time in the runtime's checks, so optimizing would make it no
+    faster, and it could hide the faults of a real target's code. `repeats_stores` is explained at `checks.instrument`.
     """
+    _hoist_allocas(module)
     _inline_into(module, kernels)
     shared_memory = lay_out_shared_memory(module)
     for name in kernels:
@@ -110,18 +110,31 @@ def simulator_library(
     module.link("\n".join([device_functions(), declarations, *coroutines]))
     _inline_into(module, entries)
     _fill_placeholders(module)
-    if not optimizes:
-        # The coroutines must still be split, which the optimizer's pipeline would otherwise do.
-        module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup,globaldce")
+    module.run("function(early-cse),coro-early,cgscc(coro-split),coro-cleanup")
+    # Splitting leaves three whole copies of each kernel, to start, resume and destroy it. Most of that is unreachable.
+    module.run("function(instsimplify,simplifycfg),globaldce")
 
     # At level 0, the x86 back end loses a bfloat that passes from one block to another.
     machine = llvm.Machine.baseline(triple, level=1)
     code = llvm.parse("", machine, llvm_c.bitcode_of(module.address))
-    if optimizes:
-        llvm.optimize(code, machine)
-    return SimulatorLibrary(
-        llvm.emit_object(code, machine), triple, {name: shared_memory[name] for name in kernels}, code
-    )
+    with llvm.without_strength_reduction():
+        object_file = llvm.emit_object(code, machine)
+    return SimulatorLibrary(object_file, triple, {name: shared_memory[name] for name in kernels}, code)
+
+
+def _hoist_allocas(module: Module) -> None:
+    """Move each `alloca` of a fixed size to its function's entry block.
+
+    Otherwise inlining would save and restore the stack pointer around the function, and a thread that has been resumed
+    in between runs at another depth of the stack.
+    """
+    for function in module.functions():
+        for instruction in llvm_c.instructions_of(function):
+            if call.IsAAllocaInst(instruction) and call.IsAConstantInt(call.GetOperand(instruction, 0)):
+                first = call.GetFirstInstruction(call.GetFirstBasicBlock(function))
+                if instruction != first:
+                    call.InstructionRemoveFromParent(instruction)
+                    call.InsertIntoBuilder(module.before(first), instruction)
 
 
 def _inline_into(module: Module, outermost: Collection[str]) -> None:
