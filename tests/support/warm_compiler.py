@@ -1,4 +1,4 @@
-"""Makes fork servers by forking a process that has already imported the compiler, which outlasts a small build.
+"""Makes fork servers by forking a process that has already loaded the compiler, which outlasts a small build.
 
 Each is a real fork server, with a process and a session of its own, and only its start differs from the product's.
 Servers, the tests of the pools and the commands that `run_afresh` starts still go the product's way. Run as a program,
@@ -23,6 +23,10 @@ import psutil
 from workers.sandbox.fork_client import COMPILER, ENVIRONMENT, ForkServer
 
 _LONGEST_REQUEST = 2**20
+_FIRST_KERNEL = b"""func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %y = stablehlo.tanh %x : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
 
 
 @functools.cache
@@ -79,7 +83,8 @@ class _OthersChild(psutil.Process):
 def _hold(requests):
     gc.disable()
     compiler = importlib.import_module(COMPILER)
-    compiler.installation_digest()
+    compiler.prepare()
+    _warm_up(compiler)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, _reap)
@@ -92,6 +97,18 @@ def _hold(requests):
             _become(compiler, json.loads(variables), *descriptors)
         for each in descriptors:
             os.close(each)
+
+
+def _warm_up(compiler):
+    """Compile once for each backend, which loads its tools and builds its support code."""
+    from workers.spec.messages import CompileRequest, SourceRequest
+    from workers.spec.options import Options
+
+    compiles = tuple(CompileRequest.of(each, Options()) for each in ("sm_80", "gfx942", "x86-64-v3", "sim"))
+    compiler.pipeline.run(SourceRequest(source=_FIRST_KERNEL, compiles=compiles))
+    # Each compile process needs a linker of its own.
+    compiler.lld._server().communicate()
+    compiler.lld._server.cache_clear()
 
 
 def _reap(*_):

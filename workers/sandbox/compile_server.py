@@ -33,6 +33,12 @@ with _hiding("numpy"):
 
 
 def main(descriptor: str) -> None:
+    prepare()
+    fork_server.serve(descriptor, _answer)
+
+
+def prepare() -> None:
+    """Set this process up so that it, or any fork of it, can compile."""
     # The digests are computed and cached now, while the files on disk are still the ones that were just imported.
     installation_digest()
     # These libraries fold constants by calling libm, whose last digits differ between machines.
@@ -42,7 +48,6 @@ def main(descriptor: str) -> None:
     sys.setrecursionlimit(20_000)
     # Nearly all that a compilation allocates lives until it ends, so frequent garbage collection would be wasted.
     gc.set_threshold(50_000)
-    fork_server.serve(descriptor, _answer)
 
 
 def _answer(request: SourceRequest, announce: pipeline.Announce) -> tuple[list[Outcome], bool]:
