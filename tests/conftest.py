@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib.metadata
 import os
 import signal
 import uuid
@@ -23,6 +24,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# XLA only gives the expected values, for small arrays, and this way it compiles in a quarter of the time. Its later
+# releases lack the second flag, and abort on one that they do not know.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
