@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 from playwright.sync_api import expect
@@ -16,14 +17,28 @@ def browser():
         yield running
 
 
+@pytest.fixture(scope="module")
+def context_for(browser):
+    """Keeps a window open for each server, since a new window costs Chromium eight times as much as a new tab."""
+
+    @functools.cache
+    def context_for(url):
+        context = browser.new_context(base_url=url)
+        context.set_default_timeout(60_000)
+        context.new_page()
+        return context
+
+    return context_for
+
+
 @pytest.fixture
-def open_page(browser):
+def open_page(context_for):
     """The test fails on any error in a console that it has not taken out of `errors`, or any request elsewhere."""
 
     @contextlib.contextmanager
     def watched(url):
-        with contextlib.closing(browser.new_context(base_url=url)) as context:
-            context.set_default_timeout(60_000)
+        context = context_for(url)
+        try:
             page, requested = context.new_page(), []
             page.errors = []
             page.on("console", lambda told: page.errors.extend([told.text] * (told.type in ("error", "warning"))))
@@ -32,6 +47,10 @@ def open_page(browser):
             yield page
             assert page.errors == []
             assert all(each.startswith(f"{url}/") for each in requested)
+        finally:
+            for tab in context.pages[1:]:
+                tab.close()
+            context.clear_cookies()
 
     with contextlib.ExitStack() as opened:
         yield lambda url: opened.enter_context(watched(url))
