@@ -5,6 +5,7 @@ a NumPy array that points at its memory, wherever that is.
 """
 
 import ctypes
+import functools
 from ctypes import POINTER, Structure, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +20,8 @@ _VERSION = (1, 1)
 _READ_ONLY, _IS_COPY = 1, 2
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
 # DLPack names a dtype by a type code and a number of bits.
-_DTYPES = {
-    (code, 8 * dtype_named(name).itemsize): dtype_named(name)
+_CODES = {
+    name: code
     for code, names in {
         0: "int8 int16 int32 int64",
         1: "uint8 uint16 uint32 uint64",
@@ -32,7 +33,6 @@ _DTYPES = {
     }.items()
     for name in names.split()
 }
-_CODES = {dtype: code for (code, _), dtype in _DTYPES.items()}
 _NO_ELEMENTS = np.empty(0)
 
 _name_of = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -77,6 +77,17 @@ class _Memory:
     owner: object
 
 
+@functools.cache
+def _dtype_of(code: int, bits: int) -> np.dtype[Any] | None:
+    dtypes = (dtype_named(name) for name, its_code in _CODES.items() if its_code == code)
+    return next((each for each in dtypes if 8 * each.itemsize == bits), None)
+
+
+@functools.cache
+def _code_of(dtype: np.dtype[Any]) -> int | None:
+    return _CODES.get(dtype.name) if dtype.isnative else None
+
+
 def array_at(
     address: int,
     dtype: np.dtype[Any],
@@ -108,7 +119,7 @@ def borrow(given: Any, stream: int | None) -> Array:
         # A library from before DLPack 1 does not know `max_version`.
         capsule = given.__dlpack__(stream=stream)
     tensor, flags = _open(capsule)
-    if (dtype := _DTYPES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
+    if (dtype := _dtype_of(tensor.code, tensor.bits)) is None or tensor.lanes != 1:
         raise BufferError(f"DLPack's type {tensor.code} of {tensor.lanes} x {tensor.bits} bits is not supported")
     shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
     has_elements = all(shape)
@@ -130,7 +141,7 @@ def capsule_of(array: Array, device: tuple[int, int], max_version: tuple[int, in
 
     NumPy makes the capsule, so that its deleter is native code. Only the device and the type are corrected here.
     """
-    if array.dtype not in _CODES:
+    if (code := _code_of(array.dtype)) is None:
         raise BufferError(f"DLPack has no type for {array.dtype.name} with a byte for each element")
     # NumPy exports none of the types of ml_dtypes, so those go in as unsigned integers of the same width.
     plain = array.view(f"u{array.itemsize}") if array.dtype.kind == "V" or array.dtype.name[:6] == "float8" else array
@@ -138,7 +149,7 @@ def capsule_of(array: Array, device: tuple[int, int], max_version: tuple[int, in
     capsule = plain.__dlpack__(max_version=max_version) if takes_version else plain.__dlpack__()
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
-    tensor.code = _CODES[array.dtype]
+    tensor.code = code
     # An empty array's address is the host's, and DLPack asks for none.
     if not array.size and device[0] != CPU:
         tensor.data = None

@@ -88,7 +88,7 @@ def test_code_for_another_cpu_is_refused_and_not_run():
         farm.compile(ADD, other)(1.0, 2.0)
 
 
-def test_running_a_saved_program_imports_only_numpy_and_ml_dtypes(tmp_path):
+def test_running_a_saved_program_of_numpys_types_imports_only_numpy(tmp_path):
     farm.compile(chain(1), "sim").save(tmp_path)
     script = (
         "import sys; before = set(sys.modules)\n"
@@ -97,4 +97,4 @@ def test_running_a_saved_program_imports_only_numpy_and_ml_dtypes(tmp_path):
         "print(*sorted({name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))"
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
-    assert {name for name in done.stdout.split() if not name.startswith("_")} == {"farm", "ml_dtypes", "numpy"}
+    assert {name for name in done.stdout.split() if not name.startswith("_")} == {"farm", "numpy"}
