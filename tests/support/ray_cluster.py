@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback, each of whose nodes can be killed. As a program, it is one node."""
+"""A real Ray cluster on loopback, each of whose nodes can be killed."""
 
 import contextlib
 import json
@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 
@@ -16,12 +15,14 @@ from tests.support import ROOT
 from tests.support.services import free_port
 from workers.pools.ray.driver_process import SILENCE, private_home
 
+_NODE = ROOT / "tests/support/ray_node.py"
+
 
 class Node:
     def __init__(self, parameters, environment):
         self.home = private_home()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", __file__, json.dumps({**parameters, "temp_dir": str(self.home)})],
+            [sys.executable, "-P", _NODE, json.dumps({**parameters, "temp_dir": str(self.home)})],
             cwd=self.home,
             env={**os.environ, **SILENCE, "HOME": str(self.home), "PYTHONPATH": str(ROOT), **environment},
             stdout=subprocess.PIPE,
@@ -75,7 +76,7 @@ class RayCluster:
     def requested_cpus(self):
         """The request for CPUs that Ray's autoscaler would see."""
         asking = subprocess.run(
-            [sys.executable, "-P", __file__, "--requests", self.address],
+            [sys.executable, "-P", _NODE, "--requests", self.address],
             env={**os.environ, **SILENCE, **self.environment, "HOME": str(self.head.home), "PYTHONPATH": str(ROOT)},
             stdout=subprocess.PIPE,
             check=True,
@@ -89,30 +90,3 @@ class RayCluster:
     def _start(self, parameters, **environment):
         self.nodes.append(Node(parameters, {**self.environment, **environment}))
         return self.nodes[-1]
-
-
-def be_a_node(given):
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    from workers.pools.ray.cluster import omit_helpers
-
-    omit_helpers()
-    ports = dict.fromkeys(("node_manager_port", "dashboard_agent_listen_port", "min_worker_port", "max_worker_port"), 0)
-    parameters = RayParams(node_ip_address="127.0.0.1", num_gpus=0, object_store_memory=150 * 2**20, **ports, **given)
-    print(Node(parameters, head="gcs_address" not in given).node_id, flush=True)
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(1)
-
-
-def print_requests(address):
-    from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
-    from ray._raylet import GcsClient
-
-    stored = GcsClient(address=address).internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL, None)
-    print(sum(bundle["CPU"] for bundle in json.loads(stored or "[]")))
-
-
-if __name__ == "__main__":
-    print_requests(sys.argv[2]) if sys.argv[1] == "--requests" else be_a_node(json.loads(sys.argv[1]))
