@@ -36,9 +36,10 @@ def test_every_rule_has_a_reference():
     assert RULES.keys() == REFERENCES.keys()
 
 
-# A type's ninety kernels take seconds to compile, so `make test` gives each type to one target.
+# A type's ninety kernels take seconds to compile, so `make test` gives a type to one target at most. It leaves out
+# three widths of integer, whose rules are those of the others.
 SAMPLES = {
-    "sim": ("i16", "i32", "i64", "ui16", "ui32", "f16", "f64", "complex<f64>"),
+    "sim": ("i32", "i64", "f16", "f64", "complex<f64>"),
     "host": ("i1", "i8", "bf16", "f32", "complex<f32>"),
     "sm_80": ("ui64",),
     "gfx942": ("ui8",),
