@@ -12,12 +12,12 @@ demo: $(INSTALLED) native
 	$(BIN)/python examples/first/use.py out/first
 
 # Under PYTHONDONTWRITEBYTECODE, hundreds of processes would each compile the source, and pytest its plugins.
-# Three run at once because some mostly wait, for a lease to end or a server to come back.
+# Four run at once because some mostly wait, for a lease to end or a server to come back.
 # With the cores already busy, the idle threads of NumPy's BLAS and of PyTorch would only spin.
 test: export OMP_NUM_THREADS := 1
 test: $(READY) native
 	tests/install-programs
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -p no:schemathesis --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-large: $(READY) native
 	tests/install-programs bazel:bazel nginx:nginx

@@ -3,6 +3,7 @@ import gc
 import importlib.metadata
 import os
 import signal
+import sys
 import uuid
 
 import pytest
@@ -14,7 +15,7 @@ from cache.entries import Cache
 from cache.stores.urls import open_store
 from farm.cache_access.connections import open_cache
 from farm.spec.locations import Locations
-from tests.support import need_program
+from tests.support import ROOT, need_program
 from tests.support.caches import Clock
 from tests.support.services import Minio, Postgres
 from tests.support.warm_compiler import WarmForkServer
@@ -34,33 +35,34 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These take a minute or more. Begun late, one would keep a single core busy while the rest of the run waits.
-LONGEST_FIRST = (
-    "test_campaign.py",
-    "test_tensorflow_ops.py",
-    "test_serve.py",
-    "test_whole_programs.py",
-    "browser/test_jobs.py",
-    "test_pages.py",
-    "test_cluster.py",
-    "test_compose.py",
-    "test_rest.py",
-    "test_ci.py",
-    "test_commands.py",
-    "test_schema.py",
-)
+# These take about a minute or more. Begun late, one would keep a single core busy while the rest of the run waits.
+LONGEST_FIRST = ("test_campaign.py", "test_serve.py", "test_tensorflow_ops.py", "schedules/test_gpu.py")
 
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", metavar="GPU", help="run what the tests give the simulator under emulation instead")
 
 
-def pytest_collection_modifyitems(items):
-    def place_of(path):
-        return next((place for place, name in enumerate(LONGEST_FIRST) if path.match(name)), len(LONGEST_FIRST))
+def _places_of(paths):
+    """Give each file a number to start by, so that those which wait for servers are spread among those that compute.
 
-    places = {path: place_of(path) for path in {item.path for item in items}}
+    The compiler's files never wait and are all short, so the last fifth of the run has only them.
+    """
+    computing = [path for path in paths if path.is_relative_to(ROOT / "tests/workers/compiler")]
+    others = [path for path in paths if path not in computing]
+    places = {path: number / len(computing) for number, path in enumerate(computing)}
+    places |= {path: 0.8 * number / len(others) for number, path in enumerate(others)}
+    firsts = enumerate(LONGEST_FIRST, -len(LONGEST_FIRST))
+    return places | {path: place for place, name in firsts for path in paths if path.match(name)}
+
+
+def pytest_collection_modifyitems(items):
+    places = _places_of(list(dict.fromkeys(item.path for item in items)))
     items.sort(key=lambda item: places[item.path])
+    # Some tests run the compiler in this process. If JAX was imported after it, JAX has undone what `ir/contexts.py`
+    # does here, and MLIR's bindings would try to import a module at nearly every op, which is eight times slower.
+    if contexts := sys.modules.get("workers.compiler.ir.contexts"):
+        contexts.front_ir._globals.dialect_search_modules = []
     # Collections need not walk the imports and the tests again.
     gc.freeze()
     gc.set_threshold(20_000)
