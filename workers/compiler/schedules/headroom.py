@@ -27,10 +27,10 @@ def scale(keys: Unsigned) -> Value:
     """Emit the scale, as an f32."""
     if keys.known is not None:
         return back.number(f"0x{struct.pack('>f', 0.5 ** (1 + keys.known.bit_length())).hex()}", "f32")
-    return back.value("arith.bitcast", [(_biased_logarithm(keys) * 2**_FRACTION_BITS).value], "f32")
+    return back.value("arith.bitcast", [(_biased_logarithm(keys) * (1 << _FRACTION_BITS)).value], "f32")
 
 
 def _biased_logarithm(keys: Unsigned) -> Unsigned:
     """Emit the scale's exponent field as an i32, from that of the number of keys as an f32."""
     count = back.value("arith.sitofp", [keys.at_least(1).typed("i64")], "f32")
-    return 2 * _BIAS - 2 - Unsigned(back.value("arith.bitcast", [count], "i32")) // 2**_FRACTION_BITS
+    return 2 * _BIAS - 2 - Unsigned(back.value("arith.bitcast", [count], "i32")) // (1 << _FRACTION_BITS)
