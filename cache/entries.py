@@ -2,24 +2,25 @@
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, BinaryIO, NoReturn, Protocol, cast
+from typing import BinaryIO, NoReturn, Protocol, cast
 
-from sqlalchemy import Connection, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from cache.errors import CacheError, MissingBlob, Outage
-from cache.index.bulk import among, among_parameter, as_parameter, batches, insert_rows
+from cache.index.bulk import among, among_parameter, as_parameter, batches
 from cache.index.database import Database
-from cache.index.schema import blobs, entries, entry_blobs, entry_details
+from cache.index.schema import blobs, entries, entry_details
 from cache.index.uses import MIN_KEYS_TO_NOTE, USE_RESOLUTION_SECONDS, note_uses
+from cache.indexing import Provenance, WrittenEntry, index_entries, index_loose_blobs, index_packed_blobs
 from cache.keys import digest_of
-from cache.places import index_packs, locate, place_columns
+from cache.places import locate
 from cache.records import FARM, Entry
-from cache.removal import Removal, Removed, removal_times, removing
-from cache.stores.packs import Places, is_record, write_objects
+from cache.relocation import Relocator
+from cache.removal import Removal, Removed, removing
+from cache.stores.packs import Places, write_objects
 from cache.stores.store import Store, blob_name, digest_in, entry_name, is_intact
 from cache.stores.unpacking import UnpackingStore
 
@@ -34,24 +35,9 @@ _ENTRIES = select(entries.c.key, entries.c.artifacts, entries.c.sizes, entries.c
 _WITH_DETAILS = select(
     entries.c.key, entry_details.c.parts, entries.c.artifacts, entries.c.sizes, entry_details.c.metadata
 ).join(entry_details)
-_DELETE = delete(entries).where(among_parameter(entries.c.key))
 _MARK_USED = (
     update(entries).where(among_parameter(entries.c.key)).values(last_used_at=bindparam("now")).returning(entries.c.key)
 )
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """Who built an entry and at what cost. This differs between builds of one key, so only the index holds it."""
-
-    # This is the digest of the source's blob.
-    source: str | None = None
-    worker: str | None = None
-    stage_seconds: Mapping[str, float] | None = None
-    peak_memory: int | None = None
-    seconds: float | None = None
-    kernels: Sequence[Mapping[str, Any]] | None = None
-    pieces: Mapping[str, str | None] | None = None
 
 
 _COSTS = [entry_details.c[each.name] for each in fields(Provenance)]
@@ -62,17 +48,6 @@ _WITH_COSTS = _WITH_DETAILS.add_columns(*_COSTS).where(among_parameter(entries.c
 class IndexedEntry:
     entry: Entry
     provenance: Provenance
-
-
-@dataclass(frozen=True)
-class WrittenEntry:
-    """An entry whose blobs and record are in the store, and which is ready to be indexed."""
-
-    entry: Entry
-    record_size: int
-    # Writing began after this time. A removal of the same objects since then may have deleted them again.
-    since: float
-    provenance: Provenance = Provenance()
 
 
 class EntryRow(Protocol):
@@ -90,11 +65,14 @@ class Cache:
     Blobs are written first, then the entry record, then the rows, so a crash leaves no row without its objects. A blob
     can still be lost later. A lookup sees that in a folder, but trusts the index about a remote store: see `drop_lost`.
 
-    A method that takes a `connection` runs in the caller's transaction, which must hold the write lock.
+    A method that takes a `connection` runs in the caller's transaction, which must hold the write lock. Nobody
+    may read from the store while holding it, since a read that finds a blob lost or moved writes to the index.
     """
 
     def __init__(self, store: Store, database: Database, clock: Callable[[], float] | None = None) -> None:
-        self.store = UnpackingStore(store, functools.partial(locate, database)) if store.is_remote else store
+        self.store = store
+        if store.is_remote:
+            self.store = UnpackingStore(store, functools.partial(locate, database), Relocator(store, database).search)
         self.database = database
         self.clock = clock or database.clock
         # This counts the removals by this process, so that whoever keeps copies of blobs knows when to drop them.
@@ -117,8 +95,8 @@ class Cache:
 
         def index(connection: Connection, since: float, places: Places) -> bool:
             loose = {digest: size for digest, size in new_sizes.items() if blob_name(digest) not in places}
-            are_packs_kept = len(self._index_packed_blobs(connection, [places])) == len(places)
-            return self._index_loose_blobs(connection, loose, since) == loose.keys() and are_packs_kept
+            are_packs_kept = len(index_packed_blobs(connection, [places], self.clock())) == len(places)
+            return index_loose_blobs(connection, loose, since, self.clock()) == loose.keys() and are_packs_kept
 
         if new_sizes:
             self._write_and_index({blob_name(digest): given[digest][0] for digest in new_sizes}, {}, index)
@@ -179,8 +157,8 @@ class Cache:
         """Ask the store for the blobs of these compile results. Drop those that have lost one, and return their keys.
 
         A bucket's lifecycle rule, or a sweep by another index, deletes blobs without telling this index. Finding that
-        out costs a request for each pack or large blob, so an ordinary lookup does not do it, and nor may anyone who
-        holds the write lock. It raises `CacheError` if the store does not answer.
+        out costs a request for each pack or large blob, so an ordinary lookup does not do it. It raises `CacheError`
+        if the store does not answer.
         """
         with self.database.reading() as connection:
             rows = connection.execute(_ENTRIES, {**as_parameter(keys), "namespace": FARM}).all()
@@ -236,37 +214,7 @@ class Cache:
 
         Return their keys, less any whose objects were removed while they were being written.
         """
-        places = self._index_packed_blobs(connection, packed)
-        names = {each.entry.key: [entry_name(each.entry.key), *map(blob_name, each.entry.sizes)] for each in written}
-        removed = removal_times(connection, {name for of_entry in names.values() for name in of_entry})
-        removed |= {name: math.inf for each in packed for name in each.keys() - places.keys()}
-        surviving = {
-            each.entry.key: each
-            for each in written
-            if not removed or all(removed.get(name, -math.inf) < each.since for name in names[each.entry.key])
-        }
-        now = self.clock() if used_at is None else used_at
-        sizes: dict[str, int] = {}
-        rows, details, references = [], [], []
-        for key, each in surviving.items():
-            entry, record_size, provenance = each.entry, each.record_size, each.provenance
-            sizes.update(entry.sizes)
-            contents: dict[str, Any] = {"artifacts": entry.artifacts, "sizes": entry.sizes, "record_size": record_size}
-            contents |= place_columns(places.get(entry_name(key)))
-            rows.append({"key": key, "namespace": entry.namespace, **contents, "last_used_at": now})
-            described = {"parts": entry.parts, "metadata": entry.metadata, "toolchain": entry.parts.get("toolchain")}
-            details.append({"key": key, **described, **vars(provenance), "created_at": now})
-            references += [{"key": key, "digest": digest} for digest in entry.sizes]
-        # The delete cascades to the details, the names and the blob references of whatever these keys held.
-        connection.execute(_DELETE, as_parameter(surviving))
-        # A blob that this writer did not pack keeps whatever place it has.
-        others = (digest for digest in sizes if not places or blob_name(digest) not in places)
-        blob_rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in others]
-        insert_rows(connection, blobs, blob_rows, present="replace")
-        insert_rows(connection, entries, rows)
-        insert_rows(connection, entry_details, details)
-        insert_rows(connection, entry_blobs, references)
-        return set(surviving)
+        return index_entries(connection, written, packed, self.clock() if used_at is None else used_at)
 
     def hits(self, connection: Connection, keys: Collection[str], namespace: str = FARM) -> set[str]:
         """Return the keys that have an entry with all of its blobs, and mark those as used."""
@@ -310,27 +258,6 @@ class Cache:
         """Return these entries as the index has them, without checking their blobs or marking them as used."""
         with self.database.reading() as connection:
             return [Entry(*row) for row in connection.execute(_WITH_DETAILS.where(among(entries.c.key, keys)))]
-
-    def _index_loose_blobs(self, connection: Connection, sizes: Mapping[str, int], since: float) -> set[str]:
-        """Index blobs that were written after `since`. Return their digests, less any that were removed meanwhile."""
-        if not sizes:
-            return set()
-        removed, now = removal_times(connection, [blob_name(digest) for digest in sizes]), self.clock()
-        surviving = {digest for digest in sizes if removed.get(blob_name(digest), -math.inf) < since}
-        rows = [{"digest": digest, "size": sizes[digest], "last_used_at": now} for digest in surviving]
-        insert_rows(connection, blobs, rows, present="replace")
-        return surviving
-
-    def _index_packed_blobs(self, connection: Connection, packed: Sequence[Places]) -> Places:
-        """Index new packs and all their blobs. Return the places, less those whose packs were deleted meanwhile."""
-        kept, now = index_packs(connection, packed), self.clock()
-        rows = [
-            {"digest": digest_in(name), "size": place.size, "last_used_at": now, **place_columns(place)}
-            for name, place in kept.items()
-            if not is_record(name)
-        ]
-        insert_rows(connection, blobs, rows, present="replace")
-        return kept
 
     def _write_and_index(
         self,

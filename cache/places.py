@@ -1,10 +1,11 @@
 """The index's side of packs: it records where each packed blob and entry record is, and finds them again."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, update
 
-from cache.index.bulk import among_parameter, as_parameter, insert_rows
+from cache.index.bulk import among, among_parameter, as_parameter, insert_rows, update_rows
 from cache.index.database import Database
 from cache.index.schema import blobs, entries, packs
 from cache.removal import removal_times
@@ -44,11 +45,32 @@ def index_packs(connection: Connection, written: Sequence[Places]) -> Places:
 
     A sweep can come upon a pack before its writer has indexed it, and delete it.
     """
-    rows: dict[str, dict[str, int]] = {}
-    for place in (place for places in written for place in places.values()):
-        row = rows.setdefault(place.pack, {"members": 0, "size": 0})
-        row["members"] += 1
-        row["size"] += place.size
-    deleted = set(map(digest_in, removal_times(connection, list(map(pack_name, rows))))) if rows else set()
-    insert_rows(connection, packs, [{"id": pack, **row} for pack, row in rows.items() if pack not in deleted], "keep")
+    by_pack = defaultdict[str, list[Place]](list)
+    for places in written:
+        for place in places.values():
+            by_pack[place.pack].append(place)
+    deleted = set(map(digest_in, removal_times(connection, list(map(pack_name, by_pack))))) if by_pack else set()
+    rows = [
+        {"id": pack, "members": len(members), "size": sum(each.size for each in members), "length": max(members).end}
+        for pack, members in by_pack.items()
+        if pack not in deleted
+    ]
+    insert_rows(connection, packs, rows, present="keep")
     return {name: place for places in written for name, place in places.items() if place.pack not in deleted}
+
+
+def move_members(connection: Connection, places: Places) -> None:
+    """Point the rows of these blobs and entries at new places."""
+    for table, key, of_records in ((blobs, "digest", False), (entries, "key", True)):
+        chosen = (name for name in places if is_record(name) == of_records)
+        update_rows(connection, table, [{key: digest_in(name), **place_columns(places[name])} for name in chosen])
+
+
+def packs_of_records(connection: Connection, keys: Collection[str]) -> set[str]:
+    return {row.pack for row in connection.execute(_RECORDS_AMONG, as_parameter(keys))} if keys else set()
+
+
+def mark_stale(connection: Connection, ids: Collection[str]) -> None:
+    """Have these packs rewritten at the first chance. See `maintenance/repack.py`."""
+    if ids:
+        connection.execute(update(packs).where(among(packs.c.id, ids)).values(is_stale=True))

@@ -2,18 +2,20 @@
 
 Rows are deleted before their objects, so a crash leaves no row without its object. But a worker may be writing the very
 object that is being deleted. So each deletion leaves a tombstone in the table `removals`, and whoever indexes an object
-first looks for a tombstone that is later than the start of its write.
+first looks for a tombstone that is later than the start of its write. A member of a pack has no object to delete, and
+stays in its pack until `maintenance/repack.py` rewrites that.
 """
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, select
+from sqlalchemy import ColumnElement, Connection, delete, exists, select, update
 
 from cache.index.bulk import among, among_parameter, as_parameter, insert_rows
 from cache.index.database import Database
-from cache.index.schema import blobs, entries, entry_blobs, entry_details, removals
+from cache.index.schema import blobs, entries, entry_blobs, entry_details, packs, removals
+from cache.stores.packs import pack_name
 from cache.stores.store import Store, blob_name, entry_name
 
 # A tombstone is first dated this far ahead, which covers every write while its object is being deleted. Afterwards it
@@ -38,6 +40,7 @@ class Removal:
     connection: Connection
     total: Removed
     names: list[str] = field(default_factory=list)
+    pack_ids: list[str] = field(default_factory=list)
 
     def entries(self, condition: ColumnElement[bool]) -> set[str]:
         """Delete the matching entries but not their blobs. Return those blobs' digests, sources included."""
@@ -63,6 +66,19 @@ class Removal:
         self.entries(among(entries.c.key, set(holders)))
         self.blobs(among(blobs.c.digest, digests))
 
+    def packs(self, ids: Collection[str]) -> None:
+        """Delete these packs, and whatever still lives in them.
+
+        A pack's own row outlasts its object. If the deletion fails, the next collection then tries it again, and no
+        sweep takes the pack for a new one and revives its members.
+        """
+        digests = self.connection.scalars(select(blobs.c.digest).where(among(blobs.c.pack, ids))).all()
+        self.blobs_and_their_entries(digests)
+        self.entries(among(entries.c.pack, ids))
+        self.connection.execute(update(packs).where(among(packs.c.id, ids)).values(is_stale=True))
+        self.pack_ids += ids
+        self.names += map(pack_name, ids)
+
 
 @contextlib.contextmanager
 def removing(store: Store, database: Database, clock: Callable[[], float], total: Removed) -> Iterator[Removal]:
@@ -76,11 +92,15 @@ def removing(store: Store, database: Database, clock: Callable[[], float], total
         yield removal
         write_tombstones(connection, clock() + _DELETING_SECONDS)
     if removal.names:
+        deleted_packs: list[str] = []
         try:
             store.delete(removal.names)
+            deleted_packs = removal.pack_ids
         finally:
             with database.writing() as connection:
                 write_tombstones(connection, clock())
+                if deleted_packs:
+                    connection.execute(delete(packs).where(among(packs.c.id, deleted_packs)))
 
 
 def removal_times(connection: Connection, names: Collection[str]) -> dict[str, float]:

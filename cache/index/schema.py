@@ -114,13 +114,18 @@ entries = Table(
     _index_where("pack IS NOT NULL", "pack"),
 )
 
-# A row counts the members that a pack was written with, and their bytes. Those that no row points to any more are dead.
+# A pack has a row until it has been deleted from the store.
 packs = Table(
     "packs",
     metadata,
     Column("id", Id, primary_key=True),
+    # These count the members that it was written with, and their bytes. Those that no row points to any more are dead.
     Column("members", Integer, nullable=False),
     Column("size", BigInteger, nullable=False),
+    # This is the size of the whole object, with its table.
+    Column("length", BigInteger, nullable=False),
+    # A stale pack holds a record that a rebuilt index must not find, so every collection rewrites it.
+    Column("is_stale", Boolean, nullable=False, server_default=false()),
 )
 
 entry_details = Table(

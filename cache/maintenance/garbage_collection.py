@@ -24,7 +24,7 @@ from cache.index.schema import (
 )
 from cache.index.uses import apply_uses, apply_uses_in_turns, held_keys
 from cache.maintenance.reindex import BATCH, Reindexing
-from cache.maintenance.repack import repack
+from cache.maintenance.repack import repack, repack_stale
 from cache.removal import Removed
 from cache.stores.packs import pack_name
 from cache.stores.store import HEX_DIGITS, digest_in, entry_name
@@ -80,14 +80,23 @@ def collect(cache: Cache, policy: Policy, *, sweep: bool = True) -> Collected:
         freed_before = total.bytes
         _remove_blobs(cache, is_orphan(cutoff), total)
         total.size -= total.bytes - freed_before
-    if sweep or total.bytes:
-        repack(cache, tolerated_bytes=policy.max_size * (1 if sweep else 1 + _SLACK) - total.size)
+    slack = 0 if sweep else policy.max_size * _SLACK
+    # Counting the dead members of all packs is slow, so it is left out while nothing suggests that there are many.
+    if sweep or total.bytes or _size_of_packs(cache) > policy.max_size + slack:
+        repack(cache, tolerated_bytes=max(policy.max_size - total.size, 0) + slack)
+    else:
+        repack_stale(cache)
     return total
 
 
 def total_size(connection: Connection) -> int:
-    """Return the bytes of all blobs and entry records. The index itself does not count."""
+    """Return the bytes of all blobs and entry records. The index and the dead members of packs do not count."""
     return sum(int(connection.scalar(select(func.sum(size))) or 0) for size in (blobs.c.size, entries.c.record_size))
+
+
+def _size_of_packs(cache: Cache) -> int:
+    with cache.database.reading() as connection:
+        return int(connection.scalar(select(func.sum(packs.c.size))) or 0)
 
 
 def is_orphan(cutoff: float) -> ColumnElement[bool]:

@@ -1,28 +1,27 @@
-"""The part of reindexing that concerns packs: drops those that have left the store, and reads those that are new.
+"""The part of reindexing that concerns packs: reads those that are new, and drops what is lost with the others.
 
 A pack that the index already knows is never read again, so its dead members stay dead.
 """
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, delete, select, update
 
-from cache.entries import Cache, WrittenEntry
-from cache.index.bulk import among, batches, insert_rows, starts_with
+from cache.entries import Cache
+from cache.index.bulk import among, batches, insert_rows
 from cache.index.schema import blobs, entries, packs
-from cache.maintenance.repack import drop_packs
-from cache.places import index_packs, place_columns
-from cache.records import BadRecord, Entry
+from cache.indexing import WrittenEntry
+from cache.places import index_packs, mark_stale, move_members, place_columns
+from cache.records import TOOL_NAMESPACES, BadRecord, Entry
+from cache.relocation import PACKS_AT_ONCE, PackDifferences, compare_packs, relocate_blobs, tables_of
 from cache.removal import Removed, removal_times
-from cache.stores.packs import Places, is_record, pack_name, read_table
-from cache.stores.store import HEX_DIGITS, PACKS, ListedObject, Store, digest_in, entry_name
+from cache.stores.packs import Places, is_record, list_packs, read_table, time_of
+from cache.stores.store import HEX_DIGITS, ListedObject, digest_in, entry_name
 from cache.stores.unpacking import read_members
 
-_PACKS_AT_ONCE = 64
 # A pack's time is by the store's clock, and a tombstone's by the index's. They may differ by this much.
 _SKEW_SECONDS = 300
 
@@ -31,68 +30,71 @@ class _NewPack(NamedTuple):
     listed: ListedObject
     places: Places
 
+    @property
+    def id(self) -> str:
+        return digest_in(self.listed.name)
+
 
 class PackReindexing:
-    """Call `compare`, then `index_blobs` and, once all other blobs are indexed too, `index_records`."""
+    """Call `index_blobs`. Once all other blobs are indexed too, call `index_records` and then `drop_lost`.
+
+    Nothing is dropped before then, because the members of an absent pack may have moved to a new one.
+    """
 
     def __init__(self, cache: Cache, readers: ThreadPoolExecutor) -> None:
         self._cache = cache
         self._readers = readers
-        self._new: list[ListedObject] = []
+        self._differences = PackDifferences()
         self.added = 0
         self.lost = Removed()
         # These packs have damaged tables.
-        self.litter: list[ListedObject] = []
+        self.litter: set[ListedObject] = set()
         # These records are damaged or lack a blob. They stay behind as dead members.
         self.unusable = 0
 
-    def compare(self) -> None:
-        for digit in HEX_DIGITS:
-            # The index is read before the listing, so each of these packs was in the store when the listing began.
-            with self._cache.database.reading() as connection:
-                indexed = set(connection.scalars(select(packs.c.id).where(starts_with(packs.c.id, digit))))
-            listed = {
-                digest_in(each.name): each for each in self._cache.store.list(PACKS, digit) if _is_pack(each.name)
-            }
-            for batch in batches(indexed - listed.keys(), _PACKS_AT_ONCE):
-                with self._cache.removing(self.lost) as removal:
-                    drop_packs(removal, batch)
-            self._new += (listed[pack] for pack in listed.keys() - indexed)
-        # Another tool can replace what a name holds, so of two records of one key, the newer must be taken.
-        self._new.sort(key=lambda each: -each.modified)
-
     def index_blobs(self) -> None:
-        for batch in self._tables():
-            with self._cache.database.writing() as connection:
-                for listed, places in batch:
+        store, database = self._cache.store, self._cache.database
+        if not store.is_remote:
+            _unpack_into_files(self._cache)
+            return
+        self._differences = compare_packs(store, database)
+        relocate_blobs(store, database, self._differences)
+        for batch in self._new_packs():
+            with database.writing() as connection:
+                for pack in batch:
                     rows = [
-                        {"digest": digest_in(name), "size": place.size, "last_used_at": listed.modified}
+                        {"digest": digest_in(name), "size": place.size, "last_used_at": pack.listed.modified}
                         | place_columns(place)
-                        for name, place in _usable(connection, listed, places).items()
+                        for name, place in _usable(connection, pack).items()
                         if not is_record(name)
                     ]
                     insert_rows(connection, blobs, rows, present="keep")
 
     def index_records(self) -> None:
         """Each pack becomes known along with its entries, so a run that is cut short leaves none of them for dead."""
-        for batch in self._tables():
+        for batch in self._new_packs():
             parsed = list(self._readers.map(self._read_entries, batch))
             with self._cache.database.writing() as connection:
                 for pack, found in zip(batch, parsed, strict=True):
                     self._index_entries(connection, pack, found)
 
-    def _tables(self) -> Iterator[list[_NewPack]]:
-        """Read the new packs' tables. Each pass does so again, since all of them together may not fit in memory."""
-        readable: list[ListedObject] = []
-        for batch in batches(self._new, _PACKS_AT_ONCE):
-            tables = self._readers.map(
-                lambda each: read_table(self._cache.store, digest_in(each.name), each.size), batch
-            )
-            pairs = list(zip(batch, tables, strict=True))
-            self.litter += (listed for listed, places in pairs if not places)
-            readable += (listed for listed, places in pairs if places)
-            yield [_NewPack(listed, places) for listed, places in pairs if places]
-        self._new = readable
+    def drop_lost(self) -> None:
+        """Remove what still lives in an absent pack, or beyond the end of a truncated one."""
+        for batch in batches(self._differences.absent, PACKS_AT_ONCE):
+            with self._cache.removing(self.lost) as removal:
+                removal.packs(batch)
+        for pack, length in self._differences.truncated.items():
+            is_cut = (blobs.c.pack == pack) & (blobs.c.pack_offset + blobs.c.size > length)
+            with self._cache.removing(self.lost) as removal:
+                removal.blobs_and_their_entries(removal.connection.scalars(select(blobs.c.digest).where(is_cut)).all())
+                removal.entries((entries.c.pack == pack) & (entries.c.pack_offset + entries.c.record_size > length))
+
+    def _new_packs(self) -> Iterator[list[_NewPack]]:
+        """Yield the packs that the index did not know, newest first. Each pass reads their tables again."""
+        readable = [listed for listed in self._differences.unknown if listed not in self.litter]
+        for tables in tables_of(self._cache.store, readable):
+            self.litter.update(listed for listed, places in tables.items() if not places)
+            yield [_NewPack(listed, places) for listed, places in tables.items() if places]
 
     def _read_entries(self, pack: _NewPack) -> list[Entry]:
         found, places = [], {name: place for name, place in pack.places.items() if is_record(name)}
@@ -106,50 +108,73 @@ class PackReindexing:
         return found
 
     def _index_entries(self, connection: Connection, pack: _NewPack, found: list[Entry]) -> None:
-        # Its writer may have indexed it since it was listed.
-        if connection.scalar(select(packs.c.id).where(packs.c.id == digest_in(pack.listed.name))):
+        # Its writer may have indexed it since it was listed, or another sweep may have deleted it.
+        is_known = connection.scalar(select(packs.c.id).where(packs.c.id == pack.id))
+        if is_known or not index_packs(connection, [pack.places]):
             return
-        index_packs(connection, [pack.places])
-        usable = _usable(connection, pack.listed, pack.places)
-        whole, present = whole_and_present(connection, found)
-        names = {entry_name(entry.key): entry for entry in whole}
-        written = [WrittenEntry(names[name], usable[name].size, math.inf) for name in names.keys() & usable.keys()]
-        places = {name: usable[name] for name in names.keys() & usable.keys()}
-        added = self._cache.index(connection, written, [places], used_at=pack.listed.modified)
-        self.added += len(added)
-        self.unusable += sum(map(is_record, pack.places)) - len(whole) - len(present)
+        usable, whole = _usable(connection, pack), with_all_blobs(connection, found)
+        query = select(entries.c.key, entries.c.artifacts, entries.c.pack)
+        present = {row.key: row for row in connection.execute(query.where(among(entries.c.key, whole)))}
+        new, moved = {}, {}
+        for key, entry in whole.items():
+            if (name := entry_name(key)) not in usable:
+                continue
+            if not (row := present.get(key)) or _supersedes(entry, pack.id, row.artifacts, row.pack):
+                new[name] = entry
+            elif row.pack in self._differences.absent and row.artifacts == entry.artifacts:
+                moved[name] = usable[name]
+        move_members(connection, moved)
+        # The tombstones have been applied already, so no removal counts as later than these.
+        written = [WrittenEntry(entry, usable[name].size, since=math.inf) for name, entry in new.items()]
+        self._cache.index(connection, written, [{name: usable[name] for name in new}], used_at=pack.listed.modified)
+        records = sum(map(is_record, pack.places))
+        if len(new) + len(moved) < records:
+            mark_stale(connection, [pack.id])
+        self.added += len(new)
+        self.unusable += records - len(whole)
 
 
-def unpack_into_files(store: Store) -> None:
-    """Replace the packs of a folder, which only a copy of a bucket has, with a file for each member."""
-    listed = (each for digit in HEX_DIGITS for each in store.list(PACKS, digit) if _is_pack(each.name))
-    for each in sorted(listed, key=lambda each: each.modified):
-        if places := read_table(store, digest_in(each.name), each.size):
-            members = read_members(store, places)
-            store.put(members)
-            store.flush(members)
-            store.delete([each.name])
-
-
-def whole_and_present(connection: Connection, found: list[Entry]) -> tuple[list[Entry], set[str]]:
-    """Return the entries that the index lacks though it has all their blobs, and the keys of those that it has.
-
-    It knows more about the latter than their records do.
-    """
+def with_all_blobs(connection: Connection, found: list[Entry]) -> dict[str, Entry]:
+    """Return, by key, those of these entries whose blobs are all in the index."""
     needed = among(blobs.c.digest, {digest for entry in found for digest in entry.sizes})
     sizes = dict(connection.execute(select(blobs.c.digest, blobs.c.size).where(needed)).all())
-    present = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, (each.key for each in found)))))
-    return [entry for entry in found if entry.key not in present and entry.sizes.items() <= sizes.items()], present
+    return {entry.key: entry for entry in found if entry.sizes.items() <= sizes.items()}
 
 
-def _usable(connection: Connection, listed: ListedObject, places: Places) -> Places:
+def _supersedes(entry: Entry, pack: str, indexed_artifacts: Mapping[str, str], indexed_pack: str | None) -> bool:
+    """Return whether a record gives another tool's name a later value than the one that the index has.
+
+    In a bucket, a record that is not in a pack is from a release before packs, and so is the older.
+    """
+    is_later = not indexed_pack or time_of(indexed_pack) < time_of(pack)
+    return entry.namespace in TOOL_NAMESPACES and entry.artifacts != indexed_artifacts and is_later
+
+
+def _usable(connection: Connection, pack: _NewPack) -> Places:
     """Leave out the members that are cut off, and those that were purged or evicted after the pack was written."""
-    removed = removal_times(connection, [listed.name, *places])
-    if listed.name in removed:
+    removed = removal_times(connection, [pack.listed.name, *pack.places])
+    if pack.listed.name in removed:
         return {}
-    written = listed.modified - _SKEW_SECONDS
-    return {name: at for name, at in places.items() if at.end <= listed.size and removed.get(name, -math.inf) < written}
+    written = pack.listed.modified - _SKEW_SECONDS
+    whole = {name: place for name, place in pack.places.items() if place.end <= pack.listed.size}
+    return {name: place for name, place in whole.items() if removed.get(name, -math.inf) < written}
 
 
-def _is_pack(name: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{32}", pack := digest_in(name))) and pack_name(pack) == name
+def _unpack_into_files(cache: Cache) -> None:
+    """Replace the packs of a folder, which only a copy of a bucket has, with a file for each member."""
+    store = cache.store
+    listed = {pack: each for digit in HEX_DIGITS for pack, each in list_packs(store, digit).items()}
+    # The oldest comes first, so that a name ends up with its latest value.
+    for pack in sorted(listed, key=time_of):
+        if places := read_table(store, pack, listed[pack].size):
+            members = read_members(store, {name: at for name, at in places.items() if at.end <= listed[pack].size})
+            store.put(members)
+            store.flush(members)
+            store.delete([listed[pack].name])
+    with cache.database.reading() as connection:
+        has_the_buckets_index = connection.scalar(select(packs.c.id).limit(1))
+    if has_the_buckets_index:
+        with cache.database.writing() as connection:
+            for table in (blobs, entries):
+                connection.execute(update(table).where(table.c.pack.is_not(None)).values(place_columns(None)))
+            connection.execute(delete(packs))

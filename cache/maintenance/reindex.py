@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from cache.entries import Cache, WrittenEntry
-from cache.index.bulk import batches, insert_rows, starts_with
+from cache.entries import Cache
+from cache.index.bulk import among, batches, insert_rows, starts_with
 from cache.index.schema import blobs, entries
-from cache.maintenance.pack_reindexing import PackReindexing, unpack_into_files, whole_and_present
+from cache.indexing import WrittenEntry
+from cache.maintenance.pack_reindexing import PackReindexing, with_all_blobs
 from cache.records import BadRecord, Entry
 from cache.removal import Removed, removal_times
 from cache.stores.directory import PARTIAL
@@ -50,14 +51,11 @@ class Reindexing:
         started = self.cache.clock()
         with ThreadPoolExecutor(READER_THREADS) as readers:
             packs = PackReindexing(self.cache, readers)
-            if self.cache.store.is_remote:
-                packs.compare()
-            else:
-                unpack_into_files(self.cache.store)
             packs.index_blobs()
             for digit in HEX_DIGITS:
                 self._index_blobs(digit, started)
             packs.index_records()
+            packs.drop_lost()
             for digit in HEX_DIGITS:
                 self._index_records(digit, started, readers)
         self.litter += packs.litter
@@ -107,8 +105,10 @@ class Reindexing:
         for keys in batches(sorted(listed.keys() - indexed, key=lambda key: listed[key].modified), BATCH):
             parsed = [entry for entry in readers.map(self._read, keys) if entry]
             with self.cache.database.writing() as connection:
-                whole, newer = whole_and_present(connection, parsed)
-                written = [WrittenEntry(entry, listed[entry.key].size, started) for entry in whole]
+                # A build may have indexed some since the listing, and the index then knows more than their records.
+                newer = set(connection.scalars(select(entries.c.key).where(among(entries.c.key, keys))))
+                whole = with_all_blobs(connection, [entry for entry in parsed if entry.key not in newer])
+                written = [WrittenEntry(entry, listed[key].size, started) for key, entry in whole.items()]
                 added = self.cache.index(connection, written, used_at=listed[keys[-1]].modified)
             self.outcome.added += len(added)
             self.litter += [listed[key] for key in set(keys) - added - newer]

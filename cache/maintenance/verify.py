@@ -12,8 +12,8 @@ from cache.entries import Cache
 from cache.index.bulk import among, batches, starts_with
 from cache.index.schema import blobs, entries
 from cache.maintenance.reindex import BATCH, READER_THREADS
-from cache.maintenance.repack import move_members
-from cache.places import index_packs
+from cache.maintenance.repack import repack_stale
+from cache.places import index_packs, mark_stale, move_members
 from cache.removal import Removed
 from cache.stores.packs import write_objects
 from cache.stores.store import HEX_DIGITS, entry_name
@@ -39,6 +39,8 @@ def verify(cache: Cache) -> Verified:
             _check_blobs(cache, digit, readers, outcome)
     for digit in HEX_DIGITS:
         _check_records(cache, digit, outcome)
+    if outcome.bad_records:
+        repack_stale(cache)
     return outcome
 
 
@@ -68,5 +70,9 @@ def _check_records(cache: Cache, digit: str, outcome: Verified) -> None:
         bad = [key for key, record in records.items() if record != stored.get(entry_name(key))]
         if places := write_objects(cache.store, {}, {entry_name(key): records[key] for key in bad}):
             with cache.database.writing() as connection:
-                move_members(connection, index_packs(connection, [places]))
+                kept = index_packs(connection, [places])
+                # An entry may have been purged or replaced since it was read.
+                same = {entry_name(each.key) for each in cache.entries(bad) if each.record() == records[each.key]}
+                move_members(connection, {name: place for name, place in kept.items() if name in same})
+                mark_stale(connection, {place.pack for name, place in kept.items() if name not in same})
         outcome.bad_records += bad

@@ -1,11 +1,10 @@
 """`store.json`, the object that records a store's format and gives it a random id."""
 
-import contextlib
 import json
 import uuid
 from typing import NamedTuple
 
-from cache.errors import CacheError
+from cache.errors import CacheError, Outage
 from cache.stores.store import Store
 
 # Format 2 adds packs. A folder has none, and stays at format 1.
@@ -45,9 +44,12 @@ def mark(store: Store) -> str:
 def upgrade(store: Store, marker: Marker) -> None:
     """Raise a bucket's format before it gets a pack. A release that knows no packs would sweep away what they need."""
     if marker.format < _format_of(store):
-        # Whoever cannot write the marker cannot write packs either, and may still read.
-        with contextlib.suppress(CacheError):
+        try:
             _write(store, marker.id)
+        except CacheError as error:
+            # Whoever is refused cannot write packs either, and may still read. But an outage passes.
+            if isinstance(error, Outage):
+                raise
 
 
 def _format_of(store: Store) -> int:

@@ -3,19 +3,21 @@
     "KFPACK1\\n" | the table's length, 4 bytes, big-endian | the table: JSON, [[name, size], ...] | the members' bytes
 
 A member has the name that it would have as an object of its own. The index says where each one is. The table is there
-so that the index can be rebuilt. A pack is never changed, and its name is never used again.
+so that the index can be rebuilt. A pack is never changed, and its name is never used again. Its id is
+16 random hexadecimal digits, and 16 that give the time when its members were first written.
 """
 
 import itertools
 import re
 import secrets
 import struct
+import time
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 import orjson
 
-from cache.stores.store import ENTRIES, PACKS, READ_BYTES, Store
+from cache.stores.store import ENTRIES, PACKS, READ_BYTES, ListedObject, Store, digest_in
 
 # A larger blob is an object of its own, for which a request is a small part of the cost.
 MAX_PACKED_BYTES = READ_BYTES
@@ -48,6 +50,21 @@ def pack_name(pack: str) -> str:
     return f"{PACKS}/{pack[:2]}/{pack}"
 
 
+def time_of(pack: str) -> int:
+    """Return when a pack's members were first written, in nanoseconds since 1970.
+
+    This orders the values that another tool has given one name. A bucket's own times are in whole seconds, and would
+    make a pack's copy newer than a later value.
+    """
+    return int(pack[16:], 16)
+
+
+def list_packs(store: Store, digit: str) -> dict[str, ListedObject]:
+    """List the packs whose ids start with this digit, by id. Other objects in their folder are somebody else's."""
+    listed = ((digest_in(each.name), each) for each in store.list(PACKS, digit))
+    return {pack: each for pack, each in listed if re.fullmatch("[0-9a-f]{32}", pack) and pack_name(pack) == each.name}
+
+
 def write_objects(store: Store, blobs: Mapping[str, bytes | BinaryIO], records: Mapping[str, bytes]) -> Places:
     """Store blobs and entry records by name, and return the places of those that went into packs.
 
@@ -65,8 +82,9 @@ def write_objects(store: Store, blobs: Mapping[str, bytes | BinaryIO], records: 
     return places
 
 
-def write_pack(store: Store, members: Mapping[str, bytes]) -> Places:
-    pack, table = secrets.token_hex(16), [(name, len(data)) for name, data in members.items()]
+def write_pack(store: Store, members: Mapping[str, bytes], copy_of: str | None = None) -> Places:
+    pack = f"{secrets.token_hex(8)}{time_of(copy_of) if copy_of else time.time_ns():016x}"
+    table = [(name, len(data)) for name, data in members.items()]
     text = orjson.dumps(table)
     store.put({pack_name(pack): b"".join((_HEAD.pack(_MAGIC, len(text)), text, *members.values()))})
     return _places(pack, _HEAD.size + len(text), table)

@@ -18,12 +18,14 @@ Locate = Callable[[Collection[str]], Places]
 class UnpackingStore(Store):
     """Reads go to where `locate` points. Writing, listing and deleting concern only the store's own objects.
 
-    A member can move to a new pack just after it was located, so one whose pack is gone is located again.
+    A member can move to a new pack just after it was located, so one whose pack is gone is located again. If it
+    still has the same place, `search` gets a chance to find it another.
     """
 
-    def __init__(self, store: Store, locate: Locate) -> None:
+    def __init__(self, store: Store, locate: Locate, search: Callable[[], None] = lambda: None) -> None:
         self.url, self.is_remote = store.url, store.is_remote
         self.locate = locate
+        self._search = search
         self._store = store
 
     def get_many(self, names: Collection[str]) -> dict[str, bytes]:
@@ -85,6 +87,9 @@ class UnpackingStore(Store):
     def _moved(self, earlier: Places) -> Places:
         """Return the new places of those members that have one."""
         places = self.locate(earlier) if earlier else {}
+        if any(place == earlier[name] for name, place in places.items()):
+            self._search()
+            places = self.locate(earlier)
         return {name: place for name, place in places.items() if place != earlier[name]}
 
 

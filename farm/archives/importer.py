@@ -7,9 +7,10 @@ from typing import BinaryIO
 
 from sqlalchemy import select
 
-from cache.entries import Cache, Provenance
+from cache.entries import Cache
 from cache.index import schema
 from cache.index.bulk import among, batches, insert_rows
+from cache.indexing import Provenance
 from cache.keys import canonical_json
 from cache.maintenance.reindex import BATCH
 from cache.records import FARM, NAMESPACES, Entry

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from cache.entries import Cache, WrittenEntry
+from cache.entries import Cache
 from cache.errors import CacheError
 from cache.index.bulk import among, batches, insert_rows
 from cache.index.schema import canonical_forms, last_builds, toolchains
 from cache.index.sqlite import SqliteDatabase, SqliteReader
+from cache.indexing import WrittenEntry
 from cache.places import locate
 from cache.records import BadRecord, Entry
 from cache.stores.overlay import OverlayStore

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from cache.entries import Cache, Provenance
+from cache.entries import Cache
 from cache.errors import CacheError, MissingBlob
 from cache.index.bulk import batches
+from cache.indexing import Provenance
 from cache.keys import key_of
 from cache.records import Entry
 from cache.streams import open_verified

@@ -14,8 +14,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from cache.entries import Cache, IndexedEntry, Provenance
+from cache.entries import Cache, IndexedEntry
 from cache.index.memos import DIAGNOSTICS
+from cache.indexing import Provenance
 from cache.keys import canonical_json, digest_of, key_of
 from cache.records import FARM, INTERMEDIATE
 from farm.coordination.keying.parts import diagnostic_key

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from cache.entries import Cache, Provenance, WrittenEntry
+from cache.entries import Cache
 from cache.errors import Unwritable
 from cache.index.memos import DIAGNOSTICS
+from cache.indexing import Provenance, WrittenEntry
 from cache.stores.packs import Places
 from cache.stores.store import blob_name
 from farm.coordination.job_history import FinishedAssignment, JobHistory

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import pytest
 
-from cache.entries import Provenance, WrittenEntry
 from cache.index.bulk import update_rows
 from cache.index.schema import shards
+from cache.indexing import Provenance, WrittenEntry
+from cache.keys import digest_of
 from cache.records import Entry
 from cache.stores.packs import pack_name, read_table, write_objects
 from cache.stores.store import BLOBS, ENTRIES, HEX_DIGITS, PACKS, blob_name, digest_in, entry_name
@@ -67,6 +68,18 @@ def index(cache, *written):
 def publish(cache, *arguments, **options):
     (key,) = index(cache, write(cache, *arguments, **options))
     return key
+
+
+def image(number):
+    return b"%05d" % number * 200
+
+
+def add_together(cache, count, first=0):
+    """Add entries in one pack, and return their keys."""
+    images = [image(number) for number in range(first, first + count)]
+    given = [Entry.of({"ir": digest_of(each)}, {"cubin": each}, {}) for each in images]
+    cache.add_entries(given, {digest_of(each): each for each in images})
+    return [entry.key for entry in given]
 
 
 def hits(cache, *keys):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cache.entries import Provenance
+from cache.indexing import Provenance
 from cache.records import Entry
 from workers.spec.messages import Step
 

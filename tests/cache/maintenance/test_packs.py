@@ -11,28 +11,15 @@ from cache.maintenance.purge import purge
 from cache.maintenance.reindex import Reindexed, reindex
 from cache.maintenance.repack import repack
 from cache.maintenance.verify import verify
-from cache.records import Entry
 from cache.stores.marker import MARKER
 from cache.stores.packs import MAX_PACKED_BYTES, pack_name
 from cache.stores.store import BLOBS, ENTRIES, PACKS, blob_name, entry_name
 from cache.stores.unpacking import UnpackingStore
 from cache.stores.urls import open_store
-from tests.support.caches import HOST, IMAGE, hits, index, listed, publish, stored, write
+from tests.support.caches import HOST, IMAGE, add_together, hits, image, index, listed, publish, stored, write
 
 pytestmark = pytest.mark.parametrize(("store_url", "new_index"), [("s3", "sqlite")], indirect=True)
 HOUR = 3600
-
-
-def image(number):
-    return b"%05d" % number * 200
-
-
-def add_together(cache, count, first=0):
-    """Add entries in one pack, and return their keys."""
-    images = [image(number) for number in range(first, first + count)]
-    given = [Entry.of({"ir": digest_of(each)}, {"cubin": each}, {}) for each in images]
-    cache.add_entries(given, {digest_of(each): each for each in images})
-    return [entry.key for entry in given]
 
 
 def requests_of(cache):
@@ -141,10 +128,10 @@ def test_a_member_that_is_purged_while_its_pack_is_being_copied_is_not_in_the_co
     first, second, kept = add_together(cache, 3)
     write_pack, to_purge = repack_module.write_pack, [second]
 
-    def purge_meanwhile(store, members):
+    def purge_meanwhile(store, members, copy_of):
         if to_purge:
             purge(cache, keys=[to_purge.pop()])
-        return write_pack(store, members)
+        return write_pack(store, members, copy_of)
 
     monkeypatch.setattr(repack_module, "write_pack", purge_meanwhile)
     purge(cache, keys=[first])
@@ -158,6 +145,6 @@ def test_a_pack_with_a_damaged_table_is_litter_unless_the_index_knows_its_member
     cache.store.put({"packs/ab/notes.txt": b"the user's"})
     cache.clock.ahead += 2 * HOUR
     collect(cache, Policy(10**9, HOUR, HOUR))
-    repack(cache)
+    repack(cache, tolerated_bytes=0)
     assert {each.name for each in listed(cache, PACKS)} == {known.name, "packs/ab/notes.txt"}
     assert (hits(cache, key), cache.read(digest_of(IMAGE))) == ({key}, IMAGE)

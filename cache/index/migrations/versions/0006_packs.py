@@ -14,6 +14,8 @@ def upgrade() -> None:
         sa.Column("id", pack_id, nullable=False),
         sa.Column("members", sa.Integer(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("length", sa.BigInteger(), nullable=False),
+        sa.Column("is_stale", sa.Boolean(), nullable=False, server_default=sa.false()),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_packs")),
     )
     is_packed = sa.text("pack IS NOT NULL")
