@@ -13,6 +13,7 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, 
 from cache.errors import CacheError, DiskFull, Locked, Unwritable, error_for
 from cache.index.database import LOCK_SECONDS, Database
 from cache.index.fork_guard import FORK_GUARD
+from cache.index.turns import Turns
 
 _ERROR_CLASSES: dict[int, type[CacheError]] = {
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE), DiskFull),
@@ -50,8 +51,6 @@ class _Sqlite(Database):
             yield connection
 
     def _error_class(self, error: BaseException) -> type[CacheError]:
-        if isinstance(error, exc.TimeoutError):
-            return Locked
         code = getattr(error, "sqlite_errorcode", 0)
         # The low byte of an extended result code is its primary code.
         return _ERROR_CLASSES.get(code) or _ERROR_CLASSES.get(code & 0xFF, CacheError)
@@ -70,11 +69,12 @@ class SqliteDatabase(_Sqlite):
         options = {"timeout": patience, "isolation_level": None}
         # The pool keeps a connection for each of a server's threads, since opening one reads the schema again.
         readers = create_engine(url, connect_args=options, pool_size=48, max_overflow=-1)
-        # This process's writers queue for one connection. They would otherwise poll for SQLite's lock, with sleeps of
-        # up to 0.1 s, and each would empty the others' page caches.
-        writer = create_engine(url, connect_args=options, pool_size=1, max_overflow=0, pool_timeout=LOCK_SECONDS)
+        # This process's writers take turns with one connection. They would otherwise poll for SQLite's lock, with
+        # sleeps of up to 0.1 s, and each would empty the others' page caches.
+        writer = create_engine(url, connect_args=options, pool_size=1, max_overflow=-1)
         super().__init__(readers, path, writer)
         self._patience = patience
+        self._writers = Turns(self.name, LOCK_SECONDS)
 
         @event.listens_for(writer, "connect")
         def configure(connection: sqlite3.Connection, _: object) -> None:
@@ -90,6 +90,12 @@ class SqliteDatabase(_Sqlite):
             except OSError as error:
                 raise error_for(error)(f"cannot open the index {path}: {error.strerror}") from error
             on_error.pop_all()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Connection]:
+        # A fork waits for the whole line, since the child would have none of the threads that stand in it.
+        with FORK_GUARD.no_fork(), self._writers.turn(), super().writing() as connection:
+            yield connection
 
     def _prepare(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,8 +137,10 @@ class SqliteDatabase(_Sqlite):
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             except exc.OperationalError as error:
                 # SQLite has already waited for `patience` seconds, so only a holder that made progress gets longer.
-                is_busy = self._error_class(error.orig or error) is Locked
-                if not is_busy or self._last_write() == last_write or time.monotonic() > deadline:
+                if self._error_class(error.orig or error) is not Locked:
+                    raise
+                if self._last_write() == last_write or time.monotonic() > deadline:
+                    self._writers.dismiss()
                     raise
             else:
                 return

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import func, insert, select, text
+from sqlalchemy import event, func, insert, select, text
 
-from cache.errors import CacheError, Outage
+from cache.errors import CacheError, Locked, Outage
 from cache.index import schema
 from cache.index.bulk import among, insert_rows
 from cache.index.database import Database
 from cache.index.facts import read_fact, write_fact
+from cache.index.sqlite import SqliteDatabase
 from farm.cache_access.connections import open_database
 from farm.errors import FarmUnavailable
 from farm.spec.locations import Locations
@@ -73,6 +74,46 @@ def test_writers_take_turns_and_readers_do_not_wait(new_index, monkeypatch):
         list(threads.map(count_up, range(40)))
         with database.reading() as connection:
             assert read_fact(connection, "count") == 40
+
+
+def wait_until_in_line(database, count):
+    while len(database._writers._line) < count:
+        time.sleep(0.001)
+
+
+def test_a_thread_that_writes_again_at_once_goes_behind_one_that_was_waiting(tmp_path):
+    order = []
+
+    def write(name):
+        with database.writing():
+            order.append(name)
+
+    with opened(tmp_path / "index") as database, ThreadPoolExecutor(1) as threads:
+        with database.writing():
+            threads.submit(write, "waiting")
+            wait_until_in_line(database, 2)
+        write("again")
+    assert order == ["waiting", "again"]
+
+
+def test_threads_behind_a_stalled_process_give_up_together(tmp_path):
+    def write(_):
+        with pytest.raises(Locked), database.writing():
+            pass
+
+    def note(connection, cursor, statement, *_):
+        wait_until_in_line(database, 8 - len(attempts) * 8)
+        attempts.append(statement)
+
+    with opened(tmp_path / "index") as stalled, ThreadPoolExecutor(8) as threads:
+        database, attempts = SqliteDatabase(tmp_path / "index", patience=0.05), []
+        event.listen(database._writer, "before_cursor_execute", note)
+        with contextlib.closing(database):
+            with stalled.writing():
+                list(threads.map(write, range(8)))
+            assert attempts == ["BEGIN IMMEDIATE"]
+            with database.writing() as connection:
+                write_fact(connection, "free again", True)
 
 
 def test_a_transaction_that_fails_leaves_nothing(database):

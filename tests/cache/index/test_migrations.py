@@ -23,12 +23,18 @@ def contents(database):
         }
 
 
+@pytest.fixture(params=["0001", "0002"])
+def revision(request):
+    """Each revision that has been released."""
+    return request.param
+
+
 @pytest.fixture
-def first_release(tmp_path, new_index, open_at):
-    """Make an index of the first revision, with a half-done job. Return its place, its one entry's key and its rows."""
+def released(revision, tmp_path, new_index, open_at):
+    """Make an index of that revision, with a half-done job. Return its place, its one entry's key and its rows."""
     place = tmp_path / "store", new_index()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache.index.database, "REVISION", "0001")
+        patch.setattr(cache.index.database, "REVISION", revision)
         patch.setattr(cache.index.database.Database, "_create", lambda _: False)
         old = open_at(*place)
     entry = write(old).entry
@@ -55,7 +61,21 @@ def first_release(tmp_path, new_index, open_at):
             {"kernel": "abs", "target": "sm_80", "key": entry.key, "parts": "{}", "options": "{}", "built_at": 1}
         ],
         "tokens": [{"digest": "d", "name": "ci", "scopes": '["submit"]', "created_at": 1}],
+        "tasks": [
+            {"key": kind, "kind": kind, "source": "s", "target": "sm_80", "options": "{}", "parts": "{}"}
+            | {"setbacks": '{"loss": 2}', "leased_by": "server", "leased_for": JOB, "available_at": 3}
+            for kind in ("compile", "link")
+        ],
+        "task_needs": [{"key": "link", "needed": "compile"}],
     }
+    if revision == "0002":
+        rows["entry_details"][0]["seconds"] = 0.5
+        rows["jobs"][0] |= {"kernels": 2, "has_history": True}
+        run = {"started_at": 1, "seconds": 0.5, "worker": "host:1", "shards": 1, "has_failed": False}
+        miss = {"new_parts": "{}", "key": entry.key, "parts": "{}", "source": "s", "options": "{}", "built_at": 1}
+        rows["runs"], rows["misses"] = ([{"job": JOB, "position": 1, **each}] for each in (run, miss))
+        rows["activity"] = [{"step": 60, "start": 0, "series": "hit", "value": 1}]
+        rows["sessions"] = [{"digest": "s", "token": "d", "expires_at": 9}]
     with old.database.writing() as connection:
         (tables := MetaData()).reflect(connection)
         for name, own in rows.items():
@@ -63,11 +83,11 @@ def first_release(tmp_path, new_index, open_at):
     return place, entry.key, contents(old.database)
 
 
-def test_an_index_of_revision_0001_keeps_every_value_and_is_usable(first_release, open_at):
-    place, key, before = first_release
+def test_an_index_of_a_released_revision_keeps_every_value_and_is_usable(revision, released, open_at):
+    place, key, before = released
     new = open_at(*place)
     after = contents(new.database)
-    assert "runs" in after.keys() - before.keys()
+    assert "packs" in after.keys() - before.keys()
     for table, rows in before.items():
         assert len(after[table]) == len(rows)
         assert all(any(row.items() <= other.items() for other in after[table]) for row in rows), table
@@ -76,5 +96,5 @@ def test_an_index_of_revision_0001_keeps_every_value_and_is_usable(first_release
     assert job_titles(new.database, [JOB]) == {JOB: "abs and 1 more"}
     with new.database.reading() as connection:
         assert last_builds_of(connection, ["abs"], "any project")["abs"]["sm_80"].key == key
-    assert after["jobs"][0]["has_history"] is False
+    assert after["jobs"][0]["has_history"] is (revision == "0002")
     assert after["entry_names"] == [{"key": key, "kernel": "abs"}]
