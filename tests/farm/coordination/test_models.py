@@ -126,7 +126,7 @@ def test_a_source_that_moves_to_another_pack_after_its_task_was_sent_is_still_bu
     def move(batch):
         with cache.removing(Removed()) as removal:
             removal.blobs_and_their_entries([digest_of(b"its neighbour")])
-        repack(cache)
+        repack(cache, tolerated_bytes=0)
 
     cache.add_blobs([(source := chain(2).encode()), b"its neighbour"])
     pool.before = move
