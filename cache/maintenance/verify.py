@@ -65,14 +65,21 @@ def _check_records(cache: Cache, digit: str, outcome: Verified) -> None:
         keys = connection.scalars(select(entries.c.key).where(starts_with(entries.c.key, digit))).all()
     outcome.entries += len(keys)
     for batch in batches(keys, BATCH):
-        stored = cache.store.get_many(list(map(entry_name, batch)))
         records = {entry.key: entry.record() for entry in cache.entries(batch)}
-        bad = [key for key, record in records.items() if record != stored.get(entry_name(key))]
-        if places := write_objects(cache.store, {}, {entry_name(key): records[key] for key in bad}):
+        stored = cache.store.get_many(list(map(entry_name, records)))
+        bad = _unchanged(
+            cache, {key: record for key, record in records.items() if record != stored.get(entry_name(key))}
+        )
+        if places := write_objects(cache.store, {}, {entry_name(key): record for key, record in bad.items()}):
             with cache.database.writing() as connection:
                 kept = index_packs(connection, [places])
-                # An entry may have been purged or replaced since it was read.
-                same = {entry_name(each.key) for each in cache.entries(bad) if each.record() == records[each.key]}
+                same = set(map(entry_name, _unchanged(cache, bad)))
                 move_members(connection, {name: place for name, place in kept.items() if name in same})
                 mark_stale(connection, {place.pack for name, place in kept.items() if name not in same})
         outcome.bad_records += bad
+
+
+def _unchanged(cache: Cache, records: dict[str, bytes]) -> dict[str, bytes]:
+    """Leave out, by key, the records whose entries have been removed or replaced since they were read."""
+    current = {entry.key: entry.record() for entry in cache.entries(records)} if records else {}
+    return {key: record for key, record in records.items() if current.get(key) == record}

@@ -148,6 +148,20 @@ def test_verifying_writes_back_no_record_that_has_been_replaced_meanwhile(cache,
     assert (verify(cache).bad_records, get(rebuilt(), "name")) == ([], {"name": b"new"})
 
 
+def test_a_value_that_is_replaced_while_it_is_being_verified_is_no_damage(cache, monkeypatch):
+    put(cache, name=b"old")
+    get_many, values = cache.store.get_many, [b"new"]
+
+    def replace_after(names):
+        found = get_many(names)
+        if values and any(name.endswith(".json") for name in names):
+            put(cache, name=values.pop())
+        return found
+
+    monkeypatch.setattr(cache.store, "get_many", replace_after)
+    assert (verify(cache).bad_records, get(cache, "name")) == ([], {"name": b"new"})
+
+
 @pytest.mark.parametrize(("method", "error"), [("delete", Outage), ("put", Outage), ("put", DiskFull)])
 def test_the_next_collection_finishes_a_purge_that_the_bucket_refused(cache, rebuilt, method, error):
     purged, *kept = add_together(cache, 9)
