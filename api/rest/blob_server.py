@@ -65,10 +65,9 @@ class BlobServer:
             if not self._has_fresh_tokens():
                 return None
             try:
-                head.caller = access.admit(self._keyring, "GET", hot.pattern, head.headers)
+                self._admit(head, "GET", hot.pattern)
             except HTTPException:
                 return None
-            head.may_read_until = now + _REFRESH_AFTER_SECONDS - self._keyring.age
         count_response(self._metrics, "GET", hot.pattern, 200, head.caller)
         self._deliveries.extend_eviction_grace()
         return hot.message
@@ -76,9 +75,16 @@ class BlobServer:
     async def serve(self, exchange: Exchange) -> None:
         pattern, caller, method, piece = "", None, exchange.method, b""
         try:
-            if not self._has_fresh_tokens() and self._refreshing and (error := await asyncio.shield(self._refreshing)):
-                raise type(error)(UNREAD_TOKENS)
-            caller = access.admit(self._keyring, method, exchange.path, exchange.headers)
+            # Only a plain GET shares its head with earlier requests.
+            if time.monotonic() >= (head := exchange.head).may_read_until:
+                if (
+                    not self._has_fresh_tokens()
+                    and self._refreshing
+                    and (error := await asyncio.shield(self._refreshing))
+                ):
+                    raise type(error)(UNREAD_TOKENS)
+                self._admit(head, method, exchange.path)
+            caller = head.caller
             pattern, handlers = exchange.route
             if not (handler := handlers.get(method)):
                 raise HTTPException(405, headers={"Allow": ", ".join(handlers)})
@@ -110,6 +116,12 @@ class BlobServer:
             except (MissingBlob, CacheError):
                 # The connection closes short of the Content-Length, by which the client can tell.
                 exchange.keep_alive = False
+
+    def _admit(self, head: Head, method: str, path: str) -> None:
+        """Raise a 401 or a 403, or note the caller. That holds for GETs until the tokens are due to be read again."""
+        until = time.monotonic() + _REFRESH_AFTER_SECONDS - self._keyring.age
+        head.caller = access.admit(self._keyring, method, path, head.headers)
+        head.may_read_until = until
 
     def _has_fresh_tokens(self) -> bool:
         """Return whether the tokens may be used, and start to read them again if it is time to."""

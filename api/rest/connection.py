@@ -9,7 +9,6 @@ All use internals of uvicorn's protocol class, which is why pyproject.toml holds
 
 import asyncio
 import re
-from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -151,14 +150,14 @@ class Connection(HttpToolsProtocol):
             super().on_headers_complete()
             return
         method = self.parser.get_method().decode()
-        headers: Mapping[bytes, bytes] = dict(self.headers)
+        head = Head(dict(self.headers))
         keep_alive = self.parser.get_http_version() == "1.1" and self.parser.should_keep_alive()
-        if method == "GET" and keep_alive and _NOT_PLAIN_HEADERS.isdisjoint(headers):
-            self._head = Head(headers)
-            if self._is_ready_to_answer() and (message := self._blobs.hot_message(target, self._head)):
+        if method == "GET" and keep_alive and _NOT_PLAIN_HEADERS.isdisjoint(head.headers):
+            self._head = head
+            if self._is_ready_to_answer() and (message := self._blobs.hot_message(target, head)):
                 self._hot_message = message
                 return
-        exchange = Exchange(self, route, method, target, path, headers)
+        exchange = Exchange(self, route, method, target, path, head)
         exchange.keep_alive, exchange.more_body = keep_alive, True
         exchange.waiting_for_100_continue = self.expect_100_continue
         earlier, self.cycle = self.cycle, exchange
@@ -204,7 +203,7 @@ class Connection(HttpToolsProtocol):
         if message := self._blobs.hot_message(target, head):
             self.write_response(200, message, True)
         elif _PLAIN_TARGET.fullmatch(target) and (route := self._blobs.route_for(path := target.decode())):
-            self.cycle = Exchange(self, route, "GET", target, path, head.headers)
+            self.cycle = Exchange(self, route, "GET", target, path, head)
             self._start_exchange(self.cycle)
         else:
             return False

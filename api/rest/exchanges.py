@@ -81,16 +81,15 @@ class Exchange:
     _unread_bytes = _read_bytes = 0
     _arrival: asyncio.Future[None] | None = None
 
-    def __init__(
-        self, wire: Wire, route: Route, method: str, target: bytes, path: str, headers: Mapping[bytes, bytes]
-    ) -> None:
+    def __init__(self, wire: Wire, route: Route, method: str, target: bytes, path: str, head: Head) -> None:
         self.wire = wire
         self.route = route
         self.method = method
         # The target is as the client sent it. The path is decoded, and has no query.
         self.target = target
         self.path = path
-        self.headers = headers
+        self.head = head
+        self.headers = head.headers
 
     @property
     def declared_size(self) -> int | None:

@@ -21,7 +21,7 @@ from cache.errors import CacheError
 from cache.index.bulk import among_parameter, as_parameter
 from cache.index.schema import blobs, entries
 from cache.index.sqlite import SqliteDatabase
-from cache.index.uses import USE_RESOLUTION_SECONDS
+from cache.index.uses import USE_RESOLUTION_SECONDS, note_uses
 from cache.keys import digest_of
 from cache.namespaces import Blob, Namespace, key_of_name
 from cache.stores.directory import DirectoryStore
@@ -29,11 +29,15 @@ from cache.stores.store import READ_BYTES, blob_name
 
 _LANES = 4
 _REMOTE_READING_LANES = 16
-_THREADS_AFTER_DISK_SECONDS = 0.1
+# Threads take over for this long for each sector of 512 bytes that came from the disk. So a stray miss of the page
+# cache changes little, and a cold store stays with them.
+_THREAD_SECONDS_A_SECTOR, _MAX_THREAD_SECONDS = 0.0001, 1
 # A request for more names or bytes than this goes to a thread, so that it does not hold up the event loop.
 _MAX_QUICK_NAMES, _MAX_QUICK_BYTES = 32, READ_BYTES
-# The entries that downloads have used are marked together, this long after the first.
-_MARK_SECONDS = 0.1
+# The entries that downloads have used are marked together, this long after the first. So many get a note instead.
+_MARK_SECONDS, _MIN_KEYS_TO_NOTE = 0.1, 250
+# Each commit empties the page caches of SQLite's readers, so a busy server waits this much longer between notes.
+_NOTE_SECONDS = 1
 _BLOBS = select(blobs.c.digest, blobs.c.size).where(among_parameter(blobs.c.digest))
 _ENTRIES = select(entries.c.key, entries.c.sizes, entries.c.last_used_at).where(among_parameter(entries.c.key))
 _MARK_USED = update(entries).where(among_parameter(entries.c.key)).values(last_used_at=bindparam("now"))
@@ -48,10 +52,8 @@ class Fetched(NamedTuple):
     data: bytes | None
 
 
-class _Row(NamedTuple):
-    blob: Blob
-    # This is the entry's key if its mark of use is out of date.
-    stale_key: str | None
+# This is a blob, and its entry's key if the mark of use is out of date. A named tuple takes five times as long to make.
+_Row = tuple[Blob, str | None]
 
 
 class Lookups:
@@ -61,7 +63,7 @@ class Lookups:
         store = cache.store
         self._folder = store if isinstance(store, DirectoryStore) and not store.is_shared else None
         self._is_local = bool(self._folder) and isinstance(cache.database, SqliteDatabase)
-        self._disk_read_at = -_THREADS_AFTER_DISK_SECONDS
+        self._threads_until = 0.0
         self._peeking = Batcher(self._peek_batch, _LANES, self._is_quick)
         self._fetching = Batcher(self._fetch_batch, _LANES, self._is_quick)
         self._reading = Batcher(self._read_batch, _REMOTE_READING_LANES)
@@ -73,8 +75,8 @@ class Lookups:
         """Return the blobs at these addresses. Their entries are marked as used before this returns."""
         if len(names) <= _MAX_QUICK_NAMES and (self._is_quick() or not namespace):
             rows = await self._peeking.submit([(namespace, name) for name in names])
-            if not any(row and row.stale_key for row in rows):
-                return {name: row.blob for name, row in zip(names, rows, strict=True) if row}
+            if not any(row and row[1] for row in rows):
+                return {name: row[0] for name, row in zip(names, rows, strict=True) if row}
         if namespace:
             return await self._using.submit((namespace, names))
         sizes = await asyncio.to_thread(self._cache.blob_sizes, names)
@@ -111,14 +113,15 @@ class Lookups:
         return found
 
     def _is_quick(self) -> bool:
-        return self._is_local and time.monotonic() - self._disk_read_at >= _THREADS_AFTER_DISK_SECONDS
+        return self._is_local and time.monotonic() >= self._threads_until
 
     @contextlib.contextmanager
     def _watching_the_disk(self) -> Iterator[None]:
-        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
         yield
-        if resource.getrusage(resource.RUSAGE_THREAD).ru_inblock != blocks:
-            self._disk_read_at = time.monotonic()
+        if sectors := resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - before:
+            seconds = min(sectors * _THREAD_SECONDS_A_SECTOR, _MAX_THREAD_SECONDS)
+            self._threads_until = max(self._threads_until, time.monotonic() + seconds)
 
     def _rows(self, addresses: list[Address]) -> list[_Row | None]:
         """Look addresses up in the index alone. A key covers its namespace, so one query serves all of them."""
@@ -129,23 +132,25 @@ class Lookups:
         with self._cache.database.reading() as connection:
             if digests := [name for namespace, name in addresses if not namespace]:
                 for digest, size in connection.execute(_BLOBS, as_parameter(digests)).all():
-                    bare[digest] = _Row(Blob(digest, size), None)
+                    bare[digest] = Blob(digest, size), None
             if len(digests) < len(addresses):
                 recently = self._cache.clock() - USE_RESOLUTION_SECONDS
                 for key, sizes, used_at in connection.execute(_ENTRIES, as_parameter(filter(None, keys))).all():
-                    named[key] = _Row(Blob._make(sizes.popitem()), key if used_at < recently else None)
+                    named[key] = Blob._make(sizes.popitem()), key if used_at < recently else None
         return [named.get(key) if key else bare.get(name) for key, (_, name) in zip(keys, addresses, strict=True)]
 
     def _peek_batch(self, requests: list[list[Address]]) -> list[list[_Row | None]]:
         with self._watching_the_disk():
             rows = self._rows([address for request in requests for address in request])
-            lost = self._cache.store.known_missing({blob_name(row.blob.digest): row.blob.size for row in rows if row})
-        whole = (row if row and blob_name(row.blob.digest) not in lost else None for row in rows)
+            lost = self._cache.store.known_missing(
+                {blob_name(blob.digest): blob.size for blob, _ in filter(None, rows)}
+            )
+        whole = (row if row and blob_name(row[0].digest) not in lost else None for row in rows)
         return [list(itertools.islice(whole, len(request))) for request in requests]
 
     def _fetch_batch(self, addresses: list[Address]) -> list[tuple[_Row | None, bytes | None]]:
         with self._watching_the_disk():
-            return [(row, self._read_small(row.blob) if row else None) for row in self._rows(addresses)]
+            return [(row, self._read_small(row[0]) if row else None) for row in self._rows(addresses)]
 
     def _read_small(self, blob: Blob) -> bytes | None:
         """Read and verify a small blob of a local folder. On None, `_read_batch` finds out what the matter is."""
@@ -172,13 +177,19 @@ class Lookups:
     async def _mark(self) -> None:
         def write(keys: set[str]) -> None:
             # A mark only orders eviction, so one that cannot be written is left to the entry's next use.
-            with contextlib.suppress(CacheError), self._cache.database.writing() as connection:
-                connection.execute(_MARK_USED, {**as_parameter(keys), "now": self._cache.clock()})
+            with contextlib.suppress(CacheError):
+                if len(keys) >= _MIN_KEYS_TO_NOTE:
+                    note_uses(self._cache.database, keys, self._cache.clock())
+                    return
+                with self._cache.database.writing() as connection:
+                    connection.execute(_MARK_USED, {**as_parameter(keys), "now": self._cache.clock()})
 
         try:
             while self._unmarked:
                 await asyncio.sleep(_MARK_SECONDS)
                 keys, self._unmarked = self._unmarked, set()
                 await asyncio.to_thread(write, keys)
+                if len(keys) >= _MIN_KEYS_TO_NOTE:
+                    await asyncio.sleep(_NOTE_SECONDS)
         finally:
             self._marking = None

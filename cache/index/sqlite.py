@@ -68,7 +68,7 @@ class SqliteDatabase(_Sqlite):
         # With no isolation level, sqlite3 begins no transaction of its own, and `_lock_for_writing` begins each one.
         options = {"timeout": patience, "isolation_level": None}
         # The pool keeps a connection for each of a server's threads, since opening one reads the schema again.
-        readers = create_engine(url, connect_args=options, pool_size=48, max_overflow=-1)
+        readers = create_engine(url, connect_args=options, pool_size=48, max_overflow=-1, pool_use_lifo=True)
         # This process's writers take turns with one connection. They would otherwise poll for SQLite's lock, with
         # sleeps of up to 0.1 s, and each would empty the others' page caches.
         writer = create_engine(url, connect_args=options, pool_size=1, max_overflow=-1)
