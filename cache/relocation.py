@@ -22,7 +22,7 @@ from cache.stores.packs import Places, is_record, list_packs, read_table, time_o
 from cache.stores.store import HEX_DIGITS, ListedObject, Store, blob_name, digest_in
 
 PACKS_AT_ONCE = 64
-# A search lists every pack, so one that readers set off is not repeated sooner than this.
+# A search lists every pack, so readers start one at most this often.
 _SEARCH_INTERVAL_SECONDS = 600
 
 
@@ -75,8 +75,8 @@ def relocate_blobs(store: Store, database: Database, differences: PackDifference
                 if listed.name not in deleted and not is_record(name) and place.end <= listed.size
             }
             rows = connection.execute(PACKED_BLOBS.where(among(blobs.c.digest, map(digest_in, copies))))
-            homeless = [blob_name(row.digest) for row in rows if row.pack in differences.absent]
-            move_members(connection, {name: copies[name] for name in homeless})
+            moved = [blob_name(row.digest) for row in rows if row.pack in differences.absent]
+            move_members(connection, {name: copies[name] for name in moved})
 
 
 class Relocator:

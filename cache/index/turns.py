@@ -23,7 +23,7 @@ class Turns:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for those who asked earlier. Raise `Locked` if that takes too long, or if the line is dismissed."""
+        """Wait for those who asked earlier. Raise `Locked` if that takes too long, or if `dismiss` is called."""
         ticket = object()
         try:
             with self._changed:

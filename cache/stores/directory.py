@@ -168,7 +168,7 @@ def _read_start(path: str, size: int) -> bytes:
 def _write_unless_damaged(root: str, path: str, contents: bytes) -> bool:
     """Write a new file by linking, or find that it holds these bytes. Return False if it must be renamed into place.
 
-    That is so for a damaged file, for the first in its folder, and on a file system that has no files without names.
+    Renaming is needed for a damaged file, for the first in its folder, and on a file system without O_TMPFILE.
     """
     try:
         if os.access(path, os.F_OK):

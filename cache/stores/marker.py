@@ -47,7 +47,7 @@ def upgrade(store: Store, marker: Marker) -> None:
         try:
             _write(store, marker.id)
         except CacheError as error:
-            # Whoever is refused cannot write packs either, and may still read. But an outage passes.
+            # A process that may not write cannot write packs either, and may still read. After an outage, it could.
             if isinstance(error, Outage):
                 raise
 

@@ -101,7 +101,7 @@ def read_members(store: Store, places: Places) -> dict[str, bytes]:
 
     def read(run: list[tuple[Place, str]]) -> dict[str, bytes]:
         (first, _), (last, _) = run[0], run[-1]
-        # The byte before the first member is read too, since a request cannot ask for none.
+        # The byte before the first member is read too, since members may be empty and an HTTP range cannot be.
         start = first.offset - 1
         data = store.get_range(pack_name(first.pack), start, last.end - start)
         return {} if data is None else {name: data[place.offset - start : place.end - start] for place, name in run}

@@ -73,7 +73,7 @@ class LocatedToml:
         return value
 
     def names(self, path: KeyPath) -> list[str]:
-        """Return the names at `path`, which has a list of them or one text with commas."""
+        """Return the names at `path`, which has a list of them or one comma-separated string."""
         value = self.value(path, list, str) or []
         return split_list(
             value if isinstance(value, str) else [self.value((*path, at), str) for at in range(len(value))]

@@ -79,7 +79,7 @@ def fetch_packed_sources(store: Store, assignment: Assignment) -> dict[str, byte
 
 @cached(LRUCache(_KEPT_PAGES), key=lambda store, pack, number: (pack, number), lock=threading.Lock())
 def _page(store: Store, pack: str, number: int) -> bytes:
-    """A pack never changes, and no other has its id, so a page that is kept cannot go stale."""
+    """Read one page of a pack. Packs never change and their ids are never reused, so a cached page stays right."""
     return store.get_range(pack_name(pack), number * _PAGE_BYTES, _PAGE_BYTES) or b""
 
 

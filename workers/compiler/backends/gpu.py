@@ -20,7 +20,7 @@ from workers.compiler.schedules.gpu.stage import (
 )
 from workers.compiler.schedules.gpu.target import GpuTarget
 from workers.compiler.schedules.gpu.user_kernel import is_user_kernel
-from workers.compiler.schedules.tuning import Candidates, tunable, tuned_name, wishes_for
+from workers.compiler.schedules.tuning import Candidates, requested_configs, tunable, tuned_name
 from workers.compiler.stages import Input, Stage
 from workers.spec.matrix_instructions import MATRIX_INSTRUCTIONS
 from workers.spec.options import Options
@@ -56,7 +56,7 @@ def _settings(target: Target, options: Options) -> _Settings:
 
 
 def _schedule(loops: KernelModule, settings: _Settings) -> GpuPlan:
-    return plan_kernels(loops, settings.target_for(loops), wishes_for(loops.kernels, settings.tuning))
+    return plan_kernels(loops, settings.target_for(loops), requested_configs(loops.kernels, settings.tuning))
 
 
 def _list_candidates(loops: KernelModule, settings: _Settings) -> Candidates:

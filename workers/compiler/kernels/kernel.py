@@ -245,8 +245,8 @@ class Contraction(Reduction):
     def typical_rows(self) -> int | None:
         """The best guess at a dynamic M, if the host program or the front end has one.
 
-        The two are stored apart, and moving either would change the digest in every matmul's name, by which tuning
-        files know it.
+        Their guesses stay in separate fields, because merging them would change the digest in every matmul's name, and
+        tuning files refer to that name.
         """
         return 1 if self.has_few_rows else self.body.typical_rows
 

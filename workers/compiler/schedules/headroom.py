@@ -3,7 +3,7 @@
 An online softmax adds up `weight * v` before it divides by the sum of the weights, and each weight may be 1. So large
 values could overflow the total although their mean is finite. That includes those behind a finite mask, whose weights
 are 1 until a larger score turns up, and whose infinite total would then be multiplied by 0. With the scale, the weights
-add up to at most a half. It rounds nothing, and it cancels in the division.
+add up to at most a half. Scaling rounds nothing, and it cancels in the division.
 """
 
 import struct

@@ -38,20 +38,20 @@ def tuned_name(kernel: Kernel) -> str:
     return descriptions.name_of(kernel, descriptions.describe(kernel, has_huge_tensors=False))
 
 
-def wishes_for(kernels: Iterable[Kernel], tuning: Tuning) -> list[Config | None]:
+def requested_configs(kernels: Iterable[Kernel], tuning: Tuning) -> list[Config | None]:
     """Return what the option asks for each of these kernels."""
     configs = configs_in(tuning)
     return [configs.get(tuned_name(kernel)) if configs else None for kernel in kernels]
 
 
-def granted(wish: Config, offers: Iterable[ScheduleT], kernel: Kernel, target: object) -> Iterator[ScheduleT]:
-    """Yield those of the offers, with their knobs turned, that have every setting of the wish."""
+def matching(request: Config, offers: Iterable[ScheduleT], kernel: Kernel, target: object) -> Iterator[ScheduleT]:
+    """Yield the offered configurations that have every requested setting, once their knobs have been set to suit."""
     for offer in offers:
         config = offer
         for knob in offer.knobs(kernel, target):
-            if change := next((each for each in knob if _has_all(wish, each)), None):
+            if change := next((each for each in knob if _has_all(request, each)), None):
                 config = dataclasses.replace(config, **change)
-        if _has_all(settings_of(config), wish):
+        if _has_all(settings_of(config), request):
             yield config
 
 

@@ -6,7 +6,7 @@ and `size_t` built in, so their headers need little. The C++ ones lend libcu++'s
 
 import math
 
-# Every source starts with this header, since nvcc's own start brings in math.h, limits.h and sys/types.h.
+# Every source starts with this header, since nvcc includes math.h, limits.h and sys/types.h in every source.
 IMPLICIT_HEADER = "__implicit.h"
 # These must be the types that libcu++ gives the same global names.
 _TYPES = {8: "char", 16: "short", 32: "int", 64: "long long"}

@@ -93,7 +93,7 @@ def _with_stamps(ptx: str, stamps: Mapping[str, tuple[int, int]]) -> str:
         if directive["path"] is None:
             raise CodeError(SourceError(message="inline assembly may not have a `.file` directive"))
         if _NOT_ASCII.search(directive["path"]):
-            # The assembler takes LLVM's escapes literally, so Triton's has found no such file and has written zeros.
+            # The assembler takes LLVM's escapes literally, so under Triton it finds no such file and writes zeros.
             if os.path.lexists(directive["path"]):
                 raise FileExistsError(errno.EEXIST, "the assembler must not see this file", directive["path"])
             return directive[0]

@@ -48,7 +48,7 @@ def as_code_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def checking_code_generation(assembly_places: Sequence[SourceError]) -> Iterator[None]:
-    """Run a stage that comes after MLIR, whose errors have no place. Those of inline assembly are given one.
+    """Run a stage that comes after MLIR, whose errors have no location. Those of inline assembly are given one.
 
     After an error such as a constraint of the other vendor's, LLVM prints it, drops the statement and goes on. Triton
     returns that wrong code, which must not be cached.

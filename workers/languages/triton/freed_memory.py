@@ -4,7 +4,7 @@ LLVM's uniformity analysis is a set of addresses, which the pass `reassociate` d
 instruction that gets such an address counts as uniform, and the operands of its users are then put in another order.
 Whether that happens depends on all that the process has allocated before, so Triton alone compiles some kernels for AMD
 in two ways. Here a library's unsized `operator delete`, which is the one that instructions use, only links each block
-into a list. That makes every pass of this kind give the result that it was meant to.
+into a list. So no address is reused, and no pass can mistake a new instruction for a deleted one.
 """
 
 import ctypes

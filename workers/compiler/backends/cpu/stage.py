@@ -21,7 +21,7 @@ from workers.compiler.kernels.kernel import KernelModule, LoopNest
 from workers.compiler.schedules.cpu.functions import declare_support, emit_functions, loops_function_name
 from workers.compiler.schedules.cpu.registry import SCHEDULES
 from workers.compiler.schedules.cpu.target import CpuTarget
-from workers.compiler.schedules.tuning import Candidates, granted, tunable, tuned_name, wishes_for
+from workers.compiler.schedules.tuning import Candidates, matching, requested_configs, tunable, tuned_name
 from workers.compiler.tools import llvm
 from workers.spec.cpu_options import CpuOptions
 from workers.spec.options import Options
@@ -96,10 +96,10 @@ def to_cpu(loops: KernelModule, settings: CpuSettings) -> CpuCode:
     prepared, module = _prepared(loops, target), back.module()
     kernels, scalar, tuned = prepared.kernels, [], []
     with back.at(body_of(module)):
-        for original, kernel, wish in zip(
-            loops.kernels, kernels, wishes_for(loops.kernels, settings.tuning), strict=True
+        for original, kernel, request in zip(
+            loops.kernels, kernels, requested_configs(loops.kernels, settings.tuning), strict=True
         ):
-            wanted = list(granted(wish, SCHEDULES.candidates(kernel, target), kernel, target)) if wish else []
+            wanted = list(matching(request, SCHEDULES.candidates(kernel, target), kernel, target)) if request else []
             if (config := emit_functions(kernel, target, wanted)) in wanted:
                 tuned.append(tuned_name(original))
             if config.vector_width == 1:

@@ -22,7 +22,7 @@ from workers.compiler.schedules.gpu.primitives import Primitive
 from workers.compiler.schedules.gpu.registry import SCHEDULES
 from workers.compiler.schedules.gpu.schedule import GpuSchedule, Launch
 from workers.compiler.schedules.gpu.target import GpuTarget
-from workers.compiler.schedules.tuning import granted, tuned_name
+from workers.compiler.schedules.tuning import matching, tuned_name
 from workers.spec.tuning import Config
 
 # This emits the body of a primitive's function from its arguments, and returns its results.
@@ -85,17 +85,17 @@ class DeviceModule:
         return str(self.module)
 
 
-def plan_kernels(loops: KernelModule, target: GpuTarget, wishes: Sequence[Config | None]) -> GpuPlan:
-    """Give each kernel the configuration that its wish asks for, or else the first that any schedule offers for it."""
+def plan_kernels(loops: KernelModule, target: GpuTarget, requests: Sequence[Config | None]) -> GpuPlan:
+    """Give each kernel the configuration that `tuning` requests, or else the first that any schedule offers for it."""
     plans, tuned = [], []
-    for kernel, wish in zip(loops.kernels, wishes, strict=True):
+    for kernel, request in zip(loops.kernels, requests, strict=True):
         if isinstance(kernel.count, int) and kernel.count > target.max_elements:
             message = f"a tensor has {kernel.count} elements, and 32-bit indices reach {MAX_ELEMENTS_32_BIT}"
             raise Diagnostic(message, "Set the option `index_64bit`.")
-        wished = next(granted(wish, configs_for(kernel, target), kernel, target), None) if wish else None
-        if wished:
+        chosen = next(matching(request, configs_for(kernel, target), kernel, target), None) if request else None
+        if chosen:
             tuned.append(tuned_name(kernel))
-        plans.append(_plan_kernel(kernel, wished or next(configs_for(kernel, target)), target))
+        plans.append(_plan_kernel(kernel, chosen or next(configs_for(kernel, target)), target))
     return GpuPlan(tuple(plans), target.warp_size, target.index_type, tuple(tuned))
 
 
