@@ -9,7 +9,7 @@ from typing import BinaryIO, NoReturn, Protocol, cast
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from cache.errors import CacheError, MissingBlob, Outage
+from cache.errors import BeingEvicted, CacheError, MissingBlob
 from cache.index.bulk import among, among_parameter, as_parameter, batches
 from cache.index.database import Database
 from cache.index.schema import blobs, entries, entry_details
@@ -276,7 +276,7 @@ class Cache:
             with self.database.writing() as connection:
                 if index(connection, since, places):
                     return
-        raise Outage(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
+        raise BeingEvicted(f"cannot write to the store {self.store.url} while these same bytes are being evicted")
 
     def _whole_entries(self, connection: Connection, keys: Collection[str], namespace: str) -> Sequence[EntryRow]:
         """Return the rows of those entries whose blobs are not known to be missing."""

@@ -16,6 +16,10 @@ class Outage(CacheError):
     """The store or the index does not answer, and may do so again later."""
 
 
+class BeingEvicted(Outage):
+    """Some of a write's objects were being deleted all the while. Whatever did not need those has been stored."""
+
+
 class Unwritable(CacheError):
     """The store or the index cannot be written, though it may still be read."""
 

@@ -1,10 +1,11 @@
 """Group commit: uploads that end together share one write to the store, one transaction and one flush."""
 
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from cache.blob_service.threads import Batcher
 from cache.entries import Cache
+from cache.errors import BeingEvicted, CacheError, Outage
 from cache.namespaces import Body, Namespace
 from cache.stores.store import blob_name
 
@@ -22,8 +23,9 @@ class Commits:
         self._namespace = namespace
         self._batcher = functools.cache(self._new_batcher)
 
-    def in_a_batch(self, namespace: str | None, bodies: Mapping[str, Body]) -> Awaitable[None]:
-        return self._batcher(namespace).submit(bodies)
+    async def in_a_batch(self, namespace: str | None, bodies: Mapping[str, Body]) -> None:
+        if error := await self._batcher(namespace).submit(bodies):
+            raise error
 
     def alone(self, namespace: str | None, bodies: Mapping[str, Body]) -> None:
         """Store bodies from this thread, as a large one must be, since it would hold up a batch."""
@@ -33,11 +35,31 @@ class Commits:
         elif new := self._cache.add_digested({blob.digest: (data, blob.size) for blob, data in bodies.values()}):
             self._cache.store.flush([blob_name(digest) for digest in new])
 
-    def _new_batcher(self, namespace: str | None) -> Batcher[Mapping[str, Body], None]:
-        def store(requests: list[Mapping[str, Body]]) -> list[None]:
-            self.alone(namespace, {name: body for request in requests for name, body in request.items()})
-            return [None] * len(requests)
-
+    def _new_batcher(self, namespace: str | None) -> Batcher[Mapping[str, Body], CacheError | None]:
+        store = functools.partial(self._store_batch, namespace)
         if self._cache.store.is_remote:
             return Batcher(store, _REMOTE_LANES)
         return Batcher(store, 1, linger_seconds=_LINGER_SECONDS)
+
+    def _store_batch(self, namespace: str | None, requests: list[Mapping[str, Body]]) -> list[CacheError | None]:
+        """Return each request's error, if it has one. One that cannot be stored does not fail the others."""
+        bodies = {name: body for request in requests for name, body in request.items()}
+        try:
+            self.alone(namespace, bodies)
+        except BeingEvicted as error:
+            stored = self._stored(namespace, bodies)
+            return [None if request.keys() <= stored else error for request in requests]
+        except CacheError as error:
+            # An outage is no request's own fault, and each would take long to meet it again.
+            if isinstance(error, Outage) or len(requests) == 1:
+                return [error] * len(requests)
+            return [self._store_batch(namespace, [request])[0] for request in requests]
+        return [None] * len(requests)
+
+    def _stored(self, namespace: str | None, bodies: Mapping[str, Body]) -> set[str]:
+        """Return the names that hold their bodies after a write that ended early, and make bare blobs durable."""
+        if namespace:
+            return {name for name, blob in self._namespace(namespace).find(bodies).items() if blob == bodies[name].blob}
+        digests = set(self._cache.blob_sizes(bodies))
+        self._cache.store.flush([blob_name(digest) for digest in digests])
+        return digests

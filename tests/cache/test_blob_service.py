@@ -7,14 +7,14 @@ import random
 from pathlib import Path
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import insert, select
 
 from cache.blob_service import downloads
 from cache.blob_service.service import BlobService
 from cache.blob_service.threads import Batcher
 from cache.blob_service.uploads import Mismatch
-from cache.errors import MissingBlob, Outage
-from cache.index.schema import entries
+from cache.errors import CacheError, MissingBlob, Outage
+from cache.index.schema import entries, removals
 from cache.keys import digest_of
 from cache.namespaces import Blob
 from cache.stores.store import READ_BYTES, blob_name
@@ -102,6 +102,26 @@ def test_uploads_share_a_transaction_and_repeating_them_takes_none(cache, servic
     fetched = run(together(service.fetch("ccache", name) for name in [*contents, "absent"]))
     assert [each and each.data for each in fetched] == [*contents.values(), None]
     assert run(service.fetch("triton", "name 0")) is None
+
+
+@on_a_folder
+@pytest.mark.parametrize("namespace", ["ccache", None])
+@pytest.mark.parametrize("obstacle", ["folder", "tombstone"])
+def test_an_upload_that_cannot_be_stored_fails_alone(cache, service, run, monkeypatch, namespace, obstacle):
+    monkeypatch.setattr("cache.entries._WRITE_ATTEMPTS", 1)
+    if obstacle == "folder":
+        Path(cache.store.url, blob_name(digest_of(b"bad"))).mkdir(parents=True)
+    else:
+        # A process that is killed while it evicts a blob leaves this for some minutes.
+        with cache.database.writing() as connection:
+            connection.execute(insert(removals).values(name=blob_name(digest_of(b"bad")), until=cache.clock() + 300))
+    contents = [b"before", b"bad", b"after"]
+    before, bad, after = run(together(upload(service, data, namespace, digest_of(data)) for data in contents))
+    assert isinstance(bad, CacheError)
+    assert run(service.find(namespace, list(map(digest_of, contents)))) == {
+        digest_of(b"before"): before,
+        digest_of(b"after"): after,
+    }
 
 
 @on_a_folder
