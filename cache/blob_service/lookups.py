@@ -11,6 +11,7 @@ import itertools
 import resource
 import time
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select, update
@@ -67,6 +68,8 @@ class Lookups:
         self._peeking = Batcher(self._peek_batch, _LANES, self._is_quick)
         self._fetching = Batcher(self._fetch_batch, _LANES, self._is_quick)
         self._reading = Batcher(self._read_batch, _REMOTE_READING_LANES)
+        # A bucket may keep these waiting for minutes. The loop's own threads stay free for those who need no store.
+        self._store_threads = ThreadPoolExecutor(_REMOTE_READING_LANES, "kernel-farm-read")
         self._using = Batcher(self._use_batch, _LANES)
         self._unmarked: set[str] = set()
         self._marking: asyncio.Task[None] | None = None
@@ -104,12 +107,13 @@ class Lookups:
                 found = {blob.digest: data for blob in wanted if (data := self._read_small(blob)) is not None}
         if not (rest := {blob.digest for blob in wanted} - found.keys()):
             return found
+        loop = asyncio.get_running_loop()
         if self._cache.store.is_remote and is_small:
             found |= await self._reading.submit(rest)
         else:
-            found |= (await asyncio.to_thread(self._read_batch, [rest]))[0]
+            found |= (await loop.run_in_executor(self._store_threads, self._read_batch, [rest]))[0]
         if lost := rest - found.keys():
-            await asyncio.to_thread(self._cache.forget, lost)
+            await loop.run_in_executor(self._store_threads, self._cache.forget, lost)
         return found
 
     def _is_quick(self) -> bool:

@@ -70,4 +70,6 @@ class BlobService:
 
     async def delete(self, namespace: str, name: str) -> bool:
         """Remove a name, and return whether it was there."""
-        return await asyncio.to_thread(self._namespace(namespace).delete, name)
+        # This waits for the store and for the write lock, as a commit does.
+        threads = self._uploads.committing
+        return await asyncio.get_running_loop().run_in_executor(threads, self._namespace(namespace).delete, name)
