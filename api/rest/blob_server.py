@@ -77,17 +77,15 @@ class BlobServer:
         try:
             # Only a plain GET shares its head with earlier requests.
             if time.monotonic() >= (head := exchange.head).may_read_until:
-                if (
-                    not self._has_fresh_tokens()
-                    and self._refreshing
-                    and (error := await asyncio.shield(self._refreshing))
-                ):
-                    raise type(error)(UNREAD_TOKENS)
+                if not self._has_fresh_tokens():
+                    await self._wait_for_tokens()
                 self._admit(head, method, exchange.path)
             caller = head.caller
             pattern, handlers = exchange.route
             if not (handler := handlers.get(method)):
                 raise HTTPException(405, headers={"Allow": ", ".join(handlers)})
+            if exchange.has_skipped_body:
+                raise HTTPException(400, "a request with a body cannot ask for an Upgrade: send it as plain HTTP/1.1")
             if method == "PUT":
                 exchange.limit_body(self._max_blob_size)
             status, message, pieces = await handler(exchange)
@@ -128,6 +126,13 @@ class BlobServer:
         if (age := self._keyring.age) >= _REFRESH_AFTER_SECONDS and (not self._refreshing or self._refreshing.done()):
             self._refreshing = asyncio.get_running_loop().run_in_executor(None, self._refresh)
         return age < FRESH_SECONDS
+
+    async def _wait_for_tokens(self) -> None:
+        """Wait until the tokens were fresh when this was called. A slow read that is under way may be too old."""
+        called_at = time.monotonic()
+        while not self._has_fresh_tokens() and self._keyring.age >= time.monotonic() - called_at + FRESH_SECONDS:
+            if self._refreshing and (error := await asyncio.shield(self._refreshing)):
+                raise type(error)(UNREAD_TOKENS)
 
     def _refresh(self) -> CacheError | None:
         try:

@@ -159,6 +159,9 @@ class Connection(HttpToolsProtocol):
                 return
         exchange = Exchange(self, route, method, target, path, head)
         exchange.keep_alive, exchange.more_body = keep_alive, True
+        # The parser takes whatever follows such a request's headers for the new protocol, and reports an empty body.
+        if self.parser.should_upgrade() and (exchange.declared_size or b"transfer-encoding" in head.headers):
+            exchange.has_skipped_body, exchange.keep_alive = True, False
         exchange.waiting_for_100_continue = self.expect_100_continue
         earlier, self.cycle = self.cycle, exchange
         if earlier is None or earlier.response_complete:

@@ -75,7 +75,7 @@ class Exchange:
     response_started = response_complete = waiting_for_100_continue = more_body = False
     keep_alive = True
 
-    has_file = False
+    has_file = has_skipped_body = False
     max_body_bytes = 0
     _unread: deque[bytes] | None = None
     _unread_bytes = _read_bytes = 0

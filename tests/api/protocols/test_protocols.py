@@ -231,6 +231,17 @@ def test_racing_writers_of_one_name_leave_one_whole_value(server, noise):
     assert server.http.post("/v1/admin/verify").json()["bad_records"] == []
 
 
+@pytest.mark.parametrize("framing", ["Content-Length: 12", "Transfer-Encoding: chunked"])
+def test_an_upload_that_asks_for_another_protocol_is_refused_and_not_taken_for_empty(server, framing):
+    head = (
+        f"PUT /ccache/upgraded HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n{framing}\r\n\r\n"
+    )
+    with server.connect(head + "2\r\nab\r\n0\r\n\r\n") as connection, connection.makefile("rb") as answers:
+        answer = answers.read()
+    assert (answer.split()[1], b"Upgrade" in answer) == (b"400", True)
+    assert server.http.get("/ccache/upgraded").status_code == 404
+
+
 def test_requests_that_arrive_together_or_in_pieces_are_answered_in_order(server, noise):
     data, head = noise(300_000), "{} HTTP/1.1\r\nHost: localhost\r\n{}\r\n"
     requests = [
