@@ -60,10 +60,16 @@ class Gateway:
     async def _start(self) -> str:
         from api.grpc_cache.server import CacheServer
 
-        # Only this user may enter the folder. Its descriptor gives a path that is short enough for a socket's address.
-        folder = os.open(self._running.enter_context(tempfile.TemporaryDirectory(prefix="farm-grpc-")), os.O_RDONLY)
-        self._running.callback(os.close, folder)
-        path = f"/proc/self/fd/{folder}/socket"
         server = CacheServer(self._service, self._keyring, self._metrics, self._calls)
-        await self._running.enter_async_context(server.listening(path))
-        return path
+        # Only this user may enter the folder, and it lasts only until the socket is bound. From then on the socket is
+        # reached through a descriptor, so a killed server leaves nothing, and a cleaner of old files can take nothing.
+        with tempfile.TemporaryDirectory(prefix="farm-grpc-") as folder:
+            path = f"{self._pinned(folder)}/socket"
+            await self._running.enter_async_context(server.listening(path))
+            return self._pinned(path)
+
+    def _pinned(self, path: str) -> str:
+        """Return a path to the same file that outlasts its name, and is short enough for a socket's address."""
+        descriptor = os.open(path, os.O_PATH)
+        self._running.callback(os.close, descriptor)
+        return f"/proc/self/fd/{descriptor}"

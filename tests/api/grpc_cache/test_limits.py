@@ -188,8 +188,8 @@ def test_a_signal_stops_a_server_that_has_stalled_calls(start_server, tmp_path, 
     with raw_clients(server, 1) as (stalled,):
         stalled.call("Read", reapi.ReadRequest(resource_name=resource(DATA)).SerializeToString())
         stalled.call("Write", next(pieces(f"uploads/id/{resource(DATA[1:])}", DATA[1:])).SerializeToString())
-        (folder,) = scratch.glob("farm-grpc-*")
-        assert folder.stat().st_mode & 0o77 == 0
+        # So not even SIGKILL could leave the socket's folder behind.
+        assert list(scratch.glob("farm-grpc-*")) == []
         server.own.send_signal(stop)
         assert server.process.wait(30) == 0
-    assert (folder.exists(), [event for event in server.events() if event["level"] != "info"]) == (False, [])
+    assert [event for event in server.events() if event["level"] != "info"] == []
