@@ -3,6 +3,7 @@
 One connection carries many calls, so the limits on connections are not enough. Memory goes to three things:
 
 - Each call may have one flow-control window of data that nobody has asked for yet. The number of calls bounds that.
+  `flow_control` lends some uploads more, from a budget of its own.
 - A call reserves what it needs for buffers and answers before it makes them, and waits its turn if that is too much.
 - A request's size is not known until it has come. If requests take too much, the connection with the most is closed.
 """
@@ -12,6 +13,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
+from api.grpc_cache.flow_control import LoanBudget
 from api.rest.connection_limits import ConnectionLimiter
 
 MAX_CALLS = 2048
@@ -84,6 +86,7 @@ class CallLimiter:
     def __init__(self, connections: ConnectionLimiter) -> None:
         self.connections = connections
         self.channels: dict[str, Channel] = {}
+        self.loans = LoanBudget()
         self._reserved: dict[LimitedCall, int] = {}
         self._free_bytes = _RESERVABLE_BYTES
         # The call at the head of the queue holds this lock while it waits for memory.

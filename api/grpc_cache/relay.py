@@ -1,7 +1,8 @@
 """Copies the bytes of one HTTP/2 connection to and from grpcio's Unix socket.
 
 grpcio cannot adopt a connection that somebody else has accepted. Nor does it let a handler close a connection, see its
-Host, or see how much it has buffered, so the relay does those things too.
+Host, or see how much it has buffered, so the relay does those things too. It also widens the windows of
+uploads, through `flow_control`.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from h2.events import RequestReceived
 from h2.exceptions import H2Error
 
 from api.grpc_cache.call_limits import CallLimiter, Channel
+from api.grpc_cache.flow_control import Overrun, WindowLender
 from api.rest.connection_limits import ConnectionLimiter, Wait
 
 # grpcio closes an idle connection gracefully before this, and `call_limits` ends a stalled call before it.
@@ -49,6 +51,8 @@ class Relay(asyncio.Protocol):
         self._ends = (object(), object())
         self._grpc: asyncio.Transport | None = None
         self._early_data = b""
+        self._windows = WindowLender(calls.loans)
+        self._is_grpc_full = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._client = cast(asyncio.Transport, transport)
@@ -63,6 +67,7 @@ class Relay(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._limiter.remove(self)
         self._calls.remove_channel(self._channel)
+        self._windows.close()
         for end in self._ends:
             self._limiter.release_file(end)
         if self._grpc:
@@ -71,11 +76,10 @@ class Relay(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._host_finder and (host := self._host_finder.feed(data)) is not None:
             self._channel.host, self._host_finder = host, None
-        if not self._grpc:
+        if self._grpc:
+            self._pass_on(data)
+        else:
             self._early_data += data
-        elif not self._grpc.is_closing():
-            self._grpc.write(data)
-        self._calls.note_received(self._channel, len(data))
 
     def pause_writing(self) -> None:
         if self._grpc and not self._grpc.is_closing():
@@ -104,26 +108,55 @@ class Relay(asyncio.Protocol):
             end.setblocking(False)
             end.bind(f"\0{self._name}")
             end.connect(path)
-            side = _GrpcSide(self._client, self._send)
+            side = _GrpcSide(self._client, self._send, self._set_grpc_full)
             self._grpc, _ = await asyncio.get_running_loop().create_unix_connection(lambda: side, sock=end)
             on_failure.pop_all()
             if self._client.is_closing():
                 self._grpc.abort()
                 return
-            self._client.resume_reading()
-            self._grpc.write(self._early_data)
-            self._early_data = b""
+            early_data, self._early_data = self._early_data, b""
+            self._pass_on(early_data)
 
     def _send(self, data: bytes) -> None:
         if not self._client.is_closing():
             self._channel.sent += len(data)
-            self._client.write(data)
+            self._client.write(self._windows.for_client(data))
+            self._pass_on(b"")
+
+    def _pass_on(self, data: bytes) -> None:
+        """Give grpcio as much of the client's bytes, new or held, as it has room for."""
+        if not self._grpc or self._grpc.is_closing():
+            return
+        try:
+            ready = self._windows.for_server(data)
+        except Overrun:
+            self.drop()
+            return
+        if ready:
+            self._grpc.write(ready)
+            self._calls.note_received(self._channel, len(ready))
+        self._update_reading()
+
+    def _set_grpc_full(self, is_full: bool) -> None:
+        self._is_grpc_full = is_full
+        self._update_reading()
+
+    def _update_reading(self) -> None:
+        if self._client.is_closing():
+            return
+        if self._is_grpc_full or self._windows.is_blocked:
+            self._client.pause_reading()
+        else:
+            self._client.resume_reading()
 
 
 class _GrpcSide(asyncio.Protocol):
-    def __init__(self, client: asyncio.Transport, send: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, client: asyncio.Transport, send: Callable[[bytes], None], set_full: Callable[[bool], None]
+    ) -> None:
         self._client = client
         self._send = send
+        self._set_full = set_full
 
     def data_received(self, data: bytes) -> None:
         self._send(data)
@@ -132,12 +165,10 @@ class _GrpcSide(asyncio.Protocol):
         self._client.close()
 
     def pause_writing(self) -> None:
-        if not self._client.is_closing():
-            self._client.pause_reading()
+        self._set_full(True)
 
     def resume_writing(self) -> None:
-        if not self._client.is_closing():
-            self._client.resume_reading()
+        self._set_full(False)
 
 
 class _HostFinder:

@@ -17,6 +17,7 @@ from api.grpc_cache.call_limits import CallLimiter, Channel
 from api.grpc_cache.calls import Call, Refusal, invalid
 from api.grpc_cache.capabilities import get_capabilities
 from api.grpc_cache.cas import ContentAddressableStorage
+from api.grpc_cache.flow_control import MAX_FRAME_BYTES, MAX_STREAMS, WINDOW_BYTES
 from api.grpc_cache.resources import MAX_REQUEST_BYTES
 from api.metrics import Metrics
 from api.protocols.action_results import Malformed
@@ -32,10 +33,11 @@ _REAPI = "build.bazel.remote.execution.v2"
 _STOP_SECONDS = 2
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-    "grpc.max_concurrent_streams": 256,
+    "grpc.max_concurrent_streams": MAX_STREAMS,
+    "grpc.http2.max_frame_size": MAX_FRAME_BYTES,
     # This is how much a client may send that no method has asked for yet. Probing would raise it to many megabytes for
     # each call.
-    "grpc.http2.lookahead_bytes": 2**18,
+    "grpc.http2.lookahead_bytes": WINDOW_BYTES,
     "grpc.http2.bdp_probe": 0,
     # This leaves only the identity. The limits count a request's bytes on the wire, so gRPC itself must not expand any.
     "grpc.compression_enabled_algorithms_bitset": 1,
