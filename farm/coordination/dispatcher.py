@@ -25,6 +25,7 @@ from farm.coordination.recorder import Recorder
 from workers.pools.pool import Pool
 from workers.spec.messages import Report
 
+_MANY_RESULTS = 100
 # During an outage, the pause between claims grows up to this length.
 _LONGEST_PAUSE_SECONDS = 4
 # A server waits this long for a full store, since eviction or another program may make room. After that, each failed
@@ -68,15 +69,19 @@ class Dispatcher:
     def step(self, seconds: float) -> None:
         """Hand out work, wait at most `seconds` for results to collect, and record them."""
         self._renew_leases()
-        self._feed()
+        self._feed(len(self._in_flight))
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Empty):
             # The wait lasts until the pool is down to its low mark, so that one transaction records many reports.
             awaited_reports = max(len(self._in_flight) - self._pace.low, 1)
             for _ in range(awaited_reports):
                 has_new_tasks = self._wakeups.get(timeout=max(deadline - time.monotonic(), 0)) is None
-                if has_new_tasks and self._has_room():
+                if has_new_tasks and self._has_room(len(self._in_flight)):
                     break
+        # Recording many reports takes long enough for the workers to run dry, so they get their next tasks first.
+        reports = [future.result() for future in self._in_flight if future.done()]
+        if sum(len(report.results) for report in reports) >= _MANY_RESULTS and len(self._in_flight) <= self._pace.high:
+            self._feed(len(self._in_flight) - len(reports))
         self._record()
 
     def stop(self) -> None:
@@ -95,8 +100,8 @@ class Dispatcher:
     def _pace(self) -> Pace:
         return pace_for(self._pool.size, self._seconds_per_source)
 
-    def _has_room(self) -> bool:
-        return bool(self._pool.size) and len(self._in_flight) <= self._pace.low
+    def _has_room(self, busy: int) -> bool:
+        return bool(self._pool.size) and busy <= self._pace.low
 
     def _renew_leases(self) -> None:
         if self._in_flight and time.monotonic() - self._renewed_at > LEASE_SECONDS / 4:
@@ -104,10 +109,11 @@ class Dispatcher:
                 self._queue.renew(connection, [task.key for sent in self._in_flight.values() for task in sent.tasks])
             self._renewed_at = time.monotonic()
 
-    def _feed(self) -> None:
-        if not self._has_room() or time.monotonic() < self._paused_until:
+    def _feed(self, busy: int) -> None:
+        """Send assignments to the pool, which has `busy` of them already."""
+        if not self._has_room(busy) or time.monotonic() < self._paused_until:
             return
-        if not (busy := len(self._in_flight)):
+        if not busy:
             # An idle server asks several times a second, and should not take the write lock only to find nothing.
             with self._cache.database.reading() as connection:
                 if not self._queue.has_work(connection):
