@@ -24,8 +24,8 @@ from tests.support.server import Server
 from tests.support.weighted import X, expected, model
 from tests.support.wheels import build, find_python, install_offline, link_dependencies, pip, site_of
 
-# Only a user who has one of these reaches the code that imports it.
-OPTIONAL = {"jax", "torch", "transformers", "triton"}
+# Only a user who has one of these reaches the code that imports it. `compression` comes with Python 3.14.
+OPTIONAL = {"compression", "jax", "torch", "transformers", "triton"}
 NATIVE = "kernel_farm_runtime/farm/runtime/_native.abi3.so"
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import psutil
+import pytest
 
 from tests.support import artifacts_of, farm_command, rows, wait_until, write_project
 from tests.support.server import Server, is_alive
@@ -12,6 +13,7 @@ from tests.support.weighted_model import layered_model
 TARGETS = ["sm_80", "gfx942"]
 
 
+@pytest.mark.large
 def test_a_model_gets_the_same_bytes_though_a_worker_and_then_the_server_are_killed_among_its_kernels(tmp_path, home):
     source = layered_model(24)
 

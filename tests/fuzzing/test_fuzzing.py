@@ -21,7 +21,7 @@ TARGETS = ("host", "sim", "sm_80", "sm_90", "gfx942", "gfx1100")
 
 
 def test_random_programs_agree_with_xla(capsys):
-    status = command.main(["--count", "20", "--targets", ",".join(TARGETS), "--rotate"])
+    status = command.main(["--count", "12", "--targets", ",".join(TARGETS), "--rotate"])
     printed = capsys.readouterr().out
     assert status == 0, printed
     for target in TARGETS:

@@ -62,7 +62,9 @@ def _variables(words):
 
 def _machine_image(*folders, programs, **fields):
     """Return an image of this machine's own files, in which any user may read these folders."""
-    folders = tuple(dict.fromkeys(Path(folder).resolve() for folder in folders))
+    resolved = dict.fromkeys(Path(folder).resolve() for folder in folders)
+    # A folder inside another, as .venv is in a clone, comes with that one, which is read-only.
+    folders = tuple(folder for folder in resolved if resolved.keys().isdisjoint(folder.parents))
     parents = {str(parent) for folder in folders for parent in folder.parents}
     setup = (shlex.join(["chmod", "o+x", *parents]),)
     return Image(Path("/"), folders, setup, {"PATH": f"{programs}:{DEFAULT_PATH}"}, **fields)
