@@ -37,7 +37,8 @@ def edit(scratch: Path, original: str, edited: str) -> bool:
     seconds, rebuilt = timed_build(home, write_project(scratch / "project", {"model": edited}, TARGETS))
     compiled = kernels_in(rebuilt, "compiled")
     print(f"Four targets: {len(kernels_in(built, 'compiled'))} kernels in {cold:.1f} s, and then {seconds:.1f} s")
-    is_only_the_edit = [kernel["ops"] for kernel in compiled] == [["stablehlo.maximum"]] * len(TARGETS)
+    # The activation is the epilogue of a matmul, so that kernel is the one to compile.
+    is_only_the_edit = ["stablehlo.maximum" in kernel["ops"] for kernel in compiled] == [True] * len(TARGETS)
     figure = f"{len(compiled)} kernels compiled, in {seconds / cold:.1%} of the cold time"
     return verdict("one layer's activation", figure, is_only_the_edit and seconds <= cold / 4)
 
